@@ -1,0 +1,105 @@
+"""Interleaved timing, and the baselines that several benchmarks share."""
+
+import ctypes
+import importlib.util
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.driver import address_of
+
+LAUNCHES, ITEMS = 1000, 256
+AXPB = "kernel void axpb(global float *x, float a, float b) {{ {0} x[i] = a * x[i] + b; }}"
+A, B = np.float32(0.999), np.float32(0.5)
+
+context = cl.create_some_context(interactive=False)
+queue = cl.CommandQueue(context)
+program = cl.Program(context, AXPB.format("size_t i = get_global_id(0);")).build()
+print(f"{queue.device.name}, {queue.device.platform.version.split(',')[0]}")
+
+
+def floats(count):
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return cl.Buffer(context, flags, hostbuf=np.ones(count, np.float32))
+
+
+def race(title, entrants, per, rounds=21):
+    """Print the median time to completion of each entrant over `per`, and its ratio to the first.
+
+    Entrants take turns, and a ratio is the median of the ratios within each round.
+    """
+    times = {name: [] for name in entrants}
+    for _ in range(rounds + 1):
+        for name, work in entrants.items():
+            start = time.perf_counter()
+            work()
+            queue.finish()
+            times[name].append((time.perf_counter() - start) * 1e6 / per)
+    print(f"\n{title}")
+    first, medians = next(iter(times.values()))[1:], {}
+    for name, (_warm_up, *samples) in times.items():
+        ratio = statistics.median(map(float.__truediv__, samples, first))
+        medians[name] = statistics.median(samples)
+        print(f"  {name:44}{medians[name]:10.3f} us{ratio:9.2f}x", flush=True)
+    return medians
+
+
+def repeated(count, work):
+    def loop():
+        for _ in range(count):
+            work()
+
+    return loop
+
+
+def c_loop(launches):
+    """A plain C loop of clEnqueueNDRangeKernel over (kernel, global size, local size) triples."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("floor.c"), Path(folder, "floor.so")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        loop = ctypes.CDLL(str(library)).launch_all
+    loop.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_size_t]
+    table = np.array([(kernel.int_ptr, size, local) for kernel, size, local in launches], np.uintp)
+    enqueue = address_of("clEnqueueNDRangeKernel")
+
+    def run(_kernels=launches):
+        assert loop(enqueue, queue.int_ptr, table.ctypes.data, len(table)) == 0
+
+    return run
+
+
+def cuda_graph(source, name, launches):
+    """{"CUDA graph": replay} for (grid, block, arguments(cupy)) launches; {} without CUDA."""
+    if "NVIDIA" not in queue.device.platform.name or not importlib.util.find_spec("cupy"):
+        return {}
+    import cupy
+
+    kernel, stream = cupy.RawKernel(source, name), cupy.cuda.Stream(non_blocking=True)
+    launches = launches(cupy)
+    kernel(*launches[0])
+    cupy.cuda.Device().synchronize()
+    with stream:
+        stream.begin_capture()
+        for launch in launches:
+            kernel(*launch)
+        graph = stream.end_capture()
+
+    def replay(_arrays=launches):
+        graph.launch(stream)
+        stream.synchronize()
+
+    return {"CUDA graph": replay}
+
+
+def cuda_axpb_chain():
+    source = AXPB.format("int i = threadIdx.x;").replace("global ", "")
+    return cuda_graph(
+        source.replace("kernel", 'extern "C" __global__'),
+        "axpb",
+        lambda cupy: [((1,), (ITEMS,), (cupy.ones(ITEMS, "f"), A, B))] * LAUNCHES,
+    )

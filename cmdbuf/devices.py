@@ -1,0 +1,116 @@
+"""What a device allows, and how its driver departs from the specification."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import attrs
+import pyopencl as cl
+
+from cmdbuf import capacity
+from cmdbuf.errors import Code, Error
+
+
+@attrs.frozen
+class Quirks:
+    """The driver faults that we work around; docs/drivers.md describes each."""
+
+    # Failing a user event aborts the process, unless the events behind it are still held.
+    needs_gated_events_held: bool = False
+    # After a user event fails, only the commands that list it are skipped.
+    needs_gate_on_every_command: bool = False
+    # clFlush runs the queue in the calling thread, so it blocks on an unset user event.
+    flush_blocks: bool = False
+    # A cloned kernel keeps its arguments, and launches safely whatever they are.
+    clones_soundly: bool = False
+    # CL_KERNEL_WORK_GROUP_SIZE is less than what the kernel launches with.
+    understates_work_group_size: bool = False
+    # From this status on, nothing can hold a command back any more.
+    begun_status: int = cl.command_execution_status.RUNNING
+
+
+_QUIRKS = {
+    "Portable Computing Language": Quirks(
+        needs_gated_events_held=True, begun_status=cl.command_execution_status.SUBMITTED
+    ),
+    "Intel(R) OpenCL": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
+    "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
+    "rusticl": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
+    "Oclgrind": Quirks(needs_gate_on_every_command=True, flush_blocks=True),
+}
+
+
+def opencl_version(subject: cl.Platform | cl.Device) -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", subject.version)[:2]
+    return int(major), int(minor)
+
+
+class SideQueue(cl.CommandQueue):
+    """A queue for cmdbuf's own questions to the driver, which a capture lets through."""
+
+
+class Device:
+    """A device within one context, with the answers that the checks need."""
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self.context = context
+        self.context_handle = context.int_ptr
+        self.cl = device
+        self.handle = device.int_ptr
+        self.name = device.name
+        self.quirks = _QUIRKS.get(device.platform.name, Quirks())
+        self.version = min(opencl_version(device.platform), opencl_version(device))
+        self.local_memory = device.local_mem_size
+        self.buffer_alignment = device.mem_base_addr_align // 8
+
+    @cached_property
+    def svm_capabilities(self) -> int:
+        return self.cl.svm_capabilities if self.version >= (2, 0) else 0
+
+    @cached_property
+    def side_queue(self) -> SideQueue:
+        return SideQueue(self.context, self.cl)
+
+    def require(self, supported: object, feature: str) -> None:
+        if not supported:
+            raise Error(Code.INVALID_OPERATION, f"{self.name} does not support {feature}")
+
+    def require_context(self, context_handle: int, what: str) -> None:
+        if context_handle != self.context_handle:
+            raise Error(
+                Code.INVALID_CONTEXT,
+                f"{what} belongs to another context than the command buffer. "
+                "Make it in the context of the buffer's queue",
+            )
+
+
+@attrs.frozen
+class Limits:
+    """What a buffer with default options holds."""
+
+    max_commands: int
+    max_bytes: int
+    max_sync_points: int
+    max_command_bytes: int
+    guaranteed_commands: int
+
+
+def limits(device_or_queues: Any) -> Limits:
+    """The limits for a device, a queue, or several of either, where the tightest wins."""
+    subjects = device_or_queues if isinstance(device_or_queues, Iterable) else [device_or_queues]
+    devices = [each.device if isinstance(each, cl.CommandQueue) else each for each in subjects]
+    if not devices or not all(isinstance(device, cl.Device) for device in devices):
+        raise Error(
+            Code.INVALID_DEVICE,
+            f"limits() takes a device, a queue or a list of them, not {device_or_queues!r}",
+        )
+    # The dearest command is a kernel whose parameters are all single bytes.
+    dearest = capacity.kernel_bytes(max(device.max_parameter_size for device in devices))
+    return Limits(
+        max_commands=capacity.DEFAULT_MAX_COMMANDS,
+        max_bytes=capacity.DEFAULT_MAX_BYTES,
+        max_sync_points=2**capacity.SYNC_POINT_BITS - 1,
+        max_command_bytes=dearest,
+        guaranteed_commands=capacity.DEFAULT_MAX_BYTES // dearest,
+    )

@@ -1,0 +1,71 @@
+"""Raw OpenCL calls, for what PyOpenCL lacks or does too slowly."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from cmdbuf.errors import Error
+from cmdbuf.internals import library
+
+
+def address_of(name: str) -> int:
+    """The address of an OpenCL function; 0 if the loader is too old to have it."""
+    return ctypes.cast(getattr(library, name, 0), c_void_p).value or 0
+
+
+def _declare(name: str, result: type, *parameters: type) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(result, *parameters)(address_of(name))
+
+
+_QUERY = (c_uint, c_size_t, c_void_p, c_void_p)
+get_mem_info = _declare("clGetMemObjectInfo", c_int, c_void_p, *_QUERY)
+get_argument_info = _declare("clGetKernelArgInfo", c_int, c_void_p, c_uint, *_QUERY)
+get_work_group_info = _declare("clGetKernelWorkGroupInfo", c_int, c_void_p, c_void_p, *_QUERY)
+set_kernel_argument = _declare("clSetKernelArg", c_int, c_void_p, c_uint, c_size_t, c_void_p)
+_create_kernel = _declare("clCreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
+_clone_kernel = _declare("clCloneKernel", c_void_p, c_void_p, c_void_p)
+_release_kernel = _declare("clReleaseKernel", c_int, c_void_p)
+
+
+def query(function: Callable[..., int], *subject: int) -> bytes:
+    """The answer of a clGet*Info function."""
+    size = c_size_t()
+    code = function(*subject, 0, None, ctypes.byref(size))
+    answer = ctypes.create_string_buffer(size.value)
+    if code := code or function(*subject, size, answer, None):
+        raise Error(code, f"the driver refused query {subject[-1]:#x}")
+    return answer.raw
+
+
+def query_number(function: Callable[..., int], *subject: int) -> int:
+    answer = query(function, *subject)
+    return memoryview(answer).cast("I" if len(answer) == 4 else "Q")[0]
+
+
+def query_text(function: Callable[..., int], *subject: int) -> str:
+    return query(function, *subject).rstrip(b"\0").decode(errors="replace")
+
+
+class PrivateKernel:
+    """A cl_kernel of our own. It takes microseconds to make; a pyopencl.Kernel, a millisecond."""
+
+    __slots__ = ("handle",)
+
+    def __init__(self, make: Callable[..., int], *origin: Any) -> None:
+        code = c_int()
+        self.handle = make(*origin, ctypes.byref(code))
+        if code.value:
+            raise Error(code.value, "the driver could not make a private copy of a kernel")
+
+    @classmethod
+    def create(cls, program: int, name: str) -> "PrivateKernel":
+        return cls(_create_kernel, program, name.encode())
+
+    @classmethod
+    def clone(cls, kernel: int) -> "PrivateKernel":
+        return cls(_clone_kernel, kernel)
+
+    def __del__(self, release: Callable[..., int] = _release_kernel) -> None:
+        if self.handle:  # `release` is bound early, since globals go first at exit
+            release(self.handle)

@@ -1,0 +1,91 @@
+"""The sizes of a kernel launch."""
+
+import math
+from typing import Any, Self
+
+import attrs
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.functions import LaunchLimits
+from cmdbuf.validation import naturals
+
+
+@attrs.frozen(cache_hash=True)
+class Geometry:
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None = None
+    offset: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, global_size: Any, local_size: Any, offset: Any, g_times_l: bool = False) -> Self:
+        size = naturals(global_size, "global_size", Code.INVALID_GLOBAL_WORK_SIZE)
+        if offset is not None:
+            offset = naturals(offset, "global_offset", Code.INVALID_GLOBAL_OFFSET)
+        if local_size is None:
+            return cls(size, None, offset)
+        local = naturals(local_size, "local_size", Code.INVALID_WORK_GROUP_SIZE)
+        if g_times_l:
+            dimensions = max(len(size), len(local))
+            size += (1,) * (dimensions - len(size))
+            local += (1,) * (dimensions - len(local))
+            size = tuple(map(int.__mul__, size, local))
+            if offset is not None and len(offset) == dimensions:
+                offset = tuple(map(int.__mul__, offset, local))
+        return cls(size, local, offset)
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.global_size)
+
+    @property
+    def groups(self) -> int:
+        assert self.local_size is not None
+        pairs = zip(self.global_size, self.local_size, strict=True)
+        return math.prod(-(-size // local) for size, local in pairs)
+
+    @property
+    def is_uniform(self) -> bool:
+        return not any(map(int.__mod__, self.global_size, self.local_size or ()))
+
+    def completed(self, limits: LaunchLimits) -> "Geometry":
+        """With the kernel's reqd_work_group_size as its local size, if it has none."""
+        if self.local_size is not None or limits.required_shape is None:
+            return self
+        return attrs.evolve(self, local_size=limits.required_shape[: len(self.global_size)])
+
+    def check(self, limits: LaunchLimits, kernel: str) -> None:
+        size, dimensions = self.global_size, len(self.global_size)
+        if not 1 <= dimensions <= 3:
+            raise Error(Code.INVALID_WORK_DIMENSION, f"global_size {size} must have 1 to 3 entries")
+        for name, other in ("local_size", self.local_size), ("global_offset", self.offset):
+            if other is not None and len(other) != dimensions:
+                raise Error(
+                    Code.INVALID_WORK_DIMENSION,
+                    f"{name} {other} and global_size {size} differ in their number of entries",
+                )
+        if max(*size, self.items) > limits.max_index:
+            raise Error(Code.INVALID_GLOBAL_WORK_SIZE, f"global_size {size} overflows size_t")
+        if self.offset and max(map(int.__add__, size, self.offset)) > limits.max_index:
+            raise Error(Code.INVALID_GLOBAL_OFFSET, f"global_offset {self.offset} overflows size_t")
+        if self.local_size is not None:
+            self._check_local(self.local_size, limits, kernel)
+
+    def _check_local(self, local: tuple[int, ...], limits: LaunchLimits, kernel: str) -> None:
+        if not 0 < math.prod(local) <= limits.group_items:
+            fault = f"must make a group of 1 to {limits.group_items} work-items"
+        elif limits.required_shape not in (None, (*local, 1, 1)[:3]):
+            fault = f"differs from the kernel's reqd_work_group_size {limits.required_shape}"
+        elif any(map(int.__gt__, local, limits.group_shape)):
+            raise Error(
+                Code.INVALID_WORK_ITEM_SIZE,
+                f"local_size {local} of {kernel} exceeds the device's {limits.group_shape}",
+            )
+        elif not self.is_uniform and not limits.allows_partial_groups:
+            fault = f"does not divide global_size {self.global_size}"
+        else:
+            return
+        raise Error(Code.INVALID_WORK_GROUP_SIZE, f"local_size {local} of {kernel} {fault}")
+
+    def __str__(self) -> str:
+        parts = [("", self.global_size), ("/", self.local_size), (" from ", self.offset)]
+        return "".join(mark + "x".join(map(str, sizes)) for mark, sizes in parts if sizes)

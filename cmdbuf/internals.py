@@ -1,0 +1,128 @@
+"""What cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import pyopencl as cl
+from pyopencl import _cl, tools
+
+from cmdbuf.errors import Code, Error
+
+# PyOpenCL's extension is linked to its OpenCL loader, so the cl* symbols resolve through it.
+library = ctypes.CDLL(_cl.__file__)
+
+# An argument as PyOpenCL sets it: its index, the struct code of its declared type, its value.
+Setting = tuple[int, bytes | None, Any]
+
+
+def unrecognised(what: str, kind: type[Error] = Error) -> Error:
+    return kind(
+        Code.INVALID_OPERATION,
+        f"cmdbuf does not recognise {what} in PyOpenCL {cl.VERSION_TEXT}. "
+        "Install a PyOpenCL that this cmdbuf supports, or a newer cmdbuf",
+    )
+
+
+def remembered_source(kernel: cl.Kernel) -> str:
+    """The text that PyOpenCL keeps, even for a program that its cache built from a binary."""
+    try:
+        source = kernel._source
+    except (TypeError, AttributeError):  # it was never set
+        source = None
+    return source.decode(errors="replace") if isinstance(source, bytes) else source or ""
+
+
+def bound_queue(allocation: Any) -> cl.CommandQueue | None:
+    """The queue on which an SVM allocation is freed."""
+    queue: cl.CommandQueue | None = allocation._queue
+    return queue
+
+
+def _untyped(flat: Sequence[Any]) -> list[Setting]:
+    return [(flat[at], None, flat[at + 1]) for at in range(0, len(flat), 2)]
+
+
+def _typed(flat: Sequence[Any]) -> list[Setting]:
+    return [(flat[at], flat[at + 1], flat[at + 2]) for at in range(0, len(flat), 3)]
+
+
+# The Kernel methods behind set_args() and kernel(...), with a reader for the tuple each takes.
+BULK_SETTERS: dict[str, Callable[[Sequence[Any]], list[Setting]]] = {
+    "_set_arg_multi": _untyped,
+    "_set_arg_buf_multi": _untyped,
+    "_set_arg_buf_pack_multi": _typed,
+}
+_interception = threading.RLock()
+
+
+def settings_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Setting]:
+    """What `kernel.set_args(*args)` would set, declared types applied, without setting it.
+
+    Only the kernel's generated invoker knows the declared types, so it runs, with the setters
+    that it calls shadowed on this one kernel.
+    """
+    settings: list[Setting] = []
+    recording_thread = threading.get_ident()
+
+    def intercept(name: str, flat: Sequence[Any]) -> None:
+        if threading.get_ident() == recording_thread:
+            settings.extend(BULK_SETTERS[name](flat))
+        else:
+            getattr(cl.Kernel, name)(kernel, flat)
+
+    shadows = vars(kernel)
+    with _interception:
+        try:
+            for name in BULK_SETTERS:
+                shadows[name] = partial(intercept, name)
+            kernel.set_args(*args)
+        finally:
+            for name in BULK_SETTERS:
+                shadows.pop(name, None)
+    if not settings:
+        raise unrecognised("how kernel arguments are set")
+    return settings
+
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_SAMPLES: dict[type, Callable[[cl.CommandQueue], Any]] = {
+    cl.MemoryObject: lambda queue: cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4),
+    tools.PooledBuffer: lambda queue: tools.MemoryPool(tools.ImmediateAllocator(queue))(4),
+    tools.PooledSVM: lambda queue: tools.SVMPool(tools.SVMAllocator(queue.context))(4),
+}
+_flag_offsets: dict[type, int] = {}
+
+
+def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
+    """Whether `owner.release()` has been called.
+
+    A released object still reports its old handle, which the driver may have freed. The one
+    trace is a C++ flag, found here by watching which byte changes when a sample is released.
+    """
+    if isinstance(owner, cl.SVMAllocation):
+        return not owner.svm_ptr
+    family = next((family for family in _SAMPLES if isinstance(owner, family)), None)
+    if family is None:
+        return False
+    if family not in _flag_offsets:
+        sample = _SAMPLES[family](queue)
+        fields, size = _fields_of(sample), family.__dictoffset__ - 3 * _WORD
+        before = ctypes.string_at(fields, size)
+        sample.release()
+        after = ctypes.string_at(fields, size)
+        cleared = [at for at in range(0, size, _WORD) if (before[at], after[at]) == (1, 0)]
+        if len(cleared) != 1:
+            raise unrecognised(f"the layout of {family.__name__}")
+        _flag_offsets[family] = cleared[0]
+    return not ctypes.c_bool.from_address(_fields_of(owner) + _flag_offsets[family]).value
+
+
+def _fields_of(instance: Any) -> int:
+    """The address of the C++ object in a nanobind instance: inline, or behind a pointer."""
+    header = id(instance) + object.__basicsize__
+    slot = id(instance) + ctypes.c_int32.from_address(header).value
+    is_inline = ctypes.c_uint32.from_address(header + 4).value & 0b100
+    return slot if is_inline else ctypes.c_size_t.from_address(slot).value

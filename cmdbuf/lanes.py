@@ -1,0 +1,77 @@
+"""Command queues, as recording and replay see them."""
+
+import struct
+import threading
+import weakref
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.devices import Device
+from cmdbuf.errors import Code, Error
+from cmdbuf.validation import listed
+
+
+class Lane:
+    """One command queue. All buffers that use the queue share its Lane."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        properties = queue.properties
+        if properties & cl.command_queue_properties.ON_DEVICE:
+            raise Error(Code.INCOMPATIBLE_COMMAND_QUEUE_KHR, "a device-side queue cannot be used")
+        self.queue = queue
+        self.handle = queue.int_ptr
+        self.device = Device(queue.context, queue.device)
+        self.in_order = not properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.profiles = bool(properties & cl.command_queue_properties.PROFILING_ENABLE)
+        # Held while enqueueing, so that submissions from several threads do not interleave.
+        self.lock = threading.Lock()
+        # Out of order, a marker may wait for unrelated work, so events are joined by a tiny fill.
+        is_legacy = self.device.version < (1, 2)
+        self._scratch = None
+        if not self.in_order and not is_legacy:
+            self._scratch = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+        scratch = self._scratch.int_ptr if self._scratch else 0
+        self.encoded = struct.pack("4N", self.handle, self.in_order, is_legacy, scratch)
+
+
+_lanes: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+_registry = threading.RLock()
+
+
+def lane_of(queue: Any) -> Lane:
+    if not isinstance(queue, cl.CommandQueue):
+        raise Error(Code.INVALID_COMMAND_QUEUE, f"expected a pyopencl.CommandQueue, not {queue!r}")
+    with _registry:
+        return _lanes.get(queue.int_ptr) or _lanes.setdefault(queue.int_ptr, Lane(queue))
+
+
+def lanes_of(queues: Any) -> tuple[Lane, ...]:
+    """The lanes of a queue, or of a list of queues in one context."""
+    if isinstance(queues, cl.CommandQueue):
+        return (lane_of(queues),)
+    lanes = tuple(map(lane_of, listed(queues, "queues", Code.INVALID_COMMAND_QUEUE)))
+    if not lanes:
+        raise Error(Code.INVALID_VALUE, "the list of queues is empty; give at least one")
+    for number, lane in enumerate(lanes):
+        lanes[0].device.require_context(lane.device.context_handle, f"queue {number}")
+    return lanes
+
+
+def substitutes(queues: Any, recorded: tuple[Lane, ...]) -> tuple[Lane, ...]:
+    """The lanes of queues that stand in for the recorded ones, index by index."""
+    lanes = lanes_of(queues)
+    if len(lanes) != len(recorded):
+        raise Error(
+            Code.INVALID_VALUE,
+            f"the buffer was recorded on {len(recorded)} queue(s), but {len(lanes)} were given",
+        )
+    for lane, original in zip(lanes, recorded, strict=True):
+        original.device.require_context(lane.device.context_handle, "the substitute queue")
+        if lane.device.handle != original.device.handle:
+            raise Error(
+                Code.INVALID_DEVICE,
+                "a substitute queue is on another device than the queue it replaces. "
+                "Use remap() to move a buffer to other devices",
+            )
+    return lanes

@@ -1,0 +1,34 @@
+"""Asking the driver's compiler about a program, by building a variant of it."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.devices import Device
+
+
+def build(
+    device: Device, source: str, options: Sequence[str], *, cached: bool = True
+) -> cl.Program:
+    """Build through PyOpenCL, whose cache, or the driver's, then serves the next process."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        program = cl.Program(device.context, source)
+        if not cached:
+            _ = program.int_ptr  # a program that exists before it is built bypasses the cache
+        return program.build(list(options))
+
+
+def evaluate(
+    device: Device, source: str, options: Sequence[str], expressions: Sequence[str]
+) -> list[int]:
+    """The values of integer expressions, as they stand at the end of `source`."""
+    body = "".join(f"cmdbuf_out[{at}] = \n{text}\n;\n" for at, text in enumerate(expressions))
+    source += f"\n__kernel void cmdbuf_evaluate(__global long *cmdbuf_out) {{\n{body}}}\n"
+    kernel = cl.Kernel(build(device, source, options), "cmdbuf_evaluate")
+    values = np.empty(len(expressions), np.int64)
+    result = cl.Buffer(device.context, cl.mem_flags.WRITE_ONLY, values.nbytes)
+    kernel(device.side_queue, (1,), (1,), result)
+    cl.enqueue_copy(device.side_queue, values, result)
+    return [int(value) for value in values]

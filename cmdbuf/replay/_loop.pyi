@@ -1,0 +1,29 @@
+from collections.abc import Callable
+
+def bind(address_of: Callable[[str], int], /) -> None:
+    """Look up the OpenCL functions."""
+
+def run(
+    rows: list[bytes],
+    schedule: bytes,
+    step_count: int,
+    kernels: bytes,
+    lanes: bytes,
+    gates: bytes,
+    guard_count: int,
+    execution: int,
+    batch: int,
+    repeat: int,
+    flags: int,
+    begun_status: int,
+    /,
+) -> tuple[int, int, int, int, int, bytes, BaseException | None]:
+    """Enqueue `repeat` executions, `batch` of them to each pass over the schedule.
+
+    The first step waits for all `gates`, and every step for the first `guard_count` of them.
+    Returns the driver's code, the step that it refused, the count of executions so far, the
+    first and the last event, the events held after the first, and what a signal handler raised.
+    The caller owns all of those events.
+    """
+
+def release_events(packed: bytes, /) -> None: ...

@@ -1,0 +1,140 @@
+"""What a buffer and its submissions keep alive, and when they let go."""
+
+import gc
+import weakref
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.tools
+import pytest
+from support import N, counter, download, holds, i32, make_svm, refused, run, svm_values, zeros
+
+from cmdbuf import CommandBuffer
+
+
+@pytest.fixture(autouse=True)
+def without_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def pool(queue):
+    return cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+
+
+def through(queue, temporary, out):
+    cb = CommandBuffer(queue)
+    cb.fill_buffer(temporary, i32(7))
+    cb.copy_buffer(out, temporary)
+    cb.finalize()
+    return cb
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["dropped", "released"])
+@pytest.mark.parametrize("pooled", [False, True], ids=["plain", "pooled"])
+def test_operands_stay_the_buffers_own(queue, pool, pooled, released):
+    allocate = pool if pooled else cl.tools.ImmediateAllocator(queue)
+    temporary, out = allocate(4 * N), zeros(queue)
+    cb = through(queue, temporary, out)
+    if released:
+        temporary.release()
+    del temporary
+    later = allocate(4 * N)
+    cl.enqueue_fill_buffer(queue, later, i32(1), 0, 4 * N)
+    run(cb)
+    holds(queue, out, 7)
+    assert (download(queue, later)[:N] == 1).all()
+
+
+def test_release_gives_memory_back_at_once(queue, pool):
+    temporary = pool(4 * N)
+    with through(queue, temporary, zeros(queue)) as cb:
+        temporary.release()
+        run(cb)
+        assert pool.active_blocks == 1
+    assert pool.active_blocks == 0
+    assert "release" not in vars(temporary)
+
+
+def test_a_submission_in_flight_outlives_its_buffer(queue, pool, gate):
+    out = zeros(queue)
+    cb = through(queue, pool(4 * N), out)
+    done = cb.enqueue(wait_for=[gate])
+    cb.release()
+    assert pool.active_blocks == 1
+    gate.set_status(0)
+    done.wait()
+    assert pool.active_blocks == 0
+    holds(queue, out, 7)
+
+
+def test_an_update_frees_the_old_operand_once_no_submission_has_it(queue, kernels, pool, gate):
+    cb = CommandBuffer(queue, mutable=True)
+    point = cb.nd_range_kernel(kernels.add, (N,), None, pool(4 * N), i32(1))
+    cb.finalize()
+    cb.update(point, args={0: pool(4 * N)})
+    assert pool.active_blocks == 1
+    done = cb.enqueue(wait_for=[gate])
+    cb.update(point, args={0: zeros(queue)})
+    assert pool.active_blocks == 1
+    gate.set_status(0)
+    done.wait()
+    assert pool.active_blocks == 0
+
+
+def test_released_objects_are_refused(queue, kernels, pool):
+    cb, recorded = CommandBuffer(queue), zeros(queue)
+    cb.fill_buffer(recorded, i32(0))
+    part = zeros(queue).get_sub_region(0, 4)
+    for memory in zeros(queue), pool(4 * N), part, recorded:
+        memory.release()
+        with refused(-38, "released"):
+            cb.fill_buffer(memory, i32(0))
+        with refused(-38, "released"):
+            cb.nd_range_kernel(kernels.add, (1,), None, memory, i32(0))
+
+
+@pytest.mark.parametrize("pooled", [False, True], ids=["plain", "pooled"])
+@pytest.mark.parametrize("how", ["release", "enqueue_release"])
+def test_svm_survives_release(queue, svm, pooled, how):
+    allocate = cl.tools.SVMAllocator(queue.context)  # PoCL 3.0 crashes in clEnqueueSVMFree
+    allocate = cl.tools.SVMPool(allocate) if pooled else allocate
+    temporary, out = allocate(4 * N), make_svm(queue, np.zeros(N, i32))
+    cb = CommandBuffer(queue)
+    cb.svm_memfill(temporary, i32(7))
+    cb.svm_memcpy(out, temporary)
+    temporary.release() if how == "release" else temporary.enqueue_release(queue)
+    later = allocate(4 * N)
+    cl.enqueue_svm_memfill(queue, later, i32(1))
+    run(cb)
+    assert (svm_values(queue, out) == 7).all()
+    assert (svm_values(queue, later) == 1).all()
+    cb.release()
+    with refused(-38, "released"):
+        CommandBuffer(queue).svm_memfill(temporary, i32(0))
+
+
+def test_a_host_array_is_held(queue):
+    array, data = np.full(N, 5, i32), zeros(queue)
+    alive = weakref.ref(array)
+    with CommandBuffer(queue) as cb:
+        cb.write_buffer(data, array)
+        del array
+        run(cb)
+        assert alive() is not None
+    assert alive() is None
+    holds(queue, data, 5)
+
+
+def test_buffers_and_submissions_are_freed_without_the_collector(queue, kernels):
+    cb, data = counter(queue, kernels)
+    submissions = [weakref.ref(cb.enqueue()) for _ in range(50)]
+    queue.finish()
+    cb.enqueue().wait()
+    assert not any(each() for each in submissions)
+    alive = weakref.ref(cb)
+    del cb
+    assert alive() is None
+    assert "release" not in vars(data)

@@ -1,0 +1,97 @@
+"""Fixtures. PYOPENCL_CTX chooses the device, as it does for any PyOpenCL program."""
+
+import os
+
+# Two CPU devices on PoCL, for the tests that need several. Other drivers ignore it.
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")
+
+import pyopencl as cl
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Kernels, make_queue
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    device = cl.choose_devices(interactive=False)[0]
+    return f"device: {device.name}, {device.platform.version}"
+
+
+@pytest.fixture(scope="session")
+def device():
+    return cl.choose_devices(interactive=False)[0]
+
+
+@pytest.fixture(scope="session")
+def context(device):
+    return cl.Context([device])
+
+
+@pytest.fixture(scope="session")
+def kernels(context):
+    return Kernels(context)
+
+
+@pytest.fixture(scope="session")
+def foreign_queue(device):
+    context = cl.Context([device])
+    yield cl.CommandQueue(context)
+
+
+@pytest.fixture
+def queue(context):
+    queue = make_queue(context)
+    yield queue
+    queue.finish()
+
+
+@pytest.fixture
+def unordered_queue(context):
+    queue = make_queue(context, in_order=False)
+    yield queue
+    queue.finish()
+
+
+@pytest.fixture(params=["in-order", "out-of-order"])
+def any_queue(request):
+    return request.getfixturevalue("queue" if request.param == "in-order" else "unordered_queue")
+
+
+@pytest.fixture
+def gate(context, queue):
+    """An unset user event, which is opened at the end if the test left it shut."""
+    event = cl.UserEvent(context)
+    yield event
+    if event.command_execution_status > 0:
+        event.set_status(0)
+
+
+@pytest.fixture(scope="session")
+def device_pair(device):
+    """Queues on two devices of one context."""
+    devices = device.platform.get_devices()[:2]
+    if len(devices) < 2:
+        pytest.skip("the platform has one device")
+    context = cl.Context(devices)
+    yield [cl.CommandQueue(context, each) for each in devices]
+
+
+@pytest.fixture
+def images(device):
+    if not device.image_support:
+        pytest.skip("the device has no images")
+
+
+@pytest.fixture
+def svm(device):
+    if device.version < "OpenCL 2" or not device.svm_capabilities:
+        pytest.skip("the device has no shared virtual memory")
