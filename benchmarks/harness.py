@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import random
 import statistics
 import subprocess
 import tempfile
@@ -28,14 +29,15 @@ def floats(count):
     return cl.Buffer(context, flags, hostbuf=np.ones(count, np.float32))
 
 
-def race(title, entrants, per, rounds=21):
+def race(title, entrants, per, rounds=41):
     """Print the median time to completion of each entrant over `per`, and its ratio to the first.
 
-    Entrants take turns, and a ratio is the median of the ratios within each round.
+    Entrants take turns in shuffled order. A ratio is the median of the ratios in each round.
     """
     times = {name: [] for name in entrants}
+    shuffler = random.Random(0)
     for _ in range(rounds + 1):
-        for name, work in entrants.items():
+        for name, work in shuffler.sample(list(entrants.items()), len(entrants)):
             start = time.perf_counter()
             work()
             queue.finish()

@@ -81,7 +81,7 @@ class SharedPointer:
 
 
 Argument: TypeAlias = (
-    bytes | Memory | None | Local | cl.Sampler | SharedPointer | SeriesValues | Missing | Counter
+    bytes | Memory | Local | cl.Sampler | SharedPointer | SeriesValues | Missing | Counter | None
 )
 
 
@@ -109,8 +109,8 @@ def convert(function: Function, setting: Setting, device: Device, origin: int = 
     match value:
         case cl.MemoryObjectHolder():
             return Memory.hold(value, device)
-        case np.generic():
-            return value.tobytes()
+        case np.number():
+            return bytes(value.data)
         case None | Missing() | cl.Sampler():
             return value
         case cl.LocalMemory():

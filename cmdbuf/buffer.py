@@ -260,14 +260,18 @@ class CommandBuffer(RecordCalls):
     def _new_recorder(self) -> Recorder:
         return Recorder(tuple(lane.in_order for lane in self._lanes), self._budget, self._issuer)
 
+    def _wrong_state(self, action: str) -> Error:
+        released = self._state is State.RELEASED
+        code = Code.INVALID_COMMAND_BUFFER_KHR if released else Code.INVALID_OPERATION
+        return Error(code, f"cannot {action}: the command buffer {_EXPLANATIONS[self._state]}")
+
     def _require(self, action: str, *states: State) -> None:
-        if (state := self._state) not in states:
-            released = state is State.RELEASED
-            code = Code.INVALID_COMMAND_BUFFER_KHR if released else Code.INVALID_OPERATION
-            raise Error(code, f"cannot {action}: the command buffer {_EXPLANATIONS[state]}")
+        if self._state not in states:
+            raise self._wrong_state(action)
 
     def _require_recording(self) -> None:
-        self._require("record", State.RECORDING)
+        if self._state:
+            raise self._wrong_state("record")
 
     def _node(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> Node:
         if not isinstance(label, str | None):
@@ -306,9 +310,10 @@ class CommandBuffer(RecordCalls):
 
     def _enqueue(self, queue: Any, wait_for: Any, repeat: Any, events: bool) -> Submission:
         with self._lock:
-            self._require("enqueue", State.EXECUTABLE)
-            assert self._executable is not None
-            return self._executable.enqueue(queue, wait_for, repeat, events)
+            executable = self._executable
+            if executable is None or executable.incomplete:
+                raise self._wrong_state("enqueue")
+            return executable.enqueue(queue, wait_for, repeat, events)
 
     def _updatable(self, action: str) -> Executable:
         self._require(action, *_SEALED)

@@ -11,7 +11,6 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph
 from cmdbuf.lanes import Lane, substitutes
 from cmdbuf.recorder import Issuer
-from cmdbuf.replay import flight
 from cmdbuf.replay.player import Player, Route, gates_of
 from cmdbuf.replay.submission import CommandEvents, Submission
 from cmdbuf.replay.table import Table
@@ -39,7 +38,7 @@ class Executable:
         for index, node in enumerate(graph.nodes):
             self._note(index, node.command)
         self._table = Table(graph, range(len(graph.nodes)))
-        self._table.schedule(self._route.in_order, keep_barriers=False)
+        self._table.schedules[self._route.in_order, False]  # planned now, not at the first enqueue
 
     @property
     def has_series(self) -> bool:
@@ -63,12 +62,12 @@ class Executable:
                 raise Error(Code.INVALID_VALUE, f"repeat must be below 2**62, not {repeat}")
         if events and repeat != 1:
             raise Error(Code.INVALID_VALUE, f"events=True needs repeat=1, not {repeat}")
-        self.check_series(repeat)
-        gates = [] if wait_for is None else gates_of(wait_for, route)
-        flight.reap()
+        if self._series_ends:
+            self.check_series(repeat)
+        gates = () if wait_for is None else gates_of(wait_for, route)
         by_node: list[Any] | None = [] if events else None
         table = self._table
-        submission = self.player.play(table, route, gates, repeat, 1, self._replaced, by_node)
+        submission = self.player.play(table, route, gates, repeat, self._replaced, by_node)
         if by_node is not None:
             as_run = Graph(list(table.graph.nodes), table.graph.in_order)
             submission._commands = CommandEvents(as_run, by_node, range(len(by_node)), self._issuer)

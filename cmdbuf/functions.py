@@ -59,6 +59,7 @@ class Function:
         self.context_handle = kernel.context.int_ptr
         self.source = (program and program.source) or remembered_source(kernel)
         self.argument_count = kernel.num_args
+        self.passed_checks: set[object] = set()  # for Launch.check
         self._device = device
         self._limits: dict[int, LaunchLimits] = {}
         self._valid_sizes: set[tuple[int, int]] = set()

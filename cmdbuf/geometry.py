@@ -1,28 +1,26 @@
 """The sizes of a kernel launch."""
 
 import math
-from typing import Any, Self
-
-import attrs
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.functions import LaunchLimits
 from cmdbuf.validation import naturals
 
 
-@attrs.frozen(cache_hash=True)
-class Geometry:
+class Geometry(NamedTuple):
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
 
-    @classmethod
-    def of(cls, global_size: Any, local_size: Any, offset: Any, g_times_l: bool = False) -> Self:
+    @staticmethod
+    def of(global_size: Any, local_size: Any, offset: Any, g_times_l: bool = False) -> "Geometry":
         size = naturals(global_size, "global_size", Code.INVALID_GLOBAL_WORK_SIZE)
         if offset is not None:
             offset = naturals(offset, "global_offset", Code.INVALID_GLOBAL_OFFSET)
         if local_size is None:
-            return cls(size, None, offset)
+            return _shared(size, None, offset)
         local = naturals(local_size, "local_size", Code.INVALID_WORK_GROUP_SIZE)
         if g_times_l:
             dimensions = max(len(size), len(local))
@@ -31,7 +29,7 @@ class Geometry:
             size = tuple(map(int.__mul__, size, local))
             if offset is not None and len(offset) == dimensions:
                 offset = tuple(map(int.__mul__, offset, local))
-        return cls(size, local, offset)
+        return _shared(size, local, offset)
 
     @property
     def items(self) -> int:
@@ -51,7 +49,7 @@ class Geometry:
         """With the kernel's reqd_work_group_size as its local size, if it has none."""
         if self.local_size is not None or limits.required_shape is None:
             return self
-        return attrs.evolve(self, local_size=limits.required_shape[: len(self.global_size)])
+        return self._replace(local_size=limits.required_shape[: len(self.global_size)])
 
     def check(self, limits: LaunchLimits, kernel: str) -> None:
         size, dimensions = self.global_size, len(self.global_size)
@@ -89,3 +87,6 @@ class Geometry:
     def __str__(self) -> str:
         parts = [("", self.global_size), ("/", self.local_size), (" from ", self.offset)]
         return "".join(mark + "x".join(map(str, sizes)) for mark, sizes in parts if sizes)
+
+
+_shared = lru_cache(maxsize=256)(Geometry)

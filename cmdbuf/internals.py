@@ -2,8 +2,9 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import pyopencl as cl
@@ -41,16 +42,16 @@ def bound_queue(allocation: Any) -> cl.CommandQueue | None:
     return queue
 
 
-def _untyped(flat: Sequence[Any]) -> list[Setting]:
-    return [(flat[at], None, flat[at + 1]) for at in range(0, len(flat), 2)]
+def _untyped(flat: Sequence[Any]) -> Iterable[Setting]:
+    return zip(flat[::2], repeat(None), flat[1::2])
 
 
-def _typed(flat: Sequence[Any]) -> list[Setting]:
-    return [(flat[at], flat[at + 1], flat[at + 2]) for at in range(0, len(flat), 3)]
+def _typed(flat: Sequence[Any]) -> Iterable[Setting]:
+    return zip(flat[::3], flat[1::3], flat[2::3], strict=True)
 
 
 # The Kernel methods behind set_args() and kernel(...), with a reader for the tuple each takes.
-BULK_SETTERS: dict[str, Callable[[Sequence[Any]], list[Setting]]] = {
+BULK_SETTERS: dict[str, Callable[[Sequence[Any]], Iterable[Setting]]] = {
     "_set_arg_multi": _untyped,
     "_set_arg_buf_multi": _untyped,
     "_set_arg_buf_pack_multi": _typed,

@@ -123,6 +123,7 @@ class Memory(Operand):
         while parent := _number(self.root, cl.mem_info.ASSOCIATED_MEMOBJECT):
             self.origin += _number(self.root, cl.mem_info.OFFSET)
             self.root = parent
+        self.traits = (self.context_handle, self.type, self.flags, self.origin)  # what checks read
         self.space, self.start = self.root, self.origin
         if self.flags & cl.mem_flags.USE_HOST_PTR and self.is_buffer:
             self.space = HOST_SPACE  # two of these may cover the same host memory

@@ -98,7 +98,7 @@ def _geometry(launch: Launch, changes: Mapping[str, Any], device: Device) -> Geo
         changes.get("global_offset", old.offset),
     )
     dimensions = len(old.global_size)
-    if any(sizes is not None and len(sizes) != dimensions for sizes in attrs.astuple(new)):
+    if any(sizes is not None and len(sizes) != dimensions for sizes in new):
         raise Error(
             Code.INVALID_OPERATION,
             f"{launch.name} was recorded with {dimensions} dimension(s), which cannot change",

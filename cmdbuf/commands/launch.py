@@ -20,6 +20,8 @@ from cmdbuf.geometry import Geometry
 from cmdbuf.memory import Access, Memory, Operand, SharedMemory, Use
 from cmdbuf.validation import listed
 
+_REMEMBERED_CHECKS = 256
+
 
 class Field(IntFlag):
     """The parts of a launch that update() may change."""
@@ -91,6 +93,19 @@ class Launch(Command):
     mutability: Mutability = UNRESTRICTED
 
     def check(self, device: Device) -> None:
+        # Most launches differ from an earlier one only in what the checks do not look at.
+        shape = [
+            len(each) if type(each) is bytes else each.traits if type(each) is Memory else None
+            for each in self.arguments
+        ]
+        key = (device.context_handle, device.handle, self.geometry, *shape)
+        passed = self.function.passed_checks
+        if key not in passed or self.exec_info:
+            self._check(device)
+            if None not in shape and len(passed) < _REMEMBERED_CHECKS:
+                passed.add(key)
+
+    def _check(self, device: Device) -> None:
         function = self.function
         limits = function.limits(device)
         local_bytes = limits.local_bytes

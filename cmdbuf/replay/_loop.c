@@ -277,12 +277,12 @@ static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *rows, *schedule, *kernels, *lanes, *gates, *result = NULL;
     Py_ssize_t step_count, guard_count;
     unsigned long long execution, batch, repeat;
-    if (!PyArg_ParseTuple(args, "O!SnSSSnKKKii", &PyList_Type, &rows, &schedule, &step_count,
+    if (!PyArg_ParseTuple(args, "O!SnYSSnKKKii", &PyList_Type, &rows, &schedule, &step_count,
                           &kernels, &lanes, &gates, &guard_count, &execution, &batch, &repeat,
                           &run.flags, &run.begun_status))
         return NULL;
     run.schedule = (const void *)PyBytes_AsString(schedule);
-    run.kernels = (const void *)PyBytes_AsString(kernels);
+    run.kernels = (const void *)PyByteArray_AsString(kernels);
     run.lanes = (const void *)PyBytes_AsString(lanes);
     run.gates = (const void *)PyBytes_AsString(gates);
     run.lane_count = (size_t)PyBytes_Size(lanes) / sizeof(struct lane);
@@ -294,7 +294,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
     size_t row_count = (size_t)PyList_Size(rows);
     run.rows = malloc((row_count + 1) * sizeof(sizes));
-    run.last_launch = calloc((size_t)PyBytes_Size(kernels) + 1, 1);
+    run.last_launch = calloc((size_t)PyByteArray_Size(kernels) + 1, 1);
     run.events = malloc(run.step_count * sizeof(handle));
     run.waits = malloc((run.step_count + run.gate_count + 1) * sizeof(handle));
     if (run.rows && run.last_launch && run.events && run.waits) {
@@ -302,6 +302,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
             run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
         run.python = PyEval_SaveThread();
         int code = repeat_executions(&run, repeat);
+        if (run.tail == run.head) replace_event(&run.tail, NULL);
         PyEval_RestoreThread(run.python);
         PyObject *interruption = take_exception();
         result = Py_BuildValue(

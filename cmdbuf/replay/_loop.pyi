@@ -7,7 +7,7 @@ def run(
     rows: list[bytes],
     schedule: bytes,
     step_count: int,
-    kernels: bytes,
+    kernels: bytearray,
     lanes: bytes,
     gates: bytes,
     guard_count: int,
@@ -22,8 +22,8 @@ def run(
 
     The first step waits for all `gates`, and every step for the first `guard_count` of them.
     Returns the driver's code, the step that it refused, the count of executions so far, the
-    first and the last event, the events held after the first, and what a signal handler raised.
-    The caller owns all of those events.
+    first event, the last (0 if it is the first), the events held after the first, and what a
+    signal handler raised. The caller owns all of those events.
     """
 
 def release_events(packed: bytes, /) -> None: ...

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 Callback = Callable[["Submission"], object]
 
+_FEW = 16
 _SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
 # At exit, how long to wait for a submission that may be behind somebody's unset user event.
 _EXIT_PATIENCE = 3.0
 
 _lock = threading.RLock()
-_in_flight: OrderedDict["Submission", float] = OrderedDict()  # to when each was made
+_in_flight: OrderedDict["Submission", None] = OrderedDict()
+_sweep_at = _FEW
 _with_wait_lists: set["Submission"] = set()
 _watched: dict["Submission", list[Callback]] = {}
 _watcher: threading.Thread | None = None
@@ -30,9 +32,11 @@ _leaving = threading.Event()
 
 def add(submission: "Submission") -> None:
     with _lock:
-        _in_flight[submission] = time.monotonic()
+        _in_flight[submission] = None
         if submission._gates:
             _with_wait_lists.add(submission)
+    if len(_in_flight) >= _sweep_at:
+        _sweep()
 
 
 def remove(submission: "Submission") -> None:
@@ -42,23 +46,30 @@ def remove(submission: "Submission") -> None:
 
 
 def reap() -> None:
-    """Free ended submissions. The first that has not ended goes last, so it hides no others."""
+    """Free submissions from the oldest on, up to the first that has not ended."""
     while _in_flight:
         with _lock:
-            submission = next(iter(_in_flight), None)
-            if submission is None:
-                return
-            _in_flight.move_to_end(submission)
-        if not submission._has_ended():
+            oldest = next(iter(_in_flight), None)
+        if oldest is None or not oldest._has_ended():
             return
-        submission._settle()
+        oldest._settle()
+
+
+def _sweep() -> None:
+    """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
+    global _sweep_at
+    ended = [each for each in submissions() if each._free_if_ended()]
+    with _lock:
+        for submission in ended:
+            _in_flight.pop(submission, None)
+        _sweep_at = 2 * len(_in_flight) + _FEW
 
 
 def submissions(ledger: "Ledger | None" = None) -> list["Submission"]:
     """Those of one buffer, or all, oldest first."""
     with _lock:
-        chosen = [each for each in list(_in_flight) if ledger is None or each._ledger is ledger]
-        return sorted(chosen, key=lambda each: _in_flight.get(each, 0))
+        everyone = list(_in_flight)
+    return everyone if ledger is None else [each for each in everyone if each._ledger is ledger]
 
 
 def is_any_gated(lanes: tuple[Lane, ...]) -> bool:

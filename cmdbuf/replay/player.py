@@ -17,6 +17,7 @@ from cmdbuf.validation import listed
 
 _loop.bind(driver.address_of)
 _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _HOLD_ALL = 1, 2, 4
+_adopt = cl.Event.from_int_ptr
 
 
 class _HeldEvents:
@@ -29,6 +30,21 @@ class _HeldEvents:
         release(self.packed)
 
 
+class _Locks:
+    def __init__(self, locks: Sequence[Any]) -> None:
+        self._locks = locks
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            for lock in self._locks:
+                stack.enter_context(lock)
+            stack.pop_all()
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in self._locks:
+            lock.release()
+
+
 class Route:
     """What the loop needs to know about the queues that a submission runs on."""
 
@@ -39,17 +55,10 @@ class Route:
         self.quirks = quirks = lanes[0].device.quirks
         self.flags = 0 if quirks.flush_blocks else _MAY_FLUSH
         self.flags |= _HOLD_UNTIL_BEGUN if quirks.needs_gated_events_held else 0
-        self._locks = [lane.lock for lane in sorted(set(lanes), key=id)]
+        locks = [lane.lock for lane in sorted(set(lanes), key=id)]
+        self.lock: Any = locks[0] if len(locks) == 1 else _Locks(locks)
         # The submission is one command to these too, though it starts and ends on the first.
         self.other_in_order = [lane.queue for lane in lanes[1:] if lane.in_order]
-
-    def locked(self) -> Any:
-        if len(self._locks) == 1:
-            return self._locks[0]
-        with ExitStack() as stack:
-            for lock in self._locks:
-                stack.enter_context(lock)
-            return stack.pop_all()
 
     def mark(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
         event = cl.enqueue_marker(queue, wait_for)
@@ -89,64 +98,68 @@ class Player:
         self.executions = 0
         self._ledger = ledger
         self._simultaneous_use = simultaneous_use
-        self._latest: tuple[Route, cl.Event] | None = None
+        self._latest: cl.Event | None = None
+        self._ordered_route: Route | None = None  # where the queue itself waits for the latest
 
     def play(
         self,
         table: Table,
         route: Route,
-        gates: list[cl.Event],
+        gates: Sequence[cl.Event],
         repeat: int,
-        batch: int,
         kept: object,
         events: list[Any] | None,
     ) -> Submission:
         """Enqueue `repeat` executions. A list of `events` is given one for each node."""
-        schedule = table.schedule(route.in_order, keep_barriers=events is not None)
-        guards: Sequence[cl.Event] = ()
-        if gates and route.quirks.needs_gate_on_every_command:
-            guards = list(filter(is_unset_user_event, gates))
-        waits = [*guards, *(gate for gate in gates if gate not in guards)] if gates else []
-        if self._latest is not None and not self._simultaneous_use:
-            latest_route, latest = self._latest
-            is_ordered = latest_route.lanes[0] is route.lanes[0] and route.in_order[0]
-            if not is_ordered and latest.command_execution_status > 0:
-                waits.append(latest)
-
-        with route.locked():
-            waits += map(route.mark, route.other_in_order)
+        schedule = table.schedules[route.in_order, events is not None]
+        with route.lock:
+            waits: Sequence[cl.Event] = ()
+            guard_count = 0
+            if gates or route is not self._ordered_route:
+                waits, guard_count = self._wait_list(route, gates)
             code, failed_step, self.executions, head, tail, held, interruption = _loop.run(
                 table.rows,
                 schedule.encoded,
                 len(schedule.rows),
                 table.kernel_handles,
                 route.encoded,
-                row(*(event.int_ptr for event in waits)) if waits else b"",
-                len(guards),
+                row(*[event.int_ptr for event in waits]) if waits else b"",
+                guard_count,
                 self.executions,
-                batch,
+                table.batch,
                 repeat,
                 route.flags if events is None else route.flags | _HOLD_ALL,
                 route.quirks.begun_status,
             )
-            first = cl.Event.from_int_ptr(head, False) if head else None
+            first = _adopt(head, False) if head else None
             keep = [kept, table, waits, first, held and _HeldEvents(held)]
             if code:
                 self._abandon(route, gates, keep)
                 raise _refusal(code, table, schedule.node_of(failed_step))
-            last = cl.Event.from_int_ptr(tail, False)
-            keep += [route.mark(queue, [last]) for queue in route.other_in_order]
-            assert first is not None
+            last = self._latest = _adopt(tail, False) if tail else first
+            for queue in route.other_in_order:
+                keep.append(route.mark(queue, [last]))
             submission = Submission(first, last, route.lanes, gates, self._ledger, keep)
             flight.add(submission)
-        self._latest = route, last
         if interruption is not None:
             raise interruption
         if events is not None:
             events += _events_by_node(schedule, first, held)
         return submission
 
-    def _abandon(self, route: Route, gates: list[cl.Event], kept: object) -> None:
+    def _wait_list(self, route: Route, gates: Sequence[cl.Event]) -> tuple[list[cl.Event], int]:
+        """All that the first command waits for, and how many of those the others list too."""
+        guards = []
+        if route.quirks.needs_gate_on_every_command:
+            guards = list(filter(is_unset_user_event, gates))
+        waits = [*guards, *(gate for gate in gates if gate not in guards)]
+        latest = None if self._simultaneous_use or route is self._ordered_route else self._latest
+        if latest is not None and latest.command_execution_status > 0:
+            waits.append(latest)
+        self._ordered_route = route if route.in_order == (True,) else None
+        return [*waits, *map(route.mark, route.other_in_order)], len(guards)
+
+    def _abandon(self, route: Route, gates: Sequence[cl.Event], kept: object) -> None:
         """Keep the operands for as long as the commands that did go out may use them."""
         for lane in route.lanes:
             end = route.mark(lane.queue)

@@ -47,6 +47,9 @@ class Submission:
     """Work that was enqueued. `event` is a real event, for any wait list."""
 
     command_type = COMMAND_COMMAND_BUFFER
+    _is_settled = False
+    _failure: Error | None = None
+    _commands: CommandEvents | None = None
 
     def __init__(
         self,
@@ -63,8 +66,6 @@ class Submission:
         self._gates = gates
         self._ledger = ledger
         self._kept = kept
-        self._failure: Error | None = None
-        self._commands: CommandEvents | None = None
 
     @property
     def queue(self) -> cl.CommandQueue | None:
@@ -143,6 +144,15 @@ class Submission:
     def _has_ended(self) -> bool:
         return self.event.get_info(_STATUS) <= 0
 
+    def _free_if_ended(self) -> bool:
+        status = self.event.get_info(_STATUS)
+        if status > 0:
+            return False
+        if status or self._gates:
+            self._settle()
+        self._kept = None
+        return True
+
     def _has_begun(self) -> bool:
         return bool(self._first.get_info(_STATUS) <= self._lanes[0].device.quirks.begun_status)
 
@@ -159,7 +169,7 @@ class Submission:
 
     def _settle(self) -> None:
         """Wait for the end, note how it went, and let go of the operands."""
-        if self._kept is None:
+        if self._is_settled:
             return
         try:
             self.event.wait()
@@ -175,6 +185,7 @@ class Submission:
                 f"{[status for status in statuses if status < 0][-1]}. Its results are not valid",
             )
             self._ledger.unreported = self._ledger.unreported or self._failure
+        self._is_settled = True
         flight.remove(self)
         self._kept = None
 

@@ -22,35 +22,34 @@ class Schedule(NamedTuple):
         return None if self.rows[step] == _NO_ROW else self.rows[step]
 
 
+class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
+    """By which queues are in order, and whether barriers need events. Planned on first use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __missing__(self, key: tuple[tuple[bool, ...], bool]) -> Schedule:
+        return self.setdefault(key, _encode(plan(self._graph, key[0], keep_barriers=key[1])))
+
+
 class Table:
     """Its kernels are its own, so the user's keep their arguments and need no lock."""
 
-    def __init__(self, graph: Graph, origins: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, origins: Sequence[int], batch: int = 1) -> None:
         self.graph = graph
+        self.batch = batch  # how many executions one pass over the rows can stand for
+        self.schedules = _Schedules(graph)
+        self.kernel_handles = bytearray()
         self._origins = origins  # of each node, the first recorded command that it stands for
         self._slots: dict[Hashable, int] = {}
         self._kernels: list[PrivateKernel] = []
-        self._schedules: dict[tuple[tuple[bool, ...], bool], Schedule] = {}
         self.rows = [self.encode(node.command) for node in graph.nodes]
-        self._kernel_handles = b""
-
-    @property
-    def kernel_handles(self) -> bytes:
-        if not self._kernel_handles:
-            self._kernel_handles = row(*(kernel.handle for kernel in self._kernels))
-        return self._kernel_handles
 
     def encode(self, command: Command) -> bytes:
         return command.encode(self._slot(command)) if type(command) is Launch else command.encode()
 
     def describe(self, node: int) -> str:
         return self.graph.nodes[node].describe(self._origins[node])
-
-    def schedule(self, in_order: tuple[bool, ...], keep_barriers: bool) -> Schedule:
-        key = (in_order, keep_barriers)
-        if key not in self._schedules:
-            self._schedules[key] = _encode(plan(self.graph, in_order, keep_barriers=keep_barriers))
-        return self._schedules[key]
 
     def _slot(self, launch: Launch) -> int:
         key: Hashable = launch.clone or launch.function
@@ -60,7 +59,7 @@ class Table:
             clone = launch.clone and PrivateKernel.clone(launch.clone.handle)
             self._kernels.append(clone or launch.function.instantiate())
             self._slots[key] = len(self._kernels) - 1
-            self._kernel_handles = b""
+            self.kernel_handles += row(self._kernels[-1].handle)
         return self._slots[key]
 
 
