@@ -5,6 +5,9 @@ from cmdbuf.arguments import Series
 from cmdbuf.buffer import CommandBuffer, Flags, State
 from cmdbuf.calls import command_bytes
 from cmdbuf.capacity import CommandPool
+from cmdbuf.capture.block import capture
+from cmdbuf.capture.steps import capture_step
+from cmdbuf.capture.tracking import track_arguments
 from cmdbuf.chain import CommandChain
 from cmdbuf.commands.launch import ExecInfo, Field
 from cmdbuf.devices import limits
@@ -30,6 +33,9 @@ __all__ = [
     "Submission",
     "SyncPoint",
     "SyncPointOverflowError",
+    "capture",
+    "capture_step",
     "command_bytes",
     "limits",
+    "track_arguments",
 ]

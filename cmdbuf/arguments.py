@@ -111,12 +111,14 @@ def convert(function: Function, setting: Setting, device: Device, origin: int = 
             return Memory.hold(value, device)
         case np.number():
             return bytes(value.data)
-        case None | Missing() | cl.Sampler():
+        case None | Missing() | Memory() | cl.Sampler():
             return value
         case cl.LocalMemory():
             return Local(value.size)
         case cl.SVMPointer():
             return SharedPointer(SharedMemory.hold(value, device))
+        case SharedMemory():
+            return SharedPointer(value)
         case Series():
             return SeriesValues(_series_values(function, index, declared, value), origin)
         case Array():

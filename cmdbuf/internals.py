@@ -1,16 +1,18 @@
 """What cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
 
 import ctypes
+import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl, tools
 
-from cmdbuf.errors import Code, Error
+from cmdbuf.errors import CaptureError, Code, Error
 
 # PyOpenCL's extension is linked to its OpenCL loader, so the cl* symbols resolve through it.
 library = ctypes.CDLL(_cl.__file__)
@@ -57,6 +59,49 @@ BULK_SETTERS: dict[str, Callable[[Sequence[Any]], Iterable[Setting]]] = {
     "_set_arg_buf_pack_multi": _typed,
 }
 _interception = threading.RLock()
+
+
+def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Setting]]]]:
+    """Every native function that sets kernel arguments, with a reader for its own arguments."""
+
+    def single(arg_index: int, arg: Any = None) -> Iterable[Setting]:
+        return ((arg_index, None, arg),)
+
+    singles = ("set_arg", "_set_arg_null", "_set_arg_buf", "_set_arg_svm")
+    readers: dict[str, Any] = {**BULK_SETTERS, **dict.fromkeys(singles, single)}
+    if {name for name in vars(cl.Kernel) if name.startswith("_set_arg")} - readers.keys():
+        raise unrecognised("how kernel arguments are set", CaptureError)
+    for name, reader in readers.items():
+        yield _native(f"Kernel.{name}"), reader
+
+
+def enqueue_functions() -> dict[str, tuple[Any, list[str]]]:
+    """Every native enqueue function, by what follows `enqueue_`, with its parameters' names."""
+    return {
+        match[1]: (function, re.findall(r"[(,] ?(\w+): ", str(function.__doc__).split("\n")[0]))
+        for name, function in vars(_cl).items()
+        if (match := re.fullmatch(r"_?enqueue_(\w+)", name))
+    }
+
+
+def observed_functions() -> Iterator[tuple[str, Any]]:
+    """The other native functions that bear on a capture, by role."""
+    roles = {
+        "wait": ["wait_for_events", "Event.wait", "Event.get_info", "CommandQueue.finish"],
+        "callback": ["Event.set_callback"],
+        "handle": ["CommandQueue.int_ptr.fget"],
+        "allocate": ["AllocatorBase.__call__", "SVMAllocator.__call__", "SVMAllocation.__init__"],
+        "pool": ["MemoryPool.allocate", "MemoryPool.__call__", "SVMPool.__call__"],
+        "construct": ["Buffer.__init__", "Image._custom_init"],
+    }
+    return ((role, _native(path)) for role, paths in roles.items() for path in paths)
+
+
+def _native(path: str) -> Any:
+    try:
+        return attrgetter(path)(_cl)
+    except AttributeError:
+        raise unrecognised(f"what has replaced {path}", CaptureError) from None
 
 
 def settings_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Setting]:

@@ -77,6 +77,7 @@ class Operand(Storage):
 
     def __init__(self, owner: Any, device: Device) -> None:
         self.owner = owner
+        self.keepers: tuple[object, ...] = ()  # whatever else must live for the memory to stay ours
         self.release = _DeferredRelease(self)
         vars(owner)["release"] = self.release
 
@@ -178,9 +179,9 @@ class SharedMemory(Operand):
         if hasattr(owner, "enqueue_release"):
             vars(owner)["enqueue_release"] = partial(self.release.enqueue, bound_queue(owner))
         allocation = svm_allocation_behind(owner)
-        self._allocation = None
+        self.allocation = None
         if allocation is not None and allocation is not owner:
-            self._allocation = SharedMemory.hold(allocation, device)
+            self.allocation = SharedMemory.hold(allocation, device)
 
 
 def svm_allocation_behind(pointer: Any) -> Any:

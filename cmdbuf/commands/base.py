@@ -10,7 +10,7 @@ import attrs
 
 from cmdbuf import capacity
 from cmdbuf.devices import Device
-from cmdbuf.memory import Access
+from cmdbuf.memory import Access, Operand
 
 WORD = struct.calcsize("N")
 
@@ -67,6 +67,10 @@ class Command(ABC):
     @property
     def cost(self) -> int:
         return capacity.COMMAND_BYTES
+
+    def operands(self) -> Iterable[Operand]:
+        fields = attrs.astuple(self, recurse=False)
+        return [field for field in fields if isinstance(field, Operand)]
 
     def rebound(self, swap: Callable[[Any], Any]) -> Self:
         """With each operand put through `swap`; itself, if that changes none."""

@@ -171,6 +171,10 @@ class Launch(Command):
     def is_complete(self) -> bool:
         return not any(argument is Missing.UNSET for argument in self.arguments)
 
+    def operands(self) -> Iterable[Operand]:
+        held = (each.memory if type(each) is SharedPointer else each for each in self.arguments)
+        return [each for each in held if isinstance(each, Operand)]
+
     def series(self) -> Iterator[SeriesValues]:
         return (argument for argument in self.arguments if type(argument) is SeriesValues)
 

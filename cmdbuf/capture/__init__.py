@@ -1,0 +1,1 @@
+"""Recording unmodified PyOpenCL code while it runs."""

@@ -1,0 +1,166 @@
+"""One open capture: its buffer, and the order that the program's events and waits imply."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import attrs
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.buffer import CommandBuffer
+from cmdbuf.capture.temporaries import Temporaries, recycling_wrappers
+from cmdbuf.commands.base import Barrier
+from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.graph import Node
+from cmdbuf.memory import Operand
+from cmdbuf.recorder import SyncPoint
+from cmdbuf.replay.submission import is_unset_user_event
+from cmdbuf.sourceline import user_line
+
+# The `queue` and `wait_for` of a record call.
+Order = dict[str, Any]
+
+# Memory may be used before its wrapper is complete, so the search for one is repeated.
+_USES_SEARCHED = 4
+
+open_sessions: dict[int, "Session"] = {}  # by thread
+
+
+@attrs.frozen
+class Permissions:
+    live: tuple[np.ndarray[Any, Any], ...]
+    allow_reads: bool
+    allow_queue_handle: bool
+    is_rehearsal: bool = False  # nothing is refused, since nothing will be replayed
+
+
+class Session:
+    def __init__(
+        self,
+        buffer: CommandBuffer,
+        permissions: Permissions,
+        frame: FrameType | None,
+        on_record: Callable[["Session", Node], None] | None = None,
+    ) -> None:
+        self.buffer = buffer
+        self.permissions = permissions
+        self.temporaries = Temporaries(buffer._lanes[0].device)
+        self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
+        self.operands: Counter[Operand] = Counter()  # of uses
+        self.is_busy = False  # with a call of the program's, so what happens now is our own doing
+        self.failure: CaptureError | None = None
+        self._frame = frame
+        self._on_record = on_record
+        self._inspected = 0
+        # On one in-order queue the order is the queue's, and events add nothing to it.
+        self.follows_events = buffer._graph.in_order != (True,)
+        self._points: dict[int, tuple[cl.Event, SyncPoint]] = {}
+        self._awaited: dict[SyncPoint, None] = {}
+        self._awaits_all = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        open_sessions[threading.get_ident()] = self
+        try:
+            yield
+        finally:
+            del open_sessions[threading.get_ident()]
+            self._frame = None
+
+    def note_refusal(self, reason: str, code: int = Code.INVALID_OPERATION) -> CaptureError:
+        """Remembered, so that a program which swallows the exception still gets no buffer."""
+        error = CaptureError(code, f"{user_line()}: {reason}")
+        self.failure = self.failure or CaptureError(*error.args)
+        return error
+
+    def refuse(self, reason: str, code: int = Code.INVALID_OPERATION) -> None:
+        if not self.permissions.is_rehearsal:
+            raise self.note_refusal(reason, code) from None
+
+    def captures(self, queue: Any) -> bool:
+        return isinstance(queue, cl.CommandQueue) and queue in self.buffer.queues
+
+    def is_live(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and any(
+            np.may_share_memory(array, live) for live in self.permissions.live
+        )
+
+    def record(
+        self,
+        translate: Callable[[Order], SyncPoint | None],
+        queue: cl.CommandQueue,
+        wait_for: Iterable[cl.Event],
+        event: cl.Event | None,
+    ) -> None:
+        """Record what the program has just enqueued, with `event` standing for it."""
+        if any(is_unset_user_event(each) for each in wait_for):
+            self.refuse(
+                "this waits for a user event, which a replay cannot set. "
+                "Give it to enqueue(wait_for=...) instead"
+            )
+        try:
+            self._record_host_waits(queue)
+            point = translate({"queue": queue, "wait_for": self._points_of(wait_for)})
+        except CaptureError:
+            raise
+        except Error as error:
+            self.refuse(f"this cannot be replayed: {error.what}", error.code)
+            return
+        if self.follows_events and point is not None and event is not None:
+            # A copy, since holding the program's own would put off the wait in its destructor.
+            self._points[event.int_ptr] = cl.Event.from_int_ptr(event.int_ptr, True), point
+        self._inspect_new_commands()
+
+    def join(self, order: Order, *, waits_for_all: bool, holds_later: bool) -> SyncPoint | None:
+        if not self.follows_events:
+            return None
+        barrier = Barrier(waits_for_all, holds_later)
+        return self.buffer._record(barrier, order["queue"], order["wait_for"], None)
+
+    def note_wait(self, events: Iterable[cl.Event] | None) -> None:
+        """The host has waited for these events, or for all, so later commands come after them."""
+        if events is None:
+            self._awaits_all = self.follows_events
+        else:
+            self._awaited.update(dict.fromkeys(self._points_of(events)))
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+        nodes = self.buffer._graph.nodes
+        has_overflowed = self.buffer._recorder.has_overflowed
+        if not has_overflowed and all(type(node.command) is Barrier for node in nodes):
+            self.refuse(
+                "the capture recorded nothing. Check that the work is enqueued by this thread, "
+                "on the captured queue, and through PyOpenCL"
+            )
+        if self.temporaries.has_stray_block():
+            self.refuse(
+                "memory that was allocated in the capture, and not used there, outlives it. "
+                "A replay uses the same block as a temporary. Allocate it before the capture"
+            )
+
+    def _points_of(self, events: Iterable[cl.Event]) -> list[SyncPoint]:
+        known = (self._points.get(event.int_ptr) for event in events)
+        return [entry[1] for entry in known if entry]
+
+    def _record_host_waits(self, queue: cl.CommandQueue) -> None:
+        if self._awaits_all or self._awaited:
+            self.buffer.barrier(None if self._awaits_all else list(self._awaited), queue=queue)
+            self._awaits_all, self._awaited = False, {}
+
+    def _inspect_new_commands(self) -> None:
+        nodes = self.buffer._graph.nodes
+        for node in nodes[self._inspected :]:
+            for operand in node.command.operands():
+                self.temporaries.note_use(operand)
+                self.operands[operand] += 1
+                if self.operands[operand] <= _USES_SEARCHED and not operand.keepers:
+                    operand.keepers = recycling_wrappers(operand, self._frame)
+            if self._on_record is not None:
+                self._on_record(self, node)
+        self._inspected = len(nodes)
