@@ -17,6 +17,7 @@ from cmdbuf.errors import CapacityError, Code, Error
 from cmdbuf.executable import Executable
 from cmdbuf.graph import Graph, Node
 from cmdbuf.lanes import lanes_of
+from cmdbuf.optimize.report import Report
 from cmdbuf.recorder import Issuer, Recorder, SyncPoint
 from cmdbuf.replay import flight
 from cmdbuf.replay.player import Player
@@ -136,7 +137,7 @@ class CommandBuffer(RecordCalls):
                 self._state = State.FAILED
                 raise
             player = Player(self._ledger, simultaneous_use=self._simultaneous_use)
-            self._executable = Executable(self._graph, self._lanes, self._issuer, player)
+            self._executable = Executable(self._graph, self._lanes, self._issuer, player, optimize)
             self._note_completeness()
 
     def enqueue(
@@ -193,7 +194,9 @@ class CommandBuffer(RecordCalls):
         """Put `new_mem` wherever `old_mem` is used. Two lists are swapped pair by pair, at once."""
         with self._lock:
             executable = self._updatable("rebind")
-            executable.replace(updates.rebound(self._graph, self._lanes, old_mem, new_mem))
+            executable.replace(
+                updates.rebound(self._graph, self._lanes, old_mem, new_mem), may_recur=False
+            )
 
     def remap(self, queues: Queues, automatic: bool = False) -> "CommandBuffer":
         """An independent copy for other queues of the context. Our sync points hold for it too."""
@@ -211,7 +214,7 @@ class CommandBuffer(RecordCalls):
             copy._recorder.raise_overflow()
             copy._issuer.inherit(self._issuer)
             if self._executable is not None:
-                copy.finalize()
+                copy.finalize(self._executable.optimized is not None)
                 assert copy._executable is not None
                 copy._executable.player.executions = self._executable.player.executions
             return copy
@@ -232,6 +235,16 @@ class CommandBuffer(RecordCalls):
         with self._lock:
             self._require("search", *_ALIVE)
             return list(map(self._issuer.point, queries.matching(self._graph, kernel, line, label)))
+
+    def optimization_report(self) -> Report:
+        """What `finalize(optimize=True)` merged and, for the rest, why not."""
+        with self._lock:
+            self._require("report", *_SEALED)
+            if self._executable is None or (optimized := self._executable.optimized) is None:
+                raise Error(
+                    Code.INVALID_OPERATION, "the buffer was finalized without optimize=True"
+                )
+            return optimized.report
 
     def release(self) -> None:
         """Let go of the operands and the pool's room. A submission in flight keeps its own."""
@@ -335,7 +348,7 @@ class CommandBuffer(RecordCalls):
                     self._lanes[node.queue].device,
                     executable.player.executions,
                 )
-            executable.replace(commands)
+            executable.replace(commands, may_recur=True)
             self._note_completeness()
 
     def _note_completeness(self) -> None:

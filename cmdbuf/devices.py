@@ -26,17 +26,23 @@ class Quirks:
     clones_soundly: bool = False
     # CL_KERNEL_WORK_GROUP_SIZE is less than what the kernel launches with.
     understates_work_group_size: bool = False
+    # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
+    has_one_math_library: bool = False
     # From this status on, nothing can hold a command back any more.
     begun_status: int = cl.command_execution_status.RUNNING
 
 
 _QUIRKS = {
     "Portable Computing Language": Quirks(
-        needs_gated_events_held=True, begun_status=cl.command_execution_status.SUBMITTED
+        needs_gated_events_held=True,
+        has_one_math_library=True,
+        begun_status=cl.command_execution_status.SUBMITTED,
     ),
     "Intel(R) OpenCL": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
-    "rusticl": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
+    "rusticl": Quirks(
+        needs_gate_on_every_command=True, clones_soundly=True, has_one_math_library=True
+    ),
     "Oclgrind": Quirks(needs_gate_on_every_command=True, flush_blocks=True),
 }
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyopencl as cl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     N,
@@ -104,6 +104,16 @@ def test_random_graphs_across_queues(context, kernels, in_order):
     @given(operations, st.integers(1, 3))
     def check(program, repeat):
         check_graph(queues, queues[::-1], kernels, program, repeat)
+
+    check()
+
+
+def test_random_graphs_across_queues_when_optimized(queue, unordered_queue, kernels):
+    @settings(max_examples=15)
+    @given(operations, st.integers(1, 3))
+    def check(program, repeat):
+        queues = [queue, unordered_queue]
+        check_graph(queues, queues[::-1], kernels, program, repeat, optimize=True)
 
     check()
 

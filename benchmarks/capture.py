@@ -1,0 +1,97 @@
+"""Captured pyopencl.array code: eager, replayed, optimized, and the floor for its launches."""
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pyopencl.tools
+from harness import ITEMS, LAUNCHES, A, B, c_loop, floats, program, queue, race, repeated
+
+import cmdbuf
+from cmdbuf.capture import tracking
+
+STEPS = 100
+pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+
+
+def noise(count):
+    return cl_array.to_device(queue, np.random.default_rng(0).random(count, "f"), allocator=pool)
+
+
+def arithmetic():
+    x, y, z = noise(1024), noise(1024), noise(1024)
+
+    def step():
+        nonlocal x
+        x *= 0.5
+        x += ((x * y + z) - y * z + 1) / (y + 2) * z
+
+    return step
+
+
+def conjugate_gradients():
+    r = noise(4096)
+    x, p, rr = cl_array.zeros_like(r), r.copy(), cl_array.dot(r, r)
+
+    def step():
+        nonlocal x, r, p, rr
+        ap = 2 * p
+        ap[1:] -= p[:-1]
+        ap[:-1] -= p[1:]
+        alpha = rr / cl_array.dot(p, ap)
+        x += alpha * p
+        r -= alpha * ap
+        new_rr = cl_array.dot(r, r)
+        p *= new_rr / rr
+        p += r
+        rr *= 0
+        rr += new_rr
+
+    return step
+
+
+def floor_of(cb):
+    """The buffer's launches from a C loop, each on a kernel of its own with its arguments set."""
+    launches = []
+    for info in map(cb.command, cb.find()):
+        if info.kernel is not None:
+            kernel = info.kernel.clone()
+            for index, argument in enumerate(info.args):
+                kernel.set_arg(index, argument)
+            launches.append((kernel, info.global_size[0], info.local_size[0]))
+    return c_loop(launches * STEPS), len(launches)
+
+
+for title, make in (
+    ("Array arithmetic on 1,024 items", arithmetic),
+    ("A conjugate-gradient step, 4,096 unknowns", conjugate_gradients),
+):
+    plain = cmdbuf.capture_step(make(), queue, mutable=True)
+    merged = cmdbuf.capture_step(make(), queue, optimize=True)
+    floor, launches = floor_of(plain)
+    assert launches == plain.capacity.used_commands
+    race(
+        f"{title}: {launches} launches, merged to {merged.optimization_report().launches}, per step",
+        {
+            "replay": lambda cb=plain: cb.enqueue(repeat=STEPS),
+            "C loop": floor,
+            "eager": repeated(STEPS, make()),
+            "optimized": lambda cb=merged: cb.enqueue(repeat=STEPS),
+            "optimized, an enqueue for each step": repeated(STEPS, merged.enqueue),
+        },
+        STEPS,
+        rounds=15,
+    )
+
+kernel, x = program.axpb, floats(ITEMS)
+launch = repeated(LAUNCHES, lambda: kernel(queue, (ITEMS,), None, x, A, B))
+
+
+def tracked():
+    cmdbuf.track_arguments()
+    launch()
+    # Users cannot turn tracking off, but taking turns needs it.
+    tracking._setters.__exit__()
+    tracking._is_permanent = False
+
+
+race("An eager launch", {"as usual": launch, "with track_arguments()": tracked}, LAUNCHES)

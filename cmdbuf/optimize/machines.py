@@ -1,0 +1,84 @@
+"""How a device runs a merged kernel, and when that is faster than separate launches."""
+
+import attrs
+import pyopencl as cl
+
+from cmdbuf.devices import Device
+from cmdbuf.optimize import Unproved
+from cmdbuf.optimize.tasks import Task
+
+# What one CPU core, or one GPU work-group, gets through in the time of a launch.
+_SMALL_WORK_ON_A_CPU = 20_000
+_SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
+_FEW_ITEMS = 128
+
+
+@attrs.frozen
+class Machine:
+    """A GPU spreads the items over a work-group's lanes. A CPU has one lane, which loops."""
+
+    max_lanes: int
+    compute_units: int
+    max_buffers: int
+    has_one_math_library: bool
+
+    @classmethod
+    def of(cls, device: Device) -> "Machine":
+        is_gpu = device.cl.type & cl.device_type.GPU
+        widest = min(device.cl.max_work_group_size, device.cl.max_work_item_sizes[0], 1024)
+        return cls(
+            widest if is_gpu else 1,
+            device.cl.max_compute_units,
+            min(64, device.cl.max_parameter_size // 16),
+            bool(is_gpu) or device.quirks.has_one_math_library,
+        )
+
+    def admit(self, task: Task) -> None:
+        routine = task.routine
+        if routine.library_calls and not self.has_one_math_library:
+            raise Unproved(
+                f"it calls {routine.library_calls[0]}, which this driver may round differently "
+                "once merged"
+            )
+        if routine.is_cooperative and self.max_lanes == 1:
+            raise Unproved("it uses barriers or local memory, which merge only on a GPU")
+        if not self.is_small(task) and not self.streams(task):
+            raise Unproved(
+                "it is too large to gain from sharing a work-group, and not element-wise"
+            )
+
+    def is_small(self, task: Task) -> bool:
+        """Whether one work-group does it in less time than a launch takes."""
+        geometry = task.geometry
+        if self.max_lanes == 1:
+            return geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
+        if task.routine.is_cooperative:
+            fits = geometry.items // geometry.groups <= self.max_lanes
+            is_light = geometry.groups <= _SMALL_GROUPS and task.work <= 4 * _SMALL_WORK_ON_A_GPU
+            return fits and (geometry.groups == 1 or is_light)
+        is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
+        return is_light or geometry.items <= _FEW_ITEMS
+
+    def streams(self, task: Task) -> bool:
+        """Whether it is element-wise, and keeps its speed when cut into tiles."""
+        routine = task.routine
+        return (
+            all(each.element for each in task.footprints if each.writes)
+            and not any(a.crosses(b) for a in task.footprints for b in task.footprints)
+            and not routine.is_cooperative
+            # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
+            and (
+                self.max_lanes > 1
+                or self.is_small(task)
+                or not (routine.has_loops or task.geometry.local_size)
+            )
+        )
+
+    def lanes(self, items: int, *, in_phases: bool) -> int:
+        return min(self.max_lanes, 1024 if in_phases and items > 256 else 256)
+
+    def tile(self, items: int, lanes: int) -> int:
+        """Items for each work-group: enough groups to fill the device, few enough items to cache."""
+        if lanes == 1:
+            return max(256, min(2048, items // self.compute_units // 64 * 64))
+        return lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))

@@ -1,0 +1,210 @@
+"""The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
+
+import attrs
+import pyopencl as cl
+
+from cmdbuf.commands.base import Barrier
+from cmdbuf.commands.launch import Launch
+from cmdbuf.devices import Device
+from cmdbuf.graph import Graph, Node
+from cmdbuf.optimize import Unproved
+from cmdbuf.optimize.machines import Machine
+from cmdbuf.optimize.merged import MergedProgram, Style
+from cmdbuf.optimize.report import Merged, Report, Unmerged
+from cmdbuf.optimize.routines import Routine
+from cmdbuf.optimize.runs import MAX_CASES, Case, Run
+from cmdbuf.optimize.tasks import Task, task_of
+
+# One launch stands for many executions only up to these, so that it stays short.
+_BATCH_TASKS, _BATCH_ITEMS = 4096, 2**28
+_ALONE = "no neighbour on its queue can be merged"
+
+
+@attrs.frozen
+class Optimized:
+    graph: Graph
+    origins: Sequence[int]  # for each of its nodes, the first recorded one
+    node_of: Sequence[int]  # for each recorded node, the one that runs it
+    merged: Collection[int]  # its nodes that are merged launches
+    batch: int
+    report: Report
+
+
+class _BuildFailed(Exception):
+    pass
+
+
+class Optimizer:
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._devices = devices
+        self._machines = list(map(Machine.of, devices))
+        self._unbuildable: set[Routine] = set()
+
+    def optimize(self, graph: Graph, apart: Collection[int]) -> Optimized:
+        """The commands in `apart` are left as they are, since they keep being updated."""
+        while True:
+            reasons: dict[int, str] = {}
+            runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
+            try:
+                launches = dict(self._launches(runs, reasons))
+            except _BuildFailed:
+                continue  # without the kernels at fault
+            return _contracted(graph, launches, reasons)
+
+    def _tasks(
+        self, graph: Graph, apart: Collection[int], reasons: dict[int, str]
+    ) -> dict[int, Task]:
+        tasks = {}
+        element_sizes: dict[int, int] = {}
+        # Kernels go first, so that fills and copies can be cut into the same elements.
+        for index, node in sorted(
+            enumerate(graph.nodes), key=lambda n: type(n[1].command) is not Launch
+        ):
+            if type(node.command) is Barrier:
+                continue
+            try:
+                if index in apart:
+                    raise Unproved("it is updated again and again. A Series would stay merged")
+                task = task_of(node.command, self._devices[node.queue], element_sizes)
+                if task.routine in self._unbuildable:
+                    raise Unproved("the driver could not build it as part of a merged kernel")
+                self._machines[node.queue].admit(task)
+            except Unproved as reason:
+                reasons[index] = str(reason)
+                continue
+            tasks[index] = task
+            for each in task.footprints:
+                if each.element:
+                    element_sizes.setdefault(each.memory.space, each.element[1])
+        return tasks
+
+    def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
+        runs: list[Run] = []
+        run = None
+        for index, node in enumerate(graph.nodes):
+            if run is not None and (node.queue != run.queue or index in reasons):
+                run = None
+            if index not in tasks:
+                continue
+            reason = run.add(tasks[index], index) if run else None
+            if run is not None and reason is None:
+                continue
+            if run is not None:
+                run.ended_because = reason
+            run = Run(node.queue, self._machines[node.queue], reason)
+            if reason := run.add(tasks[index], index):
+                reasons[index], run = reason, None
+            else:
+                runs.append(run)
+        for run in runs:
+            # A lone command gains only as a whole buffer, whose repeats then share a launch.
+            is_whole = len(tasks) == 1 and not reasons and run.is_small
+            has_kernel = any(task.routine.options is not None for task in run.tasks)
+            if (len(run.tasks) > 1 and (has_kernel or run.is_small)) or is_whole:
+                yield run
+            else:
+                why = run.began_because or run.ended_because or _ALONE
+                _leave(
+                    run,
+                    why if len(run.tasks) == 1 else "the driver fills and copies faster",
+                    reasons,
+                )
+
+    def _launches(self, runs: list[Run], reasons: dict[int, str]) -> Iterator[tuple[Run, Launch]]:
+        for (queue, style), cases, members in _share_programs(runs):
+            device, buffers = self._devices[queue], max(len(run.buffers) for run in members)
+            try:
+                program = MergedProgram(cases, style, buffers, device)
+            except cl.Error:
+                self._blame(cases, style, device)
+                raise _BuildFailed from None
+            for run in members:
+                try:
+                    yield run, program.launch(run)
+                except cl.Error as error:
+                    _leave(run, f"the device cannot run the merged kernel: {error}", reasons)
+
+    def _blame(self, cases: list[Case], style: Style, device: Device) -> None:
+        culprits = set()
+        for case in cases:
+            try:
+                MergedProgram([case], style, 1, device)
+            except cl.Error:
+                culprits.add(case.routine)
+        self._unbuildable |= culprits or {case.routine for case in cases}
+
+
+def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
+    reasons.update(dict.fromkeys(run.indices, reason))
+
+
+def _share_programs(runs: list[Run]) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
+    """As few programs as can serve the runs."""
+    programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]
+    programs = defaultdict(list)
+    for run in runs:
+        alike = programs[run.queue, Style.of(run)]
+        fitting = next((each for each in alike if len(each[0] | run.cases) <= MAX_CASES), None)
+        if fitting is None:
+            alike.append(fitting := ({}, []))
+        fitting[0].update(run.cases)
+        fitting[1].append(run)
+    for key, alike in programs.items():
+        for cases, members in alike:
+            yield key, list(cases), members
+
+
+def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, str]) -> Optimized:
+    """Record order is a valid schedule, so joining consecutive nodes makes no cycle."""
+    runs = {run.indices[0]: run for run in launches}
+    origins, index = [], 0
+    while index < len(graph.nodes):
+        origins.append(index)
+        index = runs[index].indices[-1] + 1 if index in runs else index + 1
+    spans = list(pairwise([*origins, len(graph.nodes)]))
+    node_of = [number for number, span in enumerate(spans) for _ in range(*span)]
+    waits: list[set[int]] = [set() for _ in origins]
+    for number, earlier in zip(node_of, graph.dependencies(), strict=True):
+        waits[number].update(node_of[each] for each in earlier)
+
+    nodes = []
+    for number, origin in enumerate(origins):
+        node = attrs.evolve(graph.nodes[origin], waits=tuple(sorted(waits[number] - {number})))
+        if run := runs.get(origin):
+            node = Node(launches[run], node.queue, node.waits, _summary(run), node.line)
+        nodes.append(node)
+    batch = 1
+    if len(launches) == 1 and not reasons:
+        (run,) = launches
+        batch = max(1, min(_BATCH_TASKS // len(run.tasks), _BATCH_ITEMS // run.total_items))
+    merged = {node_of[origin] for origin in runs}
+    optimized = Graph(nodes, (False,) * len(graph.in_order))
+    return Optimized(optimized, origins, node_of, merged, batch, _report(graph, runs, reasons))
+
+
+def _summary(run: Run) -> str:
+    counts = Counter(task.routine.name for task in run.tasks)
+    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+
+
+def _report(graph: Graph, runs: dict[int, Run], reasons: dict[int, str]) -> Report:
+    merged = (
+        Merged(
+            first + 1,
+            run.indices[-1] + 1,
+            len(run.tasks),
+            "element-wise" if run.is_elementwise else "phases",
+            run.ended_because,
+        )
+        for first, run in sorted(runs.items())
+    )
+    unmerged = (
+        Unmerged(index + 1, node.command.name, str(node.line) if node.line else None, reason)
+        for index, reason in sorted(reasons.items())
+        for node in [graph.nodes[index]]
+    )
+    return Report(tuple(merged), tuple(unmerged))

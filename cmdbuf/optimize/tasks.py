@@ -1,0 +1,185 @@
+"""A command as a call of a routine: the bytes that each work-item touches, and the cost."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import attrs
+
+from cmdbuf.arguments import Local, SeriesValues
+from cmdbuf.commands.base import Command
+from cmdbuf.commands.buffers import CopyBuffer, FillBuffer
+from cmdbuf.commands.launch import Launch
+from cmdbuf.devices import Device
+from cmdbuf.geometry import Geometry
+from cmdbuf.memory import Memory
+from cmdbuf.optimize import Unproved, effects
+from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
+
+# Below this, an index that a kernel works out in 32 bits equals the one that we work out.
+MAX_INDEX = 2**31 - 2**16
+_READ_ONLY, _WRITE_ONLY = 4, 2  # cl_mem_flags
+
+
+class Address(NamedTuple):
+    memory: Memory
+    offset: int = 0
+
+
+class Footprint(NamedTuple):
+    """Bytes that a launch may touch. With an `element`, item i keeps to base + i * size."""
+
+    memory: Memory
+    start: int
+    stop: int
+    writes: bool
+    element: tuple[int, int] | None  # base and size
+
+    def crosses(self, other: "Footprint") -> bool:
+        """Whether one work-item might depend on what another does."""
+        return (
+            (self.writes or other.writes)
+            and self.memory.space == other.memory.space
+            and max(self.start, other.start) < min(self.stop, other.stop)
+            and (self.element is None or self.element != other.element)
+        )
+
+    def aliases(self, other: "Footprint") -> bool:
+        """Whether it takes two overlapping memory objects, which one kernel must not."""
+        a, b = self.memory, other.memory
+        return (
+            (self.writes or other.writes)
+            and a.space == b.space
+            and a.handle != b.handle
+            and max(a.start, b.start) < min(a.start + a.size, b.start + b.size)
+        )
+
+
+@attrs.frozen(eq=False)
+class Task:
+    routine: Routine
+    geometry: Geometry
+    arguments: tuple[Address | bytes | SeriesValues | Local | None, ...]
+    footprints: frozenset[Footprint]
+    work: float  # of all work-items, in simple operations; infinite if unknown
+
+
+def task_of(command: Command, device: Device, element_sizes: Mapping[int, int]) -> Task:
+    """`element_sizes` says, by memory space, how a fill or a copy is best cut among work-items."""
+    if isinstance(command, Launch):
+        arguments = tuple(Address(a) if isinstance(a, Memory) else a for a in command.arguments)
+        if command.exec_info or not all(isinstance(each, _PLAIN) for each in arguments):
+            raise Unproved("it has an argument that is SVM, a sampler, unset or unseen")
+        task = _task(routine_of(command.function, device), command.geometry, arguments)
+    elif isinstance(command, FillBuffer | CopyBuffer):
+        task = _transfer(command, element_sizes.get(command.dest.space, 4))
+    else:
+        raise Unproved("only kernels, buffer fills and buffer copies are merged")
+    if not 0 < task.geometry.items < MAX_INDEX:
+        raise Unproved("it has no work-items, or more than 2**31")
+    return task
+
+
+_PLAIN = (Address, bytes, SeriesValues, Local, type(None))
+
+
+def _transfer(command: FillBuffer | CopyBuffer, preferred: int) -> Task:
+    if isinstance(command, FillBuffer):
+        least, offsets = len(command.pattern), [command.offset]
+    else:
+        least, offsets = 1, [command.dst_offset, command.src_offset]
+    whole = math.gcd(command.size, *offsets, *(each.start for each in command.operands()))
+    sizes = (preferred, 4, 8, 16, 2, 1)
+    size = next((n for n in sizes if least <= n and math.gcd(whole, 16) % n == 0), None)
+    if size is None:
+        raise Unproved("its pattern is longer than 16 bytes")
+    if max(offsets) >= MAX_INDEX:
+        raise Unproved("its offset passes 2**31")
+    if command.dest.flags & _READ_ONLY or getattr(command, "src", command.dest).flags & _WRITE_ONLY:
+        raise Unproved("the flags of its buffer forbid a kernel to do the same")
+    source: Address | bytes
+    if isinstance(command, FillBuffer):
+        name, source = "fill", command.pattern * (size // least)
+    else:
+        name, source = "copy", Address(command.src, command.src_offset)
+    arguments = (Address(command.dest, offsets[0]), source)
+    return _task(transfer_routine(name, size), Geometry((command.size // size,)), arguments)
+
+
+def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
+    values = {
+        f"argument {index}": int.from_bytes(each, "little", signed=index not in routine.unsigned)
+        for index, each in enumerate(arguments)
+        if type(each) is bytes
+    }
+    geometry = _effective(routine, geometry, values)
+    values[effects.GLOBAL_SIZE] = geometry.global_size[0]
+    values[effects.OFFSET] = geometry.offset[0] if geometry.offset else 0
+    if geometry.local_size:
+        values[effects.LOCAL_SIZE] = geometry.local_size[0]
+    placed = list(_place(routine, geometry, arguments, values))
+    if geometry.items > 1:
+        _refuse_races(routine, placed)
+    terms = routine.effects.work.given(values)
+    work = abs(terms.get((), 0)) + 1 if terms.keys() <= {()} else math.inf
+    footprints = frozenset(footprint for _, footprint in placed)
+    return Task(routine, geometry, arguments, footprints, work * geometry.items)
+
+
+def _effective(routine: Routine, geometry: Geometry, values: Mapping[str, int]) -> Geometry:
+    """The geometry, with a local size only if the kernel can tell."""
+    if max(geometry.offset or (0,)) + geometry.items >= MAX_INDEX:
+        raise Unproved("its work-item ids pass 2**31")
+    if (bound := routine.effects.stride_bound) is not None:
+        terms = bound.given(values)
+        is_plain = len(geometry.global_size) == 1 and not any(geometry.offset or ())
+        if terms.keys() != {()} or not is_plain or not geometry.items or not geometry.is_uniform:
+            raise Unproved("its grid-stride loop is empty, or not over a plain 1-D range")
+        return Geometry((max(terms[()], 0),))
+    if not routine.sees_groups:
+        return geometry._replace(local_size=None)
+    if geometry.local_size is None or not geometry.is_uniform:
+        raise Unproved(
+            "it depends on its work-group size. Give it a local_size that divides evenly"
+        )
+    return geometry
+
+
+def _place(
+    routine: Routine, geometry: Geometry, arguments: tuple[Any, ...], values: Mapping[str, int]
+) -> Iterator[tuple[effects.Touch, Footprint]]:
+    for touch in routine.effects.touches:
+        parameter, offset, size = touch.place
+        if not isinstance(arguments[parameter], Address):
+            continue
+        memory, shift = arguments[parameter]
+        start, stop, element = memory.start, memory.start + memory.size, None
+        if offset is not None and size is not None and memory.size < MAX_INDEX:
+            terms = offset.given(values)
+            base, stride = terms.pop((), 0), terms.pop((effects.ITEM,), 0)
+            reach = stride * (geometry.global_size[0] - 1)
+            if not terms and max(abs(base), abs(base + reach)) < MAX_INDEX:
+                base += start + shift
+                if stride == size and len(geometry.global_size) == 1:
+                    element = base, stride
+                start = max(start, base + min(reach, 0))
+                stop = min(stop, base + max(reach, 0) + size)
+        yield touch, Footprint(memory, start, stop, touch.writes, element)
+
+
+def _refuse_races(routine: Routine, placed: list[tuple[effects.Touch, Footprint]]) -> None:
+    """What a launch that races with itself gives depends on the driver's order of work-items."""
+    for (a, first), (b, second) in combinations(placed, 2):
+        if first.aliases(second) or (first.crosses(second) and _may_race(routine, a, b)):
+            raise Unproved(
+                "its work-items may read or overwrite what others write in the same launch. "
+                "Write to a separate buffer"
+            )
+
+
+def _may_race(routine: Routine, a: effects.Touch, b: effects.Touch) -> bool:
+    if a.place.parameter != b.place.parameter:
+        return True
+    is_read_elsewhere = a.writes != b.writes and a.spelling != b.spelling
+    return is_read_elsewhere and bool(a.spelling and b.spelling) and not routine.is_cooperative

@@ -1,0 +1,426 @@
+"""Optimized replays against plain ones, bit for bit, on code built to tempt a wrong merge."""
+
+import random
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pytest
+from pyopencl import clmath
+from support import Kernels, N, download, holds, i32, make_queue, refused, run, upload, zeros
+
+from cmdbuf import CommandBuffer, Series, capture
+from cmdbuf.optimize import merged
+
+f32 = np.float32
+PAD = 64
+HEAD = "global float *a, global float *b, global const int *order, float s, float t, int n"
+PRELUDE = """
+#define AT(p, k) p[k]
+#define TWICE(x) ((x) + (x))
+typedef struct { float u, v; } pair;
+constant float table[2] = {0.25f, 0.75f};
+float helper(float x) { return x * 0.5f + table[get_global_id(0) & 1]; }
+void bump(global float *p, int k) { p[k] = p[k] * 0.5f + 1; }
+"""
+# Each is free of races when a and b are different buffers.
+OWN = {
+    "scale": "a[i] = a[i] * s;",
+    "shift_up": "a[i] = a[i] + t;",
+    "late_product": "a[i] = (a[i] + t) * s;",
+    "two_products": "a[i] = s * a[i] + t * b[i];",
+    "uniform_product": "a[i] = a[i] * 0.5f - s * t;",
+    "named_product": "float p = s * t, q = b[i] * s; a[i] = q + p;",
+    "stored_product": "a[i] = b[i] * s; a[i] = a[i] + t;",
+    "early": "if (i >= n / 2 || a[i] < 0.3f) return; a[i] = b[i] / (s + 2);",
+    "macros": "AT(a, i) = TWICE(*(b + i)) * FACTOR;",
+    "helped": "a[i] = helper(b[i]);",
+    "late_index": "int j; j = i; a[j] = a[j] * s - b[j];",
+    "bits": "((global uint *)a)[i] ^= 0x155;",
+    "strided": "for (int j = get_global_id(0); j < n; j += get_global_size(0)) a[j] = a[j] * s + s * t;",
+    "looped": "for (int k = 0; k < 3; k++) a[i] = a[i] * s + s * t;",
+    "groups": "a[i] = b[i] + get_local_id(0) * s - get_group_id(0) * t + get_num_groups(0);",
+}
+TEMPTING = {
+    "ahead": "a[i] = b[i + 1] * s;",
+    "behind": "a[i + 1] = b[i] + t;",
+    "mirrored": "a[i] = b[n - 1 - i];",
+    "gathered": "a[i] = b[order[i]] * s;",
+    "scattered": "a[order[i]] = b[i] + t;",
+    "broadcast": "a[i] = a[i] * s + b[3];",
+    "halved": "a[i] = b[i / 2];",
+    "doubled": "if (2 * i < n) a[2 * i] = b[i];",
+    "moved_pointer": "b += 2; a[i] = b[i];",
+    "moved_index": "float x = a[i]; int j = i; i++; a[j] = x * s + b[i];",
+    "index_by_address": "int j = i; int *p = &j; *p += 1; a[i] = b[j];",
+    "shadowed": "float x; { int i = 5; x = b[i]; } a[i] = x + a[i] * s;",
+    "narrowed": "a[i] = b[(uchar)i];",
+    "wrapped": "uint back = 0xFFFFFFFF; if (i) a[i] = b[(uint)i + back];",
+    "chosen_pointer": "global float *p = s > 0 ? b + 1 : b; a[i] = p[i];",
+    "address_of": "global float *p = &b[3]; a[i] = p[i];",
+    "through_helper": "bump(a + 1, i);",
+    "pairs": "if (2 * i < n) ((global pair *)a)[i].v = ((global pair *)b)[i].u;",
+    "vectors": "if (4 * i < n) ((global float4 *)a)[i].yz = vload2(i, b) * s;",
+    "shorts": "((global ushort *)a)[i] ^= 3 * !(i & 1);",
+    "macro_shift": "a[i] = AT(b, i + SHIFT);",
+    "conditional_shift": "\n#if __OPENCL_C_VERSION__ >= 100 && !defined(NOBODY)\na[i] = b[i + 1];\n#else\na[i] = b[i];\n#endif\n",
+    "carried": "float sum = 0; for (int j = i; j < n; j += get_global_size(0)) { sum += b[j]; a[j] = sum; }",
+    "stride_sees_id": "for (int j = i; j < n; j += get_global_size(0)) a[j] = b[j] + i;",
+    "counted": "atomic_add((global int *)a + (i & 3), 1);",
+    "tiled": "local float tile[8]; tile[get_local_id(0)] = b[i]; barrier(CLK_LOCAL_MEM_FENCE); a[i] = tile[7 - get_local_id(0)];",
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def library(context):
+    source = PRELUDE + "".join(
+        f"kernel void {name}({HEAD}) {{ int i = get_global_id(0); {body} }}\n"
+        for name, body in (OWN | TEMPTING).items()
+    )
+    program = Kernels(context, source, ["-DFACTOR=0.4f", "-D", "SHIFT=2"])
+    yield {name: getattr(program, name) for name in OWN | TEMPTING}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def options_are_kept():
+    """rusticl loses the build options of a program that comes from PyOpenCL's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        if cl.choose_devices(interactive=False)[0].platform.name == "rusticl":
+            patch.setattr(cl, "_PYOPENCL_NO_CACHE", True)
+        yield
+
+
+def both_ways(queue, initial, record, repeat=1):
+    """Returns the optimizer's report, having checked that it changed no bit."""
+    results = []
+    for optimize in False, True:
+        buffers = [upload(queue, each) for each in initial]
+        cb = CommandBuffer(queue)
+        record(cb, *buffers)
+        cb.finalize(optimize)
+        cb.enqueue(repeat=repeat).wait()
+        results.append([download(queue, each, np.uint32) for each in buffers])
+    for plain, optimized in zip(*results, strict=True):
+        np.testing.assert_array_equal(optimized, plain, str(cb.optimization_report()))
+    return cb.optimization_report()
+
+
+def noise(count, seed=0, buffers=3):
+    return list(np.random.default_rng(seed).random((buffers, count + PAD), f32))
+
+
+def large(device):
+    """More items than one work-group takes as a phase."""
+    return 9216 if device.platform.name == "Oclgrind" else 24576
+
+
+def launcher(queue, library, n):
+    order = upload(queue, np.random.default_rng(1).permutation(n).astype(i32))
+
+    def launch(cb, name, a, b, s=0.731, t=0.177, items=n):
+        items = 8 * max(n // 32, 1) if "get_global_size" in (OWN | TEMPTING)[name] else items
+        cb.nd_range_kernel(library[name], (items,), (8,), a, b, order, f32(s), f32(t), i32(n))
+
+    return launch
+
+
+@pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
+def test_element_wise_kernels_become_one_launch(queue, library, is_large):
+    n = large(queue.device) if is_large else 256
+    launch = launcher(queue, library, n)
+    names = [name for name in OWN if not is_large or name not in ("looped", "groups")]
+
+    def record(cb, a, b, c):
+        for name in names:
+            launch(cb, name, a, b)
+            launch(cb, "two_products", c, a)
+        cb.copy_buffer(b, c, 4 * n)
+        cb.barrier()
+        cb.fill_buffer(a, f32(0.3), 0, 2 * n)
+        launch(cb, "two_products", a, a)
+
+    report = both_ways(queue, noise(n), record, repeat=1 if is_large else 3)
+    assert [(run.kind, run.commands) for run in report.merged] == [
+        ("element-wise", 2 * len(names) + 3)
+    ]
+
+
+@pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
+def test_each_temptation_between_element_wise_neighbours(queue, library, is_large):
+    n = large(queue.device) if is_large else 320
+    launch = launcher(queue, library, n)
+
+    def record(cb, a, b, c):
+        for name in TEMPTING:
+            launch(cb, "late_product", b, c)
+            launch(cb, name, a, b)
+            launch(cb, "two_products", b, a)
+            launch(cb, "two_products", c, b)
+
+    report = both_ways(queue, noise(n), record)
+    assert report.launches < report.commands / (1.2 if is_large else 4)
+    assert "atomics" in next(each.reason for each in report.unmerged if each.name == "counted")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs(any_queue, queue, library, seed):
+    choose = random.Random(seed)
+    n = choose.choice([64, 520, large(queue.device) // 2 * 2]) if seed % 3 else 96
+    launch, step = launcher(queue, library, n), queue.device.mem_base_addr_align // 8
+    names = choose.sample(sorted(OWN), 5) * 3 + choose.sample(sorted(TEMPTING), 4)
+
+    def record(cb, *buffers):
+        choose.seed(seed)
+        views = [[each, each.get_sub_region(step, 4 * (n + PAD))] for each in buffers]
+        for _ in range(40):
+            a, b = (each[choose.random() < 0.1] for each in choose.sample(views, 2))
+            action, offset = choose.random(), choose.choice([0, 0, 4, 2])
+            if action < 0.1:
+                cb.copy_buffer(a, b, 4 * n, offset // 4 * 4, choose.choice([0, 4]))
+            elif action < 0.15:
+                cb.fill_buffer(a, np.uint16(0x3F11), offset, n)
+            else:
+                name = choose.choice(names)
+                b = a if name in OWN and choose.random() < 0.2 else b
+                launch(
+                    cb, name, a, b, choose.random(), choose.random(), n - 8 * choose.randrange(2)
+                )
+            cb.barrier()
+
+    report = both_ways(any_queue, noise(n + step // 4, seed), record, repeat=2)
+    assert report.merged
+
+
+def test_a_launch_that_races_with_itself_is_left_alone(queue, library):
+    launch, cb, a = launcher(queue, library, 64), CommandBuffer(queue), upload(queue, noise(64)[0])
+    for _ in range(2):
+        launch(cb, "ahead", a, a)
+    cb.finalize(optimize=True)
+    assert "Not merged: 1 and 1 more, ahead at" in str(cb.optimization_report())
+    assert "Write to a separate buffer" in str(cb.optimization_report())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_array_expressions(queue, seed):
+    n, results = [40, 1000, 300, large(queue.device)][seed], []
+    for optimize in False, True:
+        choose = random.Random(seed)
+        x, y, z = (cl_array.to_device(queue, each[:n]) for each in noise(n, seed))
+        counts, phases = cl_array.arange(queue, n, dtype=i32), (x + 1j * y).astype(np.complex64)
+        with capture(queue, optimize=optimize) as cb:
+            for _ in range(12):
+                x, y, z = choose.sample([x, y, z], 3)
+                match choose.randrange(8):
+                    case 0:
+                        x[:] = 0.3 * y + z * 0.6
+                    case 1:
+                        x[1:] = (y * z)[1:] + z[:-1] * 0.5
+                    case 2:
+                        x *= y
+                    case 3:
+                        x[:] = clmath.sin(y) / (2 + clmath.exp(-z)) + clmath.sqrt(abs(x))
+                    case 4:
+                        x[:] = y / cl_array.sum(abs(z) + 1)
+                    case 5:
+                        counts += (x > y).astype(i32)
+                        x[:] = cl_array.if_positive(counts - 9, y, z)
+                    case 6:
+                        phases[:] = phases * np.complex64(0.6 + 0.7j) + x
+                    case 7:
+                        x[: n // 2] = y[n // 2 :] - 0.25
+        cb.enqueue(repeat=2).wait()
+        results.append([each.get().tobytes() for each in (x, y, z, counts, phases)])
+    assert results[0] == results[1]
+    report = cb.optimization_report()
+    assert report.merged or "lost its build options" in str(report)
+
+
+def test_library_functions_round_as_they_did(queue):
+    calls = ["sin(x)", "exp(x)", "log(x)", "pow(x, 1.3f)", "tanh(x)", "sqrt(x)", "rsqrt(x)"]
+    calls += ["native_recip(x)", "native_exp(x)", "mad(x, x, 0.1f)", "mix(x, 0.3f, x)", "0.7f / x"]
+    source = "".join(
+        f"kernel void k{number}(global float *to, global float *from)"
+        f"{{ float x = from[get_global_id(0)]; to[get_global_id(0)] = {call}; }}"
+        for number, call in enumerate(calls)
+    )
+    program = Kernels(queue.context, source)
+
+    def record(cb, given, *results):
+        for number, result in enumerate([*results, results[-1]]):
+            cb.nd_range_kernel(
+                getattr(program, f"k{min(number, len(calls) - 1)}"), (509,), None, result, given
+            )
+
+    assert both_ways(queue, noise(509, buffers=len(calls) + 1), record).merged
+
+
+def test_stencils_and_reductions_run_as_phases(queue):
+    source = """
+    kernel void blur(global float *to, global const float *from) {
+        int x = get_global_id(0), y = get_global_id(1), w = get_global_size(0) + 2;
+        to[y * w + x] = 0.3f * (from[y * w + x - 1] + from[(y + 1) * w + x]) + get_local_id(1);
+    }
+    kernel void total(global float *to, global const float *from, local float *part) {
+        local float base;
+        int l = get_local_id(0);
+        part[l] = from[get_global_id(0)];
+        if (l == 0) base = from[0];
+        for (int span = get_local_size(0) / 2; span; span /= 2) {
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (l < span) part[l] += part[l + span];
+        }
+        if (l == 0) to[get_group_id(0)] = part[0] / 64 + base;
+    }"""
+    program = Kernels(queue.context, source)
+    blur, total = program.blur, program.total
+
+    def record(cb, a, b, c):
+        for _ in range(3):
+            cb.nd_range_kernel(blur, (12, 6), (4, 2), b, a, global_offset=(1, 1))
+            cb.nd_range_kernel(blur, (12, 6), (4, 3), c, b, global_offset=(1, 1))
+            cb.nd_range_kernel(total, (32,), (32,), a, c, cl.LocalMemory(128))
+
+    report = both_ways(queue, noise(128), record, repeat=3)
+    assert {run.kind for run in report.merged} == {"phases"}
+    assert report.launches == (1 if queue.device.type & cl.device_type.GPU else 6)
+
+
+def test_programs_keep_their_own_names_and_macros(queue):
+    template = """
+    #define K {0}
+    typedef {1} real;
+    enum {{ BIAS = {0} }};
+    static real f(void) {{ return K; }}
+    kernel void apply(global real *a, global real *none) {{ a[get_global_id(0)] *= f() + BIAS + !none; }}
+    kernel void unreadable(global int *a) {{ __typeof__(1) x = 1; a[0] = x; }}
+    """
+    programs = [
+        Kernels(queue.context, template.format(*each)) for each in [(2, "int"), (3, "uint")]
+    ]
+
+    def record(cb, a):
+        for program in programs * 2:
+            cb.nd_range_kernel(program.apply, (N,), None, a, None)
+
+    assert both_ways(queue, [np.arange(N, dtype=i32)], record).launches == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "reason"),
+    [
+        ("a[ID] += 1;", ["-cl-fast-relaxed-math"], "built with -cl-fast-relaxed-math"),
+        ("a[ID] += __OPENCL_VERSION__;", [], "unknown macro __OPENCL_VERSION__"),
+        ("a[ID] += get_local_size(0);", [], "Give it a local_size"),
+        ("__typeof__(1) one = 1; a[ID] += one;", [], "parser cannot read"),
+        ("\n#pragma OPENCL FP_CONTRACT OFF\na[ID] += 1;", [], "FP_CONTRACT"),
+        ("a[ID] += 1;", None, "from a binary"),
+    ],
+)
+def test_what_is_not_proved_runs_as_recorded(queue, body, options, reason):
+    source = f"#define ID get_global_id(0)\nkernel void k(global float *a) {{ {body} }}"
+    program = Kernels(queue.context, source, options or []).program
+    if options is None:
+        program = cl.Program(queue.context, [queue.device], program.binaries).build()
+    kernel = program.k
+
+    def record(cb, a):
+        for _ in range(2):
+            cb.nd_range_kernel(kernel, (N,), None, a)
+
+    report = both_ways(queue, noise(N, buffers=1), record)
+    assert (report.launches, reason in str(report)) == (2, True), str(report)
+
+
+def test_a_failed_build_leaves_only_its_own_commands(queue, kernels, monkeypatch):
+    build = merged.programs.build
+    broken = lambda device, source, *rest: build(device, source.replace("* 3", "* * 3"), *rest)  # noqa: E731
+    monkeypatch.setattr(merged.programs, "build", broken)
+
+    def record(cb, a):
+        for kernel in kernels.add, kernels.add, kernels.stir, kernels.stir:
+            cb.nd_range_kernel(kernel, (N,), None, a, i32(2))
+
+    report = both_ways(queue, [np.zeros(N, i32)], record)
+    assert [each.id for each in report.unmerged if "could not build" in each.reason] == [3, 4]
+    assert report.launches == 3
+
+
+def test_a_long_recording_builds_one_program(queue, kernels, monkeypatch):
+    sources, build, choose = set(), merged._built, random.Random(0)
+    monkeypatch.setattr(
+        merged, "_built", lambda source, *rest: sources.add(source) or build(source, *rest)
+    )
+    add, stir = kernels.add, kernels.stir
+
+    def record(cb, *buffers):
+        choose.seed(0)
+        for _ in range(2500):
+            kernel, buffer = choose.choice([add, stir]), choose.choice(buffers)
+            cb.nd_range_kernel(kernel, (4,), None, buffer, i32(choose.randrange(99)))
+        assert cb.capacity.used_commands == 2500
+
+    report = both_ways(queue, np.zeros((80, 4), i32), record)
+    assert len(sources) == 1
+    assert report.launches < 40
+
+
+def test_series_and_repeat_share_launches(queue, kernels):
+    values = np.arange(5000, dtype=np.uint32)
+
+    def record(cb, a):
+        cb.nd_range_kernel(kernels.stir, (4,), None, a, Series(values))
+        cb.nd_range_kernel(kernels.add, (4,), None, a, i32(1))
+
+    assert both_ways(queue, [np.zeros(4, i32)], record, repeat=len(values)).launches == 1
+
+
+def test_updates_and_rebind_are_proved_again(queue, kernels, gate):
+    source = "kernel void take(global int *a, global int *b, int k) { int i = get_global_id(0); a[i] += b[i + k]; }"
+    program, n = Kernels(queue.context, source), large(queue.device)
+    start = np.arange(n + 1, dtype=i32)
+    a, b, c = (upload(queue, start) for _ in range(3))
+    cb = CommandBuffer(queue, mutable=True)
+    first = cb.nd_range_kernel(kernels.add, (n,), None, b, i32(1))
+    second = cb.nd_range_kernel(program.take, (n,), None, a, b, i32(0))
+    cb.finalize(optimize=True)
+    x, y, z = start.copy(), start.copy(), start.copy()
+
+    def check(launches, target, added, shift, **options):
+        assert cb.optimization_report().launches == launches
+        done = cb.enqueue(**options)
+        y[:n] += added
+        target[:n] += y[shift : n + shift]
+        return done
+
+    done = check(1, x, 1, 0, wait_for=[gate], events=True)
+    assert done.event_of(first) == done.event_of(second)
+    cb.rebind(a, c)
+    check(1, z, 1, 0)
+    cb.update(first, args={1: i32(5)})
+    check(1, z, 5, 0)
+    cb.update(first, args={1: Series(np.full(2, 7, i32))})
+    check(1, z, 7, 0)
+    cb.update(second, args={2: i32(1)})
+    check(2, z, 7, 1)
+    gate.set_status(0)
+    for buffer, expected in (a, x), (b, y), (c, z):
+        holds(queue, buffer, expected)
+
+
+def test_a_command_that_keeps_changing_is_kept_apart(queue, kernels):
+    data, cb = zeros(queue), CommandBuffer(queue, mutable=True)
+    points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(5)]
+    cb.finalize(optimize=True)
+    for value in range(4):
+        cb.update(points[2], args={1: i32(value)})
+        run(cb)
+    holds(queue, data, 4 * 4 + 6)
+    assert [each.id for each in cb.optimization_report().unmerged] == [3]
+    assert cb.remap(make_queue(queue.context)).optimization_report().launches == 1
+
+
+def test_there_is_no_report_without_optimization(queue):
+    cb = CommandBuffer(queue)
+    cb.finalize()
+    with refused(-59, "optimize=True"):
+        cb.optimization_report()
