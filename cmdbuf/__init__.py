@@ -12,6 +12,7 @@ from cmdbuf.chain import CommandChain
 from cmdbuf.commands.launch import ExecInfo, Field
 from cmdbuf.devices import limits
 from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
+from cmdbuf.inspect.timeline import timeline
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.replay.submission import Submission
 
@@ -37,5 +38,6 @@ __all__ = [
     "capture_step",
     "command_bytes",
     "limits",
+    "timeline",
     "track_arguments",
 ]

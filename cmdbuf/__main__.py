@@ -7,6 +7,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.devices import limits
+from cmdbuf.layer import launcher
 
 _NO_DRIVER = """\
 No OpenCL driver was found. For one that runs on the CPU:
@@ -38,6 +39,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m cmdbuf")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="list the devices and their limits").set_defaults(action=info)
+    runner = commands.add_parser("run", help="run a program with cl_khr_command_buffer added")
+    launcher.add_arguments(runner)
+    runner.set_defaults(action=launcher.run)
     options = parser.parse_args()
     options.action(options)
 

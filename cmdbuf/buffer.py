@@ -16,6 +16,9 @@ from cmdbuf.commands.launch import ExecInfo
 from cmdbuf.errors import CapacityError, Code, Error
 from cmdbuf.executable import Executable
 from cmdbuf.graph import Graph, Node
+from cmdbuf.inspect.dot import Dot, to_dot
+from cmdbuf.inspect.listing import listing
+from cmdbuf.inspect.races import Race, find_races
 from cmdbuf.lanes import lanes_of
 from cmdbuf.optimize.report import Report
 from cmdbuf.recorder import Issuer, Recorder, SyncPoint
@@ -236,6 +239,20 @@ class CommandBuffer(RecordCalls):
             self._require("search", *_ALIVE)
             return list(map(self._issuer.point, queries.matching(self._graph, kernel, line, label)))
 
+    def find_races(self, limit: int = 1000) -> list[Race]:
+        """The first `limit` pairs of unordered commands that touch the same bytes, one writing."""
+        with self._lock:
+            self._require("search", *_ALIVE)
+            devices = [lane.device for lane in self._lanes]
+            return find_races(self._graph, devices, self._issuer, natural(limit, "limit"))
+
+    def to_dot(self) -> Dot:
+        """The dependency graph as Graphviz text, which Jupyter shows as a picture."""
+        with self._lock:
+            self._require("draw", *_ALIVE)
+            optimized = self._executable and self._executable.optimized
+            return to_dot(self._graph, optimized.report.merged if optimized else ())
+
     def optimization_report(self) -> Report:
         """What `finalize(optimize=True)` merged and, for the rest, why not."""
         with self._lock:
@@ -262,6 +279,10 @@ class CommandBuffer(RecordCalls):
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+    def __str__(self) -> str:
+        with self._lock:
+            return listing(self._graph, self._state.name.lower(), self.capacity)
 
     def __repr__(self) -> str:
         return f"<CommandBuffer {self._state.name}, {len(self._graph.nodes)} commands>"

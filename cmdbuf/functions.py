@@ -133,18 +133,17 @@ class Function:
             return described
         if _OPAQUE_TYPES.search(self.source) and self.described_parameters:
             return self.described_parameters
-        # Only local memory may be a null of any size; only a pointer, a null of its own size.
         is_plain = self.source and not _OPAQUE_TYPES.search(self.source)
-        parameters = []
-        for index in range(self.argument_count):
-            if not driver.set_kernel_argument(kernel.handle, index, 3 * _HANDLE_BYTES, None):
-                kind = Kind.LOCAL
-            elif not driver.set_kernel_argument(kernel.handle, index, _HANDLE_BYTES, None):
-                kind = Kind.POINTER
-            else:
-                kind = Kind.VALUE if is_plain else Kind.OPAQUE
-            parameters.append(Parameter(kind))
-        return tuple(parameters)
+
+        def probe(index: int) -> Kind:
+            """Pointers and local memory may be given no value; of those, only a pointer a null."""
+            if driver.set_kernel_argument(kernel.handle, index, _HANDLE_BYTES, None):
+                return Kind.VALUE if is_plain else Kind.OPAQUE
+            null = bytes(_HANDLE_BYTES)
+            is_local = driver.set_kernel_argument(kernel.handle, index, _HANDLE_BYTES, null)
+            return Kind.LOCAL if is_local else Kind.POINTER
+
+        return tuple(Parameter(probe(index)) for index in range(self.argument_count))
 
     def _describe(self, kernel: PrivateKernel) -> tuple[Parameter, ...] | None:
         if self._device.version < (1, 2):

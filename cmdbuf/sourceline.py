@@ -7,8 +7,10 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+import pyopencl
+
 _OWN = f"{Path(__file__).parent}/"
-_INSTALLED = (*{f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib")}, "<frozen")
+_INSTALLED = (f"{sysconfig.get_path('stdlib')}/", f"{Path(pyopencl.__file__).parent}/")
 
 
 class SourceLine(NamedTuple):

@@ -57,7 +57,9 @@ def exec_settings(exec_info: Any, device: Device) -> tuple[ExecSetting, ...]:
         raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {exec_info!r}")
     settings = []
     for name, value in exec_info.items():
-        if name == ExecInfo.SVM_PTRS:
+        if isinstance(name, int) and isinstance(value, bytes):  # as clSetKernelExecInfo takes it
+            settings.append(ExecSetting(name, value))
+        elif name == ExecInfo.SVM_PTRS:
             pointers = listed(value, "SVM_PTRS", Code.INVALID_VALUE)
             if not pointers or not all(isinstance(each, cl.SVMPointer) for each in pointers):
                 raise Error(Code.INVALID_VALUE, f"SVM_PTRS takes SVM pointers, not {value!r}")

@@ -43,7 +43,9 @@ __kernel void merged(__global const char *tape, int steps, int tile, int zero, u
                      ulong batch, __local uint4 *arena, {parameters}) {{
     {locals}
     {table}
-    const int first = get_group_id(0) * tile, lane = {lane};
+    const int lane = {lane};
+    const int first = get_group_id(0) * tile;
+    {warm_up}
     for (; batch; batch--, execution++)
         for (int at = 0; at < steps; at++) {{
             __global const char *const entry = tape + at * {stride};
@@ -56,6 +58,9 @@ __kernel void merged(__global const char *tape, int steps, int tile, int zero, u
         }}
 }}
 """
+# The lanes read the tape together first, or each step would wait for its own cache miss.
+_WARM_UP = """for (int at = 32 * lane; at < steps * {stride}; at += 32 * {lanes})
+    if (zero & *(__global const int *)(tape + at)) zero = 0;"""
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
 
@@ -167,6 +172,7 @@ class MergedProgram:
             locals=lent and f"__local union {{ {lent} }} lent;",
             table=table,
             stride=self._stride,
+            warm_up=_WARM_UP.format(stride=self._stride, lanes=lanes) if lanes > 1 else "",
             cases="\n".join(self._case(case, prefixes[case.routine]) for case in self._numbers),
             barrier=_BARRIER if self._style.has_barriers else "",
         )

@@ -60,6 +60,7 @@ class Routine:
             token in ("for", "while") for each in self._declarations for token in each.tokens
         )
         self.has_loops = loops > (self.effects.stride_bound is not None)
+        self.has_branches = self.has_loops or bool(words & {"if", "switch", "?", "&&", "||"})
 
     @property
     def has_local_variables(self) -> bool:

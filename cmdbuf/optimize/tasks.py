@@ -1,7 +1,7 @@
 """A command as a call of a routine: the bytes that each work-item touches, and the cost."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from cmdbuf.commands.buffers import CopyBuffer, FillBuffer
 from cmdbuf.commands.launch import Launch
 from cmdbuf.devices import Device
 from cmdbuf.geometry import Geometry
-from cmdbuf.memory import Memory
+from cmdbuf.memory import Access, Memory, Use
 from cmdbuf.optimize import Unproved, effects
 from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
 
@@ -35,6 +35,7 @@ class Footprint(NamedTuple):
     stop: int
     writes: bool
     element: tuple[int, int] | None  # base and size
+    is_dense: bool  # the range has no gaps, and is no wider than what is indexed
 
     def crosses(self, other: "Footprint") -> bool:
         """Whether one work-item might depend on what another does."""
@@ -68,9 +69,7 @@ class Task:
 def task_of(command: Command, device: Device, element_sizes: Mapping[int, int]) -> Task:
     """`element_sizes` says, by memory space, how a fill or a copy is best cut among work-items."""
     if isinstance(command, Launch):
-        arguments = tuple(Address(a) if isinstance(a, Memory) else a for a in command.arguments)
-        if command.exec_info or not all(isinstance(each, _PLAIN) for each in arguments):
-            raise Unproved("it has an argument that is SVM, a sampler, unset or unseen")
+        arguments = _arguments(command)
         task = _task(routine_of(command.function, device), command.geometry, arguments)
     elif isinstance(command, FillBuffer | CopyBuffer):
         task = _transfer(command, element_sizes.get(command.dest.space, 4))
@@ -81,7 +80,38 @@ def task_of(command: Command, device: Device, element_sizes: Mapping[int, int]) 
     return task
 
 
-_PLAIN = (Address, bytes, SeriesValues, Local, type(None))
+def _arguments(launch: Launch) -> tuple[Any, ...]:
+    plain = (Memory, bytes, SeriesValues, Local, type(None))
+    if launch.exec_info or not all(isinstance(each, plain) for each in launch.arguments):
+        raise Unproved("it has an argument that is SVM, a sampler, unset or unseen")
+    return tuple(Address(each) if isinstance(each, Memory) else each for each in launch.arguments)
+
+
+class AccessFinder:
+    """A command's accesses; for a kernel, as narrow and as sure as its source makes them."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, list[Access]] = {}
+
+    def __call__(self, command: Command, device: Device) -> Iterable[Access]:
+        if not isinstance(command, Launch):
+            return command.accesses()
+        key = (command.function, command.geometry, command.arguments, command.exec_info)
+        if key not in self._known:
+            try:
+                self._known[key] = self._from_source(command, device)
+            except Unproved:
+                self._known[key] = list(command.accesses())
+        return self._known[key]
+
+    def _from_source(self, launch: Launch, device: Device) -> list[Access]:
+        routine = routine_of(launch.function, device)
+        geometry, _, placed = _placed(routine, launch.geometry, _arguments(launch))
+        uses: dict[tuple[int, int, int], Use] = {}
+        for _, each in sorted(placed, key=lambda pair: pair[1].writes) if geometry.items else ():
+            write = Use.WRITE if each.is_dense and not routine.has_branches else Use.MAY_WRITE
+            uses[each.memory.space, each.start, each.stop] = write if each.writes else Use.READ
+        return [Access(*place, use) for place, use in uses.items()]
 
 
 def _transfer(command: FillBuffer | CopyBuffer, preferred: int) -> Task:
@@ -107,7 +137,9 @@ def _transfer(command: FillBuffer | CopyBuffer, preferred: int) -> Task:
     return _task(transfer_routine(name, size), Geometry((command.size // size,)), arguments)
 
 
-def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
+def _placed(
+    routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]
+) -> tuple[Geometry, dict[str, int], list[tuple[effects.Touch, Footprint]]]:
     values = {
         f"argument {index}": int.from_bytes(each, "little", signed=index not in routine.unsigned)
         for index, each in enumerate(arguments)
@@ -118,7 +150,11 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     values[effects.OFFSET] = geometry.offset[0] if geometry.offset else 0
     if geometry.local_size:
         values[effects.LOCAL_SIZE] = geometry.local_size[0]
-    placed = list(_place(routine, geometry, arguments, values))
+    return geometry, values, list(_place(routine, geometry, arguments, values))
+
+
+def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
+    geometry, values, placed = _placed(routine, geometry, arguments)
     if geometry.items > 1:
         _refuse_races(routine, placed)
     terms = routine.effects.work.given(values)
@@ -154,7 +190,7 @@ def _place(
         if not isinstance(arguments[parameter], Address):
             continue
         memory, shift = arguments[parameter]
-        start, stop, element = memory.start, memory.start + memory.size, None
+        start, stop, element, is_dense = memory.start, memory.start + memory.size, None, False
         if offset is not None and size is not None and memory.size < MAX_INDEX:
             terms = offset.given(values)
             base, stride = terms.pop((), 0), terms.pop((effects.ITEM,), 0)
@@ -163,9 +199,10 @@ def _place(
                 base += start + shift
                 if stride == size and len(geometry.global_size) == 1:
                     element = base, stride
+                is_dense = abs(stride) <= size
                 start = max(start, base + min(reach, 0))
                 stop = min(stop, base + max(reach, 0) + size)
-        yield touch, Footprint(memory, start, stop, touch.writes, element)
+        yield touch, Footprint(memory, start, stop, touch.writes, element, is_dense)
 
 
 def _refuse_races(routine: Routine, placed: list[tuple[effects.Touch, Footprint]]) -> None:

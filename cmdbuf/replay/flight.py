@@ -125,7 +125,7 @@ def _call_back() -> bool:
 
 
 @atexit.register
-def _leave() -> None:
+def leave() -> None:
     """Drivers crash if the process is torn down under running work, so let that work end."""
     _leaving.set()
     if watcher := _watcher:

@@ -1,0 +1,119 @@
+"""`cb.find_races()`: commands that touch the same bytes with no path between them."""
+
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import attrs
+import numpy as np
+
+from cmdbuf.commands.base import Command
+from cmdbuf.devices import Device
+from cmdbuf.graph import Graph
+from cmdbuf.memory import Access, Use
+from cmdbuf.recorder import Issuer, SyncPoint
+
+Bits = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+@attrs.frozen
+class Race:
+    """Adding `first` to the wait list of `second` mends it."""
+
+    first: SyncPoint
+    second: SyncPoint
+    first_source: str | None
+    second_source: str | None
+    certain: bool  # False where a kernel may or may not write the bytes
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def find_races(graph: Graph, devices: Sequence[Device], issuer: Issuer, limit: int) -> list[Race]:
+    if graph.in_order == (True,):
+        return []
+    accesses_of = _access_finder()
+    accesses = [
+        [each for each in accesses_of(node.command, devices[node.queue]) if each.start < each.stop]
+        for node in graph.nodes
+    ]
+    races = []
+    for first, a, second, b in islice(_unordered_conflicts(graph, accesses), limit):
+        earlier, later = graph.nodes[first], graph.nodes[second]
+        certain = Use.WRITE in (a.use, b.use)
+        description = (
+            f"{'Race' if certain else 'Possible race'}: {earlier.describe(first)} {a.use.value} "
+            f"{min(a.stop, b.stop) - max(a.start, b.start)} bytes that {later.describe(second)} "
+            f"{b.use.value}. Add sync point {first + 1} to the wait_for of command {second + 1}"
+        )
+        sources = [str(node.line) if node.line else None for node in (earlier, later)]
+        points = issuer.point(first), issuer.point(second)
+        races.append(Race(*points, sources[0], sources[1], certain, description))
+    return races
+
+
+def _access_finder() -> Callable[[Command, Device], Iterable[Access]]:
+    """With the optimize extra, a kernel's source tells what it touches."""
+    if not all(map(importlib.util.find_spec, ("pcpp", "pycparser"))):
+        return lambda command, _: command.accesses()
+    from cmdbuf.optimize.tasks import AccessFinder
+
+    return AccessFinder()
+
+
+def _unordered_conflicts(
+    graph: Graph, accesses: list[list[Access]]
+) -> Iterator[tuple[int, Access, int, Access]]:
+    """Accesses are numbered in record order, and each is tested against all earlier ones at once."""
+    flat = [access for each in accesses for access in each]
+    firsts = [0, *accumulate(map(len, accesses))]
+    owners = np.repeat(np.arange(len(accesses)), np.diff(firsts))
+    edges = sorted({(each.space, edge) for each in flat for edge in (each.start, each.stop)})
+    ranks = {edge: rank for rank, edge in enumerate(edges)}
+    starts = np.array([ranks[each.space, each.start] for each in flat], np.int32)
+    stops = np.array([ranks[each.space, each.stop] for each in flat], np.int32)
+    write_stops = stops * np.array([each.use is not Use.READ for each in flat], np.int32)
+
+    for node, ordered in enumerate(_ancestors(graph, firsts)):
+        end = firsts[node]
+        if not accesses[node] or not end:
+            continue
+        skipped = int(np.argmin(ordered == 0xFF))  # whole bytes of ancestors need no test
+        window = slice(8 * skipped, end)
+        found: dict[int, tuple[Access, Access]] = {}
+        for number, access in enumerate(accesses[node], end):
+            rivals = write_stops if access.use is Use.READ else stops
+            overlaps = (starts[window] < stops[number]) & (rivals[window] > starts[number])
+            conflicts = np.packbits(overlaps, bitorder="little")
+            conflicts &= ~ordered[skipped : skipped + len(conflicts)]
+            if conflicts.any():
+                for other in (
+                    np.flatnonzero(np.unpackbits(conflicts, bitorder="little")) + window.start
+                ):
+                    if int(owners[other]) not in found or Use.WRITE in (
+                        flat[other].use,
+                        access.use,
+                    ):
+                        found[int(owners[other])] = flat[other], access
+        for earlier in sorted(found):
+            yield earlier, found[earlier][0], node, found[earlier][1]
+
+
+def _ancestors(graph: Graph, firsts: list[int]) -> Iterator[Bits]:
+    """For each node, a bit for each access that is ordered before it."""
+    dependencies = list(graph.dependencies())
+    last_needed = {wait: node for node, waits in enumerate(dependencies) for wait in waits}
+    known: dict[int, Bits] = {}
+    for node, waits in enumerate(dependencies):
+        bits = np.zeros(firsts[node] // 8 + 1, np.uint8)
+        for wait in waits:
+            earlier = known.pop(wait) if last_needed[wait] == node else known[wait]
+            bits[: len(earlier)] |= earlier
+            for number in range(firsts[wait], firsts[wait + 1]):
+                bits[number >> 3] |= 1 << (number & 7)
+        if node in last_needed:
+            known[node] = bits if waits else bits[:0].copy()
+        yield bits

@@ -1,0 +1,135 @@
+/* What the layer remembers about the program's objects: the arguments of its kernels, which
+ * OpenCL cannot be asked for, and which of its events stand for submissions. */
+#include "shim.h"
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { KERNEL_REFERENCE_COUNT = 0x1192, EVENT_COMMAND_TYPE = 0x11D1, PROFILING_START = 0x1282 };
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, FIRST_EVENT }; /* as in native.py */
+
+struct note { struct note *next; word kind, index, size; char data[]; };
+struct subject { struct subject *next; handle object; struct note *notes; };
+
+enum { BUCKETS = 16381 };
+static struct subject *buckets[BUCKETS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct subject **find(handle object) {
+    struct subject **place = &buckets[(word)object % BUCKETS];
+    while (*place && (*place)->object != object) place = &(*place)->next;
+    return place;
+}
+
+static int store(handle object, word kind, word index, size_t size, const void *data) {
+    struct subject **subject = find(object);
+    if (!*subject && !(*subject = calloc(1, sizeof **subject))) return CL_OUT_OF_HOST_MEMORY;
+    (*subject)->object = object;
+    struct note **place = &(*subject)->notes;
+    while (*place && ((*place)->index != index || ((*place)->kind == EXEC_INFO) != (kind == EXEC_INFO)))
+        place = &(*place)->next;
+    struct note *note = *place;
+    if (!note || note->size != size || note->kind != kind) {
+        struct note *following = note ? note->next : NULL;
+        if (!(note = realloc(note, sizeof *note + (data ? size : 0)))) return CL_OUT_OF_HOST_MEMORY;
+        *note = (struct note){following, kind, index, size};
+        *place = note;
+    }
+    if (data) memcpy(note->data, data, size);
+    return 0;
+}
+
+EXPORT int cmdbuf_note(handle object, word kind, word index, size_t size, const void *data) {
+    pthread_mutex_lock(&lock);
+    int code = store(object, kind, index, size, data);
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+/* They stay valid while nobody sets an argument, which OpenCL leaves to the program to ensure. */
+EXPORT const struct note *cmdbuf_notes(handle object) {
+    pthread_mutex_lock(&lock);
+    const struct subject *subject = *find(object);
+    const struct note *notes = subject ? subject->notes : NULL;
+    pthread_mutex_unlock(&lock);
+    return notes;
+}
+
+EXPORT void cmdbuf_forget(handle object) {
+    pthread_mutex_lock(&lock);
+    struct subject **place = find(object), *subject = *place;
+    if (subject) *place = subject->next;
+    pthread_mutex_unlock(&lock);
+    for (struct note *note; subject && (note = subject->notes); free(note)) subject->notes = note->next;
+    free(subject);
+}
+
+int SetKernelArg(handle kernel, unsigned index, size_t size, const void *value) {
+    int code = next.SetKernelArg(kernel, index, size, value);
+    return code ? code : cmdbuf_note(kernel, value ? VALUE : NO_VALUE, index, size, value);
+}
+
+int SetKernelArgSVMPointer(handle kernel, unsigned index, const void *pointer) {
+    int code = next.SetKernelArgSVMPointer(kernel, index, pointer);
+    return code ? code : cmdbuf_note(kernel, SVM, index, sizeof pointer, &pointer);
+}
+
+int SetKernelExecInfo(handle kernel, unsigned name, size_t size, const void *value) {
+    int code = next.SetKernelExecInfo(kernel, name, size, value);
+    return code ? code : cmdbuf_note(kernel, EXEC_INFO, name, value ? size : 0, value);
+}
+
+/* A new kernel may have the address of one whose last release the driver made itself. */
+handle CreateKernel(handle program, const char *name, int *code) {
+    handle kernel = next.CreateKernel(program, name, code);
+    cmdbuf_forget(kernel);
+    return kernel;
+}
+
+int CreateKernelsInProgram(handle program, unsigned room, handle *kernels, unsigned *count) {
+    unsigned made = 0;
+    int code = next.CreateKernelsInProgram(program, room, kernels, &made);
+    for (unsigned i = 0; !code && kernels && i < made; i++) cmdbuf_forget(kernels[i]);
+    if (count && !code) *count = made;
+    return code;
+}
+
+handle CloneKernel(handle kernel, int *code) {
+    handle clone = next.CloneKernel(kernel, code);
+    cmdbuf_forget(clone);
+    for (const struct note *n = clone ? cmdbuf_notes(kernel) : NULL; n; n = n->next)
+        cmdbuf_note(clone, n->kind, n->index, n->size, n->kind == NO_VALUE ? NULL : n->data);
+    return clone;
+}
+
+int ReleaseKernel(handle kernel) {
+    unsigned count;
+    if (kernel && !next.GetKernelInfo(kernel, KERNEL_REFERENCE_COUNT, sizeof count, &count, NULL) &&
+        count == 1)
+        cmdbuf_forget(kernel);
+    return next.ReleaseKernel(kernel);
+}
+
+/* The first event of the submission that `event` ends; NULL for an ordinary event. */
+static handle first_event(handle event) {
+    handle first = NULL;
+    pthread_mutex_lock(&lock);
+    const struct subject *subject = *find(event);
+    if (subject && subject->notes && subject->notes->kind == FIRST_EVENT)
+        memcpy(&first, subject->notes->data, sizeof first);
+    pthread_mutex_unlock(&lock);
+    return first;
+}
+
+int GetEventInfo(handle event, unsigned name, ANSWER) {
+    static const uint32_t command_buffer = 0x12A8;
+    if (name == EVENT_COMMAND_TYPE && first_event(event))
+        return answer(&command_buffer, sizeof command_buffer, room, value, size);
+    return next.GetEventInfo(event, name, room, value, size);
+}
+
+int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
+    handle first = name <= PROFILING_START ? first_event(event) : NULL;
+    int code = next.GetEventProfilingInfo(event, name, room, value, size);
+    return code || !first ? code : next.GetEventProfilingInfo(first, name, room, value, size);
+}

@@ -1,0 +1,41 @@
+/* What the parts of the layer's shim share. It links to neither OpenCL nor Python. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#pragma GCC visibility push(hidden)
+
+typedef void *handle;
+typedef uintptr_t word;
+
+enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION = -59 };
+
+#define ANSWER size_t room, void *value, size_t *size
+/* The calls that we take over, with their places in the loader's dispatch table. */
+#define HOOKS(X) \
+    X(1, int, GetPlatformInfo, handle platform, unsigned name, ANSWER) \
+    X(3, int, GetDeviceInfo, handle device, unsigned name, ANSWER) \
+    X(34, handle, CreateKernel, handle program, const char *name, int *code) \
+    X(35, int, CreateKernelsInProgram, handle program, unsigned room, handle *kernels, unsigned *count) \
+    X(37, int, ReleaseKernel, handle kernel) \
+    X(38, int, SetKernelArg, handle kernel, unsigned index, size_t size, const void *value) \
+    X(42, int, GetEventInfo, handle event, unsigned name, ANSWER) \
+    X(45, int, GetEventProfilingInfo, handle event, unsigned name, ANSWER) \
+    X(65, void *, GetExtensionFunctionAddress, const char *name) \
+    X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
+    X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
+    X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \
+    X(137, handle, CloneKernel, handle kernel, int *code)
+#define ALSO_CALLED(X) \
+    X(2, int, GetDeviceIDs, handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count) \
+    X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER)
+
+#define DECLARE(place, result, name, ...) result name(__VA_ARGS__);
+#define MEMBER(place, result, name, ...) result (*name)(__VA_ARGS__);
+HOOKS(DECLARE)
+extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
+
+int answer(const void *data, size_t length, ANSWER);
+/* The extension's function of that name, or NULL. */
+void *entry_point(const char *name);
+#pragma GCC visibility pop
