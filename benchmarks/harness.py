@@ -16,11 +16,12 @@ from cmdbuf.driver import address_of
 
 LAUNCHES, ITEMS = 1000, 256
 AXPB = "kernel void axpb(global float *x, float a, float b) {{ {0} x[i] = a * x[i] + b; }}"
+SOURCE = AXPB.format("size_t i = get_global_id(0);")
 A, B = np.float32(0.999), np.float32(0.5)
 
 context = cl.create_some_context(interactive=False)
 queue = cl.CommandQueue(context)
-program = cl.Program(context, AXPB.format("size_t i = get_global_id(0);")).build()
+program = cl.Program(context, SOURCE).build()
 print(f"{queue.device.name}, {queue.device.platform.version.split(',')[0]}")
 
 

@@ -81,7 +81,16 @@ class SharedPointer:
 
 
 Argument: TypeAlias = (
-    bytes | Memory | Local | cl.Sampler | SharedPointer | SeriesValues | Missing | Counter | None
+    bytes
+    | Memory
+    | Local
+    | cl.Sampler
+    | cl.CommandQueue
+    | SharedPointer
+    | SeriesValues
+    | Missing
+    | Counter
+    | None
 )
 
 
@@ -111,7 +120,7 @@ def convert(function: Function, setting: Setting, device: Device, origin: int = 
             return Memory.hold(value, device)
         case np.number():
             return bytes(value.data)
-        case None | Missing() | Memory() | cl.Sampler():
+        case None | Missing() | Memory() | cl.Sampler() | cl.CommandQueue():
             return value
         case cl.LocalMemory():
             return Local(value.size)
@@ -123,8 +132,6 @@ def convert(function: Function, setting: Setting, device: Device, origin: int = 
             return SeriesValues(_series_values(function, index, declared, value), origin)
         case Array():
             return _array_argument(_name(function, index), value, device)
-        case cl.CommandQueue():
-            raise Error(Code.INVALID_OPERATION, "device-side enqueue cannot be recorded")
     return snapshot(value, _name(function, index), Code.INVALID_ARG_VALUE)
 
 
@@ -169,6 +176,7 @@ _MISMATCH_CODES = {
     Kind.POINTER: Code.INVALID_MEM_OBJECT,
     Kind.IMAGE: Code.INVALID_MEM_OBJECT,
     Kind.SAMPLER: Code.INVALID_SAMPLER,
+    Kind.QUEUE: Code.INVALID_DEVICE_QUEUE,
 }
 _IMAGE_TYPES = {
     "image1d_t": cl.mem_object_type.IMAGE1D,
@@ -205,7 +213,9 @@ def check(function: Function, index: int, argument: Argument, device: Device) ->
             raise Error(Code.INVALID_ARG_SIZE, f"{_name(function, index)} is empty LocalMemory")
         case SharedPointer():
             device.require(device.svm_capabilities, "shared virtual memory")
-        case cl.Sampler():
+        case cl.CommandQueue() if not argument.properties & cl.command_queue_properties.ON_DEVICE:
+            raise Error(Code.INVALID_DEVICE_QUEUE, f"{_name(function, index)} is a host queue")
+        case cl.Sampler() | cl.CommandQueue():
             device.require_context(argument.context.int_ptr, _name(function, index))
 
 
@@ -221,6 +231,8 @@ def _kind_of(argument: Argument) -> Kind | None:
             return Kind.LOCAL
         case cl.Sampler():
             return Kind.SAMPLER
+        case cl.CommandQueue():
+            return Kind.QUEUE
     return None
 
 

@@ -18,7 +18,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.internals import remembered_source
 
 _HANDLE_BYTES = 8
-_OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t)\b")
+_OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
 
 
 class Kind(Enum):
@@ -27,6 +27,7 @@ class Kind(Enum):
     VALUE = "a scalar, vector or struct"
     IMAGE = "an image"
     SAMPLER = "a sampler"
+    QUEUE = "a device-side queue"
     OPAQUE = "a value, image or sampler"  # where neither source nor driver says which
 
 
@@ -210,7 +211,7 @@ def _parameter(kernel: int, index: int) -> Parameter:
     qualifiers = driver.query_number(*subject, names.TYPE_QUALIFIER)
     if opaque := _OPAQUE_TYPES.fullmatch(type_name.split(" ")[-1]):
         access = driver.query_number(*subject, names.ACCESS_QUALIFIER)
-        kind = Kind.SAMPLER if opaque[0] == "sampler_t" else Kind.IMAGE
+        kind = {"sampler_t": Kind.SAMPLER, "queue_t": Kind.QUEUE}.get(opaque[0], Kind.IMAGE)
         return Parameter(
             kind, opaque[0], access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
         )

@@ -236,7 +236,7 @@ def _encode_argument(index: int, argument: Argument) -> bytes:
             return pointer(_Setting.VALUE, argument.handle)
         case bytes():
             return row(_Setting.VALUE, index, len(argument), len(argument), data=argument)
-        case cl.Sampler():
+        case cl.Sampler() | cl.CommandQueue():
             return pointer(_Setting.VALUE, argument.int_ptr)
         case SharedPointer():
             return pointer(_Setting.SVM, argument.address)

@@ -90,7 +90,7 @@ def properties(address: int, allowed: Mapping[int, int]) -> dict[int, int]:
     while address and (key := ctypes.c_uint64.from_address(address).value):
         require(key in allowed and key not in found)
         found[key] = ctypes.c_uint64.from_address(address + 8).value
-        require(not found[key] & ~allowed[key])
+        require(not found[key] & ~int(allowed[key]))
         address += 16
     return found
 

@@ -1,7 +1,6 @@
 """The clCommand* entry points: C arguments in, record calls out."""
 
 import ctypes
-import re
 from collections.abc import Callable
 from ctypes import c_size_t, c_uint32
 from typing import Any
@@ -143,7 +142,6 @@ def _nd_range_kernel(*words: int) -> None:
     function = function_of(kernel, call.buffer._lanes[0].device)
     require(1 <= dimensions <= 3, Code.INVALID_WORK_DIMENSION)
     require(global_size, Code.INVALID_GLOBAL_WORK_SIZE)
-    require(not re.search(r"\benqueue_kernel\s*\(", function.source), Code.INVALID_OPERATION)
     arguments: list[Any] = [Missing.UNSET] * function.argument_count
     exec_info: dict[Any, Any] = {}
     for kind, index, size, address in native.notes(handle):
@@ -193,4 +191,6 @@ def argument(function: Function, index: int, size: int, address: int | None) -> 
     handle = c_size_t.from_address(address).value if address else 0
     if kind is Kind.SAMPLER:
         return native.adopt(cl.Sampler, handle, Code.INVALID_SAMPLER)
+    if kind is Kind.QUEUE:
+        return native.adopt(cl.CommandQueue, handle, Code.INVALID_DEVICE_QUEUE)
     return memory(handle) if handle or kind is Kind.IMAGE else None

@@ -10,11 +10,12 @@
 enum {
     PLATFORM_EXTENSIONS = 0x0904, PLATFORM_EXTENSION_VERSIONS = 0x0907,
     DEVICE_QUEUE_PROPERTIES = 0x102A, DEVICE_EXTENSIONS = 0x1030, DEVICE_EXTENSION_VERSIONS = 0x1060,
+    DEVICE_MAX_ON_DEVICE_QUEUES = 0x1051,
     SUPPORTED_QUEUE_PROPERTIES = 0x129A, CAPABILITIES = 0x12A9, REQUIRED_QUEUE_PROPERTIES = 0x12AA,
     MUTABLE_DISPATCH_CAPABILITIES = 0x12B0,
     LAYER_API_VERSION = 0x4240, LAYER_NAME = 0x4241,
 };
-enum { PRINTF = 1, SIMULTANEOUS_USE = 4, OUT_OF_ORDER = 1, PROFILING = 2, EVERY_FIELD = 31 };
+enum { PRINTF = 1, DEVICE_SIDE_ENQUEUE = 2, SIMULTANEOUS_USE = 4, OUT_OF_ORDER = 1, PROFILING = 2, EVERY_FIELD = 31 };
 
 struct extension { uint32_t version; char name[64]; };
 typedef int query(handle, unsigned, ANSWER);
@@ -105,8 +106,10 @@ int GetDeviceInfo(handle device, unsigned name, ANSWER) {
     uint64_t bits;
     int code = next.GetDeviceInfo(device, DEVICE_QUEUE_PROPERTIES, sizeof bits, &bits, NULL);
     if (code) return code;
+    uint32_t device_queues = 0;
+    next.GetDeviceInfo(device, DEVICE_MAX_ON_DEVICE_QUEUES, sizeof device_queues, &device_queues, NULL);
     bits = name == SUPPORTED_QUEUE_PROPERTIES ? bits & (OUT_OF_ORDER | PROFILING)
-         : name == CAPABILITIES ? PRINTF | SIMULTANEOUS_USE
+         : name == CAPABILITIES ? PRINTF | SIMULTANEOUS_USE | (device_queues ? DEVICE_SIDE_ENQUEUE : 0)
          : name == MUTABLE_DISPATCH_CAPABILITIES ? EVERY_FIELD : 0;
     return answer(&bits, sizeof bits, room, value, size);
 }

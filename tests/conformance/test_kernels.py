@@ -210,7 +210,7 @@ def test_bad_launches_are_refused_and_nothing_is_lost(queue, foreign_queue, kern
         (-38, add, (N,), None, cl.LocalMemory(4), one),
         (-50, kernels.wide, (1,), None, data, data),
         (-50, kernels.wide, (1,), None, data, None),
-        (-59, kernels.wide, (1,), None, data, queue),
+        (-50, kernels.wide, (1,), None, data, queue),
         (-50, kernels.reverse, (4,), (4,), data, data),
         (-51, kernels.reverse, (4,), (4,), data, cl.LocalMemory(0)),
         (-5, kernels.reverse, (4,), (4,), data, hoard),
@@ -243,6 +243,29 @@ def test_an_array_argument_is_taken_whole_or_refused(queue, kernels):
             cb.nd_range_kernel(kernels.add, (4,), None, view, i32(1))
     run(cb)
     assert (array.get() == 2).all()
+
+
+def test_device_side_enqueue(queue):
+    if queue.device.version < "OpenCL 2" or not queue.device.max_on_device_queues:
+        pytest.skip("the device has no device-side queues")
+    source = """
+    kernel void parent(global int *a, queue_t children) {
+        enqueue_kernel(children, CLK_ENQUEUE_FLAGS_WAIT_KERNEL, ndrange_1D(4), ^{
+            a[get_global_id(0)] += 1;
+        });
+    }"""
+    program = Kernels(queue.context, source, ["-cl-std=CL2.0"])
+    names = cl.command_queue_properties
+    properties = names.ON_DEVICE | names.ON_DEVICE_DEFAULT | names.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    children, data = cl.CommandQueue(queue.context, properties=properties), zeros(queue, 4)
+    with refused(-1140):
+        CommandBuffer(children)
+    cb = CommandBuffer(queue)
+    with refused(-70):
+        cb.nd_range_kernel(program.parent, (1,), None, data, queue)
+    cb.nd_range_kernel(program.parent, (1,), None, data, children)
+    run(cb, repeat=2)
+    holds(queue, data, 2)
 
 
 def test_printf_prints_once_for_each_replay():

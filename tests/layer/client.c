@@ -1,0 +1,138 @@
+/* A C program that uses cl_khr_command_buffer: client LOADER PLATFORM_VERSION SCENARIO. */
+#include "opencl.h"
+#include <pthread.h>
+
+static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }";
+static const size_t one = 1;
+
+static word zeroed(void) { return CL(CreateBuffer, context, 1 | 32, 4, &(int){0}); }
+
+static int value_of(word on, word memory) {
+    int value;
+    EXPECT(0, CL(EnqueueReadBuffer, on, memory, 1, 0, 4, &value));
+    return value;
+}
+
+static word stir_on(word memory, int k) {
+    word kernel = CL(CreateKernel, program, "stir");
+    EXPECT(0, CL(SetKernelArg, kernel, 0, sizeof memory, &memory));
+    EXPECT(0, CL(SetKernelArg, kernel, 1, sizeof k, &k));
+    return kernel;
+}
+
+static void *replay(void *unused) {
+    word on = CL(CreateCommandQueue, context, device, 2), memory = zeroed(), event, command;
+    word kernel = stir_on(memory, 1), mutable[] = {0x1293, 2, 0};
+    word cb = KHR(CreateCommandBuffer, 1, &on, mutable);
+    uint32_t first, second, type;
+    EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one, 0, 0, 0, &first));
+    EXPECT(0, CL(SetKernelArg, kernel, 1, 4, &(int){2}));
+    EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one, 0, 1, &first, &second, &command));
+    EXPECT(0, CL(ReleaseKernel, kernel));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+
+    word argument[] = {1, 4, (word)&(int){10}};
+    struct { word command; uint32_t counts[4]; word lists[6]; } config = {command, {1}, {(word)argument}};
+    EXPECT(0, KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config}));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &event));
+    EXPECT(0, KHR(ReleaseCommandBuffer, cb));
+    EXPECT(0, CL(WaitForEvents, 1, &event));
+    EXPECT((5 * 3 + 1) * 3 + 10, value_of(on, memory));
+
+    uint64_t start, end;
+    EXPECT(0, CL(GetEventInfo, event, 0x11D1, sizeof type, &type));
+    EXPECT(0x12A8, type);
+    EXPECT(0, CL(GetEventProfilingInfo, event, 0x1282, sizeof start, &start));
+    EXPECT(0, CL(GetEventProfilingInfo, event, 0x1283, sizeof end, &end));
+    EXPECT(1, start <= end);
+    EXPECT(0, CL(ReleaseEvent, event));
+    EXPECT(-1138, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(-1141, KHR(GetMutableCommandInfo, command, 0x12A4, sizeof type, &type));
+
+    /* New events take the addresses of old ones, and must not take their type. */
+    EXPECT(0, KHR(ReleaseCommandBuffer, KHR(CreateCommandBuffer, 1, &on)));
+    EXPECT(0, CL(EnqueueMarkerWithWaitList, on, 0, 0, &event));
+    EXPECT(0, CL(GetEventInfo, event, 0x11D1, sizeof type, &type));
+    EXPECT(1, type != 0x12A8);
+    return unused;
+}
+
+static void *replay_often(void *unused) {
+    for (int i = 0; i < 20; i++) replay(NULL);
+    return unused;
+}
+
+static void threads(void) {
+    pthread_t all[4];
+    for (int i = 0; i < 4; i++) pthread_create(&all[i], NULL, replay_often, NULL);
+    for (int i = 0; i < 4; i++) pthread_join(all[i], NULL);
+}
+
+static void errors(void) {
+    int code, pattern = 0;
+    EXPECT(0, KHR(CreateCommandBuffer, 1, 0, 0, &code));
+    EXPECT(-30, code);
+    EXPECT(0, KHR(CreateCommandBuffer, 1, &(word){0}, 0, &code));
+    EXPECT(-36, code);
+    EXPECT(0, KHR(CreateCommandBuffer, 1, &queue, ((word[]){0x1293, 64, 0}), &code));
+    EXPECT(-30, code);
+    word cb = KHR(CreateCommandBuffer, 1, &queue), memory = zeroed(), kernel = stir_on(memory, 1);
+    EXPECT(-1138, KHR(RetainCommandBuffer, &code));
+    EXPECT(-38, KHR(CommandFillBuffer, cb, 0, 0, 0, &pattern, 4, 0, 4));
+    EXPECT(-30, KHR(CommandFillBuffer, cb, 0, 0, memory, 0, 4, 0, 4));
+    EXPECT(-30, KHR(CommandFillBuffer, cb, 0, 0, memory, &pattern, -1, 0, 4));
+    EXPECT(-30, KHR(CommandFillBuffer, cb, 0, 0, memory, &pattern, 4, -4, 8));
+    EXPECT(-8, KHR(CommandCopyBuffer, cb, 0, 0, memory, memory, 0, 0, 4));
+    EXPECT(-48, KHR(CommandNDRangeKernel, cb, 0, 0, 0, 1, 0, &one));
+    EXPECT(-53, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 4, 0, &one));
+    EXPECT(-63, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1));
+    EXPECT(-52, KHR(CommandNDRangeKernel, cb, 0, 0, CL(CreateKernel, program, "stir"), 1, 0, &one));
+    EXPECT(-1139, KHR(CommandBarrierWithWaitList, cb, 0, 0, 1, &(uint32_t){1}));
+    EXPECT(-30, KHR(GetCommandBufferInfo, cb, 0x1297, 1, &code));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(-57, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &(word){0}));
+}
+
+/* Prints the ids of five chained barriers, and what finalize and enqueue then return. */
+static void overflow(void) {
+    word cb = KHR(CreateCommandBuffer, 1, &queue);
+    uint32_t point;
+    for (int i = 0; i < 5; i++) {
+        EXPECT(0, KHR(CommandBarrierWithWaitList, cb, 0, 0, i > 0, i ? &point : 0, &point));
+        printf("%u ", point);
+    }
+    printf("%d ", (int)KHR(FinalizeCommandBuffer, cb));
+    printf("%d\n", (int)KHR(EnqueueCommandBuffer, 0, 0, cb));
+}
+
+static void leave_in_flight(void) {
+    word cb = KHR(CreateCommandBuffer, 1, &queue), kernel = stir_on(zeroed(), 1);
+    for (int i = 0; i < 500; i++) EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+}
+
+static word late_buffer, late_release;
+static void release_late(void) { EXPECT(0, CALL(late_release, late_buffer)); }
+
+static void release_at_exit(void) {
+    atexit(release_late);
+    late_release = FIND(ReleaseCommandBuffer);
+    late_buffer = KHR(CreateCommandBuffer, 1, &queue);
+}
+
+int main(int count, char **arguments) {
+    set_up(arguments[1], arguments[2], source, 1);
+    EXPECT(1, FIND(CreateCommandBuffer) != 0);
+    /* Ordinary calls start no Python. With a fifth argument, Python is our host. */
+    if (count == 4) EXPECT(0, dlopen(getenv("CMDBUF_LAYER_LIBPYTHON"), RTLD_NOW | RTLD_NOLOAD) != NULL);
+#define SCENARIO(name, call) if (!strcmp(arguments[3], name)) return call, 0;
+    SCENARIO("replay", replay(NULL))
+    SCENARIO("threads", threads())
+    SCENARIO("errors", errors())
+    SCENARIO("overflow", overflow())
+    SCENARIO("leave in flight", leave_in_flight())
+    SCENARIO("release at exit", release_at_exit())
+    return 2;
+}

@@ -1,0 +1,143 @@
+"""The loader layer and its launcher, from C and from Python."""
+
+import ctypes.util
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pyopencl as cl
+import pytest
+from support import python, script
+
+RUN = ["-m", "cmdbuf", "run"]
+
+
+def pyopencl_loader():
+    maps = Path("/proc/self/maps").read_text().split()
+    return next(path for path in maps if "libOpenCL" in path)
+
+
+@pytest.fixture(autouse=True)
+def embedded_driver_on_the_path(monkeypatch):
+    """Only PyOpenCL's own extension knows where to look for it."""
+    folders = [str(Path(cl.__file__).parent / ".libs"), os.environ.get("LD_LIBRARY_PATH")]
+    monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(filter(None, folders)))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("client"), Path(__file__).with_name("client.c")
+    for name, flags in ("client", []), ("client.so", ["-shared", "-fPIC"]):
+        subprocess.run(["cc", *flags, source, "-o", folder / name, "-ldl", "-lpthread"], check=True)
+    return folder
+
+
+@pytest.fixture
+def client(built, device):
+    def run(scenario, *options, loader=None):
+        arguments = [loader or pyopencl_loader(), device.platform.version, scenario]
+        return python(*RUN, *options, "--", built / "client", *arguments)
+
+    return run
+
+
+@pytest.mark.parametrize("scenario", ["replay", "errors", "leave in flight", "release at exit"])
+def test_a_c_program(client, scenario):
+    assert client(scenario) == ""
+
+
+def test_a_c_program_with_threads(client, device):
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the driver is not thread-safe")
+    assert client("threads") == ""
+
+
+def test_a_c_program_with_optimization(client):
+    assert client("replay", "--optimize") == ""
+
+
+def test_a_c_program_on_the_systems_loader(client, device, monkeypatch, tmp_path):
+    """It is then the second loader in the process, beside PyOpenCL's."""
+    if ctypes.util.find_library("OpenCL") is None:
+        pytest.skip("the machine has no OpenCL loader of its own")
+    for embedded in Path(cl.__file__).parent.glob(".libs/libpocl*"):
+        if "PoCL 3.0" in device.platform.version:
+            (tmp_path / "pocl.icd").write_text(f"{embedded}\n")
+            monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    assert client("replay", loader="libOpenCL.so.1") == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], "1 2 3 4 5 0 0"),
+        (["--max-commands", 4], "1 2 3 4 5 -5 -59"),
+        (["--max-bytes", 100], "1 2 3 4 5 -5 -59"),
+        (["--sync-point-bits", 2], "1 2 3 0 0 -5 -59"),
+    ],
+)
+def test_capacity_options(client, options, expected):
+    assert client("overflow", *options).strip() == expected
+
+
+@pytest.mark.parametrize("scenario", ["replay", "leave in flight", "release at exit"])
+def test_c_code_inside_a_python_process(built, scenario):
+    body = f"""
+        import ctypes
+        words = ["", {pyopencl_loader()!r}, context.devices[0].platform.version, {scenario!r}, "hosted"]
+        arguments = (ctypes.c_char_p * 5)(*map(str.encode, words))
+        print(ctypes.CDLL({str(built / "client.so")!r}).main(5, arguments))
+    """
+    assert python(*RUN, "--", sys.executable, "-c", script(body)) == "0\n"
+
+
+def test_the_extensions_and_their_versions(device):
+    body = """
+        for subject in queue.device, queue.device.platform:
+            print(*(name for name in subject.extensions.split() if "command_buffer" in name))
+        if queue.device.version >= "OpenCL 3":
+            print(*(hex(e.version) for e in queue.device.extensions_with_version if "command_buffer" in e.name))
+    """
+
+    def reported(*options):
+        return python(*RUN, *options, "--", sys.executable, "-c", script(body)).splitlines()
+
+    names = "cl_khr_command_buffer cl_khr_command_buffer_mutable_dispatch"
+    versions = device.version >= "OpenCL 3"
+    assert reported() == [names, names] + ["0x400000 0x9005"] * versions
+    assert reported("--report-version", "0.9.8") == [names, names] + ["0x9008 0x9005"] * versions
+    has_its_own = "cl_khr_command_buffer" in device.extensions
+    native = python("-c", script(body)).splitlines()
+    assert reported("--keep-native") == (native if has_its_own else reported())
+
+
+def launch(*arguments):
+    return subprocess.run([sys.executable, *RUN, *arguments], capture_output=True, text=True)
+
+
+def test_the_launcher_passes_on_arguments_status_and_signals():
+    result = launch("--", "sh", "-c", 'echo "$@"; exit 7', "sh", "--optimize", "a b", "--")
+    assert (result.stdout, result.returncode) == ("--optimize a b --\n", 7)
+    assert launch("--", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--", "no-such-program"], 127, "cannot run no-such-program"),
+        (["--sync-point-bits", "40", "--", "true"], 1, "an id has 32 bits"),
+        (["--report-version", "new", "--", "true"], 2, "not a version"),
+    ],
+)
+def test_the_launcher_says_what_is_wrong(arguments, status, message):
+    result = launch(*arguments)
+    assert (result.returncode, message in result.stderr) == (status, True), result.stderr
+
+
+def test_the_layer_says_when_it_cannot_start_python(built, device):
+    arguments = [built / "client", pyopencl_loader(), device.platform.version, "errors", "hosted"]
+    result = launch("--", "env", "CMDBUF_LAYER_LIBPYTHON=missing.so", *map(os.fspath, arguments))
+    assert "the layer cannot start Python: missing.so" in result.stderr
+    assert "expected -30, found -59" in result.stderr
