@@ -13,12 +13,12 @@ STEPS = 100
 pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
 
 
-def noise(count):
+def noise(count, pool):
     return cl_array.to_device(queue, np.random.default_rng(0).random(count, "f"), allocator=pool)
 
 
-def arithmetic():
-    x, y, z = noise(1024), noise(1024), noise(1024)
+def arithmetic(pool):
+    x, y, z = noise(1024, pool), noise(1024, pool), noise(1024, pool)
 
     def step():
         nonlocal x
@@ -28,8 +28,8 @@ def arithmetic():
     return step
 
 
-def conjugate_gradients():
-    r = noise(4096)
+def conjugate_gradients(pool):
+    r = noise(4096, pool)
     x, p, rr = cl_array.zeros_like(r), r.copy(), cl_array.dot(r, r)
 
     def step():
@@ -65,8 +65,8 @@ for title, make in (
     ("Array arithmetic on 1,024 items", arithmetic),
     ("A conjugate-gradient step, 4,096 unknowns", conjugate_gradients),
 ):
-    plain = cmdbuf.capture_step(make(), queue, mutable=True)
-    merged = cmdbuf.capture_step(make(), queue, optimize=True)
+    plain = cmdbuf.capture_step(make(pool), queue, mutable=True)
+    merged = cmdbuf.capture_step(make(pool), queue, optimize=True)
     floor, launches = floor_of(plain)
     assert launches == plain.capacity.used_commands
     race(
@@ -74,7 +74,8 @@ for title, make in (
         {
             "replay": lambda cb=plain: cb.enqueue(repeat=STEPS),
             "C loop": floor,
-            "eager": repeated(STEPS, make()),
+            "eager, with a MemoryPool": repeated(STEPS, make(pool)),
+            "eager, PyOpenCL's default allocator": repeated(STEPS, make(None)),
             "optimized": lambda cb=merged: cb.enqueue(repeat=STEPS),
             "optimized, an enqueue for each step": repeated(STEPS, merged.enqueue),
         },

@@ -1,9 +1,10 @@
-"""Replay, recording and enqueue, against a C loop, PyOpenCL and the native alternatives."""
+"""Replay, recording and enqueue, against a C loop, PyOpenCL and the native alternatives.
+
+Given a file name, it also draws the README's chart there.
+"""
 
 import ctypes
-import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -104,5 +105,7 @@ def updates(count):
 
 
 race("An update", {"of 10 commands": updates(10), "of 100,000": updates(100_000)}, LAUNCHES)
-if len(sys.argv) > 1:  # for chart.py
-    Path(sys.argv[1]).write_text(json.dumps({"device": queue.device.name, "medians": medians}))
+if len(sys.argv) > 1:
+    from chart import draw
+
+    draw(medians, queue.device.name, sys.argv[1])

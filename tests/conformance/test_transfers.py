@@ -78,6 +78,14 @@ def test_bad_fills_and_copies(queue, foreign_queue):
     assert int(cb.copy_buffer(parent, part, 4, 0, step - 4)) == 1
 
 
+def test_immutable_memory_cannot_be_written(queue):
+    if "cl_ext_immutable_memory_objects" not in queue.device.extensions:
+        pytest.skip("the device has no immutable memory objects")
+    immutable = upload(queue, np.zeros(4, i32), 1 << 6)
+    with refused(-59, "immutable"):
+        CommandBuffer(queue).fill_buffer(immutable, i32(1))
+
+
 def test_rectangles_against_numpy(queue):
     side = 6
     extents = st.tuples(*[st.integers(1, 3)] * 3)

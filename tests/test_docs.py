@@ -1,0 +1,77 @@
+"""The examples and the code in the manual run, and the manual names what exists."""
+
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, python
+
+import cmdbuf
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec-notes/*.md"))]
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_in(page)], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    set_up = code_in(ROOT / "docs/README.md") if page.parent.name == "docs" else ""
+    (tmp_path / "page.py").write_text(f"{set_up}\n{code_in(page)}\nprint('the end')")
+    assert python("page.py", cwd=tmp_path).endswith("the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_cited_tests_exist(page):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources] == []
+
+
+def test_the_reference_has_every_public_name():
+    names = set(cmdbuf.__all__)
+    for kind in filter(inspect.isclass, map(vars(cmdbuf).get, cmdbuf.__all__)):
+        own = [base for base in kind.__mro__ if base.__module__.startswith("cmdbuf")]
+        names |= {name for base in own for name in vars(base) if not name.startswith("_")}
+    assert names - set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text())) == set()
+
+
+@pytest.mark.parametrize("name", ["heat", "network", "two_devices"])
+def test_an_example_agrees_with_numpy(name, device):
+    if name == "heat" and device.platform.name == "Oclgrind":
+        pytest.skip("the device is a simulator, too slow for 24,000 steps")
+    assert "numpy" in python(ROOT / f"examples/{name}.py")
+
+
+def test_the_halo_exchange_on_two_ranks():
+    if shutil.which("mpiexec") is None:
+        pytest.skip("the machine has no MPI")
+    allowances = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"]
+    command = ["mpiexec", "-n", "2", sys.executable, ROOT / "examples/halo_exchange.py"]
+    environment = os.environ | dict.fromkeys(allowances, "1")
+    assert b"2 ranks give the same rod" in subprocess.check_output(command, env=environment)
+
+
+def test_info_lists_the_device(device):
+    assert re.search(
+        rf"{re.escape(device.name)} \(PYOPENCL_CTX=.*max_commands +4,194,304",
+        python("-m", "cmdbuf", "info"),
+        re.DOTALL,
+    )
+
+
+def test_info_says_what_to_install_when_there_is_no_driver(tmp_path):
+    program = "import os, pyopencl, cmdbuf.__main__ as m; del os.environ['PYOPENCL_HOME']; m.main()"
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    command = [sys.executable, "-c", program, "info"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, "pip install 'cmdbuf[pocl]'" in result.stderr) == (1, True)
