@@ -23,7 +23,13 @@ class Series:
     """A scalar argument that takes `array[i]` in its i-th execution. The array is copied."""
 
     def __init__(self, array: Any) -> None:
-        self._values = np.array(array, order="C")
+        try:
+            values = np.asarray(array)
+        except ValueError as error:
+            raise Error(
+                Code.INVALID_VALUE, f"a Series takes an array of scalars: {error}"
+            ) from None
+        self._values = values.astype(values.dtype.newbyteorder("="), order="C")
         if self._values.ndim != 1 or not self._values.size or self._values.dtype.hasobject:
             raise Error(
                 Code.INVALID_VALUE,

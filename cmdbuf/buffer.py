@@ -80,6 +80,7 @@ class CommandBuffer(RecordCalls):
         self._recorder = self._new_recorder()
         self._executable: Executable | None = None
         self._ledger = Ledger()
+        self._preceding: list[cl.Event] = []  # the work that a capture ran, which replays follow
         self._state = State.RECORDING
         self._lock = threading.RLock()
 
@@ -139,7 +140,7 @@ class CommandBuffer(RecordCalls):
             except CapacityError:
                 self._state = State.FAILED
                 raise
-            player = Player(self._ledger, simultaneous_use=self._simultaneous_use)
+            player = Player(self._ledger, self._preceding, simultaneous_use=self._simultaneous_use)
             self._executable = Executable(self._graph, self._lanes, self._issuer, player, optimize)
             self._note_completeness()
 
@@ -198,7 +199,7 @@ class CommandBuffer(RecordCalls):
         with self._lock:
             executable = self._updatable("rebind")
             executable.replace(
-                updates.rebound(self._graph, self._lanes, old_mem, new_mem), may_recur=False
+                self._claimed(updates.rebound(self._graph, self._lanes, old_mem, new_mem))
             )
 
     def remap(self, queues: Queues, automatic: bool = False) -> "CommandBuffer":
@@ -213,11 +214,12 @@ class CommandBuffer(RecordCalls):
                 *(budget.max_commands, budget.max_bytes, budget.sync_point_bits, budget.pool),
                 *(self._mutable, self._simultaneous_use),
             )
+            copy._preceding += self._preceding
             copy._recorder.record(nodes)
             copy._recorder.raise_overflow()
             copy._issuer.inherit(self._issuer)
             if self._executable is not None:
-                copy.finalize(self._executable.optimized is not None)
+                copy.finalize(self._executable.tables.optimizes)
                 assert copy._executable is not None
                 copy._executable.player.executions = self._executable.player.executions
             return copy
@@ -250,14 +252,14 @@ class CommandBuffer(RecordCalls):
         """The dependency graph as Graphviz text, which Jupyter shows as a picture."""
         with self._lock:
             self._require("draw", *_ALIVE)
-            optimized = self._executable and self._executable.optimized
+            optimized = self._executable and self._executable.tables.merge()
             return to_dot(self._graph, optimized.report.merged if optimized else ())
 
     def optimization_report(self) -> Report:
         """What `finalize(optimize=True)` merged and, for the rest, why not."""
         with self._lock:
             self._require("report", *_SEALED)
-            if self._executable is None or (optimized := self._executable.optimized) is None:
+            if self._executable is None or (optimized := self._executable.tables.merge()) is None:
                 raise Error(
                     Code.INVALID_OPERATION, "the buffer was finalized without optimize=True"
                 )
@@ -314,9 +316,18 @@ class CommandBuffer(RecordCalls):
 
     def _append(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> SyncPoint:
         node = self._node(command, queue, wait_for, label)
+        if enqueue_hook:
+            self._claimed({0: command})
         with self._lock:
             self._require_recording()
             return self._recorder.record((node,))
+
+    def _claimed(self, commands: dict[int, Command]) -> dict[int, Command]:
+        """An open capture must not reuse, as a temporary, memory that another buffer has."""
+        for command in commands.values() if enqueue_hook else ():
+            for operand in command.operands():
+                operand.claimants |= {self._issuer}
+        return commands
 
     def _nest(
         self, inner: Any, on: Queues | None, wait_for: WaitFor, queue: Queue, label: Any
@@ -369,7 +380,7 @@ class CommandBuffer(RecordCalls):
                     self._lanes[node.queue].device,
                     executable.player.executions,
                 )
-            executable.replace(commands, may_recur=True)
+            executable.replace(self._claimed(commands))
             self._note_completeness()
 
     def _note_completeness(self) -> None:

@@ -13,7 +13,7 @@ from cmdbuf import arguments, capacity
 from cmdbuf.commands.base import Barrier, Command
 from cmdbuf.commands.buffers import CopyBuffer, CopyRect, FillBuffer, Transfer
 from cmdbuf.commands.images import CopyImage, CopyPixels, FillImage
-from cmdbuf.commands.launch import UNRESTRICTED, ExecInfo, Field, Launch, Mutability, exec_settings
+from cmdbuf.commands.launch import ExecInfo, Field, Launch, Mutability, exec_settings, unrestricted
 from cmdbuf.commands.ranges import Box
 from cmdbuf.commands.svm import CopySvm, FillSvm
 from cmdbuf.devices import Device
@@ -92,10 +92,11 @@ class RecordCalls(ABC):
                 raise Error(Code.INVALID_VALUE, "no_additional_work_groups needs a local_size")
             geometry.check(function.limits(device), function.name)
             max_groups = geometry.groups
-        mutability = UNRESTRICTED
+        declared = tuple([setting[1] for setting in settings])
         if self._mutable:
-            declared = tuple(setting[1] for setting in settings)
             mutability = Mutability(kernel, fields, max_groups, declared)
+        else:
+            mutability = unrestricted(declared)  # for when it is nested in a mutable buffer
         info = () if exec_info is None else exec_settings(exec_info, device)
         launch = Launch(function, geometry, values, info, clone, mutability)
         if not may_defer and not launch.is_complete:

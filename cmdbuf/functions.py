@@ -3,6 +3,7 @@
 import re
 import shlex
 import threading
+import time
 import weakref
 from enum import Enum
 from functools import cached_property
@@ -17,6 +18,7 @@ from cmdbuf.driver import PrivateKernel
 from cmdbuf.errors import Code, Error
 from cmdbuf.internals import remembered_source
 
+STARTED = time.time()  # a header that is newer may not be the one that a program was built with
 _HANDLE_BYTES = 8
 _OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
 

@@ -1,5 +1,7 @@
 """The memory that commands work on, kept alive for as long as they are recorded."""
 
+import ctypes
+import gc
 import threading
 import weakref
 from enum import Enum
@@ -10,6 +12,7 @@ import attrs
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
+from pyopencl.tools import PooledSVM
 
 from cmdbuf import driver
 from cmdbuf.devices import Device
@@ -78,6 +81,7 @@ class Operand(Storage):
     def __init__(self, owner: Any, device: Device) -> None:
         self.owner = owner
         self.keepers: tuple[object, ...] = ()  # whatever else must live for the memory to stay ours
+        self.claimants: frozenset[object] = frozenset()  # buffers that took it during a capture
         self.release = _DeferredRelease(self)
         vars(owner)["release"] = self.release
 
@@ -129,6 +133,9 @@ class Memory(Operand):
         if self.flags & cl.mem_flags.USE_HOST_PTR and self.is_buffer:
             self.space = HOST_SPACE  # two of these may cover the same host memory
             self.start += _number(self.root, cl.mem_info.HOST_PTR)
+        if self.flags & cl.mem_flags.USE_HOST_PTR and self.root != self.handle:
+            # Only the parent's Python object holds the host memory, and nothing leads to it.
+            self.keepers = tuple(e for e in _all_live(cl.Buffer) if e.int_ptr == self.root)
 
     @property
     def is_buffer(self) -> bool:
@@ -146,6 +153,10 @@ class Memory(Operand):
                 f"{what} starts at byte {self.origin} of its parent, but {device.name} needs "
                 f"a multiple of {device.buffer_alignment}",
             )
+
+
+def _all_live(kind: Any) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def _number(handle: int, name: int) -> int:
@@ -189,9 +200,15 @@ def svm_allocation_behind(pointer: Any) -> Any:
     if not isinstance(pointer, cl.SVM):
         return pointer
     base = pointer.mem
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return base if isinstance(base, cl.SVMPointer) else None
+    while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    if base is None or isinstance(base, cl.SVMPointer):
+        return base
+    if isinstance(base, bytearray | ctypes.Array):
+        return None
+    # `allocation.buf` keeps no reference that can be followed back.
+    allocations = _all_live(cl.SVMAllocation | PooledSVM)
+    return next((e for e in allocations if 0 <= pointer.svm_ptr - e.svm_ptr < e.size), None)
 
 
 class HostMemory(Storage):

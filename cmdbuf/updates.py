@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import pyopencl as cl
 from pyopencl.array import Array
+from pyopencl.tools import PooledBuffer
 
 from cmdbuf.arguments import Argument, Missing, convert
 from cmdbuf.commands.base import Command
@@ -131,10 +132,10 @@ def rebound(graph: Graph, lanes: tuple[Lane, ...], old: Any, new: Any) -> dict[i
         if (key := _identity(operand)) in swaps:
             unused.discard(key)
             return swaps[key]
-        if isinstance(operand, Memory) and operand.root in swaps:
+        if _whole(operand) in swaps:
             raise Error(
                 Code.INVALID_OPERATION,
-                "a sub-buffer or image of the old memory is recorded too, and would be left "
+                "a part or view of the old memory is recorded too, and would be left "
                 "behind. Rebind both in one call, with lists",
             )
         return operand
@@ -155,11 +156,19 @@ def _identity(operand: Operand) -> int:
     return operand.handle if isinstance(operand, Memory) else operand.start
 
 
+def _whole(operand: Operand) -> int:
+    if isinstance(operand, SharedMemory):
+        return (operand.allocation or operand).start
+    return operand.root if isinstance(operand, Memory) else 0
+
+
 def _swap(old: Any, new: Any, device: Device) -> tuple[int, Operand]:
     offsets = [each.offset if isinstance(each, Array) else 0 for each in (old, new)]
     if offsets[0] != offsets[1]:
         raise Error(Code.INVALID_VALUE, f"the arrays' offsets differ: {offsets}")
-    needed = old.offset + old.nbytes if isinstance(old, Array) else None
+    # A pool rounds its blocks up, by less than an eighth.
+    is_whole_block = isinstance(old, Array) and isinstance(old.base_data, PooledBuffer)
+    needed = old.nbytes if is_whole_block and old.base_data.size <= old.nbytes * 9 // 8 else None
     old, new = (array_storage(x, "an array") if isinstance(x, Array) else x for x in (old, new))
     replacement: Operand
     if isinstance(old, cl.SVMPointer) and isinstance(new, cl.SVMPointer):

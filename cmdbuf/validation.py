@@ -42,6 +42,8 @@ def listed(values: Any, name: str, code: Code) -> list[Any]:
 
 
 def snapshot(value: Any, name: str, code: Code = Code.INVALID_VALUE) -> bytes:
+    if getattr(getattr(value, "dtype", None), "hasobject", False):
+        raise Error(code, f"{name} holds Python objects, which mean nothing to a device")
     try:
         return memoryview(value).tobytes("A")
     except (TypeError, ValueError):

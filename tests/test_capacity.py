@@ -137,8 +137,11 @@ def test_a_chain_cuts_a_recording_and_keeps_its_order(any_queue, kernels):
             wait_for = [point]
         chain.finalize()
         assert [each.capacity.used_commands for each in chain.buffers] == [7] * 7 + [1]
-        chain.enqueue(repeat=2).wait()
-    for value in [*range(50)] * 2:
+        buffer, last = chain.locate(point)
+        assert (buffer, int(last)) == (chain.buffers[-1], 1)
+        chain.enqueue(repeat=2)
+        chain.enqueue().wait()
+    for value in [*range(50)] * 3:
         expected = expected * 3 + value
     holds(any_queue, data, expected, np.uint32)
 

@@ -84,6 +84,49 @@ def test_uploads_are_snapshots_unless_live(queue):
     assert list(result) == [0, 0, 9, 9]
 
 
+def test_a_live_array_must_be_what_a_replay_would_upload(queue):
+    live, a, b = np.zeros(N, i32), cl_array.zeros(queue, N, i32), cl_array.zeros(queue, N, i32)
+    for reason, actions in [
+        ("has changed since", [lambda: a.set(live), lambda: live.fill(1), lambda: b.set(live)]),
+        ("has changed since", [lambda: a.get(ary=live), lambda: live.fill(2), lambda: b.set(live)]),
+        ("never transferred", [lambda: a.set(live.copy())]),
+    ]:
+        with not_replayable(reason), capture(queue, live=[live]):
+            for action in actions:
+                action()
+    rows, ticks = np.zeros((3, N), i32), iter(range(3))
+
+    def window():
+        memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=rows[next(ticks)])
+        cl.enqueue_copy(queue, a.data, memory).wait()
+
+    with not_replayable("different memory"):
+        capture_step(window, queue, live=[rows])
+
+
+def test_the_first_replay_follows_the_captured_work(queue, kernels, gate):
+    data = zeros(queue)
+    held = cl.enqueue_marker(queue, [gate])
+    with capture(queue) as cb:
+        kernels.stir(queue, (N,), None, data, i32(1))
+    done = cb.enqueue(make_queue(queue.context))
+    assert not done.done
+    gate.set_status(0)
+    done.wait(), held.wait()
+    holds(queue, data, 4)
+
+
+def test_a_block_that_another_buffer_has_is_not_reused(queue, pool):
+    total = cl_array.zeros(queue, N, i32)
+    with capture(queue):
+        inner = cmdbuf.CommandBuffer(queue)
+        inner.copy_buffer(total, cl_array.zeros(queue, N, i32, allocator=pool).fill(5))
+        inner.finalize()
+        cl_array.empty(queue, N, i32, allocator=pool).fill(9)
+        inner.enqueue()
+    assert (total.get() == 5).all()
+
+
 def test_a_buffer_made_with_contents_starts_each_replay_with_them(queue, kernels):
     with capture(queue) as cb:
         data = upload(queue, np.full(N, 5, i32))
@@ -125,6 +168,12 @@ def test_svm(queue, kernels, svm):
     host[:] = 0
     run(cb)
     assert (svm_values(queue, total) == 3 * (1 + 5 + 25 + 125)).all()
+    source = make_svm(queue, host)
+    with capture(queue) as cb:
+        cl.enqueue_copy(queue, total, cl.SVM(source.buf))
+    cl.enqueue_svm_memfill(queue, source, i32(7))
+    run(cb)
+    assert (svm_values(queue, total) == 7).all()
     with not_replayable("reads from the device"), capture(queue):
         svm_values(queue, total)
 

@@ -34,7 +34,9 @@ def test_links_and_cited_tests_exist(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     sources = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources
+    ] == []
 
 
 def test_the_reference_has_every_public_name():
@@ -55,7 +57,11 @@ def test_an_example_agrees_with_numpy(name, device):
 def test_the_halo_exchange_on_two_ranks():
     if shutil.which("mpiexec") is None:
         pytest.skip("the machine has no MPI")
-    allowances = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"]
+    allowances = [
+        "OMPI_ALLOW_RUN_AS_ROOT",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
+        "OMPI_MCA_rmaps_base_oversubscribe",
+    ]
     command = ["mpiexec", "-n", "2", sys.executable, ROOT / "examples/halo_exchange.py"]
     environment = os.environ | dict.fromkeys(allowances, "1")
     assert b"2 ranks give the same rod" in subprocess.check_output(command, env=environment)

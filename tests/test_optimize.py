@@ -17,6 +17,8 @@ PAD = 64
 HEAD = "global float *a, global float *b, global const int *order, float s, float t, int n"
 PRELUDE = """
 #define AT(p, k) p[k]
+#define NEGATED(x) (-x)
+#define LOW -0.1f
 #define TWICE(x) ((x) + (x))
 typedef struct { float u, v; } pair;
 constant float table[2] = {0.25f, 0.75f};
@@ -34,6 +36,7 @@ OWN = {
     "stored_product": "a[i] = b[i] * s; a[i] = a[i] + t;",
     "early": "if (i >= n / 2 || a[i] < 0.3f) return; a[i] = b[i] / (s + 2);",
     "macros": "AT(a, i) = TWICE(*(b + i)) * FACTOR;",
+    "signs": "float y = b[i]; a[i] = NEGATED(-y) * 0.5f-LOW;",
     "helped": "a[i] = helper(b[i]);",
     "late_index": "int j; j = i; a[j] = a[j] * s - b[j];",
     "bits": "((global uint *)a)[i] ^= 0x155;",
@@ -66,6 +69,10 @@ TEMPTING = {
     "conditional_shift": "\n#if __OPENCL_C_VERSION__ >= 100 && !defined(NOBODY)\na[i] = b[i + 1];\n#else\na[i] = b[i];\n#endif\n",
     "carried": "float sum = 0; for (int j = i; j < n; j += get_global_size(0)) { sum += b[j]; a[j] = sum; }",
     "stride_sees_id": "for (int j = i; j < n; j += get_global_size(0)) a[j] = b[j] + i;",
+    "stride_adds_up": "for (int j = i; j < n; j += get_global_size(0)) a[j % get_global_size(0)] += b[j];",
+    "stride_few": "for (int j = i; j < n; j += get_global_size(0)) if (j % 8 == 0 && j < 4) a[j % 8] += b[j];",
+    "carried_by_pointer": "float sum = 0; float *p = &sum; for (int j = i; j < n; j += get_global_size(0)) { *p += b[j]; a[j] = *p; }",
+    "carried_in_vector": "float2 v = 0; for (int j = i; j < n; j += get_global_size(0)) { v[0] += b[j]; a[j] = v[0]; }",
     "counted": "atomic_add((global int *)a + (i & 3), 1);",
     "tiled": "local float tile[8]; tile[get_local_id(0)] = b[i]; barrier(CLK_LOCAL_MEM_FENCE); a[i] = tile[7 - get_local_id(0)];",
 }  # fmt: skip
@@ -289,6 +296,7 @@ def test_programs_keep_their_own_names_and_macros(queue):
     template = """
     #define K {0}
     typedef {1} real;
+    typedef real real;
     enum {{ BIAS = {0} }};
     static real f(void) {{ return K; }}
     kernel void apply(global real *a, global real *none) {{ a[get_global_id(0)] *= f() + BIAS + !none; }}
@@ -313,11 +321,21 @@ def test_programs_keep_their_own_names_and_macros(queue):
         ("a[ID] += get_local_size(0);", [], "Give it a local_size"),
         ("__typeof__(1) one = 1; a[ID] += one;", [], "parser cannot read"),
         ("\n#pragma OPENCL FP_CONTRACT OFF\na[ID] += 1;", [], "FP_CONTRACT"),
+        ("a[ID] += __LINE__;", [], "unknown macro __LINE__"),
+        ("\n#if ULONG_MAX > 0xffffffff\na[ID] += 1;\n#endif\n", [], "macro ULONG_MAX"),
+        ('_Pragma("OPENCL FP_CONTRACT OFF") a[ID] += 1;', [], "_Pragma"),
+        ("((remote *)a)[ID] += 1;", [], "address space inside a typedef"),
+        ("((global two *)a)[ID / 2 + N * (ID & 1) / 2] += 1;", [], "ext_vector_type"),
+        ("\n#pragma\na[ID] += 1;", [], "cannot be preprocessed"),
         ("a[ID] += 1;", None, "from a binary"),
     ],
 )
 def test_what_is_not_proved_runs_as_recorded(queue, body, options, reason):
-    source = f"#define ID get_global_id(0)\nkernel void k(global float *a) {{ {body} }}"
+    source = f"""#define ID get_global_id(0)
+    #define N {N}
+    typedef global float remote;
+    typedef float two __attribute__((ext_vector_type(2)));
+    kernel void k(global float *a) {{ {body} }}"""
     program = Kernels(queue.context, source, options or []).program
     if options is None:
         program = cl.Program(queue.context, [queue.device], program.binaries).build()
@@ -329,6 +347,34 @@ def test_what_is_not_proved_runs_as_recorded(queue, body, options, reason):
 
     report = both_ways(queue, noise(N, buffers=1), record)
     assert (report.launches, reason in str(report)) == (2, True), str(report)
+
+
+def test_a_header_that_may_have_changed_since_the_build_is_not_trusted(queue, tmp_path):
+    source = '#include "step.h"\nkernel void k(global int *a) { a[get_global_id(0)] += STEP; }'
+    (tmp_path / "step.h").write_text("#define STEP 2\n")
+    program = Kernels(queue.context, source, ["-I", str(tmp_path)])
+    (tmp_path / "step.h").write_text("#define STEP 3\n")
+
+    def record(cb, a):
+        for _ in range(2):
+            cb.nd_range_kernel(program.k, (N,), None, a)
+
+    assert "step.h has changed" in str(both_ways(queue, [np.zeros(N, i32)], record))
+
+
+def test_an_item_may_own_several_elements(queue):
+    source = """
+    kernel void both(global float *a) { int i = get_global_id(0); a[2 * i] *= 2; a[2 * i + 1] += 3; }
+    kernel void next(global float *a) { int i = get_global_id(0); a[2 * i + 2] *= 0.7f; }
+    """
+    program, n = Kernels(queue.context, source), large(queue.device)
+
+    def record(cb, a):
+        for kernel in program.both, program.both, program.next, program.next:
+            cb.nd_range_kernel(kernel, (n,), None, a)
+
+    report = both_ways(queue, noise(2 * n, buffers=1), record)
+    assert [(run.first, run.last) for run in report.merged] == [(1, 2), (3, 4)]
 
 
 def test_a_failed_build_leaves_only_its_own_commands(queue, kernels, monkeypatch):
@@ -386,7 +432,7 @@ def test_updates_and_rebind_are_proved_again(queue, kernels, gate):
     x, y, z = start.copy(), start.copy(), start.copy()
 
     def check(launches, target, added, shift, **options):
-        assert cb.optimization_report().launches == launches
+        assert launches is None or cb.optimization_report().launches == launches
         done = cb.enqueue(**options)
         y[:n] += added
         target[:n] += y[shift : n + shift]
@@ -394,11 +440,12 @@ def test_updates_and_rebind_are_proved_again(queue, kernels, gate):
 
     done = check(1, x, 1, 0, wait_for=[gate], events=True)
     assert done.event_of(first) == done.event_of(second)
-    cb.rebind(a, c)
-    check(1, z, 1, 0)
     cb.update(first, args={1: i32(5)})
-    check(1, z, 5, 0)
-    cb.update(first, args={1: Series(np.full(2, 7, i32))})
+    done = check(None, x, 5, 0, events=True)
+    assert done.event_of(first) != done.event_of(second)  # plain, until merging again would pay
+    cb.update(first, args={1: Series(np.full(3, 7, i32))})
+    check(1, x, 7, 0)
+    cb.rebind(a, c)
     check(1, z, 7, 0)
     cb.update(second, args={2: i32(1)})
     check(2, z, 7, 1)
@@ -414,7 +461,10 @@ def test_a_command_that_keeps_changing_is_kept_apart(queue, kernels):
     for value in range(4):
         cb.update(points[2], args={1: i32(value)})
         run(cb)
-    holds(queue, data, 4 * 4 + 6)
+    run(cb, repeat=20)
+    done = cb.enqueue(events=True)
+    assert done.event_of(points[0]) == done.event_of(points[1]) != done.event_of(points[2])
+    holds(queue, data, 4 * 4 + 6 + 21 * 7)
     assert [each.id for each in cb.optimization_report().unmerged] == [3]
     assert cb.remap(make_queue(queue.context)).optimization_report().launches == 1
 

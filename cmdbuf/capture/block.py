@@ -13,6 +13,7 @@ from cmdbuf.capture import hooks
 from cmdbuf.capture.session import Permissions, Session, open_sessions
 from cmdbuf.capture.tracking import tracking
 from cmdbuf.errors import Code, Error
+from cmdbuf.replay.player import Route
 from cmdbuf.validation import listed
 
 HostArrays = Iterable[np.ndarray[Any, Any]]
@@ -51,6 +52,8 @@ def recording(session: Session) -> Iterator[None]:
         with hooks.installed(), tracking(session.buffer._lanes[0].device), session.opened():
             yield
         session.check()
+        route = Route(session.buffer._lanes)
+        session.buffer._preceding += map(route.mark, session.buffer.queues)
     except BaseException:
         session.buffer.release()
         raise

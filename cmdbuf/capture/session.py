@@ -48,7 +48,7 @@ class Session:
     ) -> None:
         self.buffer = buffer
         self.permissions = permissions
-        self.temporaries = Temporaries(buffer._lanes[0].device)
+        self.temporaries = Temporaries(buffer._lanes[0].device, buffer._issuer)
         self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
         self.operands: Counter[Operand] = Counter()  # of uses
         self.is_busy = False  # with a call of the program's, so what happens now is our own doing
@@ -56,6 +56,8 @@ class Session:
         self._frame = frame
         self._on_record = on_record
         self._inspected = 0
+        self._unused_live = set(map(id, permissions.live))
+        self._live_contents: list[tuple[Any, bytes]] = []
         # On one in-order queue the order is the queue's, and events add nothing to it.
         self.follows_events = buffer._graph.in_order != (True,)
         self._points: dict[int, tuple[cl.Event, SyncPoint]] = {}
@@ -84,10 +86,21 @@ class Session:
     def captures(self, queue: Any) -> bool:
         return isinstance(queue, cl.CommandQueue) and queue in self.buffer.queues
 
-    def is_live(self, array: Any) -> bool:
-        return isinstance(array, np.ndarray) and any(
-            np.may_share_memory(array, live) for live in self.permissions.live
-        )
+    def is_live(self, array: Any, *, is_written: bool = False) -> bool:
+        """Whether a transfer that has just been enqueued is to use the array itself."""
+        named = [live for live in self.permissions.live if _overlap(array, live)]
+        if not named:
+            return False
+        self._unused_live.difference_update(map(id, named))
+        for earlier, contents in self._live_contents:
+            if not is_written and _overlap(array, earlier) and earlier.tobytes() != contents:
+                self.refuse(
+                    "a live array has changed since its last transfer in this capture, and a "
+                    "replay would not repeat the change. Use an array for each transfer"
+                )
+        others = [each for each in self._live_contents if not _overlap(array, each[0])]
+        self._live_contents = [*others, (array, array.tobytes())]
+        return True
 
     def record(
         self,
@@ -138,6 +151,11 @@ class Session:
                 "the capture recorded nothing. Check that the work is enqueued by this thread, "
                 "on the captured queue, and through PyOpenCL"
             )
+        if self._unused_live:
+            self.refuse(
+                "an array in live= is never transferred, so changing it would have no effect. "
+                "The program may upload a copy or a conversion of it: name that array"
+            )
         if self.temporaries.has_stray_block():
             self.refuse(
                 "memory that was allocated in the capture, and not used there, outlives it. "
@@ -164,3 +182,7 @@ class Session:
             if self._on_record is not None:
                 self._on_record(self, node)
         self._inspected = len(nodes)
+
+
+def _overlap(array: Any, other: np.ndarray[Any, Any]) -> bool:
+    return isinstance(array, np.ndarray) and np.may_share_memory(array, other)

@@ -18,11 +18,11 @@ from cmdbuf.capture.temporaries import is_abandoned
 from cmdbuf.capture.tracking import tracking
 from cmdbuf.commands.base import Barrier, Command
 from cmdbuf.commands.launch import Launch
-from cmdbuf.errors import CaptureError, Code
+from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.graph import Node
 from cmdbuf.lanes import lanes_of
-from cmdbuf.memory import HostMemory, Memory, Operand, SharedMemory
-from cmdbuf.validation import natural
+from cmdbuf.memory import HOST_SPACE, HostMemory, Memory, Operand, SharedMemory
+from cmdbuf.validation import listed, natural
 
 
 def capture_step(
@@ -43,7 +43,11 @@ def capture_step(
     `varying` may differ; the buffer is then mutable, and they are for the caller to update.
     """
     steps = natural(steps, "steps", least=3)
-    varying = {varying} if isinstance(varying, str) else set(varying)
+    if not callable(step):
+        raise Error(Code.INVALID_VALUE, f"step must be a function to call, not {step!r}")
+    varying = (
+        [varying] if isinstance(varying, str) else listed(varying, "varying", Code.INVALID_VALUE)
+    )
     permissions = permissions_of(live, allow_reads, allow_queue_handle)
     options["mutable"] = options.get("mutable") or bool(varying)
     earlier: _Step | None = None
@@ -113,6 +117,8 @@ class _Step:
         match value:
             case SharedPointer():
                 return self._place(session, value.memory, value.offset)
+            case Memory() if value.space == HOST_SPACE:
+                return _Place(False, value.start, 0, value.size)
             case Operand():
                 return self._place(session, value, 0)
             case HostMemory():

@@ -28,7 +28,8 @@ def is_abandoned(operand: Operand) -> bool:
 class Temporaries:
     """Recorded blocks never go back to their pool, so the capture hands them out again itself."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, claimant: object) -> None:
+        self._claimant = claimant
         self.serials: dict[int, int] = {}  # by address: which allocation it is now
         self._count = 0
         self._device = device
@@ -47,7 +48,7 @@ class Temporaries:
         blocks = self._blocks[pool, size]
         for _ in range(min(len(blocks), _TRIES)):
             blocks.rotate(-1)
-            if is_abandoned(block := blocks[-1]):
+            if is_abandoned(block := blocks[-1]) and block.claimants <= {self._claimant}:
                 block.release.requested = False
                 self._unused_since_reuse.add(block)
                 return block.owner

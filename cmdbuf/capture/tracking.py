@@ -13,7 +13,7 @@ from cmdbuf.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.devices import Device
 from cmdbuf.errors import Error
 from cmdbuf.internals import Setting, argument_setters
-from cmdbuf.memory import Memory, SharedMemory
+from cmdbuf.memory import Memory, Operand, SharedMemory
 from cmdbuf.preset import TRACKED
 
 _UNCHANGING = (
@@ -46,8 +46,15 @@ def tracking(device: Device) -> Iterator[None]:
             yield
         finally:
             for kernel in _watchers.pop(thread)[1].values():
-                if not _is_permanent:
-                    vars(kernel).pop(TRACKED, None)
+                notes = vars(kernel).pop(TRACKED, {})
+                if _is_permanent:
+                    vars(kernel)[TRACKED] = dict(_without_holds(notes.values()))
+
+
+def _without_holds(notes: Iterable[Setting]) -> Iterator[tuple[int, Setting]]:
+    """A hold would put off the program's release() for as long as the kernel lives."""
+    for index, declared, value in notes:
+        yield index, (index, declared, value.owner if isinstance(value, Operand) else value)
 
 
 def _note(kernel: cl.Kernel, settings: Iterable[Setting]) -> None:

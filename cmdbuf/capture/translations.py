@@ -111,7 +111,7 @@ def svm_memfill(
 def svm_memcpy(
     session: Session, order: Order, is_blocking: bool, dst: Any, src: Any, byte_count: Any = None
 ) -> Point:
-    if svm_allocation_behind(dst) is None and not session.is_live(dst.mem):
+    if svm_allocation_behind(dst) is None and not session.is_live(dst.mem, is_written=True):
         return _read(session, order)
     if svm_allocation_behind(src) is None and not session.is_live(src.mem):
         data = snapshot(src.mem, "the array")
@@ -170,7 +170,7 @@ def read_buffer(
     src_offset: int = 0,
     is_blocking: bool = True,
 ) -> Point:
-    if session.is_live(hostbuf):
+    if session.is_live(hostbuf, is_written=True):
         return session.buffer.read_buffer(hostbuf, mem, src_offset, **order)
     return _read(session, order)
 

@@ -57,7 +57,7 @@ def exec_settings(exec_info: Any, device: Device) -> tuple[ExecSetting, ...]:
         raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {exec_info!r}")
     settings = []
     for name, value in exec_info.items():
-        if isinstance(name, int) and isinstance(value, bytes):  # as clSetKernelExecInfo takes it
+        if isinstance(name, int) and 0 <= name < 2**32 and isinstance(value, bytes):
             settings.append(ExecSetting(name, value))
         elif name == ExecInfo.SVM_PTRS:
             pointers = listed(value, "SVM_PTRS", Code.INVALID_VALUE)
@@ -82,7 +82,9 @@ class Mutability:
     declared: tuple[bytes | None, ...] = ()  # struct codes from set_scalar_arg_dtypes
 
 
-UNRESTRICTED = Mutability()
+@lru_cache(maxsize=256)
+def unrestricted(declared: tuple[bytes | None, ...] = ()) -> Mutability:
+    return Mutability(declared=declared)
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
@@ -92,7 +94,7 @@ class Launch(Command):
     arguments: tuple[Argument, ...]
     exec_info: tuple[ExecSetting, ...] = ()
     clone: PrivateKernel | None = None  # carries the arguments that are Missing.CLONED
-    mutability: Mutability = UNRESTRICTED
+    mutability: Mutability = attrs.Factory(unrestricted)
 
     def check(self, device: Device) -> None:
         # Most launches differ from an earlier one only in what the checks do not look at.

@@ -38,6 +38,14 @@ _IDS = {
 }
 _STEPS = ("++", "--", "p++", "p--")
 _LOOPS = (c_ast.For, c_ast.While, c_ast.DoWhile)
+_PLAIN_BOUND = (
+    c_ast.ID,
+    c_ast.Constant,
+    c_ast.Cast,
+    c_ast.Typename,
+    c_ast.TypeDecl,
+    c_ast.IdentifierType,
+)
 _LIBRARY_WORK = 20
 
 
@@ -119,7 +127,7 @@ class Effects:
             or stride != of(GLOBAL_SIZE)
             or not isinstance(bound, Polynomial)
             or not all(symbol.startswith("argument") for symbol in bound.symbols)
-            or not isinstance(loop.cond.right, c_ast.ID | c_ast.Constant)
+            or not all(isinstance(each, _PLAIN_BOUND) for each in walk(loop.cond.right))
         ):
             return False
         self.stride_bound, self._scope[name] = bound, of(ITEM)
@@ -138,8 +146,17 @@ class Effects:
         return bool(
             telling & _names(loop.stmt)
             or {each.name for each in outer} & set(_changed_names(loop.stmt))
-            or any(self._program.contains(each.type, c_ast.ArrayDecl) for each in outer)
+            or any(self._is_private_storage(each, loop) for each in outer)
             or any(isinstance(each, c_ast.Break | c_ast.Return) for each in walk(loop.stmt))
+        )
+
+    def _is_private_storage(self, variable: Node, loop: Node) -> bool:
+        """Whether the loop could change private memory through it, without assigning to it."""
+        if self._program.contains(variable.type, c_ast.PtrDecl):
+            return not isinstance(self._scope[variable.name], Pointer)
+        subscripted = (each.name for each in walk(loop) if isinstance(each, c_ast.ArrayRef))
+        return self._program.contains(variable.type, c_ast.ArrayDecl) or any(
+            variable.name in _names(each) for each in subscripted
         )
 
     def _declare(self, declaration: Node, value: Value) -> None:
@@ -220,8 +237,16 @@ class Effects:
                 "p++",
                 "+=",
             ):
-                return bound + of(1)
+                return bound - self._start(loop) + of(1)
         return _UNKNOWN
+
+    def _start(self, loop: Node) -> Polynomial:
+        """Where a loop starts counting; one that starts at a work-item's id starts at 0 or later."""
+        first = loop.init.decls[0].init if isinstance(loop.init, c_ast.DeclList) else None
+        start = self._value(first or getattr(loop.init, "rvalue", None) or loop.cond.left)
+        if not isinstance(start, Polynomial):
+            return _UNKNOWN
+        return of(0) if ITEM in start.symbols else start
 
     def _cast(self, node: Node) -> Value:
         value, kind = self._value(node.expr), self._program.resolved(node.to_type)

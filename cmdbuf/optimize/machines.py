@@ -11,6 +11,7 @@ from cmdbuf.optimize.tasks import Task
 _SMALL_WORK_ON_A_CPU = 20_000
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
 _FEW_ITEMS = 128
+_LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
 
 
 @attrs.frozen
@@ -42,10 +43,8 @@ class Machine:
             )
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
-        if not self.is_small(task) and not self.streams(task):
-            raise Unproved(
-                "it is too large to gain from sharing a work-group, and not element-wise"
-            )
+        if not self.is_small(task) and (obstacle := self._obstacle_to_tiling(task)):
+            raise Unproved(f"it is too large to run as one work-group, and {obstacle}")
 
     def is_small(self, task: Task) -> bool:
         """Whether one work-group does it in less time than a launch takes."""
@@ -60,19 +59,22 @@ class Machine:
         return is_light or geometry.items <= _FEW_ITEMS
 
     def streams(self, task: Task) -> bool:
-        """Whether it is element-wise, and keeps its speed when cut into tiles."""
-        routine = task.routine
-        return (
-            all(each.element for each in task.footprints if each.writes)
-            and not any(a.crosses(b) for a in task.footprints for b in task.footprints)
-            and not routine.is_cooperative
-            # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
-            and (
-                self.max_lanes > 1
-                or self.is_small(task)
-                or not (routine.has_loops or task.geometry.local_size)
-            )
-        )
+        """Whether it can be cut into tiles that run on their own."""
+        return task.is_elementwise and not task.routine.is_cooperative
+
+    def _obstacle_to_tiling(self, task: Task) -> str | None:
+        if task.routine.is_cooperative:
+            return "has barriers or local memory"
+        if not task.is_elementwise:
+            return "is not seen to write only a[get_global_id(0)], through an unchanged pointer"
+        if self.max_lanes > 1:
+            return None
+        # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
+        if task.geometry.local_size:
+            return "on a CPU it would be slower for its use of group ids. Use get_global_id(0)"
+        if task.routine.has_loops or task.work > _LIGHT_ITEM * task.geometry.items:
+            return "computes too much for each element to gain on a CPU"
+        return None
 
     def lanes(self, items: int, *, in_phases: bool) -> int:
         return min(self.max_lanes, 1024 if in_phases and items > 256 else 256)

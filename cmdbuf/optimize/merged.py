@@ -61,6 +61,7 @@ __kernel void merged(__global const char *tape, int steps, int tile, int zero, u
 # The lanes read the tape together first, or each step would wait for its own cache miss.
 _WARM_UP = """for (int at = 32 * lane; at < steps * {stride}; at += 32 * {lanes})
     if (zero & *(__global const int *)(tape + at)) zero = 0;"""
+_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety)\n"
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
 
@@ -69,11 +70,11 @@ class Style(NamedTuple):
 
     options: tuple[str, ...]
     lanes: int
-    has_barriers: bool
+    is_elementwise: bool
 
     @classmethod
     def of(cls, run: Run) -> "Style":
-        return cls(run.options or (), run.lanes, run.lanes > 1 and not run.is_elementwise)
+        return cls(run.options or (), run.lanes, run.is_elementwise)
 
 
 class _Layout(NamedTuple):
@@ -128,6 +129,7 @@ class MergedProgram:
     def _tape(self, run: Run) -> tuple[bytearray, int]:
         tape, arena = bytearray(self._stride * len(run.tasks)), 16
         slots = {handle: slot for slot, handle in enumerate(run.buffers)}
+        series_starts: dict[int, int] = {}
         for number, task in enumerate(run.tasks):
             case, start, used = Case.of(task), number * self._stride, 0
             header = self._header(case, task)
@@ -137,9 +139,12 @@ class MergedProgram:
                     case Address():
                         data = struct.pack("II", slots[argument.memory.handle], argument.offset)
                     case SeriesValues(values=values, origin=origin):
-                        tape += bytes(-len(tape) % 128)
-                        data = struct.pack("q", len(tape) - origin * values.itemsize)
-                        tape += values.tobytes()
+                        if id(values) not in series_starts:
+                            series_starts[id(values)] = _aligned(len(tape), 128)
+                            tape += bytes(-len(tape) % 128) + values.tobytes()
+                        data = struct.pack(
+                            "q", series_starts[id(values)] - origin * values.itemsize
+                        )
                     case Local():
                         data = struct.pack("II", used, 0)
                         used += _aligned(argument.size, _LOCAL_ALIGNMENT)
@@ -174,7 +179,7 @@ class MergedProgram:
             stride=self._stride,
             warm_up=_WARM_UP.format(stride=self._stride, lanes=lanes) if lanes > 1 else "",
             cases="\n".join(self._case(case, prefixes[case.routine]) for case in self._numbers),
-            barrier=_BARRIER if self._style.has_barriers else "",
+            barrier=_BARRIER if lanes > 1 and not self._style.is_elementwise else "",
         )
         sources = (each.source(p, unrolls_stride=lanes == 1) for each, p in prefixes.items())
         return "\n".join([_PRELUDE, *sources, kernel])
@@ -186,15 +191,17 @@ class MergedProgram:
         call = f"{_ids(case)} {prefix}_run({', '.join(['ids', *names, *lent])});"
         loads = " ".join([*_shape(case), *self._loads(case, prefix)])
         if lanes == 1:  # loaded once, so that the loop can be vectorized
-            body = f"__global const char *step = entry; {loads} for (int v = first; v < end; v++) {{ {call} }}"
+            hint = _INDEPENDENT if self._style.is_elementwise else ""
+            loop = f"{hint}for (int v = first; v < end; v++) {{ {call} }}"
+            body = f"__global const char *step = entry; {loads} {loop}"
         else:
             # Loaded for each item, or a GPU's compiler would lift products out of our loop, and
             # so round them where the kernel alone fuses them.
             item = f"__global const char *step = entry + (v & zero); {loads} {call}"
+            body = f"for (int v = first + lane; v < end; v += {lanes}) {{ {item} }}"
             if routine.is_cooperative:
-                body = f"for (int base = 0; base < end; base += {lanes}) {{ int v = base + lane; {item} {_BARRIER} }}"
-            else:
-                body = f"for (int v = first + lane; v < end; v += {lanes}) {{ {item} }}"
+                group = f"int v = base + lane; {item} {_BARRIER}"
+                body = f"for (int base = 0; base < end; base += {lanes}) {{ {group} }}"
         return f"case {self._numbers[case]}: {{ {body} break; }}"
 
     def _loads(self, case: Case, prefix: str) -> Iterator[str]:

@@ -43,6 +43,7 @@ class Optimizer:
         self._devices = devices
         self._machines = list(map(Machine.of, devices))
         self._unbuildable: set[Routine] = set()
+        self._programs: list[MergedProgram] = []  # held, so that merging again builds nothing
 
     def optimize(self, graph: Graph, apart: Collection[int]) -> Optimized:
         """The commands in `apart` are left as they are, since they keep being updated."""
@@ -79,7 +80,7 @@ class Optimizer:
             tasks[index] = task
             for each in task.footprints:
                 if each.element:
-                    element_sizes.setdefault(each.memory.space, each.element[1])
+                    element_sizes.setdefault(each.memory.space, each.element.stride)
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
@@ -115,6 +116,7 @@ class Optimizer:
                 )
 
     def _launches(self, runs: list[Run], reasons: dict[int, str]) -> Iterator[tuple[Run, Launch]]:
+        programs = []
         for (queue, style), cases, members in _share_programs(runs):
             device, buffers = self._devices[queue], max(len(run.buffers) for run in members)
             try:
@@ -122,11 +124,13 @@ class Optimizer:
             except cl.Error:
                 self._blame(cases, style, device)
                 raise _BuildFailed from None
+            programs.append(program)
             for run in members:
                 try:
                     yield run, program.launch(run)
                 except cl.Error as error:
                     _leave(run, f"the device cannot run the merged kernel: {error}", reasons)
+        self._programs = programs
 
     def _blame(self, cases: list[Case], style: Style, device: Device) -> None:
         culprits = set()

@@ -10,6 +10,7 @@ from cmdbuf.optimize.tasks import Address, Footprint, Task
 
 MAX_CASES = 24  # in one merged program
 _MAX_TASKS = 1024
+_MAX_COMPARISONS = 256  # of footprints, for one task
 _MAX_ITEMS = 2**31  # over all the tasks, so that no launch runs into a display's watchdog
 
 
@@ -88,6 +89,7 @@ class Run:
             return "its neighbour's work-group size is too small for it, or its own for them"
         if (
             len(self.tasks) == _MAX_TASKS
+            or len(pairs) > _MAX_COMPARISONS
             or self.total_items + task.geometry.items > _MAX_ITEMS
             or len(self.buffers.keys() | buffers.keys()) > self.machine.max_buffers
             or len(self.cases) + (case not in self.cases) > MAX_CASES

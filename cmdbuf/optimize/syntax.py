@@ -66,7 +66,7 @@ _FORBIDDEN = {
     r"printf": "it prints",
     r"image[123]d\w*_t|sampler_t": "it uses images",
     r"goto": "it uses goto",
-    r"__generic|overloadable|asm|__asm__|cmdbuf_\w+": "it uses {0}",
+    r"(ext_)?vector_(type|size)|__generic|overloadable|asm|__asm__|cmdbuf_\w+": "it uses {0}",
     r"#\s*pragma(?!\s+(unroll|nounroll|OPENCL\s+EXTENSION)\b).*": "it is under {0}",
 }
 _ANY_FORBIDDEN = re.compile("|".join(_FORBIDDEN))
@@ -98,6 +98,9 @@ class Program:
                     text for rule, text in _FORBIDDEN.items() if re.fullmatch(rule, token)
                 )
                 raise Unproved(reason.format(token))
+        for words in (set(each.tokens) for each in declarations):
+            if "typedef" in words and "{" not in words and words & _AS_C.keys():
+                raise Unproved("it has an address space inside a typedef. Write it out")
         lines = [
             " ".join(_AS_C.get(t, t) for t in without_attributes(each.tokens) if t[0] != "#")
             for each in declarations
@@ -109,7 +112,7 @@ class Program:
         self._top = tree.ext[len(_BUILT_IN_TYPES) :]
         self._nodes = [node for top in self._top for node in walk(top)]
         self.functions = {each.decl.name: each for each in self._of(c_ast.FuncDef)}
-        self._types = {each.name: each.type for each in self._of(c_ast.Typedef)}
+        self._types = {each.name: each.type for each in self._of(c_ast.Typedef)[::-1]}
         self._records = {
             each.name: each for each in self._of(c_ast.Struct, c_ast.Union) if each.decls
         }

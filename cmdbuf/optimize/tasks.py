@@ -27,14 +27,29 @@ class Address(NamedTuple):
     offset: int = 0
 
 
+class Element(NamedTuple):
+    """Item i touches `size` bytes from `base + i * stride`."""
+
+    base: int
+    stride: int
+    size: int
+
+    def keeps_clear_of(self, other: "Element") -> bool:
+        """Whether no item's part here overlaps another item's part of `other`."""
+        distance = other.base - self.base
+        nearest = -((other.size - 1 + distance) // self.stride)
+        farthest = (self.size - 1 - distance) // self.stride
+        return self.stride == other.stride and (nearest > farthest or nearest == farthest == 0)
+
+
 class Footprint(NamedTuple):
-    """Bytes that a launch may touch. With an `element`, item i keeps to base + i * size."""
+    """Bytes that a launch may touch. With an `element`, item i keeps to its own part of them."""
 
     memory: Memory
     start: int
     stop: int
     writes: bool
-    element: tuple[int, int] | None  # base and size
+    element: Element | None
     is_dense: bool  # the range has no gaps, and is no wider than what is indexed
 
     def crosses(self, other: "Footprint") -> bool:
@@ -43,7 +58,7 @@ class Footprint(NamedTuple):
             (self.writes or other.writes)
             and self.memory.space == other.memory.space
             and max(self.start, other.start) < min(self.stop, other.stop)
-            and (self.element is None or self.element != other.element)
+            and not (self.element and other.element and self.element.keeps_clear_of(other.element))
         )
 
     def aliases(self, other: "Footprint") -> bool:
@@ -64,6 +79,7 @@ class Task:
     arguments: tuple[Address | bytes | SeriesValues | Local | None, ...]
     footprints: frozenset[Footprint]
     work: float  # of all work-items, in simple operations; infinite if unknown
+    is_elementwise: bool  # no work-item touches what another writes
 
 
 def task_of(command: Command, device: Device, element_sizes: Mapping[int, int]) -> Task:
@@ -160,7 +176,10 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     terms = routine.effects.work.given(values)
     work = abs(terms.get((), 0)) + 1 if terms.keys() <= {()} else math.inf
     footprints = frozenset(footprint for _, footprint in placed)
-    return Task(routine, geometry, arguments, footprints, work * geometry.items)
+    is_elementwise = not any(a.crosses(b) for a in footprints for b in footprints)
+    if routine.effects.stride_bound is not None and geometry.items > 1 and not is_elementwise:
+        raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
+    return Task(routine, geometry, arguments, footprints, work * geometry.items, is_elementwise)
 
 
 def _effective(routine: Routine, geometry: Geometry, values: Mapping[str, int]) -> Geometry:
@@ -197,8 +216,8 @@ def _place(
             reach = stride * (geometry.global_size[0] - 1)
             if not terms and max(abs(base), abs(base + reach)) < MAX_INDEX:
                 base += start + shift
-                if stride == size and len(geometry.global_size) == 1:
-                    element = base, stride
+                if stride >= size and len(geometry.global_size) == 1:
+                    element = Element(base, stride, size)
                 is_dense = abs(stride) <= size
                 start = max(start, base + min(reach, 0))
                 stop = min(stop, base + max(reach, 0) + size)

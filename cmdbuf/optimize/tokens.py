@@ -85,6 +85,8 @@ def without_attributes(tokens: Tokens) -> Tokens:
 def declarations(text: str) -> list[Declaration]:
     words = (_SPELLINGS.get(word, word) for word in _TOKEN.findall(text))
     tokens = [word for word in words if word not in _PROMISES]
+    if "_Pragma" in tokens:
+        raise Unproved("its program uses _Pragma. Write #pragma")
     found, start, at = [], 0, 0
     while at < len(tokens):
         token = tokens[at]

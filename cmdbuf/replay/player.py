@@ -94,7 +94,10 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
 class Player:
     """One buffer's replays. Not thread-safe: the buffer's lock guards it."""
 
-    def __init__(self, ledger: Ledger, *, simultaneous_use: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, preceding: list[cl.Event], *, simultaneous_use: bool
+    ) -> None:
+        self._preceding = preceding
         self.executions = 0
         self._ledger = ledger
         self._simultaneous_use = simultaneous_use
@@ -154,8 +157,8 @@ class Player:
             guards = list(filter(is_unset_user_event, gates))
         waits = [*guards, *(gate for gate in gates if gate not in guards)]
         latest = None if self._simultaneous_use or route is self._ordered_route else self._latest
-        if latest is not None and latest.command_execution_status > 0:
-            waits.append(latest)
+        earlier = self._preceding if latest is None else [latest]
+        waits += [event for event in earlier if event.command_execution_status > 0]
         self._ordered_route = route if route.in_order == (True,) else None
         return [*waits, *map(route.mark, route.other_in_order)], len(guards)
 

@@ -116,6 +116,20 @@ def test_svm_survives_release(queue, svm, pooled, how):
         CommandBuffer(queue).svm_memfill(temporary, i32(0))
 
 
+def test_a_sub_buffer_keeps_its_parents_host_memory(queue):
+    array, out = np.full(N, 5, i32), zeros(queue)
+    alive, parent = (
+        weakref.ref(array),
+        cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, 0, array),
+    )
+    cb = CommandBuffer(queue)
+    cb.copy_buffer(out, parent.get_sub_region(0, 4 * N))
+    del array, parent
+    assert alive() is not None
+    run(cb)
+    holds(queue, out, 5)
+
+
 def test_a_host_array_is_held(queue):
     array, data = np.full(N, 5, i32), zeros(queue)
     alive = weakref.ref(array)

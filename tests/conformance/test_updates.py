@@ -163,6 +163,7 @@ def test_rebind_is_checked_again(cb, queue, foreign_queue, kernels):
     for code, old, new in [
         (-8, a, b),
         (-30, a, zeros(queue, N - 1)),
+        (-30, cl_array.Array(queue, 4, i32, data=a), cl_array.zeros(queue, 4, i32)),
         (-34, a, zeros(foreign_queue)),
         (-38, a, None),
         (-38, zeros(queue), b),
@@ -180,6 +181,12 @@ def test_rebind_of_svm(cb, queue, kernels, svm):
     cb.svm_memfill(old, i32(1))
     cb.nd_range_kernel(kernels.add, (N,), None, old, i32(1))
     cb.finalize()
+    partial = CommandBuffer(queue, mutable=True)
+    partial.svm_memfill(old, i32(1))
+    partial.svm_memfill(cl.SVM(old.buf[8:]), i32(1))
+    partial.finalize()
+    with refused(-59, "left behind"):
+        partial.rebind(old, new)
     cb.rebind(old, new)
     run(cb)
     assert [svm_values(queue, each).sum() for each in (old, new)] == [0, 2 * N]
@@ -201,9 +208,22 @@ def test_a_series_counts_executions_across_submissions(cb, queue, kernels):
     holds(queue, data, 58 * 3 + 7)
 
 
+def test_scalars_keep_their_meaning_when_nested_or_big_endian(cb, queue, kernels):
+    data, add, inner = zeros(queue), kernels.add, CommandBuffer(queue)
+    cb.nd_range_kernel(add, (N,), None, data, Series(np.array([1], ">i4")))
+    add.set_scalar_arg_dtypes([None, i32])
+    inner.nd_range_kernel(add, (N,), None, data, 0)
+    inner.finalize()
+    point = cb.command_buffer(inner)
+    cb.finalize()
+    cb.update(point, args={1: np.int64(20)})
+    run(cb)
+    holds(queue, data, 21)
+
+
 def test_a_series_is_checked_like_a_scalar(cb, queue, kernels):
     data, add = zeros(queue), kernels.add
-    for values in [], [[1]], [None]:
+    for values in [], [[1]], [None], [[1], [1, 2]]:
         with refused(-30):
             Series(values)
     with refused(-51):
