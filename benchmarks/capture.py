@@ -70,7 +70,7 @@ for title, make in (
     floor, launches = floor_of(plain)
     assert launches == plain.capacity.used_commands
     race(
-        f"{title}: {launches} launches, merged to {merged.optimization_report().launches}, per step",
+        f"{title}: {launches} launches, {merged.optimization_report().launches} merged, per step",
         {
             "replay": lambda cb=plain: cb.enqueue(repeat=STEPS),
             "C loop": floor,

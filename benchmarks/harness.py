@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.driver import address_of
+from cmdbuf.opencl.driver import address_of
 
 LAUNCHES, ITEMS = 1000, 256
 AXPB = "kernel void axpb(global float *x, float a, float b) {{ {0} x[i] = a * x[i] + b; }}"

@@ -23,7 +23,8 @@ import cmdbuf
 STENCIL = "to[i + 1] = 0.25f * (from[i] + from[i + 2]) + 0.5f * from[i + 1];"
 SOURCE = f"""
 #define KERNEL(name, body) \\
-    kernel void name(global float *to, global const float *from) {{ int i = get_global_id(0); body }}
+    kernel void name(global float *to, global const float *from) \\
+    {{ int i = get_global_id(0); body }}
 KERNEL(stencil, {STENCIL})
 KERNEL(blend, to[i] = 0.5f * (to[i] + from[i]);)
 KERNEL(wave, to[i] = sin(from[i]) + exp(-to[i]);)

@@ -23,7 +23,7 @@ from harness import (
 )  # fmt: skip
 
 import cmdbuf
-from cmdbuf.driver import address_of
+from cmdbuf.opencl.driver import address_of
 
 x, size = floats(ITEMS), (ITEMS,)
 plain, declared, preset = (cl.Kernel(program, "axpb") for _ in range(3))

@@ -10,9 +10,9 @@ from cmdbuf.capture.steps import capture_step
 from cmdbuf.capture.tracking import track_arguments
 from cmdbuf.chain import CommandChain
 from cmdbuf.commands.launch import ExecInfo, Field
-from cmdbuf.devices import limits
 from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
 from cmdbuf.inspect.timeline import timeline
+from cmdbuf.opencl.devices import limits
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.replay.submission import Submission
 

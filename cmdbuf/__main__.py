@@ -6,8 +6,8 @@ import sys
 import attrs
 import pyopencl as cl
 
-from cmdbuf.devices import limits
 from cmdbuf.layer import launcher
+from cmdbuf.opencl.devices import limits
 
 _NO_DRIVER = """\
 No OpenCL driver was found. For one that runs on the CPU:

@@ -11,11 +11,11 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.functions import Function, Kind, Parameter
-from cmdbuf.internals import Setting, settings_for
-from cmdbuf.memory import Memory, SharedMemory, array_storage
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import Function, Kind, Parameter
+from cmdbuf.opencl.internals import Setting, settings_for
+from cmdbuf.opencl.memory import Memory, SharedMemory, array_storage
 from cmdbuf.validation import snapshot
 
 

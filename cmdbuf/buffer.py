@@ -1,14 +1,14 @@
 """CommandBuffer: the states, and what may be done in each."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum, IntFlag
 from typing import Any, Self, TypeAlias
 
 import pyopencl as cl
 
-from cmdbuf import queries, transplant, updates
+from cmdbuf import transplant, updates
 from cmdbuf.calls import Queue, RecordCalls, Sizes, WaitFor
 from cmdbuf.capacity import COMMAND_BYTES, Budget, Capacity, CommandPool
 from cmdbuf.commands.base import JOIN, Command
@@ -16,11 +16,9 @@ from cmdbuf.commands.launch import ExecInfo
 from cmdbuf.errors import CapacityError, Code, Error
 from cmdbuf.executable import Executable
 from cmdbuf.graph import Graph, Node
-from cmdbuf.inspect.dot import Dot, to_dot
 from cmdbuf.inspect.listing import listing
-from cmdbuf.inspect.races import Race, find_races
-from cmdbuf.lanes import lanes_of
-from cmdbuf.optimize.report import Report
+from cmdbuf.inspect.queries import Queries, View
+from cmdbuf.opencl.lanes import lanes_of
 from cmdbuf.recorder import Issuer, Recorder, SyncPoint
 from cmdbuf.replay import flight
 from cmdbuf.replay.player import Player
@@ -59,7 +57,7 @@ _SEALED = (State.EXECUTABLE, State.FINALIZED)
 _ALIVE = (State.RECORDING, *_SEALED, State.FAILED)
 
 
-class CommandBuffer(RecordCalls):
+class CommandBuffer(RecordCalls, Queries):
     """Commands that are recorded once, finalized, and then enqueued any number of times."""
 
     def __init__(
@@ -224,47 +222,6 @@ class CommandBuffer(RecordCalls):
                 copy._executable.player.executions = self._executable.player.executions
             return copy
 
-    def command(self, point: SyncPoint) -> queries.CommandInfo:
-        with self._lock:
-            self._require("query", *_ALIVE)
-            index = self._issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
-            if index >= len(self._graph.nodes):
-                self._recorder.raise_overflow()
-            node = self._graph.nodes[index]
-            return queries.command_info(node, self.queues[node.queue], self._issuer, self._mutable)
-
-    def find(
-        self, kernel: str | None = None, line: int | str | None = None, label: str | None = None
-    ) -> list[SyncPoint]:
-        """The commands with this kernel (or record call) name, source line and label."""
-        with self._lock:
-            self._require("search", *_ALIVE)
-            return list(map(self._issuer.point, queries.matching(self._graph, kernel, line, label)))
-
-    def find_races(self, limit: int = 1000) -> list[Race]:
-        """The first `limit` pairs of unordered commands that touch the same bytes, one writing."""
-        with self._lock:
-            self._require("search", *_ALIVE)
-            devices = [lane.device for lane in self._lanes]
-            return find_races(self._graph, devices, self._issuer, natural(limit, "limit"))
-
-    def to_dot(self) -> Dot:
-        """The dependency graph as Graphviz text, which Jupyter shows as a picture."""
-        with self._lock:
-            self._require("draw", *_ALIVE)
-            optimized = self._executable and self._executable.tables.merge()
-            return to_dot(self._graph, optimized.report.merged if optimized else ())
-
-    def optimization_report(self) -> Report:
-        """What `finalize(optimize=True)` merged and, for the rest, why not."""
-        with self._lock:
-            self._require("report", *_SEALED)
-            if self._executable is None or (optimized := self._executable.tables.merge()) is None:
-                raise Error(
-                    Code.INVALID_OPERATION, "the buffer was finalized without optimize=True"
-                )
-            return optimized.report
-
     def release(self) -> None:
         """Let go of the operands and the pool's room. A submission in flight keeps its own."""
         with self._lock:
@@ -308,6 +265,13 @@ class CommandBuffer(RecordCalls):
     def _require_recording(self) -> None:
         if self._state:
             raise self._wrong_state("record")
+
+    @contextmanager
+    def _viewed(self) -> Iterator[View]:
+        with self._lock:
+            self._require("inspect", *_ALIVE)
+            tables = self._executable.tables if self._executable else None
+            yield View(self._recorder, self._lanes, self._mutable, tables)
 
     def _node(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> Node:
         if not isinstance(label, str | None):

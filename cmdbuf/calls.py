@@ -12,16 +12,16 @@ from pyopencl.tools import PooledBuffer
 from cmdbuf import arguments, capacity
 from cmdbuf.commands.base import Barrier, Command
 from cmdbuf.commands.buffers import CopyBuffer, CopyRect, FillBuffer, Transfer
+from cmdbuf.commands.geometry import Geometry
 from cmdbuf.commands.images import CopyImage, CopyPixels, FillImage
 from cmdbuf.commands.launch import ExecInfo, Field, Launch, Mutability, exec_settings, unrestricted
 from cmdbuf.commands.ranges import Box
 from cmdbuf.commands.svm import CopySvm, FillSvm
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.functions import function_of
-from cmdbuf.geometry import Geometry
-from cmdbuf.lanes import Lane
-from cmdbuf.memory import HostMemory, Window, buffer_window, memory_of, svm_window
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import function_of
+from cmdbuf.opencl.lanes import Lane
+from cmdbuf.opencl.memory import HostMemory, Window, buffer_window, memory_of, svm_window
 from cmdbuf.preset import preset_settings
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.validation import listed, natural, padded, snapshot

@@ -9,7 +9,7 @@ from cmdbuf.commands.base import Command
 from cmdbuf.commands.launch import Launch
 from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph
-from cmdbuf.lanes import Lane, substitutes
+from cmdbuf.opencl.lanes import Lane, substitutes
 from cmdbuf.recorder import Issuer
 from cmdbuf.replay.player import Player, Route, gates_of
 from cmdbuf.replay.submission import CommandEvents, Submission

@@ -3,11 +3,11 @@
 import pyopencl as cl
 
 from cmdbuf.arguments import Missing
-from cmdbuf.devices import Device
-from cmdbuf.driver import PrivateKernel
 from cmdbuf.errors import Code, Error
-from cmdbuf.functions import Function
-from cmdbuf.internals import Setting
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.functions import Function
+from cmdbuf.opencl.internals import Setting
 
 # The attribute of a Kernel in which capture/tracking.py notes what is set, by argument index.
 TRACKED = "_cmdbuf_settings"

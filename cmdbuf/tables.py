@@ -9,7 +9,7 @@ from cmdbuf.commands.base import Command
 from cmdbuf.commands.launch import Launch
 from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph
-from cmdbuf.lanes import Lane
+from cmdbuf.opencl.lanes import Lane
 from cmdbuf.replay.table import Table
 
 if TYPE_CHECKING:

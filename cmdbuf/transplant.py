@@ -7,7 +7,7 @@ import attrs
 from cmdbuf.commands.base import JOIN, Barrier
 from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph, Node
-from cmdbuf.lanes import Lane
+from cmdbuf.opencl.lanes import Lane
 
 
 def moved(graph: Graph, lanes: tuple[Lane, ...], queue_map: Sequence[int]) -> list[Node]:

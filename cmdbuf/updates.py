@@ -10,13 +10,13 @@ from pyopencl.tools import PooledBuffer
 
 from cmdbuf.arguments import Argument, Missing, convert
 from cmdbuf.commands.base import Command
+from cmdbuf.commands.geometry import Geometry
 from cmdbuf.commands.launch import Field, Launch, exec_settings
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.geometry import Geometry
 from cmdbuf.graph import Graph
-from cmdbuf.lanes import Lane
-from cmdbuf.memory import Memory, Operand, SharedMemory, array_storage, held, memory_of
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.lanes import Lane
+from cmdbuf.opencl.memory import Memory, Operand, SharedMemory, array_storage, held, memory_of
 from cmdbuf.validation import natural
 
 _FIELDS = {

@@ -171,7 +171,7 @@ def test_nengo_ocl(optimize):
             nengo.Connection(nengo.Node(0.5), a)
             nengo.Connection(a, b, function=lambda x: x * x)
             probe = nengo.Probe(b, synapse=0.01)
-        eager, replayed = (nengo_ocl.Simulator(model, context=context, progress_bar=False) for _ in "ab")
+        eager, replayed = (nengo_ocl.Simulator(model, context=context) for _ in range(2))
         eager.run_steps(30)  # its probe buffer holds 32
         cb = cmdbuf.capture_step(replayed._plans, replayed.queue, optimize={optimize})
         cb.enqueue(repeat=27).wait()

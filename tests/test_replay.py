@@ -10,7 +10,8 @@ import pyopencl.tools
 import pytest
 from support import N, counter, holds, i32, make_queue, python, refused, run, script, zeros
 
-from cmdbuf import CommandBuffer, driver
+from cmdbuf import CommandBuffer
+from cmdbuf.opencl import driver
 from cmdbuf.replay import _loop
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from cmdbuf.capture import _divert
 from cmdbuf.errors import CaptureError
-from cmdbuf.internals import unrecognised
+from cmdbuf.opencl.internals import unrecognised
 
 Native = Callable[..., Any]
 # Given a way to call the function as it was, returns what to call in its place.

@@ -10,13 +10,14 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf import buffer, internals
+from cmdbuf import buffer
 from cmdbuf.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.capture.session import Order, Session, open_sessions
 from cmdbuf.capture.translations import TRANSLATIONS, Point, Translation, write_buffer
-from cmdbuf.devices import SideQueue
 from cmdbuf.errors import CaptureError
-from cmdbuf.lanes import lanes_of
+from cmdbuf.opencl import internals
+from cmdbuf.opencl.devices import SideQueue
+from cmdbuf.opencl.lanes import lanes_of
 from cmdbuf.replay.submission import Submission
 
 

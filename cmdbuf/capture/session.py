@@ -16,7 +16,7 @@ from cmdbuf.capture.temporaries import Temporaries, recycling_wrappers
 from cmdbuf.commands.base import Barrier
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.graph import Node
-from cmdbuf.memory import Operand
+from cmdbuf.opencl.memory import Operand
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.replay.submission import is_unset_user_event
 from cmdbuf.sourceline import user_line

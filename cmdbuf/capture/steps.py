@@ -20,8 +20,8 @@ from cmdbuf.commands.base import Barrier, Command
 from cmdbuf.commands.launch import Launch
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.graph import Node
-from cmdbuf.lanes import lanes_of
-from cmdbuf.memory import HOST_SPACE, HostMemory, Memory, Operand, SharedMemory
+from cmdbuf.opencl.lanes import lanes_of
+from cmdbuf.opencl.memory import HOST_SPACE, HostMemory, Memory, Operand, SharedMemory
 from cmdbuf.validation import listed, natural
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.devices import Device
-from cmdbuf.memory import Memory, Operand, SharedMemory
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Memory, Operand, SharedMemory
 
 # How many blocks of one size are tried for reuse. It keeps a long capture linear.
 _TRIES = 64

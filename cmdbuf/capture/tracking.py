@@ -10,10 +10,10 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.capture.diversion import Diversion, Native, Wrapper
-from cmdbuf.devices import Device
 from cmdbuf.errors import Error
-from cmdbuf.internals import Setting, argument_setters
-from cmdbuf.memory import Memory, Operand, SharedMemory
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.internals import Setting, argument_setters
+from cmdbuf.opencl.memory import Memory, Operand, SharedMemory
 from cmdbuf.preset import TRACKED
 
 _UNCHANGING = (

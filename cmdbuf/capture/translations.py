@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from cmdbuf.capture.session import Order, Session
 from cmdbuf.commands.ranges import Box
-from cmdbuf.memory import svm_allocation_behind
+from cmdbuf.opencl.memory import svm_allocation_behind
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.validation import padded, snapshot
 

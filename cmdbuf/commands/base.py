@@ -9,8 +9,8 @@ from typing import Any, Self
 import attrs
 
 from cmdbuf import capacity
-from cmdbuf.devices import Device
-from cmdbuf.memory import Access, Operand
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Operand
 
 WORD = struct.calcsize("N")
 

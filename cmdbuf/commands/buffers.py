@@ -7,9 +7,9 @@ import pyopencl as cl
 
 from cmdbuf.commands.base import NOTHING, Command, Opcode, row
 from cmdbuf.commands.ranges import Box, check_apart, check_buffer, check_pattern
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.memory import Access, HostMemory, Memory, Use
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, HostMemory, Memory, Use
 
 
 @attrs.frozen(eq=False, weakref_slot=False)

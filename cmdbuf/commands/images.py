@@ -8,9 +8,9 @@ import pyopencl as cl
 
 from cmdbuf.commands.base import Command, Opcode, row
 from cmdbuf.commands.ranges import Box, Triple, check_apart, check_buffer, check_memory
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.memory import Access, Memory, Use
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Memory, Use
 
 _DEPTH_ORDER = 0x10BD  # CL_DEPTH, whose colour is one float
 

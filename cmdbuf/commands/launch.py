@@ -12,12 +12,12 @@ import pyopencl as cl
 from cmdbuf import arguments, capacity
 from cmdbuf.arguments import Argument, Counter, Local, Missing, SeriesValues, SharedPointer
 from cmdbuf.commands.base import NOTHING, Command, Opcode, row
-from cmdbuf.devices import Device
-from cmdbuf.driver import PrivateKernel
+from cmdbuf.commands.geometry import Geometry
 from cmdbuf.errors import Code, Error
-from cmdbuf.functions import Function
-from cmdbuf.geometry import Geometry
-from cmdbuf.memory import Access, Memory, Operand, SharedMemory, Use
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.functions import Function
+from cmdbuf.opencl.memory import Access, Memory, Operand, SharedMemory, Use
 from cmdbuf.validation import listed
 
 _REMEMBERED_CHECKS = 256

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import attrs
 
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.memory import Access, Memory, Storage, Use, check_range
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Memory, Storage, Use, check_range
 from cmdbuf.validation import padded
 
 Triple = tuple[int, ...]

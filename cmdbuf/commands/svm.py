@@ -6,8 +6,8 @@ import attrs
 
 from cmdbuf.commands.base import NOTHING, Command, Opcode, row
 from cmdbuf.commands.ranges import check_apart, check_pattern
-from cmdbuf.devices import Device
-from cmdbuf.memory import Access, Storage, Use, check_range
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Storage, Use, check_range
 
 
 @attrs.frozen(eq=False, weakref_slot=False)

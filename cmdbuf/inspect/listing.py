@@ -16,7 +16,8 @@ def listing(graph: Graph, state: str, capacity: Capacity) -> str:
     queues = ", ".join("in-order" if each else "out-of-order" for each in graph.in_order)
     lines = [
         f"CommandBuffer, {state} ({queues}): {capacity.used_commands:,} of "
-        f"{capacity.max_commands:,} commands, {capacity.used_bytes:,} of {capacity.max_bytes:,} bytes"
+        f"{capacity.max_commands:,} commands, "
+        f"{capacity.used_bytes:,} of {capacity.max_bytes:,} bytes"
     ]
     pieces = list(_folded([_signature(index, node) for index, node in enumerate(graph.nodes)]))
     if len(pieces) > _HEAD + _TAIL + 1:

@@ -9,9 +9,9 @@ import attrs
 import numpy as np
 
 from cmdbuf.commands.base import Command
-from cmdbuf.devices import Device
 from cmdbuf.graph import Graph
-from cmdbuf.memory import Access, Use
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Use
 from cmdbuf.recorder import Issuer, SyncPoint
 
 Bits = np.ndarray[Any, np.dtype[np.uint8]]
@@ -67,7 +67,7 @@ def _access_finder() -> Callable[[Command, Device], Iterable[Access]]:
 def _unordered_conflicts(
     graph: Graph, accesses: list[list[Access]]
 ) -> Iterator[tuple[int, Access, int, Access]]:
-    """Accesses are numbered in record order, and each is tested against all earlier ones at once."""
+    """Accesses are numbered in record order. Each is tested against all earlier ones at once."""
     flat = [access for each in accesses for access in each]
     firsts = [0, *accumulate(map(len, accesses))]
     owners = np.repeat(np.arange(len(accesses)), np.diff(firsts))

@@ -11,9 +11,9 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
-from cmdbuf.driver import retain_event
 from cmdbuf.errors import Code
 from cmdbuf.layer.native import Note, adopt, require, shim
+from cmdbuf.opencl.driver import retain_event
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.replay.submission import Submission
 

@@ -7,11 +7,11 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf.errors import Code
-from cmdbuf.functions import function_of
 from cmdbuf.layer import native
 from cmdbuf.layer.handles import Buffer, buffer_of, command_of
 from cmdbuf.layer.native import array, packed, require, sizes, uint
 from cmdbuf.layer.recording import argument, svm_argument
+from cmdbuf.opencl.functions import function_of
 from cmdbuf.recorder import SyncPoint
 
 _DISPATCH_CONFIG = 0

@@ -12,11 +12,11 @@ from cmdbuf.buffer import CommandBuffer
 from cmdbuf.commands.images import color_bytes
 from cmdbuf.commands.launch import Field
 from cmdbuf.errors import Code
-from cmdbuf.functions import Function, Kind, function_of
 from cmdbuf.layer import native
 from cmdbuf.layer.handles import Buffer, buffer_of
 from cmdbuf.layer.native import Note, data, memory, require, sizes, svm, uint
-from cmdbuf.memory import memory_of
+from cmdbuf.opencl.functions import Function, Kind, function_of
+from cmdbuf.opencl.memory import memory_of
 from cmdbuf.recorder import SyncPoint
 
 _UPDATABLE_FIELDS, _ASSERTS = 0x12B1, 0x12B8
@@ -43,7 +43,7 @@ class Call:
         self.wait_for = [issuer.point(id - 1) for id in ids if id]
 
     def give(self, point: SyncPoint) -> None:
-        """Past the last id the answer is 0, which is then accepted: finalize reports the overflow."""
+        """Past the last id it is 0, which is then accepted: finalize reports the overflow."""
         native.put(c_uint32, self._point_out, int(point) if int(point) <= self._max_id else 0)
 
 
@@ -52,7 +52,7 @@ ENTRIES: dict[str, Callable[..., None]] = {}
 
 
 def _plain(name: str) -> Callable[[Plain], Plain]:
-    """A command with no properties and no handle. The function gives a record call, and its args."""
+    """A command with no properties or handle. The function gives a record call and its args."""
 
     def register(translate: Plain) -> Plain:
         def entry(*words: int) -> None:

@@ -241,7 +241,7 @@ class Effects:
         return _UNKNOWN
 
     def _start(self, loop: Node) -> Polynomial:
-        """Where a loop starts counting; one that starts at a work-item's id starts at 0 or later."""
+        """Where a loop starts counting. A work-item's id is taken as 0, its least."""
         first = loop.init.decls[0].init if isinstance(loop.init, c_ast.DeclList) else None
         start = self._value(first or getattr(loop.init, "rvalue", None) or loop.cond.left)
         if not isinstance(start, Polynomial):

@@ -3,7 +3,7 @@
 import attrs
 import pyopencl as cl
 
-from cmdbuf.devices import Device
+from cmdbuf.opencl.devices import Device
 from cmdbuf.optimize import Unproved
 from cmdbuf.optimize.tasks import Task
 
@@ -80,7 +80,7 @@ class Machine:
         return min(self.max_lanes, 1024 if in_phases and items > 256 else 256)
 
     def tile(self, items: int, lanes: int) -> int:
-        """Items for each work-group: enough groups to fill the device, few enough items to cache."""
+        """Items for each work-group: few enough to cache, and to fill the device with groups."""
         if lanes == 1:
             return max(256, min(2048, items // self.compute_units // 64 * 64))
         return lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))

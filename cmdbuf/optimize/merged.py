@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from cmdbuf import programs
 from cmdbuf.arguments import Counter, Local, SeriesValues
+from cmdbuf.commands.geometry import Geometry
 from cmdbuf.commands.launch import Launch
-from cmdbuf.devices import Device
-from cmdbuf.functions import Function, function_of
-from cmdbuf.geometry import Geometry
-from cmdbuf.memory import Memory
+from cmdbuf.opencl import programs
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import Function, function_of
+from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize.runs import Case, Run
 from cmdbuf.optimize.tasks import Address, Task
 
@@ -61,6 +61,17 @@ __kernel void merged(__global const char *tape, int steps, int tile, int zero, u
 # The lanes read the tape together first, or each step would wait for its own cache miss.
 _WARM_UP = """for (int at = 32 * lane; at < steps * {stride}; at += 32 * {lanes})
     if (zero & *(__global const int *)(tape + at)) zero = 0;"""
+_ON_A_LINE = "const int l0 = {local}, g0 = {group}, l1 = 0, g1 = 0, l2 = 0, g2 = 0;"
+_IN_A_GRID = """
+const uint span = span0 * span1 * span2, across = size0 / span0, down = size1 / span1,
+    l = v % span, l0 = l % span0, l1 = l / span0 % span1, l2 = l / span0 / span1,
+    g = v / span, g0 = g % across, g1 = g / across % down, g2 = g / across / down;"""
+_IDS = """
+const cmdbuf_ids ids = {{
+    {{{first_id}, g1 * span1 + l1 + from1, g2 * span2 + l2 + from2}}, {{size0, size1, size2}},
+    {{from0, from1, from2}}, {{l0, l1, l2}}, {{span0, span1, span2}}, {{g0, g1, g2}},
+    {dimensions}}};
+"""
 _INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety)\n"
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
@@ -233,24 +244,15 @@ def _shape(case: Case) -> Iterator[str]:
 def _ids(case: Case) -> str:
     """Item v's ids. Items are numbered group by group, so a lane stays one local id."""
     if case.routine.effects.stride_bound is not None:  # as one group of n items
-        steps, position = "const int l0 = v, g0 = 0, l1 = 0, g1 = 0, l2 = 0, g2 = 0;", "v"
+        places, first_id = _ON_A_LINE.format(local="v", group=0), "v"
     elif case.dimensions == 1:
-        steps = "const int l0 = v % span0, g0 = v / span0, l1 = 0, g1 = 0, l2 = 0, g2 = 0;"
-        position = "(size_t)v + from0"
-    else:
-        steps = (
-            "const uint l = (uint)v % (span0 * span1 * span2), g = (uint)v / (span0 * span1 * span2),"
-            " across = size0 / span0, down = size1 / span1,"
-            " l0 = l % span0, l1 = l / span0 % span1, l2 = l / span0 / span1,"
-            " g0 = g % across, g1 = g / across % down, g2 = g / across / down;"
+        places, first_id = (
+            _ON_A_LINE.format(local="v % span0", group="v / span0"),
+            "(size_t)v + from0",
         )
-        position = "g0 * span0 + l0 + from0"
-    return (
-        f"{steps} const cmdbuf_ids ids = {{"
-        f"{{{position}, g1 * span1 + l1 + from1, g2 * span2 + l2 + from2}}, {{size0, size1, size2}},"
-        " {from0, from1, from2}, {l0, l1, l2}, {span0, span1, span2}, {g0, g1, g2},"
-        f" {case.dimensions}}};"
-    )
+    else:
+        places, first_id = _IN_A_GRID, "g0 * span0 + l0 + from0"
+    return places + _IDS.format(first_id=first_id, dimensions=case.dimensions)
 
 
 # Merging again after an update or a rebind finds the program that is in use.

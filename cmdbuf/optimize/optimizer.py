@@ -9,8 +9,8 @@ import pyopencl as cl
 
 from cmdbuf.commands.base import Barrier
 from cmdbuf.commands.launch import Launch
-from cmdbuf.devices import Device
 from cmdbuf.graph import Graph, Node
+from cmdbuf.opencl.devices import Device
 from cmdbuf.optimize import Unproved
 from cmdbuf.optimize.machines import Machine
 from cmdbuf.optimize.merged import MergedProgram, Style

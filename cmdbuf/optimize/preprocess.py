@@ -9,9 +9,9 @@ import attrs
 import pcpp
 import pyopencl as cl
 
-from cmdbuf import programs
-from cmdbuf.devices import Device
-from cmdbuf.functions import STARTED
+from cmdbuf.opencl import programs
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import STARTED
 from cmdbuf.optimize import Unproved
 
 # These mean the same in a merged program. Any other may let the compiler round differently there.

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import pyopencl as cl
 
-from cmdbuf import programs
-from cmdbuf.devices import Device
-from cmdbuf.functions import Function
+from cmdbuf.opencl import programs
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import Function
 from cmdbuf.optimize import Unproved, syntax, tokens
 from cmdbuf.optimize.effects import Effects
 from cmdbuf.optimize.preprocess import Options, preprocess

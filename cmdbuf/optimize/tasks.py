@@ -10,10 +10,10 @@ import attrs
 from cmdbuf.arguments import Local, SeriesValues
 from cmdbuf.commands.base import Command
 from cmdbuf.commands.buffers import CopyBuffer, FillBuffer
+from cmdbuf.commands.geometry import Geometry
 from cmdbuf.commands.launch import Launch
-from cmdbuf.devices import Device
-from cmdbuf.geometry import Geometry
-from cmdbuf.memory import Access, Memory, Use
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import Access, Memory, Use
 from cmdbuf.optimize import Unproved, effects
 from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
 

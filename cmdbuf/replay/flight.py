@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cmdbuf.lanes import Lane
+from cmdbuf.opencl.lanes import Lane
 
 if TYPE_CHECKING:
     from cmdbuf.replay.submission import Ledger, Submission

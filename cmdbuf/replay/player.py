@@ -6,10 +6,10 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf import driver
 from cmdbuf.commands.base import row
 from cmdbuf.errors import Code, Error
-from cmdbuf.lanes import Lane
+from cmdbuf.opencl import driver
+from cmdbuf.opencl.lanes import Lane
 from cmdbuf.replay import _loop, flight
 from cmdbuf.replay.submission import Ledger, Submission, is_unset_user_event
 from cmdbuf.replay.table import Schedule, Table

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph
-from cmdbuf.lanes import Lane
+from cmdbuf.opencl.lanes import Lane
 from cmdbuf.recorder import Issuer, SyncPoint
 from cmdbuf.replay import flight
 

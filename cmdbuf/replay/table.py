@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cmdbuf.commands.base import Command, row
 from cmdbuf.commands.launch import Launch
-from cmdbuf.driver import PrivateKernel
 from cmdbuf.graph import Graph
+from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.plan import Step, plan
 
 _SIGNALS, _FLUSHES = 1, 2

@@ -20,7 +20,8 @@ from support import (
     zeros,
 )  # fmt: skip
 
-from cmdbuf import CommandBuffer, devices
+from cmdbuf import CommandBuffer
+from cmdbuf.opencl import devices
 
 
 def test_the_submission_describes_itself(queue, kernels):

@@ -86,7 +86,8 @@ def test_capacity_options(client, options, expected):
 def test_c_code_inside_a_python_process(built, scenario):
     body = f"""
         import ctypes
-        words = ["", {pyopencl_loader()!r}, context.devices[0].platform.version, {scenario!r}, "hosted"]
+        version = queue.device.platform.version
+        words = ["", {pyopencl_loader()!r}, version, {scenario!r}, "hosted"]
         arguments = (ctypes.c_char_p * 5)(*map(str.encode, words))
         print(ctypes.CDLL({str(built / "client.so")!r}).main(5, arguments))
     """
@@ -98,7 +99,8 @@ def test_the_extensions_and_their_versions(device):
         for subject in queue.device, queue.device.platform:
             print(*(name for name in subject.extensions.split() if "command_buffer" in name))
         if queue.device.version >= "OpenCL 3":
-            print(*(hex(e.version) for e in queue.device.extensions_with_version if "command_buffer" in e.name))
+            extensions = queue.device.extensions_with_version
+            print(*(hex(e.version) for e in extensions if "command_buffer" in e.name))
     """
 
     def reported(*options):

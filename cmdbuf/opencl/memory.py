@@ -14,10 +14,10 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import PooledSVM
 
-from cmdbuf import driver
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
-from cmdbuf.internals import bound_queue, is_released
+from cmdbuf.opencl import driver
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.internals import bound_queue, is_released
 from cmdbuf.validation import natural
 
 HOST_SPACE = 0

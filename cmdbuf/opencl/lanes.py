@@ -7,8 +7,8 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.devices import Device
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl.devices import Device
 from cmdbuf.validation import listed
 
 

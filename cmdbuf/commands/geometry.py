@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.functions import LaunchLimits
+from cmdbuf.opencl.functions import LaunchLimits
 from cmdbuf.validation import naturals
 
 

@@ -6,7 +6,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from cmdbuf.errors import Error
-from cmdbuf.internals import library
+from cmdbuf.opencl.internals import library
 
 
 def address_of(name: str) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.devices import Device
+from cmdbuf.opencl.devices import Device
 
 
 def build(

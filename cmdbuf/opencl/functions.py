@@ -12,11 +12,11 @@ from typing import Any
 import attrs
 import pyopencl as cl
 
-from cmdbuf import driver, programs
-from cmdbuf.devices import Device
-from cmdbuf.driver import PrivateKernel
 from cmdbuf.errors import Code, Error
-from cmdbuf.internals import remembered_source
+from cmdbuf.opencl import driver, programs
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.internals import remembered_source
 
 STARTED = time.time()  # a header that is newer may not be the one that a program was built with
 _HANDLE_BYTES = 8
