@@ -274,12 +274,12 @@ static PyObject *take_exception(void) {
 /* _loop.pyi describes the arguments. The caller's lock keeps the rows from changing. */
 static PyObject *run(PyObject *module, PyObject *args) {
     struct run run = {0};
-    PyObject *rows, *schedule, *kernels, *lanes, *gates, *result = NULL;
+    PyObject *rows, *schedule, *kernels, *lanes, *gates, *scratch;
     Py_ssize_t step_count, guard_count;
     unsigned long long execution, batch, repeat;
-    if (!PyArg_ParseTuple(args, "O!SnYSSnKKKii", &PyList_Type, &rows, &schedule, &step_count,
+    if (!PyArg_ParseTuple(args, "O!SnYSSnKKKiiY", &PyList_Type, &rows, &schedule, &step_count,
                           &kernels, &lanes, &gates, &guard_count, &execution, &batch, &repeat,
-                          &run.flags, &run.begun_status))
+                          &run.flags, &run.begun_status, &scratch))
         return NULL;
     run.schedule = (const void *)PyBytes_AsString(schedule);
     run.kernels = (const void *)PyByteArray_AsString(kernels);
@@ -292,29 +292,29 @@ static PyObject *run(PyObject *module, PyObject *args) {
     run.execution = execution;
     run.batch = batch;
 
-    size_t row_count = (size_t)PyList_Size(rows);
-    run.rows = malloc((row_count + 1) * sizeof(sizes));
-    run.last_launch = calloc((size_t)PyByteArray_Size(kernels) + 1, 1);
-    run.events = malloc(run.step_count * sizeof(handle));
-    run.waits = malloc((run.step_count + run.gate_count + 1) * sizeof(handle));
-    if (run.rows && run.last_launch && run.events && run.waits) {
-        for (size_t i = 0; i < row_count; i++)
-            run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
-        run.python = PyEval_SaveThread();
-        int code = repeat_executions(&run, repeat);
-        if (run.tail == run.head) replace_event(&run.tail, NULL);
-        PyEval_RestoreThread(run.python);
-        PyObject *interruption = take_exception();
-        result = Py_BuildValue(
-            "inKNNNN", code, (Py_ssize_t)run.failed_step, (unsigned long long)run.execution,
-            PyLong_FromVoidPtr(run.head), PyLong_FromVoidPtr(run.tail),
-            PyBytes_FromStringAndSize((char *)run.held, (Py_ssize_t)(run.held_count * sizeof(handle))),
-            interruption);
-    } else {
-        PyErr_NoMemory();
-    }
-    free(run.rows), free(run.last_launch), free(run.events), free(run.waits), free(run.held);
-    return result;
+    /* A large malloc here would make glibc coalesce the driver's free lists: 10% of a replay. */
+    size_t row_count = (size_t)PyList_Size(rows), kernel_bytes = (size_t)PyByteArray_Size(kernels);
+    size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
+    Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
+    if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
+    run.rows = (sizes *)PyByteArray_AsString(scratch);
+    run.events = (handle *)(run.rows + row_count);
+    run.waits = run.events + run.step_count;
+    run.last_launch = memset(run.rows + words, 0, kernel_bytes);
+    for (size_t i = 0; i < row_count; i++)
+        run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
+
+    run.python = PyEval_SaveThread();
+    int code = repeat_executions(&run, repeat);
+    if (run.tail == run.head) replace_event(&run.tail, NULL);
+    PyEval_RestoreThread(run.python);
+
+    PyObject *interruption = take_exception();
+    PyObject *held = PyBytes_FromStringAndSize((char *)run.held, run.held_count * sizeof(handle));
+    free(run.held);
+    return Py_BuildValue("inKNNNN", code, (Py_ssize_t)run.failed_step,
+                         (unsigned long long)run.execution, PyLong_FromVoidPtr(run.head),
+                         PyLong_FromVoidPtr(run.tail), held, interruption);
 }
 
 static PyObject *release_events(PyObject *module, PyObject *packed) {

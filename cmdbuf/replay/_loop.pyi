@@ -16,6 +16,7 @@ def run(
     repeat: int,
     flags: int,
     begun_status: int,
+    scratch: bytearray,
     /,
 ) -> tuple[int, int, int, int, int, bytes, BaseException | None]:
     """Enqueue `repeat` executions, `batch` of them to each pass over the schedule.

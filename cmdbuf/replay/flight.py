@@ -7,6 +7,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from cmdbuf.opencl.lanes import Lane
@@ -21,7 +22,7 @@ _SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
 # At exit, how long to wait for a submission that may be behind somebody's unset user event.
 _EXIT_PATIENCE = 3.0
 
-_lock = threading.RLock()
+_lock = threading.RLock()  # for the watcher; each use of the other collections is atomic
 _in_flight: OrderedDict["Submission", None] = OrderedDict()
 _sweep_at = _FEW
 _with_wait_lists: set["Submission"] = set()
@@ -31,44 +32,37 @@ _leaving = threading.Event()
 
 
 def add(submission: "Submission") -> None:
-    with _lock:
-        _in_flight[submission] = None
-        if submission._gates:
-            _with_wait_lists.add(submission)
+    _in_flight[submission] = None
+    if submission._gates:
+        _with_wait_lists.add(submission)
     if len(_in_flight) >= _sweep_at:
         _sweep()
 
 
 def remove(submission: "Submission") -> None:
-    with _lock:
-        _in_flight.pop(submission, None)
-        _with_wait_lists.discard(submission)
+    _in_flight.pop(submission, None)
+    _with_wait_lists.discard(submission)
 
 
 def reap() -> None:
     """Free submissions from the oldest on, up to the first that has not ended."""
-    while _in_flight:
-        with _lock:
-            oldest = next(iter(_in_flight), None)
-        if oldest is None or not oldest._has_ended():
-            return
-        oldest._settle()
+    with suppress(RuntimeError):  # another thread has just added one, and will look in its turn
+        while (oldest := next(iter(_in_flight), None)) and oldest._has_ended():
+            oldest._settle()
 
 
 def _sweep() -> None:
     """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
     global _sweep_at
-    ended = [each for each in submissions() if each._free_if_ended()]
-    with _lock:
-        for submission in ended:
+    for submission in list(_in_flight):
+        if submission._free_if_ended():
             _in_flight.pop(submission, None)
-        _sweep_at = 2 * len(_in_flight) + _FEW
+    _sweep_at = 2 * len(_in_flight) + _FEW
 
 
 def submissions(ledger: "Ledger | None" = None) -> list["Submission"]:
     """Those of one buffer, or all, oldest first."""
-    with _lock:
-        everyone = list(_in_flight)
+    everyone = list(_in_flight)
     return everyone if ledger is None else [each for each in everyone if each._ledger is ledger]
 
 

@@ -100,6 +100,7 @@ class Player:
         self._preceding = preceding
         self.executions = 0
         self._ledger = ledger
+        self._scratch = bytearray()
         self._simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
         self._ordered_route: Route | None = None  # where the queue itself waits for the latest
@@ -133,6 +134,7 @@ class Player:
                 repeat,
                 route.flags if events is None else route.flags | _HOLD_ALL,
                 route.quirks.begun_status,
+                self._scratch,
             )
             first = _adopt(head, False) if head else None
             keep = [kept, table, waits, first, held and _HeldEvents(held)]
