@@ -1,4 +1,4 @@
-/* Prints rounds of times for layer.py. "Without the layer" calls the driver's own dispatch table. */
+/* Prints rounds of times for layer.py. The driver's own dispatch table bypasses the layer. */
 #include "../tests/layer/opencl.h"
 #include <time.h>
 
@@ -22,7 +22,7 @@ static double time_of(int entrant) {
     void **driver = *(void ***)queue;
     struct timespec start, end;
     clock_gettime(CLOCK_MONOTONIC, &start);
-    if (entrant == 0) launch(NULL, driver[ENQUEUE_ND_RANGE_KERNEL]);
+    if (entrant == 0) launch(NULL, dlsym(loader, "clEnqueueNDRangeKernel"));
     if (entrant == 1) EXPECT(0, CALL(enqueue_cb, 0, 0, cb));
     if (entrant == 2) launch(driver[SET_KERNEL_ARG], driver[ENQUEUE_ND_RANGE_KERNEL]);
     if (entrant == 3) launch(dlsym(loader, "clSetKernelArg"), dlsym(loader, "clEnqueueNDRangeKernel"));

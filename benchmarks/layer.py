@@ -20,8 +20,9 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = [program, loader, queue.device.platform.version, SOURCE]
     output = subprocess.check_output([sys.executable, "-m", "cmdbuf", "run", "--", *arguments])
 loop, replay, bare, layered = np.loadtxt(output.splitlines()).T
-for title, ours, theirs in ("replay", replay, loop), ("set 3 arguments and enqueue", layered, bare):
-    print(
-        f"  {title}: {np.median(ours):.2f} us a launch, against {np.median(theirs):.2f} us "
-        f"without the layer: {np.median(ours / theirs):.2f}x"
-    )
+for title, ours, theirs in (
+    ("replay, against a plain loop", replay, loop),
+    ("three clSetKernelArg and an enqueue, against calling the driver directly", layered, bare),
+):
+    times = f"{np.median(ours):.2f} and {np.median(theirs):.2f} us"
+    print(f"  {title}: {times}, {np.median(ours / theirs):.2f}x")

@@ -29,8 +29,8 @@ from cmdbuf.validation import natural
 Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
 
-# While any capture is open, enqueues go through it: (buffer, queue, wait_for, repeat, events).
-enqueue_hook: list[Callable[..., Submission]] = []
+# While any capture is open, it is offered each enqueue, and returns None to leave it alone.
+enqueue_hook: list[Callable[..., Submission | None]] = []
 
 
 class State(IntEnum):
@@ -152,8 +152,13 @@ class CommandBuffer(RecordCalls, Queries):
     ) -> Submission:
         """Run the buffer `repeat` times in a row, on its own queues or on substitutes."""
         for hook in enqueue_hook:
-            return hook(self, queue, wait_for, repeat, events)
-        return self._enqueue(queue, wait_for, repeat, events)
+            if captured := hook(self, queue, wait_for, repeat, events):
+                return captured
+        with self._lock:
+            executable = self._executable
+            if executable is None or executable.incomplete:
+                raise self._wrong_state("enqueue")
+            return executable.enqueue(queue, wait_for, repeat, events)
 
     @property
     def in_flight(self) -> list[Submission]:
@@ -316,13 +321,6 @@ class CommandBuffer(RecordCalls, Queries):
         with self._lock:
             self._require_recording()
             return self._recorder.record(transplant.nested(nodes, self._issuer.count, call))
-
-    def _enqueue(self, queue: Any, wait_for: Any, repeat: Any, events: bool) -> Submission:
-        with self._lock:
-            executable = self._executable
-            if executable is None or executable.incomplete:
-                raise self._wrong_state("enqueue")
-            return executable.enqueue(queue, wait_for, repeat, events)
 
     def _updatable(self, action: str) -> Executable:
         self._require(action, *_SEALED)

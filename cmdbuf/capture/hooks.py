@@ -84,12 +84,12 @@ def _untranslatable(name: str, session: Session, order: Order, /, **_: Any) -> P
 
 def _enqueue_buffer(
     inner: buffer.CommandBuffer, queues: Any, wait_for: Any, repeat: Any, events: bool
-) -> Submission:
+) -> Submission | None:
     sessions = [_admit(lane.queue) for lane in lanes_of(inner.queues if queues is None else queues)]
     if not all(sessions) or (session := sessions[0]) is None:
-        return inner._enqueue(queues, wait_for, repeat, events)
+        return None
     with _busy(session):
-        submission = inner._enqueue(queues, wait_for, repeat, events)
+        submission = inner.enqueue(queues, wait_for, repeat, events=events)
         lanes = submission._lanes
 
         def translate(order: Order) -> Point:

@@ -20,9 +20,13 @@ _FLAGS, _ASSERTS = 0x1293, 0x12B7
 _log = logging.getLogger("cmdbuf")
 
 
-def _create(count: int, queues: int, properties: int, _code_out: int) -> int:
+def _only_queue(count: int, queues: int) -> cl.CommandQueue:
     require(uint(count) == 1)
-    queue = adopt(cl.CommandQueue, array(c_size_t, queues, 1)[0], Code.INVALID_COMMAND_QUEUE)
+    return adopt(cl.CommandQueue, array(c_size_t, queues, 1)[0], Code.INVALID_COMMAND_QUEUE)
+
+
+def _create(count: int, queues: int, properties: int, _code_out: int) -> int:
+    queue = _only_queue(count, queues)
     found = native.properties(
         properties, {_FLAGS: Flags.MUTABLE | Flags.SIMULTANEOUS_USE, _ASSERTS: 1}
     )
@@ -43,14 +47,13 @@ def _finalize(handle: int) -> None:
 
 def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
     buffer = buffer_of(handle).buffer
-    buffer._require("enqueue", State.EXECUTABLE)
-    require(uint(count) <= 1)
-    bad_queue, bad_event = Code.INVALID_COMMAND_QUEUE, Code.INVALID_EVENT_WAIT_LIST
-    substitutes = [
-        adopt(cl.CommandQueue, q, bad_queue) for q in array(c_size_t, queues, uint(count))
-    ]
-    gates = [adopt(cl.Event, e, bad_event) for e in array(c_size_t, events, uint(waits), bad_event)]
-    submission = buffer.enqueue(substitutes or None, gates or None)
+    substitutes = gates = None
+    if uint(count) or queues:
+        substitutes = _only_queue(count, queues)
+    if uint(waits) or events:
+        bad = Code.INVALID_EVENT_WAIT_LIST
+        gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, uint(waits), bad)]
+    submission = buffer.enqueue(substitutes, gates)
     if event_out:
         native.put(c_size_t, event_out, handles.publish(submission))
 

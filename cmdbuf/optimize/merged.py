@@ -72,7 +72,7 @@ const cmdbuf_ids ids = {{
     {{from0, from1, from2}}, {{l0, l1, l2}}, {{span0, span1, span2}}, {{g0, g1, g2}},
     {dimensions}}};
 """
-_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety)\n"
+_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
 

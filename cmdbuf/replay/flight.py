@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import pyopencl as cl
+
 from cmdbuf.opencl.lanes import Lane
 
 if TYPE_CHECKING:
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
 
 Callback = Callable[["Submission"], object]
 
-_FEW = 16
+STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_FEW = 32
 _SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
 # At exit, how long to wait for a submission that may be behind somebody's unset user event.
 _EXIT_PATIENCE = 3.0
@@ -55,8 +58,12 @@ def _sweep() -> None:
     """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
     global _sweep_at
     for submission in list(_in_flight):
-        if submission._free_if_ended():
+        status = submission.event.get_info(STATUS)
+        if status == 0 and not submission._gates:  # the common case, at a third of the cost
             _in_flight.pop(submission, None)
+            submission._kept = None
+        elif status <= 0:
+            submission._settle()
     _sweep_at = 2 * len(_in_flight) + _FEW
 
 

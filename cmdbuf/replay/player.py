@@ -124,7 +124,7 @@ class Player:
             code, failed_step, self.executions, head, tail, held, interruption = _loop.run(
                 table.rows,
                 schedule.encoded,
-                len(schedule.rows),
+                schedule.step_count,
                 table.kernel_handles,
                 route.encoded,
                 row(*[event.int_ptr for event in waits]) if waits else b"",

@@ -142,19 +142,12 @@ class Submission:
         return self._commands
 
     def _has_ended(self) -> bool:
-        return self.event.get_info(_STATUS) <= 0
-
-    def _free_if_ended(self) -> bool:
-        status = self.event.get_info(_STATUS)
-        if status > 0:
-            return False
-        if status or self._gates:
-            self._settle()
-        self._kept = None
-        return True
+        return self.event.get_info(flight.STATUS) <= 0
 
     def _has_begun(self) -> bool:
-        return bool(self._first.get_info(_STATUS) <= self._lanes[0].device.quirks.begun_status)
+        return bool(
+            self._first.get_info(flight.STATUS) <= self._lanes[0].device.quirks.begun_status
+        )
 
     def _is_gated(self) -> bool:
         return any(map(is_unset_user_event, self._gates))
@@ -173,11 +166,11 @@ class Submission:
             return
         try:
             self.event.wait()
-            statuses = [self.event.get_info(_STATUS)]
+            statuses = [self.event.get_info(flight.STATUS)]
         except cl.Error as error:
             statuses = [error.code]
         # Some drivers report success behind a failed event, so the gates are asked too.
-        statuses += [gate.get_info(_STATUS) for gate in self._gates]
+        statuses += [gate.get_info(flight.STATUS) for gate in self._gates]
         if min(statuses) < 0 and self._failure is None:
             self._failure = Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
@@ -188,9 +181,6 @@ class Submission:
         self._is_settled = True
         flight.remove(self)
         self._kept = None
-
-
-_STATUS: Any = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
 def is_unset_user_event(event: cl.Event) -> bool:

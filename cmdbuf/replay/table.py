@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from cmdbuf.commands.base import Command, row
 from cmdbuf.commands.launch import Launch
@@ -14,8 +15,10 @@ _SIGNALS, _FLUSHES = 1, 2
 _NO_ROW = 2**32 - 1
 
 
-class Schedule(NamedTuple):
+@attrs.frozen
+class Schedule:
     encoded: bytes
+    step_count: int
     rows: "array[int]"  # of each step
 
     def node_of(self, step: int) -> int | None:
@@ -73,4 +76,4 @@ def _encode(steps: list[Step]) -> Schedule:
     words = array("I")
     for step, row_index, flag in zip(steps, rows, flags, strict=True):
         words.extend((row_index, step.queue, flag, len(step.waits), *step.waits))
-    return Schedule(words.tobytes(), rows)
+    return Schedule(words.tobytes(), len(steps), rows)
