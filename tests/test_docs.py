@@ -77,7 +77,7 @@ def test_info_lists_the_device(device):
 
 def test_info_says_what_to_install_when_there_is_no_driver(tmp_path):
     program = "import os, pyopencl, cmdbuf.__main__ as m; del os.environ['PYOPENCL_HOME']; m.main()"
-    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path)}
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
     command = [sys.executable, "-c", program, "info"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, "pip install 'cmdbuf[pocl]'" in result.stderr) == (1, True)
