@@ -78,6 +78,7 @@ class CommandBuffer(RecordCalls, Queries):
         self._recorder = self._new_recorder()
         self._executable: Executable | None = None
         self._ledger = Ledger()
+        self._varying: dict[SyncPoint, tuple[int, ...]] = {}
         self._preceding: list[cl.Event] = []  # the work that a capture ran, which replays follow
         self._state = State.RECORDING
         self._lock = threading.RLock()
@@ -101,6 +102,11 @@ class CommandBuffer(RecordCalls, Queries):
     @property
     def capacity(self) -> Capacity:
         return self._budget.capacity()
+
+    @property
+    def varying(self) -> dict[SyncPoint, tuple[int, ...]]:
+        """The launches whose scalars capture_step saw change, with those arguments' numbers."""
+        return dict(self._varying)
 
     def can_record(self, commands: int = 1, bytes: int = 0) -> bool:
         """Whether that much more would fit. No command takes less than `command_bytes()`."""

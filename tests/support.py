@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import contextmanager
@@ -46,7 +47,10 @@ class Kernels:
     """Each attribute is a new kernel object, so no test sees another's arguments."""
 
     def __init__(self, context, source=SOURCE, options=()):
-        self.program = cl.Program(context, source).build(list(options))
+        # rusticl loses the build options of a program that comes from PyOpenCL's cache.
+        with tempfile.TemporaryDirectory() as empty:
+            cache = empty if context.devices[0].platform.name == "rusticl" else None
+            self.program = cl.Program(context, source).build(list(options), cache_dir=cache)
 
     def __getattr__(self, name):
         return cl.Kernel(self.program, name)

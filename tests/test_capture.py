@@ -449,6 +449,20 @@ def test_capture_step_names_what_does_not_repeat(queue, kernels, pool, pooled):
             capture_step(step, queue)
 
 
+def test_varying_lists_only_the_launches_that_changed(queue):
+    x, clock = cl_array.zeros(queue, N, i32), iter(range(1, 9))
+
+    def step():
+        x[:] = 2 * x + next(clock) * (x * 0 + 1)
+
+    cb = capture_step(step, queue, varying="axpb")
+    assert len(cb.find("axpb")) > 1
+    ((point, (number,)),) = cb.varying.items()
+    cb.update(point, args={number: cmdbuf.Series([4, 5])})
+    run(cb, repeat=2)
+    assert (x.get() == (((1 * 2 + 2) * 2 + 3) * 2 + 4) * 2 + 5).all()
+
+
 def test_a_time_step_takes_its_time_from_a_series(queue):
     x, clock = cl_array.zeros(queue, N, np.float32), iter(np.arange(10, dtype=np.float32))
     advance = cl.elementwise.ElementwiseKernel(

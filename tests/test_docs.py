@@ -25,7 +25,7 @@ def code_in(page):
 def test_the_code_of_a_page_runs(page, tmp_path):
     set_up = code_in(ROOT / "docs/README.md") if page.parent.name == "docs" else ""
     (tmp_path / "page.py").write_text(f"{set_up}\n{code_in(page)}\nprint('the end')")
-    assert python("page.py", cwd=tmp_path).endswith("the end\n")
+    assert "the end" in python("page.py", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

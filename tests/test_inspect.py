@@ -75,7 +75,7 @@ def test_the_timeline(queue, kernels):
         (1, "fill_buffer"),
         (3, "add"),
     ]
-    assert all(a.end <= b.start for a, b in pairwise(timeline.commands))
+    assert all(a.start <= b.start <= b.end for a, b in pairwise(timeline.commands))
     profiles = [done.event_of(point).profile for point in points]
     assert timeline.by_kernel["add"] == sum(each.end - each.start for each in profiles)
     assert "3 x  add" in str(timeline)

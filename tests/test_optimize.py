@@ -88,15 +88,6 @@ def library(context):
     yield {name: getattr(program, name) for name in OWN | TEMPTING}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def options_are_kept():
-    """rusticl loses the build options of a program that comes from PyOpenCL's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        if cl.choose_devices(interactive=False)[0].platform.name == "rusticl":
-            patch.setattr(cl, "_PYOPENCL_NO_CACHE", True)
-        yield
-
-
 def both_ways(queue, initial, record, repeat=1):
     """Returns the optimizer's report, having checked that it changed no bit."""
     results = []
@@ -213,7 +204,10 @@ def test_random_array_expressions(queue, seed):
     for optimize in False, True:
         choose = random.Random(seed)
         x, y, z = (cl_array.to_device(queue, each[:n]) for each in noise(n, seed))
-        counts, phases = cl_array.arange(queue, n, dtype=i32), (x + 1j * y).astype(np.complex64)
+        counts, phases = (
+            cl_array.arange(queue, n, dtype=i32),
+            (x + np.complex64(1j) * y).astype(np.complex64),
+        )
         with capture(queue, optimize=optimize) as cb:
             for _ in range(12):
                 x, y, z = choose.sample([x, y, z], 3)

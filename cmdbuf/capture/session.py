@@ -44,7 +44,7 @@ class Session:
         buffer: CommandBuffer,
         permissions: Permissions,
         frame: FrameType | None,
-        on_record: Callable[["Session", Node], None] | None = None,
+        on_record: Callable[["Session", int, Node], None] | None = None,
     ) -> None:
         self.buffer = buffer
         self.permissions = permissions
@@ -173,14 +173,14 @@ class Session:
 
     def _inspect_new_commands(self) -> None:
         nodes = self.buffer._graph.nodes
-        for node in nodes[self._inspected :]:
+        for index, node in enumerate(nodes[self._inspected :], self._inspected):
             for operand in node.command.operands():
                 self.temporaries.note_use(operand)
                 self.operands[operand] += 1
                 if self.operands[operand] <= _USES_SEARCHED and not operand.keepers:
                     operand.keepers = recycling_wrappers(operand, self._frame)
             if self._on_record is not None:
-                self._on_record(self, node)
+                self._on_record(self, index, node)
         self._inspected = len(nodes)
 
 

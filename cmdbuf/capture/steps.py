@@ -51,6 +51,7 @@ def capture_step(
     permissions = permissions_of(live, allow_reads, allow_queue_handle)
     options["mutable"] = options.get("mutable") or bool(varying)
     earlier: _Step | None = None
+    changing: set[tuple[int, int]] = set()
     keepers = []  # or a library's own pool would serve some steps and not others
     with tracking(lanes_of(queue)[0].device):
         for number in range(steps):
@@ -64,12 +65,15 @@ def capture_step(
                 step()
             if earlier is not None and number > 1 and not buffer._recorder.has_overflowed:
                 try:
-                    _compare(earlier, current, varying)
+                    changing |= _compare(earlier, current, varying)
                 except CaptureError:
                     buffer.release()
                     raise
             earlier = current
             keepers += [operand.keepers for operand in session.operands]
+    for position, argument in sorted(changing):
+        point = buffer._issuer.point(current.entries[position].index_in_buffer)
+        buffer._varying[point] = (*buffer._varying.get(point, ()), argument)
     buffer.finalize(optimize)
     return buffer
 
@@ -89,8 +93,9 @@ class _Place(NamedTuple):
 
 class _Entry(NamedTuple):
     node: Node
+    index_in_buffer: int
     kind: object
-    parts: dict[str, object]
+    parts: dict[str | int, object]
 
 
 class _Step:
@@ -101,7 +106,7 @@ class _Step:
         self.temporaries: dict[int, Operand] = {}  # by address
         self._numbers: dict[int, int] = {}
 
-    def note(self, session: Session, node: Node) -> None:
+    def note(self, session: Session, index: int, node: Node) -> None:
         command = node.command
         if type(command) is Barrier:  # PyOpenCL's arrays wait for old events now and then
             return
@@ -111,7 +116,7 @@ class _Step:
             options = function.options(session.buffer._lanes[node.queue].device)
             kind += (function.source, options) if function.source else (function,)
         parts = {name: self._comparable(session, value) for name, value in _parts(command)}
-        self.entries.append(_Entry(node, kind, parts))
+        self.entries.append(_Entry(node, index, kind, parts))
 
     def _comparable(self, session: Session, value: Any) -> object:
         match value:
@@ -140,16 +145,16 @@ class _Step:
         return _Place(True, number, offset, operand.size)
 
 
-def _parts(command: Command) -> Iterator[tuple[str, object]]:
+def _parts(command: Command) -> Iterator[tuple[str | int, object]]:
     if isinstance(command, Launch):
         yield "the launch size", command.geometry
-        for index, argument in enumerate(command.arguments):
-            yield f"argument {index}", argument
+        yield from enumerate(command.arguments)
     else:
         yield from attrs.asdict(command, recurse=False).items()
 
 
-def _compare(first: _Step, second: _Step, varying: Collection[str]) -> None:
+def _compare(first: _Step, second: _Step, varying: Collection[str]) -> set[tuple[int, int]]:
+    """Raises, or returns the scalars that vary: by position in the step, and argument number."""
     for before, after in zip_longest(first.entries, second.entries):
         if before is None or after is None or before.kind != after.kind:
             names = ["nothing" if each is None else each.node.command for each in (before, after)]
@@ -158,31 +163,42 @@ def _compare(first: _Step, second: _Step, varying: Collection[str]) -> None:
                 f"the sequence of commands differs: one step has {names[0]} where the next has "
                 f"{names[1]}. Capture a whole period of the pattern as one step",
             )
-    for before, after in zip(first.entries, second.entries, strict=True):
-        name = after.node.command.name
+    scalars: dict[tuple[int, int], tuple[Node, bytes, bytes]] = {}
+    for position, (before, after) in enumerate(zip(first.entries, second.entries, strict=True)):
         for part, old in before.parts.items():
-            new = after.parts[part]
-            if old != new and not (name in varying and isinstance(old, bytes)):
-                raise _mismatch(after.node, f"{part} of {name} {_cause(first, old, new, name)}")
+            if old == (new := after.parts[part]):
+                continue
+            if isinstance(part, int) and isinstance(old, bytes) and isinstance(new, bytes):
+                scalars[position, part] = after.node, old, new
+            else:
+                raise _mismatch(after.node, f"{_named(part, after.node)} {_cause(first, old, new)}")
+    for (_, part), (node, old, new) in scalars.items():
+        if node.command.name not in varying:
+            kernels = sorted({each.command.name for each, _, _ in scalars.values()})
+            raise _mismatch(
+                node,
+                f"{_named(part, node)} is a scalar that changes from step to step "
+                f"({_readings(old)}, then {_readings(new)}). Keep it on the device, or pass "
+                f"varying={kernels} and update() the launches that cb.varying then lists",
+            )
     if _kept_result(first):
         gc.collect()  # it may be only garbage that holds it
-    if node := _kept_result(first):
+    if maker := _kept_result(first):
         raise _mismatch(
-            node,
-            f"each step keeps a new result of {node.command.name}, but a replay would overwrite "
+            maker,
+            f"each step keeps a new result of {maker.command.name}, but a replay would overwrite "
             "just one. Copy the result out between replays",
         )
+    return set(scalars)
 
 
-def _cause(first: _Step, old: object, new: object, name: str) -> str:
+def _named(part: str | int, node: Node) -> str:
+    return f"{f'argument {part}' if isinstance(part, int) else part} of {node.command.name}"
+
+
+def _cause(first: _Step, old: object, new: object) -> str:
     if isinstance(old, _Upload):
         return "is uploaded, and its bytes change. Upload from one array, and name it in live="
-    if isinstance(old, bytes) and isinstance(new, bytes):
-        return (
-            f"is a scalar that changes from step to step ({_readings(old)}, then "
-            f"{_readings(new)}). Keep it on the device, or pass varying=[{name!r}] and give it "
-            "its values with update() or a Series"
-        )
     if not isinstance(old, _Place) or not isinstance(new, _Place) or old[:2] == new[:2]:
         return f"changes from step to step ({old}, then {new}). Keep it the same"
     if new.identity in first.temporaries and not new.is_temporary:

@@ -113,6 +113,7 @@ _handler = ctypes.CFUNCTYPE(c_size_t, ctypes.c_char_p, ctypes.POINTER(c_size_t),
 
 
 def start() -> None:
+    cl.get_platforms()  # which makes PyOpenCL's loader load the layer, and so follow the program's
     shim.cmdbuf_attach(_handler)
     atexit.register(shim.cmdbuf_attach, None)
 

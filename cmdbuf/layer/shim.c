@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define BASE "cl_khr_command_buffer"
+#define FAMILY "_command_buffer" /* the driver's own, and its vendor's additions, are hidden */
+#define BASE "cl_khr" FAMILY
 #define MUTABLE BASE "_mutable_dispatch"
 #define VERSION(major, minor, patch) ((major) << 22 | (minor) << 12 | (patch))
 
@@ -61,7 +62,7 @@ static int list_names(query *get, handle subject, unsigned name, ANSWER) {
     char *names = ask(get, subject, name, &length, &code), *end = names, *rest;
     if (!names) return code;
     for (char *each = strtok_r(names, " ", &rest); each; each = strtok_r(NULL, " ", &rest))
-        if (strncmp(each, BASE, strlen(BASE))) {
+        if (!strstr(each, FAMILY)) {
             length = strlen(each);
             end = (char *)memmove(end, each, length) + length;
             *end++ = ' ';
@@ -78,7 +79,7 @@ static int list_versions(query *get, handle subject, unsigned name, ANSWER) {
     struct extension *all = ask(get, subject, name, &length, &code);
     if (!all) return code;
     for (size_t i = 0; i < length / sizeof *all; i++)
-        if (strncmp(all[i].name, BASE, strlen(BASE))) all[count++] = all[i];
+        if (!strstr(all[i].name, FAMILY)) all[count++] = all[i];
     all[count++] = (struct extension){base_version, BASE};
     all[count++] = (struct extension){VERSION(0, 9, 5), MUTABLE};
     code = answer(all, count * sizeof *all, room, value, size);
@@ -115,10 +116,10 @@ int GetDeviceInfo(handle device, unsigned name, ANSWER) {
 }
 
 void *GetExtensionFunctionAddressForPlatform(handle platform, const char *name) {
-    /* The driver's own remap must not be handed one of our buffers. */
-    int is_remap = name && !strcmp(name, "clRemapCommandBufferKHR");
+    /* The driver's own functions must not be handed one of our buffers. */
+    int is_hidden = name && (!strncmp(name, "clCommand", 9) || strstr(name, "CommandBuffer"));
     void *ours = entry_point(name);
-    if ((ours || is_remap) && platform && !platform_stays_native(platform)) return ours;
+    if ((ours || is_hidden) && platform && !platform_stays_native(platform)) return ours;
     return next.GetExtensionFunctionAddressForPlatform(platform, name);
 }
 
@@ -134,8 +135,8 @@ EXPORT int clGetLayerInfo(unsigned name, ANSWER) {
     return CL_INVALID_VALUE;
 }
 
-/* A process may have two loaders: its own, and PyOpenCL's. Both lead to the same drivers, so the
- * first one's table serves both. Each fills the gaps in ours from its own. */
+/* A process may have two loaders: its own, and PyOpenCL's. Every call of either goes on to the
+ * first, since a newer loader can crash on objects that an older one made. */
 EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *our_count, void ***ours) {
     enum { NEEDED = 138, ROOM = 512 };
     static void *table[ROOM];
@@ -143,6 +144,7 @@ EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *our_count,
     if (!next.GetDeviceInfo) {
 #define LINK(place, result, name, ...) next.name = (result (*)(__VA_ARGS__))target[place];
 #define INSTALL(place, result, name, ...) table[place] = (void *)name;
+        memcpy(table, target, (count < ROOM ? count : ROOM) * sizeof *table);
         HOOKS(LINK) ALSO_CALLED(LINK) HOOKS(INSTALL)
         const char *version = getenv("CMDBUF_LAYER_VERSION");
         if (version) base_version = (uint32_t)strtoul(version, NULL, 10);

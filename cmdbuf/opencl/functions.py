@@ -104,7 +104,7 @@ class Function:
         if self.parameters[index].kind is Kind.OPAQUE and size == _HANDLE_BYTES:
             pass  # a null image or sampler can crash the driver
         elif not size or not accepts(size):
-            expected = next(filter(accepts, range(1, 129)), None)
+            expected = next(filter(accepts, range(128, 0, -1)), None)  # PoCL also takes 3/4
         elif accepts(size + 1):  # PoCL takes any size for a struct or a typedef
             expected = self._measure(index) or size
         if expected != size:

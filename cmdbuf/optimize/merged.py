@@ -66,12 +66,10 @@ _IN_A_GRID = """
 const uint span = span0 * span1 * span2, across = size0 / span0, down = size1 / span1,
     l = v % span, l0 = l % span0, l1 = l / span0 % span1, l2 = l / span0 / span1,
     g = v / span, g0 = g % across, g1 = g / across % down, g2 = g / across / down;"""
-_IDS = """
-const cmdbuf_ids ids = {{
-    {{{first_id}, g1 * span1 + l1 + from1, g2 * span2 + l2 + from2}}, {{size0, size1, size2}},
-    {{from0, from1, from2}}, {{l0, l1, l2}}, {{span0, span1, span2}}, {{g0, g1, g2}},
-    {dimensions}}};
-"""
+# Assigned one by one: an initializer with a row of zeros crashes rusticl's compiler.
+_AXIS = """
+ids.id[{0}] = g{0} * span{0} + l{0} + from{0}; ids.size[{0}] = size{0}; ids.offset[{0}] = from{0};
+ids.in_group[{0}] = l{0}; ids.group_size[{0}] = span{0}; ids.group[{0}] = g{0};"""
 _INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
@@ -244,15 +242,14 @@ def _shape(case: Case) -> Iterator[str]:
 def _ids(case: Case) -> str:
     """Item v's ids. Items are numbered group by group, so a lane stays one local id."""
     if case.routine.effects.stride_bound is not None:  # as one group of n items
-        places, first_id = _ON_A_LINE.format(local="v", group=0), "v"
+        places, shortcut = _ON_A_LINE.format(local="v", group=0), "ids.id[0] = v;"
     elif case.dimensions == 1:
-        places, first_id = (
-            _ON_A_LINE.format(local="v % span0", group="v / span0"),
-            "(size_t)v + from0",
-        )
+        places = _ON_A_LINE.format(local="v % span0", group="v / span0")
+        shortcut = "ids.id[0] = (size_t)v + from0;"  # with no division, so that it vectorizes
     else:
-        places, first_id = _IN_A_GRID, "g0 * span0 + l0 + from0"
-    return places + _IDS.format(first_id=first_id, dimensions=case.dimensions)
+        places, shortcut = _IN_A_GRID, ""
+    axes = "".join(map(_AXIS.format, range(3)))
+    return f"{places} cmdbuf_ids ids; ids.n = {case.dimensions}; {axes} {shortcut}"
 
 
 # Merging again after an update or a rebind finds the program that is in use.
@@ -262,6 +259,6 @@ _in_use: weakref.WeakValueDictionary[object, Function] = weakref.WeakValueDictio
 def _built(source: str, options: tuple[str, ...], device: Device) -> Function:
     key = (source, options, device.context_handle, device.handle)
     if (function := _in_use.get(key)) is None:
-        program = programs.build(device, source, options)
+        program = programs.build(device, source, [*options, "-w"])
         function = _in_use[key] = function_of(cl.Kernel(program, "merged"), device)
     return function

@@ -155,12 +155,11 @@ def is_local_variable(statement: Tokens) -> bool:
 
 
 def run_once(body: Tokens) -> Tokens:
-    """With its first loop cut down to the first pass, which lets a compiler vectorize it."""
-    opening = body.index("for") + 1
-    closing = closer(body, opening)
-    start = split(body[opening + 1 : closing], ";")[0]
-    header = [*start, "; cmdbuf_once; cmdbuf_once = 0"]
-    return ["int cmdbuf_once = 1;", *body[: opening + 1], *header, *body[closing:]]
+    """With the loop that ends it cut down to the first pass, which lets a compiler vectorize it."""
+    keyword = body.index("for")
+    closing = closer(body, keyword + 1)
+    start = split(body[keyword + 2 : closing], ";")[0]
+    return [*body[:keyword], "{", *start, "; do {", *body[closing + 1 :], "} while (0); }"]
 
 
 def rewritten(

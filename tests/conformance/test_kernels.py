@@ -229,6 +229,8 @@ def test_bad_launches_are_refused_and_nothing_is_lost(queue, foreign_queue, kern
     for offset, code in ((2**64 - 1,), -56), ((-1,), -56), ((0, 0), -53):
         with refused(code):
             cb.nd_range_kernel(add, (N,), None, data, one, global_offset=offset)
+    with refused(-51, "has 8 bytes, but the kernel takes 4"):
+        cb.nd_range_kernel(add, (N,), None, data, np.float64(1))
     assert cb.capacity.used_commands == 1
     run(cb)
     holds(queue, data, 1)
