@@ -95,3 +95,10 @@ def images(device):
 def svm(device):
     if device.version < "OpenCL 2" or not device.svm_capabilities:
         pytest.skip("the device has no shared virtual memory")
+
+
+@pytest.fixture
+def doubles(device):
+    """pyopencl.array brings them in for Python's own floats."""
+    if not device.double_fp_config:
+        pytest.skip("the device has no double precision")

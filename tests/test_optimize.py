@@ -199,7 +199,7 @@ def test_a_launch_that_races_with_itself_is_left_alone(queue, library):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_array_expressions(queue, seed):
+def test_random_array_expressions(queue, seed, doubles):
     n, results = [40, 1000, 300, large(queue.device)][seed], []
     for optimize in False, True:
         choose = random.Random(seed)

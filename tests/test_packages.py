@@ -127,7 +127,7 @@ def test_loopy_with_a_global_temporary(queue, pooled, optimize):
     check_against_eager(queue, make, optimize)
 
 
-def test_reikna(queue, optimize):
+def test_reikna(queue, optimize, doubles):
     from reikna.cluda import ocl_api
     from reikna.fft import FFT
 

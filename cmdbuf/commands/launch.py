@@ -112,7 +112,7 @@ class Launch(Command):
     def _check(self, device: Device) -> None:
         function = self.function
         limits = function.limits(device)
-        local_bytes = limits.local_bytes
+        local_bytes = 0 if device.quirks.understates_local_memory else limits.local_bytes
         for index, argument in enumerate(self.arguments):
             arguments.check(function, index, argument, device)
             if type(argument) is Local:

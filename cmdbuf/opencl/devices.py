@@ -26,6 +26,8 @@ class Quirks:
     clones_soundly: bool = False
     # CL_KERNEL_WORK_GROUP_SIZE is less than what the kernel launches with.
     understates_work_group_size: bool = False
+    # CL_DEVICE_LOCAL_MEM_SIZE is less than what kernels launch with.
+    understates_local_memory: bool = False
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
     # From this status on, nothing can hold a command back any more.
@@ -41,7 +43,10 @@ _QUIRKS = {
     "Intel(R) OpenCL": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
     "rusticl": Quirks(
-        needs_gate_on_every_command=True, clones_soundly=True, has_one_math_library=True
+        understates_local_memory=True,
+        needs_gate_on_every_command=True,
+        clones_soundly=True,
+        has_one_math_library=True,
     ),
     "Oclgrind": Quirks(needs_gate_on_every_command=True, flush_blocks=True),
 }
