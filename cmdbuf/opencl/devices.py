@@ -44,6 +44,7 @@ _QUIRKS = {
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
     "rusticl": Quirks(
         understates_local_memory=True,
+        understates_work_group_size=True,
         needs_gate_on_every_command=True,
         clones_soundly=True,
         has_one_math_library=True,
