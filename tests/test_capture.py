@@ -110,7 +110,7 @@ def test_the_first_replay_follows_the_captured_work(queue, kernels, gate):
     with capture(queue) as cb:
         kernels.stir(queue, (N,), None, data, i32(1))
     done = cb.enqueue(make_queue(queue.context))
-    assert not done.done
+    assert done.event.command_execution_status > 0
     gate.set_status(0)
     done.wait(), held.wait()
     holds(queue, data, 4)
