@@ -37,7 +37,7 @@ class State(IntEnum):
     RECORDING = 0
     EXECUTABLE = 1
     FINALIZED = 2  # but a kernel argument is still unset
-    FAILED = 3  # it overflowed, or its capture did
+    FAILED = 3  # it overflowed
     RELEASED = 4
 
 

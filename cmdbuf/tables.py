@@ -39,10 +39,13 @@ class Tables:
         self._table: Table | None = None
         self._graph = graph
         self._optimizer = _optimizer_for(lanes) if optimize else None
-        self.optimizes = optimize
         self._merge_at = 0  # an execution count
         self._changed_once: set[int] = set()
         self._kept_apart: set[int] = set()
+
+    @property
+    def optimizes(self) -> bool:
+        return self._optimizer is not None
 
     def for_run(self, end: int) -> Table:
         """The table for a run that ends at execution `end`."""

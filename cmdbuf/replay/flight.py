@@ -59,7 +59,7 @@ def _sweep() -> None:
     global _sweep_at
     for submission in list(_in_flight):
         status = submission.event.get_info(STATUS)
-        if status == 0 and not submission._gates:  # the common case, at a third of the cost
+        if status == 0 and not submission._gates:  # the common case, with no failure to look for
             _in_flight.pop(submission, None)
             submission._kept = None
         elif status <= 0:
