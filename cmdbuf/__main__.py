@@ -2,48 +2,69 @@
 
 import argparse
 import sys
+import textwrap
 
 import attrs
 import pyopencl as cl
 
+from cmdbuf.errors import Error
 from cmdbuf.layer import launcher
+from cmdbuf.opencl import embedded, trial
 from cmdbuf.opencl.devices import limits
 
-_NO_DRIVER = """\
-No OpenCL driver was found. For one that runs on the CPU:
-    pip install 'cmdbuf[pocl]'        (x86-64), or
-    apt install pocl-opencl-icd       (Debian, Ubuntu)
+_WHAT_TO_INSTALL = """\
+No OpenCL device works. For a driver that runs on the CPU:
+    pip install 'cmdbuf[cpu]' && python -m cmdbuf setup    (x86-64 Linux), or
+    apt install pocl-opencl-icd                            (Debian, Ubuntu), or
+    conda install -c conda-forge pocl
 For a GPU, install its vendor's OpenCL driver."""
 
 
 def info(_: argparse.Namespace) -> None:
     try:
         platforms = cl.get_platforms()
-    except cl.Error:
+    except cl.Error:  # which is how a loader says that it has no driver
         platforms = []
-    devices = [
-        (f"{platform_number}:{device_number}", device)
+    working = [
+        _describe(device, platform_number, device_number)
         for platform_number, platform in enumerate(platforms)
         for device_number, device in enumerate(platform.get_devices())
     ]
-    if not devices:
-        sys.exit(_NO_DRIVER)
-    for choice, device in devices:
-        print(f"{device.name} (PYOPENCL_CTX={choice})")
-        print(f"  {'driver':21}{device.platform.name}, {device.platform.version}")
-        for name, value in attrs.asdict(limits(device)).items():
-            print(f"  {name:21}{value:,}")
+    if not any(working):
+        sys.exit(_WHAT_TO_INSTALL)
+
+
+def _describe(device: cl.Device, platform_number: int, device_number: int) -> bool:
+    print(f"{device.name} (PYOPENCL_CTX={platform_number}:{device_number})")
+    print(f"  {'driver':21}{device.platform.name}, {device.platform.version}", flush=True)
+    if fault := trial.fault_of(platform_number, device_number):
+        print(f"  {'works':21}no:\n{textwrap.indent(fault, '    ')}")
+        return False
+    print(f"  {'works':21}yes: it built and ran a kernel")
+    for name, value in attrs.asdict(limits(device)).items():
+        print(f"  {name:21}{value:,}")
+    return True
+
+
+def setup(_: argparse.Namespace) -> None:
+    print(f"PyOpenCL now finds the CPU driver, through {embedded.register()}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m cmdbuf")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="list the devices and their limits").set_defaults(action=info)
-    runner = commands.add_parser("run", help="run a program with cl_khr_command_buffer added")
-    launcher.add_arguments(runner)
-    runner.set_defaults(action=launcher.run)
+    for name, action, summary in [
+        ("info", info, "try each device, and list its limits"),
+        ("setup", setup, "register the driver of cmdbuf[cpu] with PyOpenCL"),
+        ("run", launcher.run, "run a program with cl_khr_command_buffer added"),
+    ]:
+        commands.add_parser(name, help=summary).set_defaults(action=action)
+    launcher.add_arguments(commands.choices["run"])
     options = parser.parse_args()
-    options.action(options)
+    try:
+        options.action(options)
+    except Error as error:
+        sys.exit(f"cmdbuf: {error.what}")
 
 
 if __name__ == "__main__":

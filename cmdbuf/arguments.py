@@ -12,6 +12,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function, Kind, Parameter
 from cmdbuf.opencl.internals import Setting, settings_for
@@ -130,7 +131,7 @@ def convert(function: Function, setting: Setting, device: Device, origin: int = 
             return value
         case cl.LocalMemory():
             return Local(value.size)
-        case cl.SVMPointer():
+        case optional.SVMPointer():
             return SharedPointer(SharedMemory.hold(value, device))
         case SharedMemory():
             return SharedPointer(value)
@@ -167,7 +168,7 @@ def _series_values(
 
 def _array_argument(name: str, array: Array, device: Device) -> Argument:
     storage = array_storage(array, name)
-    if isinstance(storage, cl.SVMPointer):
+    if isinstance(storage, optional.SVMPointer):
         return SharedPointer(SharedMemory.hold(storage, device), array.offset)
     if array.offset:
         raise Error(
@@ -219,7 +220,7 @@ def check(function: Function, index: int, argument: Argument, device: Device) ->
             raise Error(Code.INVALID_ARG_SIZE, f"{_name(function, index)} is empty LocalMemory")
         case SharedPointer():
             device.require(device.svm_capabilities, "shared virtual memory")
-        case cl.CommandQueue() if not argument.properties & cl.command_queue_properties.ON_DEVICE:
+        case cl.CommandQueue() if not argument.properties & optional.QUEUE_ON_DEVICE:
             raise Error(Code.INVALID_DEVICE_QUEUE, f"{_name(function, index)} is a host queue")
         case cl.Sampler() | cl.CommandQueue():
             device.require_context(argument.context.int_ptr, _name(function, index))

@@ -31,7 +31,7 @@ Queue: TypeAlias = cl.CommandQueue | None
 Sizes = Sequence[int]
 BufferLike: TypeAlias = cl.MemoryObjectHolder | Array
 HostArray = np.ndarray[Any, Any]
-SvmLike: TypeAlias = cl.SVMPointer | Array | HostArray
+SvmLike: TypeAlias = "cl.SVMPointer | Array | HostArray"
 
 
 def command_bytes(kernel: cl.Kernel | None = None) -> int:

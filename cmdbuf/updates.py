@@ -14,6 +14,7 @@ from cmdbuf.commands.geometry import Geometry
 from cmdbuf.commands.launch import Field, Launch, exec_settings
 from cmdbuf.errors import Code, Error
 from cmdbuf.graph import Graph
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.lanes import Lane
 from cmdbuf.opencl.memory import Memory, Operand, SharedMemory, array_storage, held, memory_of
@@ -171,7 +172,7 @@ def _swap(old: Any, new: Any, device: Device) -> tuple[int, Operand]:
     needed = old.nbytes if is_whole_block and old.base_data.size <= old.nbytes * 9 // 8 else None
     old, new = (array_storage(x, "an array") if isinstance(x, Array) else x for x in (old, new))
     replacement: Operand
-    if isinstance(old, cl.SVMPointer) and isinstance(new, cl.SVMPointer):
+    if isinstance(old, optional.SVMPointer) and isinstance(new, optional.SVMPointer):
         key, replacement = old.svm_ptr, SharedMemory.hold(new, device)
     elif isinstance(old, cl.MemoryObjectHolder):
         key, replacement = old.int_ptr, memory_of(new, "the new memory", device)

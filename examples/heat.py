@@ -1,4 +1,4 @@
-"""A 2-D heat solver: the usual PyOpenCL loop, the same loop replayed, and numpy to check both."""
+"""A 2-D heat solver: the usual PyOpenCL loop, the same loop replayed and merged, and numpy."""
 
 import time
 
@@ -7,7 +7,7 @@ import pyopencl as cl
 
 import cmdbuf
 
-SIDE, STEPS, RATE = 32, 4000, np.float32(0.2)
+SIDE, STEPS, RATE = 24, 4000, np.float32(0.2)
 SOURCE = """
 kernel void diffuse(global float *next, global const float *now, float rate) {
     int width = get_global_size(0) + 2;
@@ -58,12 +58,16 @@ for _ in range(STEPS):
     expected[1:-1, 1:-1] += RATE * (around - 4 * expected[1:-1, 1:-1])
 
 eager_result, eager_seconds = solve(eager)
-cb = cmdbuf.capture_step(two_steps, queue)
-result, seconds = solve(lambda: cb.enqueue(repeat=STEPS // 2))
-np.testing.assert_allclose(result, expected, atol=0.01)
-np.testing.assert_array_equal(result, eager_result)
+times = {}
+for name, optimize in ("replayed", False), ("merged", True):
+    cb = cmdbuf.capture_step(two_steps, queue, optimize=optimize)
+    result, times[name] = solve(lambda cb=cb: cb.enqueue(repeat=STEPS // 2))
+    np.testing.assert_array_equal(result, eager_result)
+np.testing.assert_allclose(eager_result, expected, atol=0.01)
 
 print(f"{STEPS} steps of a {SIDE} x {SIDE} plate on {queue.device.name}")
 print(f"PyOpenCL loop {eager_seconds * 1e3:8.1f} ms")
-print(f"cmdbuf        {seconds * 1e3:8.1f} ms, {eager_seconds / seconds:.1f}x faster")
+for name, seconds in times.items():
+    print(f"{name:13} {seconds * 1e3:8.1f} ms, {eager_seconds / seconds:.1f}x faster")
+print(cb.optimization_report())
 print("The results are identical, and match numpy.")

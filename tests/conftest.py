@@ -93,7 +93,7 @@ def images(device):
 
 @pytest.fixture
 def svm(device):
-    if device.version < "OpenCL 2" or not device.svm_capabilities:
+    if device.version < "OpenCL 2" or not hasattr(cl, "SVM") or not device.svm_capabilities:
         pytest.skip("the device has no shared virtual memory")
 
 

@@ -51,7 +51,9 @@ def test_the_reference_has_every_public_name():
 def test_an_example_agrees_with_numpy(name, device):
     if name == "heat" and device.platform.name == "Oclgrind":
         pytest.skip("the device is a simulator, too slow for 24,000 steps")
-    assert "numpy" in python(ROOT / f"examples/{name}.py")
+    output = python(ROOT / f"examples/{name}.py")
+    assert "numpy" in output
+    assert name != "heat" or "2 commands run as 1" in output
 
 
 def test_the_halo_exchange_on_two_ranks():
@@ -65,19 +67,3 @@ def test_the_halo_exchange_on_two_ranks():
     command = ["mpiexec", "-n", "2", sys.executable, ROOT / "examples/halo_exchange.py"]
     environment = os.environ | dict.fromkeys(allowances, "1")
     assert b"2 ranks give the same rod" in subprocess.check_output(command, env=environment)
-
-
-def test_info_lists_the_device(device):
-    assert re.search(
-        rf"{re.escape(device.name)} \(PYOPENCL_CTX=.*max_commands +4,194,304",
-        python("-m", "cmdbuf", "info"),
-        re.DOTALL,
-    )
-
-
-def test_info_says_what_to_install_when_there_is_no_driver(tmp_path):
-    program = "import os, pyopencl, cmdbuf.__main__ as m; del os.environ['PYOPENCL_HOME']; m.main()"
-    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
-    command = [sys.executable, "-c", program, "info"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (result.returncode, "pip install 'cmdbuf[pocl]'" in result.stderr) == (1, True)

@@ -15,7 +15,7 @@ from cmdbuf.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.capture.session import Order, Session, open_sessions
 from cmdbuf.capture.translations import TRANSLATIONS, Point, Translation, write_buffer
 from cmdbuf.errors import CaptureError
-from cmdbuf.opencl import internals
+from cmdbuf.opencl import internals, optional
 from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.lanes import lanes_of
 from cmdbuf.replay.submission import Submission
@@ -145,7 +145,7 @@ def _take_handle(session: Session, call: Native, queue: Any) -> Any:
 
 def _allocate(session: Session, call: Native, owner: Any, *_: Any, **__: Any) -> Any:
     allocation = call()  # None from a constructor
-    is_constructed = isinstance(owner, cl.SVMPointer | cl.MemoryObject)
+    is_constructed = isinstance(owner, optional.SVMPointer | cl.MemoryObject)
     session.temporaries.note_allocation(owner if is_constructed else allocation)
     return allocation
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import pyopencl as cl
-
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory, Operand, SharedMemory
 
@@ -17,7 +16,7 @@ _TRIES = 64
 
 
 def address_of(allocation: Any) -> int:
-    return allocation.svm_ptr if isinstance(allocation, cl.SVMPointer) else allocation.int_ptr
+    return allocation.svm_ptr if isinstance(allocation, optional.SVMPointer) else allocation.int_ptr
 
 
 def is_abandoned(operand: Operand) -> bool:
@@ -54,7 +53,7 @@ class Temporaries:
                 return block.owner
         allocation = allocate()
         if size and allocation is not None:
-            kind = SharedMemory if isinstance(allocation, cl.SVMPointer) else Memory
+            kind = SharedMemory if isinstance(allocation, optional.SVMPointer) else Memory
             blocks.append(kind.hold(allocation, self._device))
         return allocation
 

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from cmdbuf.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.errors import Error
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.internals import Setting, argument_setters
 from cmdbuf.opencl.memory import Memory, Operand, SharedMemory
@@ -18,7 +19,7 @@ from cmdbuf.preset import TRACKED
 
 _UNCHANGING = (
     *(cl.MemoryObjectHolder, np.number, int, float, bytes, type(None)),
-    *(cl.LocalMemory, cl.Sampler, cl.SVMPointer, cl.CommandQueue),
+    *(cl.LocalMemory, cl.Sampler, optional.SVMPointer, cl.CommandQueue),
 )
 _is_permanent = False
 # By capturing thread: its device, and the kernels whose notes it must wipe.
@@ -79,7 +80,7 @@ def _as_operand(value: Any, device: Device) -> Any:
     with suppress(Error):  # released: that is refused if a launch uses it
         if isinstance(value, cl.MemoryObjectHolder):
             return Memory.hold(value, device)
-        if isinstance(value, cl.SVMPointer):
+        if isinstance(value, optional.SVMPointer):
             return SharedMemory.hold(value, device)
     return value
 

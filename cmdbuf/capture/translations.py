@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from cmdbuf.capture.session import Order, Session
 from cmdbuf.commands.ranges import Box
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.memory import svm_allocation_behind
 from cmdbuf.recorder import SyncPoint
 from cmdbuf.validation import padded, snapshot
@@ -115,7 +116,7 @@ def svm_memcpy(
         return _read(session, order)
     if svm_allocation_behind(src) is None and not session.is_live(src.mem):
         data = snapshot(src.mem, "the array")
-        src = cl.SVM(np.frombuffer(bytearray(data), np.uint8))
+        src = optional.SVM(np.frombuffer(bytearray(data), np.uint8))
         session.uploads[src.svm_ptr] = hashlib.sha256(data).digest()
     return session.buffer.svm_memcpy(dst, src, byte_count, **order)
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 
 import attrs
-import pyopencl as cl
 
 from cmdbuf.commands.base import Command, Opcode, row
 from cmdbuf.commands.ranges import Box, Triple, check_apart, check_buffer, check_memory
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Access, Memory, Use
 
@@ -26,7 +26,7 @@ class ImageCommand(Command):
     def _check(self, image: Memory, origin: Triple, what: str, device: Device, use: Use) -> None:
         device.require(device.cl.image_support, "images")
         check_memory(image, what, device, use, is_buffer=False)
-        if image.type == cl.mem_object_type.PIPE:
+        if image.type == optional.MEM_OBJECT_PIPE:
             raise Error(Code.INVALID_MEM_OBJECT, f"{what} must be an image, not a pipe")
         extent = image.image.extent
         ends = map(int.__add__, origin, self.region)

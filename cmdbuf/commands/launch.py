@@ -14,6 +14,7 @@ from cmdbuf.arguments import Argument, Counter, Local, Missing, SeriesValues, Sh
 from cmdbuf.commands.base import NOTHING, Command, Opcode, row
 from cmdbuf.commands.geometry import Geometry
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.functions import Function
@@ -61,7 +62,7 @@ def exec_settings(exec_info: Any, device: Device) -> tuple[ExecSetting, ...]:
             settings.append(ExecSetting(name, value))
         elif name == ExecInfo.SVM_PTRS:
             pointers = listed(value, "SVM_PTRS", Code.INVALID_VALUE)
-            if not pointers or not all(isinstance(each, cl.SVMPointer) for each in pointers):
+            if not pointers or not all(isinstance(each, optional.SVMPointer) for each in pointers):
                 raise Error(Code.INVALID_VALUE, f"SVM_PTRS takes SVM pointers, not {value!r}")
             held = tuple(SharedPointer(SharedMemory.hold(each, device)) for each in pointers)
             settings.append(ExecSetting.of_pointers(held))
@@ -127,7 +128,7 @@ class Launch(Command):
         for setting in self.exec_info:
             device.require(device.svm_capabilities, "kernel execution info")
             if setting.name == ExecInfo.SVM_FINE_GRAIN_SYSTEM and any(setting.value):
-                system = cl.device_svm_capabilities.FINE_GRAIN_SYSTEM
+                system = optional.SVM_FINE_GRAIN_SYSTEM
                 device.require(device.svm_capabilities & system, "fine-grained system SVM")
 
     def encode(self, kernel_slot: int = 0) -> bytes:

@@ -127,11 +127,10 @@ def _matching(graph: Graph, name: Any, line: Any, label: Any) -> Iterator[int]:
             Code.INVALID_VALUE,
             f"find() takes a name, and a line as 12 or 'file.py:12', not {name!r} and {line!r}",
         )
-    ending = f":{line}" if isinstance(line, int) else f"/{line}".replace("//", "/")
     for index, node in enumerate(graph.nodes):
         if (
             name in (None, node.command.name)
             and label in (None, node.label)
-            and (line is None or f"/{node.line}".endswith(ending))
+            and (line is None or (node.line is not None and node.line.matches(line)))
         ):
             yield index

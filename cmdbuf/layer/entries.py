@@ -13,7 +13,7 @@ from cmdbuf.buffer import CommandBuffer, Flags, State
 from cmdbuf.errors import Code
 from cmdbuf.layer import handles, mutable, native, recording
 from cmdbuf.layer.handles import OPTIONS, buffer_of
-from cmdbuf.layer.native import adopt, array, require, shim, uint
+from cmdbuf.layer.native import adopt, array, require, shim
 from cmdbuf.replay import flight
 
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
@@ -21,7 +21,7 @@ _log = logging.getLogger("cmdbuf")
 
 
 def _only_queue(count: int, queues: int) -> cl.CommandQueue:
-    require(uint(count) == 1)
+    require(count == 1)
     return adopt(cl.CommandQueue, array(c_size_t, queues, 1)[0], Code.INVALID_COMMAND_QUEUE)
 
 
@@ -48,11 +48,11 @@ def _finalize(handle: int) -> None:
 def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
     buffer = buffer_of(handle).buffer
     substitutes = gates = None
-    if uint(count) or queues:
+    if count or queues:
         substitutes = _only_queue(count, queues)
-    if uint(waits) or events:
+    if waits or events:
         bad = Code.INVALID_EVENT_WAIT_LIST
-        gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, uint(waits), bad)]
+        gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     submission = buffer.enqueue(substitutes, gates)
     if event_out:
         native.put(c_size_t, event_out, handles.publish(submission))

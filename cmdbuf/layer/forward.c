@@ -5,20 +5,41 @@
 #include <dlfcn.h>
 #include <locale.h>
 #include <pthread.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
 
+/* Each has its true parameters, since some systems pass a 32-bit or a variadic one differently. */
+#define ORDER unsigned wait_count, word waits, word point, word command
+#define RECORD(X, name, parameters, ...) \
+    X(int, name, (word buffer, word queue, word properties, parameters, ORDER), \
+      buffer, queue, properties, __VA_ARGS__, wait_count, waits, point, command)
+#define THREE word a, word b, word c
+#define FOUR THREE, word d
+#define FIVE FOUR, word e
+#define NINE FIVE, word f, word g, word h, word i
+#define FIVE_B32 word a, unsigned b, word c, word d, word e
 #define ENTRIES(X) \
-    X(CreateCommandBuffer, 4) X(FinalizeCommandBuffer, 1) X(RetainCommandBuffer, 1) \
-    X(ReleaseCommandBuffer, 1) X(EnqueueCommandBuffer, 6) X(GetCommandBufferInfo, 5) \
-    X(CommandBarrierWithWaitList, 7) X(CommandNDRangeKernel, 12) X(CommandFillBuffer, 12) \
-    X(CommandCopyBuffer, 12) X(CommandCopyBufferRect, 16) X(CommandFillImage, 11) \
-    X(CommandCopyImage, 12) X(CommandCopyBufferToImage, 12) X(CommandCopyImageToBuffer, 12) \
-    X(CommandSVMMemcpy, 10) X(CommandSVMMemFill, 11) \
-    X(UpdateMutableCommands, 4) X(GetMutableCommandInfo, 5)
+    X(word, CreateCommandBuffer, (unsigned a, word b, word c, word d), a, b, c, d) \
+    X(int, FinalizeCommandBuffer, (word a), a) \
+    X(int, RetainCommandBuffer, (word a), a) \
+    X(int, ReleaseCommandBuffer, (word a), a) \
+    X(int, EnqueueCommandBuffer, (unsigned a, word b, word c, unsigned d, word e, word f), a, b, c, d, e, f) \
+    X(int, UpdateMutableCommands, (word a, unsigned b, word c, word d), a, b, c, d) \
+    X(int, GetCommandBufferInfo, (FIVE_B32), a, b, c, d, e) \
+    X(int, GetMutableCommandInfo, (FIVE_B32), a, b, c, d, e) \
+    X(int, CommandBarrierWithWaitList, (THREE, ORDER), a, b, c, wait_count, waits, point, command) \
+    RECORD(X, CommandNDRangeKernel, FIVE_B32, a, b, c, d, e) \
+    RECORD(X, CommandFillBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBufferRect, NINE, a, b, c, d, e, f, g, h, i) \
+    RECORD(X, CommandFillImage, FOUR, a, b, c, d) \
+    RECORD(X, CommandCopyImage, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBufferToImage, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyImageToBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandSVMMemcpy, THREE, a, b, c) \
+    RECORD(X, CommandSVMMemFill, FOUR, a, b, c, d)
 
 typedef word handler(const char *name, const word *arguments, int count);
 static handler *_Atomic python_handler;
@@ -79,20 +100,15 @@ static word forward(const char *name, const word *arguments, int count) {
     return 0;
 }
 
-/* Every parameter is an integer or a pointer, which Linux passes alike to a variadic function. */
-#define DEFINE(name, count) \
-    static word name(word first, ...) { \
-        word arguments[count] = {first}; \
-        va_list rest; \
-        va_start(rest, first); \
-        for (int i = 1; i < count; i++) arguments[i] = va_arg(rest, word); \
-        va_end(rest); \
-        return forward(#name, arguments, count); \
+#define DEFINE(result, name, parameters, ...) \
+    static result name parameters { \
+        const word arguments[] = {__VA_ARGS__}; \
+        return (result)forward(#name, arguments, sizeof arguments / sizeof *arguments); \
     }
 ENTRIES(DEFINE)
 
 void *entry_point(const char *wanted) {
-#define MATCH(name, count) if (wanted && !strcmp(wanted, "cl" #name "KHR")) return (void *)name;
+#define MATCH(result, name, ...) if (wanted && !strcmp(wanted, "cl" #name "KHR")) return (void *)name;
     ENTRIES(MATCH)
     return NULL;
 }

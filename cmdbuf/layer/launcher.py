@@ -12,8 +12,7 @@ import sysconfig
 from pathlib import Path
 
 from cmdbuf.capacity import Budget
-from cmdbuf.errors import Error
-from cmdbuf.layer.native import shim_path
+from cmdbuf.errors import Code, Error
 
 _LIMITS = ("max_commands", "max_bytes", "sync_point_bits")
 _RTLD_DI_ORIGIN = 6
@@ -39,20 +38,30 @@ def _version(text: str) -> int:
     return major << 22 | minor << 12 | patch
 
 
+def shim_path() -> str:
+    spec = importlib.util.find_spec("cmdbuf.layer._shim")
+    if spec is None or spec.origin is None:
+        raise Error(
+            Code.INVALID_OPERATION,
+            "this installation has no loader layer, whose C needs dlfcn.h and POSIX threads. "
+            "The Python interface works without it",
+        )
+    return spec.origin
+
+
 def run(options: argparse.Namespace) -> None:
     """The program replaces this process, so its signals and exit status need no passing on."""
     limits = {name: getattr(options, name) for name in _LIMITS}
-    try:
-        Budget(**limits, pool=None)
-    except Error as error:
-        sys.exit(f"cmdbuf: {error.what}")
+    Budget(**limits, pool=None)  # which checks them
+    shim = shim_path()
     if options.optimize and not all(map(importlib.util.find_spec, ("pcpp", "pycparser"))):
         sys.exit("cmdbuf: --optimize needs pip install 'cmdbuf[optimize]'")
     library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
-    if ".so" not in library.name or not library.exists():
+    if library.suffix == ".a" or not library.exists():
         _warn(f"{sys.executable} has no shared libpython, so only Python programs get the layer")
-    _check_system_loader()
-    layers = [*filter(None, os.environ.get("OPENCL_LAYERS", "").split(":")), shim_path()]
+    if sys.platform == "linux":
+        _check_system_loader()
+    layers = [*filter(None, os.environ.get("OPENCL_LAYERS", "").split(":")), shim]
     environment = os.environ | {
         "OPENCL_LAYERS": ":".join(dict.fromkeys(layers)),
         "CMDBUF_LAYER_PYTHON": sys.executable,

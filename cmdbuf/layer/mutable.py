@@ -9,7 +9,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code
 from cmdbuf.layer import native
 from cmdbuf.layer.handles import Buffer, buffer_of, command_of
-from cmdbuf.layer.native import array, packed, require, sizes, uint
+from cmdbuf.layer.native import array, packed, require, sizes
 from cmdbuf.layer.recording import argument, svm_argument
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.recorder import SyncPoint
@@ -33,8 +33,8 @@ class _Config(ctypes.Structure):
 def update(handle: int, count: int, types: int, configs: int) -> None:
     entry = buffer_of(handle)
     entry.buffer._updatable("update")
-    addresses = array(c_size_t, configs, uint(count))
-    require(all(kind == _DISPATCH_CONFIG for kind in array(c_uint32, types, uint(count))))
+    addresses = array(c_size_t, configs, count)
+    require(all(kind == _DISPATCH_CONFIG for kind in array(c_uint32, types, count)))
     require(all(addresses))
     entry.buffer._update([_changes(entry, _Config.from_address(each)) for each in addresses])
 

@@ -1,7 +1,6 @@
 """Reading and writing a C caller's memory, and the shim's notes."""
 
 import ctypes
-import importlib.util
 from collections.abc import Iterator, Mapping
 from ctypes import c_size_t, c_void_p
 from enum import IntEnum
@@ -10,13 +9,8 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
-
-
-def shim_path() -> str:
-    spec = importlib.util.find_spec("cmdbuf.layer._shim")
-    assert spec is not None and spec.origin is not None
-    return spec.origin
-
+from cmdbuf.layer.launcher import shim_path
+from cmdbuf.opencl import optional
 
 shim = ctypes.CDLL(shim_path())
 shim.cmdbuf_note.argtypes = [c_void_p, c_size_t, c_size_t, c_size_t, c_void_p]
@@ -39,11 +33,6 @@ def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
         following, kind, index, size = array(c_size_t, address, 4)
         yield Note(kind), index, size, address + 4 * ctypes.sizeof(c_size_t)
         address = following
-
-
-def uint(word: int) -> int:
-    """A 32-bit parameter, whose register may have anything in its upper half."""
-    return word & 0xFFFFFFFF
 
 
 def require(condition: object, code: Code = Code.INVALID_VALUE) -> None:
@@ -72,8 +61,8 @@ def put(kind: Any, address: int, value: int) -> None:
 
 
 def answer(answers: Mapping[int, Any], name: int, room: int, value: int, size: int) -> None:
-    require(uint(name) in answers)
-    reply = bytes(answers[uint(name)])
+    require(name in answers)
+    reply = bytes(answers[name])
     if value:
         require(room >= len(reply))
         ctypes.memmove(value, reply, len(reply))
@@ -113,6 +102,7 @@ def memory(handle: int) -> Any:
     return adopt(cl.MemoryObject, handle, Code.INVALID_MEM_OBJECT)
 
 
-def svm(address: int, size: int = 1) -> cl.SVM:
+def svm(address: int, size: int = 1) -> "cl.SVM":
     require(address)
+    require(optional.HAS_SVM, Code.INVALID_OPERATION)
     return cl.SVM((ctypes.c_char * size).from_address(address))

@@ -14,7 +14,7 @@ from cmdbuf.commands.launch import Field
 from cmdbuf.errors import Code
 from cmdbuf.layer import native
 from cmdbuf.layer.handles import Buffer, buffer_of
-from cmdbuf.layer.native import Note, data, memory, require, sizes, svm, uint
+from cmdbuf.layer.native import Note, data, memory, require, sizes, svm
 from cmdbuf.opencl.functions import Function, Kind, function_of
 from cmdbuf.opencl.memory import memory_of
 from cmdbuf.recorder import SyncPoint
@@ -33,7 +33,7 @@ class Call:
         self.buffer._require_recording()
         self.properties = properties
         count, points, self._point_out, self.handle_out = ending
-        ids = native.array(c_uint32, points, uint(count), Code.INVALID_SYNC_POINT_WAIT_LIST_KHR)
+        ids = native.array(c_uint32, points, count, Code.INVALID_SYNC_POINT_WAIT_LIST_KHR)
         self._max_id = 2**self.buffer._budget.sync_point_bits - 1
         issuer = self.buffer._issuer
         least = int(issuer.count <= self._max_id)
@@ -138,7 +138,7 @@ def _nd_range_kernel(*words: int) -> None:
     call = Call(*words[:3], *words[-4:])
     handle, dimensions, offset, global_size, local_size = words[3:-4]
     properties = native.properties(call.properties, {_UPDATABLE_FIELDS: Field.ALL, _ASSERTS: 1})
-    kernel, dimensions = call.entry.kernel(handle), uint(dimensions)
+    kernel = call.entry.kernel(handle)
     function = function_of(kernel, call.buffer._lanes[0].device)
     require(1 <= dimensions <= 3, Code.INVALID_WORK_DIMENSION)
     require(global_size, Code.INVALID_GLOBAL_WORK_SIZE)
@@ -172,7 +172,7 @@ def _nd_range_kernel(*words: int) -> None:
 ENTRIES["CommandNDRangeKernel"] = _nd_range_kernel
 
 
-def svm_argument(address: int | None) -> cl.SVM | None:
+def svm_argument(address: int | None) -> "cl.SVM | None":
     return svm(address) if address else None
 
 

@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from cmdbuf import capacity
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import optional
 
 
 @attrs.frozen
@@ -72,13 +73,15 @@ class Device:
         self.handle = device.int_ptr
         self.name = device.name
         self.quirks = _QUIRKS.get(device.platform.name, Quirks())
-        self.version = min(opencl_version(device.platform), opencl_version(device))
+        self.version = min(
+            opencl_version(device.platform), opencl_version(device), cl.get_cl_header_version()
+        )
         self.local_memory = device.local_mem_size
         self.buffer_alignment = device.mem_base_addr_align // 8
 
     @cached_property
     def svm_capabilities(self) -> int:
-        return self.cl.svm_capabilities if self.version >= (2, 0) else 0
+        return self.cl.svm_capabilities if self.version >= (2, 0) and optional.HAS_SVM else 0
 
     @cached_property
     def side_queue(self) -> SideQueue:

@@ -6,12 +6,14 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from cmdbuf.errors import Error
-from cmdbuf.opencl.internals import library
+from cmdbuf.opencl.internals import loader_path
+
+_loader = ctypes.CDLL(loader_path())
 
 
 def address_of(name: str) -> int:
     """The address of an OpenCL function; 0 if the loader is too old to have it."""
-    return ctypes.cast(getattr(library, name, 0), c_void_p).value or 0
+    return ctypes.cast(getattr(_loader, name, 0), c_void_p).value or 0
 
 
 def _declare(name: str, result: type, *parameters: type) -> Callable[..., int]:

@@ -13,7 +13,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.opencl import driver, programs
+from cmdbuf.opencl import driver, optional, programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.internals import remembered_source
@@ -217,7 +217,7 @@ def _parameter(kernel: int, index: int) -> Parameter:
         return Parameter(
             kind, opaque[0], access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
         )
-    if qualifiers & cl.kernel_arg_type_qualifier.PIPE:
+    if qualifiers & optional.ARGUMENT_IS_PIPE:
         return Parameter(Kind.OPAQUE, type_name)
     if space in (spaces.GLOBAL, spaces.CONSTANT):
         is_const = space == spaces.CONSTANT or qualifiers & cl.kernel_arg_type_qualifier.CONST

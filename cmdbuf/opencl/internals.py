@@ -2,20 +2,29 @@
 
 import ctypes
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 from pyopencl import _cl, tools
 
 from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.opencl import optional
 
-# PyOpenCL's extension is linked to its OpenCL loader, so the cl* symbols resolve through it.
-library = ctypes.CDLL(_cl.__file__)
+
+def loader_path() -> str:
+    """A library in which the cl* symbols are those that PyOpenCL calls."""
+    if sys.platform != "win32":
+        return str(_cl.__file__)  # a lookup goes on to the libraries that this one is linked to
+    bundled = Path(_cl.__file__).parents[1].glob("pyopencl.libs/opencl*.dll")
+    return str(next(bundled, "OpenCL.dll"))
+
 
 # An argument as PyOpenCL sets it: its index, the struct code of its declared type, its value.
 Setting = tuple[int, bytes | None, Any]
@@ -72,7 +81,8 @@ def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Setting]]]]
     if {name for name in vars(cl.Kernel) if name.startswith("_set_arg")} - readers.keys():
         raise unrecognised("how kernel arguments are set", CaptureError)
     for name, reader in readers.items():
-        yield _native(f"Kernel.{name}"), reader
+        if _is_expected(name):
+            yield _native(f"Kernel.{name}"), reader
 
 
 def enqueue_functions() -> dict[str, tuple[Any, list[str]]]:
@@ -94,7 +104,12 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
         "pool": ["MemoryPool.allocate", "MemoryPool.__call__", "SVMPool.__call__"],
         "construct": ["Buffer.__init__", "Image._custom_init"],
     }
-    return ((role, _native(path)) for role, paths in roles.items() for path in paths)
+    for role, paths in roles.items():
+        yield from ((role, _native(path)) for path in paths if _is_expected(path))
+
+
+def _is_expected(name: str) -> bool:
+    return optional.HAS_SVM or "svm" not in name.lower()
 
 
 def _native(path: str) -> Any:
@@ -137,7 +152,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _SAMPLES: dict[type, Callable[[cl.CommandQueue], Any]] = {
     cl.MemoryObject: lambda queue: cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4),
     tools.PooledBuffer: lambda queue: tools.MemoryPool(tools.ImmediateAllocator(queue))(4),
-    tools.PooledSVM: lambda queue: tools.SVMPool(tools.SVMAllocator(queue.context))(4),
+    optional.PooledSVM: lambda queue: tools.SVMPool(tools.SVMAllocator(queue.context))(4),
 }
 _flag_offsets: dict[type, int] = {}
 
@@ -148,7 +163,7 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
     A released object still reports its old handle, which the driver may have freed. The one
     trace is a C++ flag, found here by watching which byte changes when a sample is released.
     """
-    if isinstance(owner, cl.SVMAllocation):
+    if isinstance(owner, optional.SVMAllocation):
         return not owner.svm_ptr
     family = next((family for family in _SAMPLES if isinstance(owner, family)), None)
     if family is None:

@@ -8,6 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.validation import listed
 
@@ -17,7 +18,7 @@ class Lane:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         properties = queue.properties
-        if properties & cl.command_queue_properties.ON_DEVICE:
+        if properties & optional.QUEUE_ON_DEVICE:
             raise Error(Code.INCOMPATIBLE_COMMAND_QUEUE_KHR, "a device-side queue cannot be used")
         self.queue = queue
         self.handle = queue.int_ptr

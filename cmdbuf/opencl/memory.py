@@ -12,10 +12,9 @@ import attrs
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
-from pyopencl.tools import PooledSVM
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.opencl import driver
+from cmdbuf.opencl import driver, optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.internals import bound_queue, is_released
 from cmdbuf.validation import natural
@@ -183,7 +182,7 @@ class SharedMemory(Operand):
 
     space = HOST_SPACE
 
-    def __init__(self, owner: cl.SVMPointer, device: Device) -> None:
+    def __init__(self, owner: Any, device: Device) -> None:
         super().__init__(owner, device)
         self.start = owner.svm_ptr
         self.size = owner.size or 0
@@ -197,17 +196,17 @@ class SharedMemory(Operand):
 
 def svm_allocation_behind(pointer: Any) -> Any:
     """The allocation that an SVM pointer lies in; None if it wraps ordinary host memory."""
-    if not isinstance(pointer, cl.SVM):
+    if not isinstance(pointer, optional.SVM):
         return pointer
     base = pointer.mem
     while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
         base = base.base if isinstance(base, np.ndarray) else base.obj
-    if base is None or isinstance(base, cl.SVMPointer):
+    if base is None or isinstance(base, optional.SVMPointer):
         return base
     if isinstance(base, bytearray | ctypes.Array):
         return None
     # `allocation.buf` keeps no reference that can be followed back.
-    allocations = _all_live(cl.SVMAllocation | PooledSVM)
+    allocations = _all_live(optional.SVMAllocation | optional.PooledSVM)
     return next((e for e in allocations if 0 <= pointer.svm_ptr - e.svm_ptr < e.size), None)
 
 
@@ -259,7 +258,7 @@ def check_range(size: int, offset: int, count: int, what: str) -> None:
 
 def memory_of(owner: Any, what: str, device: Device) -> Memory:
     if not isinstance(owner, cl.MemoryObjectHolder):
-        hint = ". Use svm_memcpy or svm_memfill" if isinstance(owner, cl.SVMPointer) else ""
+        hint = ". Use svm_memcpy or svm_memfill" if isinstance(owner, optional.SVMPointer) else ""
         raise Error(
             Code.INVALID_MEM_OBJECT,
             f"{what} must be an OpenCL memory object, not {type(owner).__name__}{hint}",
@@ -281,10 +280,11 @@ def buffer_window(given: Any, what: str, device: Device) -> Window[Memory]:
 
 def svm_window(given: Any, what: str, device: Device) -> Window[Storage]:
     """Of an SVM pointer, an Array in SVM, or a numpy array."""
+    device.require(device.svm_capabilities, "shared virtual memory")
     pointer = array_storage(given, what) if isinstance(given, Array) else given
     if isinstance(pointer, np.ndarray):
-        pointer = cl.SVM(HostMemory(pointer, what).array)
-    if not isinstance(pointer, cl.SVMPointer):
+        pointer = optional.SVM(HostMemory(pointer, what).array)
+    if not isinstance(pointer, optional.SVMPointer):
         raise Error(Code.INVALID_VALUE, f"{what} must be SVM, not {type(pointer).__name__}")
     memory = SharedMemory.hold(pointer, device)
     if isinstance(given, Array):

@@ -5,7 +5,6 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 typedef size_t word;
 typedef void *handle;
@@ -52,7 +51,8 @@ enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, HOLD_ALL = 4 };
 
 /* A run longer than PACED commands stays at most two windows ahead of the device. */
 enum { PACED = 8192, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
-enum { NAP_NS = 100000, NAPS_UNBEGUN = 16, NAPS_SLOW = 128 };
+enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128 };
+static PyThread_type_lock never_free; /* waiting for it is a sleep on every system */
 
 struct lane { handle queue; word in_order, is_legacy; handle scratch; };
 struct setting { word kind, index, size, length, data[]; };
@@ -231,13 +231,12 @@ static int is_interrupted(struct run *run) {
 /* Waits for the window before the last, unless the run may be behind an unset user event.
  * The window grows while that takes little time, so Ctrl-C leaves little work queued. */
 static int pace(struct run *run, uint64_t *window) {
-    static const struct timespec nap = {0, NAP_NS};
     int naps = 0;
     flush(run, 0, run->lane_count);
     while (run->checkpoint && status_of(run->checkpoint) > 0) {
         if (++naps > NAPS_UNBEGUN && !has_begun(run)) break;
         if (naps % NAPS_SLOW == 0 && is_interrupted(run)) return -1;
-        nanosleep(&nap, NULL);
+        PyThread_acquire_lock_timed(never_free, NAP_MICROSECONDS, 1);
     }
     if (naps < NAPS_SLOW && *window < LAST_WINDOW) *window *= 2;
     replace_event(&run->checkpoint, run->tail);
@@ -346,4 +345,8 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__loop(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__loop(void) {
+    if (!(never_free = PyThread_allocate_lock())) return PyErr_NoMemory();
+    PyThread_acquire_lock(never_free, WAIT_LOCK);
+    return PyModule_Create(&definition);
+}

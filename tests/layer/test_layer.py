@@ -1,10 +1,13 @@
 """The loader layer and its launcher, from C and from Python."""
 
 import ctypes.util
+import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pyopencl as cl
@@ -20,6 +23,20 @@ def pyopencl_loader():
 
 
 @pytest.fixture(autouse=True)
+def layer_support():
+    if sys.platform != "linux":
+        pytest.skip("these tests find the loader through /proc")
+    if importlib.util.find_spec("cmdbuf.layer._shim") is None:
+        pytest.skip("this installation was built without the layer")
+    require_layers(pyopencl_loader())
+
+
+def require_layers(loader):
+    if b"OPENCL_LAYERS" not in Path(loader).read_bytes():
+        pytest.skip(f"{loader} does not load layers")
+
+
+@pytest.fixture(autouse=True)
 def embedded_driver_on_the_path(monkeypatch):
     """Only PyOpenCL's own extension knows where to look for it."""
     folders = [str(Path(cl.__file__).parent / ".libs"), os.environ.get("LD_LIBRARY_PATH")]
@@ -28,6 +45,8 @@ def embedded_driver_on_the_path(monkeypatch):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
+    if shutil.which("cc") is None:
+        pytest.skip("the machine has no C compiler")
     folder, source = tmp_path_factory.mktemp("client"), Path(__file__).with_name("client.c")
     for name, flags in ("client", []), ("client.so", ["-shared", "-fPIC"]):
         subprocess.run(["cc", *flags, source, "-o", folder / name, "-ldl", "-lpthread"], check=True)
@@ -36,6 +55,10 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def client(built, device):
+    library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
+    if library.suffix == ".a" or not library.exists():
+        pytest.skip("this Python has no shared libpython")
+
     def run(scenario, *options, loader=None):
         arguments = [loader or pyopencl_loader(), device.platform.version, scenario]
         return python(*RUN, *options, "--", built / "client", *arguments)
@@ -62,10 +85,13 @@ def test_a_c_program_on_the_systems_loader(client, device, monkeypatch, tmp_path
     """It is then the second loader in the process, beside PyOpenCL's."""
     if ctypes.util.find_library("OpenCL") is None:
         pytest.skip("the machine has no OpenCL loader of its own")
-    for embedded in Path(cl.__file__).parent.glob(".libs/libpocl*"):
-        if "PoCL 3.0" in device.platform.version:
-            (tmp_path / "pocl.icd").write_text(f"{embedded}\n")
-            monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    find = "import ctypes; ctypes.CDLL('libOpenCL.so.1'); print(open('/proc/self/maps').read())"
+    require_layers(next(path for path in python("-c", find).split() if "libOpenCL" in path))
+    # The system's loader knows nothing of the drivers that are registered with PyOpenCL alone.
+    vendors = Path(os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors"))
+    for entry in [*vendors.glob("*.icd"), *Path(cl.__file__).parent.glob(".libs/*.icd")]:
+        shutil.copy(entry, tmp_path)
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(vendors if vendors.is_file() else tmp_path))
     assert client("replay", loader="libOpenCL.so.1") == ""
 
 
