@@ -75,6 +75,7 @@ def test_a_pyopencl_without_opencl_2():
     """Its macOS wheel is built against the 1.2 headers."""
     remove = """
 import pyopencl as cl, pyopencl.array, pyopencl.tools
+cl.get_cl_header_version = lambda: (1, 2)
 for owner in cl, cl.tools, cl._cl, cl.Kernel:
     for name in [name for name in vars(owner) if "svm" in name.lower()]:
         delattr(owner, name)

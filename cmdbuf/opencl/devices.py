@@ -10,7 +10,6 @@ import pyopencl as cl
 
 from cmdbuf import capacity
 from cmdbuf.errors import Code, Error
-from cmdbuf.opencl import optional
 
 
 @attrs.frozen
@@ -81,7 +80,7 @@ class Device:
 
     @cached_property
     def svm_capabilities(self) -> int:
-        return self.cl.svm_capabilities if self.version >= (2, 0) and optional.HAS_SVM else 0
+        return self.cl.svm_capabilities if self.version >= (2, 0) else 0
 
     @cached_property
     def side_queue(self) -> SideQueue:
