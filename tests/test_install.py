@@ -14,7 +14,7 @@ from cmdbuf import Error
 from cmdbuf.opencl import embedded, internals, trial
 
 # PyOpenCL's loader then looks only where OCL_ICD_VENDORS says.
-WITHOUT_EMBEDDED = "import os, pyopencl; del os.environ['PYOPENCL_HOME']"
+WITHOUT_EMBEDDED = "import os, pyopencl; os.environ['PYOPENCL_HOME'] += '/nowhere'"
 
 
 def command_line(*arguments, before="", **variables):
@@ -36,7 +36,7 @@ def test_info_says_what_to_install_when_there_is_no_driver(tmp_path):
 
 
 def test_info_says_when_a_device_cannot_build_a_kernel():
-    result = command_line("info", PYOPENCL_BUILD_OPTIONS="-Dget_global_id=)")
+    result = command_line("info", PYOPENCL_BUILD_OPTIONS="-Dtriple=)")
     assert re.search(r"works +no:\n +clBuildProgram failed", result.stdout)
     assert (result.returncode, "No OpenCL device works" in result.stderr) == (1, True)
 

@@ -165,6 +165,7 @@ def test_grunnur(queue, optimize):
 def test_nengo_ocl(optimize):
     body = f"""
         import nengo, nengo_ocl
+        nengo.rc['decoder_cache']['enabled'] = 'False'  # other environments would share it
         cmdbuf.track_arguments()
         with nengo.Network(seed=1) as model:
             a, b = nengo.Ensemble(40, 1), nengo.Ensemble(40, 1)
