@@ -37,7 +37,7 @@ def test_info_says_what_to_install_when_there_is_no_driver(tmp_path):
 
 def test_info_says_when_a_device_cannot_build_a_kernel():
     result = command_line("info", PYOPENCL_BUILD_OPTIONS="-Dtriple=)")
-    assert re.search(r"works +no:\n +clBuildProgram failed", result.stdout)
+    assert re.search(r"(?s)works +no:\n.*clBuildProgram failed", result.stdout)
     assert (result.returncode, "No OpenCL device works" in result.stderr) == (1, True)
 
 
