@@ -105,6 +105,27 @@ def updates(count):
 
 
 race("An update", {"of 10 commands": updates(10), "of 100,000": updates(100_000)}, LAUNCHES)
+
+
+def swapping(optimize):
+    cb, pair = cmdbuf.CommandBuffer(queue, mutable=True), [floats(ITEMS), floats(ITEMS)]
+    for number in range(LAUNCHES):
+        cb.nd_range_kernel(plain, size, None, pair[number % 2], A, B)
+    cb.finalize(optimize)
+    swapped = pair[::-1]
+
+    def swap_and_enqueue():
+        cb.rebind(pair, swapped)
+        cb.enqueue().wait()
+
+    entrants = {"enqueue": lambda: cb.enqueue().wait(), "swap and enqueue": swap_and_enqueue}
+    title = f"Swapping two buffers under {LAUNCHES} launches, optimize={optimize}"
+    race(title, {name: repeated(10, work) for name, work in entrants.items()}, 10)
+    assert not optimize or cb.optimization_report().launches == 1
+
+
+swapping(False)
+swapping(True)
 if len(sys.argv) > 1:
     from chart import draw
 

@@ -1,19 +1,18 @@
 """Command buffers (cl_khr_command_buffer) for every OpenCL driver."""
 
-from cmdbuf.arguments import Missing as _Missing
-from cmdbuf.arguments import Series
-from cmdbuf.buffer import CommandBuffer, Flags, State
-from cmdbuf.calls import command_bytes
-from cmdbuf.capacity import CommandPool
-from cmdbuf.capture.block import capture
-from cmdbuf.capture.steps import capture_step
-from cmdbuf.capture.tracking import track_arguments
+from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.chain import CommandChain
-from cmdbuf.commands.launch import ExecInfo, Field
 from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
+from cmdbuf.frontends.capture.block import capture
+from cmdbuf.frontends.capture.steps import capture_step
+from cmdbuf.frontends.capture.tracking import track_arguments
 from cmdbuf.inspect.timeline import timeline
-from cmdbuf.opencl.devices import limits
-from cmdbuf.recorder import SyncPoint
+from cmdbuf.ir.arguments import Missing as _Missing
+from cmdbuf.ir.launch import ExecInfo, Field
+from cmdbuf.record.arguments import Series
+from cmdbuf.record.capacity import CommandPool, command_bytes, limits
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.recorder import State
 from cmdbuf.replay.submission import Submission
 
 UNSET = _Missing.UNSET

@@ -8,9 +8,9 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Error
-from cmdbuf.layer import launcher
+from cmdbuf.frontends.layer import launcher
 from cmdbuf.opencl import embedded, trial
-from cmdbuf.opencl.devices import limits
+from cmdbuf.record.capacity import limits
 
 _WHAT_TO_INSTALL = """\
 No OpenCL device works. For a driver that runs on the CPU:

@@ -1,31 +1,71 @@
 """CommandChain: a recording of any length, cut into buffers that fit."""
 
-import threading
 from bisect import bisect_right
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
-from cmdbuf.buffer import CommandBuffer, Events, Queues, State
-from cmdbuf.calls import RecordCalls, WaitFor
-from cmdbuf.commands.base import Command
+import attrs
+
+from cmdbuf.buffer import CommandBuffer, Events, Flags, Queues, executable_of
 from cmdbuf.errors import CapacityError, Code
-from cmdbuf.recorder import Issuer, SyncPoint
-from cmdbuf.replay.submission import Submission
+from cmdbuf.ir.graph import Node
+from cmdbuf.record.calls import RecordCalls, recorder_of
+from cmdbuf.record.copying import own_slot
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.recorder import Recorder, State
+from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.validation import listed, natural
+
+
+class _Spreader(Recorder):
+    """Passes each command on to the last of its buffers, and adds a buffer when that is full."""
+
+    def __init__(self, queue: Queues, options: dict[str, Any]) -> None:
+        self.buffers = [CommandBuffer(queue, **options)]
+        self.starts = [0]  # the index of each buffer's first command
+        self.failure: CapacityError | None = None
+        self._options = options
+        first = recorder_of(self.buffers[0])
+        super().__init__(first.queues, first.budget, mutable=first.mutable)
+
+    def queue_index(self, queue: Any) -> int:
+        return recorder_of(self.buffers[-1]).queue_index(queue)
+
+    def store(self, nodes: Iterable[Node]) -> SyncPoint:
+        with self.lock:
+            for node in nodes:
+                last = self._with_room_for(node)
+                # A wait on an earlier buffer is met by the order of the buffers.
+                waits = tuple(w - self.starts[-1] for w in node.waits if w >= self.starts[-1])
+                if self.failure is None:
+                    command = node.command.with_slots(partial(own_slot, last))
+                    last.store([attrs.evolve(node, command=command, waits=waits)])
+                self.issuer.count += 1
+            return self.issuer.point(self.issuer.count - 1)
+
+    def _with_room_for(self, node: Node) -> Recorder:
+        last = self.buffers[-1]
+        recorder_of(last).require("record", State.RECORDING)
+        is_full = self.issuer.count > self.starts[-1] and not last.can_record(1, node.command.cost)
+        if is_full and self.failure is None and not recorder_of(last).overflow:
+            try:
+                self.buffers.append(CommandBuffer(last.queues, **self._options))
+                self.starts.append(self.issuer.count)
+            except CapacityError as error:
+                self.failure = CapacityError(*error.args)
+        return recorder_of(self.buffers[-1])
 
 
 class CommandChain(RecordCalls):
     """Takes the options and record calls of CommandBuffer. Each buffer runs after the last."""
 
+    _recorder: _Spreader
+
     def __init__(self, queue: Queues, **options: Any) -> None:
-        self._buffers = [CommandBuffer(queue, **options)]
-        self._options = options
-        self._lanes = self._buffers[0]._lanes
-        self._mutable = self._buffers[0]._mutable
-        self._issuer = Issuer()
-        self._starts = [0]  # the index of each buffer's first command
+        super().__init__(_Spreader(queue, options))
+        self._buffers = self._recorder.buffers
         self._latest: Submission | None = None
-        self._failure: CapacityError | None = None
-        self._lock = threading.RLock()
 
     @property
     def buffers(self) -> tuple[CommandBuffer, ...]:
@@ -33,18 +73,18 @@ class CommandChain(RecordCalls):
 
     def locate(self, point: SyncPoint) -> tuple[CommandBuffer, SyncPoint]:
         """The buffer that has a command, and its sync point there, for updates and queries."""
-        index = self._issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
-        if self._failure is not None:
-            raise self._failure
-        number = bisect_right(self._starts, index) - 1
+        index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
+        if self._recorder.failure is not None:
+            raise self._recorder.failure
+        number = bisect_right(self._recorder.starts, index) - 1
         buffer = self._buffers[number]
-        return buffer, buffer._issuer.point(index - self._starts[number])
+        return buffer, recorder_of(buffer).issuer.point(index - self._recorder.starts[number])
 
     def finalize(self, optimize: bool = False) -> None:
         """Raises CapacityError only if the pool ran out, or one command fits in no buffer."""
-        with self._lock:
-            if self._failure is not None:
-                raise self._failure
+        with self._recorder.lock:
+            if self._recorder.failure is not None:
+                raise self._recorder.failure
             # The last is the one that can overflow, and then no other must become executable.
             for buffer in reversed(self._buffers):
                 buffer.finalize(optimize)
@@ -53,14 +93,14 @@ class CommandChain(RecordCalls):
         self, queue: Queues | None = None, wait_for: Events = None, repeat: int = 1
     ) -> Submission:
         """Run all the buffers in order. Returns the last submission, which ends after the rest."""
-        with self._lock:
+        with self._recorder.lock:
             for buffer in self._buffers:
-                buffer._require("enqueue", State.EXECUTABLE)
-                assert buffer._executable is not None
-                buffer._executable.check_series(natural(repeat, "repeat", least=1))
+                recorder_of(buffer).require("enqueue", State.EXECUTABLE)
+                executable_of(buffer, "enqueue").check_series(natural(repeat, "repeat", least=1))
             if len(self._buffers) == 1:
                 return self._buffers[0].enqueue(queue, wait_for, repeat)
-            if self._latest and not self._latest._has_ended() and not buffer._simultaneous_use:
+            may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
+            if self._latest and not may_overlap and not flight_of(self._latest).has_ended():
                 given = listed(wait_for or (), "wait_for", Code.INVALID_EVENT_WAIT_LIST)
                 wait_for = [*given, self._latest.event]
             for _ in range(repeat):
@@ -83,28 +123,3 @@ class CommandChain(RecordCalls):
 
     def __exit__(self, *exception: object) -> None:
         self.release()
-
-    def _require_recording(self) -> None:
-        self._buffers[-1]._require_recording()
-
-    def _append(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> SyncPoint:
-        with self._lock:
-            waits = self._issuer.indices(wait_for)
-            buffer = self._buffer_for(command)
-            # A wait on an earlier buffer is met by the order of the buffers.
-            here = [wait - self._starts[-1] for wait in waits if wait >= self._starts[-1]]
-            if self._failure is None:
-                buffer._append(command, queue, map(buffer._issuer.point, here), label)
-            self._issuer.count += 1
-            return self._issuer.point(self._issuer.count - 1)
-
-    def _buffer_for(self, command: Command) -> CommandBuffer:
-        buffer = self._buffers[-1]
-        is_full = self._issuer.count > self._starts[-1] and not buffer.can_record(1, command.cost)
-        if is_full and self._failure is None and not buffer._recorder.has_overflowed:
-            try:
-                self._buffers.append(CommandBuffer(buffer.queues, **self._options))
-                self._starts.append(self._issuer.count)
-            except CapacityError as error:
-                self._failure = CapacityError(*error.args)
-        return self._buffers[-1]

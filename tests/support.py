@@ -15,7 +15,7 @@ import pytest
 import cmdbuf
 
 ROOT = Path(__file__).parent.parent
-N = 64
+N = PAD = 64
 i32 = np.int32
 
 SOURCE = """
@@ -115,6 +115,30 @@ def run(cb, **options):
     if cb.state is cmdbuf.State.RECORDING:
         cb.finalize()
     cb.enqueue(**options).wait()
+
+
+def both_ways(queue, initial, record, repeat=1):
+    """Returns the optimizer's report, having checked that it changed no bit."""
+    results = []
+    for optimize in False, True:
+        buffers = [upload(queue, each) for each in initial]
+        cb = cmdbuf.CommandBuffer(queue)
+        record(cb, *buffers)
+        cb.finalize(optimize)
+        cb.enqueue(repeat=repeat).wait()
+        results.append([download(queue, each, np.uint32) for each in buffers])
+    for plain, optimized in zip(*results, strict=True):
+        np.testing.assert_array_equal(optimized, plain, str(cb.optimization_report()))
+    return cb.optimization_report()
+
+
+def noise(count, seed=0, buffers=3):
+    return list(np.random.default_rng(seed).random((buffers, count + PAD), np.float32))
+
+
+def large(device):
+    """More items than one work-group takes as a phase."""
+    return 9216 if device.platform.name == "Oclgrind" else 24576
 
 
 def counter(queue, kernels, launches=1, **options):

@@ -32,6 +32,7 @@ from support import (
 
 import cmdbuf
 from cmdbuf import CaptureError, State, capture, capture_step
+from cmdbuf.opencl.internals import WeakObject
 
 
 @pytest.fixture
@@ -322,9 +323,47 @@ def test_temporaries_stay_the_buffers_own_and_are_reused(queue, pool):
 
 def test_blank_memory_that_outlives_the_capture_is_not_shared_with_it(queue, pool):
     x = cl_array.zeros(queue, N, i32, allocator=pool)
-    with not_replayable("Allocate it before"), capture(queue):
+    with capture(queue) as cb:
         x += x + 1
-        _kept = cl_array.empty_like(x)
+        kept = cl_array.empty_like(x)
+    kept.fill(9)
+    run(cb)
+    assert (x.get()[0], kept.get()[0]) == (3, 9)
+
+
+@pytest.mark.parametrize("has_pool", [False, True], ids=["no pool", "pool"])
+def test_temporaries_take_no_more_blocks_than_the_eager_loop(any_queue, pool, has_pool):
+    x = cl_array.zeros(any_queue, N, i32, allocator=pool if has_pool else None)
+    alive, counts = [], []
+
+    def step():
+        y = x
+        for _ in range(40):
+            y = y + 1
+            alive.append(WeakObject(y.base_data))
+            counts.append(sum(each() is not None for each in alive))
+        x[:] = y
+
+    cb = capture_step(step, any_queue)
+    arguments = (each for point in cb.find() for each in cb.command(point).args)
+    blocks = {each.int_ptr for each in arguments if isinstance(each, cl.MemoryObjectHolder)}
+    assert max(counts) <= len(blocks - {x.base_data.int_ptr}) == 2
+    run(cb, repeat=2)
+    assert (x.get() == 200).all()
+
+
+def test_a_temporary_that_is_known_by_a_sub_buffer_stays_that_memory(queue, kernels):
+    out, flags = zeros(queue), cl.mem_flags.READ_WRITE
+    with capture(queue) as cb:
+        whole = cl.Buffer(queue.context, flags, 4 * N)
+        part = whole.get_sub_region(0, 4 * N)
+        cl.enqueue_copy(queue, whole, out)
+        del whole
+        kernels.add(queue, (N,), None, part, i32(2))
+        cl.enqueue_copy(queue, out, part)
+        del part
+    run(cb, repeat=2)
+    holds(queue, out, 6)
 
 
 @pytest.mark.parametrize("by_finalizer", [False, True], ids=["__del__", "weakref.finalize"])
@@ -361,7 +400,7 @@ def test_pyopencl_is_left_as_it_was_even_after_an_exception(queue, kernels):
     assert cb.state is State.RELEASED
     with pytest.raises(cl.LogicError) as caught:
         add(queue, (N,), (7,), data, i32(1))
-    assert not any("cmdbuf/capture" in str(entry.path) for entry in caught.traceback)
+    assert not any("cmdbuf/frontends/capture" in str(entry.path) for entry in caught.traceback)
     holds(queue, data, 1)
 
 

@@ -66,7 +66,7 @@ def test_setup_says_what_to_install():
 
 
 def test_only_run_needs_the_layer():
-    hide = "import sys; sys.modules['cmdbuf.layer._shim'] = None"
+    hide = "import sys; sys.modules['cmdbuf.frontends.layer._shim'] = None"
     result = command_line("run", "--", "true", before=hide)
     assert (result.returncode, "has no loader layer" in result.stderr) == (1, True)
 

@@ -7,13 +7,26 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
 from pyopencl import clmath
-from support import Kernels, N, download, holds, i32, make_queue, refused, run, upload, zeros
+from support import (
+    PAD,
+    Kernels,
+    N,
+    both_ways,
+    holds,
+    i32,
+    large,
+    make_queue,
+    noise,
+    refused,
+    run,
+    upload,
+    zeros,
+)
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.optimize import merged
 
 f32 = np.float32
-PAD = 64
 HEAD = "global float *a, global float *b, global const int *order, float s, float t, int n"
 PRELUDE = """
 #define AT(p, k) p[k]
@@ -24,6 +37,8 @@ typedef struct { float u, v; } pair;
 constant float table[2] = {0.25f, 0.75f};
 float helper(float x) { return x * 0.5f + table[get_global_id(0) & 1]; }
 void bump(global float *p, int k) { p[k] = p[k] * 0.5f + 1; }
+float vload_and_bump(global float *p, int k) { return p[k] += 1; }
+global float *beyond(global float *p, int k) { return p + k + 7; }
 """
 # Each is free of races when a and b are different buffers.
 OWN = {
@@ -42,6 +57,10 @@ OWN = {
     "bits": "((global uint *)a)[i] ^= 0x155;",
     "strided": "for (int j = get_global_id(0); j < n; j += get_global_size(0)) a[j] = a[j] * s + s * t;",
     "looped": "for (int k = 0; k < 3; k++) a[i] = a[i] * s + s * t;",
+    "in_helper": "bump(a, i);",
+    "splat": "a[i] = ((float2)(a[i] + t) * s).y;",
+    "private_array": "float both[2] = {b[i], -b[i]}; a[i] += both[order[i] & 1];",
+    "one_pass": "for (int k = 0; k < 1; k++) a[i + k] += s;",
     "groups": "a[i] = b[i] + get_local_id(0) * s - get_group_id(0) * t + get_num_groups(0);",
 }
 TEMPTING = {
@@ -73,6 +92,19 @@ TEMPTING = {
     "stride_few": "for (int j = i; j < n; j += get_global_size(0)) if (j % 8 == 0 && j < 4) a[j % 8] += b[j];",
     "carried_by_pointer": "float sum = 0; float *p = &sum; for (int j = i; j < n; j += get_global_size(0)) { *p += b[j]; a[j] = *p; }",
     "carried_in_vector": "float2 v = 0; for (int j = i; j < n; j += get_global_size(0)) { v[0] += b[j]; a[j] = v[0]; }",
+    "in_case": "int j = i; switch (n > 0) { case 1: ; int j = n - 1 - i; default: a[i] = b[j]; }",
+    "falls_through": "int j = i; switch (n & 1) { case 0: j = n - 1 - i; case 1: a[i] = b[j]; }",
+    "either_side": "int j = i; if (s > 0) j = n - 1 - i; else j = i; a[i] = b[j];",
+    "short_circuit": "int j = n - 1 - i; if (s < 0 && (j = i)) return; a[i] = b[j];",
+    "next_pass": "int j = i; float x; for (int k = 0; k < 2; k++) { x = b[j]; j = n - 1 - i; } a[i] = x;",
+    "window": "float x = 0; for (int k = 2; k >= 0; k--) x += b[i + k]; a[i] = x * 0.3f;",
+    "counter_moved": "float x = 0; for (int k = 0; k < 1; k++) { k += 9; x += b[i + k]; } a[i] = x;",
+    "after_loop": "int k; for (k = 0; k < 1; k++) a[i] = t; a[i] += b[i + k];",
+    "stepped_pointer": "global float *p = b + i; p++; a[i] = *p++; a[i] += *p;",
+    "returned_pointer": "a[i] = *beyond(b, i);",
+    "named_like_a_builtin": "vload_and_bump(a + 1, i);",
+    "pointer_in_struct": "struct { global float *p; } h = {b + 1}; a[i] = h.p[i];",
+    "chained_id": "int id; int same = id = get_global_id(0); for (int j = get_global_id(0); j < n; j += get_global_size(0)) a[j] = id;",
     "counted": "atomic_add((global int *)a + (i & 3), 1);",
     "tiled": "local float tile[8]; tile[get_local_id(0)] = b[i]; barrier(CLK_LOCAL_MEM_FENCE); a[i] = tile[7 - get_local_id(0)];",
 }  # fmt: skip
@@ -86,30 +118,6 @@ def library(context):
     )
     program = Kernels(context, source, ["-DFACTOR=0.4f", "-D", "SHIFT=2"])
     yield {name: getattr(program, name) for name in OWN | TEMPTING}
-
-
-def both_ways(queue, initial, record, repeat=1):
-    """Returns the optimizer's report, having checked that it changed no bit."""
-    results = []
-    for optimize in False, True:
-        buffers = [upload(queue, each) for each in initial]
-        cb = CommandBuffer(queue)
-        record(cb, *buffers)
-        cb.finalize(optimize)
-        cb.enqueue(repeat=repeat).wait()
-        results.append([download(queue, each, np.uint32) for each in buffers])
-    for plain, optimized in zip(*results, strict=True):
-        np.testing.assert_array_equal(optimized, plain, str(cb.optimization_report()))
-    return cb.optimization_report()
-
-
-def noise(count, seed=0, buffers=3):
-    return list(np.random.default_rng(seed).random((buffers, count + PAD), f32))
-
-
-def large(device):
-    """More items than one work-group takes as a phase."""
-    return 9216 if device.platform.name == "Oclgrind" else 24576
 
 
 def launcher(queue, library, n):
@@ -126,7 +134,7 @@ def launcher(queue, library, n):
 def test_element_wise_kernels_become_one_launch(queue, library, is_large):
     n = large(queue.device) if is_large else 256
     launch = launcher(queue, library, n)
-    names = [name for name in OWN if not is_large or name not in ("looped", "groups")]
+    names = [name for name in OWN if not is_large or name not in ("looped", "one_pass", "groups")]
 
     def record(cb, a, b, c):
         for name in names:
@@ -294,7 +302,7 @@ def test_programs_keep_their_own_names_and_macros(queue):
     enum {{ BIAS = {0} }};
     static real f(void) {{ return K; }}
     kernel void apply(global real *a, global real *none) {{ a[get_global_id(0)] *= f() + BIAS + !none; }}
-    kernel void unreadable(global int *a) {{ __typeof__(1) x = 1; a[0] = x; }}
+    kernel void unreadable(global int *a) {{ goto end; end: a[0] = __LINE__; }}
     """
     programs = [
         Kernels(queue.context, template.format(*each)) for each in [(2, "int"), (3, "uint")]
@@ -305,55 +313,6 @@ def test_programs_keep_their_own_names_and_macros(queue):
             cb.nd_range_kernel(program.apply, (N,), None, a, None)
 
     assert both_ways(queue, [np.arange(N, dtype=i32)], record).launches == 1
-
-
-@pytest.mark.parametrize(
-    ("body", "options", "reason"),
-    [
-        ("a[ID] += 1;", ["-cl-fast-relaxed-math"], "built with -cl-fast-relaxed-math"),
-        ("a[ID] += __OPENCL_VERSION__;", [], "unknown macro __OPENCL_VERSION__"),
-        ("a[ID] += get_local_size(0);", [], "Give it a local_size"),
-        ("__typeof__(1) one = 1; a[ID] += one;", [], "parser cannot read"),
-        ("\n#pragma OPENCL FP_CONTRACT OFF\na[ID] += 1;", [], "FP_CONTRACT"),
-        ("a[ID] += __LINE__;", [], "unknown macro __LINE__"),
-        ("\n#if ULONG_MAX > 0xffffffff\na[ID] += 1;\n#endif\n", [], "macro ULONG_MAX"),
-        ('_Pragma("OPENCL FP_CONTRACT OFF") a[ID] += 1;', [], "_Pragma"),
-        ("((remote *)a)[ID] += 1;", [], "address space inside a typedef"),
-        ("((global two *)a)[ID / 2 + N * (ID & 1) / 2] += 1;", [], "ext_vector_type"),
-        ("\n#pragma\na[ID] += 1;", [], "cannot be preprocessed"),
-        ("a[ID] += 1;", None, "from a binary"),
-    ],
-)
-def test_what_is_not_proved_runs_as_recorded(queue, body, options, reason):
-    source = f"""#define ID get_global_id(0)
-    #define N {N}
-    typedef global float remote;
-    typedef float two __attribute__((ext_vector_type(2)));
-    kernel void k(global float *a) {{ {body} }}"""
-    program = Kernels(queue.context, source, options or []).program
-    if options is None:
-        program = cl.Program(queue.context, [queue.device], program.binaries).build()
-    kernel = program.k
-
-    def record(cb, a):
-        for _ in range(2):
-            cb.nd_range_kernel(kernel, (N,), None, a)
-
-    report = both_ways(queue, noise(N, buffers=1), record)
-    assert (report.launches, reason in str(report)) == (2, True), str(report)
-
-
-def test_a_header_that_may_have_changed_since_the_build_is_not_trusted(queue, tmp_path):
-    source = '#include "step.h"\nkernel void k(global int *a) { a[get_global_id(0)] += STEP; }'
-    (tmp_path / "step.h").write_text("#define STEP 2\n")
-    program = Kernels(queue.context, source, ["-I", str(tmp_path)])
-    (tmp_path / "step.h").write_text("#define STEP 3\n")
-
-    def record(cb, a):
-        for _ in range(2):
-            cb.nd_range_kernel(program.k, (N,), None, a)
-
-    assert "step.h has changed" in str(both_ways(queue, [np.zeros(N, i32)], record))
 
 
 def test_an_item_may_own_several_elements(queue):
@@ -369,6 +328,27 @@ def test_an_item_may_own_several_elements(queue):
 
     report = both_ways(queue, noise(2 * n, buffers=1), record)
     assert [(run.first, run.last) for run in report.merged] == [(1, 2), (3, 4)]
+
+
+def test_large_grids_that_keep_to_their_own_elements_are_merged(queue):
+    source = """
+    size_t place(void) {
+        return (get_global_id(2) * get_global_size(1) + get_global_id(1)) * get_global_size(0) + get_global_id(0);
+    }
+    kernel void rows(global float *a, global float *b) { a[place()] = b[place()] * 0.7f + get_global_id(1); }
+    kernel void columns(global float *a, global float *b) {
+        a[get_global_id(0) * get_global_size(1) + get_global_id(1)] = b[place()];
+    }"""
+    program, n = Kernels(queue.context, source), large(queue.device)
+
+    def record(cb, a, b):
+        for shape in (96, n // 96), (24, 3, n // 72), (n,):
+            cb.nd_range_kernel(program.rows, shape, None, a, b)
+            a, b = b, a
+        cb.nd_range_kernel(program.columns, (96, n // 96), None, a, b)
+
+    report = both_ways(queue, noise(n, buffers=2), record)
+    assert [(run.kind, run.commands) for run in report.merged] == [("element-wise", 3)]
 
 
 def test_a_failed_build_leaves_only_its_own_commands(queue, kernels, monkeypatch):
@@ -453,7 +433,7 @@ def test_a_command_that_keeps_changing_is_kept_apart(queue, kernels):
     points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(5)]
     cb.finalize(optimize=True)
     for value in range(4):
-        cb.update(points[2], args={1: i32(value)})
+        cb.update(points[2], args={0: data, 1: i32(value)})
         run(cb)
     run(cb, repeat=20)
     done = cb.enqueue(events=True)

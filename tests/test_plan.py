@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cmdbuf.commands.base import Barrier
-from cmdbuf.graph import Graph, Node
-from cmdbuf.plan import Step, plan
+from cmdbuf.ir.command import Barrier
+from cmdbuf.ir.graph import Graph, Node
+from cmdbuf.replay.plan import Step, plan
 
 WORK = object()
 

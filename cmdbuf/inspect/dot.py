@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cmdbuf.commands.base import Barrier
-from cmdbuf.commands.launch import Launch
-from cmdbuf.graph import Graph
 from cmdbuf.inspect import printable
+from cmdbuf.ir.command import Barrier
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.launch import Launch
 from cmdbuf.optimize.report import Merged
 
 _MOST_LINES_DRAWN = 2000  # beyond which Graphviz takes minutes

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
-from cmdbuf.capacity import Capacity
-from cmdbuf.graph import Graph, Node
 from cmdbuf.inspect import printable
+from cmdbuf.ir.graph import Graph, Node
+from cmdbuf.record.capacity import Capacity
 
 _LONGEST_PERIOD = 32
 _HEAD, _TAIL = 40, 10

@@ -1,24 +1,24 @@
 """What a buffer says about its recorded commands."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import attrs
 import pyopencl as cl
 
-from cmdbuf.arguments import Argument, Local, Series, SeriesValues, SharedPointer
-from cmdbuf.commands.launch import Field, Launch
 from cmdbuf.errors import Code, Error
-from cmdbuf.graph import Graph, Node
 from cmdbuf.inspect.dot import Dot, to_dot
 from cmdbuf.inspect.races import Race, find_races
-from cmdbuf.opencl.lanes import Lane
-from cmdbuf.opencl.memory import Memory
+from cmdbuf.ir.arguments import Argument, Local, SeriesValues
+from cmdbuf.ir.graph import Graph, Node
+from cmdbuf.ir.launch import Field, Launch
+from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.optimize.report import Report
-from cmdbuf.recorder import Issuer, Recorder, SyncPoint
-from cmdbuf.tables import Tables
+from cmdbuf.record.arguments import Series
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.recorder import Recorder, State
+from cmdbuf.replay.executable import Executable
 from cmdbuf.validation import natural
 
 
@@ -40,60 +40,54 @@ class CommandInfo:
     updatable: Field | None = None
 
 
-class View(NamedTuple):
-    """A buffer, held still."""
-
-    recorder: Recorder
-    lanes: tuple[Lane, ...]
-    is_mutable: bool
-    tables: Tables | None  # once it is finalized
-
-
-class Queries(ABC):
-    @abstractmethod
-    def _viewed(self) -> AbstractContextManager[View]: ...
+class Queries:
+    _recorder: Recorder
+    _executable: Executable | None
 
     def command(self, point: SyncPoint) -> CommandInfo:
-        with self._viewed() as (recorder, lanes, is_mutable, _):
+        with self._held_still() as recorder:
             index = recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             if index >= len(recorder.graph.nodes):
                 recorder.raise_overflow()
-            node = recorder.graph.nodes[index]
-            return _info(node, lanes[node.queue].queue, recorder.issuer, is_mutable)
+            return _info(recorder.settled_graph().nodes[index], recorder)
 
     def find(
         self, kernel: str | None = None, line: int | str | None = None, label: str | None = None
     ) -> list[SyncPoint]:
         """The commands with this kernel (or record call) name, source line and label."""
-        with self._viewed() as (recorder, *_):
+        with self._held_still() as recorder:
             return list(map(recorder.issuer.point, _matching(recorder.graph, kernel, line, label)))
 
     def find_races(self, limit: int = 1000) -> list[Race]:
         """The first `limit` pairs of unordered commands that touch the same bytes, one writing."""
-        with self._viewed() as (recorder, lanes, *_):
-            devices = [lane.device for lane in lanes]
-            return find_races(recorder.graph, devices, recorder.issuer, natural(limit, "limit"))
+        with self._held_still() as recorder:
+            return find_races(recorder, natural(limit, "limit"))
 
     def to_dot(self) -> Dot:
         """The dependency graph as Graphviz text, which Jupyter shows as a picture."""
-        with self._viewed() as view:
-            optimized = view.tables and view.tables.merge()
-            return to_dot(view.recorder.graph, optimized.report.merged if optimized else ())
+        with self._held_still() as recorder:
+            optimized = self._executable and self._executable.merging.merge()
+            return to_dot(recorder.graph, optimized.report.merged if optimized else ())
 
     def optimization_report(self) -> Report:
         """What `finalize(optimize=True)` merged and, for the rest, why not."""
-        with self._viewed() as view:
-            if not (optimized := view.tables and view.tables.merge()):
-                raise Error(
-                    Code.INVALID_OPERATION, "the buffer is not finalized with optimize=True"
-                )
-            return optimized.report
+        with self._held_still():
+            if optimized := self._executable and self._executable.merging.merge():
+                return optimized.report
+        raise Error(Code.INVALID_OPERATION, "the buffer is not finalized with optimize=True")
+
+    @contextmanager
+    def _held_still(self) -> Iterator[Recorder]:
+        with self._recorder.lock:
+            if self._recorder.state is State.RELEASED:
+                raise self._recorder.wrong_state("inspect")
+            yield self._recorder
 
 
-def _info(node: Node, queue: cl.CommandQueue, issuer: Issuer, mutable: bool) -> CommandInfo:
-    command = node.command
+def _info(node: Node, recorder: Recorder) -> CommandInfo:
+    command, queue = node.command, recorder.queues[node.queue].cl
     source = None if node.line is None else str(node.line)
-    wait_for = tuple(map(issuer.point, node.waits))
+    wait_for = tuple(map(recorder.issuer.point, node.waits))
     info = CommandInfo(command.name, node.label, source, queue, wait_for, command.cost)
     if not isinstance(command, Launch):
         return info
@@ -104,16 +98,16 @@ def _info(node: Node, queue: cl.CommandQueue, issuer: Issuer, mutable: bool) -> 
         global_offset=command.geometry.offset,
         args=tuple(map(_as_given, command.arguments)),
         kernel=command.mutability.kernel,
-        updatable=command.mutability.fields if mutable else None,
+        updatable=command.mutability.fields if recorder.mutable else None,
     )
 
 
 def _as_given(argument: Argument) -> Any:
     match argument:
-        case Memory():
-            return argument.owner
-        case SharedPointer():
-            return argument.memory.owner
+        case Pointer(slot):
+            return slot.value.hold.owner
+        case Slot():
+            return argument.value
         case Local():
             return cl.LocalMemory(argument.size)
         case SeriesValues():

@@ -1,18 +1,19 @@
 """`cb.find_races()`: commands that touch the same bytes with no path between them."""
 
-import importlib.util
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, islice
 from typing import Any
 
 import attrs
 import numpy as np
 
-from cmdbuf.commands.base import Command
-from cmdbuf.graph import Graph
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.regions import Access
+from cmdbuf.kernels import has_compiler
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.memory import Access, Use
-from cmdbuf.recorder import Issuer, SyncPoint
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.recorder import Recorder
 
 Bits = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -32,7 +33,8 @@ class Race:
         return self.description
 
 
-def find_races(graph: Graph, devices: Sequence[Device], issuer: Issuer, limit: int) -> list[Race]:
+def find_races(recorder: Recorder, limit: int) -> list[Race]:
+    graph, devices = recorder.settled_graph(), [queue.device for queue in recorder.queues]
     if graph.in_order == (True,):
         return []
     accesses_of = _access_finder()
@@ -43,23 +45,31 @@ def find_races(graph: Graph, devices: Sequence[Device], issuer: Issuer, limit: i
     races = []
     for first, a, second, b in islice(_unordered_conflicts(graph, accesses), limit):
         earlier, later = graph.nodes[first], graph.nodes[second]
-        certain = Use.WRITE in (a.use, b.use)
+        certain = _surely_writes(a) or _surely_writes(b)
         description = (
-            f"{'Race' if certain else 'Possible race'}: {earlier.describe(first)} {a.use.value} "
+            f"{'Race' if certain else 'Possible race'}: {earlier.describe(first)} {_verb(a)} "
             f"{min(a.stop, b.stop) - max(a.start, b.start)} bytes that {later.describe(second)} "
-            f"{b.use.value}. Add sync point {first + 1} to the wait_for of command {second + 1}"
+            f"{_verb(b)}. Add sync point {first + 1} to the wait_for of command {second + 1}"
         )
         sources = [str(node.line) if node.line else None for node in (earlier, later)]
-        points = issuer.point(first), issuer.point(second)
+        points = recorder.issuer.point(first), recorder.issuer.point(second)
         races.append(Race(*points, sources[0], sources[1], certain, description))
     return races
 
 
+def _surely_writes(access: Access) -> bool:
+    return access.writes and access.is_certain
+
+
+def _verb(access: Access) -> str:
+    return "writes" if _surely_writes(access) else "may write" if access.writes else "reads"
+
+
 def _access_finder() -> Callable[[Command, Device], Iterable[Access]]:
     """With the optimize extra, a kernel's source tells what it touches."""
-    if not all(map(importlib.util.find_spec, ("pcpp", "pycparser"))):
+    if not has_compiler():
         return lambda command, _: command.accesses()
-    from cmdbuf.optimize.tasks import AccessFinder
+    from cmdbuf.kernels.footprints import AccessFinder
 
     return AccessFinder()
 
@@ -75,7 +85,7 @@ def _unordered_conflicts(
     ranks = {edge: rank for rank, edge in enumerate(edges)}
     starts = np.array([ranks[each.space, each.start] for each in flat], np.int32)
     stops = np.array([ranks[each.space, each.stop] for each in flat], np.int32)
-    write_stops = stops * np.array([each.use is not Use.READ for each in flat], np.int32)
+    writes = np.array([each.writes for each in flat], bool)
 
     for node, ordered in enumerate(_ancestors(graph, firsts)):
         end = firsts[node]
@@ -84,20 +94,17 @@ def _unordered_conflicts(
         skipped = int(np.argmin(ordered == 0xFF))  # whole bytes of ancestors need no test
         window = slice(8 * skipped, end)
         found: dict[int, tuple[Access, Access]] = {}
+        before = Access(0, starts[window], stops[window], writes[window])
         for number, access in enumerate(accesses[node], end):
-            rivals = write_stops if access.use is Use.READ else stops
-            overlaps = (starts[window] < stops[number]) & (rivals[window] > starts[number])
-            conflicts = np.packbits(overlaps, bitorder="little")
+            ranked = Access(0, starts[number], stops[number], writes[number])
+            conflicts = np.packbits(before.conflicts(ranked), bitorder="little")
             conflicts &= ~ordered[skipped : skipped + len(conflicts)]
-            if conflicts.any():
-                for other in (
-                    np.flatnonzero(np.unpackbits(conflicts, bitorder="little")) + window.start
-                ):
-                    if int(owners[other]) not in found or Use.WRITE in (
-                        flat[other].use,
-                        access.use,
-                    ):
-                        found[int(owners[other])] = flat[other], access
+            if not conflicts.any():
+                continue
+            for other in np.flatnonzero(np.unpackbits(conflicts, bitorder="little")) + window.start:
+                pair, owner = (flat[other], access), int(owners[other])
+                if owner not in found or any(map(_surely_writes, pair)):
+                    found[owner] = pair
         for earlier in sorted(found):
             yield earlier, found[earlier][0], node, found[earlier][1]
 

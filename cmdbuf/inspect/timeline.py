@@ -5,10 +5,10 @@ from collections import Counter
 
 import attrs
 
-from cmdbuf.commands.base import Barrier
 from cmdbuf.errors import Code, Error
 from cmdbuf.inspect import printable
-from cmdbuf.replay.submission import Submission
+from cmdbuf.ir.command import Barrier
+from cmdbuf.replay.submission import Submission, command_events
 
 
 @attrs.frozen
@@ -73,13 +73,13 @@ def timeline(submission: Submission) -> Timeline:
     """Waits for a submission that was enqueued with `events=True` on profiling queues."""
     if not isinstance(submission, Submission):
         raise Error(Code.INVALID_VALUE, f"expected what enqueue() returns, not {submission!r}")
-    commands = submission._command_events()
+    commands = command_events(submission)
     submission.wait()
     zero = submission.profile.start
     ids = {node: index + 1 for index, node in reversed(list(enumerate(commands.node_of)))}
     spans = []
     for number, (node, event) in enumerate(zip(commands.graph.nodes, commands.events, strict=True)):
-        if type(node.command) is not Barrier:
+        if not isinstance(node.command, Barrier):
             source = str(node.line) if node.line else None
             times = event.profile.start - zero, event.profile.end - zero
             spans.append(

@@ -1,14 +1,11 @@
 """What a device allows, and how its driver departs from the specification."""
 
 import re
-from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import attrs
 import pyopencl as cl
 
-from cmdbuf import capacity
 from cmdbuf.errors import Code, Error
 
 
@@ -97,34 +94,3 @@ class Device:
                 f"{what} belongs to another context than the command buffer. "
                 "Make it in the context of the buffer's queue",
             )
-
-
-@attrs.frozen
-class Limits:
-    """What a buffer with default options holds."""
-
-    max_commands: int
-    max_bytes: int
-    max_sync_points: int
-    max_command_bytes: int
-    guaranteed_commands: int
-
-
-def limits(device_or_queues: Any) -> Limits:
-    """The limits for a device, a queue, or several of either, where the tightest wins."""
-    subjects = device_or_queues if isinstance(device_or_queues, Iterable) else [device_or_queues]
-    devices = [each.device if isinstance(each, cl.CommandQueue) else each for each in subjects]
-    if not devices or not all(isinstance(device, cl.Device) for device in devices):
-        raise Error(
-            Code.INVALID_DEVICE,
-            f"limits() takes a device, a queue or a list of them, not {device_or_queues!r}",
-        )
-    # The dearest command is a kernel whose parameters are all single bytes.
-    dearest = capacity.kernel_bytes(max(device.max_parameter_size for device in devices))
-    return Limits(
-        max_commands=capacity.DEFAULT_MAX_COMMANDS,
-        max_bytes=capacity.DEFAULT_MAX_BYTES,
-        max_sync_points=2**capacity.SYNC_POINT_BITS - 1,
-        max_command_bytes=dearest,
-        guaranteed_commands=capacity.DEFAULT_MAX_BYTES // dearest,
-    )

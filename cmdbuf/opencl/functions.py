@@ -1,11 +1,10 @@
-"""Kernel functions: what their parameters take, and how they may be launched."""
+"""Kernel functions: their source, their parameters, and how they may be launched."""
 
 import re
 import shlex
 import threading
 import time
 import weakref
-from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -13,32 +12,13 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.opencl import driver, optional, programs
+from cmdbuf.opencl import driver, programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.internals import remembered_source
+from cmdbuf.opencl.parameters import HANDLE_BYTES, OPAQUE_TYPES, Kind, Parameter, described, probed
 
 STARTED = time.time()  # a header that is newer may not be the one that a program was built with
-_HANDLE_BYTES = 8
-_OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
-
-
-class Kind(Enum):
-    POINTER = "a buffer, SVM or None"
-    LOCAL = "LocalMemory"
-    VALUE = "a scalar, vector or struct"
-    IMAGE = "an image"
-    SAMPLER = "a sampler"
-    QUEUE = "a device-side queue"
-    OPAQUE = "a value, image or sampler"  # where neither source nor driver says which
-
-
-@attrs.frozen
-class Parameter:
-    kind: Kind
-    type_name: str = ""
-    is_read_only: bool = False
-    is_write_only: bool = False
 
 
 @attrs.frozen
@@ -70,7 +50,10 @@ class Function:
         for index, parameter in enumerate(self.parameters):
             if self._template and parameter.kind in (Kind.POINTER, Kind.LOCAL):
                 # The user's arguments came along, and may be freed before the next clone.
-                driver.set_kernel_argument(self._template.handle, index, _HANDLE_BYTES, None)
+                driver.set_kernel_argument(self._template.handle, index, HANDLE_BYTES, None)
+
+    def name_of(self, index: int) -> str:
+        return f"argument {index} of {self.name}"
 
     def instantiate(self) -> PrivateKernel:
         if self.program is not None:
@@ -101,7 +84,7 @@ class Function:
             return not driver.set_kernel_argument(kernel.handle, index, size, bytes(size))
 
         expected: int | None = size
-        if self.parameters[index].kind is Kind.OPAQUE and size == _HANDLE_BYTES:
+        if self.parameters[index].kind is Kind.OPAQUE and size == HANDLE_BYTES:
             pass  # a null image or sampler can crash the driver
         elif not size or not accepts(size):
             expected = next(filter(accepts, range(128, 0, -1)), None)  # PoCL also takes 3/4
@@ -110,7 +93,7 @@ class Function:
         if expected != size:
             raise Error(
                 Code.INVALID_ARG_SIZE,
-                f"argument {index} of {self.name} has {size} bytes, but the kernel takes "
+                f"{self.name_of(index)} has {size} bytes, but the kernel takes "
                 f"{expected or 'another size'}. Pass a numpy scalar of the parameter's type",
             )
         self._valid_sizes.add((index, size))
@@ -118,9 +101,9 @@ class Function:
     @cached_property
     def described_parameters(self) -> tuple[Parameter, ...] | None:
         """The driver's own account, from a second build if the first did not keep it."""
-        described = self._describe(self.instantiate())
+        parameters = self._describe(self.instantiate())
         options = self.options(self._device)
-        if described is None and self.source and options is not None:
+        if parameters is None and self.source and options is not None:
             try:  # not from PyOpenCL's cache, which loses argument info
                 twin = programs.build(
                     self._device, self.source, [*options, "-cl-kernel-arg-info"], cached=False
@@ -128,33 +111,20 @@ class Function:
                 return self._describe(PrivateKernel.create(twin.int_ptr, self.name))
             except cl.Error:
                 return None
-        return described
+        return parameters
 
     def _find_parameters(self) -> tuple[Parameter, ...]:
         kernel = self.instantiate()
-        if described := self._describe(kernel):
-            return described
-        if _OPAQUE_TYPES.search(self.source) and self.described_parameters:
+        if parameters := self._describe(kernel):
+            return parameters
+        has_opaque_types = OPAQUE_TYPES.search(self.source)
+        if has_opaque_types and self.described_parameters:
             return self.described_parameters
-        is_plain = self.source and not _OPAQUE_TYPES.search(self.source)
-
-        def probe(index: int) -> Kind:
-            """Pointers and local memory may be given no value; of those, only a pointer a null."""
-            if driver.set_kernel_argument(kernel.handle, index, _HANDLE_BYTES, None):
-                return Kind.VALUE if is_plain else Kind.OPAQUE
-            null = bytes(_HANDLE_BYTES)
-            is_local = driver.set_kernel_argument(kernel.handle, index, _HANDLE_BYTES, null)
-            return Kind.LOCAL if is_local else Kind.POINTER
-
-        return tuple(Parameter(probe(index)) for index in range(self.argument_count))
+        otherwise = Kind.VALUE if self.source and not has_opaque_types else Kind.OPAQUE
+        return tuple(probed(kernel, index, otherwise) for index in range(self.argument_count))
 
     def _describe(self, kernel: PrivateKernel) -> tuple[Parameter, ...] | None:
-        if self._device.version < (1, 2):
-            return None
-        try:
-            return tuple(_parameter(kernel.handle, index) for index in range(self.argument_count))
-        except Error:
-            return None
+        return described(kernel, self.argument_count) if self._device.version >= (1, 2) else None
 
     def _measure(self, index: int) -> int | None:
         options = self.options(self._device)
@@ -203,26 +173,6 @@ class Function:
             and (device.version < (3, 0) or bool(device.cl.non_uniform_work_group_support)),
             max_index=2**device.cl.address_bits - 1,
         )
-
-
-def _parameter(kernel: int, index: int) -> Parameter:
-    subject, names = (driver.get_argument_info, kernel, index), cl.kernel_arg_info
-    spaces, accesses = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
-    space = driver.query_number(*subject, names.ADDRESS_QUALIFIER)
-    type_name = driver.query_text(*subject, names.TYPE_NAME)
-    qualifiers = driver.query_number(*subject, names.TYPE_QUALIFIER)
-    if opaque := _OPAQUE_TYPES.fullmatch(type_name.split(" ")[-1]):
-        access = driver.query_number(*subject, names.ACCESS_QUALIFIER)
-        kind = {"sampler_t": Kind.SAMPLER, "queue_t": Kind.QUEUE}.get(opaque[0], Kind.IMAGE)
-        return Parameter(
-            kind, opaque[0], access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
-        )
-    if qualifiers & optional.ARGUMENT_IS_PIPE:
-        return Parameter(Kind.OPAQUE, type_name)
-    if space in (spaces.GLOBAL, spaces.CONSTANT):
-        is_const = space == spaces.CONSTANT or qualifiers & cl.kernel_arg_type_qualifier.CONST
-        return Parameter(Kind.POINTER, type_name, bool(is_const))
-    return Parameter(Kind.LOCAL if space == spaces.LOCAL else Kind.VALUE, type_name)
 
 
 _functions: weakref.WeakValueDictionary[tuple[int, str], Function] = weakref.WeakValueDictionary()

@@ -4,6 +4,7 @@ import ctypes
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -27,7 +28,7 @@ def loader_path() -> str:
 
 
 # An argument as PyOpenCL sets it: its index, the struct code of its declared type, its value.
-Setting = tuple[int, bytes | None, Any]
+Assignment = tuple[int, bytes | None, Any]
 
 
 def unrecognised(what: str, kind: type[Error] = Error) -> Error:
@@ -53,16 +54,16 @@ def bound_queue(allocation: Any) -> cl.CommandQueue | None:
     return queue
 
 
-def _untyped(flat: Sequence[Any]) -> Iterable[Setting]:
+def _untyped(flat: Sequence[Any]) -> Iterable[Assignment]:
     return zip(flat[::2], repeat(None), flat[1::2])
 
 
-def _typed(flat: Sequence[Any]) -> Iterable[Setting]:
+def _typed(flat: Sequence[Any]) -> Iterable[Assignment]:
     return zip(flat[::3], flat[1::3], flat[2::3], strict=True)
 
 
 # The Kernel methods behind set_args() and kernel(...), with a reader for the tuple each takes.
-BULK_SETTERS: dict[str, Callable[[Sequence[Any]], Iterable[Setting]]] = {
+BULK_SETTERS: dict[str, Callable[[Sequence[Any]], Iterable[Assignment]]] = {
     "_set_arg_multi": _untyped,
     "_set_arg_buf_multi": _untyped,
     "_set_arg_buf_pack_multi": _typed,
@@ -70,10 +71,10 @@ BULK_SETTERS: dict[str, Callable[[Sequence[Any]], Iterable[Setting]]] = {
 _interception = threading.RLock()
 
 
-def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Setting]]]]:
+def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Assignment]]]]:
     """Every native function that sets kernel arguments, with a reader for its own arguments."""
 
-    def single(arg_index: int, arg: Any = None) -> Iterable[Setting]:
+    def single(arg_index: int, arg: Any = None) -> Iterable[Assignment]:
         return ((arg_index, None, arg),)
 
     singles = ("set_arg", "_set_arg_null", "_set_arg_buf", "_set_arg_svm")
@@ -100,9 +101,18 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
         "wait": ["wait_for_events", "Event.wait", "Event.get_info", "CommandQueue.finish"],
         "callback": ["Event.set_callback"],
         "handle": ["CommandQueue.int_ptr.fget"],
-        "allocate": ["AllocatorBase.__call__", "SVMAllocator.__call__", "SVMAllocation.__init__"],
-        "pool": ["MemoryPool.allocate", "MemoryPool.__call__", "SVMPool.__call__"],
-        "construct": ["Buffer.__init__", "Image._custom_init"],
+        "allocate": [
+            "AllocatorBase.__call__",
+            "MemoryPool.allocate",
+            "MemoryPool.__call__",
+            "SVMAllocator.__call__",
+            "SVMPool.__call__",
+        ],
+        "expose": [
+            *("MemoryObjectHolder.int_ptr.fget", "Buffer.get_sub_region", "Buffer.__getitem__"),
+            *("ImageDescriptor.buffer.fset", "SVMPointer.svm_ptr.fget", "SVMPointer.buf.fget"),
+        ],
+        "construct": ["Buffer.__init__", "Image._custom_init", "SVMAllocation.__init__"],
     }
     for role, paths in roles.items():
         yield from ((role, _native(path)) for path in paths if _is_expected(path))
@@ -119,18 +129,18 @@ def _native(path: str) -> Any:
         raise unrecognised(f"what has replaced {path}", CaptureError) from None
 
 
-def settings_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Setting]:
+def assignments_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Assignment]:
     """What `kernel.set_args(*args)` would set, declared types applied, without setting it.
 
     Only the kernel's generated invoker knows the declared types, so it runs, with the setters
     that it calls shadowed on this one kernel.
     """
-    settings: list[Setting] = []
+    assignments: list[Assignment] = []
     recording_thread = threading.get_ident()
 
     def intercept(name: str, flat: Sequence[Any]) -> None:
         if threading.get_ident() == recording_thread:
-            settings.extend(BULK_SETTERS[name](flat))
+            assignments.extend(BULK_SETTERS[name](flat))
         else:
             getattr(cl.Kernel, name)(kernel, flat)
 
@@ -143,9 +153,28 @@ def settings_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Setting]:
         finally:
             for name in BULK_SETTERS:
                 shadows.pop(name, None)
-    if not settings:
+    if not assignments:
         raise unrecognised("how kernel arguments are set")
-    return settings
+    return assignments
+
+
+class _Mark:
+    """Lies in an object's dict, and so dies with the object."""
+
+
+class WeakObject:
+    """A weak reference to one of PyOpenCL's objects, which have a dict but no list of those."""
+
+    def __init__(self, target: Any) -> None:
+        self._pointer = ctypes.py_object(None)
+        ctypes.c_size_t.from_buffer(self._pointer).value = id(target)  # counts no reference
+        # The callback runs no Python, so no other thread sees the address of a dying object.
+        overwrite = partial(setattr, self._pointer, "value")
+        self._mark = weakref.ref(vars(target).setdefault("_cmdbuf_mark", _Mark()), overwrite)
+
+    def __call__(self) -> Any:
+        target = self._pointer.value
+        return None if target is self._mark else target
 
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)

@@ -1,10 +1,12 @@
 """How a device runs a merged kernel, and when that is faster than separate launches."""
 
+import math
+
 import attrs
 import pyopencl as cl
 
+from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize import Unproved
 from cmdbuf.optimize.tasks import Task
 
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
@@ -44,7 +46,7 @@ class Machine:
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
         if not self.is_small(task) and (obstacle := self._obstacle_to_tiling(task)):
-            raise Unproved(f"it is too large to run as one work-group, and {obstacle}")
+            raise Unproved(f"{_size_of(task)} for one work-group, and {obstacle}")
 
     def is_small(self, task: Task) -> bool:
         """Whether one work-group does it in less time than a launch takes."""
@@ -64,16 +66,16 @@ class Machine:
 
     def _obstacle_to_tiling(self, task: Task) -> str | None:
         if task.routine.is_cooperative:
-            return "has barriers or local memory"
+            return "it has barriers or local memory"
         if not task.is_elementwise:
-            return "is not seen to write only a[get_global_id(0)], through an unchanged pointer"
+            return "its work-items are not seen to keep to elements of their own, in order"
         if self.max_lanes > 1:
             return None
         # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
         if task.geometry.local_size:
             return "on a CPU it would be slower for its use of group ids. Use get_global_id(0)"
         if task.routine.has_loops or task.work > _LIGHT_ITEM * task.geometry.items:
-            return "computes too much for each element to gain on a CPU"
+            return "it computes too much for each element to gain on a CPU"
         return None
 
     def lanes(self, items: int, *, in_phases: bool) -> int:
@@ -84,3 +86,9 @@ class Machine:
         if lanes == 1:
             return max(256, min(2048, items // self.compute_units // 64 * 64))
         return lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
+
+
+def _size_of(task: Task) -> str:
+    if task.work == math.inf:
+        return "it has a loop that cannot be counted, so it may be too slow"
+    return f"{task.geometry.items:,} work-items with {task.work:,.0f} operations are too many"

@@ -7,20 +7,19 @@ from itertools import pairwise
 import attrs
 import pyopencl as cl
 
-from cmdbuf.commands.base import Barrier
-from cmdbuf.commands.launch import Launch
-from cmdbuf.graph import Graph, Node
+from cmdbuf.ir.command import Barrier, EndRepeat, Repeat
+from cmdbuf.ir.graph import Graph, Node
+from cmdbuf.ir.launch import Launch
+from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize import Unproved
+from cmdbuf.optimize.generator import Style
 from cmdbuf.optimize.machines import Machine
-from cmdbuf.optimize.merged import MergedProgram, Style
+from cmdbuf.optimize.merged import MergedProgram, style_of
 from cmdbuf.optimize.report import Merged, Report, Unmerged
 from cmdbuf.optimize.routines import Routine
 from cmdbuf.optimize.runs import MAX_CASES, Case, Run
-from cmdbuf.optimize.tasks import Task, task_of
+from cmdbuf.optimize.tasks import Task, TaskMaker
 
-# One launch stands for many executions only up to these, so that it stays short.
-_BATCH_TASKS, _BATCH_ITEMS = 4096, 2**28
 _ALONE = "no neighbour on its queue can be merged"
 
 
@@ -59,18 +58,19 @@ class Optimizer:
     def _tasks(
         self, graph: Graph, apart: Collection[int], reasons: dict[int, str]
     ) -> dict[int, Task]:
-        tasks = {}
-        element_sizes: dict[int, int] = {}
+        tasks, maker = {}, TaskMaker()
         # Kernels go first, so that fills and copies can be cut into the same elements.
         for index, node in sorted(
             enumerate(graph.nodes), key=lambda n: type(n[1].command) is not Launch
         ):
-            if type(node.command) is Barrier:
+            if isinstance(node.command, Barrier):
                 continue
             try:
                 if index in apart:
-                    raise Unproved("it is updated again and again. A Series would stay merged")
-                task = task_of(node.command, self._devices[node.queue], element_sizes)
+                    raise Unproved(
+                        "its sizes or memory are updated again and again. rebind() would keep it merged"
+                    )
+                task = maker.task_of(node.command, self._devices[node.queue])
                 if task.routine in self._unbuildable:
                     raise Unproved("the driver could not build it as part of a merged kernel")
                 self._machines[node.queue].admit(task)
@@ -78,16 +78,14 @@ class Optimizer:
                 reasons[index] = str(reason)
                 continue
             tasks[index] = task
-            for each in task.footprints:
-                if each.element:
-                    element_sizes.setdefault(each.memory.space, each.element.stride)
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
         runs: list[Run] = []
         run = None
         for index, node in enumerate(graph.nodes):
-            if run is not None and (node.queue != run.queue or index in reasons):
+            is_boundary = index in reasons or isinstance(node.command, Repeat | EndRepeat)
+            if run is not None and (node.queue != run.queue or is_boundary):
                 run = None
             if index not in tasks:
                 continue
@@ -102,9 +100,9 @@ class Optimizer:
             else:
                 runs.append(run)
         for run in runs:
-            # A lone command gains only as a whole buffer, whose repeats then share a launch.
-            is_whole = len(tasks) == 1 and not reasons and run.is_small
-            has_kernel = any(task.routine.options is not None for task in run.tasks)
+            # A lone command gains only as all that is repeated, whose passes then share a launch.
+            is_whole = run.is_small and _repeater_of(run, graph) is not None
+            has_kernel = not all(task.routine.is_transfer for task in run.tasks)
             if (len(run.tasks) > 1 and (has_kernel or run.is_small)) or is_whole:
                 yield run
             else:
@@ -121,7 +119,7 @@ class Optimizer:
             device, buffers = self._devices[queue], max(len(run.buffers) for run in members)
             try:
                 program = MergedProgram(cases, style, buffers, device)
-            except cl.Error:
+            except (cl.Error, Unproved):
                 self._blame(cases, style, device)
                 raise _BuildFailed from None
             programs.append(program)
@@ -137,9 +135,20 @@ class Optimizer:
         for case in cases:
             try:
                 MergedProgram([case], style, 1, device)
-            except cl.Error:
+            except (cl.Error, Unproved):
                 culprits.add(case.routine)
         self._unbuildable |= culprits or {case.routine for case in cases}
+
+
+def _repeater_of(run: Run, graph: Graph) -> int | None:
+    """The index of the Repeat whose whole body the run is; -1 if it is the whole graph."""
+    nodes, before, after = graph.nodes, run.indices[0] - 1, run.indices[-1] + 1
+    while before >= 0 and type(nodes[before].command) is Barrier:
+        before -= 1
+    while after < len(nodes) and type(nodes[after].command) is Barrier:
+        after += 1
+    ends = [type(nodes[at].command) if 0 <= at < len(nodes) else None for at in (before, after)]
+    return before if ends in ([None, None], [Repeat, EndRepeat]) else None
 
 
 def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
@@ -151,7 +160,7 @@ def _share_programs(runs: list[Run]) -> Iterator[tuple[tuple[int, Style], list[C
     programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]
     programs = defaultdict(list)
     for run in runs:
-        alike = programs[run.queue, Style.of(run)]
+        alike = programs[run.queue, style_of(run)]
         fitting = next((each for each in alike if len(each[0] | run.cases) <= MAX_CASES), None)
         if fitting is None:
             alike.append(fitting := ({}, []))
@@ -182,9 +191,15 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
             node = Node(launches[run], node.queue, node.waits, _summary(run), node.line)
         nodes.append(node)
     batch = 1
-    if len(launches) == 1 and not reasons:
-        (run,) = launches
-        batch = max(1, min(_BATCH_TASKS // len(run.tasks), _BATCH_ITEMS // run.total_items))
+    for run in launches:
+        if (repeater := _repeater_of(run, graph)) == -1:
+            batch = run.batch
+        elif repeater is not None and not run.has_series:  # which counts executions, not passes
+            node = nodes[node_of[repeater]]
+            assert isinstance(node.command, Repeat)
+            nodes[node_of[repeater]] = attrs.evolve(
+                node, command=attrs.evolve(node.command, batch=run.batch)
+            )
     merged = {node_of[origin] for origin in runs}
     optimized = Graph(nodes, (False,) * len(graph.in_order))
     return Optimized(optimized, origins, node_of, merged, batch, _report(graph, runs, reasons))

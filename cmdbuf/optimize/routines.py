@@ -1,159 +1,154 @@
-"""A kernel made ready to be called from a merged one."""
+"""A kernel made into a function that a merged kernel can call, by edits at nodes of its tree."""
 
+import hashlib
+import re
 import weakref
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cache
 
-import pyopencl as cl
-
-from cmdbuf.opencl import programs
+from cmdbuf.kernels import Unproved, builtins, compiler
+from cmdbuf.kernels.macros import TOKEN
+from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.source import Kernel, kernel_of
+from cmdbuf.kernels.tree import Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
-from cmdbuf.optimize import Unproved, syntax, tokens
-from cmdbuf.optimize.effects import Effects
-from cmdbuf.optimize.preprocess import Options, preprocess
-from cmdbuf.optimize.tokens import Entry, Tokens
 
-_GROUP_FUNCTIONS = {"get_local_id", "get_local_size", "get_group_id", "get_num_groups"}
+Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
-
-class Routine:
-    def __init__(
-        self, name: str, text: str, options: Sequence[str] | None, device: Device | None
-    ) -> None:
-        """`text` is preprocessed. With `options` of None, it means the same under any."""
-        self.name = name
-        self.options = None if options is None else tuple(options)
-        self._declarations = tokens.needed_by(name, tokens.declarations(text))
-
-        def measure(kind: str) -> int:
-            assert device is not None
-            try:
-                return programs.evaluate(device, text, options or (), [f"sizeof({kind})"])[0]
-            except cl.Error:
-                raise Unproved(f"the driver gave no size for {kind}") from None
-
-        program = syntax.Program(self._declarations, measure)
-        if name not in program.functions:
-            raise Unproved("its definition was not found in its program's source")
-        self.effects = Effects(program, name)
-        self._names = program.file_scope_names()
-        self._functions = set(program.functions)
-        self._definition = next(
-            each for each in self._declarations if each.function == name and each.tokens[-1] == "}"
-        )
-        self._entry = Entry.of(self._definition)
-        self._locals = list(filter(tokens.is_local_variable, self._entry.statements))
-        self.parameter_types = list(map(_type_of, self._entry.parameters))
-        parameters = getattr(program.functions[name].decl.type.args, "params", ())
-        self.unsigned = {
-            index
-            for index, each in enumerate(parameters)
-            if str(program.scalar_name(each.type)).startswith("u")
-        }
-        calls = {call for each in program.functions.values() for call in syntax.called(each)}
-        words = {token for each in self._declarations for token in each.tokens}
-        self.is_cooperative = bool(calls & syntax.BARRIERS or "__local" in words)
-        self.sees_groups = bool(calls & _GROUP_FUNCTIONS) or self.is_cooperative
-        self.library_calls = sorted(filter(syntax.is_library_function, calls - self._functions))
-        loops = sum(
-            token in ("for", "while") for each in self._declarations for token in each.tokens
-        )
-        self.has_loops = loops > (self.effects.stride_bound is not None)
-        self.has_branches = self.has_loops or bool(words & {"if", "switch", "?", "&&", "||"})
-
-    @property
-    def has_local_variables(self) -> bool:
-        return bool(self._locals)
-
-    def spell(self, words: Tokens, prefix: str, *, in_body: bool = True) -> str:
-        return tokens.rewritten(words, prefix, self._names, self._functions, in_body=in_body)
-
-    def source(self, prefix: str, *, unrolls_stride: bool) -> str:
-        """Its declarations, with the kernel as the function `prefix + "_run"`."""
-        parts = []
-        for each in self._declarations:
-            if each is self._definition:
-                parts.append(self._function(prefix, unrolls_stride))
-            elif each.function != self.name:
-                parts.append(self.spell(_as_helper(each.tokens), prefix, in_body=False))
-        return "\n".join(parts)
-
-    def _function(self, prefix: str, unrolls_stride: bool) -> str:
-        statements = [each for each in self._entry.statements if each not in self._locals]
-        body = [token for each in statements for token in (*each, ";")]
-        if unrolls_stride and self.effects.stride_bound is not None:
-            body = tokens.run_once(body)
-        parameters = ["cmdbuf_ids cmdbuf_item"]
-        parameters += [self.spell(each, prefix) for each in self._entry.parameters]
-        before, after = [], []
-        if self._locals:  # only a kernel may declare them, so the merged one lends a struct
-            fields = [
-                token for each in self._locals for token in (*each, ";") if token != "__local"
-            ]
-            before.append(f"typedef struct {{ {self.spell(fields, prefix)} }} {prefix}_locals;")
-            parameters.append(f"__local {prefix}_locals *cmdbuf_locals")
-            for name in (self.spell([name], prefix) for name in _declared(self._locals)):
-                before.append(f"#define {name} (cmdbuf_locals->{name})")
-                after.append(f"#undef {name}")
-        head = f"static inline void {prefix}_run({', '.join(parameters)})"
-        return "\n".join([*before, f"{head} {{ {self.spell(body, prefix)} }}", *after])
-
-
-def _type_of(parameter: Tokens) -> Tokens:
-    if "__constant" in parameter:
-        raise Unproved("it has a __constant parameter. Declare that as const __global")
-    return [token for token in tokens.without_attributes(parameter)[:-1] if token != "__private"]
-
-
-def _as_helper(declaration: Tokens) -> Tokens:
-    return tokens.without_attributes(declaration) if "__kernel" in declaration else declaration
-
-
-def _declared(statements: list[Tokens]) -> list[str]:
-    declarators = (
-        part for each in statements for part in tokens.split(tokens.without_attributes(each), ",")
-    )
-    return [each[each.index("[") - 1] if "[" in each else each[-1] for each in declarators]
-
-
-_known: weakref.WeakKeyDictionary[Function, dict[int, Routine | str]] = weakref.WeakKeyDictionary()
-
-
-def routine_of(function: Function, device: Device) -> Routine:
-    by_device = _known.setdefault(function, {})
-    if device.handle not in by_device:
-        try:
-            by_device[device.handle] = _read(function, device)
-        except Unproved as reason:
-            by_device[device.handle] = str(reason)
-        except RecursionError:
-            by_device[device.handle] = "its source is nested too deeply to follow"
-    if isinstance(routine := by_device[device.handle], str):
-        raise Unproved(routine)
-    return routine
-
-
-def _read(function: Function, device: Device) -> Routine:
-    words = function.options(device)
-    if not function.source:
-        raise Unproved("its program was made from a binary, so there is no source to merge")
-    if words is None:
-        remedy = "Keep its Program alive" if function.program is None else "Set PYOPENCL_NO_CACHE=1"
-        raise Unproved(f"the driver has lost its build options. {remedy}")
-    options = Options.parse(words)
-    routine = Routine(
-        function.name, preprocess(function.source, options, device), options.carried, device
-    )
-    if len(routine.parameter_types) != function.argument_count:
-        raise Unproved("its source does not match the kernel that was built")
-    return routine
-
-
+LOCAL_ALIGNMENT = 128
+_COMPONENTS = re.compile(r"[xyzw]+|[rgba]+|[sS][0-9a-fA-F]+|lo|hi|even|odd")
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 
-@lru_cache
+def aligned(size: int, alignment: int = LOCAL_ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+class Routine:
+    def __init__(self, kernel: Kernel, *, is_transfer: bool = False) -> None:
+        self.kernel, self.name, self.is_transfer = kernel, kernel.name, is_transfer
+        self.options = None if is_transfer else kernel.options.carried  # None: any will do
+        self._prefix = f"cmdbuf_{hashlib.sha256(kernel.text.encode()).hexdigest()[:12]}_"
+        nodes = list(kernel.nodes())
+        calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
+        _check(kernel, calls)
+        self.local_bytes, self._local_offsets = 0, dict[int | None, int]()
+        for node in filter(_is_local_variable, nodes):
+            self._local_offsets[node.number] = self.local_bytes
+            self.local_bytes += aligned(node.type.size)
+        targets = {node.type.target.space for node in nodes if node.type.target}
+        self.is_cooperative = bool(calls & builtins.BARRIERS or self.local_bytes)
+        self.is_cooperative |= Space.LOCAL in targets
+        self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
+        self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
+        self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
+        self.has_loops = any(kernel.effects.work)
+
+    def renamed(self, text: str) -> str:
+        """With the program's own names set apart from those of other programs."""
+
+        def rename(token: re.Match[str]) -> str:
+            if token[0] not in self.kernel.names:
+                return token[0]
+            is_member = (
+                text[max(token.start() - 4, 0) : token.start()].rstrip().endswith((".", "->"))
+            )
+            return (
+                token[0]
+                if is_member and _COMPONENTS.fullmatch(token[0])
+                else self._prefix + token[0]
+            )
+
+        return TOKEN.sub(rename, text)
+
+    def source(self, *, unrolls_stride: bool) -> Iterator[str]:
+        """In parts, some of which other routines of its program have too. The last is `entry`."""
+        yield self.renamed(self.kernel.declarations)
+        for function in self.kernel.functions.values():
+            edits = [*self._head_edits(function), *self._body_edits(function.body)]
+            if unrolls_stride and function.name == self.name and self.kernel.effects.stride:
+                _, condition, step, _ = self.kernel.effects.stride[1].children
+                edits = [
+                    each for each in edits if not condition.span.start <= each[0] < step.span.stop
+                ]
+                start = self.kernel.effects.stride[1].span.start
+                edits += (start, start, "int cmdbuf_once = 1; "), (*_ends(condition, step), "cmdbuf_once; cmdbuf_once = 0")  # fmt: skip
+            text, end = list[str](), function.head.start
+            for start, stop, new in sorted(edits):
+                text += self.kernel.text[end:start], new
+                end = stop
+            yield self.renamed("".join([*text, self.kernel.text[end : function.body.span.stop]]))
+
+    @property
+    def entry(self) -> str:
+        return f"{self._prefix}{self.name}_entry"
+
+    def _head_edits(self, function: Definition) -> Iterator[Edit]:
+        """Every function is also handed the work-item that it is to stand for."""
+        opening = self.kernel.text.index("(", function.head.stop) + 1
+        if function.name == self.name:
+            yield function.head.start, opening, f"static inline void {self.entry}("
+        elif function.is_kernel:
+            yield function.head.start, function.head.stop, "static void "
+        if function.parameters:
+            yield opening, opening, "cmdbuf_ids cmdbuf_item, "
+        else:
+            yield opening, self.kernel.text.index(")", opening), "cmdbuf_ids cmdbuf_item"
+
+    def _body_edits(self, node: Node) -> Iterator[Edit]:
+        start, stop = node.span.start, node.span.stop
+        if node.kind is Kind.DECLARATIONS and any(map(_is_local_variable, node.children)):
+            if not all(map(_is_local_variable, node.children)):
+                raise Unproved("it declares a __local variable and a pointer in one statement")
+            yield start, stop, ";"  # only a kernel may declare them, so the merged one lends room
+            return
+        if node.kind is Kind.VARIABLE and node.number in self._local_offsets:
+            place = f"cmdbuf_item.arena + {self._local_offsets[node.number]}"
+            yield start, stop, f"(*(__typeof__({node.type.text}) *)({place}))"
+        elif node.kind is Kind.CALL or (node.kind is Kind.BUILTIN and node.name in builtins.WORK_ITEM_FUNCTIONS):  # fmt: skip
+            callee = "cmdbuf_" * (node.kind is Kind.BUILTIN) + node.name
+            opening = self.kernel.text.index("(", start) + 1
+            yield start, opening, f"{callee}(cmdbuf_item" + ", " * bool(node.children)
+        for child in node.children:
+            yield from self._body_edits(child)
+
+
+def _ends(first: Node, last: Node) -> tuple[int, int]:
+    return first.span.start, last.span.stop
+
+
+def _is_local_variable(node: Node) -> bool:
+    return node.kind is Kind.DECLARE and node.type.space is Space.LOCAL
+
+
+def _check(kernel: Kernel, calls: set[str]) -> None:
+    for name in sorted(calls):
+        if name.startswith("atom"):
+            raise Unproved("it uses atomics, whose order a merge would change")
+        if not builtins.is_known(name):
+            raise Unproved(f"it calls {name}, which is not known to be safe to merge")
+    if any(node.type.is_volatile for node in kernel.nodes()):
+        raise Unproved("it uses volatile memory")
+    if clash := [n for n in kernel.functions if n != kernel.name and builtins.is_known(n)]:
+        raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
+    if any(
+        each.type.target and each.type.target.space is Space.CONSTANT for each in kernel.parameters
+    ):
+        raise Unproved("it has a __constant parameter. Declare that as const __global")
+
+
+_routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.WeakKeyDictionary()
+
+
+def routine_of(function: Function, device: Device) -> Routine:
+    by_device = _routines.setdefault(function, {})
+    if device.handle not in by_device:
+        by_device[device.handle] = Routine(kernel_of(function, device))
+    return by_device[device.handle]
+
+
+@cache
 def transfer_routine(name: str, size: int) -> Routine:
     """A fill or a copy as a kernel that moves `size` bytes for each work-item."""
     word = _WORDS[size]
@@ -162,4 +157,4 @@ def transfer_routine(name: str, size: int) -> Routine:
         f"kernel void {name}(global {word} *to, {source})"
         f"{{ size_t i = get_global_id(0); to[i] = {value}; }}"
     )
-    return Routine(name, text, None, None)
+    return Routine(compiler.isolated(lambda: Kernel(name, text, Options())), is_transfer=True)

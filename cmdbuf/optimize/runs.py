@@ -1,17 +1,22 @@
 """Runs: consecutive commands that are proved to give the same result as one launch."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from cmdbuf.arguments import SeriesValues
+from cmdbuf.ir.arguments import SeriesValues
+from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.optimize.machines import Machine
 from cmdbuf.optimize.routines import Routine
-from cmdbuf.optimize.tasks import Address, Footprint, Task
+from cmdbuf.optimize.tasks import SLOT_SIZES, Task, Use
 
 MAX_CASES = 24  # in one merged program
+MAX_SCALARS = 8  # slots of each size in one run
 _MAX_TASKS = 1024
-_MAX_COMPARISONS = 256  # of footprints, for one task
+_MAX_COMPARISONS = 256  # of uses, for one task
 _MAX_ITEMS = 2**31  # over all the tasks, so that no launch runs into a display's watchdog
+_MAX_PASSES = 8  # of a work-group whose size a kernel with barriers has fixed, over another task
+# One launch stands for many passes over its run only up to these, so that it stays short.
+_BATCH_TASKS, _BATCH_ITEMS = 4096, 2**28
 
 
 class Case(NamedTuple):
@@ -19,97 +24,97 @@ class Case(NamedTuple):
 
     routine: Routine
     dimensions: int
-    value_sizes: tuple[int, ...]  # for each argument; 0 for a pointer, negative for a Series
+    forms: tuple[tuple[type, int], ...]  # of each argument: its class, and the size of bytes
 
     @classmethod
-    def of(cls, task: Task) -> "Case":
-        sizes = (
-            len(a)
-            if isinstance(a, bytes)
-            else -a.values.itemsize
-            if isinstance(a, SeriesValues)
-            else 0
-            for a in task.arguments
-        )
-        return cls(task.routine, len(task.geometry.global_size), tuple(sizes))
+    def of(cls, task: Task) -> Self:
+        forms = ((type(a or Pointer(a)), len(a) if type(a) is bytes else 0) for a in task.arguments)
+        return cls(task.routine, len(task.geometry.global_size), tuple(forms))
 
 
 class Run:
     """It stays element-wise while no work-item depends on another's, and small while all are."""
 
     def __init__(self, queue: int, machine: Machine, began_because: str | None) -> None:
-        self.indices: list[int] = []  # of its commands in the graph
-        self.began_because = began_because
+        self.queue, self.machine, self.began_because = queue, machine, began_because
         self.ended_because: str | None = None
-        self.queue = queue
-        self.machine = machine
+        self.indices: list[int] = []  # of its commands in the graph
         self.tasks: list[Task] = []
+        self.task_cases: list[Case] = []
         self.cases: dict[Case, None] = {}
-        self.buffers: dict[int, Address | None] = {}  # by handle
+        self.buffers: dict[int, Pointer | None] = {}  # by handle: any slot that holds it
+        self.scalars: dict[int, list[Slot[bytes]]] = {size: [] for size in SLOT_SIZES}
         self.options: tuple[str, ...] | None = None
         self.is_elementwise = self.is_small = True
-        self.group_size: int | None = None  # that the kernels with barriers have
-        self.total_items = 0
-        self._footprints: defaultdict[int, set[Footprint]] = defaultdict(set)
-
-    @property
-    def items(self) -> int:
-        return max(task.geometry.items for task in self.tasks)
+        self.items = 0  # of its largest task
+        self._group_size: int | None = None  # that the kernels with barriers have
+        self._total_items = 0
+        self._uses: defaultdict[int, set[Use]] = defaultdict(set)
 
     @property
     def lanes(self) -> int:
-        return self.group_size or self.machine.lanes(self.items, in_phases=not self.is_elementwise)
+        return self._group_size or self.machine.lanes(self.items, in_phases=not self.is_elementwise)
+
+    @property
+    def batch(self) -> int:
+        return max(1, min(_BATCH_TASKS // len(self.tasks), _BATCH_ITEMS // self._total_items))
+
+    @property
+    def has_series(self) -> bool:
+        return any(form is SeriesValues for case in self.cases for form, _ in case.forms)
 
     def add(self, task: Task, index: int) -> str | None:
         """Take the task in, or say why not."""
-        case, routine = Case.of(task), task.routine
-        buffers = {
-            each.memory.handle if each else 0: each
-            for each in task.arguments
-            if each is None or isinstance(each, Address)
-        }
-        group_size = task.geometry.items // task.geometry.groups if routine.is_cooperative else None
-        fresh = [
-            each for each in task.footprints if each not in self._footprints[each.memory.space]
-        ]
-        pairs = [(new, old) for new in fresh for old in self._footprints[new.memory.space]]
+        case, routine, items = Case.of(task), task.routine, task.geometry.items
+        pointers = (each for each in task.arguments if each is None or type(each) is Pointer)
+        buffers = {p.slot.value.handle if p else 0: p and Pointer(p.slot) for p in pointers}
+        scalars = self.scalars
+        for slot in (each for each in task.arguments if type(each) is Slot):
+            if slot not in (alike := scalars[len(slot.value)]):
+                scalars = scalars | {len(slot.value): [*alike, slot]}
+        own_size = items // task.geometry.groups if routine.is_cooperative else None
+        group_size = self._group_size or own_size
+        fresh = [each for each in task.uses if each not in self._uses[each.access.space]]
+        pairs = [(new, old) for new in fresh for old in self._uses[new.access.space]]
         is_small = self.is_small and self.machine.is_small(task)
         is_elementwise = self.is_elementwise and self.machine.streams(task)
-        is_elementwise = is_elementwise and not any(new.crosses(old) for new, old in pairs)
+        is_elementwise = is_elementwise and not any(a.access.crosses(b.access) for a, b in pairs)
 
         if len({self.options, routine.options} - {None}) > 1:
-            return "its build options differ from its neighbour's"
+            return f"{routine.name} has other build options than the kernels before it"
         if any(new.aliases(old) for new, old in pairs):
-            return "it and its neighbour reach the same bytes through different buffers"
+            return f"{routine.name} reaches the same bytes as a command before it, through another buffer"
         if not is_elementwise and not is_small:
-            return "it needs other elements than its own from a neighbour, and one of them is large"
-        if len({self.group_size, group_size} - {None}) > 1:
-            return "it and its neighbour have barriers, and different work-group sizes"
-        if self._would_starve(task, group_size):
-            return "its neighbour's work-group size is too small for it, or its own for them"
+            return (
+                f"a work-item of {routine.name} may need what a different work-item did before it, "
+                f"and {max(items, self.items):,} work-items are too many for one work-group"
+            )
+        if own_size not in (None, group_size):
+            return f"{routine.name} needs {own_size} work-items a group, and a kernel before it {group_size}"
+        if group_size and self.tasks and max(items, self.items) > _MAX_PASSES * group_size:
+            return (
+                f"barriers fix the work-group size at {group_size}, which would be slow for "
+                f"{max(items, self.items):,} work-items"
+            )
         if (
             len(self.tasks) == _MAX_TASKS
             or len(pairs) > _MAX_COMPARISONS
-            or self.total_items + task.geometry.items > _MAX_ITEMS
+            or self._total_items + items > _MAX_ITEMS
             or len(self.buffers.keys() | buffers.keys()) > self.machine.max_buffers
+            or max(map(len, scalars.values())) > MAX_SCALARS
             or len(self.cases) + (case not in self.cases) > MAX_CASES
         ):
-            return "a merged kernel cannot take that many buffers, kernels or launches"
+            return "a merged kernel cannot take more buffers, changing scalars, kernels or launches"
 
         self.indices.append(index)
         self.tasks.append(task)
+        self.task_cases.append(case)
         self.cases[case] = None
         self.buffers |= buffers
         self.options = self.options if routine.options is None else routine.options
         self.is_small, self.is_elementwise = is_small, is_elementwise
-        self.group_size = self.group_size or group_size
-        self.total_items += task.geometry.items
-        for footprint in fresh:
-            self._footprints[footprint.memory.space].add(footprint)
+        self.scalars, self._group_size = scalars, group_size
+        self.items, self._total_items = max(self.items, items), self._total_items + items
+        for use in fresh:
+            self._uses[use.access.space].add(use)
         return None
-
-    def _would_starve(self, task: Task, group_size: int | None) -> bool:
-        """Barriers fix the number of lanes, and too few would take too many passes."""
-        if group_size and not self.group_size and self.tasks:
-            return self.items > 8 * group_size
-        return bool(self.group_size) and task.geometry.items > 8 * (self.group_size or 0)

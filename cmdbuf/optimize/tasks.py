@@ -1,241 +1,161 @@
 """A command as a call of a routine: the bytes that each work-item touches, and the cost."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
-import attrs
+import pyopencl as cl
 
-from cmdbuf.arguments import Local, SeriesValues
-from cmdbuf.commands.base import Command
-from cmdbuf.commands.buffers import CopyBuffer, FillBuffer
-from cmdbuf.commands.geometry import Geometry
-from cmdbuf.commands.launch import Launch
+from cmdbuf.ir.arguments import Local, SeriesValues
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.regions import Access
+from cmdbuf.ir.slots import Pointer, Slot, current
+from cmdbuf.ir.transfers import Copy, Fill
+from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.effects import ANY
+from cmdbuf.kernels.footprints import MAX_INDEX, Footprint, Instance
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.memory import Access, Memory, Use
-from cmdbuf.optimize import Unproved, effects
+from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
 
-# Below this, an index that a kernel works out in 32 bits equals the one that we work out.
-MAX_INDEX = 2**31 - 2**16
-_READ_ONLY, _WRITE_ONLY = 4, 2  # cl_mem_flags
+SLOT_SIZES = (4, 8)  # of the scalars that a merged kernel takes as arguments of its own
 
 
-class Address(NamedTuple):
-    memory: Memory
-    offset: int = 0
+class Use(NamedTuple):
+    access: Access
+    handle: int
+    extent: Access  # all of the buffer
 
-
-class Element(NamedTuple):
-    """Item i touches `size` bytes from `base + i * stride`."""
-
-    base: int
-    stride: int
-    size: int
-
-    def keeps_clear_of(self, other: "Element") -> bool:
-        """Whether no item's part here overlaps another item's part of `other`."""
-        distance = other.base - self.base
-        nearest = -((other.size - 1 + distance) // self.stride)
-        farthest = (self.size - 1 - distance) // self.stride
-        return self.stride == other.stride and (nearest > farthest or nearest == farthest == 0)
-
-
-class Footprint(NamedTuple):
-    """Bytes that a launch may touch. With an `element`, item i keeps to its own part of them."""
-
-    memory: Memory
-    start: int
-    stop: int
-    writes: bool
-    element: Element | None
-    is_dense: bool  # the range has no gaps, and is no wider than what is indexed
-
-    def crosses(self, other: "Footprint") -> bool:
-        """Whether one work-item might depend on what another does."""
-        return (
-            (self.writes or other.writes)
-            and self.memory.space == other.memory.space
-            and max(self.start, other.start) < min(self.stop, other.stop)
-            and not (self.element and other.element and self.element.keeps_clear_of(other.element))
-        )
-
-    def aliases(self, other: "Footprint") -> bool:
+    def aliases(self, other: "Use") -> bool:
         """Whether it takes two overlapping memory objects, which one kernel must not."""
-        a, b = self.memory, other.memory
-        return (
-            (self.writes or other.writes)
-            and a.space == b.space
-            and a.handle != b.handle
-            and max(a.start, b.start) < min(a.start + a.size, b.start + b.size)
-        )
+        return self.handle != other.handle and self.extent.conflicts(other.extent)
 
 
-@attrs.frozen(eq=False)
-class Task:
+class Task(NamedTuple):
     routine: Routine
     geometry: Geometry
-    arguments: tuple[Address | bytes | SeriesValues | Local | None, ...]
-    footprints: frozenset[Footprint]
+    uses: frozenset[Use]
     work: float  # of all work-items, in simple operations; infinite if unknown
     is_elementwise: bool  # no work-item touches what another writes
+    arguments: tuple[Any, ...] = ()
 
 
-def task_of(command: Command, device: Device, element_sizes: Mapping[int, int]) -> Task:
-    """`element_sizes` says, by memory space, how a fill or a copy is best cut among work-items."""
-    if isinstance(command, Launch):
-        arguments = _arguments(command)
-        task = _task(routine_of(command.function, device), command.geometry, arguments)
-    elif isinstance(command, FillBuffer | CopyBuffer):
-        task = _transfer(command, element_sizes.get(command.dest.space, 4))
-    else:
-        raise Unproved("only kernels, buffer fills and buffer copies are merged")
-    if not 0 < task.geometry.items < MAX_INDEX:
-        raise Unproved("it has no work-items, or more than 2**31")
-    return task
-
-
-def _arguments(launch: Launch) -> tuple[Any, ...]:
-    plain = (Memory, bytes, SeriesValues, Local, type(None))
-    if launch.exec_info or not all(isinstance(each, plain) for each in launch.arguments):
-        raise Unproved("it has an argument that is SVM, a sampler, unset or unseen")
-    return tuple(Address(each) if isinstance(each, Memory) else each for each in launch.arguments)
-
-
-class AccessFinder:
-    """A command's accesses; for a kernel, as narrow and as sure as its source makes them."""
+class TaskMaker:
+    """It reads only the layout of the slots, so its proofs hold while that does."""
 
     def __init__(self) -> None:
-        self._known: dict[object, list[Access]] = {}
+        self._known: dict[object, Task] = {}
+        self._element_sizes: dict[int, int] = {}  # by space: how best to cut a fill or a copy
 
-    def __call__(self, command: Command, device: Device) -> Iterable[Access]:
-        if not isinstance(command, Launch):
-            return command.accesses()
-        key = (command.function, command.geometry, command.arguments, command.exec_info)
+    def task_of(self, command: Command, device: Device) -> Task:
+        if type(command) is Launch:
+            routine, geometry, arguments = routine_of(command.function, device), command.geometry, command.arguments  # fmt: skip
+            _check_arguments(command)
+        elif isinstance(command, Fill | Copy) and command.name.endswith(
+            ("fill_buffer", "copy_buffer")
+        ):
+            routine, geometry, arguments = _transfer(command, self._element_sizes)
+        else:
+            raise Unproved("only kernels, buffer fills and buffer copies are merged")
+        if any(type(each) is Slot and len(each.value) not in SLOT_SIZES for each in arguments):
+            raise Unproved("it has a changing scalar of neither 4 nor 8 bytes")
+        read = routine.kernel.effects.symbols
+        key = (routine, geometry, *(a for i, a in enumerate(arguments) if type(a) is Pointer or f"argument {i}" in read))  # fmt: skip
+        key += tuple(map(type, arguments))
         if key not in self._known:
-            try:
-                self._known[key] = self._from_source(command, device)
-            except Unproved:
-                self._known[key] = list(command.accesses())
-        return self._known[key]
-
-    def _from_source(self, launch: Launch, device: Device) -> list[Access]:
-        routine = routine_of(launch.function, device)
-        geometry, _, placed = _placed(routine, launch.geometry, _arguments(launch))
-        uses: dict[tuple[int, int, int], Use] = {}
-        for _, each in sorted(placed, key=lambda pair: pair[1].writes) if geometry.items else ():
-            write = Use.WRITE if each.is_dense and not routine.has_branches else Use.MAY_WRITE
-            uses[each.memory.space, each.start, each.stop] = write if each.writes else Use.READ
-        return [Access(*place, use) for place, use in uses.items()]
+            task = self._known[key] = _task(routine, geometry, arguments)
+            for access, *_ in task.uses:
+                if access.element:
+                    self._element_sizes.setdefault(access.space, access.element.stride)
+        return self._known[key]._replace(arguments=arguments)
 
 
-def _transfer(command: FillBuffer | CopyBuffer, preferred: int) -> Task:
-    if isinstance(command, FillBuffer):
-        least, offsets = len(command.pattern), [command.offset]
-    else:
-        least, offsets = 1, [command.dst_offset, command.src_offset]
-    whole = math.gcd(command.size, *offsets, *(each.start for each in command.operands()))
-    sizes = (preferred, 4, 8, 16, 2, 1)
-    size = next((n for n in sizes if least <= n and math.gcd(whole, 16) % n == 0), None)
-    if size is None:
-        raise Unproved("its pattern is longer than 16 bytes")
-    if max(offsets) >= MAX_INDEX:
-        raise Unproved("its offset passes 2**31")
-    if command.dest.flags & _READ_ONLY or getattr(command, "src", command.dest).flags & _WRITE_ONLY:
-        raise Unproved("the flags of its buffer forbid a kernel to do the same")
-    source: Address | bytes
-    if isinstance(command, FillBuffer):
-        name, source = "fill", command.pattern * (size // least)
-    else:
-        name, source = "copy", Address(command.src, command.src_offset)
-    arguments = (Address(command.dest, offsets[0]), source)
-    return _task(transfer_routine(name, size), Geometry((command.size // size,)), arguments)
-
-
-def _placed(
-    routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]
-) -> tuple[Geometry, dict[str, int], list[tuple[effects.Touch, Footprint]]]:
-    values = {
-        f"argument {index}": int.from_bytes(each, "little", signed=index not in routine.unsigned)
-        for index, each in enumerate(arguments)
-        if type(each) is bytes
-    }
-    geometry = _effective(routine, geometry, values)
-    values[effects.GLOBAL_SIZE] = geometry.global_size[0]
-    values[effects.OFFSET] = geometry.offset[0] if geometry.offset else 0
-    if geometry.local_size:
-        values[effects.LOCAL_SIZE] = geometry.local_size[0]
-    return geometry, values, list(_place(routine, geometry, arguments, values))
-
-
-def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
-    geometry, values, placed = _placed(routine, geometry, arguments)
-    if geometry.items > 1:
-        _refuse_races(routine, placed)
-    terms = routine.effects.work.given(values)
-    work = abs(terms.get((), 0)) + 1 if terms.keys() <= {()} else math.inf
-    footprints = frozenset(footprint for _, footprint in placed)
-    is_elementwise = not any(a.crosses(b) for a in footprints for b in footprints)
-    if routine.effects.stride_bound is not None and geometry.items > 1 and not is_elementwise:
-        raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
-    return Task(routine, geometry, arguments, footprints, work * geometry.items, is_elementwise)
-
-
-def _effective(routine: Routine, geometry: Geometry, values: Mapping[str, int]) -> Geometry:
-    """The geometry, with a local size only if the kernel can tell."""
-    if max(geometry.offset or (0,)) + geometry.items >= MAX_INDEX:
-        raise Unproved("its work-item ids pass 2**31")
-    if (bound := routine.effects.stride_bound) is not None:
-        terms = bound.given(values)
-        is_plain = len(geometry.global_size) == 1 and not any(geometry.offset or ())
-        if terms.keys() != {()} or not is_plain or not geometry.items or not geometry.is_uniform:
-            raise Unproved("its grid-stride loop is empty, or not over a plain 1-D range")
-        return Geometry((max(terms[()], 0),))
-    if not routine.sees_groups:
-        return geometry._replace(local_size=None)
-    if geometry.local_size is None or not geometry.is_uniform:
-        raise Unproved(
-            "it depends on its work-group size. Give it a local_size that divides evenly"
-        )
-    return geometry
-
-
-def _place(
-    routine: Routine, geometry: Geometry, arguments: tuple[Any, ...], values: Mapping[str, int]
-) -> Iterator[tuple[effects.Touch, Footprint]]:
-    for touch in routine.effects.touches:
-        parameter, offset, size = touch.place
-        if not isinstance(arguments[parameter], Address):
-            continue
-        memory, shift = arguments[parameter]
-        start, stop, element, is_dense = memory.start, memory.start + memory.size, None, False
-        if offset is not None and size is not None and memory.size < MAX_INDEX:
-            terms = offset.given(values)
-            base, stride = terms.pop((), 0), terms.pop((effects.ITEM,), 0)
-            reach = stride * (geometry.global_size[0] - 1)
-            if not terms and max(abs(base), abs(base + reach)) < MAX_INDEX:
-                base += start + shift
-                if stride >= size and len(geometry.global_size) == 1:
-                    element = Element(base, stride, size)
-                is_dense = abs(stride) <= size
-                start = max(start, base + min(reach, 0))
-                stop = min(stop, base + max(reach, 0) + size)
-        yield touch, Footprint(memory, start, stop, touch.writes, element, is_dense)
-
-
-def _refuse_races(routine: Routine, placed: list[tuple[effects.Touch, Footprint]]) -> None:
-    """What a launch that races with itself gives depends on the driver's order of work-items."""
-    for (a, first), (b, second) in combinations(placed, 2):
-        if first.aliases(second) or (first.crosses(second) and _may_race(routine, a, b)):
+def _check_arguments(launch: Launch) -> None:
+    for each in launch.arguments:
+        kind = type(each.slot.value if type(each) is Pointer else each)
+        if launch.exec_info or kind not in (Memory, bytes, Slot, SeriesValues, Local, type(None)):
             raise Unproved(
-                "its work-items may read or overwrite what others write in the same launch. "
-                "Write to a separate buffer"
+                "it has an argument that is SVM or unset, or that cmdbuf did not see set"
             )
 
 
-def _may_race(routine: Routine, a: effects.Touch, b: effects.Touch) -> bool:
-    if a.place.parameter != b.place.parameter:
+def _transfer(
+    command: Fill | Copy, element_sizes: Mapping[int, int]
+) -> tuple[Routine, Geometry, tuple[Any, ...]]:
+    dest, source, least = command.dest, None, 1
+    sizes = [element_sizes.get(dest.value.space, 4), 4, 8, 16, 2, 1]
+    if isinstance(command, Fill):
+        places, least = [(dest, command.offset)], len(current(command.pattern))
+        sizes = [least] if type(command.pattern) is Slot else sizes
+    else:
+        places, source = (
+            [(dest, command.dst_offset), (command.src, command.src_offset)],
+            command.src.value,
+        )
+    pointers = [Pointer(slot, at) for slot, at in places if isinstance(at, int) and at < MAX_INDEX]
+    if len(pointers) < len(places):
+        raise Unproved("its offset changes, or passes 2**31")
+    if dest.value.flags & cl.mem_flags.READ_ONLY or (
+        source and source.flags & cl.mem_flags.WRITE_ONLY
+    ):
+        raise Unproved("the flags of its buffer forbid a kernel to do the same")
+    whole = math.gcd(16, command.size, *(each.slot.value.start + each.offset for each in pointers))
+    size = next((n for n in sizes if least <= n and whole % n == 0), None)
+    if size is None:
+        raise Unproved("its pattern is longer than 16 bytes")
+    arguments: list[Any] = pointers
+    if isinstance(command, Fill):
+        arguments.append(
+            command.pattern if size == least else current(command.pattern) * (size // least)
+        )
+    routine = transfer_routine("copy" if source else "fill", size)
+    return routine, Geometry((command.size // size,)), tuple(arguments)
+
+
+def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
+    if not geometry.items:
+        raise Unproved("it has no work-items")
+    instance = Instance(routine.kernel, geometry, arguments)
+    is_strided = routine.kernel.effects.stride is not None
+    if is_strided or not routine.sees_groups:
+        geometry = instance.geometry._replace(local_size=None)
+    if routine.is_cooperative or (routine.sees_groups and not is_strided):
+        if geometry.local_size is None or not geometry.is_uniform:
+            raise Unproved(
+                "it depends on its work-group size. Give it a local_size that divides evenly"
+            )
+    placed = [(each, _use(each, arguments)) for each in instance.footprints()]
+    uses = frozenset(use for _, use in placed)
+    is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
+    is_elementwise &= all(touch.parameter != ANY for touch in routine.kernel.effects.touches)
+    if geometry.items > 1:
+        for (a, first), (b, second) in combinations(placed, 2):
+            if first.aliases(second) or (
+                first.access.crosses(second.access) and _may_race(routine, a, b)
+            ):
+                # What such a launch gives depends on the driver's order of work-items.
+                raise Unproved(
+                    "its work-items may read or overwrite what others write in the same launch. "
+                    "Write to a separate buffer"
+                )
+    if is_strided and geometry.items > 1 and not is_elementwise:
+        raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
+    return Task(routine, geometry, uses, instance.work(), is_elementwise)
+
+
+def _use(footprint: Footprint, arguments: tuple[Any, ...]) -> Use:
+    memory, access = arguments[footprint.parameter].slot.value, footprint.access
+    return Use(access, memory.handle, Access.anywhere_in(memory, writes=access.writes))
+
+
+def _may_race(routine: Routine, first: Footprint, second: Footprint) -> bool:
+    """Within one parameter, only a read of another place than is written is taken for a race."""
+    a, b = first.touch, second.touch
+    if first.parameter != second.parameter:
         return True
-    is_read_elsewhere = a.writes != b.writes and a.spelling != b.spelling
-    return is_read_elsewhere and bool(a.spelling and b.spelling) and not routine.is_cooperative
+    is_same_place = a.spelling == b.spelling or (a.offset and a.offset == b.offset)
+    is_blind = ANY in (a.parameter, b.parameter) or not (a.spelling and b.spelling)
+    return a.writes != b.writes and not (is_same_place or is_blind or routine.is_cooperative)

@@ -1,5 +1,5 @@
 /* The replay loop: walks a schedule of table rows and enqueues them, without the GIL.
- * The rows come from cmdbuf/commands, the schedule from replay/table.py. */
+ * The rows come from rows.py, the schedule from table.py. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdint.h>
@@ -17,17 +17,6 @@ typedef const word *sizes;
     X(SetKernelExecInfo, handle, unsigned, size_t, const void *) \
     X(EnqueueNDRangeKernel, handle, handle, unsigned, sizes, sizes, sizes, EVENTS) \
     X(EnqueueFillBuffer, handle, handle, const void *, size_t, size_t, size_t, EVENTS) \
-    X(EnqueueCopyBuffer, handle, handle, handle, size_t, size_t, size_t, EVENTS) \
-    X(EnqueueCopyBufferRect, handle, handle, handle, sizes, sizes, sizes, \
-      size_t, size_t, size_t, size_t, EVENTS) \
-    X(EnqueueReadBuffer, handle, handle, unsigned, size_t, size_t, void *, EVENTS) \
-    X(EnqueueWriteBuffer, handle, handle, unsigned, size_t, size_t, const void *, EVENTS) \
-    X(EnqueueFillImage, handle, handle, const void *, sizes, sizes, EVENTS) \
-    X(EnqueueCopyImage, handle, handle, handle, sizes, sizes, sizes, EVENTS) \
-    X(EnqueueCopyBufferToImage, handle, handle, handle, size_t, sizes, sizes, EVENTS) \
-    X(EnqueueCopyImageToBuffer, handle, handle, handle, sizes, sizes, size_t, EVENTS) \
-    X(EnqueueSVMMemFill, handle, void *, const void *, size_t, size_t, EVENTS) \
-    X(EnqueueSVMMemcpy, handle, unsigned, void *, const void *, size_t, EVENTS) \
     X(EnqueueMarkerWithWaitList, handle, EVENTS) \
     X(EnqueueWaitForEvents, handle, unsigned, const handle *) \
     X(EnqueueMarker, handle, handle *) \
@@ -40,13 +29,11 @@ typedef const word *sizes;
 static struct { OPENCL(DECLARE) } cl;
 
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x11D3 };
-enum opcode {
-    NOTHING, LAUNCH, FILL_BUFFER, COPY_BUFFER, COPY_RECT, READ_BUFFER, WRITE_BUFFER,
-    FILL_IMAGE, COPY_IMAGE, BUFFER_TO_IMAGE, IMAGE_TO_BUFFER, FILL_SVM, COPY_SVM
-};
-enum setting_kind { VALUE, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
+enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
+enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
-enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, HOLD_ALL = 4 };
+enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4 };
+enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
 /* A run longer than PACED commands stays at most two windows ahead of the device. */
@@ -54,24 +41,29 @@ enum { PACED = 8192, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
 enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128 };
 static PyThread_type_lock never_free; /* waiting for it is a sleep on every system */
 
-struct lane { handle queue; word in_order, is_legacy; handle scratch; };
-struct setting { word kind, index, size, length, data[]; };
-struct launch { word slot, settings, dimensions, global[3], local[3], offset[3], rest[]; };
-struct step { uint32_t row, lane, flags, wait_count, waits[]; };
+struct queue { handle queue; word in_order, is_legacy; handle scratch; };
+struct operand { word slot, addend; };
+struct call { word kind, function, count; struct operand operands[]; };
+struct repeat { word kind; struct operand count; word batch; };
+struct setter { uint32_t kind, index, size, length; word data[]; };
+struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
+/* `body_end` is the last step of the body that a REPEAT begins, and otherwise 0. */
+struct step { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 
 struct run {
     sizes *rows;
-    const struct step *schedule;
+    const struct step *steps;
+    const uint32_t *step_waits;
     const handle *kernels, *gates;
-    const struct lane *lanes;
-    size_t step_count, lane_count, gate_count, guard_count;
-    uint64_t execution, batch;
+    const struct queue *queues;
+    size_t step_count, queue_count, gate_count, guard_count;
+    uint64_t execution, batch, issued, window;
     int flags, begun_status;
 
-    const struct launch **last_launch; /* by kernel slot: whose arguments it has now */
-    handle *events, *waits, *held;
+    const struct launch **last_launch; /* by kernel: whose arguments it has now */
+    handle *events, *waits, *held;     /* `events` has each step's latest */
     size_t held_count, held_room, failed_step;
-    handle head, tail, checkpoint;
+    handle head, checkpoint;
     PyThreadState *python;
 };
 
@@ -89,100 +81,102 @@ static void replace_event(handle *place, handle event) {
 }
 
 static void flush(const struct run *run, size_t first, size_t count) {
-    for (size_t lane = first; run->flags & MAY_FLUSH && lane < first + count; lane++)
-        cl.Flush(run->lanes[lane].queue);
+    for (size_t at = first; run->flags & MAY_FLUSH && at < first + count; at++)
+        cl.Flush(run->queues[at].queue);
 }
 
-static const struct setting *next_setting(const struct setting *setting) {
-    return (const void *)(setting->data + (setting->length + sizeof(word) - 1) / sizeof(word));
+static word value_of(const struct operand *operand, const void *row) {
+    word slot = operand->slot;
+    return operand->addend + (slot == IN_THIS_ROW ? (word)row : slot ? *(const word *)slot : 0);
 }
 
-static int apply(const struct run *run, handle kernel, const struct setting *s) {
-    unsigned index = (unsigned)s->index;
+static const struct setter *next_setter(const struct setter *s) {
+    return (const void *)(s->data + (s->length + sizeof(word) - 1) / sizeof(word));
+}
+
+static const void *bytes_of(const struct setter *s) {
+    return s->kind == SLOT ? (const void *)s->data[0] : s->data;
+}
+
+static int apply(const struct run *run, handle kernel, const struct setter *s) {
     switch (s->kind) {
-    case VALUE: return cl.SetKernelArg(kernel, index, s->size, s->data);
-    case LOCAL: return cl.SetKernelArg(kernel, index, s->size, NULL);
-    case SVM: return cl.SetKernelArgSVMPointer(kernel, index, (void *)s->data[0]);
-    case EXEC_INFO: return cl.SetKernelExecInfo(kernel, index, s->size, s->data);
+    case VALUE:
+    case SLOT: return cl.SetKernelArg(kernel, s->index, s->size, bytes_of(s));
+    case LOCAL: return cl.SetKernelArg(kernel, s->index, s->size, NULL);
+    case SVM: return cl.SetKernelArgSVMPointer(kernel, s->index, (void *)value_of(bytes_of(s), s));
+    case EXEC_INFO: return cl.SetKernelExecInfo(kernel, s->index, s->size, s->data);
     case SERIES:
-        return cl.SetKernelArg(kernel, index, s->size,
+        return cl.SetKernelArg(kernel, s->index, s->size,
                                (char *)s->data[0] + (run->execution - s->data[1]) * s->size);
-    case EXECUTION: return cl.SetKernelArg(kernel, index, s->size, &run->execution);
-    case BATCH: return cl.SetKernelArg(kernel, index, s->size, &run->batch);
+    case EXECUTION: return cl.SetKernelArg(kernel, s->index, s->size, &run->execution);
+    case BATCH: return cl.SetKernelArg(kernel, s->index, s->size, &run->batch);
     }
     return CL_INVALID_VALUE;
 }
 
 /* Sets only what differs from the kernel's last launch in this run. */
 static int set_arguments(struct run *run, const struct launch *launch) {
-    const struct launch *last = run->last_launch[launch->slot];
-    const struct setting *wanted = (const void *)launch->rest;
-    const struct setting *had = last && last->settings == launch->settings
-                                    ? (const void *)last->rest : NULL;
-    run->last_launch[launch->slot] = launch;
-    for (word left = launch->settings; left; left--) {
-        int is_set = had && wanted->kind < EXEC_INFO && had->length == wanted->length &&
-                     !memcmp(had, wanted, sizeof *had + had->length);
-        int code = is_set ? 0 : apply(run, run->kernels[launch->slot], wanted);
+    const struct launch *last = run->last_launch[launch->kernel];
+    const struct setter *wanted = (const void *)launch->rest;
+    const struct setter *had = last && last->setters == launch->setters ? (const void *)last->rest : NULL;
+    run->last_launch[launch->kernel] = launch;
+    for (word left = launch->setters; left; left--) {
+        int is_set = had && wanted->kind < EXEC_INFO && !memcmp(had, wanted, sizeof *had) &&
+                     !memcmp(bytes_of(had), bytes_of(wanted), had->kind == SLOT ? had->size : had->length);
+        int code = is_set ? 0 : apply(run, run->kernels[launch->kernel], wanted);
         if (code) return code;
-        wanted = next_setting(wanted);
-        had = had ? next_setting(had) : NULL;
+        wanted = next_setter(wanted);
+        had = had ? next_setter(had) : NULL;
     }
     return 0;
 }
 
-static int join(const struct lane *lane, unsigned count, const handle *waits, handle *event) {
+#define ORDER count, waits, event
+
+static int join(const struct queue *on, unsigned count, const handle *waits, handle *event) {
     static const uint32_t zero;
-    if (lane->scratch)
-        return cl.EnqueueFillBuffer(lane->queue, lane->scratch, &zero, 4, 0, 4, count, waits, event);
-    if (!lane->is_legacy) return cl.EnqueueMarkerWithWaitList(lane->queue, count, waits, event);
-    int code = count ? cl.EnqueueWaitForEvents(lane->queue, count, waits) : 0;
-    return code || !event ? code : cl.EnqueueMarker(lane->queue, event);
+    if (on->scratch) return cl.EnqueueFillBuffer(on->queue, on->scratch, &zero, 4, 0, 4, ORDER);
+    if (!on->is_legacy) return cl.EnqueueMarkerWithWaitList(on->queue, ORDER);
+    int code = count ? cl.EnqueueWaitForEvents(on->queue, count, waits) : 0;
+    return code || !event ? code : cl.EnqueueMarker(on->queue, event);
+}
+
+/* Every operand of a clEnqueue function is passed as a word is, so only their number matters. */
+static int call(const struct call *c, handle queue, unsigned count, const handle *waits, handle *event) {
+    word w[MOST_OPERANDS];
+    for (word at = 0; at < c->count && at < MOST_OPERANDS; at++) w[at] = value_of(&c->operands[at], c);
+#define WITH(...) ((int (*)(handle, word, word, word, word, __VA_ARGS__))c->function)
+    switch (c->count) {
+    case 4: return WITH(EVENTS)(queue, w[0], w[1], w[2], w[3], ORDER);
+    case 5: return WITH(word, EVENTS)(queue, w[0], w[1], w[2], w[3], w[4], ORDER);
+    case 9:
+        return WITH(word, word, word, word, word, EVENTS)(
+            queue, w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], ORDER);
+    }
+    return CL_INVALID_VALUE;
 }
 
 static int issue(struct run *run, const struct step *step, unsigned count, handle *event) {
-    static const word nothing[] = {NOTHING};
-    const struct lane *lane = &run->lanes[step->lane];
-    const word *row = step->row == NO_ROW ? nothing : run->rows[step->row], *w = row + 1;
+    const struct queue *on = &run->queues[step->queue];
+    const word *row = step->row == NO_ROW ? NULL : run->rows[step->row];
     const handle *waits = count ? run->waits : NULL;
-    handle queue = lane->queue;
-#define H(i) ((handle)w[i])
-#define ORDER count, waits, event
-    switch (*row) {
-    case NOTHING: return count || event ? join(lane, ORDER) : 0;
-    case LAUNCH: {
-        const struct launch *k = (const void *)w;
-        int code = set_arguments(run, k), has_offset = k->offset[0] || k->offset[1] || k->offset[2];
-        return code ? code : cl.EnqueueNDRangeKernel(
-            queue, run->kernels[k->slot], (unsigned)k->dimensions, has_offset ? k->offset : NULL,
-            k->global, k->local[0] ? k->local : NULL, ORDER);
-    }
-    case FILL_BUFFER: return cl.EnqueueFillBuffer(queue, H(0), w + 4, w[3], w[1], w[2], ORDER);
-    case COPY_BUFFER: return cl.EnqueueCopyBuffer(queue, H(0), H(1), w[2], w[3], w[4], ORDER);
-    case COPY_RECT:
-        return cl.EnqueueCopyBufferRect(queue, H(0), H(1), w + 2, w + 5, w + 8,
-                                        w[11], w[12], w[13], w[14], ORDER);
-    case READ_BUFFER: return cl.EnqueueReadBuffer(queue, H(0), 0, w[1], w[2], H(3), ORDER);
-    case WRITE_BUFFER: return cl.EnqueueWriteBuffer(queue, H(0), 0, w[1], w[2], H(3), ORDER);
-    case FILL_IMAGE: return cl.EnqueueFillImage(queue, H(0), w + 7, w + 1, w + 4, ORDER);
-    case COPY_IMAGE: return cl.EnqueueCopyImage(queue, H(0), H(1), w + 2, w + 5, w + 8, ORDER);
-    case BUFFER_TO_IMAGE:
-        return cl.EnqueueCopyBufferToImage(queue, H(1), H(0), w[2], w + 3, w + 6, ORDER);
-    case IMAGE_TO_BUFFER:
-        return cl.EnqueueCopyImageToBuffer(queue, H(0), H(1), w + 3, w + 6, w[2], ORDER);
-    case FILL_SVM: return cl.EnqueueSVMMemFill(queue, H(0), w + 3, w[2], w[1], ORDER);
-    case COPY_SVM: return cl.EnqueueSVMMemcpy(queue, 0, H(0), H(1), w[2], ORDER);
-    }
-    return CL_INVALID_VALUE;
+    if (row && *row == CALL) return call((const void *)row, on->queue, ORDER);
+    if (!row || *row != LAUNCH) return count || event ? join(on, ORDER) : 0;
+    const struct launch *k = (const void *)row;
+    int code = set_arguments(run, k), has_offset = k->offset[0] || k->offset[1] || k->offset[2];
+    return code ? code : cl.EnqueueNDRangeKernel(
+        on->queue, run->kernels[k->kernel], (unsigned)k->dimensions, has_offset ? k->offset : NULL,
+        k->global, k->local[0] ? k->local : NULL, ORDER);
 }
 
 static unsigned gather_waits(struct run *run, const struct step *step) {
     unsigned count = 0;
     for (; count < (run->head ? run->guard_count : run->gate_count); count++)
         run->waits[count] = run->gates[count];
-    if (step == run->schedule && run->tail && !run->lanes[0].in_order)
-        run->waits[count++] = run->tail; /* of the execution before */
-    for (uint32_t i = 0; i < step->wait_count; i++) run->waits[count++] = run->events[step->waits[i]];
+    if (step == run->steps && run->head && !run->queues[0].in_order)
+        run->waits[count++] = run->events[run->step_count - 1]; /* of the execution before */
+    for (uint32_t i = 0; i < step->wait_count; i++)
+        run->waits[count++] = run->events[run->step_waits[step->first_wait + i]];
     return count;
 }
 
@@ -197,27 +191,20 @@ static int hold(struct run *run, handle event) {
     return 0;
 }
 
-static int execute(struct run *run, int needs_tail) {
-    const struct step *step = run->schedule;
-    size_t at, last = run->step_count - 1;
-    int code = 0;
-    for (at = 0; at <= last && !code; at++, step = (const void *)(step->waits + step->wait_count)) {
-        int holds = run->flags & (HOLD_UNTIL_BEGUN | HOLD_ALL);
-        int signals = step->flags & SIGNALS || holds || !run->head || (at == last && needs_tail);
-        handle *event = &run->events[at];
-        *event = NULL;
-        if ((code = issue(run, step, gather_waits(run, step), signals ? event : NULL))) {
-            *event = NULL;
-            run->failed_step = at;
-            continue;
-        }
-        if (!run->head) replace_event(&run->head, *event);
-        else if (holds) code = hold(run, *event);
-        if (run->flags & HOLD_UNTIL_BEGUN && has_begun(run)) run->flags &= ~HOLD_UNTIL_BEGUN;
-        if (step->flags & FLUSHES) flush(run, step->lane, 1);
-    }
-    replace_event(&run->tail, code ? NULL : run->events[last]);
-    while (at--) replace_event(&run->events[at], NULL);
+static int take_step(struct run *run, size_t at, int signals) {
+    const struct step *step = &run->steps[at];
+    handle event = NULL;
+    signals |= step->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS) || !run->head;
+    int code = issue(run, step, gather_waits(run, step), signals ? &event : NULL);
+    run->failed_step = at;
+    run->issued++;
+    if (code) return code;
+    if (run->events[at]) cl.ReleaseEvent(run->events[at]);
+    run->events[at] = event;
+    if (!run->head) replace_event(&run->head, event);
+    else if (run->flags & HOLD_UNTIL_BEGUN) code = hold(run, event);
+    if (run->flags & HOLD_UNTIL_BEGUN && has_begun(run)) run->flags &= ~HOLD_UNTIL_BEGUN;
+    if (step->flags & FLUSHES) flush(run, step->queue, 1);
     return code;
 }
 
@@ -230,34 +217,59 @@ static int is_interrupted(struct run *run) {
 
 /* Waits for the window before the last, unless the run may be behind an unset user event.
  * The window grows while that takes little time, so Ctrl-C leaves little work queued. */
-static int pace(struct run *run, uint64_t *window) {
+static int pace(struct run *run, handle latest, int may_stop) {
     int naps = 0;
-    flush(run, 0, run->lane_count);
+    flush(run, 0, run->queue_count);
     while (run->checkpoint && status_of(run->checkpoint) > 0) {
         if (++naps > NAPS_UNBEGUN && !has_begun(run)) break;
-        if (naps % NAPS_SLOW == 0 && is_interrupted(run)) return -1;
+        if (may_stop && naps % NAPS_SLOW == 0 && is_interrupted(run)) return -1;
         PyThread_acquire_lock_timed(never_free, NAP_MICROSECONDS, 1);
     }
-    if (naps < NAPS_SLOW && *window < LAST_WINDOW) *window *= 2;
-    replace_event(&run->checkpoint, run->tail);
-    return is_interrupted(run);
+    if (naps < NAPS_SLOW && run->window < LAST_WINDOW) run->window *= 2;
+    replace_event(&run->checkpoint, latest);
+    return may_stop && is_interrupted(run);
 }
 
-static int repeat_executions(struct run *run, uint64_t repeat) {
-    uint64_t end = run->execution + repeat, window = FIRST_WINDOW, unpaced = 0;
-    int code, is_long = repeat / run->batch > PACED / run->step_count;
-    for (;;) {
-        int is_last = end - run->execution <= run->batch;
-        int paces = is_long && (unpaced += run->step_count) >= window;
-        if (is_last) run->batch = end - run->execution;
-        if ((code = execute(run, is_last || paces || !run->lanes[0].in_order))) break;
-        run->execution += run->batch;
-        if (is_last || (paces && pace(run, &window))) break;
-        if (paces) unpaced = 0;
+static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals);
+
+/* One pass over steps `first` to `last`, which stands for `batch` of them. */
+static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int last_signals) {
+    int code = 0;
+    for (size_t at = first; at <= last && !code; at++) {
+        size_t end = run->steps[at].body_end;
+        run->batch = batch;
+        if (!end) {
+            code = take_step(run, at, at == last && last_signals);
+            continue;
+        }
+        const struct repeat *body = (const void *)run->rows[run->steps[at].row];
+        word count = value_of(&body->count, body);
+        if (!(code = take_step(run, at, !count)))
+            code = repeat(run, at + 1, end, count, body->batch, end == last && last_signals);
+        for (size_t skipped = at + 1; !count && skipped <= end; skipped++)
+            replace_event(&run->events[skipped], run->events[at]);
+        at = end;
     }
-    replace_event(&run->checkpoint, NULL);
-    flush(run, 0, run->lane_count);
     return code;
+}
+
+/* The whole schedule, whose passes are executions, or the body after the step `first - 1`. */
+static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
+    int is_whole = first == 0, is_long = count / batch > PACED / (last - first + 1);
+    for (uint64_t paced_at = run->issued; count;) {
+        uint64_t now = batch < count ? batch : count;
+        count -= now;
+        int paces = count && (is_long || run->issued > PACED) &&
+                    run->issued + last - first + 1 - paced_at >= run->window;
+        int is_awaited = count ? is_whole && !run->queues[0].in_order : signals;
+        int code = pass(run, first, last, now, paces || is_awaited);
+        if (code) return code;
+        if (is_whole) run->execution += now;
+        else replace_event(&run->events[first - 1], run->events[last]); /* the next pass follows it */
+        if (paces && pace(run, run->events[last], is_whole)) break;
+        if (paces) paced_at = run->issued;
+    }
+    return 0;
 }
 
 static PyObject *take_exception(void) {
@@ -270,26 +282,26 @@ static PyObject *take_exception(void) {
     return value;
 }
 
-/* _loop.pyi describes the arguments. The caller's lock keeps the rows from changing. */
+/* _loop.pyi describes the arguments. The caller's lock keeps the rows and slots from changing. */
 static PyObject *run(PyObject *module, PyObject *args) {
-    struct run run = {0};
-    PyObject *rows, *schedule, *kernels, *lanes, *gates, *scratch;
-    Py_ssize_t step_count, guard_count;
-    unsigned long long execution, batch, repeat;
-    if (!PyArg_ParseTuple(args, "O!SnYSSnKKKiiY", &PyList_Type, &rows, &schedule, &step_count,
-                          &kernels, &lanes, &gates, &guard_count, &execution, &batch, &repeat,
-                          &run.flags, &run.begun_status, &scratch))
+    struct run run = {.window = FIRST_WINDOW};
+    PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *scratch;
+    Py_ssize_t guard_count;
+    unsigned long long execution, batch, count;
+    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
+                          &queues, &gates, &guard_count, &execution, &batch, &count, &run.flags,
+                          &run.begun_status, &scratch))
         return NULL;
-    run.schedule = (const void *)PyBytes_AsString(schedule);
+    run.steps = (const void *)PyBytes_AsString(steps);
+    run.step_waits = (const void *)PyBytes_AsString(step_waits);
     run.kernels = (const void *)PyByteArray_AsString(kernels);
-    run.lanes = (const void *)PyBytes_AsString(lanes);
+    run.queues = (const void *)PyBytes_AsString(queues);
     run.gates = (const void *)PyBytes_AsString(gates);
-    run.lane_count = (size_t)PyBytes_Size(lanes) / sizeof(struct lane);
+    run.step_count = (size_t)PyBytes_Size(steps) / sizeof(struct step);
+    run.queue_count = (size_t)PyBytes_Size(queues) / sizeof(struct queue);
     run.gate_count = (size_t)PyBytes_Size(gates) / sizeof(handle);
-    run.step_count = (size_t)step_count;
     run.guard_count = (size_t)guard_count;
     run.execution = execution;
-    run.batch = batch;
 
     /* A large malloc here would make glibc coalesce the driver's free lists: 10% of a replay. */
     size_t row_count = (size_t)PyList_Size(rows), kernel_bytes = (size_t)PyByteArray_Size(kernels);
@@ -297,15 +309,23 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
     if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
     run.rows = (sizes *)PyByteArray_AsString(scratch);
-    run.events = (handle *)(run.rows + row_count);
+    run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
     run.waits = run.events + run.step_count;
     run.last_launch = memset(run.rows + words, 0, kernel_bytes);
     for (size_t i = 0; i < row_count; i++)
         run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
 
     run.python = PyEval_SaveThread();
-    int code = repeat_executions(&run, repeat);
-    if (run.tail == run.head) replace_event(&run.tail, NULL);
+    handle tail = NULL;
+    int code = repeat(&run, 0, run.step_count - 1, count, batch, 1);
+    flush(&run, 0, run.queue_count);
+    if (!code && run.events[run.step_count - 1] != run.head)
+        replace_event(&tail, run.events[run.step_count - 1]);
+    for (size_t at = 0; at < run.step_count; at++) {
+        if (!code && run.flags & KEEP_EVENTS) code = hold(&run, run.events[at]);
+        replace_event(&run.events[at], NULL);
+    }
+    replace_event(&run.checkpoint, NULL);
     PyEval_RestoreThread(run.python);
 
     PyObject *interruption = take_exception();
@@ -313,7 +333,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     free(run.held);
     return Py_BuildValue("inKNNNN", code, (Py_ssize_t)run.failed_step,
                          (unsigned long long)run.execution, PyLong_FromVoidPtr(run.head),
-                         PyLong_FromVoidPtr(run.tail), held, interruption);
+                         PyLong_FromVoidPtr(tail), held, interruption);
 }
 
 static PyObject *release_events(PyObject *module, PyObject *packed) {

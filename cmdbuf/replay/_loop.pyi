@@ -5,10 +5,10 @@ def bind(address_of: Callable[[str], int], /) -> None:
 
 def run(
     rows: list[bytes],
-    schedule: bytes,
-    step_count: int,
+    steps: bytes,
+    step_waits: bytes,
     kernels: bytearray,
-    lanes: bytes,
+    queues: bytes,
     gates: bytes,
     guard_count: int,
     execution: int,
@@ -23,8 +23,8 @@ def run(
 
     The first step waits for all `gates`, and every step for the first `guard_count` of them.
     Returns the driver's code, the step that it refused, the count of executions so far, the
-    first event, the last (0 if it is the first), the events held after the first, and what a
-    signal handler raised. The caller owns all of those events.
+    first event, the last (0 if it is the first), the events held, and what a signal handler
+    raised. With KEEP_EVENTS, those held end with one for each step. The caller owns them all.
     """
 
 def release_events(packed: bytes, /) -> None: ...

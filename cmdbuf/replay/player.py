@@ -6,17 +6,18 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.commands.base import row
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver
-from cmdbuf.opencl.lanes import Lane
-from cmdbuf.replay import _loop, flight
-from cmdbuf.replay.submission import Ledger, Submission, is_unset_user_event
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay import _loop
+from cmdbuf.replay.flight import Flight, Ledger, add, is_unset_user_event
+from cmdbuf.replay.rows import words
+from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.replay.table import Schedule, Table
 from cmdbuf.validation import listed
 
 _loop.bind(driver.address_of)
-_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _HOLD_ALL = 1, 2, 4
+_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS = 1, 2, 4
 _adopt = cl.Event.from_int_ptr
 
 
@@ -48,17 +49,17 @@ class _Locks:
 class Route:
     """What the loop needs to know about the queues that a submission runs on."""
 
-    def __init__(self, lanes: tuple[Lane, ...]) -> None:
-        self.lanes = lanes
-        self.in_order = tuple(lane.in_order for lane in lanes)
-        self.encoded = b"".join(lane.encoded for lane in lanes)
-        self.quirks = quirks = lanes[0].device.quirks
+    def __init__(self, queues: tuple[Queue, ...]) -> None:
+        self.queues = queues
+        self.in_order = tuple(queue.in_order for queue in queues)
+        self.encoded = b"".join(queue.encoded for queue in queues)
+        self.quirks = quirks = queues[0].device.quirks
         self.flags = 0 if quirks.flush_blocks else _MAY_FLUSH
         self.flags |= _HOLD_UNTIL_BEGUN if quirks.needs_gated_events_held else 0
-        locks = [lane.lock for lane in sorted(set(lanes), key=id)]
+        locks = [queue.lock for queue in sorted(set(queues), key=id)]
         self.lock: Any = locks[0] if len(locks) == 1 else _Locks(locks)
         # The submission is one command to these too, though it starts and ends on the first.
-        self.other_in_order = [lane.queue for lane in lanes[1:] if lane.in_order]
+        self.other_in_order = [queue.cl for queue in queues[1:] if queue.in_order]
 
     def mark(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
         event = cl.enqueue_marker(queue, wait_for)
@@ -72,9 +73,9 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
         if isinstance(each, Submission):
-            if each._has_ended():
+            if flight_of(each).has_ended():
                 each.wait()
-            gates += [each.event, *filter(is_unset_user_event, each._gates)]
+            gates += [each.event, *filter(is_unset_user_event, flight_of(each).gates)]
         elif isinstance(each, cl.Event):
             gates.append(each)
         else:
@@ -82,7 +83,7 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
                 Code.INVALID_EVENT_WAIT_LIST, f"wait_for takes events or submissions, not {each!r}"
             )
     for gate in gates:
-        route.lanes[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
+        route.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
         if (status := gate.command_execution_status) < 0:
             raise Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
@@ -99,7 +100,7 @@ class Player:
     ) -> None:
         self._preceding = preceding
         self.executions = 0
-        self._ledger = ledger
+        self.ledger = ledger
         self._scratch = bytearray()
         self._simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
@@ -123,16 +124,16 @@ class Player:
                 waits, guard_count = self._wait_list(route, gates)
             code, failed_step, self.executions, head, tail, held, interruption = _loop.run(
                 table.rows,
-                schedule.encoded,
-                schedule.step_count,
+                schedule.steps,
+                schedule.waits,
                 table.kernel_handles,
                 route.encoded,
-                row(*[event.int_ptr for event in waits]) if waits else b"",
+                words(*[event.int_ptr for event in waits]) if waits else b"",
                 guard_count,
                 self.executions,
                 table.batch,
                 repeat,
-                route.flags if events is None else route.flags | _HOLD_ALL,
+                route.flags if events is None else route.flags | _KEEP_EVENTS,
                 route.quirks.begun_status,
                 self._scratch,
             )
@@ -140,16 +141,16 @@ class Player:
             keep = [kept, table, waits, first, held and _HeldEvents(held)]
             if code:
                 self._abandon(route, gates, keep)
-                raise _refusal(code, table, schedule.node_of(failed_step))
+                raise _refusal(code, table, schedule.nodes()[failed_step])
             last = self._latest = _adopt(tail, False) if tail else first
             for queue in route.other_in_order:
                 keep.append(route.mark(queue, [last]))
-            submission = Submission(first, last, route.lanes, gates, self._ledger, keep)
-            flight.add(submission)
+            flight = Flight(first, last, route.queues, gates, self.ledger, keep)
+            add(flight, submission := Submission(flight))
         if interruption is not None:
             raise interruption
         if events is not None:
-            events += _events_by_node(schedule, first, held)
+            events += _events_by_node(schedule, held)
         return submission
 
     def _wait_list(self, route: Route, gates: Sequence[cl.Event]) -> tuple[list[cl.Event], int]:
@@ -166,9 +167,10 @@ class Player:
 
     def _abandon(self, route: Route, gates: Sequence[cl.Event], kept: object) -> None:
         """Keep the operands for as long as the commands that did go out may use them."""
-        for lane in route.lanes:
-            end = route.mark(lane.queue)
-            flight.add(Submission(end, end, (lane,), gates, self._ledger, kept))
+        for queue in route.queues:
+            end = route.mark(queue.cl)
+            flight = Flight(end, end, (queue,), gates, self.ledger, kept)
+            add(flight, Submission(flight))
 
 
 def _refusal(code: int, table: Table, node: int | None) -> Error:
@@ -176,6 +178,7 @@ def _refusal(code: int, table: Table, node: int | None) -> Error:
     return Error(code, f"the driver refused {command}. The commands before it were enqueued")
 
 
-def _events_by_node(schedule: Schedule, first: cl.Event, held: bytes) -> list[cl.Event]:
-    by_step = [first, *map(cl.Event.from_int_ptr, memoryview(held).cast("P"))]
-    return [event for step, event in enumerate(by_step) if schedule.node_of(step) is not None]
+def _events_by_node(schedule: Schedule, held: bytes) -> list[cl.Event]:
+    nodes = schedule.nodes()
+    by_step = zip(nodes, memoryview(held).cast("P")[-len(nodes) :], strict=True)
+    return [_adopt(event, True) for node, event in by_step if node is not None]

@@ -2,27 +2,26 @@
 
 from array import array
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-import attrs
-
-from cmdbuf.commands.base import Command, row
-from cmdbuf.commands.launch import Launch
-from cmdbuf.graph import Graph
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.launch import Launch
 from cmdbuf.opencl.driver import PrivateKernel
-from cmdbuf.plan import Step, plan
+from cmdbuf.replay.plan import Step, plan
+from cmdbuf.replay.rows import command_row, launch_row, words
 
 _SIGNALS, _FLUSHES = 1, 2
 _NO_ROW = 2**32 - 1
 
 
-@attrs.frozen
-class Schedule:
-    encoded: bytes
-    step_count: int
-    rows: "array[int]"  # of each step
+class Schedule(NamedTuple):
+    steps: bytes  # each a `struct step` of _loop.c
+    waits: bytes
 
-    def node_of(self, step: int) -> int | None:
-        return None if self.rows[step] == _NO_ROW else self.rows[step]
+    def nodes(self) -> list[int | None]:
+        """Of each step."""
+        return [None if row == _NO_ROW else row for row in memoryview(self.steps).cast("I")[::6]]
 
 
 class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
@@ -32,7 +31,8 @@ class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
         self._graph = graph
 
     def __missing__(self, key: tuple[tuple[bool, ...], bool]) -> Schedule:
-        return self.setdefault(key, _encode(plan(self._graph, key[0], keep_barriers=key[1])))
+        steps = plan(self._graph, key[0], keep_barriers=key[1])
+        return self.setdefault(key, _encode(steps, dict(self._graph.bodies())))
 
 
 class Table:
@@ -44,36 +44,43 @@ class Table:
         self.schedules = _Schedules(graph)
         self.kernel_handles = bytearray()
         self._origins = origins  # of each node, the first recorded command that it stands for
-        self._slots: dict[Hashable, int] = {}
+        self._kernel_numbers: dict[Hashable, int] = {}
         self._kernels: list[PrivateKernel] = []
         self.rows = [self.encode(node.command) for node in graph.nodes]
 
     def encode(self, command: Command) -> bytes:
-        return command.encode(self._slot(command)) if type(command) is Launch else command.encode()
+        if type(command) is Launch:
+            return launch_row(command, self._kernel_number(command))
+        return command_row(command)
 
     def describe(self, node: int) -> str:
         return self.graph.nodes[node].describe(self._origins[node])
 
-    def _slot(self, launch: Launch) -> int:
+    def _kernel_number(self, launch: Launch) -> int:
         key: Hashable = launch.clone or launch.function
         if launch.exec_info:  # which cannot be unset, so launches without it get another kernel
-            key = (key, *(setting.name for setting in launch.exec_info))
-        if key not in self._slots:
+            key = (key, *(value.name for value in launch.exec_info))
+        if key not in self._kernel_numbers:
             clone = launch.clone and PrivateKernel.clone(launch.clone.handle)
             self._kernels.append(clone or launch.function.instantiate())
-            self._slots[key] = len(self._kernels) - 1
-            self.kernel_handles += row(self._kernels[-1].handle)
-        return self._slots[key]
+            self._kernel_numbers[key] = len(self._kernels) - 1
+            self.kernel_handles += words(self._kernels[-1].handle)
+        return self._kernel_numbers[key]
 
 
-def _encode(steps: list[Step]) -> Schedule:
+def _encode(steps: list[Step], bodies: dict[int, int]) -> Schedule:
     flags = bytearray(len(steps))
     for step in steps:
         for wait in step.waits:
             # Some drivers never start an unflushed command that another queue waits for.
             flags[wait] |= _SIGNALS if steps[wait].queue == step.queue else _SIGNALS | _FLUSHES
-    rows = array("I", (_NO_ROW if step.node is None else step.node for step in steps))
-    words = array("I")
-    for step, row_index, flag in zip(steps, rows, flags, strict=True):
-        words.extend((row_index, step.queue, flag, len(step.waits), *step.waits))
-    return Schedule(words.tobytes(), len(steps), rows)
+    step_of = {step.node: at for at, step in enumerate(steps)} if bodies else {}
+    ends = {step_of[start]: step_of[end] for start, end in bodies.items()}
+    for start, end in ends.items():  # the loop lets either's event stand for the other's
+        flags[start] = flags[end] = flags[start] | flags[end]
+    encoded, waits = array("I"), array("I")
+    for at, (node, queue, awaited) in enumerate(steps):
+        row = _NO_ROW if node is None else node
+        encoded.extend((row, queue, flags[at], ends.get(at, 0), len(waits), len(awaited)))
+        waits.extend(awaited)
+    return Schedule(encoded.tobytes(), waits.tobytes())

@@ -26,7 +26,7 @@ def pyopencl_loader():
 def layer_support():
     if sys.platform != "linux":
         pytest.skip("these tests find the loader through /proc")
-    if importlib.util.find_spec("cmdbuf.layer._shim") is None:
+    if importlib.util.find_spec("cmdbuf.frontends.layer._shim") is None:
         pytest.skip("this installation was built without the layer")
     require_layers(pyopencl_loader())
 

@@ -1,0 +1,124 @@
+"""Where the shim's calls arrive, and the entry points for a buffer as a whole."""
+
+import _thread
+import atexit
+import ctypes
+import logging
+from collections.abc import Callable
+from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+
+import pyopencl as cl
+
+from cmdbuf.buffer import CommandBuffer, Flags
+from cmdbuf.errors import Code
+from cmdbuf.frontends.layer import handles, mutable, native, recording
+from cmdbuf.frontends.layer.handles import OPTIONS, buffer_of
+from cmdbuf.frontends.layer.native import adopt, array, require, shim
+from cmdbuf.record.recorder import State
+from cmdbuf.replay import watcher
+
+_FLAGS, _ASSERTS = 0x1293, 0x12B7
+_log = logging.getLogger("cmdbuf")
+
+
+def _only_queue(count: int, queues: int) -> cl.CommandQueue:
+    require(count == 1)
+    return adopt(cl.CommandQueue, array(c_size_t, queues, 1)[0], Code.INVALID_COMMAND_QUEUE)
+
+
+def _create(count: int, queues: int, properties: int, _code_out: int) -> int:
+    queue = _only_queue(count, queues)
+    found = native.properties(
+        properties, {_FLAGS: Flags.MUTABLE | Flags.SIMULTANEOUS_USE, _ASSERTS: 1}
+    )
+    flags = Flags(found.get(_FLAGS, 0))
+    buffer = CommandBuffer(
+        queue,
+        mutable=Flags.MUTABLE in flags,
+        simultaneous_use=Flags.SIMULTANEOUS_USE in flags,
+        **OPTIONS.get("limits", {}),
+    )
+    echo = native.echoed(properties, found)
+    return handles.register(handles.Buffer(buffer, echo, bool(found.get(_ASSERTS))))
+
+
+def _finalize(handle: int) -> None:
+    buffer_of(handle).buffer.finalize(OPTIONS.get("optimize", False))
+
+
+def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
+    buffer = buffer_of(handle).buffer
+    substitutes = gates = None
+    if count or queues:
+        substitutes = _only_queue(count, queues)
+    if waits or events:
+        bad = Code.INVALID_EVENT_WAIT_LIST
+        gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
+    submission = buffer.enqueue(substitutes, gates)
+    if event_out:
+        native.put(c_size_t, event_out, handles.publish(submission))
+
+
+def _get_info(handle: int, name: int, room: int, value: int, size: int) -> None:
+    entry = buffer_of(handle)
+    buffer = entry.buffer
+    answers = {
+        0x1294: c_void_p(buffer.queues[0].int_ptr),
+        0x1295: c_uint32(1),
+        0x1296: c_uint32(entry.references),
+        0x1297: c_uint32(State.RECORDING if buffer.state is State.FAILED else buffer.state),
+        0x1298: entry.properties,
+        0x1299: c_void_p(buffer.context.int_ptr),
+    }
+    native.answer(answers, name, room, value, size)
+
+
+_ENTRIES: dict[str, Callable[..., int | None]] = {
+    "CreateCommandBuffer": _create,
+    "FinalizeCommandBuffer": _finalize,
+    "RetainCommandBuffer": lambda handle: handles.add_references(handle, 1),
+    "ReleaseCommandBuffer": lambda handle: handles.add_references(handle, -1),
+    "EnqueueCommandBuffer": _enqueue,
+    "GetCommandBufferInfo": _get_info,
+    "UpdateMutableCommands": mutable.update,
+    "GetMutableCommandInfo": mutable.get_command_info,
+    **recording.ENTRIES,
+}
+
+
+def _handle(name: bytes, arguments: "ctypes._Pointer[c_size_t]", count: int) -> int:
+    """No exception leaves here: each becomes an OpenCL code."""
+    result, code = None, 0
+    try:
+        result = _ENTRIES[name.decode()](*arguments[:count])
+    except cl.Error as error:
+        code = error.code
+        # C has only the code, and this one is worth its explanation.
+        level = logging.WARNING if code == Code.OUT_OF_RESOURCES else logging.DEBUG
+        _log.log(level, "cl%sKHR: %s", name.decode(), error)
+    except (OverflowError, ValueError):
+        code = Code.INVALID_VALUE
+    except KeyboardInterrupt:
+        code = Code.OUT_OF_HOST_MEMORY
+        _thread.interrupt_main()
+    except BaseException:
+        code = Code.OUT_OF_HOST_MEMORY
+        _log.exception("cl%sKHR failed", name.decode())
+    if name != b"CreateCommandBuffer":
+        return code
+    native.put(c_int32, arguments[3], code)
+    return result or 0
+
+
+_handler = ctypes.CFUNCTYPE(c_size_t, ctypes.c_char_p, ctypes.POINTER(c_size_t), c_int32)(_handle)
+
+
+def start() -> None:
+    cl.get_platforms()  # which makes PyOpenCL's loader load the layer, and so follow the program's
+    shim.cmdbuf_attach(_handler)
+    atexit.register(shim.cmdbuf_attach, None)
+
+
+def leave() -> None:
+    """An interpreter that the shim started is never finalized, so this stands in for atexit."""
+    watcher.leave()

@@ -1,0 +1,114 @@
+/* The extension's entry points. Each passes its arguments, as words, to entries.py, in the
+ * process's own interpreter or else in one that the first call starts. */
+#define _GNU_SOURCE
+#include "shim.h"
+#include <dlfcn.h>
+#include <locale.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+
+/* Each has its true parameters, since some systems pass a 32-bit or a variadic one differently. */
+#define ORDER unsigned wait_count, word waits, word point, word command
+#define RECORD(X, name, parameters, ...) \
+    X(int, name, (word buffer, word queue, word properties, parameters, ORDER), \
+      buffer, queue, properties, __VA_ARGS__, wait_count, waits, point, command)
+#define THREE word a, word b, word c
+#define FOUR THREE, word d
+#define FIVE FOUR, word e
+#define NINE FIVE, word f, word g, word h, word i
+#define FIVE_B32 word a, unsigned b, word c, word d, word e
+#define ENTRIES(X) \
+    X(word, CreateCommandBuffer, (unsigned a, word b, word c, word d), a, b, c, d) \
+    X(int, FinalizeCommandBuffer, (word a), a) \
+    X(int, RetainCommandBuffer, (word a), a) \
+    X(int, ReleaseCommandBuffer, (word a), a) \
+    X(int, EnqueueCommandBuffer, (unsigned a, word b, word c, unsigned d, word e, word f), a, b, c, d, e, f) \
+    X(int, UpdateMutableCommands, (word a, unsigned b, word c, word d), a, b, c, d) \
+    X(int, GetCommandBufferInfo, (FIVE_B32), a, b, c, d, e) \
+    X(int, GetMutableCommandInfo, (FIVE_B32), a, b, c, d, e) \
+    X(int, CommandBarrierWithWaitList, (THREE, ORDER), a, b, c, wait_count, waits, point, command) \
+    RECORD(X, CommandNDRangeKernel, FIVE_B32, a, b, c, d, e) \
+    RECORD(X, CommandFillBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBufferRect, NINE, a, b, c, d, e, f, g, h, i) \
+    RECORD(X, CommandFillImage, FOUR, a, b, c, d) \
+    RECORD(X, CommandCopyImage, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyBufferToImage, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandCopyImageToBuffer, FIVE, a, b, c, d, e) \
+    RECORD(X, CommandSVMMemcpy, THREE, a, b, c) \
+    RECORD(X, CommandSVMMemFill, FOUR, a, b, c, d)
+
+typedef word handler(const char *name, const word *arguments, int count);
+static handler *_Atomic python_handler;
+static _Atomic int has_attached;
+static void *python;
+
+#define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(python, #name))
+#define CALL(function) \
+    "(lambda s, f: (f in s.path or s.path.append(f)," \
+    " __import__('importlib').import_module('cmdbuf.frontends.layer.entries')." function "()))" \
+    "(__import__('sys'), __import__('os').environ.get('CMDBUF_LAYER_HOME', ''))"
+
+/* entries.py attaches its handler when it starts, and NULL before its interpreter ends. */
+EXPORT void cmdbuf_attach(handler *attached) {
+    python_handler = attached;
+    has_attached = 1;
+}
+
+static void run_python(const char *statement) {
+    int state = PYTHON(int, PyGILState_Ensure, void)();
+    PYTHON(int, PyRun_SimpleStringFlags, const char *, void *)(statement, NULL);
+    PYTHON(void, PyGILState_Release, int)(state);
+}
+
+static void leave(void) { run_python(CALL("leave")); }
+
+static void start(void) {
+    python = RTLD_DEFAULT;
+    if (dlsym(python, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) {
+        run_python(CALL("start"));
+        return;
+    }
+    const char *library = getenv("CMDBUF_LAYER_LIBPYTHON"), *program = getenv("CMDBUF_LAYER_PYTHON");
+    if (!library || !program || !(python = dlopen(library, RTLD_NOW | RTLD_GLOBAL))) {
+        fprintf(stderr, "cmdbuf: the layer cannot start Python: %s\n",
+                library && program ? dlerror() : "start the program with `python -m cmdbuf run`");
+        return;
+    }
+    char *locale = strdup(setlocale(LC_CTYPE, NULL));
+    PYTHON(void, Py_SetProgramName, const wchar_t *)(
+        PYTHON(wchar_t *, Py_DecodeLocale, const char *, size_t *)(program, NULL));
+    PYTHON(void, Py_InitializeEx, int)(0);
+    PYTHON(void *, PyEval_SaveThread, void)();
+    if (locale) setlocale(LC_CTYPE, locale); /* which Python has changed */
+    free(locale);
+    run_python(CALL("start"));
+    if (has_attached) atexit(leave);
+}
+
+static word forward(const char *name, const word *arguments, int count) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    handler *attached = python_handler;
+    if (attached) return attached(name, arguments, count);
+    if (strcmp(name, "CreateCommandBuffer"))
+        return has_attached && !strcmp(name, "ReleaseCommandBuffer") ? 0 : (word)CL_INVALID_OPERATION;
+    if (arguments[3]) *(int *)arguments[3] = CL_INVALID_OPERATION;
+    return 0;
+}
+
+#define DEFINE(result, name, parameters, ...) \
+    static result name parameters { \
+        const word arguments[] = {__VA_ARGS__}; \
+        return (result)forward(#name, arguments, sizeof arguments / sizeof *arguments); \
+    }
+ENTRIES(DEFINE)
+
+void *entry_point(const char *wanted) {
+#define MATCH(result, name, ...) if (wanted && !strcmp(wanted, "cl" #name "KHR")) return (void *)name;
+    ENTRIES(MATCH)
+    return NULL;
+}

@@ -1,0 +1,43 @@
+"""Slots: the parameters of a recording, which the replay loop reads at each enqueue."""
+
+import ctypes
+import struct
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from cmdbuf.opencl.memory import Storage
+
+Value = TypeVar("Value", bound=Storage | int | bytes)
+
+
+class Slot(Generic[Value]):
+    """Memory, an offset, or the bytes of a scalar or a pattern.
+
+    A row of the replay table has the slot's `address` and not its value, so a new value costs the
+    same however many commands use it.
+    """
+
+    __slots__ = ("__weakref__", "_cell", "address", "value")
+
+    def __init__(self, value: Value) -> None:
+        self._cell = ctypes.create_string_buffer(len(value) if isinstance(value, bytes) else 8)
+        self.address = ctypes.addressof(self._cell)
+        self.bind(value)
+
+    def bind(self, value: Value) -> None:
+        """Unchecked: a finalized recording's slots are bound through its Bindings."""
+        self.value = value
+        if isinstance(value, Storage):
+            self._cell.raw = value.word
+        else:
+            self._cell.raw = value if isinstance(value, bytes) else struct.pack("N", value)
+
+
+class Pointer(NamedTuple):
+    """A place in the memory that a slot holds."""
+
+    slot: Slot[Any]
+    offset: int = 0
+
+
+def current(given: Value | Slot[Value]) -> Value:
+    return given.value if isinstance(given, Slot) else given

@@ -1,0 +1,61 @@
+"""Finding the line of the user's program that a call came from."""
+
+import sys
+import sysconfig
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import pyopencl
+
+_OWN = Path(__file__).parents[1]
+_INSTALLED = (_OWN, Path(sysconfig.get_path("stdlib")), Path(pyopencl.__file__).parent)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    def matches(self, place: int | str) -> bool:
+        """Whether it is at a line number, or at "file.py:12" with any number of folders before."""
+        file, _, number = str(place).rpartition(":")
+        wanted = Path(file).parts
+        return (
+            number == str(self.number)
+            and Path(self.file).parts[::-1][: len(wanted)] == wanted[::-1]
+        )
+
+
+_shared_line = lru_cache(maxsize=4096)(SourceLine)
+
+
+@lru_cache(maxsize=4096)
+def _is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return not file.startswith(("<stdin", "<string", "<python-"))
+    path = Path(file)
+    is_package = any(folder.endswith("-packages") for folder in path.parts)
+    return is_package or any(map(path.is_relative_to, _INSTALLED))
+
+
+@lru_cache(maxsize=4096)
+def _is_own(file: str) -> bool:
+    return Path(file).is_relative_to(_OWN)
+
+
+def user_line() -> SourceLine | None:
+    """The innermost caller that is not an installed library; failing that, not cmdbuf."""
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not _is_library(file):
+            return _shared_line(file, frame.f_lineno)
+        if library is None and not _is_own(file):
+            library = frame
+        frame = frame.f_back
+    return library and _shared_line(library.f_code.co_filename, library.f_lineno)

@@ -1,0 +1,170 @@
+"""Fills and copies of buffers, shared virtual memory (SVM) and numpy arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.command import Call, Command
+from cmdbuf.ir.regions import Access, Box, check_apart, check_range
+from cmdbuf.ir.slots import Pointer, Slot, current
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.memory import HostMemory, Memory, SharedMemory, Storage
+
+_IMMUTABLE = 1 << 6  # CL_MEM_IMMUTABLE_EXT
+_NOT_BLOCKING = 0
+
+
+def check_memory(memory: Memory, what: str, device: Device, *, writes: bool) -> None:
+    memory.check(device, what)
+    if writes and memory.flags & _IMMUTABLE:
+        raise Error(Code.INVALID_OPERATION, f"{what} is immutable")
+
+
+def check_bytes(
+    storage: Storage, offset: int, count: int, what: str, device: Device, *, writes: bool
+) -> None:
+    if isinstance(storage, Memory):
+        if not storage.is_buffer:
+            raise Error(Code.INVALID_MEM_OBJECT, f"{what} must be a buffer, not an image")
+        check_memory(storage, what, device, writes=writes)
+    elif isinstance(storage, SharedMemory):
+        device.require(device.svm_capabilities, "shared virtual memory")
+    check_range(storage.size, offset, count, what)
+
+
+@attrs.frozen(eq=False, weakref_slot=False)
+class Fill(Command):
+    dest: Slot[Any]
+    pattern: bytes | Slot[bytes]
+    offset: int | Slot[int]  # a slot only for a buffer
+    size: int
+
+    @property
+    def name(self) -> str:
+        return "fill_buffer" if type(self.dest.value) is Memory else "svm_memfill"
+
+    @property
+    def sizes(self) -> str:
+        return f"{self.size} B"
+
+    def check(self, device: Device) -> None:
+        dest, length, offset = self.dest.value, len(current(self.pattern)), current(self.offset)
+        device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
+        check_bytes(dest, offset, self.size, "the memory", device, writes=True)
+        if length not in (1, 2, 4, 8, 16, 32, 64, 128):
+            raise Error(
+                Code.INVALID_VALUE,
+                f"the pattern has {length} bytes; it must have a power of two up to 128",
+            )
+        place = offset if type(dest) is Memory else dest.start + offset
+        if place % length or self.size % length:
+            raise Error(
+                Code.INVALID_VALUE,
+                f"offset {place} and size {self.size} must be multiples of the pattern's "
+                f"{length} bytes",
+            )
+
+    def accesses(self) -> Iterable[Access]:
+        return (Access.of(self.dest.value, current(self.offset), self.size, writes=True),)
+
+    def call(self) -> Call:
+        pattern = self.pattern, len(current(self.pattern))
+        if not self.size:
+            return ()
+        if type(self.dest.value) is Memory:
+            return "clEnqueueFillBuffer", self.dest, *pattern, self.offset, self.size
+        return "clEnqueueSVMMemFill", Pointer(self.dest, current(self.offset)), *pattern, self.size
+
+
+@attrs.frozen(eq=False, weakref_slot=False)
+class Copy(Command):
+    """Between two buffers, two pieces of SVM, or a buffer and all of a numpy array."""
+
+    dest: Slot[Any]
+    src: Slot[Any]
+    size: int
+    src_offset: int | Slot[int]  # slots only for a buffer
+    dst_offset: int | Slot[int]
+
+    @property
+    def name(self) -> str:
+        dest, src = type(self.dest.value), type(self.src.value)
+        if HostMemory in (dest, src):
+            return "read_buffer" if dest is HostMemory else "write_buffer"
+        return "copy_buffer" if dest is Memory else "svm_memcpy"
+
+    @property
+    def sizes(self) -> str:
+        return f"{self.size} B"
+
+    def check(self, device: Device) -> None:
+        dest, src, flags = self.dest.value, self.src.value, cl.mem_flags
+        check_bytes(src, current(self.src_offset), self.size, "src", device, writes=False)
+        check_bytes(dest, current(self.dst_offset), self.size, "dest", device, writes=True)
+        if type(dest) is type(src):
+            source, destination = self.accesses()
+            check_apart([source], [destination] if self.size else [])
+        elif (
+            src.flags & (flags.HOST_NO_ACCESS | flags.HOST_WRITE_ONLY)
+            if type(src) is Memory
+            else dest.flags & (flags.HOST_NO_ACCESS | flags.HOST_READ_ONLY)
+        ):
+            raise Error(Code.INVALID_OPERATION, f"the buffer's host flags forbid {self.name}")
+
+    def accesses(self) -> Iterable[Access]:
+        return (
+            Access.of(self.src.value, current(self.src_offset), self.size, writes=False),
+            Access.of(self.dest.value, current(self.dst_offset), self.size, writes=True),
+        )
+
+    def call(self) -> Call:
+        dest, src, size, start, to = attrs.astuple(self, recurse=False)
+        match size and self.name:
+            case "copy_buffer":
+                return "clEnqueueCopyBuffer", src, dest, start, to, size
+            case "read_buffer":
+                return "clEnqueueReadBuffer", src, _NOT_BLOCKING, start, size, dest
+            case "write_buffer":
+                return "clEnqueueWriteBuffer", dest, _NOT_BLOCKING, to, size, src
+            case "svm_memcpy":
+                places = Pointer(dest, to), Pointer(src, start)
+                return "clEnqueueSVMMemcpy", _NOT_BLOCKING, *places, size
+        return ()
+
+
+@attrs.frozen(eq=False, weakref_slot=False)
+class CopyRect(Command):
+    dest: Slot[Memory]
+    src: Slot[Memory]
+    src_box: Box
+    dst_box: Box
+
+    name = "copy_buffer_rect"
+
+    @property
+    def sizes(self) -> str:
+        return "x".join(map(str, self.src_box.region)) + " B"
+
+    def check(self, device: Device) -> None:
+        src, dest, source, target = self.src.value, self.dest.value, self.src_box, self.dst_box
+        check_bytes(src, source.start, source.span, "src", device, writes=False)
+        check_bytes(dest, target.start, target.span, "dest", device, writes=True)
+        if src.handle == dest.handle and (
+            source.row_pitch != target.row_pitch and source.slice_pitch != target.slice_pitch
+        ):
+            raise Error(Code.INVALID_VALUE, "a copy within one buffer must keep its pitches")
+        if src.space == dest.space:
+            check_apart(source.accesses(src, writes=False), target.accesses(dest, writes=True))
+
+    def accesses(self) -> Iterable[Access]:
+        yield from self.src_box.accesses(self.src.value, writes=False)
+        yield from self.dst_box.accesses(self.dest.value, writes=True)
+
+    def call(self) -> Call:
+        source, target = self.src_box, self.dst_box
+        places = source.origin, target.origin, source.region
+        pitches = source.row_pitch, source.slice_pitch, target.row_pitch, target.slice_pitch
+        return "clEnqueueCopyBufferRect", self.src, self.dest, *places, *pitches

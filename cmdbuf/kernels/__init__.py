@@ -1,0 +1,23 @@
+"""OpenCL C, read by clang into a typed tree, and from that what each launch reads and writes.
+
+Only this file can be imported without the optimize extra.
+"""
+
+from importlib.util import find_spec
+
+from cmdbuf.errors import Code, Error
+
+
+class Unproved(Exception):
+    """Why something runs as recorded. The text finishes the sentence "Not merged: ..."."""
+
+
+def has_compiler() -> bool:
+    return find_spec("clang") is not None
+
+
+def require_compiler(what: str) -> None:
+    if not has_compiler():
+        raise Error(
+            Code.INVALID_OPERATION, f"{what} needs libclang: pip install 'cmdbuf[optimize]'"
+        )

@@ -1,0 +1,66 @@
+"""libclang, with the few calls that its Python binding leaves out."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import clang
+from clang import cindex
+
+HEADER = Path(clang.__file__).parent / "native/resource/include/opencl-c-base.h"
+MAIN = "/<program>/main.cl"  # in a folder that holds no header
+_FLAGS = ["-x", "cl", "-nostdinc", "-cl-no-stdinc", "-ferror-limit=0", "-Wno-everything"]
+_INTEGER = 1  # CXEval_Int
+
+Result = TypeVar("Result")
+_lock = threading.Lock()
+_library = cindex.conf.lib
+_library.clang_Cursor_Evaluate.restype = ctypes.c_void_p
+_library.clang_EvalResult_getAsLongLong.restype = ctypes.c_longlong
+
+
+def isolated(read: Callable[[], Result]) -> Result:
+    """libclang calls back into Python, where a RecursionError or a Ctrl-C would be lost, and a part
+    of the tree with it. A new thread has neither.
+    """
+
+    def alone() -> Result:
+        with _lock:
+            return read()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(alone).result()
+
+
+def parse(text: str, flags: Sequence[str], files: Mapping[str, str] = {}) -> Any:
+    """`files` stand in for those of the same names on disk."""
+    return cindex.TranslationUnit.from_source(
+        MAIN, [*_FLAGS, *flags], [(MAIN, text), *files.items()]
+    )
+
+
+def errors(unit: Any) -> list[Any]:
+    return [each for each in unit.diagnostics if each.severity >= cindex.Diagnostic.Error]
+
+
+def offset(location: Any) -> int:
+    """Where it is written. The binding would put a macro's argument at the macro's name."""
+    answer = ctypes.c_uint()
+    _library.clang_getFileLocation(location, None, None, None, ctypes.byref(answer))
+    return answer.value
+
+
+def span(cursor: Any) -> slice:
+    return slice(offset(cursor.extent.start), offset(cursor.extent.end))
+
+
+def integer_value(cursor: Any) -> int | None:
+    if not (result := ctypes.c_void_p(_library.clang_Cursor_Evaluate(cursor))):
+        return None
+    is_integer = _library.clang_EvalResult_getKind(result) == _INTEGER
+    value = _library.clang_EvalResult_getAsLongLong(result) if is_integer else None
+    _library.clang_EvalResult_dispose(result)
+    return value

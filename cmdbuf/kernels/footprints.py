@@ -1,0 +1,145 @@
+"""The bytes that a launch may touch: a kernel's summary, given that launch's sizes and scalars."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from cmdbuf.ir.arguments import Argument
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.regions import Access, Element
+from cmdbuf.ir.slots import Pointer
+from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.effects import ANY, Touch
+from cmdbuf.kernels.loops import Loop
+from cmdbuf.kernels.polynomials import Polynomial, Range, range_of
+from cmdbuf.kernels.source import Kernel, kernel_of
+from cmdbuf.kernels.tree import Kind
+from cmdbuf.opencl.devices import Device
+
+# Below this, an index that a kernel works out in 32 bits equals the one that we work out.
+MAX_INDEX = 2**31 - 2**16
+_BRANCHES = {Kind.CHOICE, Kind.FOR, Kind.LOOP, Kind.SWITCH}
+
+
+class Footprint(NamedTuple):
+    parameter: int
+    access: Access
+    touch: Touch
+
+
+class Instance:
+    """A kernel as one launch runs it. Scalars in slots and series count as unknown."""
+
+    def __init__(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> None:
+        self._kernel, self._arguments = kernel, arguments
+        self._ranges: dict[str, Range] = {}
+        for index, (parameter, given) in enumerate(zip(kernel.parameters, arguments, strict=True)):
+            if type(given) is bytes and (is_signed := parameter.type.is_signed) is not None:
+                value = int.from_bytes(given, "little", signed=is_signed)
+                self._ranges[f"argument {index}"] = value, value
+        if max(geometry.offset or (0,)) + geometry.items >= MAX_INDEX:
+            raise Unproved("its work-item ids pass 2**31")
+        self.geometry = self._unrolled(geometry) if kernel.effects.stride else geometry
+        sizes, local, offset = ((*(e or ()), f, f, f) for e, f in zip(self.geometry, (1, 1, 0), strict=True))  # fmt: skip
+        for axis in range(3):
+            fixed = {"size": sizes[axis], "offset": offset[axis]}
+            self._ranges[f"item {axis}"] = 0, sizes[axis] - 1
+            if self.geometry.local_size and self.geometry.is_uniform:
+                fixed |= {"group size": local[axis], "groups": sizes[axis] // local[axis]}
+                self._ranges[f"group {axis}"] = 0, fixed["groups"] - 1
+            self._ranges |= {f"{name} {axis}": (value, value) for name, value in fixed.items()}
+
+    def work(self) -> float:
+        """Of all work-items, in simple operations; infinite if a loop cannot be counted."""
+        nests = self._kernel.effects.work.items()
+        return (
+            1 + sum(count * self._within(loops)[1] for loops, count in nests)
+        ) * self.geometry.items
+
+    def footprints(self) -> Iterator[Footprint]:
+        for touch in self._kernel.effects.touches:
+            indices: Iterable[int] = [touch.parameter]
+            if touch.parameter == ANY:
+                indices = (
+                    index
+                    for index, each in enumerate(self._kernel.parameters)
+                    if each.type.target and not (touch.writes and each.type.target.is_const)
+                )
+            for index in indices:
+                if type(pointer := self._arguments[index]) is Pointer:
+                    access = self._access(touch, pointer)
+                    if access.start < access.stop:
+                        yield Footprint(index, access, touch)
+
+    def _unrolled(self, geometry: Geometry) -> Geometry:
+        assert self._kernel.effects.stride
+        loop, size = self._kernel.effects.stride[0], geometry.items
+        count = loop._replace(start=Polynomial.of(0), step=Polynomial.of(1)).passes(self._ranges)
+        is_plain = len(geometry.global_size) == 1 and not any(geometry.offset or ())
+        if (
+            not (count and size and is_plain and geometry.is_uniform)
+            or count + max(count, size) >= MAX_INDEX
+        ):
+            raise Unproved("its grid-stride loop is not over a known, non-empty 1-D range")
+        return Geometry((count,))
+
+    def _within(self, loops: Sequence[Loop]) -> tuple[dict[str, Range], float]:
+        """The symbols' ranges inside these loops, and how often the innermost body runs."""
+        ranges, total = dict(self._ranges) if loops else self._ranges, 1.0
+        for loop in loops:
+            if (passes := loop.passes(ranges)) is not None:
+                ranges[loop.symbol] = 0, max(passes - 1, 0)
+            total *= math.inf if passes is None else max(passes, 1)
+        return ranges, total
+
+    def _access(self, touch: Touch, pointer: Pointer) -> Access:
+        storage = pointer.slot.value
+        whole = Access.anywhere_in(storage, writes=touch.writes)
+        if touch.offset is None or storage.size >= MAX_INDEX:
+            return whole
+        ranges, _ = self._within(touch.loops)
+        terms = touch.offset.given(ranges)
+        reach = range_of(terms, ranges)
+        if reach is None or max(map(abs, reach)) >= MAX_INDEX:
+            return whole
+        base, element = storage.start + pointer.offset, None
+        # Work-items are numbered row by row, so each axis must step over all of those before it.
+        steps, sizes = [], self.geometry.global_size
+        for axis in (axis for axis, size in enumerate(sizes) if size > 1):
+            steps.append(divmod(terms.pop((f"item {axis}",), 0), math.prod(sizes[:axis])))
+        least, most = range_of(terms, ranges) or reach
+        steps = steps or [(most - least + touch.size, 0)]
+        if len(set(steps)) == 1 and steps[0][0] > 0 == steps[0][1]:
+            element = Element(base + least, steps[0][0], most - least + touch.size)
+        is_dense = least == most and (
+            element.stride <= touch.size if element else reach[0] == reach[1]
+        )
+        return whole._replace(
+            start=max(whole.start, base + reach[0]),
+            stop=min(whole.stop, base + reach[1] + touch.size),
+            is_certain=is_dense and not self._kernel.kinds & _BRANCHES,
+            element=element,
+        )
+
+
+class AccessFinder:
+    """A command's accesses; for a kernel, as narrow and as sure as its source makes them."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Iterable[Access]] = {}
+
+    def __call__(self, command: Command, device: Device) -> Iterable[Access]:
+        if type(command) is not Launch or command.exec_info or command.clone:
+            return command.accesses()
+        key = (command.function, command.geometry, command.arguments)
+        if key not in self._known:
+            try:
+                instance = Instance(kernel_of(command.function, device), *key[1:])
+                found = sorted((each.access for each in instance.footprints()), key=lambda a: a[:5])
+                # Of those with the same bytes, the last writes if any does.
+                self._known[key] = {a[:3]: a for a in found if instance.geometry.items}.values()
+            except Unproved:
+                self._known[key] = list(command.accesses())
+        return self._known[key]

@@ -1,0 +1,158 @@
+"""From clang's cursors to our tree. What is not listed here is not understood, and is refused."""
+
+import re
+from functools import partial
+from typing import Any
+
+from clang.cindex import CursorKind, TypeKind
+
+from cmdbuf.kernels import Unproved, compiler
+from cmdbuf.kernels.tree import Definition, Kind, Node, Space, Type
+
+MAX_NODES = 50_000  # in the functions that one kernel reaches
+MAX_DEPTH = 300  # of expressions, and of calls
+
+_PLAIN = {
+    "CSTYLE_CAST_EXPR": Kind.CAST,
+    "DECL_STMT": Kind.DECLARATIONS,
+    "SWITCH_STMT": Kind.SWITCH,
+    **dict.fromkeys(["IF_STMT", "CONDITIONAL_OPERATOR"], Kind.CHOICE),
+    **dict.fromkeys(["FOR_STMT", "WHILE_STMT", "DO_STMT"], Kind.LOOP),
+    **dict.fromkeys(["CASE_STMT", "DEFAULT_STMT"], Kind.CASE),
+    **dict.fromkeys(["BREAK_STMT", "CONTINUE_STMT", "RETURN_STMT"], Kind.JUMP),
+    **dict.fromkeys(["COMPOUND_STMT", "NULL_STMT", "UNEXPOSED_STMT", "StmtExpr"], Kind.SEQUENCE),
+    **dict.fromkeys(["INIT_LIST_EXPR", "COMPOUND_LITERAL_EXPR"], Kind.SEQUENCE),
+}
+_SIGNED = {TypeKind.CHAR_S, TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG}
+_UNSIGNED = {TypeKind.CHAR_U, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG}
+_SWIZZLE = re.compile(r"(\.|->)\w+")
+_NO_TYPE = Type("", -1, Space.NONE, None, False, False, False, None)
+
+
+class Reader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._types: dict[int, Type] = {}
+        self._count = 0
+
+    def definition(self, cursor: Any) -> Definition:
+        head = slice(compiler.span(cursor).start, compiler.offset(cursor.location))
+        is_kernel = bool(re.search(r"\b(__)?kernel\b", self._text[head]))
+        parameters = list(map(self._node, cursor.get_arguments()))
+        *_, body = cursor.get_children()
+        return Definition(cursor.spelling, head, is_kernel, parameters, self._node(body))
+
+    def _type(self, given: Any) -> Type:
+        if given.kind == TypeKind.INVALID:
+            return _NO_TYPE
+        if given.data[0] not in self._types:
+            plain = given.get_canonical()
+            kind = plain.kind
+            if kind.name.startswith("OCL"):
+                raise Unproved(f"it uses the type {given.spelling}")
+            self._types[given.data[0]] = Type(
+                given.spelling,
+                given.get_size(),
+                Space(plain.get_address_space()),
+                kind in _SIGNED if kind in _SIGNED | _UNSIGNED else None,
+                "ARRAY" in kind.name,
+                plain.is_const_qualified(),
+                plain.is_volatile_qualified(),
+                self._type(plain.get_pointee()) if kind == TypeKind.POINTER else None,
+            )
+        return self._types[given.data[0]]
+
+    def _node(self, cursor: Any, depth: int = 0) -> Node:
+        self._count += 1
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if self._count > MAX_NODES:
+            raise Unproved(f"its code has more than {MAX_NODES:,} expressions and statements")
+        kind, span, of_type = cursor.kind.name, compiler.span(cursor), self._type(cursor.type)
+        text = self._text[span.start : min(span.stop, span.start + 80)]
+        parts = list(filter(_is_code, cursor.get_children()))
+        read = partial(self._node, depth=depth + 1)
+
+        def made(kind: Kind, children: list[Node], name: str = "", number: Any = None) -> Node:
+            return Node(kind, of_type, span, children, name, number)
+
+        match kind:
+            case "DECL_REF_EXPR" if cursor.referenced.kind != CursorKind.ENUM_CONSTANT_DECL:
+                if of_type.space is Space.GLOBAL:
+                    raise Unproved(f"it uses the program-scope variable {text}")
+                if of_type.space is Space.CONSTANT and of_type.is_signed is not None:
+                    return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor.referenced))
+                return made(Kind.VARIABLE, [], text, compiler.offset(cursor.referenced.location))
+            case "DECL_REF_EXPR" | "CXX_UNARY_EXPR":  # an enumerator, or sizeof
+                return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor))
+            case _ if text.isidentifier() and kind not in ("UNEXPOSED_EXPR", "PARM_DECL"):
+                is_jump = text in ("break", "continue", "return")  # or else the driver's macro
+                return made(Kind.JUMP if is_jump else Kind.CONSTANT, [], text)
+            case "INTEGER_LITERAL" | "CHARACTER_LITERAL" | "FLOATING_LITERAL" | "STRING_LITERAL":
+                return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor))
+            case "VAR_DECL" | "PARM_DECL":
+                place = compiler.offset(cursor.location)
+                given = [e for e in parts if "=" in self._text[place : compiler.span(e).start]]
+                return made(Kind.DECLARE, list(map(read, given)), cursor.spelling, place)
+            case "CALL_EXPR":
+                callee = cursor.referenced
+                is_own = callee is not None and callee.get_definition() is not None
+                arguments = list(map(read, parts[1:]))
+                return made(Kind.CALL if is_own else Kind.BUILTIN, arguments, cursor.spelling)
+            case "CSTYLE_CAST_EXPR" | "COMPOUND_LITERAL_EXPR":
+                parts = parts[-1:]  # any before it are within the type
+        children = list(map(read, parts))
+        match kind, children:
+            case "PAREN_EXPR", [inner]:
+                return inner
+            case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR", _:
+                operator = cursor.spelling
+                if operator == "=" or kind != "BINARY_OPERATOR":
+                    return made(Kind.ASSIGN, children, operator)
+                is_choice = operator in ("&&", "||")
+                return made(Kind.CHOICE if is_choice else Kind.OPERATOR, children, operator)
+            case "UNARY_OPERATOR", [operand]:
+                operator = self._around(span, parts[0])
+                if operator in ("++", "--"):
+                    one = made(Kind.CONSTANT, [], "", 1)
+                    return made(Kind.ASSIGN, [operand, one], operator[0] + "=")
+                kinds = {"*": Kind.DEREFERENCE, "&": Kind.ADDRESS}
+                if operator in ("*", "&", "+", "-", "!", "~"):
+                    return made(kinds.get(operator, Kind.OPERATOR), children, operator)
+            case "ARRAY_SUBSCRIPT_EXPR", [left, right]:
+                if not (left.type.target or right.type.target):
+                    return made(Kind.COMPONENT, children)
+                pointer = left.type if left.type.target else right.type
+                return made(Kind.DEREFERENCE, [Node(Kind.OPERATOR, pointer, span, children, "+")])
+            case "MEMBER_REF_EXPR", [whole]:
+                record = parts[0].type.get_canonical()
+                record = record.get_pointee() if whole.type.target else record
+                return made(
+                    Kind.MEMBER, [_object(whole)], "", record.get_offset(cursor.spelling) // 8
+                )
+            case "FOR_STMT", [_, _, _, _]:
+                return made(Kind.FOR, children)
+            case "UNEXPOSED_EXPR", [_] if not self._around(span, parts[0]):
+                return made(Kind.CAST, children)
+            case "UNEXPOSED_EXPR", [inner] if _SWIZZLE.fullmatch(self._around(span, parts[0])):
+                return made(Kind.COMPONENT, [_object(inner)])
+            case "UNEXPOSED_EXPR", _ if text.startswith(("as_", ".", "[")):  # or a designator
+                return made(Kind.SEQUENCE, children)
+            case _ if kind in _PLAIN:
+                return made(_PLAIN[kind], children, "return" * (kind == "RETURN_STMT"))
+        raise Unproved(f"cmdbuf does not follow `{text}` in its source")
+
+    def _around(self, span: slice, child: Any) -> str:
+        inner = compiler.span(child)
+        text = self._text[span.start : inner.start] + self._text[inner.stop : span.stop]
+        return text.replace(" ", "")
+
+
+def _is_code(cursor: Any) -> bool:
+    kind = cursor.kind
+    return bool(kind.is_expression() or kind.is_statement() or kind == CursorKind.VAR_DECL)
+
+
+def _object(node: Node) -> Node:
+    target = node.type.target
+    return node if target is None else Node(Kind.DEREFERENCE, target, node.span, [node])

@@ -1,0 +1,88 @@
+"""OpenCL C as a typed tree. The analysis reads it, and generated code is made by editing it."""
+
+from collections.abc import Iterator
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+import attrs
+
+
+class Space(IntEnum):
+    """As clang numbers them."""
+
+    NONE = 0
+    GLOBAL = 1
+    LOCAL = 2
+    CONSTANT = 3
+    PRIVATE = 4
+    GENERIC = 5
+
+
+class Type(NamedTuple):
+    text: str
+    size: int  # in bytes; negative if it has none
+    space: Space
+    is_signed: bool | None  # None unless it is an integer
+    is_array: bool
+    is_const: bool
+    is_volatile: bool
+    target: "Type | None"  # of a pointer
+
+
+class Kind(Enum):
+    CONSTANT = auto()  # `number` is its value, if that is a known integer
+    VARIABLE = auto()  # `number` tells it from others of the same name
+    DECLARE = auto()  # numbered likewise; its child is the initial value
+    ASSIGN = auto()  # i++ is i += 1
+    CAST = auto()  # implicit ones too
+    OPERATOR = auto()
+    ADDRESS = auto()
+    DEREFERENCE = auto()  # a[i] is *(a + i), and p->x is (*p).x
+    MEMBER = auto()  # `number` is its offset in bytes
+    COMPONENT = auto()  # of a vector
+    CALL = auto()  # of one of the program's functions
+    BUILTIN = auto()
+    CHOICE = auto()  # if, ?:, && and ||
+    FOR = auto()  # with all of its three clauses
+    LOOP = auto()
+    SWITCH = auto()
+    CASE = auto()
+    JUMP = auto()  # break, continue and return
+    DECLARATIONS = auto()
+    SEQUENCE = auto()  # a block, or an expression whose value is not followed
+
+
+@attrs.frozen(eq=False)
+class Node:
+    kind: Kind
+    type: Type
+    span: slice  # of the program's text
+    children: list["Node"]
+    name: str = ""  # of a variable, a callee or a jump; or an operator
+    number: int | None = None
+
+    def walk(self) -> Iterator["Node"]:
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children)
+
+    def uncast(self) -> "Node":
+        return self.children[0].uncast() if self.kind is Kind.CAST else self
+
+    def variable(self) -> int | None:
+        """The variable that it is, or is a part of."""
+        if self.kind in (Kind.MEMBER, Kind.COMPONENT):
+            return self.children[0].variable()
+        return self.number if self.kind in (Kind.VARIABLE, Kind.DECLARE) else None
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    """Of a function."""
+
+    name: str
+    head: slice  # all that comes before its name
+    is_kernel: bool
+    parameters: list[Node]
+    body: Node

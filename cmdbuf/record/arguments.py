@@ -1,0 +1,182 @@
+"""From what a caller passed to a kernel to the arguments of a command, as snapshots and slots."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
+from cmdbuf.ir.launch import ExecInfo, ExecValue
+from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.opencl import optional
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.functions import Function
+from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for
+from cmdbuf.record.operands import SlotOf, owner_of
+from cmdbuf.validation import listed, snapshot
+
+# The attribute of a Kernel in which a capture notes its Assignments, by argument index.
+TRACKED = "_cmdbuf_assignments"
+
+
+class Series:
+    """A scalar argument that takes `array[i]` in its i-th execution. The array is copied."""
+
+    def __init__(self, array: Any) -> None:
+        try:
+            values = np.asarray(array)
+        except ValueError as error:
+            raise Error(
+                Code.INVALID_VALUE, f"a Series takes an array of scalars: {error}"
+            ) from None
+        self._values = values.astype(values.dtype.newbyteorder("="), order="C")
+        if self._values.ndim != 1 or not self._values.size or self._values.dtype.hasobject:
+            raise Error(
+                Code.INVALID_VALUE,
+                "a Series takes a non-empty 1-D array of scalars, not one of shape "
+                f"{self._values.shape} and type {self._values.dtype}",
+            )
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Series({len(self)} x {self._values.dtype})"
+
+
+def passed_arguments(
+    kernel: cl.Kernel, function: Function, args: Sequence[Any]
+) -> list[Assignment]:
+    """What `kernel(queue, ..., *args)` would set, in the order of the parameters."""
+    try:
+        return sorted(assignments_for(kernel, args), key=itemgetter(0))
+    except (TypeError, AttributeError, AssertionError, RuntimeError, struct.error) as error:
+        if "positional argument" in str(error):
+            raise Error(
+                Code.INVALID_KERNEL_ARGS,
+                f"kernel {function.name} has {function.argument_count} parameters, and "
+                f"cannot be called with {len(args)} arguments",
+            ) from None
+        raise Error(
+            Code.INVALID_ARG_VALUE,
+            f"an argument of {function.name} does not fit its declared type: {error}",
+        ) from None
+
+
+def preset_arguments(
+    kernel: cl.Kernel, function: Function, device: Device, *, may_defer: bool
+) -> tuple[list[Assignment], PrivateKernel | None]:
+    """The arguments that the kernel has now, and a clone to carry those that we did not see."""
+    tracked: dict[int, Assignment] = dict(getattr(kernel, TRACKED, ()))
+    unseen = [index for index in range(function.argument_count) if index not in tracked]
+    filler = Missing.UNSET
+    clone = None
+    if unseen and _lacks_arguments(kernel, device):
+        if not may_defer:
+            raise Error(
+                Code.INVALID_KERNEL_ARGS,
+                f"kernel {function.name} has arguments that are not set. Pass them after "
+                "local_size, or defer them in a buffer made with mutable=True",
+            )
+    elif unseen:
+        if not device.quirks.clones_soundly:
+            raise Error(
+                Code.INVALID_KERNEL_ARGS,
+                f"arguments {unseen} of kernel {function.name} were set where cmdbuf could not "
+                "see them, and this driver cannot copy a kernel safely. "
+                "Call cmdbuf.track_arguments() before they are set",
+            )
+        filler, clone = Missing.CLONED, PrivateKernel.clone(kernel.int_ptr)
+    indices = range(function.argument_count)
+    return [tracked.get(index, (index, None, filler)) for index in indices], clone
+
+
+def _lacks_arguments(kernel: cl.Kernel, device: Device) -> bool:
+    """A launch of no work-items runs nothing, but the driver still checks the arguments."""
+    try:
+        cl.enqueue_nd_range_kernel(device.side_queue, kernel, (0,), None).wait()
+    except cl.Error as error:
+        return bool(error.code == Code.INVALID_KERNEL_ARGS)
+    return False
+
+
+def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int = 0) -> Argument:
+    index, declared, value = given
+    if declared and not isinstance(value, Series | Missing | Slot):
+        return _pack(function, index, declared, value)
+    match value:
+        case cl.MemoryObjectHolder():
+            return Pointer(slot_of(value))
+        case np.number():
+            return bytes(value.data)
+        case None | Missing() | Slot() | cl.Sampler() | cl.CommandQueue():
+            return value
+        case cl.LocalMemory():
+            return Local(value.size)
+        case optional.SVMPointer():
+            return Pointer(slot_of(value))
+        case Series():
+            return SeriesValues(_series_values(function, index, declared, value), origin)
+        case Array():
+            return _array_argument(function.name_of(index), value, slot_of)
+        case WeakObject() if (owner := value()) is not None:
+            return Pointer(slot_of(owner))
+        case WeakObject():
+            raise Error(Code.INVALID_MEM_OBJECT, f"{function.name_of(index)} has been freed")
+    return snapshot(value, function.name_of(index), Code.INVALID_ARG_VALUE)
+
+
+def _pack(function: Function, index: int, declared: bytes, value: Any) -> bytes:
+    try:
+        return struct.pack(declared.replace(b"c", b"b"), value)
+    except (struct.error, TypeError, OverflowError):
+        raise Error(
+            Code.INVALID_ARG_VALUE,
+            f"{function.name_of(index)} is declared as {np.dtype(declared.decode())}, "
+            f"which cannot hold {value!r}",
+        ) from None
+
+
+def _series_values(
+    function: Function, index: int, declared: bytes | None, series: Series
+) -> np.ndarray[Any, Any]:
+    if not declared or series._values.dtype == declared.decode():
+        return series._values
+    packed = b"".join(_pack(function, index, declared, each) for each in series._values.tolist())
+    return np.frombuffer(packed, declared.decode())
+
+
+def _array_argument(name: str, array: Array, slot_of: SlotOf) -> Argument:
+    owner = owner_of(array, name)
+    if array.offset and not isinstance(owner, optional.SVMPointer):
+        raise Error(
+            Code.INVALID_VALUE,
+            f"{name} starts {array.offset} bytes into its buffer, which a pointer parameter "
+            "cannot express. Pass a sub-buffer, or base_data and the offset",
+        )
+    return None if owner is None else Pointer(slot_of(owner), array.offset)
+
+
+def exec_values(exec_info: Any, slot_of: SlotOf) -> tuple[ExecValue, ...]:
+    if not isinstance(exec_info, Mapping):
+        raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {exec_info!r}")
+    values = []
+    for name, value in exec_info.items():
+        if isinstance(name, int) and 0 <= name < 2**32 and isinstance(value, bytes):
+            values.append(ExecValue(name, value))
+        elif name == ExecInfo.SVM_PTRS:
+            pointers = listed(value, "SVM_PTRS", Code.INVALID_VALUE)
+            if not pointers or not all(isinstance(each, optional.SVMPointer) for each in pointers):
+                raise Error(Code.INVALID_VALUE, f"SVM_PTRS takes SVM pointers, not {value!r}")
+            values.append(ExecValue(name, slots=tuple(map(slot_of, pointers))))
+        elif name == ExecInfo.SVM_FINE_GRAIN_SYSTEM:
+            values.append(ExecValue(name, struct.pack("I", bool(value))))
+        else:
+            raise Error(Code.INVALID_VALUE, f"{name!r} is not a member of cmdbuf.ExecInfo")
+    return tuple(values)

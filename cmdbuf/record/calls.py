@@ -1,0 +1,256 @@
+"""The record calls: PyOpenCL's spelling in, checked commands out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+from pyopencl.tools import PooledBuffer
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.command import Barrier
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.images import CopyImage, CopyPixels, FillImage
+from cmdbuf.ir.launch import ExecInfo, Field, Launch, Mutability, unrestricted
+from cmdbuf.ir.regions import Box
+from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.transfers import Copy, CopyRect, Fill
+from cmdbuf.opencl.functions import function_of
+from cmdbuf.opencl.memory import HostMemory
+from cmdbuf.record.arguments import convert, exec_values, passed_arguments, preset_arguments
+from cmdbuf.record.operands import Window, buffer_window, memory_object, svm_window
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.recorder import Recorder, WaitFor
+from cmdbuf.validation import listed, natural, padded, snapshot
+
+Queue: TypeAlias = cl.CommandQueue | None
+Sizes = Sequence[int]
+BufferLike: TypeAlias = cl.MemoryObjectHolder | Array
+HostArray = np.ndarray[Any, Any]
+SvmLike: TypeAlias = "cl.SVMPointer | Array | HostArray"
+
+
+class RecordCalls:
+    """Each call takes `wait_for`, `queue` and `label`, and returns the command's sync point.
+
+    A call that raises has recorded nothing.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def nd_range_kernel(
+        self,
+        kernel: cl.Kernel,
+        global_size: Sizes,
+        local_size: Sizes | None,
+        *args: Any,
+        global_offset: Sizes | None = None,
+        g_times_l: bool = False,
+        exec_info: Mapping[ExecInfo, Any] | None = None,
+        updatable: Field | None = None,
+        no_additional_work_groups: bool = False,
+        wait_for: WaitFor = None,
+        queue: Queue = None,
+        label: str | None = None,
+    ) -> SyncPoint:
+        """Launch as `kernel(queue, ...)` would. With no `args`, those it has now are taken."""
+        recorder = self._recorder
+        device = recorder.device(queue)
+        function = function_of(kernel, device)
+        geometry = Geometry.of(global_size, local_size, global_offset, g_times_l)
+        geometry = geometry.completed(function.limits(device))
+        fields = _updatable_fields(updatable)
+        may_defer = recorder.mutable and Field.ARGUMENTS in fields
+        if args:
+            given, clone = passed_arguments(kernel, function, args), None
+        else:
+            given, clone = preset_arguments(kernel, function, device, may_defer=may_defer)
+        values = tuple([convert(function, each, recorder.slot_of) for each in given])
+        max_groups = None
+        if no_additional_work_groups:
+            if local_size is None:
+                raise Error(Code.INVALID_VALUE, "no_additional_work_groups needs a local_size")
+            geometry.check(function.limits(device), function.name)
+            max_groups = geometry.groups
+        declared = tuple([each[1] for each in given])
+        if recorder.mutable:
+            mutability = Mutability(kernel, fields, max_groups, declared)
+        else:
+            mutability = unrestricted(declared)  # for when it is nested in a mutable buffer
+        info = () if exec_info is None else exec_values(exec_info, recorder.slot_of)
+        launch = Launch(function, geometry, values, info, clone, mutability)
+        if not may_defer and not launch.is_complete:
+            raise Error(
+                Code.INVALID_KERNEL_ARGS,
+                f"an argument of {function.name} is UNSET, and could never be set. "
+                "Make the buffer with mutable=True, and leave its arguments updatable",
+            )
+        return recorder.add(launch, queue, wait_for, label)
+
+    def barrier(
+        self, wait_for: WaitFor = None, *, queue: Queue = None, label: str | None = None
+    ) -> SyncPoint:
+        """Later commands wait for `wait_for`; if that is empty, for all earlier commands."""
+        code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
+        points = [] if wait_for is None else listed(wait_for, "wait_for", code)
+        return self._recorder.add(Barrier(waits_for_all=not points), queue, points, label)
+
+    def fill_buffer(
+        self, mem: BufferLike, pattern: Any, offset: int = 0, size: int | None = None,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        window = self._buffer(mem, "the buffer", queue)
+        pattern = snapshot(pattern, "the pattern")
+        start, count = window.locate(offset, size, "the buffer")
+        if size is None and pattern and isinstance(mem, PooledBuffer):
+            count -= count % len(pattern)  # a pool rounds its blocks up to odd sizes
+        command = Fill(window.slot, pattern, start, count)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def copy_buffer(
+        self, dest: BufferLike, src: BufferLike, byte_count: int | None = None,
+        src_offset: int = 0, dst_offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        """With no `byte_count`, as much as both have after their offsets."""
+        target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
+        command = _copy(target, source, byte_count, src_offset, dst_offset)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def copy_buffer_rect(
+        self, dest: BufferLike, src: BufferLike, src_origin: Sizes, dst_origin: Sizes,
+        region: Sizes, src_pitches: Sizes | None = None, dst_pitches: Sizes | None = None,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        """The first entry of the origins and the region is in bytes."""
+        target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
+        src_box = Box.of(src_origin, region, src_pitches, "src")
+        dst_box = Box.of(dst_origin, region, dst_pitches, "dst")
+        source.locate(src_box.start, src_box.span, "src")
+        target.locate(dst_box.start, dst_box.span, "dest")
+        boxes = src_box.moved(source.offset), dst_box.moved(target.offset)
+        command = CopyRect(target.slot, source.slot, *boxes)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def fill_image(
+        self, mem: cl.Image, color: Any, origin: Sizes, region: Sizes,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        image = self._image(mem, "the image", queue)
+        command = FillImage(_region(region), image, snapshot(color, "color"), _origin(origin))
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def copy_image(
+        self, dest: cl.Image, src: cl.Image, src_origin: Sizes, dest_origin: Sizes, region: Sizes,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        images = self._image(dest, "dest", queue), self._image(src, "src", queue)
+        command = CopyImage(_region(region), *images, _origin(src_origin), _origin(dest_origin))
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def copy_buffer_to_image(
+        self, dest: cl.Image, src: BufferLike, offset: int, origin: Sizes, region: Sizes,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        command = self._pixel_copy(dest, src, offset, origin, region, queue, to_image=True)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def copy_image_to_buffer(
+        self, dest: BufferLike, src: cl.Image, origin: Sizes, region: Sizes, offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        command = self._pixel_copy(src, dest, offset, origin, region, queue, to_image=False)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def svm_memfill(
+        self, dest: SvmLike, pattern: Any, byte_count: int | None = None, offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        window = self._svm(dest, "dest", queue)
+        place = window.locate(offset, byte_count, "dest")
+        command = Fill(window.slot, snapshot(pattern, "the pattern"), *place)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def svm_memcpy(
+        self, dest: SvmLike, src: SvmLike, byte_count: int | None = None,
+        src_offset: int = 0, dst_offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        """Either side may be a numpy array, which is read or written when the command runs."""
+        target, source = self._svm(dest, "dest", queue), self._svm(src, "src", queue)
+        command = _copy(target, source, byte_count, src_offset, dst_offset)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def read_buffer(
+        self, dest: HostArray, src: BufferLike, src_offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        """Fill `dest` from the buffer, each time the command runs. Beyond the specification."""
+        source, target = self._buffer(src, "the buffer", queue), _host(dest)
+        command = _copy(target, source, target.size, src_offset, 0)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def write_buffer(
+        self, dest: BufferLike, src: HostArray, dst_offset: int = 0,
+        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+    ) -> SyncPoint:  # fmt: skip
+        """Upload what `src` holds when the command runs. Beyond the specification."""
+        target, source = self._buffer(dest, "the buffer", queue), _host(src)
+        command = _copy(target, source, source.size, 0, dst_offset)
+        return self._recorder.add(command, queue, wait_for, label)
+
+    def _buffer(self, given: Any, what: str, queue: Queue) -> Window:
+        return buffer_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
+
+    def _svm(self, given: Any, what: str, queue: Queue) -> Window:
+        return svm_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
+
+    def _image(self, given: Any, what: str, queue: Queue) -> Slot[Any]:
+        self._recorder.queue_index(queue)  # a bad state or queue is the first thing to report
+        return self._recorder.slot_of(memory_object(given, what))
+
+    def _pixel_copy(
+        self, image: Any, buffer: Any, offset: int, origin: Sizes, region: Sizes, queue: Queue,
+        *, to_image: bool,
+    ) -> CopyPixels:  # fmt: skip
+        window = self._buffer(buffer, "the buffer", queue)
+        start, _ = window.locate(offset, 0, "the buffer")
+        slots = self._image(image, "the image", queue), window.slot
+        command = CopyPixels(_region(region), *slots, _origin(origin), start, to_image)
+        command.check(self._recorder.device(queue))
+        window.locate(offset, command.size, "the buffer")
+        return command
+
+
+def recorder_of(target: RecordCalls) -> Recorder:
+    """How a front end reaches what a buffer's public interface leaves out."""
+    return target._recorder
+
+
+def _updatable_fields(fields: Any) -> Field:
+    if fields is None:
+        return Field.ALL
+    if natural(fields, "updatable") > Field.ALL:
+        raise Error(Code.INVALID_VALUE, f"updatable={fields} is not a set of cmdbuf.Field")
+    return Field(fields)
+
+
+def _origin(origin: Sizes) -> tuple[int, ...]:
+    return padded(origin, "origin", 3, 0)
+
+
+def _region(region: Sizes) -> tuple[int, ...]:
+    return padded(region, "region", 3, 1)
+
+
+def _copy(target: Window, source: Window, size: Any, src_offset: Any, dst_offset: Any) -> Copy:
+    src_start, src_size = source.locate(src_offset, size, "src")
+    dst_start, dst_size = target.locate(dst_offset, size, "dest")
+    return Copy(target.slot, source.slot, min(src_size, dst_size), src_start, dst_start)
+
+
+def _host(array: Any) -> Window:
+    memory = HostMemory(array, "the array")
+    return Window(Slot(memory), 0, memory.size)

@@ -1,0 +1,62 @@
+"""Sync points: the names that a buffer gives its commands."""
+
+from typing import Any
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.validation import listed
+
+
+class SyncPoint:
+    """A recorded command, for wait lists, updates and queries. `int(point)` is its id."""
+
+    __slots__ = ("_id", "_issuer")
+
+    def __init__(self, issuer: object, id: int) -> None:
+        self._issuer = issuer
+        self._id = id
+
+    def __int__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, SyncPoint) and self._issuer is other._issuer and self._id == other._id
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __repr__(self) -> str:
+        return f"SyncPoint({self._id})"
+
+
+class Issuer:
+    """The source of one buffer's sync points. It holds nothing, so neither do they."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._inherited: dict[object, int] = {}
+
+    def inherit(self, original: "Issuer") -> None:
+        """Honour the points that `original` honours now, as those of a copy of its buffer."""
+        self._inherited = {**original._inherited, original: original.count}
+
+    def point(self, index: int) -> SyncPoint:
+        return SyncPoint(self, index + 1)
+
+    def index(self, point: Any, code: Code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR) -> int:
+        if not isinstance(point, SyncPoint):
+            raise Error(code, f"expected a SyncPoint from a record call, not {point!r}")
+        if point._issuer is not self and point._id > self._inherited.get(point._issuer, 0):
+            raise Error(
+                code,
+                f"{point} belongs to another command buffer. To order whole buffers, "
+                "use enqueue(wait_for=...)",
+            )
+        return point._id - 1
+
+    def indices(self, points: Any) -> tuple[int, ...]:
+        if points is None:
+            return ()
+        code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
+        return tuple(map(self.index, listed(points, "wait_for", code)))

@@ -1,0 +1,138 @@
+"""`cb.update()`: a launch with some parts changed. This checks everything, and changes nothing."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import Argument, Missing
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.launch import Field, Launch
+from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.holds import hold
+from cmdbuf.record.arguments import convert, exec_values
+from cmdbuf.record.operands import SlotOf
+from cmdbuf.validation import natural
+
+_FIELDS = {
+    "args": Field.ARGUMENTS,
+    "global_size": Field.GLOBAL_SIZE,
+    "local_size": Field.LOCAL_SIZE,
+    "global_offset": Field.GLOBAL_OFFSET,
+    "exec_info": Field.EXEC_INFO,
+}
+
+
+def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
+    """The forms that update() takes, as pairs of a sync point and its changes."""
+    if isinstance(command, Mapping):
+        if any(value is not None for value in changes.values()):
+            raise Error(Code.INVALID_VALUE, "give the changes in the dict or as keywords, not both")
+        return command.items()
+    points = list(command) if isinstance(command, Iterable) else [command]
+    if not points:
+        raise Error(Code.INVALID_VALUE, "update() was given no command to change")
+    return [(point, changes) for point in points]
+
+
+def updated(launch: Command, changes: Any, device: Device, execution: int) -> Launch:
+    """`launch` with the keywords of update() applied, before the given execution."""
+    if not isinstance(launch, Launch):
+        raise Error(
+            Code.INVALID_MUTABLE_COMMAND_KHR, f"only kernels can be updated, not a {launch.name}"
+        )
+    if not isinstance(changes, Mapping) or not changes.keys() <= _FIELDS.keys():
+        raise Error(Code.INVALID_VALUE, f"an update takes {', '.join(_FIELDS)}, not {changes!r}")
+    changes = {name: value for name, value in changes.items() if value is not None}
+    for name in changes:
+        if _FIELDS[name] not in launch.mutability.fields:
+            raise not_updatable(launch, _FIELDS[name])
+
+    def slot_of(owner: Any) -> Slot[Any]:
+        return Slot(hold(owner, device))
+
+    parts: dict[str, Any] = {}
+    if "args" in changes:
+        parts["arguments"] = _arguments(launch, changes["args"], slot_of, execution)
+    if "exec_info" in changes:
+        values = (*launch.exec_info, *exec_values(changes["exec_info"], slot_of))
+        parts["exec_info"] = tuple({value.name: value for value in values}.values())
+    if changes.keys() - {"args", "exec_info"}:
+        parts["geometry"] = _geometry(launch, changes, device)
+    launch = attrs.evolve(launch, **parts)
+    launch.check(device)
+    return launch
+
+
+def not_updatable(launch: Launch, field: Field) -> Error:
+    return Error(
+        Code.INVALID_OPERATION,
+        f"{launch.name} was recorded without {field.name} among its updatable fields",
+    )
+
+
+def _arguments(launch: Launch, args: Any, slot_of: SlotOf, execution: int) -> tuple[Argument, ...]:
+    if not isinstance(args, Mapping):
+        raise Error(Code.INVALID_VALUE, f"args must map argument indices to values, not {args!r}")
+    function, arguments = launch.function, list(launch.arguments)
+    for key, value in args.items():
+        index = natural(key, "an argument index", Code.INVALID_ARG_INDEX)
+        if index >= len(arguments):
+            raise Error(
+                Code.INVALID_ARG_INDEX,
+                f"{launch.name} has {len(arguments)} arguments, so there is no number {index}",
+            )
+        if isinstance(value, Missing):
+            raise Error(Code.INVALID_ARG_VALUE, "an update cannot unset an argument")
+        types = launch.mutability.declared
+        declared = types[index] if types and not isinstance(value, bytes) else None
+        arguments[index] = convert(function, (index, declared, value), slot_of, execution)
+    return tuple(arguments)
+
+
+def _geometry(launch: Launch, changes: Mapping[str, Any], device: Device) -> Geometry:
+    old = launch.geometry
+    new = Geometry.of(
+        changes.get("global_size", old.global_size),
+        changes.get("local_size", old.local_size),
+        changes.get("global_offset", old.offset),
+    )
+    dimensions = len(old.global_size)
+    if any(sizes is not None and len(sizes) != dimensions for sizes in new):
+        raise Error(
+            Code.INVALID_OPERATION,
+            f"{launch.name} was recorded with {dimensions} dimension(s), which cannot change",
+        )
+    new.check(launch.function.limits(device), launch.name)
+    if new.is_uniform != old.is_uniform:
+        raise Error(
+            Code.INVALID_OPERATION, "an update cannot change whether work-groups are uniform"
+        )
+    promised = launch.mutability.max_groups
+    if promised is not None and new.groups > promised:
+        raise Error(
+            Code.INVALID_OPERATION,
+            f"{launch.name} was promised at most {promised} work-groups, not {new.groups}",
+        )
+    return new
+
+
+def only_new_scalars(old: Launch, new: Launch) -> dict[Slot[bytes], bytes] | None:
+    """The values to bind, if that alone makes `old` into `new`."""
+    values = {}
+    for before, after in zip(old.arguments, new.arguments, strict=True):
+        if type(before) is Slot and type(after) is bytes and len(after) == len(before.value):
+            values[before] = after
+        elif before is not after:
+            return None
+    return values if (old.geometry, old.exec_info) == (new.geometry, new.exec_info) else None
+
+
+def with_scalar_slots(old: Launch, new: Launch) -> Launch:
+    """`new`, with a slot for each scalar that has changed."""
+    pairs = zip(old.arguments, new.arguments, strict=True)
+    arguments = (Slot(b) if type(b) is bytes and b is not a else b for a, b in pairs)
+    return attrs.evolve(new, arguments=tuple(arguments))

@@ -1,0 +1,143 @@
+"""A finalized recording: its table, kept in step with updates, and its submissions."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.launch import Launch
+from cmdbuf.opencl.queues import substitutes
+from cmdbuf.record import updates
+from cmdbuf.record.bindings import Bindings, Values
+from cmdbuf.record.rebinding import rebound
+from cmdbuf.record.recorder import Recorder, State
+from cmdbuf.replay.merging import Merging
+from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.submission import CommandEvents, Submission, flight_of
+from cmdbuf.validation import natural
+
+_MAX_REPEAT = 2**62
+
+
+class Executable:
+    """Not thread-safe: the recorder's lock guards it."""
+
+    def __init__(self, recorder: Recorder, player: Player, optimize: bool) -> None:
+        self.player = player
+        self._recorder = recorder
+        self._graph = graph = recorder.settled_graph()
+        self._route = Route(recorder.queues)
+        self._substitute_route: Route | None = None
+        self._indexed: Bindings | None = None
+        self._incomplete: set[int] = set()  # launches with an argument still to be set
+        self._series_ends: dict[int, int] = {}
+        # Submissions hold this list. An update puts what it replaces there, and then the next
+        # such list, so an operand lives exactly as long as a submission that may use it.
+        self._replaced: list[object] = [graph]
+        self.merging = Merging(graph, recorder.queues, optimize)
+        self.merging.table_for(0).schedules[self._route.in_order, False]  # not at the first run
+        self._note(range(len(graph.nodes)))
+
+    def update(self, changes: Iterable[tuple[Any, Any]]) -> None:
+        """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none."""
+        nodes, updated = self._graph.nodes, dict[int, Any]()
+        for point, change in changes:
+            index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
+            device = self._recorder.queues[nodes[index].queue].device
+            launch = updated.get(index, nodes[index].command)
+            updated[index] = updates.updated(launch, change, device, self.player.executions)
+        values, commands = dict[Any, bytes](), {}
+        for index, new in updated.items():
+            old: Any = nodes[index].command
+            if (scalars := updates.only_new_scalars(old, new)) is not None:
+                values |= scalars
+            elif self.merging.changes[index]:  # a second change is likely not the last
+                commands[index] = updates.with_scalar_slots(old, new)
+            else:
+                commands[index] = new
+        if commands:
+            self._indexed = None
+            self._replace(commands)
+        for slot, value in values.items():
+            slot.bind(value)
+
+    def rebind(self, old: Any, new: Any) -> None:
+        self.bind(rebound(self._bindings(), old, new, self._route.queues[0].device))
+
+    def bind(self, values: Values) -> None:
+        """Give slots new values for all later submissions, all or none."""
+        old, changed = self._bindings().bind(values)
+        self._retire(old)
+        if changed:
+            self._replace({index: self._graph.nodes[index].command for index in changed})
+
+    def enqueue(self, queue: Any, wait_for: Any, repeat: Any, events: bool) -> Submission:
+        route = self._route if queue is None else self._route_on(queue)
+        if type(repeat) is not int or not 0 < repeat < _MAX_REPEAT:
+            repeat = natural(repeat, "repeat", least=1)
+            if repeat >= _MAX_REPEAT:
+                raise Error(Code.INVALID_VALUE, f"repeat must be below 2**62, not {repeat}")
+        if events and repeat != 1:
+            raise Error(Code.INVALID_VALUE, f"events=True needs repeat=1, not {repeat}")
+        if self._series_ends:
+            self.check_series(repeat)
+        gates = () if wait_for is None else gates_of(wait_for, route)
+        by_node: list[Any] | None = [] if events else None
+        table = self.merging.ready or self.merging.table_for(self.player.executions + repeat)
+        submission = self.player.play(table, route, gates, repeat, self._replaced, by_node)
+        if by_node is not None:
+            as_run = Graph(list(table.graph.nodes), table.graph.in_order)
+            optimized = self.merging.optimized
+            node_of = optimized.node_of if optimized else range(len(by_node))
+            issuer = self._recorder.issuer
+            flight_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
+        return submission
+
+    def _route_on(self, given: Any) -> Route:
+        queues = substitutes(given, self._route.queues)
+        if self._substitute_route is None or self._substitute_route.queues != queues:
+            self._substitute_route = Route(queues)
+        return self._substitute_route
+
+    def _bindings(self) -> Bindings:
+        if self._indexed is None:
+            self._indexed = Bindings(self._graph, self._route.queues)
+        return self._indexed
+
+    def _retire(self, operands: object) -> None:
+        successor: list[object] = [self._graph]
+        self._replaced += operands, successor
+        self._replaced = successor
+
+    def _replace(self, commands: Mapping[int, Command]) -> None:
+        nodes = self._graph.nodes
+        self.merging.replace(commands, self.player.executions)
+        self._retire([nodes[index] for index in commands])
+        for index, command in commands.items():
+            nodes[index] = attrs.evolve(nodes[index], command=command)
+        self._note(commands)
+
+    def _note(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if type(launch := self._graph.nodes[index].command) is Launch:
+                (self._incomplete.discard if launch.is_complete else self._incomplete.add)(index)
+                self._series_ends.pop(index, None)
+                if ends := [each.origin + len(each.values) for each in launch.series()]:
+                    self._series_ends[index] = min(ends)
+        self._recorder.state = State.FINALIZED if self._incomplete else State.EXECUTABLE
+
+    def check_series(self, repeat: int) -> None:
+        if not self._series_ends:
+            return
+        index = min(self._series_ends, key=self._series_ends.__getitem__)
+        left = self._series_ends[index] - self.player.executions
+        if repeat > left:
+            raise Error(
+                Code.INVALID_OPERATION,
+                f"{repeat} more execution(s) were asked for, but a Series of "
+                f"{self._graph.nodes[index].describe(index)} has {left} value(s) left. "
+                "Nothing was enqueued. Give it a new Series with update()",
+            )

@@ -1,0 +1,127 @@
+"""Commands as rows of machine words, laid out as the structs of _loop.c."""
+
+import struct
+from enum import IntEnum
+from functools import cache, lru_cache
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.ir.arguments import Argument, Counter, Local, Missing, SeriesValues
+from cmdbuf.ir.command import Command, Repeat
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.opencl import driver
+from cmdbuf.opencl.memory import Memory
+
+_WORD = struct.calcsize("N")
+_NO_SLOT, _IN_THIS_ROW = 0, 1  # in an operand, in the place of a slot's address
+_address_of = cache(driver.address_of)
+
+
+class _Row(IntEnum):
+    NOTHING = 0
+    LAUNCH = 1
+    CALL = 2
+    REPEAT = 3
+
+
+class _Setter(IntEnum):
+    VALUE = 0
+    SLOT = 1
+    LOCAL = 2
+    SVM = 3
+    EXEC_INFO = 4
+    SERIES = 5
+    EXECUTION = 6
+    BATCH = 7
+
+
+def words(*numbers: int) -> bytes:
+    return struct.pack(f"{len(numbers)}N", *numbers)
+
+
+def _padded(data: bytes) -> bytes:
+    return data + bytes(-len(data) % _WORD)
+
+
+_NOTHING = words(_Row.NOTHING)
+
+
+def command_row(command: Command) -> bytes:
+    if isinstance(command, Repeat):
+        return words(_Row.REPEAT, *_operand(command.count), command.batch)
+    if not (call := command.call()):
+        return _NOTHING
+    function, *given = call
+    head, data = [_Row.CALL, _address_of(function), len(given)], b""
+    for each in given:
+        if type(each) in (bytes, tuple):
+            head += _IN_THIS_ROW, _WORD * (3 + 2 * len(given)) + len(data)
+            data += words(*each) if isinstance(each, tuple) else _padded(each)  # type: ignore[arg-type]
+        else:
+            head += _operand(each)
+    return words(*head) + data
+
+
+def _operand(given: Any) -> tuple[int, int]:
+    """A slot to read, and a number to add to it."""
+    match given:
+        case Pointer(slot, offset):
+            return slot.address, offset
+        case Slot(value=bytes()):
+            return _NO_SLOT, given.address
+        case Slot():
+            return given.address, 0
+    return _NO_SLOT, given
+
+
+def launch_row(launch: Launch, kernel_number: int) -> bytes:
+    if not launch.geometry.items:
+        return _NOTHING
+    setters = [
+        _argument_setter(index, argument)
+        for index, argument in enumerate(launch.arguments)
+        if type(argument) is not Missing
+    ]
+    for name, data, slots in launch.exec_info:
+        data = data or words(*(slot.value.handle for slot in slots))
+        setters.append(_setter(_Setter.EXEC_INFO, name, len(data), data))
+    return b"".join([_launch_head(kernel_number, launch.geometry, len(setters)), *setters])
+
+
+@lru_cache(maxsize=256)
+def _launch_head(kernel_number: int, geometry: Geometry, setter_count: int) -> bytes:
+    sizes = (geometry.global_size, geometry.local_size or (), geometry.offset or ())
+    return words(
+        *(_Row.LAUNCH, kernel_number, setter_count, len(geometry.global_size)),
+        *(number for each in sizes for number in (*each, 0, 0, 0)[:3]),
+    )
+
+
+def _setter(kind: _Setter, index: int, size: int, data: bytes = b"") -> bytes:
+    return struct.pack("4I", kind, index, size, len(data)) + _padded(data)
+
+
+def _argument_setter(index: int, argument: Argument) -> bytes:
+    match argument:
+        case Pointer(slot) if type(slot.value) is Memory:
+            return struct.pack("4IN", _Setter.SLOT, index, _WORD, _WORD, slot.address)
+        case bytes():
+            return _setter(_Setter.VALUE, index, len(argument), argument)
+        case Pointer():
+            return _setter(_Setter.SVM, index, _WORD, words(*_operand(argument)))
+        case Slot():
+            return _setter(_Setter.SLOT, index, len(argument.value), words(argument.address))
+        case cl.Sampler() | cl.CommandQueue():
+            return _setter(_Setter.VALUE, index, _WORD, words(argument.int_ptr))
+        case Local(size):
+            return _setter(_Setter.LOCAL, index, size)
+        case SeriesValues(values, origin):
+            return _setter(
+                _Setter.SERIES, index, values.itemsize, words(values.ctypes.data, origin)
+            )
+        case Counter():
+            return _setter(_Setter[argument.name], index, 8)
+    return _setter(_Setter.VALUE, index, _WORD, words(0))

@@ -1,0 +1,93 @@
+"""Waiting for flights on the program's behalf: to call it back, and when it exits."""
+
+import atexit
+import ctypes
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay.flight import Flight, in_flight
+
+Callback = Callable[[], object]
+
+_SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
+# At exit, how long to wait for a submission that may be behind somebody's unset user event.
+_EXIT_PATIENCE = 3.0
+
+_lock = threading.RLock()
+_watched: dict[Flight, list[Callback]] = {}
+_watcher: threading.Thread | None = None
+_leaving = threading.Event()
+
+
+def watch(flight: Flight, callback: Callback) -> None:
+    """One thread polls for all, since drivers drop or misreport the callbacks of failed events."""
+    global _watcher
+    with _lock:
+        _watched.setdefault(flight, []).append(callback)
+        if _watcher is None:
+            _watcher = threading.Thread(target=_watch, name="cmdbuf watcher", daemon=True)
+            _watcher.start()
+
+
+def unwatch(flight: Flight, callback: Callback) -> None:
+    with _lock:
+        if callback in (callbacks := _watched.get(flight, [])):
+            callbacks.remove(callback)
+            if not callbacks:
+                del _watched[flight]
+
+
+def _watch() -> None:
+    global _watcher
+    nap = _SHORTEST_NAP
+    while not _leaving.wait(nap):
+        started = time.monotonic()
+        if _call_back():
+            nap = _SHORTEST_NAP
+        else:  # at most a tenth of a core, however many are watched
+            nap = max(min(2 * nap, _LONGEST_NAP), 10 * (time.monotonic() - started))
+        with _lock:
+            if not _watched:
+                _watcher = None
+                return
+
+
+def _call_back() -> bool:
+    ended = [each for each in list(_watched) if each.poll()]
+    for flight in ended:
+        flight.settle()
+        with _lock:
+            callbacks = _watched.pop(flight, [])
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                logging.getLogger("cmdbuf").exception("a submission's callback raised")
+    return bool(ended)
+
+
+@atexit.register
+def leave() -> None:
+    """Drivers crash if the process is torn down under running work, so let that work end."""
+    _leaving.set()
+    if watcher := _watcher:
+        watcher.join(_EXIT_PATIENCE)
+    gated: set[Queue] = set()
+    deadline = time.monotonic() + _EXIT_PATIENCE
+    for flight in list(in_flight):
+        if flight.is_gated():
+            gated.update(queue for queue in flight.queues if queue.in_order)
+        elif gated.isdisjoint(flight.queues):
+            while not (flight.poll() or flight.has_begun()):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(_LONGEST_NAP)
+            else:
+                flight.settle()
+                deadline = time.monotonic() + _EXIT_PATIENCE
+    _call_back()
+    # What can never run is never freed: releasing its queue would wait for it.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(in_flight)))

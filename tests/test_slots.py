@@ -1,0 +1,164 @@
+"""Slots and nested bodies, through the interface that front ends have."""
+
+import numpy as np
+import pytest
+from support import N, download, holds, i32, large, make_queue, refused, run, upload, zeros
+
+from cmdbuf import CommandBuffer, Series, capture
+from cmdbuf.buffer import executable_of
+from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.transfers import Copy, Fill
+from cmdbuf.record.calls import recorder_of
+from cmdbuf.record.copying import nest
+
+u32 = np.uint32
+both = pytest.mark.parametrize("optimize", [False, True], ids=["plain", "merged"])
+
+
+def table_of(cb):
+    """It is None while merging is to be done again."""
+    return executable_of(cb, "test").merging.ready
+
+
+@both
+def test_swapping_buffers_changes_no_row(queue, kernels, gate, optimize):
+    x, y = np.arange(N, dtype=u32), np.ones(N, u32)
+    a, b, cb = upload(queue, x), upload(queue, y), CommandBuffer(queue, mutable=True)
+    cb.nd_range_kernel(kernels.blend, (N,), None, a, b)
+    cb.nd_range_kernel(kernels.stir, (N,), None, b, u32(1))
+    cb.finalize(optimize)
+    table, rows = table_of(cb), list(table_of(cb).rows)
+    for _ in range(6):
+        cb.enqueue(wait_for=[gate])
+        cb.rebind([a, b], [b, a])
+        x, y = y * 3 + 1, x * 5 + y
+    gate.set_status(0)
+    holds(queue, a, x, u32)
+    holds(queue, b, y, u32)
+    assert table_of(cb) is table and all(map(lambda old, new: old is new, rows, table.rows))
+    assert len(rows) == 2 - optimize
+
+
+def test_a_rebind_that_makes_slots_overlap_is_proved_again(queue, kernels):
+    n, shift = large(queue.device), queue.device.mem_base_addr_align // 32
+    whole, cb = zeros(queue, n + shift), CommandBuffer(queue, mutable=True)
+    a, b, c = zeros(queue, n + shift), zeros(queue, n), zeros(queue, n)
+    cb.nd_range_kernel(kernels.add, (n,), None, a, i32(1))
+    cb.nd_range_kernel(kernels.blend, (n,), None, c, b)
+    cb.finalize(optimize=True)
+    cb.rebind(a, whole)
+    assert len(table_of(cb).rows) == 1
+    cb.rebind(b, whole.get_sub_region(4 * shift, 4 * n))
+    assert cb.optimization_report().launches == 2
+    run(cb)
+    holds(queue, c, np.arange(n) < n - shift)
+
+
+def test_a_rebind_that_makes_a_copy_overlap_changes_nothing(queue):
+    a, b, cb = zeros(queue), upload(queue, np.ones(N, i32)), CommandBuffer(queue, mutable=True)
+    cb.copy_buffer(a, b)
+    cb.finalize()
+    with refused(-8):
+        cb.rebind(b, a)
+    run(cb)
+    holds(queue, a, 1)
+
+
+def test_a_scalar_that_keeps_changing_stays_merged(queue, kernels):
+    data, out, cb = zeros(queue), zeros(queue, 2), CommandBuffer(queue, mutable=True)
+    points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(3)]
+    wide = cb.nd_range_kernel(kernels.wide, (1,), None, out, np.int64(0))
+    cb.finalize(optimize=True)
+    tables = []
+    for value in range(30):
+        cb.update(
+            {points[1]: {"args": {1: i32(value)}}, wide: {"args": {1: np.int64(value << 35)}}}
+        )
+        cb.enqueue()
+        tables.append(table_of(cb))
+    assert tables[-8:] == [tables[-1]] * 8 and len(tables[-1].rows) == 1
+    holds(queue, data, 60 + sum(range(30)))
+    holds(queue, out, 29 << 35, np.int64)
+
+
+@both
+def test_offsets_patterns_and_scalars_are_bound_at_enqueue(queue, kernels, gate, optimize):
+    ring, last, cb = zeros(queue, 8), zeros(queue, 1), CommandBuffer(queue)
+    recorder, offset, pattern, scalar = recorder_of(cb), Slot(0), Slot(bytes(4)), Slot(bytes(4))
+    recorder.add(Fill(recorder.slot_of(last), pattern, 0, 4))
+    cb.nd_range_kernel(kernels.add, (1,), None, last, scalar)
+    recorder.add(Copy(recorder.slot_of(ring), recorder.slot_of(last), 4, 0, offset))
+    cb.finalize(optimize)
+    bind = executable_of(cb, "bind").bind
+    for at in range(8):
+        bind({offset: 4 * at, pattern: i32(at).tobytes(), scalar: i32(100 * at).tobytes()})
+        cb.enqueue(wait_for=[gate])
+    with refused(-30, "past the end"):
+        bind({scalar: bytes(4), offset: 32})
+    with refused(-51, "4 bytes, not 8"):
+        bind({scalar: bytes(8)})
+    gate.set_status(0)
+    run(cb)
+    holds(queue, ring, 101 * np.arange(8))
+    assert len(table_of(cb).rows) == 3 - optimize
+
+
+def stirring(queue, kernels, data, *values):
+    cb = CommandBuffer(queue)
+    for value in values:
+        cb.nd_range_kernel(kernels.stir, (N,), None, data, u32(value))
+        cb.barrier()
+    return cb
+
+
+def stirred(*values):
+    result = 0
+    for value in values:
+        result = (3 * result + value) % 2**32
+    return result
+
+
+@both
+@pytest.mark.parametrize("on_two_queues", [False, True], ids=["one queue", "two queues"])
+def test_bodies_nest_and_are_not_unrolled(any_queue, queue, kernels, optimize, on_two_queues):
+    data, other = zeros(queue), make_queue(queue.context)
+    inner, middle = stirring(any_queue, kernels, data, 1, 2), stirring(any_queue, kernels, data, 3)
+    inner.finalize()
+    nest(recorder_of(inner), recorder_of(middle), [None], repeat=3)
+    middle.finalize()
+    cb, count = CommandBuffer([any_queue, other][: 1 + on_two_queues]), Slot(0)
+    first = cb.nd_range_kernel(kernels.stir, (N,), None, data, u32(4), queue=any_queue)
+    end = nest(recorder_of(middle), recorder_of(cb), cb.queues[-1:], [first], repeat=count)
+    last = cb.nd_range_kernel(kernels.stir, (N,), None, data, u32(5), queue=any_queue)
+    cb.finalize(optimize)
+    values = []
+    for times in 0, 1, 5, 0:
+        executable_of(cb, "bind").bind({count: times})
+        cb.enqueue(repeat=2)
+        done = cb.enqueue(events=True)
+        values += [4, *[3, *[1, 2] * 3] * times, 5] * 3
+        done.event_of(last).wait()
+        assert done.event_of(end).command_execution_status == 0
+    done.wait()
+    holds(queue, data, stirred(*values), u32)
+    assert len(cb.find("stir")) == 5
+
+
+@both
+def test_a_captured_repeat_is_one_body(queue, kernels, optimize):
+    data = zeros(queue)
+    inner = stirring(queue, kernels, data, 1, 2)
+    inner.finalize()
+    with capture(queue, optimize=optimize, max_commands=10, mutable=True) as cb:
+        inner.enqueue(repeat=50)
+        kernels.stir(queue, (N,), None, data, u32(7))
+    run(cb)
+    values = [*[1, 2] * 50, 7] * 2
+    holds(queue, data, stirred(*values), u32)
+    assert "repeat" in str(cb) and "50 times" in str(cb)
+    assert (table_of(cb).graph.nodes[0].command.batch > 50) == optimize
+
+    cb.update(cb.find("stir")[0], args={1: Series(np.array([8, 9], u32))})
+    assert not optimize or cb.optimization_report().launches == 2
+    run(cb, repeat=2)
+    assert download(queue, data, u32)[0] == stirred(*values, *[8, 2] * 50, 7, *[9, 2] * 50, 7)
