@@ -67,14 +67,13 @@ class Effects:
             if parameter.type.target or parameter.type.is_signed is not None:
                 self._set(parameter, given)
         statements = [each for each in function.body.children if each.children or each.name]
+        returns = [node for node in nodes if node.kind is Kind.JUMP and node.name == "return"]
         for statement in statements[:-1]:
             self._value(statement)
         for last in statements[-1:]:
             if last.kind is Kind.FOR and is_entry and not any(map(_is_local, nodes)):
                 self._for(last, before=statements[:-1])
-            elif [node for node in nodes if node.kind is Kind.JUMP and node.name == "return"] == [
-                last
-            ]:
+            elif returns == [last]:
                 self.result = self._value(last.children[0]) if last.children else None
             else:
                 self._value(last)
@@ -201,7 +200,8 @@ class Effects:
         )
         start, stop, stride = (each if isinstance(each, Polynomial) else None for each in parts)
         is_signed = bool(counter.type.is_signed and compared.is_signed)
-        return Loop(f"pass {node.span.start}", start, stop, stride, direction, is_signed, compared.size > 4)  # fmt: skip
+        symbol, is_wide = f"pass {node.span.start}", compared.size > 4
+        return Loop(symbol, start, stop, stride, direction, is_signed, is_wide)
 
     def _is_independent(self, before: list[Node], loop: Node) -> bool:
         body = list(loop.children[3].walk())

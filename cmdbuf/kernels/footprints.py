@@ -42,7 +42,8 @@ class Instance:
         if max(geometry.offset or (0,)) + geometry.items >= MAX_INDEX:
             raise Unproved("its work-item ids pass 2**31")
         self.geometry = self._unrolled(geometry) if kernel.effects.stride else geometry
-        sizes, local, offset = ((*(e or ()), f, f, f) for e, f in zip(self.geometry, (1, 1, 0), strict=True))  # fmt: skip
+        sizes, local = ((*(each or ()), 1, 1, 1) for each in self.geometry[:2])
+        offset = (*(self.geometry.offset or ()), 0, 0, 0)
         for axis in range(3):
             fixed = {"size": sizes[axis], "offset": offset[axis]}
             self._ranges[f"item {axis}"] = 0, sizes[axis] - 1

@@ -81,9 +81,11 @@ def has_independent_passes(
 
     def tells(root: Node) -> bool:
         return any(
-            node.name in calls if node.kind in (Kind.CALL, Kind.BUILTIN) else node.variable() in variables
+            node.name in calls
+            if node.kind in (Kind.CALL, Kind.BUILTIN)
+            else node.variable() in variables
             for node in root.walk()
-        )  # fmt: skip
+        )
 
     start, condition, step, body = loop.children
     counter = step.children[0].number

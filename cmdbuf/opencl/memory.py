@@ -16,9 +16,7 @@ HOST_SPACE = 0
 class Storage:
     """Bytes `start` to `start + size` of a space: an outermost memory object, or HOST_SPACE."""
 
-    hold: Any = (
-        None  # what keeps it alive, from holds.py. A temporary has none while it is recorded
-    )
+    hold: Any = None  # what keeps it alive. A temporary has none while it is recorded
 
     def __init__(self, handle: int, space: int, start: int, size: int, traits: object) -> None:
         self.handle = handle  # what the driver knows it by: a cl_mem, or an address

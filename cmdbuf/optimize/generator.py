@@ -61,8 +61,8 @@ _GROUP_BY_GROUP = """const uint span = span0 * span1 * span2, l = v % span, g = 
 # Assigned one by one: an initializer with a row of zeros crashes rusticl's compiler.
 _AXIS = """
 ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
-ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0}; ids.num_groups[{0}] = size{0} / span{0};
-ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
+ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
+ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
 _INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
 _BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
 
@@ -163,10 +163,8 @@ def _loads(case: Case) -> Iterator[str]:
 
 def _call(case: Case) -> str:
     """A grid-stride loop runs as one group of all its passes, so that no id needs a division."""
-    axes = (
-        _AXIS.format(n, f"x{n}", 0) if _is_strided(case) else _AXIS.format(n, f"x{n} % span{n}", f"x{n} / span{n}")
-        for n in range(3)
-    )  # fmt: skip
+    within = ("x{0}", "0") if _is_strided(case) else ("x{0} % span{0}", "x{0} / span{0}")
+    axes = (_AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3))
     arguments = ", ".join(["ids", *(f"a{index}" for index in range(len(case.forms)))])
     return (
         f"cmdbuf_ids ids; ids.work_dim = {case.dimensions}; ids.arena = (__local char *)arena;"

@@ -67,9 +67,7 @@ class Optimizer:
                 continue
             try:
                 if index in apart:
-                    raise Unproved(
-                        "its sizes or memory are updated again and again. rebind() would keep it merged"
-                    )
+                    raise Unproved("its sizes or memory keep changing. rebind() keeps it merged")
                 task = maker.task_of(node.command, self._devices[node.queue])
                 if task.routine in self._unbuildable:
                     raise Unproved("the driver could not build it as part of a merged kernel")

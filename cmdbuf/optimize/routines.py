@@ -68,12 +68,11 @@ class Routine:
         for function in self.kernel.functions.values():
             edits = [*self._head_edits(function), *self._body_edits(function.body)]
             if unrolls_stride and function.name == self.name and self.kernel.effects.stride:
-                _, condition, step, _ = self.kernel.effects.stride[1].children
-                edits = [
-                    each for each in edits if not condition.span.start <= each[0] < step.span.stop
-                ]
-                start = self.kernel.effects.stride[1].span.start
-                edits += (start, start, "int cmdbuf_once = 1; "), (*_ends(condition, step), "cmdbuf_once; cmdbuf_once = 0")  # fmt: skip
+                loop = self.kernel.effects.stride[1]
+                first, start, stop = loop.span.start, *_ends(*loop.children[1:3])
+                edits = [each for each in edits if not start <= each[0] < stop]
+                edits.append((first, first, "int cmdbuf_once = 1; "))
+                edits.append((start, stop, "cmdbuf_once; cmdbuf_once = 0"))
             text, end = list[str](), function.head.start
             for start, stop, new in sorted(edits):
                 text += self.kernel.text[end:start], new
@@ -106,7 +105,9 @@ class Routine:
         if node.kind is Kind.VARIABLE and node.number in self._local_offsets:
             place = f"cmdbuf_item.arena + {self._local_offsets[node.number]}"
             yield start, stop, f"(*(__typeof__({node.type.text}) *)({place}))"
-        elif node.kind is Kind.CALL or (node.kind is Kind.BUILTIN and node.name in builtins.WORK_ITEM_FUNCTIONS):  # fmt: skip
+        elif node.kind is Kind.CALL or (
+            node.kind is Kind.BUILTIN and node.name in builtins.WORK_ITEM_FUNCTIONS
+        ):
             callee = "cmdbuf_" * (node.kind is Kind.BUILTIN) + node.name
             opening = self.kernel.text.index("(", start) + 1
             yield start, opening, f"{callee}(cmdbuf_item" + ", " * bool(node.children)

@@ -83,14 +83,14 @@ class Run:
         if len({self.options, routine.options} - {None}) > 1:
             return f"{routine.name} has other build options than the kernels before it"
         if any(new.aliases(old) for new, old in pairs):
-            return f"{routine.name} reaches the same bytes as a command before it, through another buffer"
+            return f"{routine.name} and a command before it reach the same bytes by two buffers"
         if not is_elementwise and not is_small:
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
                 f"and {max(items, self.items):,} work-items are too many for one work-group"
             )
         if own_size not in (None, group_size):
-            return f"{routine.name} needs {own_size} work-items a group, and a kernel before it {group_size}"
+            return f"{routine.name} needs groups of {own_size}, and a kernel before it {group_size}"
         if group_size and self.tasks and max(items, self.items) > _MAX_PASSES * group_size:
             return (
                 f"barriers fix the work-group size at {group_size}, which would be slow for "

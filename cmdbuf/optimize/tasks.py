@@ -52,7 +52,8 @@ class TaskMaker:
 
     def task_of(self, command: Command, device: Device) -> Task:
         if type(command) is Launch:
-            routine, geometry, arguments = routine_of(command.function, device), command.geometry, command.arguments  # fmt: skip
+            routine = routine_of(command.function, device)
+            geometry, arguments = command.geometry, command.arguments
             _check_arguments(command)
         elif isinstance(command, Fill | Copy) and command.name.endswith(
             ("fill_buffer", "copy_buffer")
@@ -63,8 +64,10 @@ class TaskMaker:
         if any(type(each) is Slot and len(each.value) not in SLOT_SIZES for each in arguments):
             raise Unproved("it has a changing scalar of neither 4 nor 8 bytes")
         read = routine.kernel.effects.symbols
-        key = (routine, geometry, *(a for i, a in enumerate(arguments) if type(a) is Pointer or f"argument {i}" in read))  # fmt: skip
-        key += tuple(map(type, arguments))
+        telling = (
+            a for i, a in enumerate(arguments) if type(a) is Pointer or f"argument {i}" in read
+        )
+        key = (routine, geometry, *telling, *map(type, arguments))
         if key not in self._known:
             task = self._known[key] = _task(routine, geometry, arguments)
             for access, *_ in task.uses:
@@ -122,11 +125,9 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     is_strided = routine.kernel.effects.stride is not None
     if is_strided or not routine.sees_groups:
         geometry = instance.geometry._replace(local_size=None)
-    if routine.is_cooperative or (routine.sees_groups and not is_strided):
-        if geometry.local_size is None or not geometry.is_uniform:
-            raise Unproved(
-                "it depends on its work-group size. Give it a local_size that divides evenly"
-            )
+    needs_groups = routine.is_cooperative or (routine.sees_groups and not is_strided)
+    if needs_groups and (geometry.local_size is None or not geometry.is_uniform):
+        raise Unproved("it uses its work-group's size. Give it a local_size that divides evenly")
     placed = [(each, _use(each, arguments)) for each in instance.footprints()]
     uses = frozenset(use for _, use in placed)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
