@@ -47,6 +47,10 @@ READABLE = {
     "name of a component": ("constant float x = 2;", "((float2)(y, 3)).x * x"),
     "reinterpreting": ("int f(int i) { return i; }", "as_float(f(as_int(y)) ^ (int)get_global_id(0))"),
     "union": ("typedef union { float f; struct { short lo, hi; }; } bits;", "((bits){.f = y}).hi"),
+    "tab in a condition": ("#ifndef\tM_PI_F\n#define M_PI_F 3\n#endif", "M_PI_F"),
+    "carriage return": ("// one\r#define W 2\n#ifndef W\n#define W 9\n#endif", "W"),
+    "apostrophe": ("#if 0\nit's /*\n#else\n#define W 2\n#endif\n#if 0\n*/\n#endif", "W"),
+    "array parameters": ("constant float c[] = {1, 2}; float at(global float *p) { return *p; } float f(global float p[], constant float m[2]) { return at(p) + m[1]; }", "f(a + get_global_id(0), c)"),
     "kernel as a helper": ("kernel void add(global float *a) { a[get_global_id(0)] += 1; }", "(add(a), 2)"),
     "an axis beyond": ("", "get_global_size(get_work_dim()) + get_global_id(get_work_dim() - 1)"),
 }  # fmt: skip
@@ -72,6 +76,12 @@ def test_it_is_read_as_the_driver_reads_it(queue, name):
         ("a[ID] += get_local_size(0);", [], "Give it a local_size"),
         ("\n#pragma OPENCL FP_CONTRACT OFF\na[ID] += 1;", [], "FP_CONTRACT"),
         ('_Pragma("OPENCL FP_CONTRACT OFF") a[ID] += 1;', [], "FP_CONTRACT"),
+        ("// ??/\na[ID] += 1;\na[ID] += 2;", [], "trigraph"),
+        (
+            "((global struct { int m; union { struct { float x; }; }; } *)a)[ID / 2].x += 0;",
+            [],
+            "does not follow",
+        ),
         ("goto end; end: a[ID] += 1;", [], "does not follow `goto end`"),
         ("((volatile global float *)a)[ID] += 1;", [], "volatile"),
         pytest.param("a[ID] += 1;" + "{}" * 50_000, [], "more than 50,000", id="long"),
@@ -93,6 +103,13 @@ def test_what_is_not_proved_runs_as_recorded(queue, body, options, reason):
 
     report = both_ways(queue, noise(N, buffers=1), record)
     assert (report.launches, reason in str(report)) == (2, True), str(report)
+
+
+def test_a_name_that_is_also_an_attribute_is_not_renamed(queue):
+    source = """typedef struct __attribute__((aligned(16))) { float x; } wide;
+    int aligned(void) { return sizeof(wide); }
+    kernel void k(global float *a) { a[get_global_id(0)] += aligned(); }"""
+    assert "also an attribute" in str(twice(queue, source))
 
 
 def test_a_header_that_may_have_changed_since_the_build_is_not_trusted(queue, tmp_path):
@@ -144,6 +161,7 @@ WRITERS = {
     "loops": "for (int j = -1; j <= 1; j++) for (size_t k = 0; k < n; k += 2) a[40 + j * 20 + k] = 1;",
     "triangle": "for (int j = 0; j < n; j++) for (int k = j; k >= 0; k--) a[5 + j] = 1;",
     "helper": "row(a + 3, n);",
+    "array parameter": "put(a + 5, X);",
     "member": "((global struct { int u, v[3]; } *)a)[X].v[1] = 1;",
     "vstore": "vstore3((int3)1, X, a + n);",
     "reassigned": "int j = X; j += n; j <<= 1; a += 2; a[j] = 1;",
@@ -154,6 +172,7 @@ WRITERS = {
 def test_the_bytes_that_a_launch_writes_are_found_exactly(queue, name):
     source = """
     void row(global int *p, int n) { for (int k = 0; k < n; k++) p[get_global_id(1) * n + k] = 1; }
+    void put(global int p[], int k) { p[k] = 1; }
     kernel void k(global int *a, int n) {
         int X = get_global_id(0), Y = get_global_id(1), Z = get_global_id(2);"""
     program, data = Kernels(queue.context, source + WRITERS[name] + "}"), zeros(queue, 512)

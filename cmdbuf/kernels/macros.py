@@ -20,8 +20,10 @@ from cmdbuf.opencl.functions import STARTED
 
 TOKEN = re.compile(
     r"""//.*|/\*[\s\S]*?\*/|(?<=include)\s*<[^<>\s]*>|"(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])*'"""
-    r"|\.?\d([eEpP][+-]|[\w.])*|\w+|\.\.\.|<<=?|>>=?|[-+*/%&|^<>=!]=|->|\+\+|--|&&|\|\||##|\S"
+    r"""|["'].*|\.?\d([eEpP][+-]|[\w.])*|\w+|\.\.\.|<<=?|>>=?|[-+*/%&|^<>=!]=|->|\+\+|--|&&|\|\||##|\S"""
 )
+_TESTED = re.compile(r"\b(?:(?:el)?ifn?def|defined)[\s(]+(\w+)")
+_TRIGRAPH = re.compile(r"\?\?[=/'()!<>-]|(?:^|\n)\s*%:")
 _QUOTING = """
 #define CMDBUF_STRING(...) #__VA_ARGS__
 #define CMDBUF_QUOTE(...) CMDBUF_STRING(__VA_ARGS__) " "
@@ -48,7 +50,7 @@ def expand(source: str, options: Options, device: Device | None) -> str:
     flags = [*_FLAGS, *(f"-I{folder}" for folder in options.include_path)]
     while True:
         known = len(headers), len(questions)
-        tested = re.findall(r"\b(?:ifn?def|defined)[ (]+(\w+)", "".join([main, *headers.values()]))
+        tested = re.findall(_TESTED, "".join([main, *headers.values()]))
         questions.update(f"defined({name})" for name in tested)
         prelude = _drivers_macros(questions, options, device) if questions else ""
         unit = compiler.parse(f"{prelude}{_QUOTING}{main};", flags, headers)
@@ -70,9 +72,12 @@ def expand(source: str, options: Options, device: Device | None) -> str:
 def _quoted(source: str) -> str:
     def spaced(token: re.Match[str]) -> str:
         """Or `-X` would be quoted as `--x`, where X is `-x`."""
-        return " " if token[0][:2] in ("//", "/*") else " " * (token[0] != "(") + token[0]
+        return " " * (token[0] != "(") + _uncommented(token)
 
-    lines = TOKEN.sub(spaced, re.sub(r"\\[ \t\r]*\n", "", source)).split("\n")
+    source = re.sub(r"\\[ \t]*\n", "", re.sub(r"\r\n?", "\n", source))
+    if re.search(r"\?\?/\s*\n", source) or _TRIGRAPH.search(TOKEN.sub(_uncommented, source)):
+        raise Unproved("its source has a trigraph or a digraph")
+    lines = TOKEN.sub(spaced, source).split("\n")
     for number, line in enumerate(lines):
         match line.replace("(", " (").split():
             case ["#", "pragma", *words] if words != ["once"]:
@@ -80,6 +85,10 @@ def _quoted(source: str) -> str:
             case ["#", "define" | "undef" | "include" | "pragma", *_]:
                 lines[number] = f")\n{line}\nCMDBUF_QUOTE("
     return "\n".join(["CMDBUF_QUOTE(", *lines, ")\n"])
+
+
+def _uncommented(token: re.Match[str]) -> str:
+    return " " if token[0][:2] in ("//", "/*") else token[0]
 
 
 def _pragma(match: re.Match[str]) -> str:

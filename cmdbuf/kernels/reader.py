@@ -62,6 +62,14 @@ class Reader:
             )
         return self._types[given.data[0]]
 
+    def _decayed(self, array: Any) -> Type:
+        """libclang gives a parameter `float a[]` that type, though it is a pointer."""
+        whole, element = self._type(array), array.get_canonical().element_type
+        target = self._type(element)._replace(
+            space=whole.space, is_const=whole.is_const, is_volatile=whole.is_volatile
+        )
+        return Type("", -1, Space.PRIVATE, None, False, False, False, target)
+
     def _node(self, cursor: Any, depth: int = 0) -> Node:
         self._count += 1
         if depth > MAX_DEPTH:
@@ -69,6 +77,8 @@ class Reader:
         if self._count > MAX_NODES:
             raise Unproved(f"its code has more than {MAX_NODES:,} expressions and statements")
         kind, span, of_type = cursor.kind.name, compiler.span(cursor), self._type(cursor.type)
+        if of_type.is_array and (cursor.referenced or cursor).kind == CursorKind.PARM_DECL:
+            of_type = self._decayed(cursor.type)
         text = self._text[span.start : min(span.stop, span.start + 80)]
         parts = list(filter(_is_code, cursor.get_children()))
         read = partial(self._node, depth=depth + 1)
@@ -127,9 +137,8 @@ class Reader:
             case "MEMBER_REF_EXPR", [whole]:
                 record = parts[0].type.get_canonical()
                 record = record.get_pointee() if whole.type.target else record
-                return made(
-                    Kind.MEMBER, [_object(whole)], "", record.get_offset(cursor.spelling) // 8
-                )
+                if (bits := record.get_offset(cursor.spelling)) >= 0:  # not if it has no name
+                    return made(Kind.MEMBER, [_object(whole)], "", bits // 8)
             case "FOR_STMT", [_, _, _, _]:
                 return made(Kind.FOR, children)
             case "UNEXPOSED_EXPR", [_] if not self._around(span, parts[0]):

@@ -29,7 +29,7 @@ class Kernel:
         """`text` has no macros."""
         self.name, self.text, self.options = name, text, options
         self.functions: dict[str, Definition] = {}
-        standard = tuple(each for each in options.carried if each.startswith("-cl-std="))
+        standard = (each for each in options.carried if each.startswith(("-cl-std=", "-cl-single")))
         program = _program(text, ("-target", "spir64" if address_bits == 64 else "spir", *standard))
         self.declarations, self.names = program.declarations, program.names
         self._read(name, program, Reader(text), ())

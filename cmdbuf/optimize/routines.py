@@ -43,6 +43,8 @@ class Routine:
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
         self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
+        # Intel's compiler makes wild accesses of a switch that has been inlined into our loop.
+        self._inlining = "__attribute__((noinline))" if Kind.SWITCH in kernel.kinds else "inline"
         self.has_loops = any(kernel.effects.work)
 
     def renamed(self, text: str) -> str:
@@ -87,7 +89,7 @@ class Routine:
         """Every function is also handed the work-item that it is to stand for."""
         opening = self.kernel.text.index("(", function.head.stop) + 1
         if function.name == self.name:
-            yield function.head.start, opening, f"static inline void {self.entry}("
+            yield function.head.start, opening, f"static {self._inlining} void {self.entry}("
         elif function.is_kernel:
             yield function.head.start, function.head.stop, "static void "
         if function.parameters:
@@ -131,6 +133,9 @@ def _check(kernel: Kernel, calls: set[str]) -> None:
             raise Unproved(f"it calls {name}, which is not known to be safe to merge")
     if any(node.type.is_volatile for node in kernel.nodes()):
         raise Unproved("it uses volatile memory")
+    for attributes in re.findall(r"__attribute__ ?\( ?\((.*?)\) ?\)", kernel.text):
+        if shadowed := kernel.names.intersection(re.findall(r"(?:^|,) ?(\w+)", attributes)):
+            raise Unproved(f"its program defines {min(shadowed)}, which is also an attribute")
     if clash := [n for n in kernel.functions if n != kernel.name and builtins.is_known(n)]:
         raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
     if any(
