@@ -21,6 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the random programs at length")
+
+
 def pytest_report_header():
     device = cl.choose_devices(interactive=False)[0]
     return f"device: {device.name}, {device.platform.version}"

@@ -118,13 +118,19 @@ def run(cb, **options):
 
 
 def both_ways(queue, initial, record, repeat=1):
-    """Returns the optimizer's report, having checked that it changed no bit."""
+    """Returns the optimizer's report, having checked that it changed no bit.
+
+    The first run of a merged buffer is its check, so it is the second that counts.
+    """
     results = []
     for optimize in False, True:
         buffers = [upload(queue, each) for each in initial]
         cb = cmdbuf.CommandBuffer(queue)
         record(cb, *buffers)
         cb.finalize(optimize)
+        cb.enqueue(repeat=repeat).wait()
+        for buffer, values in zip(buffers, initial, strict=True):
+            cl.enqueue_copy(queue, buffer, np.ascontiguousarray(values))
         cb.enqueue(repeat=repeat).wait()
         results.append([download(queue, each, np.uint32) for each in buffers])
     for plain, optimized in zip(*results, strict=True):

@@ -366,9 +366,9 @@ def test_a_failed_build_leaves_only_its_own_commands(queue, kernels, monkeypatch
 
 
 def test_a_long_recording_builds_one_program(queue, kernels, monkeypatch):
-    sources, build, choose = set(), merged._built, random.Random(0)
+    sources, build, choose = set(), merged.built, random.Random(0)
     monkeypatch.setattr(
-        merged, "_built", lambda source, *rest: sources.add(source) or build(source, *rest)
+        merged, "built", lambda source, *rest: sources.add(source) or build(source, *rest)
     )
     add, stir = kernels.add, kernels.stir
 
@@ -385,13 +385,13 @@ def test_a_long_recording_builds_one_program(queue, kernels, monkeypatch):
 
 
 def test_series_and_repeat_share_launches(queue, kernels):
-    values = np.arange(5000, dtype=np.uint32)
+    values = np.arange(10_000, dtype=np.uint32)
 
     def record(cb, a):
         cb.nd_range_kernel(kernels.stir, (4,), None, a, Series(values))
         cb.nd_range_kernel(kernels.add, (4,), None, a, i32(1))
 
-    assert both_ways(queue, [np.zeros(4, i32)], record, repeat=len(values)).launches == 1
+    assert both_ways(queue, [np.zeros(4, i32)], record, repeat=5000).launches == 1
 
 
 def test_updates_and_rebind_are_proved_again(queue, kernels, gate):

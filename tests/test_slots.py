@@ -16,8 +16,12 @@ both = pytest.mark.parametrize("optimize", [False, True], ids=["plain", "merged"
 
 
 def table_of(cb):
-    """It is None while merging is to be done again."""
-    return executable_of(cb, "test").merging.ready
+    """It is None until a merge has been checked, and while merging is to be done again."""
+    merging = executable_of(cb, "test").merging
+    cb.finish()
+    if merging.optimized:
+        merging.merge()
+    return merging.merged if merging.optimizer else merging.ready
 
 
 @both
@@ -27,6 +31,8 @@ def test_swapping_buffers_changes_no_row(queue, kernels, gate, optimize):
     cb.nd_range_kernel(kernels.blend, (N,), None, a, b)
     cb.nd_range_kernel(kernels.stir, (N,), None, b, u32(1))
     cb.finalize(optimize)
+    run(cb)
+    x, y = x * 5 + y, y * 3 + 1
     table, rows = table_of(cb), list(table_of(cb).rows)
     for _ in range(6):
         cb.enqueue(wait_for=[gate])
@@ -37,6 +43,10 @@ def test_swapping_buffers_changes_no_row(queue, kernels, gate, optimize):
     holds(queue, b, y, u32)
     assert table_of(cb) is table and all(map(lambda old, new: old is new, rows, table.rows))
     assert len(rows) == 2 - optimize
+    other = upload(queue, x)
+    cb.rebind(a, other)
+    run(cb)
+    holds(queue, other, x * 5 + y, u32)
 
 
 def test_a_rebind_that_makes_slots_overlap_is_proved_again(queue, kernels):
@@ -47,7 +57,7 @@ def test_a_rebind_that_makes_slots_overlap_is_proved_again(queue, kernels):
     cb.nd_range_kernel(kernels.blend, (n,), None, c, b)
     cb.finalize(optimize=True)
     cb.rebind(a, whole)
-    assert len(table_of(cb).rows) == 1
+    assert cb.optimization_report().launches == 1
     cb.rebind(b, whole.get_sub_region(4 * shift, 4 * n))
     assert cb.optimization_report().launches == 2
     run(cb)

@@ -16,20 +16,20 @@ class Slot(Generic[Value]):
     same however many commands use it.
     """
 
-    __slots__ = ("__weakref__", "_cell", "address", "value")
+    __slots__ = ("__weakref__", "address", "cell", "value")
 
     def __init__(self, value: Value) -> None:
-        self._cell = ctypes.create_string_buffer(len(value) if isinstance(value, bytes) else 8)
-        self.address = ctypes.addressof(self._cell)
+        self.cell = ctypes.create_string_buffer(len(value) if isinstance(value, bytes) else 8)
+        self.address = ctypes.addressof(self.cell)
         self.bind(value)
 
     def bind(self, value: Value) -> None:
         """Unchecked: a finalized recording's slots are bound through its Bindings."""
         self.value = value
         if isinstance(value, Storage):
-            self._cell.raw = value.word
+            self.cell.raw = value.word
         else:
-            self._cell.raw = value if isinstance(value, bytes) else struct.pack("N", value)
+            self.cell.raw = value if isinstance(value, bytes) else struct.pack("N", value)
 
 
 class Pointer(NamedTuple):

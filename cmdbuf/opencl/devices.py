@@ -1,5 +1,6 @@
 """What a device allows, and how its driver departs from the specification."""
 
+import math
 import re
 from functools import cached_property
 
@@ -27,6 +28,8 @@ class Quirks:
     understates_local_memory: bool = False
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # On a CPU, a work-item's loops end without an error after this many passes in all.
+    max_loop_passes: float = math.inf
     # From this status on, nothing can hold a command back any more.
     begun_status: int = cl.command_execution_status.RUNNING
 
@@ -40,6 +43,7 @@ _QUIRKS = {
     "Intel(R) OpenCL": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
     "rusticl": Quirks(
+        max_loop_passes=60_000,
         understates_local_memory=True,
         understates_work_group_size=True,
         needs_gate_on_every_command=True,

@@ -26,7 +26,7 @@ class Queue:
         self.in_order = not properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self.profiles = bool(properties & cl.command_queue_properties.PROFILING_ENABLE)
         # Held while enqueueing, so that submissions from several threads do not interleave.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may enqueue too
         # Out of order, a marker may wait for unrelated work, so events are joined by a tiny fill.
         is_legacy = self.device.version < (1, 2)
         self._scratch = None

@@ -12,7 +12,7 @@ from cmdbuf.optimize.tasks import Task
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
 _SMALL_WORK_ON_A_CPU = 20_000
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
-_FEW_ITEMS = 128
+_FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
 
 
@@ -24,6 +24,7 @@ class Machine:
     compute_units: int
     max_buffers: int
     has_one_math_library: bool
+    max_loop_passes: float
 
     @classmethod
     def of(cls, device: Device) -> "Machine":
@@ -34,6 +35,7 @@ class Machine:
             device.cl.max_compute_units,
             min(64, device.cl.max_parameter_size // 16),
             bool(is_gpu) or device.quirks.has_one_math_library,
+            math.inf if is_gpu else device.quirks.max_loop_passes,
         )
 
     def admit(self, task: Task) -> None:
@@ -60,6 +62,14 @@ class Machine:
         is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
         return is_light or geometry.items <= _FEW_ITEMS
 
+    def loop_passes(self, task: Task) -> float:
+        """At most, of one lane. It matters only where the driver has a limit."""
+        if self.max_loop_passes == math.inf:
+            return 0
+        items = task.geometry.items
+        for_each_item = 2 + (task.work / items if task.routine.has_loops else 0)
+        return 4 + for_each_item * (items if self.is_small(task) else min(items, _LARGEST_TILE))
+
     def streams(self, task: Task) -> bool:
         """Whether it can be cut into tiles that run on their own."""
         return task.is_elementwise and not task.routine.is_cooperative
@@ -84,7 +94,7 @@ class Machine:
     def tile(self, items: int, lanes: int) -> int:
         """Items for each work-group: few enough to cache, and to fill the device with groups."""
         if lanes == 1:
-            return max(256, min(2048, items // self.compute_units // 64 * 64))
+            return max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         return lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
 
 

@@ -30,7 +30,8 @@ class MergedProgram:
     def __init__(self, cases: Sequence[Case], style: Style, buffers: int, device: Device) -> None:
         self._cases, self._style, self._device = cases, style, device
         self._buffers = max(4, 1 << (buffers - 1).bit_length())
-        self._function = _built(source_of(cases, style, self._buffers), style.options, device)
+        source = source_of(cases, style, self._buffers)
+        self._function = built(source, "merged", style.options, device)
 
     def launch(self, run: Run) -> Launch:
         """It takes the recording's own slots, so it follows them when they are bound anew."""
@@ -51,9 +52,9 @@ class MergedProgram:
         return launch
 
 
-def _built(source: str, options: tuple[str, ...], device: Device) -> Function:
+def built(source: str, name: str, options: tuple[str, ...], device: Device) -> Function:
     key = (source, options, device.context_handle, device.handle)
     if (function := _in_use.get(key)) is None:
         program = programs.build(device, source, [*options, "-w"])
-        function = _in_use[key] = function_of(cl.Kernel(program, "merged"), device)
+        function = _in_use[key] = function_of(cl.Kernel(program, name), device)
     return function

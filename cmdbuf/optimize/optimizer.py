@@ -1,7 +1,7 @@
 """The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import attrs
@@ -28,9 +28,14 @@ class Optimized:
     graph: Graph
     origins: Sequence[int]  # for each of its nodes, the first recorded one
     node_of: Sequence[int]  # for each recorded node, the one that runs it
-    merged: Collection[int]  # its nodes that are merged launches
+    merged: Mapping[int, Run]  # its nodes that are merged launches
     batch: int
     report: Report
+
+    @property
+    def positions(self) -> list[int]:
+        """For each of its nodes, the last recorded one."""
+        return [origin - 1 for origin in (*self.origins[1:], len(self.node_of))]
 
 
 class _BuildFailed(Exception):
@@ -39,13 +44,13 @@ class _BuildFailed(Exception):
 
 class Optimizer:
     def __init__(self, devices: Sequence[Device]) -> None:
-        self._devices = devices
+        self.devices = devices
         self._machines = list(map(Machine.of, devices))
         self._unbuildable: set[Routine] = set()
         self._programs: list[MergedProgram] = []  # held, so that merging again builds nothing
 
-    def optimize(self, graph: Graph, apart: Collection[int]) -> Optimized:
-        """The commands in `apart` are left as they are, since they keep being updated."""
+    def optimize(self, graph: Graph, apart: Mapping[int, str]) -> Optimized:
+        """The commands in `apart` are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
             runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
@@ -56,7 +61,7 @@ class Optimizer:
             return _contracted(graph, launches, reasons)
 
     def _tasks(
-        self, graph: Graph, apart: Collection[int], reasons: dict[int, str]
+        self, graph: Graph, apart: Mapping[int, str], reasons: dict[int, str]
     ) -> dict[int, Task]:
         tasks, maker = {}, TaskMaker()
         # Kernels go first, so that fills and copies can be cut into the same elements.
@@ -67,8 +72,8 @@ class Optimizer:
                 continue
             try:
                 if index in apart:
-                    raise Unproved("its sizes or memory keep changing. rebind() keeps it merged")
-                task = maker.task_of(node.command, self._devices[node.queue])
+                    raise Unproved(apart[index])
+                task = maker.task_of(node.command, self.devices[node.queue])
                 if task.routine in self._unbuildable:
                     raise Unproved("the driver could not build it as part of a merged kernel")
                 self._machines[node.queue].admit(task)
@@ -114,7 +119,7 @@ class Optimizer:
     def _launches(self, runs: list[Run], reasons: dict[int, str]) -> Iterator[tuple[Run, Launch]]:
         programs = []
         for (queue, style), cases, members in _share_programs(runs):
-            device, buffers = self._devices[queue], max(len(run.buffers) for run in members)
+            device, buffers = self.devices[queue], max(len(run.buffers) for run in members)
             try:
                 program = MergedProgram(cases, style, buffers, device)
             except (cl.Error, Unproved):
@@ -198,7 +203,7 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
             nodes[node_of[repeater]] = attrs.evolve(
                 node, command=attrs.evolve(node.command, batch=run.batch)
             )
-    merged = {node_of[origin] for origin in runs}
+    merged = {node_of[origin]: run for origin, run in runs.items()}
     optimized = Graph(nodes, (False,) * len(graph.in_order))
     return Optimized(optimized, origins, node_of, merged, batch, _report(graph, runs, reasons))
 

@@ -1,6 +1,7 @@
 """Runs: consecutive commands that are proved to give the same result as one launch."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from cmdbuf.ir.arguments import SeriesValues
@@ -48,7 +49,7 @@ class Run:
         self.is_elementwise = self.is_small = True
         self.items = 0  # of its largest task
         self._group_size: int | None = None  # that the kernels with barriers have
-        self._total_items = 0
+        self._total_items, self._loop_passes = 0, 0.0
         self._uses: defaultdict[int, set[Use]] = defaultdict(set)
 
     @property
@@ -57,11 +58,15 @@ class Run:
 
     @property
     def batch(self) -> int:
-        return max(1, min(_BATCH_TASKS // len(self.tasks), _BATCH_ITEMS // self._total_items))
+        most = min(_BATCH_TASKS // len(self.tasks), _BATCH_ITEMS // self._total_items)
+        return max(1, int(min(most, self.machine.max_loop_passes / (self._loop_passes or 1))))
 
     @property
     def has_series(self) -> bool:
         return any(form is SeriesValues for case in self.cases for form, _ in case.forms)
+
+    def uses(self) -> Iterator[Use]:
+        return (use for in_space in self._uses.values() for use in in_space)
 
     def add(self, task: Task, index: int) -> str | None:
         """Take the task in, or say why not."""
@@ -96,6 +101,9 @@ class Run:
                 f"barriers fix the work-group size at {group_size}, which would be slow for "
                 f"{max(items, self.items):,} work-items"
             )
+        loop_passes = self._loop_passes + self.machine.loop_passes(task)
+        if loop_passes > self.machine.max_loop_passes:
+            return "this driver would cut the merged kernel's loops short"
         if (
             len(self.tasks) == _MAX_TASKS
             or len(pairs) > _MAX_COMPARISONS
@@ -113,7 +121,7 @@ class Run:
         self.buffers |= buffers
         self.options = self.options if routine.options is None else routine.options
         self.is_small, self.is_elementwise = is_small, is_elementwise
-        self.scalars, self._group_size = scalars, group_size
+        self.scalars, self._group_size, self._loop_passes = scalars, group_size, loop_passes
         self.items, self._total_items = max(self.items, items), self._total_items + items
         for use in fresh:
             self._uses[use.access.space].add(use)

@@ -132,16 +132,15 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     uses = frozenset(use for _, use in placed)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
     is_elementwise &= all(touch.parameter != ANY for touch in routine.kernel.effects.touches)
-    if geometry.items > 1:
-        for (a, first), (b, second) in combinations(placed, 2):
-            if first.aliases(second) or (
-                first.access.crosses(second.access) and _may_race(routine, a, b)
-            ):
-                # What such a launch gives depends on the driver's order of work-items.
-                raise Unproved(
-                    "its work-items may read or overwrite what others write in the same launch. "
-                    "Write to a separate buffer"
-                )
+    for (a, first), (b, second) in combinations(placed, 2):
+        if first.aliases(second):
+            raise Unproved("it reaches the same bytes by two buffers")
+        if geometry.items > 1 and first.access.crosses(second.access) and _may_race(routine, a, b):
+            # What such a launch gives depends on the driver's order of work-items.
+            raise Unproved(
+                "its work-items may read or overwrite what others write in the same launch. "
+                "Write to a separate buffer"
+            )
     if is_strided and geometry.items > 1 and not is_elementwise:
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     return Task(routine, geometry, uses, instance.work(), is_elementwise)

@@ -42,9 +42,14 @@ class Bindings:
                 self.in_space.setdefault(slot.value.space, []).append(slot)
         self._layout = dict(pair for slots in self.in_space.values() for pair in _layout(slots))
 
-    def bind(self, values: Values) -> tuple[Values, set[int]]:
-        """All or none. Returns the old values, and the commands for which more than a handle or a
-        scalar has changed. Those have been checked again.
+    def is_alone(self, slot: Slot[Storage]) -> bool:
+        """Whether only its own value depends on which memory it holds."""
+        return len(self.in_space[slot.value.space]) == 1 and slot not in self._copied
+
+    def bind(self, values: Values) -> set[int]:
+        """All or none. Returns the commands for which more than a handle or a scalar has changed.
+
+        Those have been checked again.
         """
         old = {slot: slot.value for slot in values}
         for slot, value in values.items():
@@ -57,10 +62,10 @@ class Bindings:
             for index in sorted(users):
                 node = self._graph.nodes[index]
                 node.command.check(self._queues[node.queue].device)
-        except BaseException:
+        except Error:
             self._assign(old)
             raise
-        return old, users
+        return users
 
     def _assign(self, values: Values) -> list[Slot[Any]]:
         in_space, spaces, changed = self.in_space, set[int](), []

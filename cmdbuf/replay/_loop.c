@@ -32,12 +32,13 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x1
 enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
-enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4 };
+enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
-/* A run longer than PACED commands stays at most two windows ahead of the device. */
-enum { PACED = 8192, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
+/* A run longer than PACED commands stays at most two windows ahead of the device. Until that has
+ * begun, it may be behind a user event, so the run goes on; after BACKLOG commands it gives up. */
+enum { PACED = 8192, BACKLOG = 16384, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
 enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128 };
 static PyThread_type_lock never_free; /* waiting for it is a sleep on every system */
 
@@ -57,7 +58,7 @@ struct run {
     const handle *kernels, *gates;
     const struct queue *queues;
     size_t step_count, queue_count, gate_count, guard_count;
-    uint64_t execution, batch, issued, window;
+    uint64_t execution, batch, issued, window, commands; /* in one execution, before merging */
     int flags, begun_status;
 
     const struct launch **last_launch; /* by kernel: whose arguments it has now */
@@ -221,7 +222,10 @@ static int pace(struct run *run, handle latest, int may_stop) {
     int naps = 0;
     flush(run, 0, run->queue_count);
     while (run->checkpoint && status_of(run->checkpoint) > 0) {
-        if (++naps > NAPS_UNBEGUN && !has_begun(run)) break;
+        if (++naps > NAPS_UNBEGUN && !(run->flags & MAY_BLOCK) && !has_begun(run)) {
+            if (may_stop && run->flags & MAY_STALL && run->issued > BACKLOG) return 1;
+            break;
+        }
         if (may_stop && naps % NAPS_SLOW == 0 && is_interrupted(run)) return -1;
         PyThread_acquire_lock_timed(never_free, NAP_MICROSECONDS, 1);
     }
@@ -255,7 +259,7 @@ static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int 
 
 /* The whole schedule, whose passes are executions, or the body after the step `first - 1`. */
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
-    int is_whole = first == 0, is_long = count / batch > PACED / (last - first + 1);
+    int is_whole = first == 0, is_long = count > PACED / (is_whole ? run->commands : last - first + 1);
     for (uint64_t paced_at = run->issued; count;) {
         uint64_t now = batch < count ? batch : count;
         count -= now;
@@ -287,10 +291,10 @@ static PyObject *run(PyObject *module, PyObject *args) {
     struct run run = {.window = FIRST_WINDOW};
     PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *scratch;
     Py_ssize_t guard_count;
-    unsigned long long execution, batch, count;
-    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
-                          &queues, &gates, &guard_count, &execution, &batch, &count, &run.flags,
-                          &run.begun_status, &scratch))
+    unsigned long long counter, batch, count, commands;
+    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
+                          &queues, &gates, &guard_count, &counter, &batch, &count, &commands,
+                          &run.flags, &run.begun_status, &scratch))
         return NULL;
     run.steps = (const void *)PyBytes_AsString(steps);
     run.step_waits = (const void *)PyBytes_AsString(step_waits);
@@ -301,7 +305,9 @@ static PyObject *run(PyObject *module, PyObject *args) {
     run.queue_count = (size_t)PyBytes_Size(queues) / sizeof(struct queue);
     run.gate_count = (size_t)PyBytes_Size(gates) / sizeof(handle);
     run.guard_count = (size_t)guard_count;
-    run.execution = execution;
+    run.commands = commands;
+    uint64_t *executions = (uint64_t *)(uintptr_t)counter;
+    if (executions) run.execution = *executions;
 
     /* A large malloc here would make glibc coalesce the driver's free lists: 10% of a replay. */
     size_t row_count = (size_t)PyList_Size(rows), kernel_bytes = (size_t)PyByteArray_Size(kernels);
@@ -327,12 +333,12 @@ static PyObject *run(PyObject *module, PyObject *args) {
     }
     replace_event(&run.checkpoint, NULL);
     PyEval_RestoreThread(run.python);
+    if (executions) *executions = run.execution;
 
     PyObject *interruption = take_exception();
     PyObject *held = PyBytes_FromStringAndSize((char *)run.held, run.held_count * sizeof(handle));
     free(run.held);
-    return Py_BuildValue("inKNNNN", code, (Py_ssize_t)run.failed_step,
-                         (unsigned long long)run.execution, PyLong_FromVoidPtr(run.head),
+    return Py_BuildValue("inNNNN", code, (Py_ssize_t)run.failed_step, PyLong_FromVoidPtr(run.head),
                          PyLong_FromVoidPtr(tail), held, interruption);
 }
 
@@ -368,5 +374,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_me
 PyMODINIT_FUNC PyInit__loop(void) {
     if (!(never_free = PyThread_allocate_lock())) return PyErr_NoMemory();
     PyThread_acquire_lock(never_free, WAIT_LOCK);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "BACKLOG", BACKLOG)) Py_CLEAR(module);
+    return module;
 }

@@ -1,5 +1,7 @@
 from collections.abc import Callable
 
+BACKLOG: int
+
 def bind(address_of: Callable[[str], int], /) -> None:
     """Look up the OpenCL functions."""
 
@@ -11,20 +13,22 @@ def run(
     queues: bytes,
     gates: bytes,
     guard_count: int,
-    execution: int,
+    counter_address: int,
     batch: int,
     repeat: int,
+    commands: int,
     flags: int,
     begun_status: int,
     scratch: bytearray,
     /,
-) -> tuple[int, int, int, int, int, bytes, BaseException | None]:
+) -> tuple[int, int, int, int, bytes, BaseException | None]:
     """Enqueue `repeat` executions, `batch` of them to each pass over the schedule.
 
     The first step waits for all `gates`, and every step for the first `guard_count` of them.
-    Returns the driver's code, the step that it refused, the count of executions so far, the
-    first event, the last (0 if it is the first), the events held, and what a signal handler
-    raised. With KEEP_EVENTS, those held end with one for each step. The caller owns them all.
+    The counter, if there is one, moves on by the executions that were enqueued. Returns the
+    driver's code, the step that it refused, the first event, the last (0 if it is the first), the
+    events held, and what a signal handler raised. With KEEP_EVENTS, those held end with one for
+    each step. The caller owns them all.
     """
 
 def release_events(packed: bytes, /) -> None: ...

@@ -1,6 +1,7 @@
 """A finalized recording: its table, kept in step with updates, and its submissions."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -14,8 +15,9 @@ from cmdbuf.record import updates
 from cmdbuf.record.bindings import Bindings, Values
 from cmdbuf.record.rebinding import rebound
 from cmdbuf.record.recorder import Recorder, State
-from cmdbuf.replay.merging import Merging
+from cmdbuf.record.swaps import Swap
 from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.submission import CommandEvents, Submission, flight_of
 from cmdbuf.validation import natural
 
@@ -32,13 +34,15 @@ class Executable:
         self._route = Route(recorder.queues)
         self._substitute_route: Route | None = None
         self._indexed: Bindings | None = None
+        self._swap: Swap | None = None  # the latest change, if it was one
         self._incomplete: set[int] = set()  # launches with an argument still to be set
         self._series_ends: dict[int, int] = {}
         # Submissions hold this list. An update puts what it replaces there, and then the next
         # such list, so an operand lives exactly as long as a submission that may use it.
         self._replaced: list[object] = [graph]
-        self.merging = Merging(graph, recorder.queues, optimize)
-        self.merging.table_for(0).schedules[self._route.in_order, False]  # not at the first run
+        self._runner = Runner(graph, recorder.queues, player, optimize)
+        self.merging = self._runner.merging
+        self._is_busy = False
         self._note(range(len(graph.nodes)))
 
     def update(self, changes: Iterable[tuple[Any, Any]]) -> None:
@@ -58,21 +62,57 @@ class Executable:
                 commands[index] = updates.with_scalar_slots(old, new)
             else:
                 commands[index] = new
-        if commands:
-            self._indexed = None
-            self._replace(commands)
-        for slot, value in values.items():
-            slot.bind(value)
+
+        def apply() -> None:
+            if commands:
+                self._indexed = None
+                self._replace(commands)
+            for slot, value in values.items():
+                slot.bind(value)
+
+        self._change(apply, values, commands)
 
     def rebind(self, old: Any, new: Any) -> None:
-        self.bind(rebound(self._bindings(), old, new, self._route.queues[0].device))
+        if self._swap is not None and not self._is_busy and self._swap.repeat(old, new):
+            return
+        bindings = self._bindings()
+        values = rebound(bindings, old, new, self._route.queues[0].device)
+        swap = Swap.of(bindings, old, new, values)
+        self.bind(values)
+        self._swap = swap
 
     def bind(self, values: Values) -> None:
         """Give slots new values for all later submissions, all or none."""
-        old, changed = self._bindings().bind(values)
-        self._retire(old)
-        if changed:
-            self._replace({index: self._graph.nodes[index].command for index in changed})
+
+        def apply() -> None:
+            self._retire([slot.value for slot in values])
+            if changed := self._bindings().bind(values):
+                self._replace({index: self._graph.nodes[index].command for index in changed})
+
+        self._change(apply, values, ())
+
+    def _change(self, apply: Callable[[], None], slots: Values, indices: Iterable[int]) -> None:
+        """If Ctrl-C stops it halfway, the slots and nodes are put back, and the rest made anew."""
+        if self._is_busy:
+            raise _reentered()
+        nodes = self._graph.nodes
+        old_values, old_nodes = [(s, s.value) for s in slots], [(i, nodes[i]) for i in indices]
+        self._swap, self._is_busy = None, True
+        try:
+            apply()
+        except Error:
+            raise  # it was refused before anything changed
+        except BaseException:
+            for slot, value in old_values:
+                slot.bind(value)
+            for index, node in old_nodes:
+                nodes[index] = node
+            self._indexed = None
+            self.merging.forget()
+            self._note(indices)
+            raise
+        finally:
+            self._is_busy = False
 
     def enqueue(self, queue: Any, wait_for: Any, repeat: Any, events: bool) -> Submission:
         route = self._route if queue is None else self._route_on(queue)
@@ -86,14 +126,22 @@ class Executable:
             self.check_series(repeat)
         gates = () if wait_for is None else gates_of(wait_for, route)
         by_node: list[Any] | None = [] if events else None
-        table = self.merging.ready or self.merging.table_for(self.player.executions + repeat)
-        submission = self.player.play(table, route, gates, repeat, self._replaced, by_node)
+        if self._is_busy:
+            raise _reentered()
+        self._is_busy = True
+        try:
+            submission = self._runner.run(route, gates, repeat, self._replaced, by_node)
+        finally:
+            self._is_busy = False
         if by_node is not None:
-            as_run = Graph(list(table.graph.nodes), table.graph.in_order)
             optimized = self.merging.optimized
+            graph = optimized.graph if optimized else self._graph
             node_of = optimized.node_of if optimized else range(len(by_node))
-            issuer = self._recorder.issuer
+            as_run, issuer = Graph(list(graph.nodes), graph.in_order), self._recorder.issuer
             flight_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
+        if complaint := self.merging.complaint:
+            self.merging.complaint = None
+            warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         return submission
 
     def _route_on(self, given: Any) -> Route:
@@ -141,3 +189,11 @@ class Executable:
                 f"{self._graph.nodes[index].describe(index)} has {left} value(s) left. "
                 "Nothing was enqueued. Give it a new Series with update()",
             )
+
+
+def _reentered() -> Error:
+    return Error(
+        Code.INVALID_OPERATION,
+        "a signal handler cannot enqueue or change a command buffer while it interrupts a call on "
+        "that buffer. Set a flag in the handler, and act on it afterwards",
+    )

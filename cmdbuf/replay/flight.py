@@ -60,6 +60,7 @@ class Flight:
     def settle(self) -> None:
         """Wait for the end, note how it went, and let go of the operands."""
         if self.kept is None:
+            in_flight.pop(self, None)
             return
         try:
             self.last.wait()
@@ -67,7 +68,7 @@ class Flight:
         except cl.Error as error:
             statuses = [error.code]
         # Some drivers report success behind a failed event, so the gates are asked too.
-        statuses += [gate.get_info(_STATUS) for gate in self.gates]
+        statuses += map(status_of, self.gates)
         if min(statuses) < 0 and self.failure is None:
             self.failure = Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
@@ -107,6 +108,21 @@ def flights_of(ledger: Ledger) -> list[Flight]:
 
 def is_unset_user_event(event: cl.Event) -> bool:
     return event.command_type == cl.command_type.USER and event.command_execution_status > 0
+
+
+def is_pending(event: cl.Event) -> bool:
+    return bool(event.get_info(_STATUS) > 0)
+
+
+def status_of(event: cl.Event) -> int:
+    """On Intel's driver, an event behind a failed one reads as complete, but a wait tells."""
+    status: int = event.get_info(_STATUS)
+    try:
+        if status == 0:
+            event.wait()
+    except cl.Error as error:
+        return int(error.code)
+    return status
 
 
 def _sweep() -> None:

@@ -1,25 +1,29 @@
-"""Which table a buffer runs from, plain or merged, as its commands are updated."""
+"""Which table a buffer runs from: plain, merged, or the check that comes between the two."""
 
 from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import attrs
+import pyopencl as cl
 
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
-from cmdbuf.kernels import require_compiler
+from cmdbuf.kernels import Unproved, require_compiler
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.table import Table
 
 if TYPE_CHECKING:
+    from cmdbuf.optimize.check import Check
     from cmdbuf.optimize.optimizer import Optimized, Optimizer
 
 # Merging takes about as long as this many plain executions, so it waits until they are due.
 _EXECUTIONS_WORTH_A_MERGE = 16
 # The second change gives scalars slots. A command that needs a third is cheaper on its own.
 _CHANGES_TO_STAND_APART = 3
+_KEEPS_CHANGING = "its sizes or memory keep changing. rebind() keeps it merged"
+_ANY_REPEAT = 2**62
 
 
 def _optimizer_for(queues: tuple[Queue, ...]) -> "Optimizer":
@@ -30,48 +34,98 @@ def _optimizer_for(queues: tuple[Queue, ...]) -> "Optimizer":
 
 
 class Merging:
-    """A change to a merged command voids the proof, and the buffer runs plain until a new one."""
+    """A merge is proved, then checked. A change to a merged command voids both."""
 
     def __init__(self, graph: Graph, queues: tuple[Queue, ...], optimize: bool) -> None:
-        self.ready: Table | None = None  # if nothing needs deciding before a run
-        self.optimized: Optimized | None = None
         self.optimizer = _optimizer_for(queues) if optimize else None
         self.changes: Counter[int] = Counter()  # by command
-        self._table: Table | None = None
+        self.complaint: str | None = None  # for a warning, once the enqueue is done
         self._graph = graph
+        self._distrust: str | None = None  # why nothing is merged any more
         self._merge_at = 0  # an execution count
+        self.forget()
 
-    def table_for(self, end: int) -> Table:
-        """For a run that ends at execution `end`."""
-        if end >= self._merge_at:
-            self.merge()
-        if self._table is None:
-            self._table = Table(self._graph, range(len(self._graph.nodes)))
-        if self.optimizer is None:
-            self.ready = self._table
-        return self._table
+    def forget(self) -> None:
+        self._plain: Table | None = None
+        self._void()
+
+    def _void(self) -> None:
+        self.ready_below = 0  # for a smaller repeat, nothing needs deciding: `ready` is the table
+        self.ready: Table | None = None
+        self.optimized: Optimized | None = None
+        self.merged: Table | None = None  # its batch is the largest that has passed the check
+        self.check: Check | None = None  # that has yet to give its verdict
+
+    def next_part(self, execution: int, repeat: int) -> tuple[Table, "Check | None"]:
+        """The table for the next executions. That of a check serves only its own number."""
+        self._take_verdict()
+        optimized = self.merge() if execution + repeat >= self._merge_at else self.optimized
+        if optimized and optimized.merged and self.check is None:
+            checked = self.merged.batch if self.merged else 0
+            recheck_at = _ANY_REPEAT if checked == optimized.batch else 2 * checked
+            if self.merged and repeat < recheck_at:
+                self._plain, self.ready, self.ready_below = None, self.merged, recheck_at
+            elif check := self._new_check(optimized, min(repeat, optimized.batch)):
+                return Table(check.graph, check.origins, check.executions), check
+        if self.merged:
+            return self.merged, None
+        self._plain = self._plain or Table(self._graph, range(len(self._graph.nodes)))
+        if self.optimizer is None or (self.optimized and not self.optimized.merged):
+            self.ready, self.ready_below = self._plain, _ANY_REPEAT
+        return self._plain, None
 
     def merge(self) -> "Optimized | None":
+        self._take_verdict()
         if self.optimizer is not None and self.optimized is None:
-            apart = {i for i, count in self.changes.items() if count >= _CHANGES_TO_STAND_APART}
-            optimized = self.optimizer.optimize(self._graph, apart)
-            self.ready = self._table = Table(optimized.graph, optimized.origins, optimized.batch)
-            self.optimized = optimized
+            changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_STAND_APART)
+            apart = dict.fromkeys(changing, _KEEPS_CHANGING)
+            if self._distrust:
+                apart = dict.fromkeys(range(len(self._graph.nodes)), self._distrust)
+            self.optimized = self.optimizer.optimize(self._graph, apart)
         return self.optimized
 
+    def _new_check(self, optimized: "Optimized", executions: int) -> "Check | None":
+        from cmdbuf.optimize.check import Check
+
+        assert self.optimizer is not None
+        self.ready_below = 0
+        try:
+            return Check(self._graph, optimized, self.optimizer.devices, executions)
+        except Unproved as reason:
+            self._give_up(str(reason))
+        except cl.Error as error:
+            self._give_up(f"the driver refused what checking the merge takes: {error}")
+        return None
+
+    def _take_verdict(self) -> None:
+        check, optimized = self.check, self.optimized
+        if check is None or optimized is None or not check.has_ended():
+            return
+        if check.found_difference():
+            self._give_up("on this device, the merged kernel gave other bits than the commands")
+        elif check.has_passed():
+            commands = len(self._graph.nodes)
+            self.merged = self.merged or Table(optimized.graph, optimized.origins, 1, commands)
+            self.merged.batch = check.executions
+        self.check = None
+
+    def _give_up(self, reason: str) -> None:
+        self._distrust = reason
+        self.complaint = f"optimize=True has no effect on this command buffer: {reason}"
+        self._void()
+
     def replace(self, commands: Mapping[int, Command], execution: int) -> None:
-        optimized, table = self.optimized, self._table
+        optimized = self.optimized
         if optimized and any(optimized.node_of[index] in optimized.merged for index in commands):
-            self.optimized = self.ready = self._table = table = None
-        if table is not None:
-            rows = {index: table.encode(command) for index, command in commands.items()}
-            for index, row in rows.items():
-                node = optimized.node_of[index] if optimized else index
-                table.rows[node] = row
-                if optimized:
-                    changed = attrs.evolve(table.graph.nodes[node], command=commands[index])
-                    table.graph.nodes[node] = changed
+            self._void()
         for index, command in commands.items():
+            if self._plain:
+                self._plain.rows[index] = self._plain.encode(command)
+            if self.optimized:
+                nodes, node = self.optimized.graph.nodes, self.optimized.node_of[index]
+                nodes[node] = attrs.evolve(nodes[node], command=command)
+                if self.merged:
+                    self.merged.rows[node] = self.merged.encode(command)
             if self.changes[index] < _CHANGES_TO_STAND_APART:
                 self._merge_at = execution + _EXECUTIONS_WORTH_A_MERGE
                 series = command.series() if isinstance(command, Launch) else ()

@@ -1,7 +1,7 @@
 """The player: runs a table on queues, and turns what the C loop did into a Submission."""
 
+import ctypes
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import pyopencl as cl
@@ -10,14 +10,15 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay import _loop
-from cmdbuf.replay.flight import Flight, Ledger, add, is_unset_user_event
+from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, is_pending, status_of
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.replay.table import Schedule, Table
 from cmdbuf.validation import listed
 
 _loop.bind(driver.address_of)
-_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS = 1, 2, 4
+BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
+_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
 _adopt = cl.Event.from_int_ptr
 
 
@@ -31,33 +32,20 @@ class _HeldEvents:
         release(self.packed)
 
 
-class _Locks:
-    def __init__(self, locks: Sequence[Any]) -> None:
-        self._locks = locks
-
-    def __enter__(self) -> None:
-        with ExitStack() as stack:
-            for lock in self._locks:
-                stack.enter_context(lock)
-            stack.pop_all()
-
-    def __exit__(self, *exception: object) -> None:
-        for lock in self._locks:
-            lock.release()
-
-
 class Route:
     """What the loop needs to know about the queues that a submission runs on."""
 
-    def __init__(self, queues: tuple[Queue, ...]) -> None:
+    def __init__(self, queues: tuple[Queue, ...], *, is_private: bool = False) -> None:
+        """Nothing can hold back work on private queues."""
         self.queues = queues
         self.in_order = tuple(queue.in_order for queue in queues)
         self.encoded = b"".join(queue.encoded for queue in queues)
         self.quirks = quirks = queues[0].device.quirks
-        self.flags = 0 if quirks.flush_blocks else _MAY_FLUSH
+        self.can_defer = not quirks.flush_blocks
+        patience = _MAY_BLOCK if is_private else _MAY_STALL
+        self.flags = _MAY_FLUSH | patience if self.can_defer else 0
         self.flags |= _HOLD_UNTIL_BEGUN if quirks.needs_gated_events_held else 0
-        locks = [queue.lock for queue in sorted(set(queues), key=id)]
-        self.lock: Any = locks[0] if len(locks) == 1 else _Locks(locks)
+        self.locks = [queue.lock for queue in sorted(set(queues), key=id)]
         # The submission is one command to these too, though it starts and ends on the first.
         self.other_in_order = [queue.cl for queue in queues[1:] if queue.in_order]
 
@@ -75,7 +63,7 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
         if isinstance(each, Submission):
             if flight_of(each).has_ended():
                 each.wait()
-            gates += [each.event, *filter(is_unset_user_event, flight_of(each).gates)]
+            gates += [each.event, *filter(is_pending, flight_of(each).gates)]
         elif isinstance(each, cl.Event):
             gates.append(each)
         else:
@@ -84,7 +72,7 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
             )
     for gate in gates:
         route.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
-        if (status := gate.command_execution_status) < 0:
+        if (status := status_of(gate)) < 0:
             raise Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
@@ -99,12 +87,21 @@ class Player:
         self, ledger: Ledger, preceding: list[cl.Event], *, simultaneous_use: bool
     ) -> None:
         self._preceding = preceding
-        self.executions = 0
+        self._counter = ctypes.c_uint64()  # the loop's own, so that Ctrl-C cannot lose a count
+        self._counter_address = ctypes.addressof(self._counter)
         self.ledger = ledger
         self._scratch = bytearray()
         self._simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
         self._ordered_route: Route | None = None  # where the queue itself waits for the latest
+
+    @property
+    def executions(self) -> int:
+        return self._counter.value
+
+    @executions.setter
+    def executions(self, count: int) -> None:
+        self._counter.value = count
 
     def play(
         self,
@@ -114,15 +111,21 @@ class Player:
         repeat: int,
         kept: object,
         events: list[Any] | None,
+        before: Flight | None = None,
+        *,
+        is_counted: bool = True,
     ) -> Submission:
-        """Enqueue `repeat` executions. A list of `events` is given one for each node."""
+        """Enqueue `repeat` executions, or fewer if the device is held up. Hold the route's locks.
+
+        A list of `events` is given one for each node. `before` is the submission's earlier part.
+        """
         schedule = table.schedules[route.in_order, events is not None]
-        with route.lock:
-            waits: Sequence[cl.Event] = ()
-            guard_count = 0
+        waits: Sequence[cl.Event] = ()
+        guard_count, keep = 0, [kept, table, before and before.kept]
+        try:
             if gates or route is not self._ordered_route:
-                waits, guard_count = self._wait_list(route, gates)
-            code, failed_step, self.executions, head, tail, held, interruption = _loop.run(
+                waits, guard_count = self._wait_list(route, gates, before)
+            code, failed_step, head, tail, held, interruption = _loop.run(
                 table.rows,
                 schedule.steps,
                 schedule.waits,
@@ -130,47 +133,56 @@ class Player:
                 route.encoded,
                 words(*[event.int_ptr for event in waits]) if waits else b"",
                 guard_count,
-                self.executions,
+                self._counter_address if is_counted else 0,
                 table.batch,
                 repeat,
+                table.commands,
                 route.flags if events is None else route.flags | _KEEP_EVENTS,
                 route.quirks.begun_status,
                 self._scratch,
             )
             first = _adopt(head, False) if head else None
-            keep = [kept, table, waits, first, held and _HeldEvents(held)]
+            keep += waits, first, held and _HeldEvents(held)
             if code:
-                self._abandon(route, gates, keep)
                 raise _refusal(code, table, schedule.nodes()[failed_step])
             last = self._latest = _adopt(tail, False) if tail else first
             for queue in route.other_in_order:
                 keep.append(route.mark(queue, [last]))
-            flight = Flight(first, last, route.queues, gates, self.ledger, keep)
+            start = before.first if before else first
+            flight = Flight(start, last, route.queues, gates, self.ledger, keep)
             add(flight, submission := Submission(flight))
+        except BaseException:
+            self._abandon(route, gates, keep)
+            raise
+        if before:
+            in_flight.pop(before, None)
         if interruption is not None:
             raise interruption
         if events is not None:
             events += _events_by_node(schedule, held)
         return submission
 
-    def _wait_list(self, route: Route, gates: Sequence[cl.Event]) -> tuple[list[cl.Event], int]:
+    def _wait_list(
+        self, route: Route, gates: Sequence[cl.Event], before: Flight | None
+    ) -> tuple[list[cl.Event], int]:
         """All that the first command waits for, and how many of those the others list too."""
         guards = []
         if route.quirks.needs_gate_on_every_command:
-            guards = list(filter(is_unset_user_event, gates))
+            guards = list(filter(is_pending, gates))  # any of them may be behind a user event
         waits = [*guards, *(gate for gate in gates if gate not in guards)]
         latest = None if self._simultaneous_use or route is self._ordered_route else self._latest
         earlier = self._preceding if latest is None else [latest]
+        earlier = [before.last] if before else earlier
         waits += [event for event in earlier if event.command_execution_status > 0]
         self._ordered_route = route if route.in_order == (True,) else None
         return [*waits, *map(route.mark, route.other_in_order)], len(guards)
 
     def _abandon(self, route: Route, gates: Sequence[cl.Event], kept: object) -> None:
         """Keep the operands for as long as the commands that did go out may use them."""
-        for queue in route.queues:
-            end = route.mark(queue.cl)
-            flight = Flight(end, end, (queue,), gates, self.ledger, kept)
-            add(flight, Submission(flight))
+        ends = [route.mark(queue.cl) for queue in route.queues]
+        self._latest = end = route.mark(route.queues[0].cl, ends)
+        flight = Flight(end, end, route.queues, gates, self.ledger, kept)
+        add(flight, Submission(flight))
 
 
 def _refusal(code: int, table: Table, node: int | None) -> Error:

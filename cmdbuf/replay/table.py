@@ -38,9 +38,12 @@ class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
 class Table:
     """Its kernels are its own, so the user's keep their arguments and need no lock."""
 
-    def __init__(self, graph: Graph, origins: Sequence[int], batch: int = 1) -> None:
+    def __init__(
+        self, graph: Graph, origins: Sequence[int], batch: int = 1, commands: int = 0
+    ) -> None:
         self.graph = graph
         self.batch = batch  # how many executions one pass over the rows can stand for
+        self.commands = max(commands, len(graph.nodes), 1)  # in an execution, before merging
         self.schedules = _Schedules(graph)
         self.kernel_handles = bytearray()
         self._origins = origins  # of each node, the first recorded command that it stands for

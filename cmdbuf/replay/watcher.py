@@ -3,6 +3,8 @@
 import atexit
 import ctypes
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,7 @@ _EXIT_PATIENCE = 3.0
 _lock = threading.RLock()
 _watched: dict[Flight, list[Callback]] = {}
 _watcher: threading.Thread | None = None
+_inherited: list[object] = []  # from the process that forked this one
 _leaving = threading.Event()
 
 
@@ -27,7 +30,7 @@ def watch(flight: Flight, callback: Callback) -> None:
     global _watcher
     with _lock:
         _watched.setdefault(flight, []).append(callback)
-        if _watcher is None:
+        if _watcher is None or not _watcher.is_alive():
             _watcher = threading.Thread(target=_watch, name="cmdbuf watcher", daemon=True)
             _watcher.start()
 
@@ -64,30 +67,58 @@ def _call_back() -> bool:
         for callback in callbacks:
             try:
                 callback()
-            except Exception:
+            except BaseException:  # such as CancelledError, which would end this thread
                 logging.getLogger("cmdbuf").exception("a submission's callback raised")
     return bool(ended)
+
+
+def ends_soon(flight: Flight, patience: float) -> bool:
+    """Wait for it, unless it has not begun in that many seconds: a user event may hold it."""
+    deadline = time.monotonic() + (0 if flight.is_gated() else patience)
+    while not flight.poll():
+        if not flight.has_begun() and time.monotonic() > deadline:
+            return False
+        time.sleep(_SHORTEST_NAP)
+    return True
+
+
+def ends_before_exit(flight: Flight) -> bool:
+    while threading.main_thread().is_alive():
+        if flight.has_ended():
+            return True
+        time.sleep(_LONGEST_NAP)
+    return ends_soon(flight, _EXIT_PATIENCE)
+
+
+def _disown() -> None:
+    """A forked child has none of the driver's threads, so the parent's work never ends there."""
+    global _lock, _watcher
+    _inherited.extend([*in_flight, *_watched.items()])  # freeing them now would call the driver
+    in_flight.clear()
+    _watched.clear()
+    _lock, _watcher = threading.RLock(), None
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown)
 
 
 @atexit.register
 def leave() -> None:
     """Drivers crash if the process is torn down under running work, so let that work end."""
     _leaving.set()
-    if watcher := _watcher:
+    if (watcher := _watcher) and watcher.is_alive():
         watcher.join(_EXIT_PATIENCE)
     gated: set[Queue] = set()
-    deadline = time.monotonic() + _EXIT_PATIENCE
+    patience = _EXIT_PATIENCE
     for flight in list(in_flight):
         if flight.is_gated():
             gated.update(queue for queue in flight.queues if queue.in_order)
         elif gated.isdisjoint(flight.queues):
-            while not (flight.poll() or flight.has_begun()):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(_LONGEST_NAP)
-            else:
+            if ends_soon(flight, patience):
                 flight.settle()
-                deadline = time.monotonic() + _EXIT_PATIENCE
+            else:
+                patience = 0
     _call_back()
     # What can never run is never freed: releasing its queue would wait for it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(in_flight)))

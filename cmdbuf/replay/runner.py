@@ -1,0 +1,131 @@
+"""One submission, in as many parts as it takes: a check, a run, and a rest that has to wait."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import attrs
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.command import Repeat
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl.devices import SideQueue
+from cmdbuf.opencl.queues import Queue, queue_of
+from cmdbuf.replay import watcher
+from cmdbuf.replay.flight import Flight, Ledger
+from cmdbuf.replay.merging import Merging
+from cmdbuf.replay.player import BACKLOG, Player, Route
+from cmdbuf.replay.submission import Submission, flight_of
+from cmdbuf.replay.table import Table
+
+_PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
+
+
+class Runner:
+    def __init__(
+        self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool
+    ) -> None:
+        self.player = player
+        self.merging = Merging(graph, queues, optimize)
+        self._graph = graph
+        self._is_long = _enqueues(graph) > BACKLOG  # the loop stops only between executions
+        if not self.merging.merge():  # now, and not in the first run
+            self.merging.next_part(0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
+
+    def run(
+        self,
+        route: Route,
+        gates: Sequence[cl.Event],
+        repeat: int,
+        kept: object,
+        events: list[Any] | None,
+        locked: int = 0,
+    ) -> Submission:
+        """A list of `events` is given one for each node of the optimized graph, if there is one."""
+        with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
+            if locked + 1 < len(route.locks):
+                return self.run(route, gates, repeat, kept, events, locked + 1)
+            player, merging, flight = self.player, self.merging, None
+            end = player.executions + repeat
+            if gates and self._is_long and events is None and route.can_defer:
+                flight = flight_of(self._mark(route, gates, kept, None))
+                if not watcher.ends_soon(flight, _PATIENCE):
+                    return self._defer(route, gates, end, kept, flight)
+            while True:
+                table, check = merging.ready, None
+                if table is None or repeat >= merging.ready_below:
+                    table, check = merging.next_part(player.executions, repeat)
+                part = check.executions if check else repeat
+                submission = player.play(table, route, gates, part, kept, events, flight)
+                if check:
+                    check.end, merging.check = submission.event, check
+                if events is not None and merging.optimized and table is not merging.merged:
+                    events[:] = (events[i] for i in (check or merging.optimized).positions)
+                if not (repeat := end - player.executions):
+                    return submission
+                flight = flight_of(submission)
+                if not check:
+                    return self._defer(route, gates, end, kept, flight)
+                watcher.ends_soon(flight, _PATIENCE)
+
+    def _mark(
+        self, route: Route, gates: Sequence[cl.Event], kept: object, before: Flight | None
+    ) -> Submission:
+        nothing = Table(Graph([], route.in_order), ())
+        return self.player.play(nothing, route, gates, 1, kept, None, before, is_counted=False)
+
+    def _defer(
+        self, route: Route, gates: Sequence[cl.Event], end: int, kept: object, before: Flight
+    ) -> Submission:
+        """The device is held up, perhaps by a user event, and the rest is too long to queue.
+
+        A thread will run it on queues of its own. An event keeps its place on the user's.
+        """
+        graph, start = _frozen(self._graph), self.player.executions
+        optimize = self.merging.optimizer is not None
+        done = cl.UserEvent(route.queues[0].device.context)
+        awaited = attrs.evolve(before, ledger=Ledger())
+
+        def feed() -> None:
+            status = cl.command_execution_status.COMPLETE
+            try:
+                if not watcher.ends_before_exit(awaited):
+                    return
+                awaited.settle()
+                if awaited.failure is None:  # or else the submission has failed by its gates
+                    _run_alone(graph, route, start, end, optimize)
+            except BaseException as error:
+                status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
+            done.set_status(status)
+
+        threading.Thread(target=feed, name="cmdbuf feeder").start()
+        self.player.executions = end
+        return self._mark(route, [*gates, done], kept, before)
+
+
+def _run_alone(graph: Graph, like: Route, start: int, end: int, optimize: bool) -> None:
+    queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
+    player = Player(Ledger(), [], simultaneous_use=False)
+    player.executions = start
+    route = Route(queues, is_private=True)
+    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None).wait()
+
+
+def _frozen(graph: Graph) -> Graph:
+    """A copy that later updates do not reach."""
+    copy_of = cache(lambda slot: Slot(slot.value))
+    nodes = [attrs.evolve(node, command=node.command.with_slots(copy_of)) for node in graph.nodes]
+    return Graph(nodes, graph.in_order)
+
+
+def _enqueues(graph: Graph) -> int:
+    """In one execution, at least."""
+    total = len(graph.nodes)
+    for start, end in graph.bodies():
+        head = graph.nodes[start].command
+        assert isinstance(head, Repeat)
+        total += (end - start) * (head.count if isinstance(head.count, int) else head.count.value)
+    return total

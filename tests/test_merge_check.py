@@ -1,0 +1,158 @@
+"""The second defence: a merged launch is trusted only once it has given the commands' bits."""
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from support import Kernels, N, both_ways, holds, i32, large, run, upload, zeros
+
+from cmdbuf import CommandBuffer, Series, capture
+from cmdbuf.buffer import executable_of
+from cmdbuf.optimize import check, merged
+
+# What each does to the source of a merged kernel.
+SABOTAGE = {
+    "a step is skipped": ("int at = 0; at < steps", "int at = 1; at < steps"),
+    "an item is skipped": ("head.y - first);", "head.y - 1 - first);"),
+    "only long batches go wrong": ("for (; batch;", "for (batch -= batch > 40; batch;"),
+}
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    def install(name):
+        source_of = merged.source_of
+        monkeypatch.setattr(merged, "source_of", lambda *a: source_of(*a).replace(*SABOTAGE[name]))
+
+    return install
+
+
+def adding(queue, kernels, data, count=N, **options):
+    cb = CommandBuffer(queue, **options)
+    for value in 1, 2:
+        cb.nd_range_kernel(kernels.add, (count,), None, data, i32(value))
+        cb.barrier()
+    cb.finalize(optimize=True)
+    assert cb.optimization_report().launches == 1
+    return cb
+
+
+def trusted_batch(cb):
+    cb.finish()
+    cb.optimization_report()
+    table = executable_of(cb, "test").merging.merged
+    return table and table.batch
+
+
+@pytest.mark.parametrize("name", SABOTAGE)
+def test_a_broken_generator_gives_a_warning_and_the_right_answer(
+    any_queue, queue, kernels, sabotage, name
+):
+    sabotage(name)
+    data = zeros(queue)
+    cb = adding(any_queue, kernels, data)
+    with pytest.warns(RuntimeWarning, match="gave other bits"):
+        for repeat in 1, 3, 60, 60:
+            run(cb, repeat=repeat)
+    holds(queue, data, 3 * 124)
+    assert cb.optimization_report().launches == 2
+    assert "gave other bits" in str(cb.optimization_report())
+
+
+def test_the_body_of_a_repeat_is_checked_too(queue, kernels, sabotage):
+    data, inner = zeros(queue), CommandBuffer(queue)
+    inner.nd_range_kernel(kernels.add, (N,), None, data, i32(1))
+    inner.finalize()
+    sabotage("only long batches go wrong")
+    with capture(queue, optimize=True) as cb:
+        inner.enqueue(repeat=50)
+    with pytest.warns(RuntimeWarning, match="gave other bits"):
+        run(cb, repeat=3)
+    holds(queue, data, 200)
+
+
+def test_a_difference_in_the_last_byte_of_a_large_buffer_is_found(queue, kernels, sabotage):
+    sabotage("an item is skipped")
+    count = large(queue.device) + 3
+    data = zeros(queue, 2**19)
+    cb = adding(queue, kernels, data, count)
+    with pytest.warns(RuntimeWarning, match="gave other bits"):
+        run(cb)
+        run(cb)
+    holds(queue, data, 6 * (np.arange(2**19) < count))
+
+
+def test_no_batch_is_longer_than_one_that_has_passed(queue, kernels):
+    data, values = zeros(queue), np.arange(500, dtype=i32)
+    cb = CommandBuffer(queue)
+    cb.nd_range_kernel(kernels.add, (N,), None, data, Series(values))
+    cb.finalize(optimize=True)
+    assert trusted_batch(cb) is None
+    batches = []
+    for repeat in 1, 1, 10, 15, 100, 5:
+        run(cb, repeat=repeat)
+        batches.append(trusted_batch(cb))
+    assert batches == [1, 1, 10, 10, 100, 100]
+    holds(queue, data, values[:132].sum())
+
+
+def test_the_check_sees_the_data_of_the_run_and_not_of_finalize(queue, gate):
+    source = """kernel void pick(global int *to, global const int *from, global const int *at)
+    { int i = get_global_id(0); to[i] += from[at[i] % 64]; }"""
+    program = Kernels(queue.context, source)
+    pick, to, cb = program.pick, zeros(queue), CommandBuffer(queue)
+    values, at = upload(queue, np.arange(N, dtype=i32)), zeros(queue)
+    for _ in range(2):
+        cb.nd_range_kernel(pick, (N,), None, to, values, at)
+    cb.finalize(optimize=True)
+    filled = cl.enqueue_fill_buffer(queue, at, i32(5), 0, 4 * N, wait_for=[gate])
+    submissions = [cb.enqueue(repeat=3), cb.enqueue()]
+    assert cb.in_flight == submissions
+    gate.set_status(0)
+    filled.wait()
+    assert trusted_batch(cb) == 3
+    holds(queue, to, 40)
+
+
+def test_without_room_for_the_copies_it_runs_plain(queue, kernels, monkeypatch):
+    monkeypatch.setattr(check, "_SHARE_OF_MEMORY", queue.device.global_mem_size)
+    data = zeros(queue)
+    cb = adding(queue, kernels, data)
+    with pytest.warns(RuntimeWarning, match="no room for the 256 bytes"):
+        run(cb, repeat=5)
+    holds(queue, data, 15)
+    assert "no room" in str(cb.optimization_report())
+
+
+def test_a_buffer_that_kernels_may_only_write_is_compared(queue, kernels):
+    out, cb = upload(queue, np.zeros(2, i32), cl.mem_flags.WRITE_ONLY), CommandBuffer(queue)
+    for value in 1, 2:
+        cb.nd_range_kernel(kernels.wide, (1,), None, out, np.int64(value))
+    cb.finalize(optimize=True)
+    run(cb)
+    assert trusted_batch(cb) == 1
+    holds(queue, out, 2, np.int64)
+
+
+@pytest.mark.parametrize(("items", "launches", "repeat"), [(256, 2, 300), (256, 600, 1)])
+def test_loops_stay_within_what_the_driver_runs(queue, kernels, items, launches, repeat):
+    def record(cb, data):
+        for _ in range(launches):
+            cb.nd_range_kernel(add, (items,), None, data, i32(1))
+
+    add = kernels.add
+    assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= 6
+
+
+def test_a_switch_that_falls_through(queue):
+    source = """kernel void k(global ulong *a, global const ulong *b) {
+        long i = get_global_id(0);
+        switch (i & 3) { case 1: a[i] = min(i + b[i], a[i]); case 2: a[i] = min(i + b[i], a[i]); }
+    }"""
+    program = Kernels(queue.context, source)
+    kernel = program.k
+
+    def record(cb, *buffers):
+        for _ in range(2):
+            cb.nd_range_kernel(kernel, (N,), None, *buffers)
+
+    assert both_ways(queue, [np.full(N, 50, "u8"), np.arange(N, dtype="u8")], record).launches == 1

@@ -1,0 +1,148 @@
+"""Random OpenCL C, merged against plain. `--long` tries many more."""
+
+import random
+
+import numpy as np
+from support import Kernels, both_ways, large
+
+TYPES = {"uint": np.uint32, "ulong": np.uint64, "float": np.float32}
+PAD = 8
+
+
+class Writer:
+    """Programs with no race and no undefined behaviour: `a[i]` is a work-item's own element."""
+
+    def __init__(self, seed):
+        self.choose = random.Random(seed)
+        self.type = self.choose.choice(list(TYPES))
+        self.count = 0
+        self.reads = ["b[i]"]
+
+    def pick(self, *options):
+        option = self.choose.choice(options)
+        return option() if callable(option) else option
+
+    def number(self):
+        whole = self.choose.randrange(1, 9)
+        return f"0.{whole}f" if self.type == "float" else f"(T){whole}"
+
+    def index(self):
+        bits = "as_uint(x)" if self.type == "float" else "(uint)x"
+        return f"({self.pick('i', 'i', bits, '(i >> 1)', '(i + n)')} & 3)"
+
+    def value(self, depth=2):
+        if depth == 0:
+            return self.pick("x", "y", "s", "a[i]", *self.reads, "E", self.number, "(T)(i & 7)")
+        a, b = self.value(depth - 1), self.value(depth - 1)
+        operators = "+-*" if self.type == "float" else "+-*^&|"
+        return self.pick(
+            *[f"({a} {self.choose.choice(operators)} {b})"] * 3,
+            *(f"{name}({a}, {b})" for name in ("MIX", "helper", "min", "PASTE(ma, x)")),
+            f"SCALED({a})",
+            lambda: f"({self.condition()} ? {a} : {b})",
+            lambda: f"table[{self.index()}]",
+            a,
+        )
+
+    def condition(self):
+        return self.pick(
+            lambda: f"{self.value(0)} < {self.value(0)}",
+            lambda: f"{self.index()} == {self.choose.randrange(4)}",
+            "i < n / 2",
+        )
+
+    def statement(self, depth=2):
+        simple = [lambda: f"{self.pick('x', 'y', 'a[i]')} {self.pick('=', '+=')} {self.value()};"]
+        simple += [lambda: f"bump({self.pick('a + i', '&a[i]')}, {self.value(1)});"]
+        compound = [self.branch, self.chain, self.switch, self.loop, self.conditional, self.private]
+        if depth and self.choose.random() < 0.6:
+            return self.choose.choice([*compound, self.union])(depth - 1)
+        return self.pick(*simple)
+
+    def block(self, depth):
+        return " ".join(self.statement(depth) for _ in range(self.choose.randint(1, 2)))
+
+    def branch(self, depth):
+        otherwise = self.pick("", "else return;", lambda: f"else {{ {self.block(depth)} }}")
+        return f"if ({self.condition()}) {{ {self.block(depth)} }} {otherwise}"
+
+    def chain(self, depth):
+        index, joint = self.index(), self.pick(" ", " else ")
+        tests = (f"{index} == {n} || {index} == {self.pick(n, n - 1)}" for n in (1, 2, 3))
+        return joint.join(f"if ({test}) {{ {self.block(0)} }}" for test in tests)
+
+    def switch(self, depth):
+        labels = self.choose.sample(["case 0", "case 1", "case 2", "default"], 3)
+        cases = (f"{each}: {{ {self.block(depth)} }} {self.pick('', 'break;')}" for each in labels)
+        return f"switch ({self.index()}) {{ {' '.join(cases)} }}"
+
+    def loop(self, depth):
+        self.count += 1
+        k, body = f"k{self.count}", self.block(depth)
+        return self.pick(
+            f"for (int {k} = 0; {k} < 3; {k}++) {{ {body} }}",
+            f"for (int {k} = 4; {k} > 0; {k} -= 2) {{ {body} if (x < y) break; }}",
+            f"do {{ {body} }} while (0);",
+        )
+
+    def conditional(self, depth):
+        test = self.pick(
+            *("FAST", "defined(FAST) && !defined(SLOW)", "LEVEL * 2 > 5", "LEVEL % 2 ? 0 : 1"),
+            *("defined\tcl_khr_fp64", "-1 < 0u", "PASTE(LE, VEL) == 3", "UNKNOWN"),
+        )
+        return f"\n#if {test}\n{self.block(depth)}\n#else\n{self.block(depth)}\n#endif\n"
+
+    def private(self, depth):
+        values = ", ".join(self.value(0) for _ in range(4))
+        store = f"own[{self.index()}] = {self.value(1)};"
+        return f"{{ T own[4] = {{{values}}}; {store} y += own[{self.index()}]; }}"
+
+    def union(self, depth):
+        part = f"u.parts[{self.pick(0, lambda: self.index() + ' & 1')}]"
+        return f"{{ overlay u; u.whole = {self.value(1)}; {part} ^= 5; x = u.whole; }}"
+
+    def kernel(self, name):
+        self.reads = self.pick(["b[i]"], ["b[i]"], ["b[i]", "b[i + 1]", "*(b + 3)"])
+        body = " ".join(self.statement() for _ in range(self.choose.randint(1, 3)))
+        # Infinities would breed NaNs, whose bits no standard fixes.
+        result = "clamp(x + y + a[i], -4.0f, 4.0f)" if self.type == "float" else "x + y + a[i]"
+        return f"""kernel void {name}(global T *a, global const T *b, T s, int n) {{
+            {self.pick("int", "long", "size_t")} i = get_global_id(0);
+            T x = a[i], y = {self.number()}; {body} a[i] = {result}; }}"""
+
+    def program(self):
+        return f"""typedef {self.type} T;
+        #define PASTE(a, b) a ## b
+        #define E {self.number()}
+        #define MIX(f, e) ((f) * {self.number()} + (e))
+        #define SCALED(f) ((T)(1.5f) * (f))
+        typedef union {{ T whole; uchar parts[sizeof(T)]; }} overlay;
+        constant T table[4] = {{{", ".join(self.number() for _ in range(4))}}};
+        T helper(T x, T y) {{ return x < y ? y - x : x * E; }}
+        void bump(global T *p, T by) {{ *p += by; }}
+        {self.kernel("first")}
+        {self.kernel("second")}"""
+
+
+def merges(queue, seed):
+    writer = Writer(seed)
+    choose, source, dtype = writer.choose, writer.program(), TYPES[writer.type]
+    program = Kernels(queue.context, source, ["-DFAST=true", "-D", "LEVEL=3", "-w"])
+    kernels, items = [program.first, program.second], choose.choice([7, 64, large(queue.device)])
+    launches = [(choose.choice(kernels), choose.sample(range(3), 2)) for _ in range(4)]
+
+    def record(cb, *buffers):
+        for kernel, (to, given) in launches:
+            arguments = buffers[to], buffers[given], dtype(1.5), np.int32(items)
+            cb.nd_range_kernel(kernel, (items,), None, *arguments)
+
+    values = np.random.default_rng(seed).random((3, items + PAD)) * (
+        1 if dtype is np.float32 else 99
+    )
+    print(f"seed {seed}\n{source}")
+    return both_ways(queue, list(values.astype(dtype)), record, choose.choice([1, 2])).launches < 4
+
+
+def test_random_kernels(queue, request):
+    seeds = range(200 if request.config.getoption("--long") else 8)
+    assert sum(merges(queue, seed) for seed in seeds) >= len(seeds) // 2
