@@ -32,7 +32,8 @@ static void set_up(const char *path, const char *version, const char *source, in
     word platforms[16];
     unsigned count = 0;
     char found[512];
-    EXPECT(1, (loader = dlopen(path, RTLD_NOW)) != NULL);
+    /* A loader that is named without a folder is global, as if the program were linked to it. */
+    EXPECT(1, (loader = dlopen(path, RTLD_NOW | (strchr(path, '/') ? 0 : RTLD_GLOBAL))) != NULL);
     EXPECT(0, CL(GetPlatformIDs, 16, platforms, &count));
     while (count--) {
         EXPECT(0, CL(GetPlatformInfo, platforms[count], 0x0901, sizeof found, found, 0));

@@ -81,8 +81,9 @@ def test_a_c_program_with_optimization(client):
     assert client("replay", "--optimize") == ""
 
 
-def test_a_c_program_on_the_systems_loader(client, device, monkeypatch, tmp_path):
-    """It is then the second loader in the process, beside PyOpenCL's."""
+@pytest.fixture
+def system_loader(monkeypatch, tmp_path):
+    """With it there are two loaders in the process, since PyOpenCL brings its own."""
     if ctypes.util.find_library("OpenCL") is None:
         pytest.skip("the machine has no OpenCL loader of its own")
     find = "import ctypes; ctypes.CDLL('libOpenCL.so.1'); print(open('/proc/self/maps').read())"
@@ -92,7 +93,11 @@ def test_a_c_program_on_the_systems_loader(client, device, monkeypatch, tmp_path
     for entry in [*vendors.glob("*.icd"), *Path(cl.__file__).parent.glob(".libs/*.icd")]:
         shutil.copy(entry, tmp_path)
     monkeypatch.setenv("OCL_ICD_VENDORS", str(vendors if vendors.is_file() else tmp_path))
-    assert client("replay", loader="libOpenCL.so.1") == ""
+    return "libOpenCL.so.1"
+
+
+def test_a_c_program_linked_to_the_systems_loader(client, system_loader):
+    assert client("replay", loader=system_loader) == ""
 
 
 @pytest.mark.parametrize(

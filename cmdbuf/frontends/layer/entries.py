@@ -14,6 +14,7 @@ from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import handles, mutable, native, recording
 from cmdbuf.frontends.layer.handles import OPTIONS, buffer_of
 from cmdbuf.frontends.layer.native import adopt, array, require, shim
+from cmdbuf.opencl import driver
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
 
@@ -113,8 +114,18 @@ def _handle(name: bytes, arguments: "ctypes._Pointer[c_size_t]", count: int) -> 
 _handler = ctypes.CFUNCTYPE(c_size_t, ctypes.c_char_p, ctypes.POINTER(c_size_t), c_int32)(_handle)
 
 
+def _wake_loader() -> None:
+    """Have PyOpenCL's loader load the layer, and so follow the program's loader.
+
+    cl.get_platforms() will not do: a program that is linked to a loader takes PyOpenCL's calls over
+    to that one, but not the calls that cmdbuf makes by address.
+    """
+    signature = ctypes.CFUNCTYPE(c_int32, c_uint32, c_void_p, c_void_p)
+    signature(driver.address_of("clGetPlatformIDs"))(0, None, ctypes.byref(c_uint32()))
+
+
 def start() -> None:
-    cl.get_platforms()  # which makes PyOpenCL's loader load the layer, and so follow the program's
+    _wake_loader()
     shim.cmdbuf_attach(_handler)
     atexit.register(shim.cmdbuf_attach, None)
 
