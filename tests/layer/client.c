@@ -1,6 +1,7 @@
 /* A C program that uses cl_khr_command_buffer: client LOADER PLATFORM_VERSION SCENARIO. */
 #include "opencl.h"
 #include <pthread.h>
+#include <signal.h>
 
 static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }";
 static const size_t one = 1;
@@ -113,6 +114,23 @@ static void leave_in_flight(void) {
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
 }
 
+static void ignore(int number) {}
+
+/* Prints each signal whose handler a command buffer changes, and then presses Ctrl-C. */
+static void interrupt(void (*handler)(int)) {
+    struct sigaction before[32], after;
+    EXPECT(0, CL(EnqueueNDRangeKernel, queue, stir_on(zeroed(), 1), 1, 0, &one));
+    EXPECT(0, CL(Finish, queue)); /* by now, the driver has taken the signals that it wants */
+    signal(SIGINT, handler);
+    for (int i = 1; i < 32; i++) sigaction(i, NULL, &before[i]);
+    replay(NULL);
+    for (int i = 1; i < 32; i++)
+        if (!sigaction(i, NULL, &after) && after.sa_handler != before[i].sa_handler) printf("%d ", i);
+    fflush(stdout);
+    raise(SIGINT);
+    replay(NULL);
+}
+
 static word late_buffer, late_release;
 static void release_late(void) { EXPECT(0, CALL(late_release, late_buffer)); }
 
@@ -134,5 +152,7 @@ int main(int count, char **arguments) {
     SCENARIO("overflow", overflow())
     SCENARIO("leave in flight", leave_in_flight())
     SCENARIO("release at exit", release_at_exit())
+    SCENARIO("interrupt", interrupt(SIG_DFL))
+    SCENARIO("handled interrupt", interrupt(ignore))
     return 2;
 }

@@ -17,6 +17,11 @@ from support import python, script
 RUN = ["-m", "cmdbuf", "run"]
 
 
+def launch(*arguments):
+    command = [sys.executable, *RUN, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+
+
 def pyopencl_loader():
     maps = Path("/proc/self/maps").read_text().split()
     return next(path for path in maps if "libOpenCL" in path)
@@ -54,14 +59,27 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture
-def client(built, device):
+def launch_client(built, device):
     library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
     if library.suffix == ".a" or not library.exists():
         pytest.skip("this Python has no shared libpython")
 
     def run(scenario, *options, loader=None):
         arguments = [loader or pyopencl_loader(), device.platform.version, scenario]
-        return python(*RUN, *options, "--", built / "client", *arguments)
+        return launch(*options, "--", built / "client", *arguments)
+
+    return run
+
+
+@pytest.fixture
+def client(launch_client):
+    """The output of a scenario of client.c, which must end cleanly."""
+
+    def run(*arguments, **options):
+        result = launch_client(*arguments, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr, result.stderr
+        return result.stdout
 
     return run
 
@@ -79,6 +97,15 @@ def test_a_c_program_with_threads(client, device):
 
 def test_a_c_program_with_optimization(client):
     assert client("replay", "--optimize") == ""
+
+
+@pytest.mark.parametrize("options", [[], ["--optimize"]])
+@pytest.mark.parametrize(
+    ("scenario", "status"), [("interrupt", -signal.SIGINT), ("handled interrupt", 0)]
+)
+def test_a_c_program_keeps_its_signals(launch_client, scenario, status, options):
+    result = launch_client(scenario, *options)
+    assert (result.stdout, result.returncode) == ("", status), result.stderr
 
 
 @pytest.fixture
@@ -146,10 +173,6 @@ def test_the_extensions_and_their_versions(device):
     assert reported("--keep-native") == (native if has_its_own else reported())
 
 
-def launch(*arguments):
-    return subprocess.run([sys.executable, *RUN, *arguments], capture_output=True, text=True)
-
-
 def test_the_launcher_passes_on_arguments_status_and_signals():
     result = launch("--", "sh", "-c", 'echo "$@"; exit 7', "sh", "--optimize", "a b", "--")
     assert (result.stdout, result.returncode) == ("--optimize a b --\n", 7)
@@ -171,6 +194,6 @@ def test_the_launcher_says_what_is_wrong(arguments, status, message):
 
 def test_the_layer_says_when_it_cannot_start_python(built, device):
     arguments = [built / "client", pyopencl_loader(), device.platform.version, "errors", "hosted"]
-    result = launch("--", "env", "CMDBUF_LAYER_LIBPYTHON=missing.so", *map(os.fspath, arguments))
+    result = launch("--", "env", "CMDBUF_LAYER_LIBPYTHON=missing.so", *arguments)
     assert "the layer cannot start Python: missing.so" in result.stderr
     assert "expected -30, found -59" in result.stderr

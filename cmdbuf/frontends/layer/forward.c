@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <locale.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -66,6 +67,22 @@ static void run_python(const char *statement) {
 
 static void leave(void) { run_python(CALL("leave")); }
 
+static void act_by_default(int number) {
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+/* Python takes Ctrl-C over if it has no handler when the signal module is first imported. So that
+ * import is done now, behind a handler that acts as none would. */
+static void initialize_python(void) {
+    struct sigaction found, stand_in = {.sa_handler = act_by_default};
+    int is_default = !sigaction(SIGINT, NULL, &found) && found.sa_handler == SIG_DFL;
+    if (is_default) sigaction(SIGINT, &stand_in, NULL);
+    PYTHON(void, Py_InitializeEx, int)(0);
+    PYTHON(void *, PyImport_ImportModule, const char *)("signal");
+    if (is_default) sigaction(SIGINT, &found, NULL);
+}
+
 static void start(void) {
     python = RTLD_DEFAULT;
     if (dlsym(python, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) {
@@ -81,7 +98,7 @@ static void start(void) {
     char *locale = strdup(setlocale(LC_CTYPE, NULL));
     PYTHON(void, Py_SetProgramName, const wchar_t *)(
         PYTHON(wchar_t *, Py_DecodeLocale, const char *, size_t *)(program, NULL));
-    PYTHON(void, Py_InitializeEx, int)(0);
+    initialize_python();
     PYTHON(void *, PyEval_SaveThread, void)();
     if (locale) setlocale(LC_CTYPE, locale); /* which Python has changed */
     free(locale);
