@@ -21,6 +21,21 @@ static word stir_on(word memory, int k) {
     return kernel;
 }
 
+static word new_mutable(void) { return KHR(CreateCommandBuffer, 1, &queue, ((word[]){0x1293, 2, 0})); }
+
+static int record(word cb, word kernel, word *command) {
+    return KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one, 0, 0, 0, 0, command);
+}
+
+enum list { ARGUMENTS, SVM_ARGUMENTS, EXEC_INFO };
+
+static int update(word cb, word command, enum list list, word index, size_t size, const void *value) {
+    struct { word command; uint32_t counts[4]; word lists[6]; } config = {command};
+    config.counts[list] = 1;
+    config.lists[list] = (word)(word[]){index, size, (word)value};
+    return KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config});
+}
+
 static void *replay(void *unused) {
     word on = CL(CreateCommandQueue, context, device, 2), memory = zeroed(), event, command;
     word kernel = stir_on(memory, 1), mutable[] = {0x1293, 2, 0};
@@ -33,9 +48,7 @@ static void *replay(void *unused) {
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
 
-    word argument[] = {1, 4, (word)&(int){10}};
-    struct { word command; uint32_t counts[4]; word lists[6]; } config = {command, {1}, {(word)argument}};
-    EXPECT(0, KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config}));
+    EXPECT(0, update(cb, command, ARGUMENTS, 1, 4, &(int){10}));
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &event));
     EXPECT(0, KHR(ReleaseCommandBuffer, cb));
     EXPECT(0, CL(WaitForEvents, 1, &event));
@@ -114,6 +127,54 @@ static void leave_in_flight(void) {
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
 }
 
+/* Leaves 3 * 1 + 2 behind `first` and 7 behind `second`, from zeros. */
+static void record_pointers(const char *setter, word first, word second) {
+    word ordinary = zeroed(), kernel = stir_on(ordinary, 1), cb = new_mutable(), command;
+    EXPECT(0, CALL(EXTENSION(setter), kernel, 0, first));
+    EXPECT(0, record(cb, kernel, NULL));
+    EXPECT(0, CL(SetKernelArg, kernel, 1, 4, &(int){7}));
+    EXPECT(0, record(cb, kernel, &command));
+    EXPECT(0, CALL(EXTENSION(setter), kernel, 0, second));
+    EXPECT(0, record(cb, kernel, NULL));
+    EXPECT(0, CL(SetKernelArg, kernel, 0, sizeof ordinary, &ordinary));
+    EXPECT(0, record(cb, kernel, NULL));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, update(cb, command, ARGUMENTS, 1, 4, &(int){2}));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(0, KHR(ReleaseCommandBuffer, cb));
+    EXPECT(7, value_of(queue, ordinary));
+}
+
+static void unified_memory(void) {
+    int *pair = (int *)CALL(EXTENSION("clSharedMemAllocINTEL"), context, device, 0, 2 * sizeof(int));
+    pair[0] = pair[1] = 0;
+    record_pointers("clSetKernelArgMemPointerINTEL", (word)&pair[0], (word)&pair[1]);
+    printf("%d %d", pair[0], pair[1]);
+}
+
+static void device_addresses(void) {
+    word memory[2], address[2];
+    for (int i = 0; i < 2; i++) {
+        memory[i] = CL(CreateBufferWithProperties, context, ((word[]){0x5000, 1, 0}), 1 | 32, 4, &(int){0});
+        EXPECT(0, CL(GetMemObjectInfo, memory[i], 0x5001, sizeof(word), &address[i]));
+    }
+    record_pointers("clSetKernelArgDevicePointerEXT", address[0], address[1]);
+    printf("%d %d", value_of(queue, memory[0]), value_of(queue, memory[1]));
+}
+
+/* These two need vendor.c. */
+static void opaque_addresses(void) {
+    word first = zeroed(), second = zeroed();
+    record_pointers("clSetKernelArgDevicePointerEXT", ~first, ~second);
+    printf("%d %d", value_of(queue, first), value_of(queue, second));
+}
+
+static void unknown_setter(void) {
+    word kernel = stir_on(zeroed(), 1);
+    EXPECT(0, CALL(EXTENSION("clSetKernelNovelty"), kernel));
+    printf("%d", record(new_mutable(), kernel, NULL));
+}
+
 static void ignore(int number) {}
 
 /* Prints each signal whose handler a command buffer changes, and then presses Ctrl-C. */
@@ -154,5 +215,9 @@ int main(int count, char **arguments) {
     SCENARIO("release at exit", release_at_exit())
     SCENARIO("interrupt", interrupt(SIG_DFL))
     SCENARIO("handled interrupt", interrupt(ignore))
+    SCENARIO("cl_intel_unified_shared_memory", unified_memory())
+    SCENARIO("cl_ext_buffer_device_address", device_addresses())
+    SCENARIO("opaque addresses", opaque_addresses())
+    SCENARIO("unknown setter", unknown_setter())
     return 2;
 }

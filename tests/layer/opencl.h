@@ -17,7 +17,8 @@ static word platform, device, context, queue, program;
     (word)(g), (word)(h), (word)(i), (word)(j), (word)(k), (word)(l)
 #define CALL(address, ...) ((function *)(address))(WORDS(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0))
 #define CL(name, ...) CALL(dlsym(loader, "cl" #name), __VA_ARGS__)
-#define FIND(name) CL(GetExtensionFunctionAddressForPlatform, platform, "cl" #name "KHR")
+#define EXTENSION(name) CL(GetExtensionFunctionAddressForPlatform, platform, name)
+#define FIND(name) EXTENSION("cl" #name "KHR")
 #define KHR(name, ...) CALL(FIND(name), __VA_ARGS__)
 #define EXPECT(expected, found) expect((int)(expected), (int)(found), __LINE__)
 

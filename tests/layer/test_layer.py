@@ -52,9 +52,11 @@ def embedded_driver_on_the_path(monkeypatch):
 def built(tmp_path_factory):
     if shutil.which("cc") is None:
         pytest.skip("the machine has no C compiler")
-    folder, source = tmp_path_factory.mktemp("client"), Path(__file__).with_name("client.c")
-    for name, flags in ("client", []), ("client.so", ["-shared", "-fPIC"]):
-        subprocess.run(["cc", *flags, source, "-o", folder / name, "-ldl", "-lpthread"], check=True)
+    folder = tmp_path_factory.mktemp("client")
+    for target in folder / "client", folder / "client.so", folder / "vendor.so":
+        source = Path(__file__).with_name(f"{target.stem}.c")
+        flags = ["-shared", "-fPIC"] if target.suffix else []
+        subprocess.run(["cc", *flags, source, "-o", target, "-ldl", "-lpthread"], check=True)
     return folder
 
 
@@ -125,6 +127,31 @@ def system_loader(monkeypatch, tmp_path):
 
 def test_a_c_program_linked_to_the_systems_loader(client, system_loader):
     assert client("replay", loader=system_loader) == ""
+
+
+@pytest.mark.parametrize("options", [[], ["--optimize"]])
+@pytest.mark.parametrize(
+    "extension", ["cl_intel_unified_shared_memory", "cl_ext_buffer_device_address"]
+)
+def test_pointers_from_a_vendors_setter(client, device, extension, options):
+    if extension not in device.extensions:
+        pytest.skip(f"the device lacks {extension}")
+    assert client(extension, *options) == "5 7"
+
+
+@pytest.fixture
+def vendor(built, monkeypatch):
+    monkeypatch.setenv("OPENCL_LAYERS", str(built / "vendor.so"))
+
+
+def test_a_vendors_pointer_is_replayed_by_its_own_setter(client, vendor, svm, system_loader):
+    assert client("opaque addresses", loader=system_loader) == "5 7"
+
+
+def test_a_kernel_that_an_unknown_setter_changed_is_refused(launch_client, vendor, system_loader):
+    result = launch_client("unknown setter", loader=system_loader)
+    assert result.stdout == "-59"
+    assert "kernel stir was changed by a vendor's clSetKernel function" in result.stderr
 
 
 @pytest.mark.parametrize(

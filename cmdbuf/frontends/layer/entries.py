@@ -4,6 +4,7 @@ import _thread
 import atexit
 import ctypes
 import logging
+import os
 from collections.abc import Callable
 from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 
@@ -13,13 +14,13 @@ from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import handles, mutable, native, recording
 from cmdbuf.frontends.layer.handles import OPTIONS, buffer_of
-from cmdbuf.frontends.layer.native import adopt, array, require, shim
+from cmdbuf.frontends.layer.launcher import shim_path
+from cmdbuf.frontends.layer.native import adopt, array, log, require, shim
 from cmdbuf.opencl import driver
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
 
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
-_log = logging.getLogger("cmdbuf")
 
 
 def _only_queue(count: int, queues: int) -> cl.CommandQueue:
@@ -96,7 +97,7 @@ def _handle(name: bytes, arguments: "ctypes._Pointer[c_size_t]", count: int) -> 
         code = error.code
         # C has only the code, and this one is worth its explanation.
         level = logging.WARNING if code == Code.OUT_OF_RESOURCES else logging.DEBUG
-        _log.log(level, "cl%sKHR: %s", name.decode(), error)
+        log.log(level, "cl%sKHR: %s", name.decode(), error)
     except (OverflowError, ValueError):
         code = Code.INVALID_VALUE
     except KeyboardInterrupt:
@@ -104,7 +105,7 @@ def _handle(name: bytes, arguments: "ctypes._Pointer[c_size_t]", count: int) -> 
         _thread.interrupt_main()
     except BaseException:
         code = Code.OUT_OF_HOST_MEMORY
-        _log.exception("cl%sKHR failed", name.decode())
+        log.exception("cl%sKHR failed", name.decode())
     if name != b"CreateCommandBuffer":
         return code
     native.put(c_int32, arguments[3], code)
@@ -121,7 +122,10 @@ def _wake_loader() -> None:
     to that one, but not the calls that cmdbuf makes by address.
     """
     signature = ctypes.CFUNCTYPE(c_int32, c_uint32, c_void_p, c_void_p)
+    # Ours alone: other layers do not expect a second loader, and ocl-icd cuts the list as it reads.
+    os.putenv("OPENCL_LAYERS", shim_path())
     signature(driver.address_of("clGetPlatformIDs"))(0, None, ctypes.byref(c_uint32()))
+    os.putenv("OPENCL_LAYERS", os.environ.get("OPENCL_LAYERS", ""))
 
 
 def start() -> None:

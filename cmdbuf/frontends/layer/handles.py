@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import threading
-from ctypes import byref, c_void_p
+from ctypes import c_void_p
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code
-from cmdbuf.frontends.layer.native import Note, adopt, require, shim
+from cmdbuf.frontends.layer.native import Note, adopt, mark, require, shim
 from cmdbuf.opencl.driver import retain_event
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.replay.submission import Submission, flight_of
@@ -94,7 +94,7 @@ _sweep_at = 16
 def publish(submission: Submission) -> int:
     """The submission's event, with a reference that is the program's."""
     event, first = submission.event, flight_of(submission).first
-    shim.cmdbuf_note(event.int_ptr, Note.FIRST_EVENT, 0, 8, byref(c_void_p(first.int_ptr)))
+    mark(event.int_ptr, Note.FIRST_EVENT, bytes(c_void_p(first.int_ptr)))
     retain_event(event.int_ptr)
     with _lock:
         _events.append((event, first))

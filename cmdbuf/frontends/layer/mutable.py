@@ -9,9 +9,9 @@ import pyopencl as cl
 from cmdbuf.buffer import updatable
 from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import native
+from cmdbuf.frontends.layer.arguments import argument, svm_argument
 from cmdbuf.frontends.layer.handles import Buffer, buffer_of, command_of
 from cmdbuf.frontends.layer.native import array, packed, require, sizes
-from cmdbuf.frontends.layer.recording import argument, svm_argument
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint

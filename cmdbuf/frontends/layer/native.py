@@ -1,6 +1,7 @@
 """Reading and writing a C caller's memory, and the shim's notes."""
 
 import ctypes
+import logging
 from collections.abc import Iterator, Mapping
 from ctypes import c_size_t, c_void_p
 from enum import IntEnum
@@ -12,6 +13,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.layer.launcher import shim_path
 from cmdbuf.opencl import optional
 
+log = logging.getLogger("cmdbuf")
 shim = ctypes.CDLL(shim_path())
 shim.cmdbuf_note.argtypes = [c_void_p, c_size_t, c_size_t, c_size_t, c_void_p]
 shim.cmdbuf_notes.argtypes = shim.cmdbuf_forget.argtypes = shim.cmdbuf_attach.argtypes = [c_void_p]
@@ -23,7 +25,17 @@ class Note(IntEnum):
     NO_VALUE = 1
     SVM = 2
     EXEC_INFO = 3
-    FIRST_EVENT = 4
+    VENDOR_POINTER = 4  # a vendor's setter, and the pointer that it was given
+    UNKNOWN_SETTER = 5
+    STAND_IN = 6
+    FIRST_EVENT = 7
+
+
+def mark(address: int, kind: Note, content: bytes) -> None:
+    """Make this the only note on an address, which may have had others in an earlier life."""
+    shim.cmdbuf_forget(address)
+    if code := shim.cmdbuf_note(address, kind, 0, len(content), content):
+        raise Error(code, "the layer has no memory for a note")
 
 
 def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
@@ -38,6 +50,12 @@ def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
 def require(condition: object, code: Code = Code.INVALID_VALUE) -> None:
     if not condition:
         raise Error(code, "an argument is not valid")
+
+
+def unsupported(why: str) -> Error:
+    """The specification would allow the call, so its code alone would leave the caller puzzled."""
+    log.warning("cmdbuf: %s", why)
+    return Error(Code.INVALID_OPERATION, why)
 
 
 def array(kind: Any, address: int, count: int, code: Code = Code.INVALID_VALUE) -> list[Any]:

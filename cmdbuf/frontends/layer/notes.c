@@ -6,7 +6,8 @@
 #include <string.h>
 
 enum { KERNEL_REFERENCE_COUNT = 0x1192, EVENT_COMMAND_TYPE = 0x11D1, PROFILING_START = 0x1282 };
-enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, FIRST_EVENT }; /* as in native.py */
+/* As in native.py. */
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT };
 
 struct note { struct note *next; word kind, index, size; char data[]; };
 struct subject { struct subject *next; handle object; struct note *notes; };
@@ -64,12 +65,63 @@ EXPORT void cmdbuf_forget(handle object) {
     free(subject);
 }
 
+/* Copies the note of an object that has only one, if it is of that kind. */
+static int recall(handle object, enum kind kind, void *data) {
+    pthread_mutex_lock(&lock);
+    const struct subject *subject = *find(object);
+    int is_noted = subject && subject->notes && subject->notes->kind == kind;
+    if (is_noted) memcpy(data, subject->notes->data, subject->notes->size);
+    pthread_mutex_unlock(&lock);
+    return is_noted;
+}
+
 int SetKernelArg(handle kernel, unsigned index, size_t size, const void *value) {
     int code = next.SetKernelArg(kernel, index, size, value);
     return code ? code : cmdbuf_note(kernel, value ? VALUE : NO_VALUE, index, size, value);
 }
 
+/* Vendors' setters are not in the dispatch table, so the program is given a wrapper for each.
+ * A wrapper passes on as many words as any of them takes. */
+typedef int vendor_setter(handle kernel, word index, word a, word b);
+struct vendor_pointer { vendor_setter *set; word pointer; };
+#define WRAPPERS(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11)
+#define ONE_MORE(n) +1
+enum { WRAPPER_COUNT = WRAPPERS(ONE_MORE) };
+static struct wrapped { vendor_setter *set; int takes_pointer; } wrapped[WRAPPER_COUNT];
+
+static int set_by_vendor(const struct wrapped *setter, handle kernel, word index, word a, word b) {
+    int code = setter->set(kernel, index, a, b);
+    if (code) return code;
+    if (!setter->takes_pointer) return cmdbuf_note(kernel, UNKNOWN_SETTER, (word)-1, 0, NULL);
+    struct vendor_pointer argument = {setter->set, a};
+    return cmdbuf_note(kernel, VENDOR_POINTER, (unsigned)index, sizeof argument, &argument);
+}
+
+#define DEFINE_WRAPPER(n) \
+    static int wrapper##n(handle kernel, word index, word a, word b) { \
+        return set_by_vendor(&wrapped[n], kernel, index, a, b); \
+    }
+#define LIST_WRAPPER(n) wrapper##n,
+WRAPPERS(DEFINE_WRAPPER)
+
+void *observed(const char *name, void *function) {
+    static vendor_setter *const wrappers[] = {WRAPPERS(LIST_WRAPPER)};
+    if (!function || strncmp(name, "clSetKernel", strlen("clSetKernel"))) return function;
+    int takes_pointer = !strcmp(name, "clSetKernelArgDevicePointerEXT") ||
+                        !strcmp(name, "clSetKernelArgMemPointerINTEL") ||
+                        !strcmp(name, "clSetKernelArgSVMPointerARM");
+    int n = 0;
+    pthread_mutex_lock(&lock);
+    while (n < WRAPPER_COUNT && wrapped[n].set && (void *)wrapped[n].set != function) n++;
+    if (n < WRAPPER_COUNT && !wrapped[n].set)
+        wrapped[n] = (struct wrapped){(vendor_setter *)function, takes_pointer};
+    pthread_mutex_unlock(&lock);
+    return n < WRAPPER_COUNT ? (void *)wrappers[n] : NULL;
+}
+
 int SetKernelArgSVMPointer(handle kernel, unsigned index, const void *pointer) {
+    struct vendor_pointer meant; /* by a replay: see arguments.py */
+    if (recall((handle)pointer, STAND_IN, &meant)) return meant.set(kernel, index, meant.pointer, 0);
     int code = next.SetKernelArgSVMPointer(kernel, index, pointer);
     return code ? code : cmdbuf_note(kernel, SVM, index, sizeof pointer, &pointer);
 }
@@ -112,13 +164,8 @@ int ReleaseKernel(handle kernel) {
 
 /* The first event of the submission that `event` ends; NULL for an ordinary event. */
 static handle first_event(handle event) {
-    handle first = NULL;
-    pthread_mutex_lock(&lock);
-    const struct subject *subject = *find(event);
-    if (subject && subject->notes && subject->notes->kind == FIRST_EVENT)
-        memcpy(&first, subject->notes->data, sizeof first);
-    pthread_mutex_unlock(&lock);
-    return first;
+    handle first;
+    return recall(event, FIRST_EVENT, &first) ? first : NULL;
 }
 
 int GetEventInfo(handle event, unsigned name, ANSWER) {

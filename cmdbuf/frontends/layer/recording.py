@@ -1,6 +1,5 @@
 """The clCommand* entry points: C arguments in, record calls out."""
 
-import ctypes
 from collections.abc import Callable
 from ctypes import c_size_t, c_uint32
 from typing import Any
@@ -10,14 +9,13 @@ import pyopencl as cl
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import native
+from cmdbuf.frontends.layer.arguments import settings_of
 from cmdbuf.frontends.layer.handles import Buffer, buffer_of
-from cmdbuf.frontends.layer.native import Note, data, memory, require, sizes, svm
-from cmdbuf.ir.arguments import Missing
+from cmdbuf.frontends.layer.native import data, memory, require, sizes, svm
 from cmdbuf.ir.images import color_bytes
 from cmdbuf.ir.launch import Field
-from cmdbuf.opencl.functions import Function, function_of
+from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.parameters import Kind
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
 
@@ -145,15 +143,7 @@ def _nd_range_kernel(*words: int) -> None:
     function = function_of(kernel, call.device)
     require(1 <= dimensions <= 3, Code.INVALID_WORK_DIMENSION)
     require(global_size, Code.INVALID_GLOBAL_WORK_SIZE)
-    arguments: list[Any] = [Missing.UNSET] * function.argument_count
-    exec_info: dict[Any, Any] = {}
-    for kind, index, size, address in native.notes(handle):
-        if kind is Note.EXEC_INFO:
-            exec_info[index] = data(address, size)
-        elif kind is Note.SVM:
-            arguments[index] = svm_argument(c_size_t.from_address(address).value)
-        else:
-            arguments[index] = argument(function, index, size, address if kind is Note.VALUE else 0)
+    arguments, exec_info = settings_of(handle, function)
     point = call.buffer.nd_range_kernel(
         kernel,
         sizes(global_size, dimensions),
@@ -173,27 +163,3 @@ def _nd_range_kernel(*words: int) -> None:
 
 
 ENTRIES["CommandNDRangeKernel"] = _nd_range_kernel
-
-
-def svm_argument(address: int | None) -> "cl.SVM | None":
-    return svm(address) if address else None
-
-
-def argument(function: Function, index: int, size: int, address: int | None) -> Any:
-    """What clSetKernelArg(kernel, index, size, address) means, as PyOpenCL would be given it."""
-    require(index < function.argument_count, Code.INVALID_ARG_INDEX)
-    kind = function.parameters[index].kind
-    if kind is Kind.LOCAL:
-        require(not address, Code.INVALID_ARG_VALUE)
-        return cl.LocalMemory(size)
-    require(address or kind is Kind.POINTER, Code.INVALID_ARG_VALUE)
-    if kind in (Kind.VALUE, Kind.OPAQUE):
-        require(size < 2**16, Code.INVALID_ARG_SIZE)
-        return data(address or 0, size)
-    require(not address or size == ctypes.sizeof(c_size_t), Code.INVALID_ARG_SIZE)
-    handle = c_size_t.from_address(address).value if address else 0
-    if kind is Kind.SAMPLER:
-        return native.adopt(cl.Sampler, handle, Code.INVALID_SAMPLER)
-    if kind is Kind.QUEUE:
-        return native.adopt(cl.CommandQueue, handle, Code.INVALID_DEVICE_QUEUE)
-    return memory(handle) if handle or kind is Kind.IMAGE else None

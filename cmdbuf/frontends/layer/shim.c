@@ -120,12 +120,12 @@ void *GetExtensionFunctionAddressForPlatform(handle platform, const char *name) 
     int is_hidden = name && (!strncmp(name, "clCommand", 9) || strstr(name, "CommandBuffer"));
     void *ours = entry_point(name);
     if ((ours || is_hidden) && platform && !platform_stays_native(platform)) return ours;
-    return next.GetExtensionFunctionAddressForPlatform(platform, name);
+    return observed(name, next.GetExtensionFunctionAddressForPlatform(platform, name));
 }
 
 void *GetExtensionFunctionAddress(const char *name) {
     void *ours = keeps_native ? NULL : entry_point(name);
-    return ours ? ours : next.GetExtensionFunctionAddress(name);
+    return ours ? ours : observed(name, next.GetExtensionFunctionAddress(name));
 }
 
 EXPORT int clGetLayerInfo(unsigned name, ANSWER) {

@@ -38,4 +38,6 @@ extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */
 void *entry_point(const char *name);
+/* What the program gets for the driver's extension function of that name. */
+void *observed(const char *name, void *function);
 #pragma GCC visibility pop
