@@ -3,7 +3,8 @@
 #include <pthread.h>
 #include <signal.h>
 
-static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }";
+static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }"
+                            "__attribute__((reqd_work_group_size(1, 1, 1))) kernel void alone() {}";
 static const size_t one = 1;
 
 static word zeroed(void) { return CL(CreateBuffer, context, 1 | 32, 4, &(int){0}); }
@@ -100,12 +101,67 @@ static void errors(void) {
     EXPECT(-8, KHR(CommandCopyBuffer, cb, 0, 0, memory, memory, 0, 0, 4));
     EXPECT(-48, KHR(CommandNDRangeKernel, cb, 0, 0, 0, 1, 0, &one));
     EXPECT(-53, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 4, 0, &one));
-    EXPECT(-63, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1));
     EXPECT(-52, KHR(CommandNDRangeKernel, cb, 0, 0, CL(CreateKernel, program, "stir"), 1, 0, &one));
     EXPECT(-1139, KHR(CommandBarrierWithWaitList, cb, 0, 0, 1, &(uint32_t){1}));
     EXPECT(-30, KHR(GetCommandBufferInfo, cb, 0x1297, 1, &code));
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     EXPECT(-57, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &(word){0}));
+}
+
+static size_t size_of(word command, word name) {
+    size_t size;
+    EXPECT(0, KHR(GetMutableCommandInfo, command, name, sizeof size, &size));
+    return size;
+}
+
+static int resize(word cb, word command, const size_t *global, const size_t *local) {
+    struct { word command; uint32_t counts[4]; const void *lists[4], *global, *local; } config = {
+        command, .global = global, .local = local};
+    return KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config});
+}
+
+/* Prints what recording returns. If that is success, it runs nothing until it is given a size. */
+static void no_global_size(void) {
+    word cb = new_mutable(), memory = zeroed(), command;
+    int code = KHR(CommandNDRangeKernel, cb, 0, 0, stir_on(memory, 1), 1, 0, 0, 0, 0, 0, 0, &command);
+    printf("%d", code);
+    if (code) return;
+    EXPECT(0, size_of(command, 0x12A6));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(0, value_of(queue, memory));
+    EXPECT(0, resize(cb, command, &one, NULL));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(1, value_of(queue, memory));
+}
+
+static void required_local_size(void) {
+    word cb = new_mutable(), command;
+    EXPECT(0, record(cb, CL(CreateKernel, program, "alone"), &command));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, resize(cb, command, &(size_t){2}, NULL));
+    EXPECT(-54, resize(cb, command, NULL, &(size_t){2}));
+    EXPECT(0, size_of(command, 0x12A7));
+    EXPECT(0, resize(cb, command, NULL, &one));
+    EXPECT(1, size_of(command, 0x12A7));
+}
+
+static void exec_info(void) {
+    enum { SVM_PTRS = 0x11B6, UNKNOWN = 0x7777 };
+    word memory = zeroed(), kernel = stir_on(memory, 1), cb = new_mutable(), command;
+    word pointer = CL(SVMAlloc, context, 1, 4);
+    EXPECT(0, CL(SetKernelExecInfo, kernel, SVM_PTRS, 0, NULL));
+    EXPECT(0, record(cb, kernel, &command));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(0, update(cb, command, EXEC_INFO, SVM_PTRS, sizeof pointer, &pointer));
+    EXPECT(0, update(cb, command, EXEC_INFO, SVM_PTRS, 0, NULL));
+    CL(SVMFree, context, pointer);
+    EXPECT(-30, update(cb, command, EXEC_INFO, SVM_PTRS, sizeof pointer, NULL));
+    EXPECT(CL(SetKernelExecInfo, kernel, UNKNOWN, sizeof one, &one),
+           update(cb, command, EXEC_INFO, UNKNOWN, sizeof one, &one));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(4, value_of(queue, memory));
 }
 
 /* Prints the ids of five chained barriers, and what finalize and enqueue then return. */
@@ -210,6 +266,9 @@ int main(int count, char **arguments) {
     SCENARIO("replay", replay(NULL))
     SCENARIO("threads", threads())
     SCENARIO("errors", errors())
+    SCENARIO("no global size", no_global_size())
+    SCENARIO("required local size", required_local_size())
+    SCENARIO("exec info", exec_info())
     SCENARIO("overflow", overflow())
     SCENARIO("leave in flight", leave_in_flight())
     SCENARIO("release at exit", release_at_exit())

@@ -91,6 +91,18 @@ def test_a_c_program(client, scenario):
     assert client(scenario) == ""
 
 
+def test_a_null_global_size_is_empty_from_opencl_2_1(client, device):
+    assert client("no global size") == ("0" if device.version >= "OpenCL 2.1" else "-63")
+
+
+def test_the_local_size_query_gives_only_what_the_program_gave(client):
+    assert client("required local size") == ""
+
+
+def test_execution_info_is_checked_when_updated_and_may_be_empty(client, svm):
+    assert client("exec info") == ""
+
+
 def test_a_c_program_with_threads(client, device):
     if device.platform.name == "Oclgrind":
         pytest.skip("the driver is not thread-safe")

@@ -2,18 +2,22 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_size_t
+from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.errors import Code
+from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.layer import native
 from cmdbuf.frontends.layer.native import Note, data, memory, require, shim, svm
 from cmdbuf.ir.arguments import Missing
 from cmdbuf.opencl import driver, optional
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.parameters import HANDLE_BYTES, Kind
+
+_set_exec_info = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint32, c_size_t, c_void_p)(
+    driver.address_of("clSetKernelExecInfo")
+)
 
 
 def settings_of(kernel: int, function: Function) -> tuple[list[Any], dict[Any, bytes]]:
@@ -62,6 +66,15 @@ def argument(function: Function, index: int, size: int, address: int | None) -> 
     if kind is Kind.QUEUE:
         return native.adopt(cl.CommandQueue, handle, Code.INVALID_DEVICE_QUEUE)
     return memory(handle) if handle or kind is Kind.IMAGE else None
+
+
+def exec_value(function: Function, name: int, size: int, address: int) -> bytes:
+    """Only the driver knows which execution info it takes, and a replay is too late to ask."""
+    require(address or not size)
+    trial = function.instantiate()
+    if code := _set_exec_info(trial.handle, name, size, address):
+        raise Error(code, f"the driver refused execution info {name:#x} for {function.name}")
+    return ctypes.string_at(address, size)
 
 
 class _StandIn(ctypes.Array[ctypes.c_char]):

@@ -39,18 +39,19 @@ class Buffer:
             self.kernels[handle] = adopt(cl.Kernel, handle, Code.INVALID_KERNEL)
         return self.kernels[handle]
 
-    def add_command(self, point: SyncPoint, kernel: cl.Kernel, properties: Any) -> int:
+    def add_command(self, command: "MutableCommand") -> int:
         self.commands.append(handle := next(_new_handles))
-        _commands[handle] = MutableCommand(self, point, kernel, properties)
+        _commands[handle] = command
         return handle
 
 
-@attrs.frozen
+@attrs.define
 class MutableCommand:
     owner: Buffer
     point: SyncPoint
     kernel: cl.Kernel
     properties: Any
+    has_local_size: bool  # from the program, and not from reqd_work_group_size
 
 
 _buffers: dict[int, Buffer] = {}

@@ -9,12 +9,11 @@ import pyopencl as cl
 from cmdbuf.buffer import updatable
 from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import native
-from cmdbuf.frontends.layer.arguments import argument, svm_argument
-from cmdbuf.frontends.layer.handles import Buffer, buffer_of, command_of
+from cmdbuf.frontends.layer.arguments import argument, exec_value, svm_argument
+from cmdbuf.frontends.layer.handles import Buffer, MutableCommand, buffer_of, command_of
 from cmdbuf.frontends.layer.native import array, packed, require, sizes
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.record.calls import recorder_of
-from cmdbuf.record.points import SyncPoint
 
 _DISPATCH_CONFIG = 0
 
@@ -39,13 +38,17 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
     require(all(kind == _DISPATCH_CONFIG for kind in array(c_uint32, types, count)))
     require(all(addresses))
     with recorder_of(entry.buffer).lock:
-        executable.update([_changes(entry, _Config.from_address(each)) for each in addresses])
+        changed = [_changes(entry, _Config.from_address(each)) for each in addresses]
+        executable.update([(command.point, changes) for command, changes in changed])
+        for command, changes in changed:
+            command.has_local_size |= "local_size" in changes
 
 
-def _changes(entry: Buffer, config: _Config) -> tuple[SyncPoint, dict[str, Any]]:
+def _changes(entry: Buffer, config: _Config) -> tuple[MutableCommand, dict[str, Any]]:
     command = command_of(config.command)
     require(command.owner is entry, Code.INVALID_MUTABLE_COMMAND_KHR)
-    function = function_of(command.kernel, recorder_of(entry.buffer).queues[0].device)
+    device = recorder_of(entry.buffer).queues[0].device
+    function = function_of(command.kernel, device)
     dimensions = len(entry.buffer.command(command.point).global_size or ())
     require(config.dimensions in (0, dimensions), Code.INVALID_OPERATION)
     args = {
@@ -54,13 +57,16 @@ def _changes(entry: Buffer, config: _Config) -> tuple[SyncPoint, dict[str, Any]]
     }
     for each in array(_Entry, config.svm_args, config.svm_count):
         args[each.index] = svm_argument(each.value)
-    infos = array(_Entry, config.infos, config.info_count)
-    exec_info = {each.index: native.data(each.value, each.size) for each in infos}
+    require(device.svm_capabilities or not config.info_count, Code.INVALID_OPERATION)
+    exec_info = {
+        each.index: exec_value(function, each.index, each.size, each.value)
+        for each in array(_Entry, config.infos, config.info_count)
+    }
     changes: dict[str, Any] = {"args": args or None, "exec_info": exec_info or None}
     for name in ("global_offset", "global_size", "local_size"):
         if address := getattr(config, name):
             changes[name] = sizes(address, dimensions)
-    return command.point, changes
+    return command, changes
 
 
 def get_command_info(handle: int, name: int, room: int, value: int, size: int) -> None:
@@ -75,7 +81,7 @@ def get_command_info(handle: int, name: int, room: int, value: int, size: int) -
         0x12A4: c_uint32(len(zeros)),
         0x12A5: packed(c_size_t, info.global_offset or zeros),
         0x12A6: packed(c_size_t, info.global_size),
-        0x12A7: packed(c_size_t, info.local_size or zeros),
+        0x12A7: packed(c_size_t, info.local_size if command.has_local_size else zeros),
         0x12AD: c_uint32(cl.command_type.NDRANGE_KERNEL),
     }
     native.answer(answers, name, room, value, size)

@@ -127,6 +127,7 @@ int SetKernelArgSVMPointer(handle kernel, unsigned index, const void *pointer) {
 }
 
 int SetKernelExecInfo(handle kernel, unsigned name, size_t size, const void *value) {
+    if (!size) value = NULL; /* Intel takes an empty list in no other form, and a replay's has an address */
     int code = next.SetKernelExecInfo(kernel, name, size, value);
     return code ? code : cmdbuf_note(kernel, EXEC_INFO, name, value ? size : 0, value);
 }

@@ -10,7 +10,7 @@ from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code
 from cmdbuf.frontends.layer import native
 from cmdbuf.frontends.layer.arguments import settings_of
-from cmdbuf.frontends.layer.handles import Buffer, buffer_of
+from cmdbuf.frontends.layer.handles import Buffer, MutableCommand, buffer_of
 from cmdbuf.frontends.layer.native import data, memory, require, sizes, svm
 from cmdbuf.ir.images import color_bytes
 from cmdbuf.ir.launch import Field
@@ -142,11 +142,11 @@ def _nd_range_kernel(*words: int) -> None:
     kernel = call.entry.kernel(handle)
     function = function_of(kernel, call.device)
     require(1 <= dimensions <= 3, Code.INVALID_WORK_DIMENSION)
-    require(global_size, Code.INVALID_GLOBAL_WORK_SIZE)
+    require(global_size or call.device.version >= (2, 1), Code.INVALID_GLOBAL_WORK_SIZE)
     arguments, exec_info = settings_of(handle, function)
     point = call.buffer.nd_range_kernel(
         kernel,
-        sizes(global_size, dimensions),
+        sizes(global_size, dimensions) if global_size else (0,) * dimensions,
         sizes(local_size, dimensions) if local_size else None,
         *arguments,
         global_offset=sizes(offset, dimensions) if offset else None,
@@ -159,7 +159,8 @@ def _nd_range_kernel(*words: int) -> None:
     call.give(point)
     if call.handle_out:
         echo = native.echoed(call.properties, properties)
-        native.put(c_size_t, call.handle_out, call.entry.add_command(point, kernel, echo))
+        command = MutableCommand(call.entry, point, kernel, echo, has_local_size=bool(local_size))
+        native.put(c_size_t, call.handle_out, call.entry.add_command(command))
 
 
 ENTRIES["CommandNDRangeKernel"] = _nd_range_kernel
