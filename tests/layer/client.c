@@ -1,6 +1,7 @@
 /* A C program that uses cl_khr_command_buffer: client LOADER PLATFORM_VERSION SCENARIO. */
 #include "opencl.h"
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 
 static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }"
@@ -231,6 +232,30 @@ static void unknown_setter(void) {
     printf("%d", record(new_mutable(), kernel, NULL));
 }
 
+static sem_t called;
+
+static void note_type(word event, int status, uint32_t *type) {
+    EXPECT(0, CL(GetEventInfo, event, 0x11D1, sizeof *type, type));
+    sem_post(&called);
+}
+
+static void fire_and_forget(void) {
+    word cb = new_mutable(), gate = CL(CreateUserEvent, context), event;
+    uint32_t type;
+    sem_init(&called, 0, 0);
+    EXPECT(0, record(cb, stir_on(zeroed(), 1), NULL));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &gate, &event));
+    EXPECT(-30, CL(SetEventCallback, event, 0, NULL));
+    EXPECT(0, CL(SetEventCallback, event, 0, note_type, &type));
+    EXPECT(0, CL(ReleaseEvent, event));
+    EXPECT(0, KHR(ReleaseCommandBuffer, cb));
+    EXPECT(0, CL(SetUserEventStatus, gate, 0));
+    EXPECT(0, CL(Finish, queue));
+    sem_wait(&called);
+    EXPECT(0x12A8, type);
+}
+
 static void ignore(int number) {}
 
 /* Prints each signal whose handler a command buffer changes, and then presses Ctrl-C. */
@@ -269,6 +294,7 @@ int main(int count, char **arguments) {
     SCENARIO("no global size", no_global_size())
     SCENARIO("required local size", required_local_size())
     SCENARIO("exec info", exec_info())
+    SCENARIO("fire and forget", fire_and_forget())
     SCENARIO("overflow", overflow())
     SCENARIO("leave in flight", leave_in_flight())
     SCENARIO("release at exit", release_at_exit())

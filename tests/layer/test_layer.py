@@ -91,6 +91,10 @@ def test_a_c_program(client, scenario):
     assert client(scenario) == ""
 
 
+def test_a_released_event_keeps_its_type_for_its_callback(client):
+    assert client("fire and forget") == ""
+
+
 def test_a_null_global_size_is_empty_from_opencl_2_1(client, device):
     assert client("no global size") == ("0" if device.version >= "OpenCL 2.1" else "-63")
 

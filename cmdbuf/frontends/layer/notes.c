@@ -181,3 +181,28 @@ int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
     int code = next.GetEventProfilingInfo(event, name, room, value, size);
     return code || !first ? code : next.GetEventProfilingInfo(first, name, room, value, size);
 }
+
+struct callback { event_callback *function; void *data; };
+
+static void call_back(handle event, int status, void *data) {
+    struct callback *callback = data;
+    callback->function(event, status, callback->data);
+    free(callback);
+    next.ReleaseEvent(event);
+}
+
+/* An event keeps its note while its reference count shows that the program may still ask about it.
+ * Not every driver counts a pending callback, so we do. */
+int SetEventCallback(handle event, int status, event_callback *function, void *data) {
+    if (!function || !first_event(event)) return next.SetEventCallback(event, status, function, data);
+    struct callback *callback = malloc(sizeof *callback);
+    if (!callback) return CL_OUT_OF_HOST_MEMORY;
+    *callback = (struct callback){function, data};
+    next.RetainEvent(event);
+    int code = next.SetEventCallback(event, status, call_back, callback);
+    if (code) {
+        free(callback);
+        next.ReleaseEvent(event);
+    }
+    return code;
+}

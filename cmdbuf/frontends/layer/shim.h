@@ -7,6 +7,7 @@
 
 typedef void *handle;
 typedef uintptr_t word;
+typedef void event_callback(handle event, int status, void *data);
 
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION = -59 };
 
@@ -22,13 +23,16 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(42, int, GetEventInfo, handle event, unsigned name, ANSWER) \
     X(45, int, GetEventProfilingInfo, handle event, unsigned name, ANSWER) \
     X(65, void *, GetExtensionFunctionAddress, const char *name) \
+    X(81, int, SetEventCallback, handle event, int status, event_callback *function, void *data) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
     X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
     X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \
     X(137, handle, CloneKernel, handle kernel, int *code)
 #define ALSO_CALLED(X) \
     X(2, int, GetDeviceIDs, handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count) \
-    X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER)
+    X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER) \
+    X(43, int, RetainEvent, handle event) \
+    X(44, int, ReleaseEvent, handle event)
 
 #define DECLARE(place, result, name, ...) result name(__VA_ARGS__);
 #define MEMBER(place, result, name, ...) result (*name)(__VA_ARGS__);
