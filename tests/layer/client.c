@@ -242,7 +242,6 @@ static void note_type(word event, int status, uint32_t *type) {
 static void fire_and_forget(void) {
     word cb = new_mutable(), gate = CL(CreateUserEvent, context), event;
     uint32_t type;
-    sem_init(&called, 0, 0);
     EXPECT(0, record(cb, stir_on(zeroed(), 1), NULL));
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &gate, &event));
@@ -254,6 +253,46 @@ static void fire_and_forget(void) {
     EXPECT(0, CL(Finish, queue));
     sem_wait(&called);
     EXPECT(0x12A8, type);
+}
+
+static void note_freed(word memory, void *unused) { sem_post(&called); }
+
+/* Hangs unless memory that is released, while a submission may still use it, is freed once `wait`
+ * has returned. The buffer is released too, or else given other memory. */
+static void free_memory(int by_update, void (*wait)(void)) {
+    word memory = zeroed(), other = zeroed(), kernel = stir_on(memory, 1), cb = new_mutable();
+    word gate = CL(CreateUserEvent, context), command;
+    EXPECT(0, CL(SetMemObjectDestructorCallback, memory, note_freed));
+    EXPECT(0, record(cb, kernel, &command));
+    EXPECT(0, CL(SetKernelArg, kernel, 0, sizeof other, &other)); /* on rusticl, it holds its arguments */
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &gate));
+    if (by_update) {
+        EXPECT(0, update(cb, command, ARGUMENTS, 0, sizeof other, &other));
+        EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    } else {
+        EXPECT(0, KHR(ReleaseCommandBuffer, cb));
+    }
+    EXPECT(0, CL(ReleaseMemObject, memory));
+    EXPECT(-1, sem_trywait(&called));
+    EXPECT(0, CL(SetUserEventStatus, gate, 0));
+    wait();
+    sem_wait(&called);
+}
+
+static void by_finishing(void) { EXPECT(0, CL(Finish, queue)); }
+static void by_reading(void) { EXPECT(0, value_of(queue, zeroed())); }
+
+static void by_event(void) {
+    word event;
+    EXPECT(0, CL(EnqueueMarkerWithWaitList, queue, 0, 0, &event));
+    EXPECT(0, CL(WaitForEvents, 1, &event));
+    EXPECT(0, CL(ReleaseEvent, event));
+}
+
+static void free_memory_after(void (*wait)(void)) {
+    for (int by_update = 0; by_update < 2; by_update++) free_memory(by_update, wait);
 }
 
 static void ignore(int number) {}
@@ -287,6 +326,7 @@ int main(int count, char **arguments) {
     EXPECT(1, FIND(CreateCommandBuffer) != 0);
     /* Ordinary calls start no Python. With a fifth argument, Python is our host. */
     if (count == 4) EXPECT(0, dlopen(getenv("CMDBUF_LAYER_LIBPYTHON"), RTLD_NOW | RTLD_NOLOAD) != NULL);
+    sem_init(&called, 0, 0);
 #define SCENARIO(name, call) if (!strcmp(arguments[3], name)) return call, 0;
     SCENARIO("replay", replay(NULL))
     SCENARIO("threads", threads())
@@ -295,6 +335,9 @@ int main(int count, char **arguments) {
     SCENARIO("required local size", required_local_size())
     SCENARIO("exec info", exec_info())
     SCENARIO("fire and forget", fire_and_forget())
+    SCENARIO("free after clFinish", free_memory_after(by_finishing))
+    SCENARIO("free after clWaitForEvents", free_memory_after(by_event))
+    SCENARIO("free after a blocking read", free_memory_after(by_reading))
     SCENARIO("overflow", overflow())
     SCENARIO("leave in flight", leave_in_flight())
     SCENARIO("release at exit", release_at_exit())

@@ -95,6 +95,13 @@ def test_a_released_event_keeps_its_type_for_its_callback(client):
     assert client("fire and forget") == ""
 
 
+@pytest.mark.parametrize("wait", ["clFinish", "clWaitForEvents", "a blocking read"])
+def test_released_memory_is_freed_once_its_submissions_end(client, device, wait):
+    if wait == "a blocking read" and device.platform.name == "Oclgrind":
+        pytest.skip("the driver is not thread-safe, so no thread watches it")
+    assert client(f"free after {wait}") == ""
+
+
 def test_a_null_global_size_is_empty_from_opencl_2_1(client, device):
     assert client("no global size") == ("0" if device.version >= "OpenCL 2.1" else "-63")
 
@@ -183,7 +190,9 @@ def test_capacity_options(client, options, expected):
     assert client("overflow", *options).strip() == expected
 
 
-@pytest.mark.parametrize("scenario", ["replay", "leave in flight", "release at exit"])
+@pytest.mark.parametrize(
+    "scenario", ["replay", "leave in flight", "release at exit", "free after clFinish"]
+)
 def test_c_code_inside_a_python_process(built, scenario):
     body = f"""
         import ctypes

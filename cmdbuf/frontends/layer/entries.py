@@ -12,13 +12,14 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.errors import Code
-from cmdbuf.frontends.layer import handles, mutable, native, recording
+from cmdbuf.frontends.layer import handles, leftovers, mutable, native, recording
 from cmdbuf.frontends.layer.handles import OPTIONS, buffer_of
 from cmdbuf.frontends.layer.launcher import shim_path
 from cmdbuf.frontends.layer.native import adopt, array, log, require, shim
 from cmdbuf.opencl import driver
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
+from cmdbuf.replay.submission import flight_of
 
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
 
@@ -49,16 +50,17 @@ def _finalize(handle: int) -> None:
 
 
 def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
-    buffer = buffer_of(handle).buffer
+    entry = buffer_of(handle)
     substitutes = gates = None
     if count or queues:
         substitutes = _only_queue(count, queues)
     if waits or events:
         bad = Code.INVALID_EVENT_WAIT_LIST
         gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
-    submission = buffer.enqueue(substitutes, gates)
+    flight = flight_of(entry.buffer.enqueue(substitutes, gates))
+    entry.flights.add(flight)
     if event_out:
-        native.put(c_size_t, event_out, handles.publish(submission))
+        native.put(c_size_t, event_out, handles.publish(flight))
 
 
 def _get_info(handle: int, name: int, room: int, value: int, size: int) -> None:
@@ -84,6 +86,7 @@ _ENTRIES: dict[str, Callable[..., int | None]] = {
     "GetCommandBufferInfo": _get_info,
     "UpdateMutableCommands": mutable.update,
     "GetMutableCommandInfo": mutable.get_command_info,
+    "FreeLeftovers": leftovers.free_ended,
     **recording.ENTRIES,
 }
 

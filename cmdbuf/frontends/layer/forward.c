@@ -117,6 +117,25 @@ static word forward(const char *name, const word *arguments, int count) {
     return 0;
 }
 
+/* Set by leftovers.py while a submission keeps alive what the program has let go of. */
+EXPORT _Atomic int cmdbuf_has_leftovers;
+
+static int after_waiting(int code) {
+    static _Thread_local int is_freeing; /* which itself waits */
+    if (cmdbuf_has_leftovers && !is_freeing) {
+        is_freeing = 1;
+        forward("FreeLeftovers", NULL, 0);
+        is_freeing = 0;
+    }
+    return code;
+}
+
+int Finish(handle queue) { return after_waiting(next.Finish(queue)); }
+
+int WaitForEvents(unsigned count, const handle *events) {
+    return after_waiting(next.WaitForEvents(count, events));
+}
+
 #define DEFINE(result, name, parameters, ...) \
     static result name parameters { \
         const word arguments[] = {__VA_ARGS__}; \

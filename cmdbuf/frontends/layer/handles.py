@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import threading
+from collections import deque
 from ctypes import c_void_p
 from typing import Any
 
@@ -12,10 +13,11 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code
+from cmdbuf.frontends.layer.leftovers import Flights
 from cmdbuf.frontends.layer.native import Note, adopt, mark, require, shim
 from cmdbuf.opencl.driver import retain_event
 from cmdbuf.record.points import SyncPoint
-from cmdbuf.replay.submission import Submission, flight_of
+from cmdbuf.replay.flight import Flight
 
 OPTIONS: dict[str, Any] = json.loads(os.environ.get("CMDBUF_LAYER_OPTIONS", "{}"))
 
@@ -33,6 +35,7 @@ class Buffer:
     references: int = 1
     kernels: dict[int, cl.Kernel] = attrs.Factory(dict)  # which are slow to wrap
     commands: list[int] = attrs.Factory(list)
+    flights: Flights = attrs.Factory(Flights)
 
     def kernel(self, handle: int) -> cl.Kernel:
         if handle not in self.kernels:
@@ -83,34 +86,33 @@ def add_references(handle: int, change: int) -> None:
         for command in entry.commands:
             del _commands[command]
     entry.buffer.release()
+    entry.flights.free_when_ended()
     _sweep_events()
 
 
 # The events given to the program, with the first of each submission. Holding an event keeps its
 # address from being reused while the shim has a note on it.
-_events: list[tuple[cl.Event, cl.Event]] = []
-_sweep_at = 16
+_events: deque[tuple[cl.Event, cl.Event]] = deque()
 
 
-def publish(submission: Submission) -> int:
+def publish(flight: Flight) -> int:
     """The submission's event, with a reference that is the program's."""
-    event, first = submission.event, flight_of(submission).first
+    event, first = flight.last, flight.first
     mark(event.int_ptr, Note.FIRST_EVENT, bytes(c_void_p(first.int_ptr)))
     retain_event(event.int_ptr)
-    with _lock:
-        _events.append((event, first))
-        if len(_events) >= _sweep_at:
-            _sweep_events()
+    _sweep_events()
+    _events.append((event, first))
     return event.int_ptr
 
 
 def _sweep_events() -> None:
-    global _events, _sweep_at
+    """Let go of those that only we hold. Each sweep stops at its third live one, to cost O(1)."""
+    live: list[tuple[cl.Event, cl.Event]] = []
     with _lock:
-        needed = []
-        for event, first in _events:
+        while _events and len(live) < 3:
+            event, _ = pair = _events.popleft()
             if event.reference_count > 1:
-                needed.append((event, first))
+                live.append(pair)
             else:
                 shim.cmdbuf_forget(event.int_ptr)
-        _events, _sweep_at = needed, 2 * len(needed) + 16
+        _events.extend(live)

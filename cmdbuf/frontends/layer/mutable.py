@@ -42,6 +42,9 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
         executable.update([(command.point, changes) for command, changes in changed])
         for command, changes in changed:
             command.has_local_size |= "local_size" in changes
+    arguments = (each for _, changes in changed for each in (changes["args"] or {}).values())
+    if any(type(each) is not bytes for each in arguments):  # which may have replaced memory
+        entry.flights.free_when_ended()
 
 
 def _changes(entry: Buffer, config: _Config) -> tuple[MutableCommand, dict[str, Any]]:

@@ -20,8 +20,10 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(35, int, CreateKernelsInProgram, handle program, unsigned room, handle *kernels, unsigned *count) \
     X(37, int, ReleaseKernel, handle kernel) \
     X(38, int, SetKernelArg, handle kernel, unsigned index, size_t size, const void *value) \
+    X(41, int, WaitForEvents, unsigned count, const handle *events) \
     X(42, int, GetEventInfo, handle event, unsigned name, ANSWER) \
     X(45, int, GetEventProfilingInfo, handle event, unsigned name, ANSWER) \
+    X(47, int, Finish, handle queue) \
     X(65, void *, GetExtensionFunctionAddress, const char *name) \
     X(81, int, SetEventCallback, handle event, int status, event_callback *function, void *data) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \

@@ -1,0 +1,56 @@
+"""Freeing what a submission keeps alive after the program has released or replaced it.
+
+Python code frees it by waiting for the Submission. A C program waits through the driver, so the
+shim tells us of clFinish and clWaitForEvents, and the watcher covers every other way to wait.
+"""
+
+import ctypes
+import threading
+from collections import deque
+
+from cmdbuf.frontends.layer.native import shim
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay import watcher
+from cmdbuf.replay.flight import Flight
+
+_lock = threading.RLock()
+_by_queue: dict[Queue, deque[Flight]] = {}  # oldest first
+_shim_reports_waits = ctypes.c_int.in_dll(shim, "cmdbuf_has_leftovers")
+
+
+class Flights:
+    """One buffer's flights since it last let go of an operand."""
+
+    def __init__(self) -> None:
+        self._flights: deque[Flight] = deque()
+
+    def add(self, flight: Flight) -> None:
+        with _lock:
+            while self._flights and self._flights[0].kept is None:
+                self._flights.popleft()
+            self._flights.append(flight)
+
+    def free_when_ended(self) -> None:
+        with _lock:
+            flights, self._flights = self._flights, deque()
+            for flight in flights:
+                _by_queue.setdefault(flight.queues[0], deque()).append(flight)
+        free_ended()
+        for flight in flights:
+            # The watcher would flush, and so run such a driver's queue beside the program.
+            if flight.kept is not None and not flight.queues[0].device.quirks.flush_blocks:
+                watcher.watch(flight, free_ended)
+
+
+def free_ended() -> None:
+    ended = []
+    with _lock:
+        for queue, flights in list(_by_queue.items()):
+            while flights and flights[0].has_ended():
+                ended.append(flights.popleft())
+            if not flights:
+                del _by_queue[queue]
+        _shim_reports_waits.value = bool(_by_queue)
+    for flight in ended:  # outside the lock, since this runs the program's destructor callbacks
+        watcher.unwatch(flight, free_ended)
+        flight.settle()
