@@ -29,7 +29,8 @@ def outcome(launcher, program, test):
             return "hang"
         if process.returncode < 0 or not results.exists():
             return "crash"
-        return json.loads(results.read_text())["results"][test]
+        result = json.loads(results.read_text())["results"][test]
+        return "fail" if process.returncode and result == "pass" else result
 
 
 def main():
@@ -52,6 +53,11 @@ def main():
             by_outcome[result].append(test)
     for result, names in sorted(by_outcome.items()):
         print(f"{len(names)} {result}" + ("" if result == "pass" else f": {' '.join(names)}"))
+    if "pass" not in by_outcome:
+        return (
+            "No test passed. If all were skipped, the suite did not see the extension: check that "
+            "its loader loads layers, and that --report-version is the version that it expects"
+        )
     return not by_outcome.keys() <= {"pass", "skip"}
 
 
