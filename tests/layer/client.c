@@ -177,11 +177,12 @@ static void overflow(void) {
     printf("%d\n", (int)KHR(EnqueueCommandBuffer, 0, 0, cb));
 }
 
-static void leave_in_flight(void) {
+static void leave_in_flight(int releases) {
     word cb = KHR(CreateCommandBuffer, 1, &queue), kernel = stir_on(zeroed(), 1);
     for (int i = 0; i < 500; i++) EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one));
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    if (releases) EXPECT(0, KHR(ReleaseCommandBuffer, cb));
 }
 
 /* Leaves 3 * 1 + 2 behind `first` and 7 behind `second`, from zeros. */
@@ -339,7 +340,8 @@ int main(int count, char **arguments) {
     SCENARIO("free after clWaitForEvents", free_memory_after(by_event))
     SCENARIO("free after a blocking read", free_memory_after(by_reading))
     SCENARIO("overflow", overflow())
-    SCENARIO("leave in flight", leave_in_flight())
+    SCENARIO("leave in flight", leave_in_flight(0))
+    SCENARIO("release and leave", leave_in_flight(1))
     SCENARIO("release at exit", release_at_exit())
     SCENARIO("interrupt", interrupt(SIG_DFL))
     SCENARIO("handled interrupt", interrupt(ignore))

@@ -86,7 +86,9 @@ def client(launch_client):
     return run
 
 
-@pytest.mark.parametrize("scenario", ["replay", "errors", "leave in flight", "release at exit"])
+@pytest.mark.parametrize(
+    "scenario", ["replay", "errors", "leave in flight", "release and leave", "release at exit"]
+)
 def test_a_c_program(client, scenario):
     assert client(scenario) == ""
 
