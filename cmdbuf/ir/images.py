@@ -46,9 +46,9 @@ class ImageCommand(Command):
             )
 
     def _pixels(self, image: Slot[Memory], origin: Triple, *, writes: bool) -> Iterable[Access]:
-        (width, rows, _), pixel, _ = image.value.image
+        (_, rows, _), pixel, _, pitch = image.value.image
         start, size = (origin[0] * pixel, *origin[1:]), (self.region[0] * pixel, *self.region[1:])
-        box = Box(start, size, width * pixel, width * pixel * rows)
+        box = Box(start, size, pitch, pitch * rows)
         return box.accesses(image.value, writes=writes)
 
 
@@ -127,11 +127,15 @@ class CopyPixels(ImageCommand):
         return math.prod(self.region) * self.image.value.image.pixel_bytes
 
     def check(self, device: Device) -> None:
-        buffer = self.buffer.value
+        image, buffer = self.image.value, self.buffer.value
         self._check(self.image, self.origin, "the image", device, writes=self.to_image)
         check_bytes(buffer, self.offset, self.size, "the buffer", device, writes=not self.to_image)
-        if self.image.value.root == buffer.root:
+        if image.parent == buffer.handle:
             raise Error(Code.INVALID_MEM_OBJECT, "the image was made from this very buffer")
+        check_apart(
+            self._pixels(self.image, self.origin, writes=True) if image.root == buffer.root else (),
+            [Access.of(buffer, self.offset, self.size, writes=True)],
+        )
 
     def accesses(self) -> Iterable[Access]:
         yield from self._pixels(self.image, self.origin, writes=self.to_image)

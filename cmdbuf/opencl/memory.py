@@ -30,33 +30,39 @@ class ImageLayout(NamedTuple):
     extent: tuple[int, int, int]
     pixel_bytes: int
     format: tuple[int, int]
+    row_pitch: int
 
     @classmethod
-    def of(cls, image: cl.Image) -> Self:
+    def of(cls, image: cl.Image, *, is_view: bool) -> Self:
         kinds = cl.mem_object_type
         rows = image.array_size if image.type == kinds.IMAGE1D_ARRAY else image.height
         slices = image.array_size if image.type == kinds.IMAGE2D_ARRAY else image.depth
         pixel_format = (image.format.channel_order, image.format.channel_data_type)
-        return cls((image.width, rows or 1, slices or 1), image.element_size, pixel_format)
+        # Only where an image is a view of a buffer do the gaps between its rows matter.
+        pitch = max(image.width * image.element_size, image.row_pitch if is_view else 0)
+        return cls((image.width, rows or 1, slices or 1), image.element_size, pixel_format, pitch)
 
 
 class Memory(Storage):
     """A buffer, sub-buffer or image."""
 
-    image = ImageLayout((0, 0, 0), 0, (0, 0))
+    image = ImageLayout((0, 0, 0), 0, (0, 0), 0)
 
     def __init__(self, owner: cl.MemoryObjectHolder) -> None:
         handle = owner.int_ptr
         self.context_handle, self.type, self.flags = owner.context.int_ptr, owner.type, owner.flags
         self.is_buffer = self.type == cl.mem_object_type.BUFFER
+        self.parent = _number(handle, cl.mem_info.ASSOCIATED_MEMOBJECT)
         if not self.is_buffer and self.type != optional.MEM_OBJECT_PIPE:
-            self.image = ImageLayout.of(cl.MemoryObject.from_int_ptr(handle))
+            image = cl.MemoryObject.from_int_ptr(handle)
+            self.image = ImageLayout.of(image, is_view=bool(self.parent))
         root, self.origin = handle, 0
         while parent := _number(root, cl.mem_info.ASSOCIATED_MEMOBJECT):
-            self.origin += _number(root, cl.mem_info.OFFSET)
+            if _number(root, cl.mem_info.TYPE) == cl.mem_object_type.BUFFER:
+                self.origin += _number(root, cl.mem_info.OFFSET)
             root = parent
         space, start = root, self.origin
-        if self.flags & cl.mem_flags.USE_HOST_PTR and self.is_buffer:
+        if self.flags & cl.mem_flags.USE_HOST_PTR and (self.is_buffer or self.parent):
             # Two of these may cover the same host memory.
             space, start = HOST_SPACE, start + _number(root, cl.mem_info.HOST_PTR)
         traits = (self.context_handle, self.type, self.flags, self.origin, self.image)
