@@ -60,6 +60,13 @@ def scalar_size(scalar: bytes | Slot[bytes] | SeriesValues) -> int:
 
 def check_argument(function: Function, index: int, argument: Argument, device: Device) -> None:
     name, parameter = function.name_of(index), function.parameters[index]
+    # PoCL takes such an image for a buffer, and crashes on such a sampler.
+    if parameter.hides_its_kind and device.cl.platform.name == "Portable Computing Language":
+        raise Error(
+            Code.INVALID_OPERATION,
+            f"{name} is {parameter.kind.value} of the type {parameter.type_name}, and PoCL "
+            "mishandles those behind a typedef. Spell out the parameter's type",
+        )
     given = _kind_of(argument)
     if given not in (None, parameter.kind) and not (
         parameter.kind is Kind.OPAQUE and given not in (Kind.POINTER, Kind.LOCAL)

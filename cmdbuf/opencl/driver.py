@@ -1,7 +1,7 @@
 """Raw OpenCL calls, for what PyOpenCL lacks or does too slowly."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -29,6 +29,15 @@ retain_event = _declare("clRetainEvent", c_int, c_void_p)
 _create_kernel = _declare("clCreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
 _clone_kernel = _declare("clCloneKernel", c_void_p, c_void_p, c_void_p)
 _release_kernel = _declare("clReleaseKernel", c_int, c_void_p)
+_launch = _declare(
+    "clEnqueueNDRangeKernel",
+    c_int,
+    *[c_void_p] * 2,
+    c_uint,
+    *[c_void_p] * 3,
+    c_uint,
+    *[c_void_p] * 2,
+)
 
 
 def query(function: Callable[..., int], *subject: int) -> bytes:
@@ -68,6 +77,13 @@ class PrivateKernel:
     @classmethod
     def clone(cls, kernel: int) -> "PrivateKernel":
         return cls(_clone_kernel, kernel)
+
+    def launch(self, queue: Any, size: Sequence[int], group: Sequence[int]) -> int:
+        """Launch it and wait. Returns the driver's code."""
+        sizes = [(c_size_t * len(size))(*each) for each in (size, group)]
+        code = _launch(queue.int_ptr, self.handle, len(size), None, *sizes, 0, None, None)
+        queue.finish()
+        return code
 
     def __del__(self, release: Callable[..., int] = _release_kernel) -> None:
         if self.handle:  # `release` is bound early, since globals go first at exit

@@ -1,11 +1,10 @@
 """Kernel functions: their source, their parameters, and how they may be launched."""
 
 import re
-import shlex
 import threading
 import time
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import attrs
@@ -16,9 +15,18 @@ from cmdbuf.opencl import driver, programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.internals import remembered_source
-from cmdbuf.opencl.parameters import HANDLE_BYTES, OPAQUE_TYPES, Kind, Parameter, described, probed
+from cmdbuf.opencl.parameters import (
+    HANDLE_BYTES,
+    OPAQUE_TYPES,
+    Kind,
+    Parameter,
+    described,
+    may_be_sampler,
+    probed,
+)
 
 STARTED = time.time()  # a header that is newer may not be the one that a program was built with
+_OWN_HEADER = re.compile(r"#\s*include(?!\s*.pyopencl)")
 
 
 @attrs.frozen
@@ -38,36 +46,43 @@ class Function:
         self.name = kernel.function_name
         device.require_context(kernel.context.int_ptr, f"kernel {self.name}")
         self.program = program
-        self._template = PrivateKernel.clone(kernel.int_ptr) if program is None else None
+        self._device = device
+        self._built_with = _options_of(program, device)
+        # While a kernel of it lives, the driver refuses to build the program into something else.
+        self._template = (
+            PrivateKernel.clone(kernel.int_ptr) if program is None else self.instantiate()
+        )
         self.context_handle = kernel.context.int_ptr
-        self.source = (program and program.source) or remembered_source(kernel)
+        own_source = program and program.source
+        self._has_own_source = bool(own_source)
+        self.source = own_source or remembered_source(kernel)
         self.argument_count = kernel.num_args
         self.passed_checks: set[object] = set()  # for Launch.check
-        self._device = device
         self._limits: dict[int, LaunchLimits] = {}
         self._valid_sizes: set[tuple[int, int]] = set()
-        self.parameters = self._find_parameters()
-        for index, parameter in enumerate(self.parameters):
-            if self._template and parameter.kind in (Kind.POINTER, Kind.LOCAL):
-                # The user's arguments came along, and may be freed before the next clone.
-                driver.set_kernel_argument(self._template.handle, index, HANDLE_BYTES, None)
+        self.parameters = self._with_samplers(self._find_parameters())
+        if program is None:  # the user's arguments came along, and may be freed before next time
+            self._blank(self._template)
 
     def name_of(self, index: int) -> str:
         return f"argument {index} of {self.name}"
 
     def instantiate(self) -> PrivateKernel:
-        if self.program is not None:
-            return PrivateKernel.create(self.program.int_ptr, self.name)
-        assert self._template is not None
-        return PrivateKernel.clone(self._template.handle)
+        if self.program is None:
+            return PrivateKernel.clone(self._template.handle)
+        if _options_of(self.program, self._device) != self._built_with:  # Oclgrind allows it
+            raise Error(
+                Code.INVALID_PROGRAM_EXECUTABLE,
+                f"the program of kernel {self.name} has been built again with other options. "
+                "Make a new Program for each set of options",
+            )
+        return PrivateKernel.create(self.program.int_ptr, self.name)
 
     def options(self, device: Device) -> list[str] | None:
         """The build options; None if they are lost."""
-        if self.program is None:
-            return None
-        options = self.program.get_build_info(device.cl, cl.program_build_info.OPTIONS)
+        options = _options_of(self.program, device)
         # PyOpenCL always passes some, so rusticl has dropped them if a cached build has none.
-        return shlex.split(options, posix=False) if options or self.program.source else None
+        return programs.split_options(options) if options or self._has_own_source else None
 
     def limits(self, device: Device) -> LaunchLimits:
         device.require_context(self.context_handle, f"kernel {self.name}")
@@ -78,11 +93,7 @@ class Function:
     def check_value_size(self, index: int, size: int) -> None:
         if (index, size) in self._valid_sizes:
             return
-        kernel = self.instantiate()
-
-        def accepts(size: int) -> bool:
-            return not driver.set_kernel_argument(kernel.handle, index, size, bytes(size))
-
+        accepts = partial(_takes_zeros, self.instantiate(), index)
         expected: int | None = size
         if self.parameters[index].kind is Kind.OPAQUE and size == HANDLE_BYTES:
             pass  # a null image or sampler can crash the driver
@@ -117,24 +128,68 @@ class Function:
         kernel = self.instantiate()
         if parameters := self._describe(kernel):
             return parameters
-        has_opaque_types = OPAQUE_TYPES.search(self.source)
-        if has_opaque_types and self.described_parameters:
+        has_opaque_types = self._mentions(OPAQUE_TYPES)
+        if (has_opaque_types or self._mentions(_OWN_HEADER)) and self.described_parameters:
             return self.described_parameters
         otherwise = Kind.VALUE if self.source and not has_opaque_types else Kind.OPAQUE
         return tuple(probed(kernel, index, otherwise) for index in range(self.argument_count))
+
+    def _with_samplers(self, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+        """Argument info does not tell a typedef of sampler_t from a struct; the compiler does."""
+        has_image = any(each.kind is Kind.IMAGE for each in parameters)
+        if not has_image and not self._mentions(OPAQUE_TYPES):
+            return parameters
+
+        def resolved(parameter: Parameter) -> Parameter:
+            answer = self._ask(f"__builtin_types_compatible_p({parameter.type_name}, sampler_t)")
+            kinds = {0: Kind.VALUE, 1: Kind.SAMPLER, None: Kind.OPAQUE}
+            return attrs.evolve(parameter, kind=kinds[answer])
+
+        return tuple(resolved(each) if may_be_sampler(each) else each for each in parameters)
+
+    def _mentions(self, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.search, [self.source, *(self.options(self._device) or ())]))
 
     def _describe(self, kernel: PrivateKernel) -> tuple[Parameter, ...] | None:
         return described(kernel, self.argument_count) if self._device.version >= (1, 2) else None
 
     def _measure(self, index: int) -> int | None:
+        parameters = self.described_parameters
+        return self._ask(f"sizeof({parameters[index].type_name})") if parameters else None
+
+    def _ask(self, expression: str) -> int | None:
+        """What the compiler makes of an expression in this program, if it can be built again."""
         options = self.options(self._device)
-        if not self.source or options is None or not self.described_parameters:
+        if not self.source or options is None:
             return None
-        expression = f"sizeof({self.described_parameters[index].type_name})"
         try:
             return programs.evaluate(self._device, self.source, options, [expression])[0]
         except cl.Error:
             return None
+
+    def _blank(self, kernel: PrivateKernel) -> None:
+        """Set each argument to null or zero. Images and samplers have no such value."""
+        for index, parameter in enumerate(self.parameters):
+            if parameter.kind in (Kind.IMAGE, Kind.SAMPLER, Kind.QUEUE):
+                continue
+            code = driver.set_kernel_argument(kernel.handle, index, HANDLE_BYTES, None)
+            if code in (Code.INVALID_ARG_VALUE, Code.INVALID_ARG_SIZE):
+                any(_takes_zeros(kernel, index, size) for size in range(1, 129))
+
+    def _allows_partial_groups(self, device: Device, group: tuple[int, ...]) -> bool:
+        if device.version >= (3, 0) and not device.cl.non_uniform_work_group_support:
+            return False
+        if device.version >= (2, 1) and not self._has_own_source:
+            # Its options are not those that it was compiled with. An empty range runs nothing,
+            # but its other dimensions are checked.
+            size = [each + 1 for each in group]
+            size[group.index(min(group))] = 0
+            self._blank(kernel := self.instantiate())
+            code = kernel.launch(device.side_queue, size, group)
+            return code != Code.INVALID_WORK_GROUP_SIZE
+        options = " ".join(self.options(device) or ())
+        is_recent = re.search(r"-cl-std=CL([23]|C\+\+)", options)
+        return bool(is_recent) and "-cl-uniform-work-group-size" not in options
 
     def _is_built_for(self, device: Device) -> bool:
         if self.program is None:
@@ -162,20 +217,29 @@ class Function:
         if device.quirks.understates_work_group_size:
             group_items = device.cl.max_work_group_size
         required = memoryview(driver.query(*subject, names.COMPILE_WORK_GROUP_SIZE)).cast("P")
-        options = " ".join(self.options(device) or ())
+        shape = tuple(required) if any(required) else None
         return LaunchLimits(
             group_items=group_items,
             group_shape=tuple(device.cl.max_work_item_sizes),
-            required_shape=tuple(required) if any(required) else None,
+            required_shape=shape,
             local_bytes=driver.query_number(*subject, names.LOCAL_MEM_SIZE),
-            allows_partial_groups=bool(re.search(r"-cl-std=CL[23]", options))
-            and "-cl-uniform-work-group-size" not in options
-            and (device.version < (3, 0) or bool(device.cl.non_uniform_work_group_support)),
+            allows_partial_groups=self._allows_partial_groups(device, shape or (2, 1, 1)),
             max_index=2**device.cl.address_bits - 1,
         )
 
 
-_functions: weakref.WeakValueDictionary[tuple[int, str], Function] = weakref.WeakValueDictionary()
+def _options_of(program: cl.Program | None, device: Device) -> str:
+    try:
+        return program.get_build_info(device.cl, cl.program_build_info.OPTIONS) if program else ""
+    except cl.LogicError:  # it is not for this device, which `limits` reports
+        return ""
+
+
+def _takes_zeros(kernel: PrivateKernel, index: int, size: int) -> bool:
+    return not driver.set_kernel_argument(kernel.handle, index, size, bytes(size))
+
+
+_functions: weakref.WeakValueDictionary[object, Function] = weakref.WeakValueDictionary()
 _registry = threading.RLock()
 _CACHE = "_cmdbuf_function"
 
@@ -189,7 +253,7 @@ def function_of(kernel: Any, device: Device) -> Function:
             program = kernel.program
         except cl.LogicError:  # Intel forgets a released program, even if its kernels live on
             program = None
-        key = ((program or kernel).int_ptr, kernel.function_name)
+        key = ((program or kernel).int_ptr, kernel.function_name, _options_of(program, device))
         with _registry:
             function = _functions.get(key) or Function(kernel, program, device)
             if program is not None:

@@ -12,6 +12,7 @@ from cmdbuf.opencl.driver import PrivateKernel
 
 HANDLE_BYTES = 8
 OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
+_NOT_A_TYPEDEF = re.compile(r"|\w+ .*|(u?(char|short|int|long)|half|float|double)\d*")
 
 
 class Kind(Enum):
@@ -30,6 +31,15 @@ class Parameter:
     type_name: str = ""
     is_read_only: bool = False
     is_write_only: bool = False
+
+    @property
+    def hides_its_kind(self) -> bool:
+        """Whether it is an image or a sampler under another name."""
+        return self.kind in (Kind.IMAGE, Kind.SAMPLER) and not OPAQUE_TYPES.match(self.type_name)
+
+
+def may_be_sampler(parameter: Parameter) -> bool:
+    return parameter.kind is Kind.VALUE and not _NOT_A_TYPEDEF.fullmatch(parameter.type_name)
 
 
 def described(kernel: PrivateKernel, count: int) -> tuple[Parameter, ...] | None:
@@ -54,14 +64,15 @@ def _parameter(kernel: int, index: int) -> Parameter:
     space = driver.query_number(*subject, names.ADDRESS_QUALIFIER)
     type_name = driver.query_text(*subject, names.TYPE_NAME)
     qualifiers = driver.query_number(*subject, names.TYPE_QUALIFIER)
+    access = driver.query_number(*subject, names.ACCESS_QUALIFIER)
+    only = access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
     if opaque := OPAQUE_TYPES.fullmatch(type_name.split(" ")[-1]):
-        access = driver.query_number(*subject, names.ACCESS_QUALIFIER)
         kind = {"sampler_t": Kind.SAMPLER, "queue_t": Kind.QUEUE}.get(opaque[0], Kind.IMAGE)
-        return Parameter(
-            kind, opaque[0], access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
-        )
+        return Parameter(kind, opaque[0], *only)
     if qualifiers & optional.ARGUMENT_IS_PIPE:
         return Parameter(Kind.OPAQUE, type_name)
+    if access != accesses.NONE and space == spaces.GLOBAL and "*" not in type_name:
+        return Parameter(Kind.IMAGE, type_name, *only)  # by a typedef
     if space in (spaces.GLOBAL, spaces.CONSTANT):
         is_const = space == spaces.CONSTANT or qualifiers & cl.kernel_arg_type_qualifier.CONST
         return Parameter(Kind.POINTER, type_name, bool(is_const))

@@ -1,5 +1,6 @@
 """Asking the driver's compiler about a program, by building a variant of it."""
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -7,6 +8,14 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.opencl.devices import Device
+
+# Quotes may open in the middle of a word, and one that never closes is an ordinary character.
+_OPTION = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
+
+
+def split_options(options: str) -> list[str]:
+    """Words that keep their quotes, so that joined again they mean the same to the driver."""
+    return _OPTION.findall(options)
 
 
 def build(
