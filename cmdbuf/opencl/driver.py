@@ -29,6 +29,8 @@ retain_event = _declare("clRetainEvent", c_int, c_void_p)
 _create_kernel = _declare("clCreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
 _clone_kernel = _declare("clCloneKernel", c_void_p, c_void_p, c_void_p)
 _release_kernel = _declare("clReleaseKernel", c_int, c_void_p)
+_retain_memory = _declare("clRetainMemObject", c_int, c_void_p)
+_release_memory = _declare("clReleaseMemObject", c_int, c_void_p)
 _launch = _declare(
     "clEnqueueNDRangeKernel",
     c_int,
@@ -59,12 +61,28 @@ def query_text(function: Callable[..., int], *subject: int) -> str:
     return query(function, *subject).rstrip(b"\0").decode(errors="replace")
 
 
-class PrivateKernel:
-    """A cl_kernel of our own. It takes microseconds to make; a pyopencl.Kernel, a millisecond."""
+class RetainedMemory:
+    """A reference of our own to a cl_mem."""
 
     __slots__ = ("handle",)
 
+    def __init__(self, handle: int) -> None:
+        _retain_memory(handle)
+        self.handle = handle
+
+    def __del__(self, release: Callable[..., int] = _release_memory) -> None:
+        if hasattr(self, "handle"):
+            release(self.handle)
+
+
+class PrivateKernel:
+    """A cl_kernel of our own. It takes microseconds to make; a pyopencl.Kernel, a millisecond."""
+
+    __slots__ = ("handle", "keeper")
+
     def __init__(self, make: Callable[..., int], *origin: Any) -> None:
+        self.handle = 0
+        self.keeper: object = None  # of its arguments, which a cl_kernel does not keep alive
         code = c_int()
         self.handle = make(*origin, ctypes.byref(code))
         if code.value:

@@ -2,9 +2,14 @@
 
 import ctypes
 import gc
+import mmap
+import sys
 import threading
 import weakref
+from bisect import bisect_right, insort
+from contextlib import suppress
 from functools import partial
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -13,7 +18,8 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.internals import bound_queue, is_released
+from cmdbuf.opencl.driver import RetainedMemory
+from cmdbuf.opencl.internals import WeakObject, bound_queue, is_released
 from cmdbuf.opencl.memory import Memory, Storage, describe
 
 _lock = threading.RLock()
@@ -46,10 +52,10 @@ class Hold:
         self.keepers: list[object] = []  # whatever else must live for the memory to stay ours
         self._release = vars(owner)["release"] = _DeferredRelease(storage)
         if isinstance(storage, Memory):
-            self.keepers.append(cl.MemoryObject.from_int_ptr(storage.handle))
+            self.keepers.append(RetainedMemory(storage.handle))
             if storage.flags & cl.mem_flags.USE_HOST_PTR and storage.root != storage.handle:
                 # Only the parent's Python object holds the host memory, and nothing leads to it.
-                self.keepers += (e for e in _all_live(cl.Buffer) if e.int_ptr == storage.root)
+                self.keepers += _census.host_memory_of(storage.root)
             return
         if hasattr(owner, "enqueue_release"):
             vars(owner)["enqueue_release"] = partial(self._release.enqueue, bound_queue(owner))
@@ -89,21 +95,142 @@ def hold(owner: Any, device: Device) -> Storage:
         return storage
 
 
+class Bystanders:
+    """The memory that a cloned kernel may have as arguments, which is all that the program has."""
+
+    def __init__(self) -> None:
+        self._held: list[object] = []
+        self._latest = 0  # in the census
+
+    def gather(self, device: Device) -> None:
+        with _lock:
+            self._latest, newcomers = _census.since(self._latest)
+            for reference in newcomers:
+                if _is_abandoned(held(reference())) or (owner := reference()) is None:
+                    continue
+                with suppress(cl.Error):  # it has been released, or its context has
+                    if isinstance(owner, cl.Sampler):
+                        self._held.append(owner)
+                    elif (storage := hold(owner, device)).may_be_in(device):
+                        self._held.append(storage)
+
+
+def _is_abandoned(storage: Storage | None) -> bool:
+    """Whether only recordings still have it. Or each would inherit all that the last one held."""
+    return storage is not None and sys.getrefcount(storage.hold.owner) == 2  # and this call
+
+
 def svm_allocation_behind(pointer: Any) -> Any:
     """The allocation that an SVM pointer lies in; None if it wraps ordinary host memory."""
     if not isinstance(pointer, optional.SVM):
         return pointer
+    base = _exporter(pointer)
+    if base is None or isinstance(base, optional.SVMPointer):
+        return base
+    if isinstance(base, bytearray | ctypes.Array | mmap.mmap):
+        return None
+    # `allocation.buf` keeps no reference that can be followed back.
+    return _census.allocation_at(pointer.svm_ptr)
+
+
+def is_ordinary_memory(pointer: Any) -> bool:
+    """Whether an SVM pointer surely wraps memory that the driver did not allocate."""
+    if not isinstance(pointer, optional.SVM):
+        return False
+    base = _exporter(pointer)
+    owns_it = getattr(base, "_b_needsfree_", False)  # as a ctypes array may
+    return base is None or owns_it or isinstance(base, bytearray | mmap.mmap)
+
+
+def _exporter(pointer: Any) -> Any:
+    """The object whose memory a pyopencl.SVM wraps; None for a numpy array's own."""
     base = pointer.mem
     while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
         base = base.base if isinstance(base, np.ndarray) else base.obj
-    if base is None or isinstance(base, optional.SVMPointer):
-        return base
-    if isinstance(base, bytearray | ctypes.Array):
-        return None
-    # `allocation.buf` keeps no reference that can be followed back.
-    allocations = _all_live(optional.SVMAllocation | optional.PooledSVM)
-    return next((e for e in allocations if 0 <= pointer.svm_ptr - e.svm_ptr < e.size), None)
+    return base
 
 
-def _all_live(kind: Any) -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+class _Census:
+    """PyOpenCL's live objects, to which no handle leads back. The garbage collector knows them."""
+
+    _KINDS = (cl.MemoryObjectHolder, optional.SVMPointer, cl.Sampler)
+    _NUMBER = "_cmdbuf_census_number"
+
+    def __init__(self) -> None:
+        self._numbers = count(1)
+        self._members: dict[int, WeakObject] = {}  # by number, ascending
+        self._by_handle: dict[int, list[WeakObject]] = {}  # those that own host memory or SVM
+        self._handles: list[int] = []  # ascending
+        self._unfinished: list[WeakObject] = []
+        self._sweep_at = 0
+        self._marker: list[None] | None = None  # older than any object that is not a member
+
+    def since(self, latest: int) -> tuple[int, list[WeakObject]]:
+        """The last member's number, and the members after number `latest`."""
+        self._update()
+        numbers = list(takewhile(latest.__lt__, reversed(self._members)))
+        return max(numbers, default=latest), [self._members[number] for number in numbers]
+
+    def host_memory_of(self, handle: int) -> list[Any]:
+        with _lock:
+            self._update()
+            return [each.hostbuf for each in self._owners(handle, cl.Buffer)]
+
+    def allocation_at(self, address: int) -> Any:
+        with _lock:
+            self._update()
+            for at in reversed(range(bisect_right(self._handles, address))):
+                for owner in self._owners(self._handles[at], optional.SVMPointer):
+                    if owner.svm_ptr and address - owner.svm_ptr < owner.size:
+                        return owner
+            return None
+
+    def _owners(self, handle: int, kind: type) -> list[Any]:
+        """The newest first, since a pool gives a released block out again."""
+        owners = [reference() for reference in reversed(self._by_handle.get(handle, ()))]
+        return [owner for owner in owners if isinstance(owner, kind)]
+
+    def _update(self) -> None:
+        """Young objects are few, so this seldom has to look through the whole heap."""
+        marker, self._marker = self._marker, None
+        next_marker: list[None] = []
+        found, self._unfinished = [reference() for reference in self._unfinished], []
+        for generation in range(3):
+            objects = gc.get_objects(generation)
+            kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, self._KINDS)}
+            found[:0] = [each for each in objects if type(each) in kinds] if kinds else ()
+            is_complete = marker is not None and id(marker) in map(id, objects)
+            objects.clear()  # it may hold itself, or what holds it
+            if is_complete:
+                break
+        for each in found:
+            if each is not None and self._NUMBER not in vars(each):
+                self._enrol(each)
+        self._marker = next_marker
+        if len(self._members) > self._sweep_at:
+            self._sweep()
+
+    def _enrol(self, owner: Any) -> None:
+        reference = WeakObject(owner)
+        try:
+            handle = owner.svm_ptr if isinstance(owner, optional.SVMPointer) else owner.int_ptr
+        except TypeError:  # another thread is still in its __init__
+            self._unfinished.append(reference)
+            return
+        is_svm = isinstance(owner, optional.SVMAllocation | optional.PooledSVM)
+        if is_svm or (isinstance(owner, cl.Buffer) and owner.hostbuf is not None):
+            if handle not in self._by_handle:
+                insort(self._handles, handle)
+            self._by_handle.setdefault(handle, []).append(reference)
+        self._members[vars(owner).setdefault(self._NUMBER, next(self._numbers))] = reference
+
+    def _sweep(self) -> None:
+        self._members = {n: each for n, each in self._members.items() if each() is not None}
+        alive = set(self._members.values())
+        owners = ((at, [e for e in each if e in alive]) for at, each in self._by_handle.items())
+        self._by_handle = {handle: each for handle, each in owners if each}
+        self._handles = sorted(self._by_handle)
+        self._sweep_at = 2 * len(self._members) + 64
+
+
+_census = _Census()

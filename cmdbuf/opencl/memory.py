@@ -25,6 +25,10 @@ class Storage:
         self.root = handle  # the handle of the allocation that it lies in
         self.traits = traits  # all else that the checks of a command read
 
+    def may_be_in(self, device: Device) -> bool:
+        """Whether it can belong to the device's context. SVM does not say."""
+        return True
+
 
 class ImageLayout(NamedTuple):
     extent: tuple[int, int, int]
@@ -68,6 +72,9 @@ class Memory(Storage):
         traits = (self.context_handle, self.type, self.flags, self.origin, self.image)
         super().__init__(handle, space, start, owner.size, traits)
         self.root = root
+
+    def may_be_in(self, device: Device) -> bool:
+        return bool(self.context_handle == device.context_handle)
 
     def check(self, device: Device, what: str) -> None:
         device.require_context(self.context_handle, what)

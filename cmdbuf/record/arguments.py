@@ -1,6 +1,7 @@
 """From what a caller passed to a kernel to the arguments of a command, as snapshots and slots."""
 
 import struct
+import weakref
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -17,12 +18,16 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.functions import Function
+from cmdbuf.opencl.holds import Bystanders
 from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for
+from cmdbuf.opencl.parameters import Kind
 from cmdbuf.record.operands import SlotOf, owner_of
 from cmdbuf.validation import listed, snapshot
 
 # The attribute of a Kernel in which a capture notes its Assignments, by argument index.
 TRACKED = "_cmdbuf_assignments"
+# By recording. Its clones share them, and they go with the last of those.
+_bystanders: weakref.WeakValueDictionary[object, Bystanders] = weakref.WeakValueDictionary()
 
 
 class Series:
@@ -70,7 +75,7 @@ def passed_arguments(
 
 
 def preset_arguments(
-    kernel: cl.Kernel, function: Function, device: Device, *, may_defer: bool
+    kernel: cl.Kernel, function: Function, device: Device, recording: object, *, may_defer: bool
 ) -> tuple[list[Assignment], PrivateKernel | None]:
     """The arguments that the kernel has now, and a clone to carry those that we did not see."""
     tracked: dict[int, Assignment] = dict(getattr(kernel, TRACKED, ()))
@@ -93,6 +98,9 @@ def preset_arguments(
                 "Call cmdbuf.track_arguments() before they are set",
             )
         filler, clone = Missing.CLONED, PrivateKernel.clone(kernel.int_ptr)
+        if any(function.parameters[index].kind not in (Kind.VALUE, Kind.LOCAL) for index in unseen):
+            clone.keeper = bystanders = _bystanders.setdefault(recording, Bystanders())
+            bystanders.gather(device)
     indices = range(function.argument_count)
     return [tracked.get(index, (index, None, filler)) for index in indices], clone
 

@@ -66,7 +66,9 @@ class RecordCalls:
         if args:
             given, clone = passed_arguments(kernel, function, args), None
         else:
-            given, clone = preset_arguments(kernel, function, device, may_defer=may_defer)
+            given, clone = preset_arguments(
+                kernel, function, device, recorder.issuer, may_defer=may_defer
+            )
         values = tuple([convert(function, each, recorder.slot_of) for each in given])
         max_groups = None
         if no_additional_work_groups:

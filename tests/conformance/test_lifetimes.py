@@ -7,7 +7,20 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 import pytest
-from support import N, counter, download, holds, i32, make_svm, refused, run, svm_values, zeros
+from support import (
+    N,
+    counter,
+    download,
+    holds,
+    i32,
+    make_svm,
+    python,
+    refused,
+    run,
+    script,
+    svm_values,
+    zeros,
+)
 
 from cmdbuf import CommandBuffer
 
@@ -128,6 +141,91 @@ def test_a_sub_buffer_keeps_its_parents_host_memory(queue):
     assert alive() is not None
     run(cb)
     holds(queue, out, 5)
+
+
+def test_parts_find_their_wholes_without_a_search_of_the_heap_each(queue, monkeypatch):
+    arrays, out = [np.full(N, number, i32) for number in range(40)], zeros(queue, 40)
+    looked_at, get_objects = [], gc.get_objects
+
+    def counted(*generation):
+        looked_at.append(len(objects := get_objects(*generation)))
+        return objects
+
+    cb, alive = CommandBuffer(queue), [weakref.ref(each) for each in arrays]
+    gc.collect()
+    monkeypatch.setattr(gc, "get_objects", counted)
+    while arrays:
+        parent = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, 0, arrays.pop())
+        cb.copy_buffer(out, parent.get_sub_region(0, 4), dst_offset=4 * len(arrays))
+    del parent
+    assert sum(looked_at) < 5 * len(get_objects())
+    assert all(each() is not None for each in alive)
+    run(cb)
+    holds(queue, out, np.arange(40))
+
+
+def test_a_slice_of_svm_keeps_its_allocation(queue, svm):
+    allocations = [make_svm(queue, np.full(N, number, i32)) for number in range(8)]
+    out, cb = make_svm(queue, np.zeros(8, i32)), CommandBuffer(queue)
+    for number, each in enumerate(allocations):
+        cb.svm_memcpy(out, cl.SVM(each.buf[4 * N - 4 :]), dst_offset=4 * number)
+        each.release()
+    later = [make_svm(queue, np.full(N, -1, i32)) for _ in allocations]
+    run(cb)
+    assert list(svm_values(queue, out)) == list(range(len(later)))
+
+
+UNSEEN = """
+import pyopencl.tools
+pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+blend, out = kernels.blend, zeros(queue)
+
+def filled(allocate, value):
+    cl.enqueue_fill_buffer(queue, memory := allocate(4 * N), i32(value), 0, 4 * N).wait()
+    return memory
+
+def record(cb, memory):
+    blend.set_args(out, memory)
+    cb.nd_range_kernel(blend, (N,), None)
+"""
+
+
+@pytest.fixture
+def clones(device):
+    if device.platform.name not in ("Intel(R) OpenCL", "NVIDIA CUDA", "rusticl"):
+        pytest.skip("the device cannot clone kernels")
+
+
+def test_arguments_that_only_a_clone_knows_stay_alive(clones):
+    body = """
+for allocate in pool, cl.tools.ImmediateAllocator(queue):
+    cl.enqueue_fill_buffer(queue, out, i32(0), 0, 4 * N)
+    cb, outer = cmdbuf.CommandBuffer(queue), cmdbuf.CommandBuffer(queue)
+    record(cb, filled(allocate, 1))
+    record(cb, released := filled(allocate, 2))
+    released.release()
+    cb.finalize()
+    outer.command_buffer(cb)
+    cb.release()
+    later = [filled(allocate, 100) for _ in range(8)]
+    run(outer)
+    holds(queue, out, 1 * 5 + 2)
+    del later
+    outer.release()
+    assert pool.active_blocks == 0
+"""
+    python("-c", script(UNSEEN + body))  # where no other test has called track_arguments()
+
+
+def test_a_clone_does_not_inherit_what_earlier_ones_held(clones):
+    body = """
+for number in range(20):
+    cb = cmdbuf.CommandBuffer(queue)
+    record(cb, filled(pool, number))
+    run(previous := cb)
+    assert pool.active_blocks == 1
+"""
+    python("-c", script(UNSEEN + body))
 
 
 def test_a_host_array_is_held(queue):
