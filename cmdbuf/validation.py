@@ -1,16 +1,49 @@
 """Turning what a caller passed into plain integers and bytes, or into a clear error."""
 
 import operator
+import reprlib
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import pyopencl as cl
+from pyopencl.array import Array
+
 from cmdbuf.errors import Code, Error
+
+# Python would iterate over these by indexing them, which makes sub-buffers or fails oddly.
+_DEVICE_MEMORY = (cl.MemoryObjectHolder, Array)
+
+
+class _Repr(reprlib.Repr):
+    def repr_instance(self, x: Any, level: int) -> str:
+        if isinstance(x, Array):  # whose own repr reads from the device
+            return f"<Array of shape {x.shape} and type {x.dtype}>"
+        text = repr(x)
+        return text if len(text) <= 80 and "\n" not in text else f"<{type(x).__name__}>"
+
+
+def shown(value: Any) -> str:
+    """A wrong value, briefly, for a message."""
+    try:
+        return _Repr().repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def flag(value: Any, name: str) -> bool:
+    """Whatever Python takes for true or false, short of reading from a device."""
+    if not isinstance(value, Array):
+        with suppress(TypeError, ValueError):
+            return bool(value)
+    raise Error(Code.INVALID_VALUE, f"{name} must be True or False, not {shown(value)}")
 
 
 def natural(value: Any, name: str, code: Code = Code.INVALID_VALUE, least: int = 0) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise Error(code, f"{name} must be an integer, not {value!r}") from None
+        raise Error(code, f"{name} must be an integer, not {shown(value)}") from None
     if number < least:
         raise Error(code, f"{name} must be at least {least}, not {number}")
     return number
@@ -18,9 +51,9 @@ def natural(value: Any, name: str, code: Code = Code.INVALID_VALUE, least: int =
 
 def naturals(values: Any, name: str, code: Code = Code.INVALID_VALUE) -> tuple[int, ...]:
     try:
-        numbers = tuple(map(operator.index, values))
+        numbers = tuple(map(operator.index, values if type(values) is tuple else _items(values)))
     except TypeError:
-        raise Error(code, f"{name} must be a tuple of integers, not {values!r}") from None
+        raise Error(code, f"{name} must be a tuple of integers, not {shown(values)}") from None
     if numbers and min(numbers) < 0:
         raise Error(code, f"{name} must not be negative: {numbers}")
     return numbers
@@ -36,9 +69,15 @@ def padded(values: Any, name: str, length: int, filler: int) -> tuple[int, ...]:
 
 def listed(values: Any, name: str, code: Code) -> list[Any]:
     try:
-        return list(values)
+        return list(_items(values))
     except TypeError:
-        raise Error(code, f"{name} must be a list, not {values!r}") from None
+        raise Error(code, f"{name} must be a list, not {shown(values)}") from None
+
+
+def _items(values: Any) -> Iterator[Any]:
+    if isinstance(values, _DEVICE_MEMORY):
+        raise TypeError
+    return iter(values)
 
 
 def snapshot(value: Any, name: str, code: Code = Code.INVALID_VALUE) -> bytes:
@@ -48,5 +87,6 @@ def snapshot(value: Any, name: str, code: Code = Code.INVALID_VALUE) -> bytes:
         return memoryview(value).tobytes("A")
     except (TypeError, ValueError):
         raise Error(
-            code, f"{name} must have a size in bytes, as np.float32(1) has, but it is {value!r}"
+            code,
+            f"{name} must have a size in bytes, as np.float32(1) has, but it is {shown(value)}",
         ) from None

@@ -19,7 +19,7 @@ from cmdbuf.record.arguments import Series
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State
 from cmdbuf.replay.executable import Executable
-from cmdbuf.validation import natural
+from cmdbuf.validation import natural, shown
 
 
 @attrs.frozen(eq=False)
@@ -116,11 +116,13 @@ def _as_given(argument: Argument) -> Any:
 
 
 def _matching(graph: Graph, name: Any, line: Any, label: Any) -> Iterator[int]:
-    if not isinstance(name, str | None) or not isinstance(line, int | str | None):
-        raise Error(
-            Code.INVALID_VALUE,
-            f"find() takes a name, and a line as 12 or 'file.py:12', not {name!r} and {line!r}",
-        )
+    for parameter, value, kinds, example in (
+        ("kernel", name, str, "a name"),
+        ("line", line, int | str, "as 12 or 'file.py:12'"),
+        ("label", label, str, "text"),
+    ):
+        if value is not None and not isinstance(value, kinds):
+            raise Error(Code.INVALID_VALUE, f"{parameter} must be {example}, not {shown(value)}")
     for index, node in enumerate(graph.nodes):
         if (
             name in (None, node.command.name)

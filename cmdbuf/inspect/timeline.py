@@ -9,6 +9,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.inspect import printable
 from cmdbuf.ir.command import Barrier
 from cmdbuf.replay.submission import Submission, command_events
+from cmdbuf.validation import shown
 
 
 @attrs.frozen
@@ -72,7 +73,10 @@ class Timeline:
 def timeline(submission: Submission) -> Timeline:
     """Waits for a submission that was enqueued with `events=True` on profiling queues."""
     if not isinstance(submission, Submission):
-        raise Error(Code.INVALID_VALUE, f"expected what enqueue() returns, not {submission!r}")
+        raise Error(
+            Code.INVALID_VALUE,
+            f"submission must be what enqueue() returns, not {shown(submission)}",
+        )
     commands = command_events(submission)
     submission.wait()
     zero = submission.profile.start

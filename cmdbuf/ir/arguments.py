@@ -11,6 +11,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import is_pocl
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.opencl.parameters import Kind, Parameter
@@ -61,7 +62,7 @@ def scalar_size(scalar: bytes | Slot[bytes] | SeriesValues) -> int:
 def check_argument(function: Function, index: int, argument: Argument, device: Device) -> None:
     name, parameter = function.name_of(index), function.parameters[index]
     # PoCL takes such an image for a buffer, and crashes on such a sampler.
-    if parameter.hides_its_kind and device.cl.platform.name == "Portable Computing Language":
+    if parameter.hides_its_kind and is_pocl(device.cl):
         raise Error(
             Code.INVALID_OPERATION,
             f"{name} is {parameter.kind.value} of the type {parameter.type_name}, and PoCL "

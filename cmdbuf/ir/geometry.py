@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl.functions import LaunchLimits
-from cmdbuf.validation import naturals
+from cmdbuf.validation import flag, naturals
 
 
 class Geometry(NamedTuple):
@@ -22,7 +22,7 @@ class Geometry(NamedTuple):
         if local_size is None:
             return _shared(size, None, offset)
         local = naturals(local_size, "local_size", Code.INVALID_WORK_GROUP_SIZE)
-        if g_times_l:
+        if flag(g_times_l, "g_times_l"):
             dimensions = max(len(size), len(local))
             size += (1,) * (dimensions - len(size))
             local += (1,) * (dimensions - len(local))

@@ -30,8 +30,9 @@ class ImageCommand(Command):
         return "x".join(map(str, self.region)) + " px"
 
     def _check(
-        self, image: Slot[Memory], origin: Triple, what: str, device: Device, *, writes: bool
-    ) -> None:
+        self, image: Slot[Memory], origin: Triple, what: str, device: Device,
+        *, writes: bool, at: str = "origin",
+    ) -> None:  # fmt: skip
         device.require(device.cl.image_support, "images")
         extent = image.value.image.extent
         if not any(extent):
@@ -41,7 +42,7 @@ class ImageCommand(Command):
         if not all(self.region) or any(map(int.__gt__, ends, extent)):
             raise Error(
                 Code.INVALID_VALUE,
-                f"region {self.region} at origin {origin} must be a non-empty part of {what}, "
+                f"region {self.region} at {at} {origin} must be a non-empty part of {what}, "
                 f"which measures {extent}",
             )
 
@@ -62,11 +63,11 @@ class FillImage(ImageCommand):
 
     def check(self, device: Device) -> None:
         device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
-        self._check(self.dest, self.origin, "the image", device, writes=True)
+        self._check(self.dest, self.origin, "mem", device, writes=True)
         if len(self.color) not in (16, color_bytes(self.dest.value)):
             raise Error(
                 Code.INVALID_VALUE,
-                f"the colour has {len(self.color)} bytes; give four float32, int32 or uint32",
+                f"color has {len(self.color)} bytes; give four float32, int32 or uint32",
             )
 
     def accesses(self) -> Iterable[Access]:
@@ -87,8 +88,8 @@ class CopyImage(ImageCommand):
     name = "copy_image"
 
     def check(self, device: Device) -> None:
-        self._check(self.src, self.src_origin, "src", device, writes=False)
-        self._check(self.dest, self.dest_origin, "dest", device, writes=True)
+        self._check(self.src, self.src_origin, "src", device, writes=False, at="src_origin")
+        self._check(self.dest, self.dest_origin, "dest", device, writes=True, at="dest_origin")
         src, dest = self.src.value, self.dest.value
         if src.image.format != dest.image.format:
             formats = [cl.ImageFormat(*each.image.format) for each in (src, dest)]
@@ -128,8 +129,9 @@ class CopyPixels(ImageCommand):
 
     def check(self, device: Device) -> None:
         image, buffer = self.image.value, self.buffer.value
-        self._check(self.image, self.origin, "the image", device, writes=self.to_image)
-        check_bytes(buffer, self.offset, self.size, "the buffer", device, writes=not self.to_image)
+        names = ("dest", "src") if self.to_image else ("src", "dest")
+        self._check(self.image, self.origin, names[0], device, writes=self.to_image)
+        check_bytes(buffer, self.offset, self.size, names[1], device, writes=not self.to_image)
         if image.parent == buffer.handle:
             raise Error(Code.INVALID_MEM_OBJECT, "the image was made from this very buffer")
         check_apart(

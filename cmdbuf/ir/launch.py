@@ -122,10 +122,12 @@ class Launch(Command):
                 f"but {device.name} has {device.local_memory}",
             )
         for value in self.exec_info:
-            device.require(device.svm_capabilities, "kernel execution info")
+            device.require(device.svm_capabilities, "exec_info")
             if value.name == ExecInfo.SVM_FINE_GRAIN_SYSTEM and any(value.data):
                 has_it = device.svm_capabilities & optional.SVM_FINE_GRAIN_SYSTEM
-                device.require(has_it, "fine-grained system SVM")
+                device.require(has_it, "fine-grained system SVM (exec_info)")
+            if not value.slots:
+                function.check_exec_info(value.name, value.data)
 
     def accesses(self) -> Iterable[Access]:
         """By the parameters' qualifiers alone. kernels/footprints.py reads the source."""

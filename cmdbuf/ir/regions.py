@@ -70,7 +70,7 @@ def check_apart(source: Iterable[Access], destination: Iterable[Access]) -> None
     if any(earlier.overlaps(later) for earlier, later in pairwise(ordered)):
         raise Error(
             Code.MEM_COPY_OVERLAP,
-            "the source and the destination overlap. Copy by way of a temporary buffer",
+            "src and dest overlap. Copy by way of a temporary buffer",
         )
 
 
@@ -128,7 +128,7 @@ class Box:
         ):
             raise Error(
                 Code.INVALID_VALUE,
-                f"the pitches {self.row_pitch, self.slice_pitch} of {what} do not fit region "
+                f"{what}_pitches {self.row_pitch, self.slice_pitch} do not fit region "
                 f"{self.region}: a row must hold its width, and a slice whole rows",
             )
 

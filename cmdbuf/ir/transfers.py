@@ -1,16 +1,20 @@
 """Fills and copies of buffers, shared virtual memory (SVM) and numpy arrays."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import attrs
+import numpy as np
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import Call, Command
 from cmdbuf.ir.regions import Access, Box, check_apart, check_range
 from cmdbuf.ir.slots import Pointer, Slot, current
+from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import is_pocl
 from cmdbuf.opencl.memory import HostMemory, Memory, SharedMemory, Storage
 
 _IMMUTABLE = 1 << 6  # CL_MEM_IMMUTABLE_EXT
@@ -35,12 +39,33 @@ def check_bytes(
     check_range(storage.size, offset, count, what)
 
 
+def needs_tiling(storage: Storage, device: Device) -> bool:
+    """A driver may copy to memory that it did not allocate, but only some can fill it."""
+    if not isinstance(storage, SharedMemory) or not storage.is_ordinary:
+        return False
+    # PoCL 7 says that it can, and crashes.
+    return not device.svm_capabilities & optional.SVM_FINE_GRAIN_SYSTEM or is_pocl(device.cl)
+
+
+@attrs.frozen(slots=False)
+class Tiling:
+    """What a fill leaves behind, to be copied in its stead."""
+
+    pattern: bytes
+    size: int
+
+    @cached_property
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.tile(np.frombuffer(self.pattern, np.uint8), self.size // len(self.pattern))
+
+
 @attrs.frozen(eq=False, weakref_slot=False)
 class Fill(Command):
     dest: Slot[Any]
     pattern: bytes | Slot[bytes]
     offset: int | Slot[int]  # a slot only for a buffer
     size: int
+    tiling: Tiling | None = None
 
     @property
     def name(self) -> str:
@@ -52,8 +77,11 @@ class Fill(Command):
 
     def check(self, device: Device) -> None:
         dest, length, offset = self.dest.value, len(current(self.pattern)), current(self.offset)
+        what, size = ("mem", "size") if type(dest) is Memory else ("dest", "byte_count")
         device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
-        check_bytes(dest, offset, self.size, "the memory", device, writes=True)
+        check_bytes(dest, offset, self.size, what, device, writes=True)
+        if self.tiling is None and needs_tiling(dest, device):
+            raise Error(Code.INVALID_OPERATION, f"{what} must stay SVM, as it was recorded")
         if length not in (1, 2, 4, 8, 16, 32, 64, 128):
             raise Error(
                 Code.INVALID_VALUE,
@@ -63,7 +91,7 @@ class Fill(Command):
         if place % length or self.size % length:
             raise Error(
                 Code.INVALID_VALUE,
-                f"offset {place} and size {self.size} must be multiples of the pattern's "
+                f"offset {place} and {size} {self.size} must be multiples of the pattern's "
                 f"{length} bytes",
             )
 
@@ -76,7 +104,11 @@ class Fill(Command):
             return ()
         if type(self.dest.value) is Memory:
             return "clEnqueueFillBuffer", self.dest, *pattern, self.offset, self.size
-        return "clEnqueueSVMMemFill", Pointer(self.dest, current(self.offset)), *pattern, self.size
+        place = Pointer(self.dest, current(self.offset))
+        if self.tiling:
+            source = self.tiling.array.ctypes.data
+            return "clEnqueueSVMMemcpy", _NOT_BLOCKING, place, source, self.size
+        return "clEnqueueSVMMemFill", place, *pattern, self.size
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
@@ -112,7 +144,8 @@ class Copy(Command):
             if type(src) is Memory
             else dest.flags & (flags.HOST_NO_ACCESS | flags.HOST_READ_ONLY)
         ):
-            raise Error(Code.INVALID_OPERATION, f"the buffer's host flags forbid {self.name}")
+            buffer = "src" if type(src) is Memory else "dest"
+            raise Error(Code.INVALID_OPERATION, f"the host flags of {buffer} forbid {self.name}")
 
     def accesses(self) -> Iterable[Access]:
         return (

@@ -24,6 +24,7 @@ from cmdbuf.opencl.parameters import (
     may_be_sampler,
     probed,
 )
+from cmdbuf.validation import shown
 
 STARTED = time.time()  # a header that is newer may not be the one that a program was built with
 _OWN_HEADER = re.compile(r"#\s*include(?!\s*.pyopencl)")
@@ -57,6 +58,7 @@ class Function:
         self._has_own_source = bool(own_source)
         self.source = own_source or remembered_source(kernel)
         self.argument_count = kernel.num_args
+        self._argument_names = [f"argument {i} of {self.name}" for i in range(self.argument_count)]
         self.passed_checks: set[object] = set()  # for Launch.check
         self._limits: dict[int, LaunchLimits] = {}
         self._valid_sizes: set[tuple[int, int]] = set()
@@ -65,7 +67,7 @@ class Function:
             self._blank(self._template)
 
     def name_of(self, index: int) -> str:
-        return f"argument {index} of {self.name}"
+        return self._argument_names[index]
 
     def instantiate(self) -> PrivateKernel:
         if self.program is None:
@@ -108,6 +110,11 @@ class Function:
                 f"{expected or 'another size'}. Pass a numpy scalar of the parameter's type",
             )
         self._valid_sizes.add((index, size))
+
+    def check_exec_info(self, name: int, data: bytes) -> None:
+        kernel = self.instantiate()
+        if code := driver.set_exec_info(kernel.handle, name, len(data), data):
+            raise Error(code, f"the driver refuses {len(data)} bytes for {name:#x} in exec_info")
 
     @cached_property
     def described_parameters(self) -> tuple[Parameter, ...] | None:
@@ -246,7 +253,7 @@ _CACHE = "_cmdbuf_function"
 
 def function_of(kernel: Any, device: Device) -> Function:
     if not isinstance(kernel, cl.Kernel):
-        raise Error(Code.INVALID_KERNEL, f"expected a pyopencl.Kernel, not {kernel!r}")
+        raise Error(Code.INVALID_KERNEL, f"kernel must be a pyopencl.Kernel, not {shown(kernel)}")
     function: Function | None = getattr(kernel, _CACHE, None)
     if function is None:
         try:

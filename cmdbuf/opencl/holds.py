@@ -12,7 +12,6 @@ from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
@@ -20,7 +19,7 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import RetainedMemory
 from cmdbuf.opencl.internals import WeakObject, bound_queue, is_released
-from cmdbuf.opencl.memory import Memory, Storage, describe
+from cmdbuf.opencl.memory import Memory, Storage, describe, exporter_of
 
 _lock = threading.RLock()
 
@@ -124,30 +123,13 @@ def svm_allocation_behind(pointer: Any) -> Any:
     """The allocation that an SVM pointer lies in; None if it wraps ordinary host memory."""
     if not isinstance(pointer, optional.SVM):
         return pointer
-    base = _exporter(pointer)
+    base = exporter_of(pointer)
     if base is None or isinstance(base, optional.SVMPointer):
         return base
     if isinstance(base, bytearray | ctypes.Array | mmap.mmap):
         return None
     # `allocation.buf` keeps no reference that can be followed back.
     return _census.allocation_at(pointer.svm_ptr)
-
-
-def is_ordinary_memory(pointer: Any) -> bool:
-    """Whether an SVM pointer surely wraps memory that the driver did not allocate."""
-    if not isinstance(pointer, optional.SVM):
-        return False
-    base = _exporter(pointer)
-    owns_it = getattr(base, "_b_needsfree_", False)  # as a ctypes array may
-    return base is None or owns_it or isinstance(base, bytearray | mmap.mmap)
-
-
-def _exporter(pointer: Any) -> Any:
-    """The object whose memory a pyopencl.SVM wraps; None for a numpy array's own."""
-    base = pointer.mem
-    while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
-        base = base.base if isinstance(base, np.ndarray) else base.obj
-    return base
 
 
 class _Census:

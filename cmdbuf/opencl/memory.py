@@ -1,5 +1,6 @@
 """Descriptions of the memory that commands work on."""
 
+import mmap
 import struct
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver, optional
 from cmdbuf.opencl.devices import Device
+from cmdbuf.validation import shown
 
 HOST_SPACE = 0
 
@@ -35,6 +37,12 @@ class ImageLayout(NamedTuple):
     pixel_bytes: int
     format: tuple[int, int]
     row_pitch: int
+
+    @property
+    def read_as(self) -> str:
+        """The type that a kernel must use for the pixels."""
+        name = cl.channel_type.to_string(self.format[1], "%d") if self.pixel_bytes else ""
+        return {"SIGNED": "int", "UNSIGNED": "uint"}.get(name.partition("_")[0], "float")
 
     @classmethod
     def of(cls, image: cl.Image, *, is_view: bool) -> Self:
@@ -91,7 +99,13 @@ class SharedMemory(Storage):
 
     def __init__(self, owner: Any) -> None:
         address = owner.svm_ptr
-        super().__init__(address, HOST_SPACE, address, owner.size or 0, address % 128)
+        base = exporter_of(owner) if isinstance(owner, optional.SVM) else owner
+        # Whether the driver surely did not allocate it. A ctypes array may own its memory, or not.
+        self.is_ordinary = isinstance(base, bytearray | mmap.mmap | None) or bool(
+            getattr(base, "_b_needsfree_", False)
+        )
+        traits = (address % 128, self.is_ordinary)
+        super().__init__(address, HOST_SPACE, address, owner.size or 0, traits)
 
 
 class HostMemory(Storage):
@@ -99,13 +113,24 @@ class HostMemory(Storage):
 
     def __init__(self, array: Any, what: str) -> None:
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
-            raise Error(Code.INVALID_VALUE, f"{what} must be a numpy array of plain data")
+            raise Error(
+                Code.INVALID_VALUE,
+                f"{what} must be a numpy array of plain data, not {shown(array)}",
+            )
         if not array.flags.forc:
             raise Error(Code.INVALID_VALUE, f"{what} is not contiguous (strides {array.strides})")
         if not array.flags.writeable:
             raise Error(Code.INVALID_VALUE, f"{what} is read-only; pass a writeable array")
         self.array = array.view()  # a view makes numpy refuse to resize the array
         super().__init__(array.ctypes.data, HOST_SPACE, array.ctypes.data, array.nbytes, None)
+
+
+def exporter_of(wrapper: Any) -> Any:
+    """The object whose memory a pyopencl.SVM wraps; None if it is a numpy array's own."""
+    base = wrapper.mem
+    while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return base
 
 
 def describe(owner: Any) -> Memory | SharedMemory:

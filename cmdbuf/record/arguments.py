@@ -21,8 +21,8 @@ from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.holds import Bystanders
 from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for
 from cmdbuf.opencl.parameters import Kind
-from cmdbuf.record.operands import SlotOf, owner_of
-from cmdbuf.validation import listed, snapshot
+from cmdbuf.record.operands import SlotOf, named_slot, owner_of
+from cmdbuf.validation import flag, listed, shown, snapshot
 
 # The attribute of a Kernel in which a capture notes its Assignments, by argument index.
 TRACKED = "_cmdbuf_assignments"
@@ -35,11 +35,14 @@ class Series:
 
     def __init__(self, array: Any) -> None:
         try:
+            if isinstance(array, Array | cl.MemoryObjectHolder):
+                raise TypeError(f"{shown(array)} is on the device")
             values = np.asarray(array)
-        except ValueError as error:
+        except (TypeError, ValueError, cl.Error) as error:
             raise Error(
-                Code.INVALID_VALUE, f"a Series takes an array of scalars: {error}"
+                Code.INVALID_VALUE, f"a Series takes a host array of scalars: {error}"
             ) from None
+        self._converted: dict[bytes, np.ndarray[Any, Any]] = {}  # by declared type
         self._values = values.astype(values.dtype.newbyteorder("="), order="C")
         if self._values.ndim != 1 or not self._values.size or self._values.dtype.hasobject:
             raise Error(
@@ -61,7 +64,9 @@ def passed_arguments(
     """What `kernel(queue, ..., *args)` would set, in the order of the parameters."""
     try:
         return sorted(assignments_for(kernel, args), key=itemgetter(0))
-    except (TypeError, AttributeError, AssertionError, RuntimeError, struct.error) as error:
+    except Error:
+        raise
+    except Exception as error:  # whatever PyOpenCL's generated code makes of a wrong value
         if "positional argument" in str(error):
             raise Error(
                 Code.INVALID_KERNEL_ARGS,
@@ -120,7 +125,7 @@ def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int 
         return _pack(function, index, declared, value)
     match value:
         case cl.MemoryObjectHolder():
-            return Pointer(slot_of(value))
+            return Pointer(named_slot(value, function.name_of(index), slot_of))
         case np.number():
             return bytes(value.data)
         case None | Missing() | Slot() | cl.Sampler() | cl.CommandQueue():
@@ -128,7 +133,7 @@ def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int 
         case cl.LocalMemory():
             return Local(value.size)
         case optional.SVMPointer():
-            return Pointer(slot_of(value))
+            return Pointer(named_slot(value, function.name_of(index), slot_of))
         case Series():
             return SeriesValues(_series_values(function, index, declared, value), origin)
         case Array():
@@ -143,11 +148,11 @@ def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int 
 def _pack(function: Function, index: int, declared: bytes, value: Any) -> bytes:
     try:
         return struct.pack(declared.replace(b"c", b"b"), value)
-    except (struct.error, TypeError, OverflowError):
+    except (struct.error, TypeError, ValueError, OverflowError):
         raise Error(
             Code.INVALID_ARG_VALUE,
             f"{function.name_of(index)} is declared as {np.dtype(declared.decode())}, "
-            f"which cannot hold {value!r}",
+            f"which cannot hold {shown(value)}",
         ) from None
 
 
@@ -156,8 +161,10 @@ def _series_values(
 ) -> np.ndarray[Any, Any]:
     if not declared or series._values.dtype == declared.decode():
         return series._values
-    packed = b"".join(_pack(function, index, declared, each) for each in series._values.tolist())
-    return np.frombuffer(packed, declared.decode())
+    if declared not in series._converted:  # once, however many launches take it
+        packed = (_pack(function, index, declared, each) for each in series._values.tolist())
+        series._converted[declared] = np.frombuffer(b"".join(packed), declared.decode())
+    return series._converted[declared]
 
 
 def _array_argument(name: str, array: Array, slot_of: SlotOf) -> Argument:
@@ -168,23 +175,28 @@ def _array_argument(name: str, array: Array, slot_of: SlotOf) -> Argument:
             f"{name} starts {array.offset} bytes into its buffer, which a pointer parameter "
             "cannot express. Pass a sub-buffer, or base_data and the offset",
         )
-    return None if owner is None else Pointer(slot_of(owner), array.offset)
+    return None if owner is None else Pointer(named_slot(owner, name, slot_of), array.offset)
 
 
 def exec_values(exec_info: Any, slot_of: SlotOf) -> tuple[ExecValue, ...]:
     if not isinstance(exec_info, Mapping):
-        raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {exec_info!r}")
+        raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {shown(exec_info)}")
     values = []
     for name, value in exec_info.items():
         if isinstance(name, int) and 0 <= name < 2**32 and isinstance(value, bytes):
             values.append(ExecValue(name, value))
         elif name == ExecInfo.SVM_PTRS:
-            pointers = listed(value, "SVM_PTRS", Code.INVALID_VALUE)
+            pointers = listed(value, "SVM_PTRS in exec_info", Code.INVALID_VALUE)
             if not pointers or not all(isinstance(each, optional.SVMPointer) for each in pointers):
-                raise Error(Code.INVALID_VALUE, f"SVM_PTRS takes SVM pointers, not {value!r}")
+                raise Error(
+                    Code.INVALID_VALUE,
+                    f"SVM_PTRS in exec_info takes SVM pointers, not {shown(value)}",
+                )
             values.append(ExecValue(name, slots=tuple(map(slot_of, pointers))))
         elif name == ExecInfo.SVM_FINE_GRAIN_SYSTEM:
-            values.append(ExecValue(name, struct.pack("I", bool(value))))
+            values.append(ExecValue(name, struct.pack("I", flag(value, "a value in exec_info"))))
         else:
-            raise Error(Code.INVALID_VALUE, f"{name!r} is not a member of cmdbuf.ExecInfo")
+            raise Error(
+                Code.INVALID_VALUE, f"{shown(name)} in exec_info is not a member of cmdbuf.ExecInfo"
+            )
     return tuple(values)

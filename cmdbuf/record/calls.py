@@ -9,20 +9,20 @@ from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import Missing
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.images import CopyImage, CopyPixels, FillImage
 from cmdbuf.ir.launch import ExecInfo, Field, Launch, Mutability, unrestricted
 from cmdbuf.ir.regions import Box
 from cmdbuf.ir.slots import Slot
-from cmdbuf.ir.transfers import Copy, CopyRect, Fill
+from cmdbuf.ir.transfers import Copy, CopyRect, Fill, Tiling, needs_tiling
 from cmdbuf.opencl.functions import function_of
-from cmdbuf.opencl.memory import HostMemory
 from cmdbuf.record.arguments import convert, exec_values, passed_arguments, preset_arguments
-from cmdbuf.record.operands import Window, buffer_window, memory_object, svm_window
+from cmdbuf.record.operands import Window, buffer_window, host_window, image_slot, svm_window
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, WaitFor
-from cmdbuf.validation import listed, natural, padded, snapshot
+from cmdbuf.validation import flag, listed, natural, padded, snapshot
 
 Queue: TypeAlias = cl.CommandQueue | None
 Sizes = Sequence[int]
@@ -71,7 +71,7 @@ class RecordCalls:
             )
         values = tuple([convert(function, each, recorder.slot_of) for each in given])
         max_groups = None
-        if no_additional_work_groups:
+        if flag(no_additional_work_groups, "no_additional_work_groups"):
             if local_size is None:
                 raise Error(Code.INVALID_VALUE, "no_additional_work_groups needs a local_size")
             geometry.check(function.limits(device), function.name)
@@ -86,8 +86,8 @@ class RecordCalls:
         if not may_defer and not launch.is_complete:
             raise Error(
                 Code.INVALID_KERNEL_ARGS,
-                f"an argument of {function.name} is UNSET, and could never be set. "
-                "Make the buffer with mutable=True, and leave its arguments updatable",
+                f"{function.name_of(values.index(Missing.UNSET))} is UNSET, and could never be "
+                "set. Make the buffer with mutable=True, and leave its arguments updatable",
             )
         return recorder.add(launch, queue, wait_for, label)
 
@@ -103,9 +103,9 @@ class RecordCalls:
         self, mem: BufferLike, pattern: Any, offset: int = 0, size: int | None = None,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        window = self._buffer(mem, "the buffer", queue)
-        pattern = snapshot(pattern, "the pattern")
-        start, count = window.locate(offset, size, "the buffer")
+        window = self._buffer(mem, "mem", queue)
+        pattern = snapshot(pattern, "pattern")
+        start, count = window.locate(offset, "offset", size, "size")
         if size is None and pattern and isinstance(mem, PooledBuffer):
             count -= count % len(pattern)  # a pool rounds its blocks up to odd sizes
         command = Fill(window.slot, pattern, start, count)
@@ -130,8 +130,8 @@ class RecordCalls:
         target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
         src_box = Box.of(src_origin, region, src_pitches, "src")
         dst_box = Box.of(dst_origin, region, dst_pitches, "dst")
-        source.locate(src_box.start, src_box.span, "src")
-        target.locate(dst_box.start, dst_box.span, "dest")
+        source.locate(src_box.start, "src_origin", src_box.span, "region and src_pitches")
+        target.locate(dst_box.start, "dst_origin", dst_box.span, "region and dst_pitches")
         boxes = src_box.moved(source.offset), dst_box.moved(target.offset)
         command = CopyRect(target.slot, source.slot, *boxes)
         return self._recorder.add(command, queue, wait_for, label)
@@ -140,7 +140,7 @@ class RecordCalls:
         self, mem: cl.Image, color: Any, origin: Sizes, region: Sizes,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        image = self._image(mem, "the image", queue)
+        image = self._image(mem, "mem", queue)
         command = FillImage(_region(region), image, snapshot(color, "color"), _origin(origin))
         return self._recorder.add(command, queue, wait_for, label)
 
@@ -149,7 +149,8 @@ class RecordCalls:
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         images = self._image(dest, "dest", queue), self._image(src, "src", queue)
-        command = CopyImage(_region(region), *images, _origin(src_origin), _origin(dest_origin))
+        origins = _origin(src_origin, "src_origin"), _origin(dest_origin, "dest_origin")
+        command = CopyImage(_region(region), *images, *origins)
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_buffer_to_image(
@@ -171,8 +172,10 @@ class RecordCalls:
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         window = self._svm(dest, "dest", queue)
-        place = window.locate(offset, byte_count, "dest")
-        command = Fill(window.slot, snapshot(pattern, "the pattern"), *place)
+        start, count = window.locate(offset, "offset", byte_count, "byte_count")
+        pattern, device = snapshot(pattern, "pattern"), self._recorder.device(queue)
+        tiling = Tiling(pattern, count) if needs_tiling(window.slot.value, device) else None
+        command = Fill(window.slot, pattern, start, count, tiling)
         return self._recorder.add(command, queue, wait_for, label)
 
     def svm_memcpy(
@@ -190,8 +193,9 @@ class RecordCalls:
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Fill `dest` from the buffer, each time the command runs. Beyond the specification."""
-        source, target = self._buffer(src, "the buffer", queue), _host(dest)
-        command = _copy(target, source, target.size, src_offset, 0)
+        source, target = self._buffer(src, "src", queue), host_window(dest, "dest")
+        start, size = source.locate(src_offset, "src_offset", target.size, "the size of dest")
+        command = Copy(target.slot, source.slot, size, start, 0)
         return self._recorder.add(command, queue, wait_for, label)
 
     def write_buffer(
@@ -199,8 +203,9 @@ class RecordCalls:
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Upload what `src` holds when the command runs. Beyond the specification."""
-        target, source = self._buffer(dest, "the buffer", queue), _host(src)
-        command = _copy(target, source, source.size, 0, dst_offset)
+        target, source = self._buffer(dest, "dest", queue), host_window(src, "src")
+        start, size = target.locate(dst_offset, "dst_offset", source.size, "the size of src")
+        command = Copy(target.slot, source.slot, size, 0, start)
         return self._recorder.add(command, queue, wait_for, label)
 
     def _buffer(self, given: Any, what: str, queue: Queue) -> Window:
@@ -210,19 +215,18 @@ class RecordCalls:
         return svm_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
     def _image(self, given: Any, what: str, queue: Queue) -> Slot[Any]:
-        self._recorder.queue_index(queue)  # a bad state or queue is the first thing to report
-        return self._recorder.slot_of(memory_object(given, what))
+        return image_slot(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
     def _pixel_copy(
         self, image: Any, buffer: Any, offset: int, origin: Sizes, region: Sizes, queue: Queue,
         *, to_image: bool,
     ) -> CopyPixels:  # fmt: skip
-        window = self._buffer(buffer, "the buffer", queue)
-        start, _ = window.locate(offset, 0, "the buffer")
-        slots = self._image(image, "the image", queue), window.slot
+        window = self._buffer(buffer, "src" if to_image else "dest", queue)
+        start, _ = window.locate(offset, "offset", 0, "region")
+        slots = self._image(image, "dest" if to_image else "src", queue), window.slot
         command = CopyPixels(_region(region), *slots, _origin(origin), start, to_image)
         command.check(self._recorder.device(queue))
-        window.locate(offset, command.size, "the buffer")
+        window.locate(offset, "offset", command.size, "region")
         return command
 
 
@@ -235,12 +239,12 @@ def _updatable_fields(fields: Any) -> Field:
     if fields is None:
         return Field.ALL
     if natural(fields, "updatable") > Field.ALL:
-        raise Error(Code.INVALID_VALUE, f"updatable={fields} is not a set of cmdbuf.Field")
-    return Field(fields)
+        raise Error(Code.INVALID_VALUE, f"updatable={int(fields)} is not a set of cmdbuf.Field")
+    return Field(int(fields))
 
 
-def _origin(origin: Sizes) -> tuple[int, ...]:
-    return padded(origin, "origin", 3, 0)
+def _origin(origin: Sizes, name: str = "origin") -> tuple[int, ...]:
+    return padded(origin, name, 3, 0)
 
 
 def _region(region: Sizes) -> tuple[int, ...]:
@@ -248,11 +252,6 @@ def _region(region: Sizes) -> tuple[int, ...]:
 
 
 def _copy(target: Window, source: Window, size: Any, src_offset: Any, dst_offset: Any) -> Copy:
-    src_start, src_size = source.locate(src_offset, size, "src")
-    dst_start, dst_size = target.locate(dst_offset, size, "dest")
+    src_start, src_size = source.locate(src_offset, "src_offset", size, "byte_count")
+    dst_start, dst_size = target.locate(dst_offset, "dst_offset", size, "byte_count")
     return Copy(target.slot, source.slot, min(src_size, dst_size), src_start, dst_start)
-
-
-def _host(array: Any) -> Window:
-    memory = HostMemory(array, "the array")
-    return Window(Slot(memory), 0, memory.size)

@@ -1,7 +1,6 @@
 """How much a command buffer may hold: the byte rule, budgets, reservations and pools."""
 
 import threading
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -11,7 +10,7 @@ import pyopencl as cl
 from cmdbuf.errors import CapacityError, Code, Error, SyncPointOverflowError
 from cmdbuf.ir.command import COMMAND_BYTES
 from cmdbuf.ir.launch import launch_bytes
-from cmdbuf.validation import natural
+from cmdbuf.validation import listed, natural, shown
 
 DEFAULT_MAX_COMMANDS = 2**22
 DEFAULT_MAX_BYTES = 2**31
@@ -23,7 +22,7 @@ def command_bytes(kernel: cl.Kernel | None = None) -> int:
     if kernel is None:
         return COMMAND_BYTES
     if not isinstance(kernel, cl.Kernel):
-        raise Error(Code.INVALID_KERNEL, f"expected a pyopencl.Kernel, not {kernel!r}")
+        raise Error(Code.INVALID_KERNEL, f"kernel must be a pyopencl.Kernel, not {shown(kernel)}")
     return launch_bytes(kernel.num_args)
 
 
@@ -40,12 +39,14 @@ class Limits:
 
 def limits(device_or_queues: Any) -> Limits:
     """The limits for a device, a queue, or several of either, where the tightest wins."""
-    subjects = device_or_queues if isinstance(device_or_queues, Iterable) else [device_or_queues]
+    is_single = isinstance(device_or_queues, cl.Device | cl.CommandQueue)
+    given = [device_or_queues] if is_single else device_or_queues
+    subjects = listed(given, "device_or_queues", Code.INVALID_DEVICE)
     devices = [each.device if isinstance(each, cl.CommandQueue) else each for each in subjects]
     if not devices or not all(isinstance(device, cl.Device) for device in devices):
         raise Error(
             Code.INVALID_DEVICE,
-            f"limits() takes a device, a queue or a list of them, not {device_or_queues!r}",
+            f"device_or_queues must be a device, a queue or a list, not {shown(device_or_queues)}",
         )
     # The dearest command is a kernel whose parameters are all single bytes.
     dearest = launch_bytes(max(device.max_parameter_size for device in devices))
@@ -154,7 +155,7 @@ class Budget:
                 f"sync_point_bits is {sync_point_bits}, but an id has {SYNC_POINT_BITS} bits",
             )
         if pool is not None and not isinstance(pool, CommandPool):
-            raise Error(Code.INVALID_VALUE, f"pool must be a cmdbuf.CommandPool, not {pool!r}")
+            raise Error(Code.INVALID_VALUE, f"pool must be a cmdbuf.CommandPool, not {shown(pool)}")
         self._max_sync_points = (1 << self.sync_point_bits) - 1  # 0 is reserved
         self._used = _Room()
         self._reserved = _Room()

@@ -8,7 +8,6 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.regions import check_range
 from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
@@ -25,13 +24,26 @@ class Window(NamedTuple):
     slot: Slot[Any]
     offset: int
     size: int
+    name: str  # of the parameter that it was given for
 
-    def locate(self, offset: Any, count: Any, what: str) -> tuple[int, int]:
+    def locate(self, offset: Any, offset_name: str, count: Any, count_name: str) -> tuple[int, int]:
         """The start within the memory, and the size; a count of None means the rest."""
-        offset = natural(offset, f"the offset into {what}")
-        count = max(self.size - offset, 0) if count is None else natural(count, "the size")
-        check_range(self.size, offset, count, what)
+        offset = natural(offset, offset_name)
+        count = max(self.size - offset, 0) if count is None else natural(count, count_name)
+        if offset + count > self.size:
+            raise Error(
+                Code.INVALID_VALUE,
+                f"{count} bytes ({count_name}) from byte {offset} ({offset_name}) run past the end "
+                f"of {self.name}, which has {self.size}",
+            )
         return self.offset + offset, count
+
+
+def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:
+    try:
+        return slot_of(owner)
+    except Error as error:
+        raise Error(error.code, f"{what}: {error.what}") from None
 
 
 def owner_of(given: Any, what: str) -> Any:
@@ -54,11 +66,22 @@ def memory_object(owner: Any, what: str) -> Any:
 
 
 def buffer_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
-    slot = slot_of(memory_object(owner_of(given, what), what))
+    slot = named_slot(memory_object(owner_of(given, what), what), what, slot_of)
     device.require_context(slot.value.context_handle, what)
     if not slot.value.is_buffer:
         raise Error(Code.INVALID_MEM_OBJECT, f"{what} must be a buffer, not an image")
-    return _window(given, slot)
+    return _window(given, slot, what)
+
+
+def image_slot(given: Any, what: str, slot_of: SlotOf, device: Device) -> Slot[Any]:
+    slot = named_slot(memory_object(given, what), what, slot_of)
+    device.require_context(slot.value.context_handle, what)
+    return slot
+
+
+def host_window(array: Any, what: str) -> Window:
+    memory = HostMemory(array, what)
+    return Window(Slot(memory), 0, memory.size, what)
 
 
 def svm_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
@@ -69,10 +92,10 @@ def svm_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window
         pointer = optional.SVM(HostMemory(pointer, what).array)
     if not isinstance(pointer, optional.SVMPointer):
         raise Error(Code.INVALID_VALUE, f"{what} must be SVM, not {type(pointer).__name__}")
-    return _window(given, slot_of(pointer))
+    return _window(given, named_slot(pointer, what, slot_of), what)
 
 
-def _window(given: Any, slot: Slot[Any]) -> Window:
+def _window(given: Any, slot: Slot[Any], what: str) -> Window:
     if isinstance(given, Array):
-        return Window(slot, given.offset, given.nbytes)
-    return Window(slot, 0, slot.value.size)
+        return Window(slot, given.offset, given.nbytes, what)
+    return Window(slot, 0, slot.value.size, what)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.validation import listed
+from cmdbuf.validation import listed, shown
+
+_BAD_WAIT = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
 
 
 class SyncPoint:
@@ -44,13 +46,13 @@ class Issuer:
     def point(self, index: int) -> SyncPoint:
         return SyncPoint(self, index + 1)
 
-    def index(self, point: Any, code: Code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR) -> int:
+    def index(self, point: Any, code: Code = _BAD_WAIT, name: str = "point") -> int:
         if not isinstance(point, SyncPoint):
-            raise Error(code, f"expected a SyncPoint from a record call, not {point!r}")
+            raise Error(code, f"{name} takes a record call's SyncPoint, not {shown(point)}")
         if point._issuer is not self and point._id > self._inherited.get(point._issuer, 0):
             raise Error(
                 code,
-                f"{point} belongs to another command buffer. To order whole buffers, "
+                f"{point} in {name} belongs to another command buffer. To order whole buffers, "
                 "use enqueue(wait_for=...)",
             )
         return point._id - 1
@@ -58,5 +60,5 @@ class Issuer:
     def indices(self, points: Any) -> tuple[int, ...]:
         if points is None:
             return ()
-        code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
-        return tuple(map(self.index, listed(points, "wait_for", code)))
+        given = listed(points, "wait_for", _BAD_WAIT)
+        return tuple([self.index(point, _BAD_WAIT, "wait_for") for point in given])

@@ -15,7 +15,8 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import hold
 from cmdbuf.record.arguments import convert, exec_values
 from cmdbuf.record.operands import SlotOf
-from cmdbuf.validation import natural
+from cmdbuf.record.points import SyncPoint
+from cmdbuf.validation import listed, natural, shown
 
 _FIELDS = {
     "args": Field.ARGUMENTS,
@@ -28,24 +29,35 @@ _FIELDS = {
 
 def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
     """The forms that update() takes, as pairs of a sync point and its changes."""
+    code = Code.INVALID_MUTABLE_COMMAND_KHR
+    if isinstance(command, SyncPoint):
+        return [(command, changes)]
     if isinstance(command, Mapping):
         if any(value is not None for value in changes.values()):
-            raise Error(Code.INVALID_VALUE, "give the changes in the dict or as keywords, not both")
-        return command.items()
-    points = list(command) if isinstance(command, Iterable) else [command]
-    if not points:
-        raise Error(Code.INVALID_VALUE, "update() was given no command to change")
-    return [(point, changes) for point in points]
+            raise Error(Code.INVALID_VALUE, "give the changes in command or as keywords, not both")
+        pairs = list(command.items())
+    else:
+        points = listed(command, "command", code) if isinstance(command, Iterable) else [command]
+        if not (pairs := [(point, changes) for point in points]):
+            raise Error(Code.INVALID_VALUE, "update() was given no command to change")
+    for point, _ in pairs:
+        if not isinstance(point, SyncPoint):
+            raise Error(code, f"command takes a record call's SyncPoint, not {shown(point)}")
+    return pairs
 
 
 def updated(launch: Command, changes: Any, device: Device, execution: int) -> Launch:
     """`launch` with the keywords of update() applied, before the given execution."""
     if not isinstance(launch, Launch):
         raise Error(
-            Code.INVALID_MUTABLE_COMMAND_KHR, f"only kernels can be updated, not a {launch.name}"
+            Code.INVALID_MUTABLE_COMMAND_KHR,
+            f"command is a {launch.name}; only kernels can be updated",
         )
     if not isinstance(changes, Mapping) or not changes.keys() <= _FIELDS.keys():
-        raise Error(Code.INVALID_VALUE, f"an update takes {', '.join(_FIELDS)}, not {changes!r}")
+        raise Error(
+            Code.INVALID_VALUE,
+            f"a dict in command takes {', '.join(_FIELDS)}, not {shown(changes)}",
+        )
     changes = {name: value for name, value in changes.items() if value is not None}
     for name in changes:
         if _FIELDS[name] not in launch.mutability.fields:
@@ -76,17 +88,19 @@ def not_updatable(launch: Launch, field: Field) -> Error:
 
 def _arguments(launch: Launch, args: Any, slot_of: SlotOf, execution: int) -> tuple[Argument, ...]:
     if not isinstance(args, Mapping):
-        raise Error(Code.INVALID_VALUE, f"args must map argument indices to values, not {args!r}")
+        raise Error(
+            Code.INVALID_VALUE, f"args must map argument indices to values, not {shown(args)}"
+        )
     function, arguments = launch.function, list(launch.arguments)
     for key, value in args.items():
-        index = natural(key, "an argument index", Code.INVALID_ARG_INDEX)
+        index = natural(key, "an index in args", Code.INVALID_ARG_INDEX)
         if index >= len(arguments):
             raise Error(
                 Code.INVALID_ARG_INDEX,
-                f"{launch.name} has {len(arguments)} arguments, so there is no number {index}",
+                f"{launch.name} has {len(arguments)} arguments, but args has the index {index}",
             )
         if isinstance(value, Missing):
-            raise Error(Code.INVALID_ARG_VALUE, "an update cannot unset an argument")
+            raise Error(Code.INVALID_ARG_VALUE, "args cannot unset an argument")
         types = launch.mutability.declared
         declared = types[index] if types and not isinstance(value, bytes) else None
         arguments[index] = convert(function, (index, declared, value), slot_of, execution)
@@ -101,15 +115,17 @@ def _geometry(launch: Launch, changes: Mapping[str, Any], device: Device) -> Geo
         changes.get("global_offset", old.offset),
     )
     dimensions = len(old.global_size)
-    if any(sizes is not None and len(sizes) != dimensions for sizes in new):
-        raise Error(
-            Code.INVALID_OPERATION,
-            f"{launch.name} was recorded with {dimensions} dimension(s), which cannot change",
-        )
+    for name, sizes in zip(("global_size", "local_size", "global_offset"), new, strict=True):
+        if sizes is not None and len(sizes) != dimensions:
+            raise Error(
+                Code.INVALID_OPERATION,
+                f"{name} is {sizes}, but {launch.name} was recorded with {dimensions} "
+                "dimension(s), which cannot change",
+            )
     new.check(launch.function.limits(device), launch.name)
     if new.is_uniform != old.is_uniform:
         raise Error(
-            Code.INVALID_OPERATION, "an update cannot change whether work-groups are uniform"
+            Code.INVALID_OPERATION, "an update cannot change whether local_size divides global_size"
         )
     promised = launch.mutability.max_groups
     if promised is not None and new.groups > promised:

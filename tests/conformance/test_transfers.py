@@ -266,3 +266,14 @@ def test_bad_nesting(queue, foreign_queue, kernels):
     for inner, code in (outer, -59), (None, -1138), (foreign, -34), (varying, -59):
         with refused(code):
             outer.command_buffer(inner)
+
+
+def test_an_svm_fill_of_ordinary_memory(queue, svm):
+    array, wrapped = np.zeros(8, i32), np.zeros(4, i32)
+    cb = CommandBuffer(queue)
+    cb.svm_memfill(array, np.array([1, 2], i32), 16, 8)
+    cb.svm_memfill(cl.SVM(wrapped), i32(3))
+    for _ in range(2):
+        array[:] = wrapped[:] = 0
+        run(cb)
+        assert [*array, *wrapped] == [0, 0, 1, 2, 1, 2, 0, 0, 3, 3, 3, 3]

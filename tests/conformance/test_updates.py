@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
-from support import N, holds, i32, make_svm, refused, run, svm_values, upload, zeros
+from support import N, holds, i32, make_image, make_svm, refused, run, svm_values, upload, zeros
 
 from cmdbuf import UNSET, CommandBuffer, Field, Series, State
 
@@ -174,6 +174,44 @@ def test_rebind_is_checked_again(cb, queue, foreign_queue, kernels):
             cb.rebind(old, new)
     run(cb)
     holds(queue, b, 1)
+
+
+def test_rebind_refuses_an_array_that_would_be_misread(cb, queue):
+    values = np.arange(12, dtype=i32).reshape(3, 4)
+    old, out = cl_array.to_device(queue, -values), cl_array.zeros(queue, (3, 4), i32)
+    cb.copy_buffer(out, old)
+    cb.finalize()
+    for reason, new in [
+        ("holds int64", values.astype(np.int64)),
+        ("holds float32", values.astype(np.float32)),
+        ("strides", np.asfortranarray(values)),
+        ("strides", np.asfortranarray(values.reshape(1, 3, 4))),
+        ("strides", values.reshape(4, 3)),
+        ("strides", np.tile(values, 2)),
+    ]:
+        with refused(-30, reason):
+            cb.rebind(old, cl_array.to_device(queue, new))
+    with refused(-30, "past its end"):
+        cb.rebind(old, cl_array.to_device(queue, values.ravel())[:4])
+    with refused(-30, "twice"):
+        cb.rebind([old, old], [old.copy(), old.copy()])
+    for new in values[None], values.ravel(), values, np.vstack([values, values]):
+        cb.rebind(old, old := cl_array.to_device(queue, new))
+        out.fill(0)
+        run(cb)
+        assert (out.get() == values).all()
+
+
+def test_rebind_refuses_an_image_that_would_be_misread(cb, queue, images):
+    old, out = make_image(queue, np.ones((2, 2, 4))), zeros(queue, 16)
+    cb.copy_image_to_buffer(out, old, (0, 0), (2, 2))
+    cb.finalize()
+    floats = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+    with refused(-9, "read as float"):
+        cb.rebind(old, cl.create_image(queue.context, cl.mem_flags.READ_WRITE, floats, (2, 2)))
+    cb.rebind(old, make_image(queue, np.full((2, 2, 4), 7)))
+    run(cb)
+    holds(queue, out, 7)
 
 
 def test_rebind_of_svm(cb, queue, kernels, svm):
