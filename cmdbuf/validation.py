@@ -33,6 +33,8 @@ def shown(value: Any) -> str:
 
 def flag(value: Any, name: str) -> bool:
     """Whatever Python takes for true or false, short of reading from a device."""
+    if type(value) is bool:
+        return value
     if not isinstance(value, Array):
         with suppress(TypeError, ValueError):
             return bool(value)

@@ -91,7 +91,8 @@ class Launch(Command):
 
     @property
     def is_complete(self) -> bool:
-        return not any(argument is Missing.UNSET for argument in self.arguments)
+        is_any_missing = Missing in map(type, self.arguments)
+        return not is_any_missing or not any(each is Missing.UNSET for each in self.arguments)
 
     def check(self, device: Device) -> None:
         # Most launches differ from an earlier one only in what the checks do not look at.

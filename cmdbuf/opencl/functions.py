@@ -87,7 +87,8 @@ class Function:
         return programs.split_options(options) if options or self._has_own_source else None
 
     def limits(self, device: Device) -> LaunchLimits:
-        device.require_context(self.context_handle, f"kernel {self.name}")
+        if device.context_handle != self.context_handle:
+            device.require_context(self.context_handle, f"kernel {self.name}")
         if device.handle not in self._limits:
             self._limits[device.handle] = self._find_limits(device)
         return self._limits[device.handle]

@@ -81,6 +81,8 @@ def held(owner: Any) -> Storage | None:
 
 def hold(owner: Any, device: Device) -> Storage:
     """The one description that all commands share of an object. It keeps the object alive."""
+    if (storage := held(owner)) and not owner.release.requested:
+        return storage
     with _lock:
         storage = held(owner)
         if owner.release.requested if storage else is_released(owner, device.side_queue):

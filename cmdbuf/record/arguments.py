@@ -58,6 +58,10 @@ class Series:
         return f"Series({len(self)} x {self._values.dtype})"
 
 
+_NEVER_PACKED = (Series, Missing, Slot)
+_MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
+
+
 def passed_arguments(
     kernel: cl.Kernel, function: Function, args: Sequence[Any]
 ) -> list[Assignment]:
@@ -121,19 +125,17 @@ def _lacks_arguments(kernel: cl.Kernel, device: Device) -> bool:
 
 def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int = 0) -> Argument:
     index, declared, value = given
-    if declared and not isinstance(value, Series | Missing | Slot):
+    if declared and not isinstance(value, _NEVER_PACKED):
         return _pack(function, index, declared, value)
+    if isinstance(value, np.number):  # the usual ones first: a match is slower
+        return bytes(value.data)
+    if isinstance(value, _MEMORY):
+        return Pointer(named_slot(value, function.name_of(index), slot_of))
     match value:
-        case cl.MemoryObjectHolder():
-            return Pointer(named_slot(value, function.name_of(index), slot_of))
-        case np.number():
-            return bytes(value.data)
         case None | Missing() | Slot() | cl.Sampler() | cl.CommandQueue():
             return value
         case cl.LocalMemory():
             return Local(value.size)
-        case optional.SVMPointer():
-            return Pointer(named_slot(value, function.name_of(index), slot_of))
         case Series():
             return SeriesValues(_series_values(function, index, declared, value), origin)
         case Array():

@@ -205,7 +205,10 @@ class Budget:
 
     def shortfall(self, commands: int, size: int) -> Shortfall | None:
         with self.pool._lock:
-            count, held, pooled = self._taken()
+            return self._shortfall(commands, size)
+
+    def _shortfall(self, commands: int, size: int) -> Shortfall | None:
+        count, held, pooled = self._taken()
         if count + commands > self._max_sync_points:
             return Shortfall("sync points", "sync_point_bits", self._max_sync_points, count)
         if count + commands > self.max_commands:
@@ -219,9 +222,9 @@ class Budget:
     def spend(self, commands: int, size: int) -> Shortfall | None:
         """Charge for commands if they fit; if not, say why."""
         with self.pool._lock:
-            if shortfall := self.shortfall(commands, size):
+            if shortfall := self._shortfall(commands, size):
                 return shortfall
-            if own := self._reserved_by.get(threading.get_ident()):
+            if self._reserved_by and (own := self._reserved_by.get(threading.get_ident())):
                 self._draw(own, commands, size)
             self._used.commands += commands
             self._used.bytes += size
@@ -230,7 +233,7 @@ class Budget:
 
     def reserve(self, commands: int, size: int) -> AbstractContextManager[object]:
         with self.pool._lock:
-            if shortfall := self.shortfall(commands, size):
+            if shortfall := self._shortfall(commands, size):
                 raise shortfall.error(commands, size, "The buffer is unharmed.")
             own = self._reserved_by.setdefault(threading.get_ident(), _Room())
             # An inner reservation is a part of the outer one, and adds only what that lacks.
@@ -246,6 +249,8 @@ class Budget:
 
     def _taken(self) -> tuple[int, int, int]:
         """The commands, bytes and pool bytes that this thread cannot have."""
+        if not self._reserved_by and not self.pool._reserved_bytes:
+            return self._used.commands, self._used.bytes, self.pool._used_bytes
         own = self._reserved_by.get(threading.get_ident(), _NO_ROOM)
         return (
             self._used.commands + self._reserved.commands - own.commands,
