@@ -54,7 +54,7 @@ class Hold:
             self.keepers.append(RetainedMemory(storage.handle))
             if storage.flags & cl.mem_flags.USE_HOST_PTR and storage.root != storage.handle:
                 # Only the parent's Python object holds the host memory, and nothing leads to it.
-                self.keepers += _census.host_memory_of(storage.root)
+                self.keepers += _census.buffers_on_host(storage.root)
             return
         if hasattr(owner, "enqueue_release"):
             vars(owner)["enqueue_release"] = partial(self._release.enqueue, bound_queue(owner))
@@ -155,10 +155,10 @@ class _Census:
         numbers = list(takewhile(latest.__lt__, reversed(self._members)))
         return max(numbers, default=latest), [self._members[number] for number in numbers]
 
-    def host_memory_of(self, handle: int) -> list[Any]:
+    def buffers_on_host(self, handle: int) -> list[Any]:
         with _lock:
             self._update()
-            return [each.hostbuf for each in self._owners(handle, cl.Buffer)]
+            return self._owners(handle, cl.Buffer)
 
     def allocation_at(self, address: int) -> Any:
         with _lock:

@@ -70,9 +70,10 @@ class Memory(Storage):
             self.image = ImageLayout.of(image, is_view=bool(self.parent))
         root, self.origin = handle, 0
         while parent := _number(root, cl.mem_info.ASSOCIATED_MEMOBJECT):
-            if _number(root, cl.mem_info.TYPE) == cl.mem_object_type.BUFFER:
-                self.origin += _number(root, cl.mem_info.OFFSET)
-            root = parent
+            part, root = root, parent
+            if _number(part, cl.mem_info.TYPE) == cl.mem_object_type.BUFFER:
+                self.origin = _number(part, cl.mem_info.OFFSET)
+                break  # its parent has none, and Intel cannot be asked once that is released
         space, start = root, self.origin
         if self.flags & cl.mem_flags.USE_HOST_PTR and (self.is_buffer or self.parent):
             # Two of these may cover the same host memory.
@@ -138,4 +139,8 @@ def describe(owner: Any) -> Memory | SharedMemory:
 
 
 def _number(handle: int, name: int) -> int:
-    return driver.query_number(driver.get_mem_info, handle, name)
+    try:
+        return driver.query_number(driver.get_mem_info, handle, name)
+    except Error as error:
+        fault = "the driver no longer knows the buffer that it was made from. Keep that alive"
+        raise Error(error.code, fault) from None

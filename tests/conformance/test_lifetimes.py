@@ -143,6 +143,20 @@ def test_a_sub_buffer_keeps_its_parents_host_memory(queue):
     holds(queue, out, 5)
 
 
+def test_sub_buffers_whose_parent_is_gone(queue):
+    step = queue.device.mem_base_addr_align // 8
+    array = np.arange(step // 2, dtype=i32)
+    parent = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, 0, array)
+    both, high = parent.get_sub_region(0, 2 * step), parent.get_sub_region(step, step)
+    del parent
+    cb = CommandBuffer(queue)
+    with refused(-8):
+        cb.copy_buffer(both, high, dst_offset=4)
+    cb.copy_buffer(both, high)
+    run(cb)
+    holds(queue, both, np.tile(np.arange(step // 4, step // 2), 2))
+
+
 def test_parts_find_their_wholes_without_a_search_of_the_heap_each(queue, monkeypatch):
     arrays, out = [np.full(N, number, i32) for number in range(40)], zeros(queue, 40)
     looked_at, get_objects = [], gc.get_objects
