@@ -2,7 +2,7 @@
 
 from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.chain import CommandChain
-from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
+from cmdbuf.errors import CapacityError, CaptureError, CaptureWarning, Error, SyncPointOverflowError
 from cmdbuf.frontends.capture.block import capture
 from cmdbuf.frontends.capture.steps import capture_step
 from cmdbuf.frontends.capture.tracking import track_arguments
@@ -21,6 +21,7 @@ __all__ = [
     "UNSET",
     "CapacityError",
     "CaptureError",
+    "CaptureWarning",
     "CommandBuffer",
     "CommandChain",
     "CommandPool",

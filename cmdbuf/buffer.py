@@ -139,7 +139,16 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
-            return self._executable.enqueue(queue, wait_for, repeat, events)
+            if (escort := self._recorder.escort) is None:
+                return self._executable.enqueue(queue, wait_for, repeat, events)
+            wait_for = escort.before(queue, wait_for)
+            submission = self._executable.enqueue(queue, wait_for, repeat, events)
+            blocks = escort.after(
+                submission, is_moved=queue is not None, may_overlap=self._simultaneous_use
+            )
+        if blocks:
+            submission.wait()
+        return submission
 
     @property
     def in_flight(self) -> list[Submission]:
@@ -180,12 +189,17 @@ class CommandBuffer(RecordCalls, Queries):
             "exec_info": exec_info,
         }
         with self._recorder.lock:
-            updatable(self, "update").update(updates.paired(command, changes))
+            executable = updatable(self, "update")
+            executable.update(pairs := updates.paired(command, changes))
+            if escort := self._recorder.escort:
+                escort.note_update(pairs)
 
     def rebind(self, old_mem: Any, new_mem: Any) -> None:
         """Put `new_mem` wherever `old_mem` is used. Two lists are swapped pair by pair, at once."""
         with self._recorder.lock:
             updatable(self, "rebind").rebind(old_mem, new_mem)
+            if escort := self._recorder.escort:
+                escort.note_rebind(old_mem, new_mem)
 
     def remap(self, queues: Queues, automatic: bool = False) -> "CommandBuffer":
         """An independent copy for other queues of the context. Our sync points hold for it too."""

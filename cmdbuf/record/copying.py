@@ -40,6 +40,8 @@ def remap(source: Recorder, target: Recorder) -> None:
     target.raise_overflow()
     target.preceding += source.preceding
     target.issuer.inherit(source.issuer)
+    target.varying = {target.issuer.point(int(at) - 1): n for at, n in source.varying.items()}
+    target.escort = source.escort and source.escort.copied_to(None, target.queues, 0)
 
 
 def nest(
@@ -66,10 +68,18 @@ def nest(
             "buffer's own executions. Record the kernel in the outer buffer",
         )
     with outer.lock:
-        if repeat == 1:
-            return outer.store(_inlined(body, outer.issuer.count, call))
-        start, end = (attrs.evolve(call, command=c) for c in (Repeat(count=repeat), EndRepeat()))
-        return outer.store([start, *_inlined(body, outer.issuer.count + 1, call), end])
+        base = outer.issuer.count + (repeat != 1)
+        nodes = _inlined(body, base, call)
+        if repeat != 1:
+            start, end = (
+                attrs.evolve(call, command=c) for c in (Repeat(count=repeat), EndRepeat())
+            )
+            nodes = [start, *nodes, end]
+        point = outer.store(nodes)
+        if escort := inner.escort:
+            outer.escort = escort.copied_to(outer.escort, outer.queues, base)
+        outer.preceding += (each for each in inner.preceding if each.command_execution_status > 0)
+        return point
 
 
 def _moved(source: Recorder, target: Recorder, queue_map: Sequence[int]) -> list[Node]:

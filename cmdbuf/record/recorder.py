@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import pyopencl as cl
@@ -42,6 +42,23 @@ _EXPLANATIONS = {
 }
 
 
+class Escort(Protocol):
+    """What a front end has done around each enqueue of its buffer."""
+
+    def before(self, queue: Any, wait_for: Any) -> Any:
+        """The wait list to use."""
+
+    def after(self, submission: Any, *, is_moved: bool, may_overlap: bool) -> bool:
+        """Whether enqueue is to wait for the submission."""
+
+    def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None: ...
+
+    def note_rebind(self, old: Any, new: Any) -> None: ...
+
+    def copied_to(self, other: "Escort | None", queues: tuple[Queue, ...], shift: int) -> "Escort":
+        """The escort of a buffer that has our commands `shift` places on, and had `other`."""
+
+
 @attrs.define
 class _Overflow:
     shortfall: Shortfall
@@ -67,6 +84,7 @@ class Recorder:
         self.graph = Graph([], tuple(queue.in_order for queue in self.queues))
         self.temporaries.clear()
         self.overflow: _Overflow | None = None
+        self.escort: Escort | None = None
         self._slots: weakref.WeakValueDictionary[int, Slot[Any]] = weakref.WeakValueDictionary()
 
     def wrong_state(self, action: str) -> Error:
