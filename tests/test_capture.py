@@ -69,7 +69,7 @@ def test_the_block_runs_and_is_recorded_however_it_launches(queue, kernels):
 def test_uploads_are_snapshots_unless_live(queue):
     frozen, live, result = np.full(4, 1, i32), np.full(4, 2, i32), np.zeros(4, i32)
     a, b, rectangle = zeros(queue, 4), zeros(queue, 4), zeros(queue, 4)
-    with capture(queue, live=[live, result]) as cb:
+    with capture(queue, live=[live, result], allow_reads=True) as cb:
         cl.enqueue_copy(queue, a, frozen)
         cl.enqueue_copy(queue, b, live[:2], dst_offset=8, is_blocking=False)
         cl.enqueue_copy(queue, result, b)
@@ -219,7 +219,7 @@ def test_what_cannot_be_replayed_is_refused(queue, kernels, gate):
         ("maps memory for writing", lambda: array.map_to_host()),
         ("not captured", lambda: array.with_queue(other).fill(1)),
         ("raw handle", lambda: queue.int_ptr),
-        ("callback", lambda: cl.enqueue_marker(queue).set_callback(0, print)),
+        ("callback", lambda: cl.enqueue_marker(queue).set_callback(0, id)),
         ("nested", lambda: capture(other).__enter__()),
         ("from host data", lambda: cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, 0, host)),
         ("recorded nothing", lambda: cl.enqueue_marker(queue)),
@@ -414,7 +414,7 @@ def test_other_threads_are_undisturbed(queue, kernels):
         thread.start()
         thread.join()
 
-    with capture(queue) as cb:
+    with pytest.warns(cmdbuf.CaptureWarning, match="another thread"), capture(queue) as cb:
         kernels.add(queue, (N,), None, data, i32(1))
         elsewhere(make_queue(queue.context))
     assert cb.capacity.used_commands == 1

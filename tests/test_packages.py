@@ -13,7 +13,7 @@ from support import python, script
 import cmdbuf
 
 STEPS = 8
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::cmdbuf.CaptureWarning")
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "optimized"])

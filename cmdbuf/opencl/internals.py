@@ -98,7 +98,10 @@ def enqueue_functions() -> dict[str, tuple[Any, list[str]]]:
 def observed_functions() -> Iterator[tuple[str, Any]]:
     """The other native functions that bear on a capture, by role."""
     roles = {
-        "wait": ["wait_for_events", "Event.wait", "Event.get_info", "CommandQueue.finish"],
+        "wait": [
+            *("wait_for_events", "Event.wait", "Event.get_info", "Event.get_profiling_info"),
+            *("CommandQueue.finish", *_methods_that_order()),
+        ],
         "callback": ["Event.set_callback"],
         "handle": ["CommandQueue.int_ptr.fget"],
         "allocate": [
@@ -109,13 +112,41 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
             "SVMPool.__call__",
         ],
         "expose": [
-            *("MemoryObjectHolder.int_ptr.fget", "Buffer.get_sub_region", "Buffer.__getitem__"),
+            *("Buffer.get_sub_region", "Buffer.__getitem__"),
             *("ImageDescriptor.buffer.fset", "SVMPointer.svm_ptr.fget", "SVMPointer.buf.fget"),
         ],
+        "expose raw": ["MemoryObjectHolder.int_ptr.fget"],
         "construct": ["Buffer.__init__", "Image._custom_init", "SVMAllocation.__init__"],
     }
     for role, paths in roles.items():
         yield from ((role, _native(path)) for path in paths if _is_expected(path))
+
+
+def _methods_that_order() -> Iterator[str]:
+    """Those, such as MemoryMap.release, that enqueue or wait without being an enqueue function."""
+    for kind in (each for each in vars(_cl).values() if isinstance(each, type)):
+        for name, method in vars(kind).items():
+            if type(method).__name__ == "nb_method" and (
+                "wait_for:" in str(method.__doc__)
+                or ("SVM" in kind.__name__ and name in ("bind_to_queue", "unbind_from_queue"))
+            ):
+                yield f"{kind.__name__}.{name}"
+
+
+def kernel_functions() -> Iterator[tuple[str, Any]]:
+    """The natives by which a kernel's arguments can pass its setters by."""
+    yield "handle", _native("Kernel.int_ptr.fget")
+    if type(clone := vars(cl.Kernel).get("clone")).__name__ == "nb_method":
+        yield "clone", clone
+
+
+def svm_fill_ignores_count(queue: cl.CommandQueue) -> bool:
+    """Whether enqueue_svm_memfill fills all of the memory, whatever `byte_count` says."""
+    sample = cl.SVMAllocation(queue.context, 2, 0, cl.svm_mem_flags.READ_WRITE)
+    cl.enqueue_svm_memfill(queue, sample, b"\0")
+    cl.enqueue_svm_memfill(queue, sample, b"\1", byte_count=1)
+    cl.enqueue_copy(queue, optional.SVM(contents := bytearray(2)), sample)
+    return bool(contents[1])
 
 
 def _is_expected(name: str) -> bool:

@@ -78,7 +78,8 @@ def nest(
         point = outer.store(nodes)
         if escort := inner.escort:
             outer.escort = escort.copied_to(outer.escort, outer.queues, base)
-        outer.preceding += (each for each in inner.preceding if each.command_execution_status > 0)
+        pending = [each for each in inner.preceding if each.command_execution_status > 0]
+        outer.preceding += [each for each in pending if each not in outer.preceding]
         return point
 
 

@@ -1,21 +1,26 @@
 """`with cmdbuf.capture(queue) as cb:`"""
 
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from cmdbuf.buffer import CommandBuffer, Queues
 from cmdbuf.errors import Code, Error
-from cmdbuf.frontends.capture import hooks
-from cmdbuf.frontends.capture.session import Permissions, Session, open_sessions
-from cmdbuf.frontends.capture.tracking import tracking
+from cmdbuf.frontends.capture import hooks, selftest
+from cmdbuf.frontends.capture.findings import Findings
+from cmdbuf.frontends.capture.live import HostArray, as_array
+from cmdbuf.frontends.capture.rebinding import check_names, named_memory
+from cmdbuf.frontends.capture.session import Permissions, Session
+from cmdbuf.ir.command import Barrier
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.transfers import Copy
 from cmdbuf.validation import listed
 
-HostArrays = Iterable[np.ndarray[Any, Any]]
+HostArrays = Iterable[HostArray | memoryview | bytearray]
 
 
 def capture(
@@ -28,36 +33,47 @@ def capture(
     **options: Any,
 ) -> AbstractContextManager[CommandBuffer]:
     """Run the block as usual, and record it too. `options` are those of CommandBuffer."""
-    permissions = permissions_of(live, allow_reads, allow_queue_handle)
-    session = Session(CommandBuffer(queue, **options), permissions, sys._getframe(1))
-    return _finalizing(session, optimize)
+    permissions, frame = permissions_of(live, allow_reads, allow_queue_handle), sys._getframe(1)
+    buffer = CommandBuffer(queue, **options)
+    return _block(Session(buffer, permissions, Findings(), frame, _after_reads), frame, optimize)
 
 
 def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Permissions:
-    arrays = [live] if isinstance(live, np.ndarray) else listed(live, "live", Code.INVALID_VALUE)
-    if not all(isinstance(array, np.ndarray) for array in arrays):
-        raise Error(Code.INVALID_VALUE, f"live takes numpy arrays, not {live!r}")
-    return Permissions(tuple(arrays), allow_reads, allow_queue_handle)
+    is_single = isinstance(live, np.ndarray | memoryview | bytearray)
+    given = [live] if is_single else listed(live, "live", Code.INVALID_VALUE)
+    try:
+        arrays = tuple(map(as_array, given))
+    except (TypeError, ValueError):
+        message = f"live takes numpy arrays or memoryviews, not {live!r}"
+        raise Error(Code.INVALID_VALUE, message) from None
+    return Permissions(arrays, allow_reads, allow_queue_handle)
 
 
 @contextmanager
-def recording(session: Session) -> Iterator[None]:
-    """The buffer is released if the block fails, so that no half of it can ever run."""
+def released_on_failure(buffer: CommandBuffer) -> Iterator[None]:
+    """So that no half of it can ever run."""
     try:
-        if outer := open_sessions.get(threading.get_ident()):
-            raise outer.note_refusal(
-                "captures cannot be nested. Capture the inner part first, and enqueue it here"
-            )
-        with hooks.installed(), tracking(), session.opened():
-            yield
-        session.check()
+        yield
     except BaseException:
-        session.buffer.release()
+        buffer.release()
         raise
 
 
 @contextmanager
-def _finalizing(session: Session, optimize: bool) -> Iterator[CommandBuffer]:
-    with recording(session):
-        yield session.buffer
+def _block(session: Session, frame: FrameType, optimize: bool) -> Iterator[CommandBuffer]:
+    with released_on_failure(session.buffer):
+        selftest.require(session.recorder.queues[0].device)
+        names = named_memory(frame)
+        with hooks.listening(session):
+            yield session.buffer
+        check_names(session, names, frame)
+        session.findings.conclude("The block ran to its end")
     session.finalize(optimize)
+
+
+def _after_reads(session: Session, index: int, node: Node) -> None:
+    """Doubts the reads so far, unless this command only adds to them."""
+    command = node.command
+    is_read = isinstance(command, Copy) and session.live.covers(command.dest.value)
+    if not is_read and not isinstance(command, Barrier):
+        session.doubt_live_reads()

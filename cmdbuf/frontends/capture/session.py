@@ -1,45 +1,46 @@
 """One open capture: its buffer, and the order that the program's events and waits imply."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import attrs
-import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from cmdbuf.buffer import CommandBuffer
-from cmdbuf.errors import CaptureError, Code, Error
-from cmdbuf.frontends.capture.wrappers import recycling_wrappers
+from cmdbuf.errors import Error
+from cmdbuf.frontends.capture.bystanders import Bystanders
+from cmdbuf.frontends.capture.escort import Escort, Operand
+from cmdbuf.frontends.capture.findings import Findings
+from cmdbuf.frontends.capture.heap import living
+from cmdbuf.frontends.capture.live import HostArray, LiveArrays
+from cmdbuf.frontends.capture.pools import PoolGuard
 from cmdbuf.ir.command import Barrier
-from cmdbuf.ir.graph import Node
+from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
-from cmdbuf.ir.slots import Slot
-from cmdbuf.ir.sourceline import user_line
-from cmdbuf.opencl.memory import Memory, SharedMemory
+from cmdbuf.opencl import driver
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.holds import held
+from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
-from cmdbuf.replay.flight import is_unset_user_event
+from cmdbuf.replay.flight import Flight, in_flight, is_unset_user_event
 from cmdbuf.replay.player import Route
 
 # The `queue` and `wait_for` of a record call.
 Order = dict[str, Any]
-
-# Memory may be used before its wrapper is complete, so the search for one is repeated.
-_USES_SEARCHED = 4
 
 open_sessions: dict[int, "Session"] = {}  # by thread
 
 
 @attrs.frozen
 class Permissions:
-    live: tuple[np.ndarray[Any, Any], ...]
-    allow_reads: bool
-    allow_queue_handle: bool
-    is_rehearsal: bool = False  # nothing is refused, since nothing will be replayed
+    live: tuple[HostArray, ...] = ()
+    allow_reads: bool = False
+    allow_queue_handle: bool = False
 
 
 class Session:
@@ -47,67 +48,64 @@ class Session:
         self,
         buffer: CommandBuffer,
         permissions: Permissions,
+        findings: Findings,
         frame: FrameType | None,
         on_record: Callable[["Session", int, Node], None] | None = None,
     ) -> None:
         self.buffer = buffer
         self.permissions = permissions
+        self.findings = findings
+        self.lasting_findings = findings  # for what matters even in a step that only sets up
         self.recorder = recorder_of(buffer)
         self.temporaries = self.recorder.temporaries
+        self.live = LiveArrays((), findings)
+        self.pools = PoolGuard(self.temporaries, findings)
+        self.bystanders = Bystanders(self.temporaries, findings)
         self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
-        self.wrappers: dict[int, list[object]] = {}  # a library's, by the id of their memory
+        self.originals: dict[PrivateKernel, cl.Kernel] = {}  # of the clones that carry arguments
         self.is_busy = False  # with a call of the program's, so what happens now is our own doing
-        self.failure: CaptureError | None = None
         self._frame = frame
         self._on_record = on_record
         self._inspected = 0
-        self._uses: Counter[Slot[Any]] = Counter()
-        self._unused_live = set(map(id, permissions.live))
-        self._live_contents: list[tuple[Any, bytes]] = []
+        self._events: set[int] = set()  # the handles of all that stand for recorded commands
+        self._has_waited = False
         # On one in-order queue the order is the queue's, and events add nothing to it.
         self.follows_events = self.recorder.graph.in_order != (True,)
         self._points: dict[int, tuple[cl.Event, SyncPoint]] = {}
         self._awaited: dict[SyncPoint, None] = {}
         self._awaits_all = False
+        self._flights: list[Flight] = []
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        open_sessions[threading.get_ident()] = self
+        thread = threading.get_ident()
+        if outer := open_sessions.get(thread):
+            outer.findings.refuse(
+                "captures cannot be nested. Capture the inner part first, and enqueue it here"
+            )
+        self.live = LiveArrays(self.permissions.live, self.findings)
+        with self.pools.watching():
+            try:
+                open_sessions[thread] = self
+                yield
+            finally:
+                open_sessions.pop(thread, None)
+                open_sessions.update({thread: outer} if outer else {})
+                self._frame = None
+        self._check()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self.is_busy = True
         try:
+            self.pools.pause()
             yield
         finally:
-            del open_sessions[threading.get_ident()]
-            self._frame = None
-            self._uses.clear()
-
-    def note_refusal(self, reason: str, code: int = Code.INVALID_OPERATION) -> CaptureError:
-        """Remembered, so that a program which swallows the exception still gets no buffer."""
-        error = CaptureError(code, f"{user_line()}: {reason}")
-        self.failure = self.failure or CaptureError(*error.args)
-        return error
-
-    def refuse(self, reason: str, code: int = Code.INVALID_OPERATION) -> None:
-        if not self.permissions.is_rehearsal:
-            raise self.note_refusal(reason, code) from None
+            self.is_busy = False
+            self.pools.resume()
 
     def captures(self, queue: Any) -> bool:
         return isinstance(queue, cl.CommandQueue) and queue in self.buffer.queues
-
-    def is_live(self, array: Any, *, is_written: bool = False) -> bool:
-        """Whether a transfer that has just been enqueued is to use the array itself."""
-        named = [live for live in self.permissions.live if _overlap(array, live)]
-        if not named:
-            return False
-        self._unused_live.difference_update(map(id, named))
-        for earlier, contents in self._live_contents:
-            if not is_written and _overlap(array, earlier) and earlier.tobytes() != contents:
-                self.refuse(
-                    "a live array has changed since its last transfer in this capture, and a "
-                    "replay would not repeat the change. Use an array for each transfer"
-                )
-        others = [each for each in self._live_contents if not _overlap(array, each[0])]
-        self._live_contents = [*others, (array, array.tobytes())]
-        return True
 
     def record(
         self,
@@ -118,21 +116,22 @@ class Session:
     ) -> None:
         """Record what the program has just enqueued, with `event` standing for it."""
         if any(is_unset_user_event(each) for each in wait_for):
-            self.refuse(
+            self.findings.refuse(
                 "this waits for a user event, which a replay cannot set. "
                 "Give it to enqueue(wait_for=...) instead"
             )
+        point = None
         try:
             self._record_host_waits(queue)
             point = translate({"queue": queue, "wait_for": self._points_of(wait_for)})
-        except CaptureError:
-            raise
         except Error as error:
-            self.refuse(f"this cannot be replayed: {error.what}", error.code)
-            return
-        if self.follows_events and point is not None and event is not None:
-            # A copy, since holding the program's own would put off the wait in its destructor.
-            self._points[event.int_ptr] = cl.Event.from_int_ptr(event.int_ptr, True), point
+            self.findings.refuse(f"this cannot be replayed: {error.what}", error.code)
+        self.live.note_event(event)
+        if event is not None:
+            self._events.add(event.int_ptr)
+            if self.follows_events and point is not None:
+                # A copy, since holding the program's own would put off the wait in its destructor.
+                self._points[event.int_ptr] = cl.Event.from_int_ptr(event.int_ptr, True), point
         self._inspect_new_commands()
 
     def join(self, order: Order, *, waits_for_all: bool, holds_later: bool) -> SyncPoint | None:
@@ -141,32 +140,74 @@ class Session:
         barrier = Barrier(waits_for_all, holds_later)
         return self.recorder.add(barrier, **order)
 
-    def note_wait(self, events: Iterable[cl.Event] | None) -> None:
-        """The host has waited for these events, or for all, so later commands come after them."""
+    def note_order(self, events: Iterable[cl.Event] | None) -> None:
+        """Later commands come after these events; with None, after all earlier commands."""
         if events is None:
             self._awaits_all = self.follows_events
         else:
             self._awaited.update(dict.fromkeys(self._points_of(events)))
 
-    def check(self) -> None:
-        if self.failure is not None:
-            raise self.failure
-        nodes = self.recorder.graph.nodes
-        if not self.recorder.overflow and all(isinstance(node.command, Barrier) for node in nodes):
-            self.refuse(
+    def note_wait(self, events: Iterable[cl.Event] | None) -> None:
+        """The host has waited for these events, or for all, and may count on their results."""
+        self.note_order(events)
+        self._has_waited = True
+        self.live.note_wait()
+
+    def note_flight(self, flight: Flight) -> None:
+        """An enqueue may settle earlier ones, and a wait for those then passes us by."""
+        if self.follows_events:
+            self._flights.append(flight)
+            self.note_order(each.last for each in self._flights if each not in in_flight)
+            self._flights = [each for each in self._flights if each in in_flight]
+
+    def doubt_live_reads(self) -> None:
+        """For when commands follow one: there is no seeing what Python does with the values."""
+        if self.live.first_read and not self.permissions.allow_reads:
+            self.findings.doubt(
+                "a replay repeats this read, but not what the program does with the values. Pass "
+                "allow_reads=True if no captured command, scalar or branch depends on them",
+                self.live.first_read,
+            )
+
+    def finalize(self, optimize: bool) -> Escort:
+        recorder = self.recorder
+        recorder.settled_graph()  # first, since an allocator may enqueue work of its own
+        recorder.preceding += map(Route(recorder.queues).mark, self.buffer.queues)
+        objects = living(lambda kind: issubclass(kind, Array) or self.pools.is_wanted(kind))
+        self.pools.keep_among(objects)
+        escort = Escort(recorder.queues)
+        escort.blocks = self.live.is_awaited()
+        self._follow(escort, (each for each in objects if issubclass(type(each), Array)))
+        if recorder.escort:  # from the buffers that were enqueued inside
+            recorder.escort.copied_to(escort, recorder.queues, 0)
+        recorder.escort = escort
+        self.buffer.finalize(optimize)
+        return escort
+
+    def _follow(self, escort: Escort, arrays: Iterable[Array]) -> None:
+        """An array counts as written if eager code could rely on reading it afterwards."""
+        recorded = memory_of(self.recorder.graph)
+        for array in arrays:
+            memory, events = vars(array).get("base_data"), vars(array).get("events", [])
+            has_our_event = any(each.int_ptr in self._events for each in events if each)
+            if has_our_event or held(memory) in recorded:
+                escort.follow(id(memory), [Operand(events, has_our_event or self._has_waited)])
+
+    def _check(self) -> None:
+        is_empty = all(isinstance(node.command, Barrier) for node in self.recorder.graph.nodes)
+        if is_empty and not self.recorder.overflow and not self.findings.refusals:
+            self.findings.refuse(
                 "the capture recorded nothing. Check that the work is enqueued by this thread, "
                 "on the captured queue, and through PyOpenCL"
             )
-        if self._unused_live:
-            self.refuse(
-                "an array in live= is never transferred, so changing it would have no effect. "
-                "The program may upload a copy or a conversion of it: name that array"
-            )
-
-    def finalize(self, optimize: bool) -> None:
-        self.recorder.settled_graph()  # first, since an allocator may enqueue work of its own
-        self.recorder.preceding += map(Route(self.recorder.queues).mark, self.buffer.queues)
-        self.buffer.finalize(optimize)
+        for memory in () if self.permissions.allow_reads else memory_of(self.recorder.graph):
+            if type(memory) is Memory and memory.hold and _is_mapped(memory):
+                self.findings.doubt(
+                    f"recorded memory of {memory.size} bytes is mapped, and a replay will not "
+                    "repeat what the host reads or writes there. Release the map first"
+                )
+        self.live.check()
+        self.bystanders.check(memory_of(self.recorder.graph))
 
     def _points_of(self, events: Iterable[cl.Event]) -> list[SyncPoint]:
         known = (self._points.get(event.int_ptr) for event in events)
@@ -183,25 +224,26 @@ class Session:
             if type(node.command) is Launch and node.command.clone:
                 self.temporaries.pin_all()  # any of them may be an argument that we did not see
             for slot in node.command.slots():
-                self._uses[slot] += 1
-                if self._uses[slot] <= _USES_SEARCHED and type(slot.value) in (
-                    Memory,
-                    SharedMemory,
-                ):
-                    self._keep_wrappers(slot)
+                self.pools.note_use(slot, self._frame)
             if self._on_record is not None:
                 self._on_record(self, index, node)
         self._inspected = len(nodes)
 
-    def _keep_wrappers(self, slot: Slot[Any]) -> None:
-        temporary = None if slot.value.hold else self.temporaries.behind(slot.value)
-        owner = temporary.owner() if temporary else slot.value.hold and slot.value.hold.owner
-        wrappers = [] if owner is None else recycling_wrappers(owner, self._frame)
-        if wrappers and (temporary is None or self.temporaries.pin(temporary)):
-            slot.value.hold.keepers += wrappers
-            self.wrappers[id(owner)] = wrappers
-            self._uses[slot] = _USES_SEARCHED
+
+def memory_of(graph: Graph) -> set[Storage]:
+    values = (slot.value for node in graph.nodes for slot in node.command.slots())
+    return {value for value in values if isinstance(value, Storage)}
 
 
-def _overlap(array: Any, other: np.ndarray[Any, Any]) -> bool:
-    return isinstance(array, np.ndarray) and np.may_share_memory(array, other)
+def _is_mapped(memory: Memory) -> bool:
+    return bool(driver.query_number(driver.get_mem_info, memory.handle, cl.mem_info.MAP_COUNT))
+
+
+def own_session() -> Session | None:
+    """The one that listens to this thread, unless the call is cmdbuf's own."""
+    session = open_sessions.get(threading.get_ident())
+    return None if session is None or session.is_busy else session
+
+
+def other_sessions() -> list[Session]:
+    return [each for thread, each in list(open_sessions.items()) if thread != threading.get_ident()]

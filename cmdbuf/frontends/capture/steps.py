@@ -4,14 +4,15 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-import attrs
-
 from cmdbuf.buffer import CommandBuffer, Queues
-from cmdbuf.errors import CaptureError, Code, Error
-from cmdbuf.frontends.capture.block import HostArrays, permissions_of, recording
+from cmdbuf.errors import Code, Error
+from cmdbuf.frontends.capture import hooks, selftest
+from cmdbuf.frontends.capture.block import HostArrays, permissions_of, released_on_failure
 from cmdbuf.frontends.capture.comparison import Step, compare
+from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.session import Session
 from cmdbuf.frontends.capture.tracking import tracking
+from cmdbuf.opencl.queues import queues_of
 from cmdbuf.validation import listed, natural
 
 
@@ -40,31 +41,41 @@ def capture_step(
     )
     permissions = permissions_of(live, allow_reads, allow_queue_handle)
     options["mutable"] = options.get("mutable") or bool(varying)
-    earlier = Step()
+    selftest.require(queues_of(queue)[0].device)
+    result, findings, earlier = CommandBuffer(queue, **options), Findings(), Step()
     changing: set[tuple[int, int]] = set()
-    wrappers = []  # kept, or a library's own pool would serve some steps and not others
-    with tracking():
-        for number in range(steps):
+    wrappers: dict[int, object] = {}  # kept, or a library's pool would serve only some steps
+    with released_on_failure(result), tracking():
+        for number in range(1, steps + 1):
             # Only the buffer that is returned may draw on the caller's pool.
-            is_last = number == steps - 1
-            buffer, current = CommandBuffer(queue, **(options if is_last else {})), Step()
-            allowed = attrs.evolve(permissions, is_rehearsal=number == 0)
-            session = Session(buffer, allowed, sys._getframe(), current.note)
-            with recording(session):
+            buffer, current = result if number == steps else CommandBuffer(result.queues), Step()
+            own_findings = Findings() if number == 1 else findings
+            session = Session(buffer, permissions, own_findings, sys._getframe(), current.note)
+            session.lasting_findings = findings
+            with hooks.listening(session):
                 step()
-            wrappers.append(session.wrappers)
-            if number > 1 and not session.recorder.overflow:
-                try:
-                    changing |= compare(earlier, current, varying, set().union(*wrappers))
-                except CaptureError:
-                    buffer.release()
-                    raise
-            if not is_last:
+            session.doubt_live_reads()  # the next step's commands follow them
+            wrappers |= session.pools.kept
+            if number > 2 and not session.recorder.overflow:
+                changing |= compare(earlier, current, varying, wrappers, findings)
+            if number > 2 and findings.refusals:  # no sooner, or some causes would go untold
+                break
+            if buffer is not result:
                 buffer.release()
             earlier = current
-    recorder = session.recorder
+        varied = {
+            current.entries[position].name for position, _ in changing if not findings.refusals
+        }
+        for name in (name for name in varying if name not in varied):
+            findings.doubt(
+                f"varying names {name!r}, but no scalar of such a kernel changed in {steps} steps, "
+                "so cb.varying lacks it. If one changes later, update it through cb.find()"
+            )
+        findings.conclude(f"{number} steps ran, each to its end")
+    escort, recorder = session.finalize(optimize), session.recorder
     for position, argument in sorted(changing):
-        point = recorder.issuer.point(current.entries[position].index_in_buffer)
+        entry = current.entries[position]
+        point = recorder.issuer.point(entry.index_in_buffer)
         recorder.varying[point] = (*recorder.varying.get(point, ()), argument)
-    session.finalize(optimize)
-    return buffer
+        escort.stale[int(point), argument] = f"argument {argument} of {entry.name}"
+    return result

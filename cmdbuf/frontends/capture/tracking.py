@@ -1,8 +1,10 @@
 """Noting the arguments that are set on kernels, which OpenCL gives no way to read back."""
 
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ import pyopencl as cl
 
 from cmdbuf.frontends.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.opencl import optional
-from cmdbuf.opencl.internals import Assignment, argument_setters
+from cmdbuf.opencl.internals import Assignment, WeakObject, argument_setters, kernel_functions
 from cmdbuf.record.arguments import TRACKED
 from cmdbuf.record.temporaries import Temporaries
 
@@ -19,9 +21,23 @@ _UNCHANGING = (
     *(cl.MemoryObjectHolder, np.number, int, float, bytes, type(None)),
     *(cl.LocalMemory, cl.Sampler, optional.SVMPointer, cl.CommandQueue),
 )
+
+
+class Notes(dict[int, Assignment]):
+    """The arguments of one cl_kernel, by index. All of its Python wrappers share them."""
+
+    is_exposed = False  # the program has the raw handle, so native code may set arguments
+
+    def values_set(self) -> list[Any]:
+        values = [value for _, _, value in list(self.values())]
+        return [value() if type(value) is WeakObject else value for value in values]
+
+
 _is_permanent = False
-# By capturing thread: the kernels whose notes it must wipe.
-_noted: dict[int, dict[int, cl.Kernel]] = {}
+_by_handle: weakref.WeakValueDictionary[int, Notes] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+_trackers: list[int] = []  # a thread for each open block
+_noted: list[cl.Kernel] = []  # those whose notes are wiped when the last block ends
 
 
 def track_arguments() -> None:
@@ -34,60 +50,88 @@ def track_arguments() -> None:
 
 @contextmanager
 def tracking() -> Iterator[None]:
-    """Track what this thread sets, until the outermost such block ends."""
+    """Track what any thread sets, until the last such block ends."""
     thread = threading.get_ident()
-    if thread in _noted:
-        yield
-        return
     with _setters:
-        _noted[thread] = {}
         try:
+            _trackers.append(thread)
             yield
         finally:
-            for kernel in _noted.pop(thread).values():
-                if not _is_permanent:
-                    vars(kernel).pop(TRACKED, None)
+            with _lock:
+                _trackers.remove(thread)
+                while _noted and not _trackers:
+                    kernel = _noted.pop()
+                    if not _is_permanent:
+                        vars(kernel).pop(TRACKED).clear()
+
+
+def is_capturing() -> bool:
+    """Whether this thread is, or is between two steps."""
+    return threading.get_ident() in _trackers
+
+
+def notes_of(kernel: cl.Kernel) -> Notes:
+    notes: Notes | None = vars(kernel).get(TRACKED)
+    if notes is not None:
+        return notes
+    with _lock:
+        if not _trackers and not _is_permanent:
+            return Notes()
+        if TRACKED not in vars(kernel):
+            vars(kernel)[TRACKED] = _by_handle.setdefault(kernel.int_ptr, Notes())
+            _noted.extend(() if _is_permanent else [kernel])
+        return vars(kernel)[TRACKED]
 
 
 def let_go_of_temporaries(kernel: cl.Kernel, temporaries: Temporaries) -> None:
     """After its launch, so that a note does not keep a temporary for longer than the program."""
-    notes = {} if _is_permanent else vars(kernel).get(TRACKED, {})
-    for index, declared, value in notes.values():
+    notes = {} if _is_permanent else notes_of(kernel)
+    for index, declared, value in list(notes.values()):
         if temporary := temporaries.find(value):
             notes[index] = index, declared, temporary.owner
 
 
-def _note(kernel: cl.Kernel, assignments: Iterable[Assignment]) -> None:
-    noted = _noted.get(threading.get_ident()) if _noted else None
-    if noted is not None:
-        noted[id(kernel)] = kernel
-    elif not _is_permanent:
-        vars(kernel).pop(TRACKED, None)  # set by a thread that we leave alone
-        return
-    notes = vars(kernel).setdefault(TRACKED, {})
-    for assignment in assignments:
-        index, declared, value = assignment
-        if not isinstance(value, _UNCHANGING):
-            snapshot = np.array(value)[()] if declared else bytes(memoryview(value))
-            assignment = index, declared, snapshot
-        notes[index] = assignment
-
-
 def _noting(read: Callable[..., Iterable[Assignment]], original: Native) -> Native:
     def setter(kernel: cl.Kernel, *args: Any, **keywords: Any) -> None:
+        notes = notes_of(kernel)
         try:
             original(kernel, *args, **keywords)
         except BaseException:
-            vars(kernel).pop(TRACKED, None)  # there is no telling how many were set
+            notes.clear()  # there is no telling how many were set
             raise
-        _note(kernel, read(*args, **keywords))
+        for assignment in read(*args, **keywords):
+            index, declared, value = notes[assignment[0]] = assignment
+            if not isinstance(value, _UNCHANGING):
+                with suppress(TypeError):  # a kind that recording will refuse by name
+                    snapshot = np.array(value)[()] if declared else bytes(memoryview(value))
+                    notes[index] = index, declared, snapshot
 
     return setter
+
+
+def _cloning(original: Native) -> Native:
+    def clone(kernel: cl.Kernel) -> cl.Kernel:
+        copy = original(kernel)
+        notes_of(copy).update(notes_of(kernel))
+        return copy
+
+    return clone
+
+
+def _exposing(original: Native) -> Native:
+    def handle(kernel: cl.Kernel) -> int:
+        if not str(sys._getframe(1).f_globals.get("__name__")).startswith(("cmdbuf.", "pyopencl")):
+            notes_of(kernel).is_exposed = True
+        return original(kernel)
+
+    return handle
 
 
 def _wrappers() -> Iterator[tuple[Any, Wrapper]]:
     for function, read in argument_setters():
         yield function, partial(_noting, read)
+    for role, function in kernel_functions():
+        yield function, _cloning if role == "clone" else _exposing
 
 
 _setters = Diversion(_wrappers)

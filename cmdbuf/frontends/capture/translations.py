@@ -11,11 +11,17 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from cmdbuf.frontends.capture.live import as_array
 from cmdbuf.frontends.capture.session import Order, Session
-from cmdbuf.frontends.capture.tracking import let_go_of_temporaries
+from cmdbuf.frontends.capture.tracking import let_go_of_temporaries, notes_of
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.regions import Box
+from cmdbuf.ir.transfers import Copy
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.holds import svm_allocation_behind
+from cmdbuf.opencl.internals import svm_fill_ignores_count
+from cmdbuf.opencl.memory import HostMemory
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.validation import padded, snapshot
 
@@ -37,10 +43,18 @@ def nd_range_kernel(
     sizes = (*global_work_size, *(() if local_work_size is None else local_work_size))
     if allow_empty_ndrange and not all(sizes):
         return marker(session, order)
+    if notes_of(kernel).is_exposed:
+        session.findings.doubt(
+            f"the raw handle of kernel {kernel.function_name} was taken, and a replay would lack "
+            "any argument that native code sets through it. Set them all through PyOpenCL"
+        )
     point = session.buffer.nd_range_kernel(
         kernel, global_work_size, local_work_size,
         global_offset=global_work_offset, g_times_l=g_times_l, **order,
     )  # fmt: skip
+    for node in session.recorder.graph.nodes[-1:]:
+        if isinstance(node.command, Launch) and node.command.clone:
+            session.originals[node.command.clone] = kernel
     let_go_of_temporaries(kernel, session.temporaries)
     return point
 
@@ -108,6 +122,12 @@ def copy_image_to_buffer(
 def svm_memfill(
     session: Session, order: Order, dst: Any, pattern: Any, byte_count: Any = None
 ) -> Point:
+    if (
+        byte_count is not None
+        and dst.size
+        and svm_fill_ignores_count(session.recorder.queues[0].device.side_queue)
+    ):
+        byte_count = None
     return session.buffer.svm_memfill(dst, pattern, byte_count, **order)
 
 
@@ -115,9 +135,14 @@ def svm_memfill(
 def svm_memcpy(
     session: Session, order: Order, is_blocking: bool, dst: Any, src: Any, byte_count: Any = None
 ) -> Point:
-    if svm_allocation_behind(dst) is None and not session.is_live(dst.mem, is_written=True):
-        return _read(session, order)
-    if svm_allocation_behind(src) is None and not session.is_live(src.mem):
+    if svm_allocation_behind(dst) is None:
+        if dst.mem not in session.live:
+            return _read(session, order)
+        session.live.note_read(as_array(dst.mem))
+    is_upload = svm_allocation_behind(src) is None
+    if is_upload and src.mem in session.live:
+        session.live.note_upload(as_array(src.mem))
+    elif is_upload:
         data = snapshot(src.mem, "the array")
         src = optional.SVM(np.frombuffer(bytearray(data), np.uint8))
         session.uploads[src.svm_ptr] = hashlib.sha256(data).digest()
@@ -133,8 +158,9 @@ def write_buffer(
     dst_offset: int = 0,
     is_blocking: bool = True,
 ) -> Point:
-    if session.is_live(hostbuf):
-        return session.buffer.write_buffer(mem, hostbuf, dst_offset, **order)
+    if hostbuf in session.live:
+        session.live.note_upload(array := as_array(hostbuf))
+        return session.buffer.write_buffer(mem, array, dst_offset, **order)
     if not (data := snapshot(hostbuf, "the array")):
         return marker(session, order)
     return session.buffer.copy_buffer(mem, _staged(session, data), None, 0, dst_offset, **order)
@@ -174,8 +200,9 @@ def read_buffer(
     src_offset: int = 0,
     is_blocking: bool = True,
 ) -> Point:
-    if session.is_live(hostbuf, is_written=True):
-        return session.buffer.read_buffer(hostbuf, mem, src_offset, **order)
+    if hostbuf in session.live:
+        session.live.note_read(array := as_array(hostbuf))
+        return session.buffer.read_buffer(array, mem, src_offset, **order)
     return _read(session, order)
 
 
@@ -190,10 +217,11 @@ def barrier(session: Session, order: Order) -> Point:
 
 
 def _read(session: Session, order: Order, /, **details: Any) -> Point:
-    if session.is_live(details.get("hostbuf")):
-        session.refuse("only a plain read of a buffer can fill a live array")
-    if not session.permissions.allow_reads:
-        session.refuse(
+    if details.get("hostbuf") in session.live:
+        session.live.note_shared(as_array(details["hostbuf"]))
+        session.findings.refuse("only a plain read of a buffer can fill a live array")
+    elif not session.permissions.allow_reads:
+        session.findings.refuse(
             "this reads from the device, and a replay would repeat neither the read nor what the "
             "program does with it. Keep the value on the device, name the array in live=, or "
             "pass allow_reads=True if the captured work does not depend on it"
@@ -203,10 +231,11 @@ def _read(session: Session, order: Order, /, **details: Any) -> Point:
 
 def _map(session: Session, order: Order, /, flags: int, **_: Any) -> Point:
     if flags != cl.map_flags.READ:
-        session.refuse(
+        session.findings.refuse(
             "this maps memory for writing, and a replay cannot repeat what the host writes there. "
             "Upload with enqueue_copy, from an array that is named in live= if it changes"
         )
+        return None
     return _read(session, order)
 
 
@@ -218,6 +247,21 @@ TRANSLATIONS |= {
 }
 
 
+def note_host_transfers(session: Session, graph: Graph) -> None:
+    """Those of a buffer that the program has enqueued. They use their arrays as live ones."""
+    for command in (node.command for node in graph.nodes if type(node.command) is Copy):
+        for slot, note in zip(
+            command.slots(), (session.live.note_read, session.live.note_upload), strict=False
+        ):
+            if type(slot.value) is HostMemory and slot.value.array in session.live:
+                note(slot.value.array)
+            elif type(slot.value) is HostMemory:
+                session.findings.doubt(
+                    "this buffer transfers a host array, and a replay would not repeat what the "
+                    "captured code does with that array. Name it in live= to have that checked"
+                )
+
+
 def _staged(session: Session, data: bytes) -> cl.Buffer:
     """A snapshot of host data, kept on the device so that a replay needs no transfer."""
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
@@ -227,8 +271,9 @@ def _staged(session: Session, data: bytes) -> cl.Buffer:
 
 
 def _rows(session: Session, hostbuf: Any, box: Box) -> bytes:
-    if session.is_live(hostbuf):
-        session.refuse("only a plain write to a buffer can take a live array")
+    if hostbuf in session.live:
+        session.live.note_shared(as_array(hostbuf))
+        session.findings.refuse("only a plain write to a buffer can take a live array")
     strides = (box.slice_pitch, box.row_pitch, 1)
     data = snapshot(hostbuf, "the array")
     return np.ndarray(box.region[::-1], np.uint8, data, box.start, strides).tobytes()

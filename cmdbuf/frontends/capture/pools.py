@@ -1,0 +1,164 @@
+"""Keeping recorded memory out of a library's own pool.
+
+Such a pool takes a block back when the object that wraps it dies, so the wrapper is kept alive.
+Wrappers are looked for as they are made, in the calls that enqueue, and at the end on the heap.
+"""
+
+import sys
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from types import FrameType, FunctionType
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.tools import PooledBuffer
+
+from cmdbuf.frontends.capture.findings import Findings
+from cmdbuf.frontends.capture.heap import attributes, is_ours, variables
+from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.sourceline import SourceLine, user_line
+from cmdbuf.opencl import optional
+from cmdbuf.opencl.memory import Memory, SharedMemory
+from cmdbuf.record.temporaries import Temporaries
+
+_ITEMS_SEARCHED = 64  # of a list or a tuple
+_USES_SEARCHED = 4  # memory may be used before its wrapper is complete
+_PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at each change
+_MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
+
+
+def has_destructor(kind: type) -> bool:
+    return isinstance(getattr(kind, "__del__", None), FunctionType) and not is_ours(kind.__module__)
+
+
+class PoolGuard:
+    def __init__(self, temporaries: Temporaries, findings: Findings) -> None:
+        self.kept: dict[int, list[object]] = {}  # wrappers, by the id of their memory
+        self._temporaries, self._findings = temporaries, findings
+        self._is_paused = False
+        self._uses: Counter[Slot[Any]] = Counter()
+        self._by_handle: dict[int, Slot[Any]] = {}
+        self._wrappers: dict[int, tuple[object, list[Any]]] = {}  # each with its memory
+        self._free_lists: dict[int, tuple[Iterable[object], SourceLine | None]] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A wrapper may come and go between two enqueues, which only a profile function sees."""
+        try:
+            if sys.getprofile() is None:
+                sys.setprofile(self._on_event)
+            yield
+        finally:
+            if sys.getprofile() == self._on_event:
+                sys.setprofile(None)
+        self._keep_wrappers()
+        self._doubt_free_lists()
+
+    def pause(self) -> None:
+        """While cmdbuf records, which the profile function would slow down twofold."""
+        self._is_paused = _PAUSES_CHEAPLY and sys.getprofile() == self._on_event
+        if self._is_paused:
+            sys.setprofile(None)
+
+    def resume(self) -> None:
+        if self._is_paused:
+            sys.setprofile(self._on_event)
+
+    def note_use(self, slot: Slot[Any], outermost: FrameType | None) -> None:
+        if type(slot.value) in (Memory, SharedMemory):
+            self._by_handle[slot.value.root] = self._by_handle[slot.value.handle] = slot
+            self._uses[slot] += 1
+            if self._uses[slot] <= _USES_SEARCHED:
+                self._consider(_locals_inside(outermost))
+
+    @staticmethod
+    def is_wanted(kind: type) -> bool:
+        return kind in (weakref.ref, PooledBuffer) or has_destructor(kind)
+
+    def keep_among(self, living: Iterable[Any]) -> None:
+        """For wrappers that the program still has, and may drop while the buffer lives."""
+        for each in living:
+            if type(each) is PooledBuffer:  # it may be recorded through a sub-buffer only
+                self._wrappers[id(each)] = each, [each]
+            elif type(each) is not weakref.ref:
+                self._consider([each])
+            elif isinstance(each.__callback__, weakref.finalize):
+                self._consider([each()])
+        self._keep_wrappers()
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "return":
+            if frame.f_code.co_name == "__init__" and not is_ours(frame.f_globals.get("__name__")):
+                self._consider(list(frame.f_locals.values()))
+        elif event == "c_call" and function.__name__ in ("pop", "popleft"):
+            items = function.__self__
+            is_new = isinstance(items, list | deque | set) and id(items) not in self._free_lists
+            if is_new and not is_ours(frame.f_globals.get("__name__")):
+                self._free_lists[id(items)] = items, user_line()
+
+    def _consider(self, candidates: Iterable[object]) -> None:
+        for candidate in candidates:
+            if memory := _recycled_by(candidate):
+                self._wrappers[id(candidate)] = candidate, memory
+
+    def _keep_wrappers(self) -> None:
+        for wrapper, blocks in self._wrappers.values():
+            for memory in blocks:
+                if slot := self._recorded(memory):
+                    slot.value.hold.keepers.append(wrapper)
+                    self.kept.setdefault(id(memory), []).append(wrapper)
+        self._wrappers.clear()
+
+    def _doubt_free_lists(self) -> None:
+        for items, line in self._free_lists.values():
+            if any(self._recorded(each) for item in list(items) for each in _memory_in(item)):
+                self._findings.doubt(
+                    "recorded memory has been put back where this line takes memory from. If that "
+                    "is a pool, a replay will overwrite whatever gets the block next. Allocate "
+                    "the block before the capture, and keep it",
+                    line,
+                )
+        self._free_lists.clear()
+
+    def _recorded(self, memory: Any) -> Slot[Any] | None:
+        """The slot that holds this memory or a part of it."""
+        is_svm = isinstance(memory, optional.SVMPointer)
+        slot = self._by_handle.get(memory.svm_ptr if is_svm else memory.int_ptr)
+        if slot and slot.value.hold is None and (temporary := self._temporaries.find(memory)):
+            self._temporaries.pin(temporary)
+        return slot if slot and slot.value.hold else None
+
+
+def _recycled_by(candidate: object) -> list[Any]:
+    """The memory that may go back to a pool when `candidate` dies."""
+    callbacks = (each.__callback__ for each in _weak_references(candidate))
+    finalizers = [each.peek() for each in callbacks if isinstance(each, weakref.finalize)]
+    if not finalizers and not has_destructor(type(candidate)):
+        return []
+    holders = chain([candidate], *(each[2] for each in finalizers if each))
+    return [memory for holder in holders for memory in _memory_in(holder)]
+
+
+def _weak_references(target: object) -> list[Any]:
+    return [each for each in weakref.getweakrefs(target) if type(each) is weakref.ref]
+
+
+def _memory_in(holder: object, depth: int = 2) -> Iterator[Any]:
+    if issubclass(type(holder), _MEMORY):
+        yield holder
+    elif depth:
+        fields = holder[:_ITEMS_SEARCHED] if type(holder) is tuple else attributes(holder).values()
+        for field in fields:
+            yield from _memory_in(field, depth - 1)
+
+
+def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not outermost:
+        if not is_ours(frame.f_globals.get("__name__")):
+            for value in variables(frame).values():
+                yield from value[:_ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)
+        frame = frame.f_back
