@@ -203,6 +203,18 @@ def test_a_failure_that_comes_through_another_event_runs_nothing(queue, kernels,
     holds(queue, data, 0)
 
 
+def test_a_failure_passes_through_a_submission_on_another_queue(queue, kernels):
+    for _ in range(20):  # Intel's driver frees a command twice if two of its waits fail
+        gate, (cb, data) = cl.UserEvent(queue.context), counter(queue, kernels, 5)
+        before = counter(make_queue(queue.context), kernels)[0].enqueue(wait_for=[gate])
+        submission = cb.enqueue(wait_for=[before])
+        gate.set_status(-5)
+        for each in before, submission:
+            with refused(-14):
+                each.wait()
+        holds(queue, data, 0)
+
+
 @pytest.fixture
 def backlog(device):
     if device.platform.name == "Oclgrind":

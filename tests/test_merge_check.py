@@ -155,4 +155,5 @@ def test_a_switch_that_falls_through(queue):
         for _ in range(2):
             cb.nd_range_kernel(kernel, (N,), None, *buffers)
 
-    assert both_ways(queue, [np.full(N, 50, "u8"), np.arange(N, dtype="u8")], record).launches == 1
+    report = both_ways(queue, [np.full(N, 50, "u8"), np.arange(N, dtype="u8")], record)
+    assert report.launches == (2 if queue.device.platform.name == "Intel(R) OpenCL" else 1)

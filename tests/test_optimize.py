@@ -206,6 +206,7 @@ def test_a_launch_that_races_with_itself_is_left_alone(queue, library):
     assert "Write to a separate buffer" in str(cb.optimization_report())
 
 
+@pytest.mark.filterwarnings("ignore:the block uses . and then rebinds")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_array_expressions(queue, seed, doubles):
     n, results = [40, 1000, 300, large(queue.device)][seed], []

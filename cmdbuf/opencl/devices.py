@@ -18,6 +18,10 @@ class Quirks:
     needs_gated_events_held: bool = False
     # After a user event fails, only the commands that list it are skipped.
     needs_gate_on_every_command: bool = False
+    # A command is freed twice if two events in its wait list fail.
+    crashes_on_two_failed_waits: bool = False
+    # The vectorizer makes wrong results and wild accesses of a switch within a loop.
+    miscompiles_switches: bool = False
     # clFlush runs the queue in the calling thread, so it blocks on an unset user event.
     flush_blocks: bool = False
     # A cloned kernel keeps its arguments, and launches safely whatever they are.
@@ -40,7 +44,12 @@ _QUIRKS = {
         has_one_math_library=True,
         begun_status=cl.command_execution_status.SUBMITTED,
     ),
-    "Intel(R) OpenCL": Quirks(needs_gate_on_every_command=True, clones_soundly=True),
+    "Intel(R) OpenCL": Quirks(
+        needs_gate_on_every_command=True,
+        crashes_on_two_failed_waits=True,
+        miscompiles_switches=True,
+        clones_soundly=True,
+    ),
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
     "rusticl": Quirks(
         max_loop_passes=60_000,

@@ -43,8 +43,6 @@ class Routine:
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
         self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
-        # Intel's compiler makes wild accesses of a switch that has been inlined into our loop.
-        self._inlining = "__attribute__((noinline))" if Kind.SWITCH in kernel.kinds else "inline"
         self.has_loops = any(kernel.effects.work)
 
     def renamed(self, text: str) -> str:
@@ -89,7 +87,7 @@ class Routine:
         """Every function is also handed the work-item that it is to stand for."""
         opening = self.kernel.text.index("(", function.head.stop) + 1
         if function.name == self.name:
-            yield function.head.start, opening, f"static {self._inlining} void {self.entry}("
+            yield function.head.start, opening, f"static inline void {self.entry}("
         elif function.is_kernel:
             yield function.head.start, function.head.stop, "static void "
         if function.parameters:
@@ -150,7 +148,10 @@ _routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.Wea
 def routine_of(function: Function, device: Device) -> Routine:
     by_device = _routines.setdefault(function, {})
     if device.handle not in by_device:
-        by_device[device.handle] = Routine(kernel_of(function, device))
+        kernel = kernel_of(function, device)
+        if device.quirks.miscompiles_switches and Kind.SWITCH in kernel.kinds:
+            raise Unproved("it has a switch, which this driver miscompiles in a merged kernel")
+        by_device[device.handle] = Routine(kernel)
     return by_device[device.handle]
 
 

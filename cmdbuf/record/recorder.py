@@ -149,12 +149,12 @@ class Recorder:
                 cost = node.command.cost
                 if self.overflow is None and (shortfall := self.budget.spend(1, cost)):
                     self.overflow = _Overflow(shortfall, node.describe(self.issuer.count))
+                self.issuer.count += 1  # no call comes between, where Ctrl-C could land
                 if self.overflow is None:
                     self.graph.nodes.append(node)
                 else:
                     self.overflow.commands += 1
                     self.overflow.bytes += cost
-                self.issuer.count += 1
             return SyncPoint(self.issuer, self.issuer.count)
 
     def raise_overflow(self) -> None:

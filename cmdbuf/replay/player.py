@@ -61,9 +61,7 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
         if isinstance(each, Submission):
-            if flight_of(each).has_ended():
-                each.wait()
-            gates += [each.event, *filter(is_pending, flight_of(each).gates)]
+            gates += _standing_for(each, route)
         elif isinstance(each, cl.Event):
             gates.append(each)
         else:
@@ -78,6 +76,19 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
             )
     return gates
+
+
+def _standing_for(submission: Submission, route: Route) -> list[cl.Event]:
+    """Its gates too, since not every driver passes a failure on."""
+    flight = flight_of(submission)
+    if flight.has_ended():
+        submission.wait()
+    inherited = [gate for gate in flight.gates if status_of(gate)]
+    if inherited and route.quirks.crashes_on_two_failed_waits and route.in_order == (True,):
+        route.queues[0].device.require_context(submission.context.int_ptr, "a submission")
+        route.mark(route.queues[0].cl, [submission.event])
+        return inherited
+    return [submission.event, *inherited]
 
 
 class Player:
@@ -172,7 +183,8 @@ class Player:
         waits = [*guards, *(gate for gate in gates if gate not in guards)]
         latest = None if self._simultaneous_use or route is self._ordered_route else self._latest
         earlier = self._preceding if latest is None else [latest]
-        earlier = [before.last] if before else earlier
+        if before:
+            earlier = [] if route.in_order == (True,) else [before.last]
         waits += [event for event in earlier if event.command_execution_status > 0]
         self._ordered_route = route if route.in_order == (True,) else None
         return [*waits, *map(route.mark, route.other_in_order)], len(guards)

@@ -31,7 +31,7 @@ class Runner:
         self.player = player
         self.merging = Merging(graph, queues, optimize)
         self._graph = graph
-        self._is_long = _enqueues(graph) > BACKLOG  # the loop stops only between executions
+        self._enqueues = _enqueues(graph)
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
@@ -50,7 +50,7 @@ class Runner:
                 return self.run(route, gates, repeat, kept, events, locked + 1)
             player, merging, flight = self.player, self.merging, None
             end = player.executions + repeat
-            if gates and self._is_long and events is None and route.can_defer:
+            if gates and self._enqueues * repeat > BACKLOG and events is None and route.can_defer:
                 flight = flight_of(self._mark(route, gates, kept, None))
                 if not watcher.ends_soon(flight, _PATIENCE):
                     return self._defer(route, gates, end, kept, flight)
@@ -95,15 +95,18 @@ class Runner:
                 if not watcher.ends_before_exit(awaited):
                     return
                 awaited.settle()
-                if awaited.failure is None:  # or else the submission has failed by its gates
-                    _run_alone(graph, route, start, end, optimize)
+                if awaited.failure is not None:
+                    raise awaited.failure
+                _run_alone(graph, route, start, end, optimize)
             except BaseException as error:
                 status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
             done.set_status(status)
 
         threading.Thread(target=feed, name="cmdbuf feeder").start()
         self.player.executions = end
-        return self._mark(route, [*gates, done], kept, before)
+        submission = self._mark(route, [done], kept, before)
+        flight_of(submission).gates = [done, *gates]
+        return submission
 
 
 def _run_alone(graph: Graph, like: Route, start: int, end: int, optimize: bool) -> None:
