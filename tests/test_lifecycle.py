@@ -279,7 +279,8 @@ def test_exit_waits_for_a_long_run_only_if_its_gate_is_open(backlog):
     body = f"""
         cb, data = counter(queue, kernels)
         gates = [cl.UserEvent(context) for _ in "ab"]
-        cb.enqueue(wait_for=gates[:1], repeat={backlog + 9000}).add_done_callback(lambda _: print(1))
+        opened = cb.enqueue(wait_for=gates[:1], repeat={backlog + 9000})
+        opened.add_done_callback(lambda _: print(1))
         cb.enqueue(wait_for=gates[1:], repeat=10**12).add_done_callback(lambda _: print(2))
         gates[0].set_status(0)
     """
