@@ -65,6 +65,18 @@ def compare(title, record, items, launches, repeat=1, rivals=None):
     race(title, entrants | (rivals or {}), launches * repeat, rounds=15)
 
 
+def first_execution(items, launches, rounds=9):
+    """What the check of a merge costs: it runs within a buffer's first execution."""
+    entrants = {}
+    for name, optimize in ("plain", False), ("optimized, with its check", True):
+        fresh = [cmdbuf.CommandBuffer(queue) for _ in range(rounds + 1)]
+        for cb in fresh:
+            updates(cb, items, launches)
+            cb.finalize(optimize)
+        entrants[name] = lambda unused=iter(fresh): next(unused).enqueue().wait()
+    race(f"The first execution of {launches} updates of {items:,} items", entrants, 1, rounds)
+
+
 def stencil_launches(cupy):
     a, b = cupy.ones(1026, "f"), cupy.ones(1026, "f")
     return [((4,), (256,), (a, b)), ((4,), (256,), (b, a))] * (LAUNCHES // 2)
@@ -87,6 +99,8 @@ compare("stencils", alternating("stencil"), 2**16, 100)
 compare("sines", alternating("wave"), 4096, 32)
 compare("sines", alternating("wave"), 2**20, 4)
 compare("long loops", alternating("iterate"), 2**14, 16)
+first_execution(ITEMS, LAUNCHES)
+first_execution(2**22, 32)
 
 print("\nFinalizing launches of three kernels, with nothing cached")
 nonce = time.time_ns() % 10**9

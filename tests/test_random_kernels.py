@@ -145,4 +145,6 @@ def merges(queue, seed):
 
 def test_random_kernels(queue, request):
     seeds = range(200 if request.config.getoption("--long") else 8)
-    assert sum(merges(queue, seed) for seed in seeds) >= len(seeds) // 2
+    merged = sum(merges(queue, seed) for seed in seeds)
+    print(f"{len(seeds)} programs: {merged} merged")
+    assert merged >= len(seeds) // 2
