@@ -37,6 +37,8 @@ def nearest(context):
 def test_partial_groups_are_recorded_just_where_they_launch(queue, origin, options):
     if options and queue.device.version < "OpenCL 3":
         pytest.skip("the device has no OpenCL C 3")
+    if "uniform" in options and "NVIDIA" in queue.device.platform.name:
+        pytest.skip("the device's compiler lacks -cl-uniform-work-group-size")
     program = built(queue.context, MARK, options)
     if origin == "binary":
         program = cl.Program(queue.context, [queue.device], program.binaries).build()

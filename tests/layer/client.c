@@ -151,13 +151,13 @@ static void exec_info(void) {
     enum { SVM_PTRS = 0x11B6, UNKNOWN = 0x7777 };
     word memory = zeroed(), kernel = stir_on(memory, 1), cb = new_mutable(), command;
     word pointer = CL(SVMAlloc, context, 1, 4);
-    EXPECT(0, CL(SetKernelExecInfo, kernel, SVM_PTRS, 0, NULL));
+    int if_empty = CL(SetKernelExecInfo, kernel, SVM_PTRS, 0, NULL); /* NVIDIA's driver refuses */
     EXPECT(0, record(cb, kernel, &command));
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
     EXPECT(0, update(cb, command, EXEC_INFO, SVM_PTRS, sizeof pointer, &pointer));
-    EXPECT(0, update(cb, command, EXEC_INFO, SVM_PTRS, 0, NULL));
-    CL(SVMFree, context, pointer);
+    EXPECT(if_empty, update(cb, command, EXEC_INFO, SVM_PTRS, 0, NULL));
+    if (!if_empty) CL(SVMFree, context, pointer);
     EXPECT(-30, update(cb, command, EXEC_INFO, SVM_PTRS, sizeof pointer, NULL));
     EXPECT(CL(SetKernelExecInfo, kernel, UNKNOWN, sizeof one, &one),
            update(cb, command, EXEC_INFO, UNKNOWN, sizeof one, &one));
