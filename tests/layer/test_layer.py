@@ -7,12 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pyopencl as cl
 import pytest
 from support import python, script
+
+import cmdbuf
+from cmdbuf.frontends.layer.launcher import libpython
 
 RUN = ["-m", "cmdbuf", "run"]
 
@@ -62,8 +64,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def launch_client(built, device):
-    library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
-    if library.suffix == ".a" or not library.exists():
+    if not libpython().exists():
         pytest.skip("this Python has no shared libpython")
 
     def run(scenario, *options, loader=None):
@@ -91,6 +92,14 @@ def client(launch_client):
 )
 def test_a_c_program(client, scenario):
     assert client(scenario) == ""
+
+
+def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):
+    installed = Path(cmdbuf.__file__).parent
+    shutil.copytree(installed, tmp_path / "cmdbuf")
+    monkeypatch.setenv("PYTHONPATH", str(installed.parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    assert client("replay") == ""
 
 
 def test_a_released_event_keeps_its_type_for_its_callback(client):

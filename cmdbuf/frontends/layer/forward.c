@@ -48,8 +48,11 @@ static _Atomic int has_attached;
 static void *python;
 
 #define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(python, #name))
-#define CALL(function) \
-    "(lambda s, f: (f in s.path or s.path.append(f)," \
+/* The launcher's cmdbuf goes first on the path of its own Python, and last on a program's. */
+#define FIRST "0"
+#define LAST "len(s.path)"
+#define CALL(function, place) \
+    "(lambda s, f: (f in s.path or s.path.insert(" place ", f)," \
     " __import__('importlib').import_module('cmdbuf.frontends.layer.entries')." function "()))" \
     "(__import__('sys'), __import__('os').environ.get('CMDBUF_LAYER_HOME', ''))"
 
@@ -65,7 +68,7 @@ static void run_python(const char *statement) {
     PYTHON(void, PyGILState_Release, int)(state);
 }
 
-static void leave(void) { run_python(CALL("leave")); }
+static void leave(void) { run_python(CALL("leave", LAST)); }
 
 static void act_by_default(int number) {
     signal(number, SIG_DFL);
@@ -86,7 +89,10 @@ static void initialize_python(void) {
 static void start(void) {
     python = RTLD_DEFAULT;
     if (dlsym(python, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) {
-        run_python(CALL("start"));
+        run_python(CALL("start", LAST));
+        if (!has_attached)
+            fprintf(stderr, "cmdbuf: the layer cannot start unless the program's Python imports "
+                            "the same copy of cmdbuf as the launcher's\n");
         return;
     }
     const char *library = getenv("CMDBUF_LAYER_LIBPYTHON"), *program = getenv("CMDBUF_LAYER_PYTHON");
@@ -102,7 +108,7 @@ static void start(void) {
     PYTHON(void *, PyEval_SaveThread, void)();
     if (locale) setlocale(LC_CTYPE, locale); /* which Python has changed */
     free(locale);
-    run_python(CALL("start"));
+    run_python(CALL("start", FIRST));
     if (has_attached) atexit(leave);
 }
 

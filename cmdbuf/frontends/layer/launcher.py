@@ -50,6 +50,12 @@ def shim_path() -> str:
     return spec.origin
 
 
+def libpython() -> Path:
+    """Conda's Python names a static library, though it comes with a shared one."""
+    folder, name = sysconfig.get_config_vars("LIBDIR", "INSTSONAME")
+    return Path(folder, re.sub(r"\.a$", ".dylib" if sys.platform == "darwin" else ".so", name))
+
+
 def run(options: argparse.Namespace) -> None:
     """The program replaces this process, so its signals and exit status need no passing on."""
     limits = {name: getattr(options, name) for name in _LIMITS}
@@ -57,8 +63,8 @@ def run(options: argparse.Namespace) -> None:
     shim = shim_path()
     if options.optimize:
         require_compiler("--optimize")
-    library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
-    if library.suffix == ".a" or not library.exists():
+    library = libpython()
+    if not library.exists():
         _warn(f"{sys.executable} has no shared libpython, so only Python programs get the layer")
     if sys.platform == "linux":
         _check_system_loader()
