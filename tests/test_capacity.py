@@ -122,8 +122,11 @@ def test_the_guaranteed_minimum_is_recorded_in_full(queue, kernels):
     assert cb.can_record(limits.guaranteed_commands, limits.max_bytes)
     for _ in range(limits.guaranteed_commands):
         cb.nd_range_kernel(add, (1,), None, data, one)
-    run(cb)
-    holds(queue, data, limits.guaranteed_commands)
+    cb.finalize()
+    assert cb.capacity.used_commands == limits.guaranteed_commands
+    if queue.device.platform.name != "Oclgrind":  # which takes minutes over so deep a queue
+        run(cb)
+        holds(queue, data, limits.guaranteed_commands)
     with refused(-33):
         cmdbuf.limits([])
 
