@@ -12,14 +12,16 @@ from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.replay import _loop, player
 
-# Python looks for signals as a function starts, and as a native call returns.
+# Python looks for signals as a function starts, and as a native call returns, but not between a
+# native __enter__ and its block. From 3.14 a profiler is told of that return too.
 INTERRUPTING = """
 import itertools
 def interrupted(work, countdown):
-    def profile(frame, event, _):
+    def profile(frame, event, native):
         nonlocal countdown
         is_ours = "/cmdbuf/" in frame.f_code.co_filename
-        if is_ours and event in ("call", "c_return"):
+        has_returned = event == "c_return" and native.__name__ != "__enter__"
+        if is_ours and (event == "call" or has_returned):
             countdown -= 1
             if countdown == 0:
                 raise KeyboardInterrupt
