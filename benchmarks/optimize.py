@@ -73,7 +73,8 @@ def first_execution(items, launches, rounds=9):
         for cb in fresh:
             updates(cb, items, launches)
             cb.finalize(optimize)
-        entrants[name] = lambda unused=iter(fresh): next(unused).enqueue().wait()
+        turns = iter(fresh)
+        entrants[name] = lambda turns=turns: next(turns).enqueue().wait()
     race(f"The first execution of {launches} updates of {items:,} items", entrants, 1, rounds)
 
 
