@@ -2,9 +2,11 @@
 
 import cProfile
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count, cycle
 from types import SimpleNamespace
 
@@ -31,6 +33,7 @@ from support import (
 import cmdbuf
 from cmdbuf import CaptureError, CaptureWarning, CommandBuffer, capture, capture_step
 from cmdbuf.frontends.capture.live import _Bytes
+from cmdbuf.frontends.capture.session import open_sessions
 
 pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
 
@@ -110,6 +113,49 @@ def test_an_enqueue_that_slips_past_fails_the_self_test(change, missed):
         print("refused")
     """
     assert python("-c", script(body)) == "refused\n"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("kind", ["block", "step"])
+def test_ctrl_c_as_a_capture_opens_or_closes_leaves_none_open(queue, x, kind):
+    def work():
+        if kind == "step":
+            capture_step(lambda: x.__iadd__(0), queue)
+        else:
+            with capture(queue):
+                x.__iadd__(0)
+
+    def trace(frame, event, _):
+        nonlocal countdown
+        names = ("__enter__", "__exit__", "_leave", "begin", "end", "abandon", "open", "close")
+        if "/capture/" not in frame.f_code.co_filename or frame.f_code.co_name not in names:
+            return None
+        if not frame.f_code.co_filename.endswith("diversion.py") and event != "line":
+            countdown -= 1
+            if countdown == 0:
+                raise KeyboardInterrupt
+        return trace
+
+    work()
+    tracebacks, tracer = [], sys.gettrace()  # a notebook keeps them
+    for instant in count(1):
+        countdown = instant
+        sys.settrace(trace)
+        try:
+            work()
+        except KeyboardInterrupt as interruption:
+            tracebacks.append(interruption)
+        finally:
+            sys.settrace(tracer)
+        assert (open_sessions, sys.getprofile(), cmdbuf.buffer.enqueue_hook) == ({}, None, [])
+        if countdown > 0:
+            break
+    assert len(tracebacks) > 10
+    with ExitStack() as stack:
+        cb = stack.enter_context(capture(queue))
+        x += 1
+    run(cb)
+    assert (x.get() == 2).all()
 
 
 # Work that is not seen

@@ -14,6 +14,7 @@ from cmdbuf.frontends.capture import hooks, selftest
 from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.live import HostArray, as_array
 from cmdbuf.frontends.capture.rebinding import check_names, named_memory
+from cmdbuf.frontends.capture.scope import Scope
 from cmdbuf.frontends.capture.session import Permissions, Session
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Node
@@ -35,7 +36,7 @@ def capture(
     """Run the block as usual, and record it too. `options` are those of CommandBuffer."""
     permissions, frame = permissions_of(live, allow_reads, allow_queue_handle), sys._getframe(1)
     buffer = CommandBuffer(queue, **options)
-    return _block(Session(buffer, permissions, Findings(), frame, _after_reads), frame, optimize)
+    return _Block(Session(buffer, permissions, Findings(), frame, _after_reads), frame, optimize)
 
 
 def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Permissions:
@@ -59,16 +60,29 @@ def released_on_failure(buffer: CommandBuffer) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def _block(session: Session, frame: FrameType, optimize: bool) -> Iterator[CommandBuffer]:
-    with released_on_failure(session.buffer):
-        selftest.require(session.recorder.queues[0].device)
-        names = named_memory(frame)
-        with hooks.listening(session):
-            yield session.buffer
-        check_names(session, names, frame)
-        session.findings.conclude("The block ran to its end")
-    session.finalize(optimize)
+class _Block(Scope[CommandBuffer]):
+    def __init__(self, session: Session, frame: FrameType, optimize: bool) -> None:
+        self._session, self._frame, self._optimize = session, frame, optimize
+        self._listening = hooks.listening(session)
+        self._is_accepted = False
+
+    def begin(self) -> CommandBuffer:
+        selftest.require(self._session.recorder.queues[0].device)
+        self._names = named_memory(self._frame)
+        self._listening.begin()
+        return self._session.buffer
+
+    def end(self) -> None:
+        self._listening.end()
+        check_names(self._session, self._names, self._frame)
+        self._session.findings.conclude("The block ran to its end")
+        self._is_accepted = True
+        self._session.finalize(self._optimize)
+
+    def abandon(self) -> None:
+        self._listening.abandon()
+        if not self._is_accepted:  # so that no half of it can ever run
+            self._session.buffer.release()
 
 
 def _after_reads(session: Session, index: int, node: Node) -> None:

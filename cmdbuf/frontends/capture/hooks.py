@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from cmdbuf.errors import CaptureError
 from cmdbuf.frontends.capture.diversion import Diversion, Native, Wrapper
 from cmdbuf.frontends.capture.escort import Escort
 from cmdbuf.frontends.capture.observers import OBSERVERS
+from cmdbuf.frontends.capture.scope import Scope
 from cmdbuf.frontends.capture.session import Order, Session, memory_of, other_sessions, own_session
 from cmdbuf.frontends.capture.tracking import is_capturing, notes_of, tracking
 from cmdbuf.frontends.capture.translations import (
@@ -147,13 +148,29 @@ def _wrappers() -> Iterator[tuple[Any, Wrapper]]:
 _diversion = Diversion(_wrappers)
 
 
-@contextmanager
-def listening(session: Session) -> Iterator[None]:
+class _Listening(Scope[None]):
+    def __init__(self, session: Session) -> None:
+        self._session, self._diversions = session, ExitStack()
+        self._hook = partial(_enqueue_buffer)  # unlike any other capture's
+
+    def begin(self) -> None:
+        self._diversions.enter_context(_diversion)
+        self._diversions.enter_context(tracking())
+        buffer.enqueue_hook.append(self._hook)
+        self._session.open()
+
+    def end(self) -> None:
+        self._session.close()
+        self._session.check()
+        self.abandon()
+
+    def abandon(self) -> None:
+        self._session.close()
+        if self._hook in buffer.enqueue_hook:
+            buffer.enqueue_hook.remove(self._hook)
+        self._diversions.close()
+
+
+def listening(session: Session) -> Scope[None]:
     """Record this thread's calls in `session`."""
-    with _diversion, tracking():
-        buffer.enqueue_hook.append(_enqueue_buffer)
-        try:
-            with session.opened():
-                yield
-        finally:
-            buffer.enqueue_hook.pop()
+    return _Listening(session)

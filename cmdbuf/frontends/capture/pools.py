@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from types import FrameType, FunctionType
 from typing import Any
@@ -44,16 +43,17 @@ class PoolGuard:
         self._wrappers: dict[int, tuple[object, list[Any]]] = {}  # each with its memory
         self._free_lists: dict[int, tuple[Iterable[object], SourceLine | None]] = {}
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watch(self) -> None:
         """A wrapper may come and go between two enqueues, which only a profile function sees."""
-        try:
-            if sys.getprofile() is None:
-                sys.setprofile(self._on_event)
-            yield
-        finally:
-            if sys.getprofile() == self._on_event:
-                sys.setprofile(None)
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+
+    def stop_watching(self) -> None:
+        self._is_paused = False
+        if sys.getprofile() == self._on_event:
+            sys.setprofile(None)
+
+    def check(self) -> None:
         self._keep_wrappers()
         self._doubt_free_lists()
 

@@ -64,7 +64,8 @@ class Session:
         self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
         self.originals: dict[PrivateKernel, cl.Kernel] = {}  # of the clones that carry arguments
         self.is_busy = False  # with a call of the program's, so what happens now is our own doing
-        self._frame = frame
+        self._frame, self._thread = frame, 0
+        self._outer: Session | None = None
         self._on_record = on_record
         self._inspected = 0
         self._events: set[int] = set()  # the handles of all that stand for recorded commands
@@ -76,23 +77,26 @@ class Session:
         self._awaits_all = False
         self._flights: list[Flight] = []
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        if outer := open_sessions.get(thread):
-            outer.findings.refuse(
+    def open(self) -> None:
+        self._thread = threading.get_ident()
+        self._outer = open_sessions.get(self._thread)
+        if self._outer:
+            self._outer.findings.refuse(
                 "captures cannot be nested. Capture the inner part first, and enqueue it here"
             )
         self.live = LiveArrays(self.permissions.live, self.findings)
-        with self.pools.watching():
-            try:
-                open_sessions[thread] = self
-                yield
-            finally:
-                open_sessions.pop(thread, None)
-                open_sessions.update({thread: outer} if outer else {})
-                self._frame = None
-        self._check()
+        open_sessions[self._thread] = self
+        self.pools.watch()
+
+    def close(self) -> None:
+        """It may be called twice, or after half of open()."""
+        self.pools.stop_watching()
+        if open_sessions.get(self._thread) is self:
+            if self._outer:
+                open_sessions[self._thread] = self._outer
+            else:
+                del open_sessions[self._thread]
+        self._frame = None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -193,7 +197,8 @@ class Session:
             if has_our_event or held(memory) in recorded:
                 escort.follow(id(memory), [Operand(events, has_our_event or self._has_waited)])
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        self.pools.check()
         is_empty = all(isinstance(node.command, Barrier) for node in self.recorder.graph.nodes)
         if is_empty and not self.recorder.overflow and not self.findings.refusals:
             self.findings.refuse(
