@@ -487,7 +487,7 @@ class Library:
     """It has a pool of its own, which takes a block back when its tensor dies."""
 
     def __init__(self, queue, kind):
-        self.queue, self.kind, self.free = queue, kind, []
+        self.queue, self.kind, self.free, self.watches = queue, kind, [], []
 
     def full(self, value):
         memory = self.free.pop() if self.free else cl.Buffer(self.queue.context, 1, 4 * N)
@@ -495,6 +495,8 @@ class Library:
         tensor = (SlottedTensor if self.kind == "__del__" else Tensor)(memory, self.free)
         if self.kind == "finalize":
             weakref.finalize(tensor, self.free.append, memory)
+        elif self.kind == "callback":
+            self.watches.append(weakref.ref(tensor, lambda _: self.free.append(memory)))
         return tensor
 
 
@@ -513,8 +515,8 @@ class SlottedTensor:
         self.free.append(self.memory)
 
 
-@pytest.mark.parametrize("kind", ["__del__", "finalize"])
-@pytest.mark.parametrize("made", ["after its last use", "before the capture"])
+@pytest.mark.parametrize("kind", ["__del__", "finalize", "callback"])
+@pytest.mark.parametrize("made", ["after its last use", "before the capture", "before the block"])
 def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
     library = Library(queue, kind)
     if made == "before the capture":
@@ -523,6 +525,11 @@ def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
             lambda: cl.enqueue_fill_buffer(queue, tensors["old"].memory, i32(1), 0, 4), queue
         )
         tensors.clear()
+    elif made == "before the block":
+        old = library.full(0)
+        with capture(queue) as cb:
+            cl.enqueue_fill_buffer(queue, old.memory, i32(1), 0, 4)
+            del old
     else:
         cb = capture_step(lambda: library.full(1) and None, queue)
     later = [library.full(7) for _ in range(4)]
@@ -532,6 +539,22 @@ def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
     cb.release()
     gc.collect()
     assert len(library.free) == 1
+
+
+@pytest.mark.parametrize("container", [list, lambda parts: dict(enumerate(parts))])
+def test_a_wrapper_may_have_its_arrays_in_a_container(queue, container):
+    class Vector:
+        def __del__(self):
+            free.append(self.parts[0])
+
+    free, vectors = [], [Vector()]
+    vectors[0].parts = container([cl_array.zeros(queue, N, i32)])
+    cb = capture_step(lambda: vectors[0].parts[0].fill(1), queue)
+    vectors.clear()
+    assert not free
+    cb.release()
+    gc.collect()
+    assert len(free) == 1
 
 
 def test_a_pooled_block_that_is_recorded_through_a_sub_buffer_is_kept(queue):

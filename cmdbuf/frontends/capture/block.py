@@ -12,6 +12,7 @@ from cmdbuf.buffer import CommandBuffer, Queues
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.capture import hooks, selftest
 from cmdbuf.frontends.capture.findings import Findings
+from cmdbuf.frontends.capture.heap import living
 from cmdbuf.frontends.capture.live import HostArray, as_array
 from cmdbuf.frontends.capture.rebinding import check_names, named_memory
 from cmdbuf.frontends.capture.scope import Scope
@@ -69,6 +70,7 @@ class _Block(Scope[CommandBuffer]):
     def begin(self) -> CommandBuffer:
         selftest.require(self._session.recorder.queues[0].device)
         self._names = named_memory(self._frame)
+        self._session.pools.watch_among(living(self._session.pools.is_wanted))
         self._listening.begin()
         return self._session.buffer
 

@@ -1,18 +1,19 @@
 """Keeping recorded memory out of a library's own pool.
 
 Such a pool takes a block back when the object that wraps it dies, so the wrapper is kept alive.
-Wrappers are looked for as they are made, in the calls that enqueue, and at the end on the heap.
+Wrappers are looked for as they are made, in the calls that enqueue, and on the heap.
 """
 
 import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from types import FrameType, FunctionType
 from typing import Any
 
 import pyopencl as cl
+from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
 from cmdbuf.frontends.capture.findings import Findings
@@ -23,7 +24,7 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.memory import Memory, SharedMemory
 from cmdbuf.record.temporaries import Temporaries
 
-_ITEMS_SEARCHED = 64  # of a list or a tuple
+_ITEMS_SEARCHED = 64  # of one container
 _USES_SEARCHED = 4  # memory may be used before its wrapper is complete
 _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at each change
 _MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
@@ -78,23 +79,29 @@ class PoolGuard:
     def is_wanted(kind: type) -> bool:
         return kind in (weakref.ref, PooledBuffer) or has_destructor(kind)
 
-    def keep_among(self, living: Iterable[Any]) -> None:
-        """For wrappers that the program still has, and may drop while the buffer lives."""
+    def watch_among(self, living: Iterable[Any]) -> None:
+        """For wrappers that the program has now, and may drop before the capture ends."""
         for each in living:
-            if type(each) is PooledBuffer:  # it may be recorded through a sub-buffer only
-                self._wrappers[id(each)] = each, [each]
-            elif type(each) is not weakref.ref:
+            if type(each) is not weakref.ref:
                 self._consider([each])
-            elif isinstance(each.__callback__, weakref.finalize):
+            elif each.__callback__ is not None:
                 self._consider([each()])
+
+    def keep_among(self, living: list[Any]) -> None:
+        """For wrappers that the program still has, and may drop while the buffer lives."""
+        self.watch_among(living)
+        # One of these may be recorded through a sub-buffer only.
+        self._wrappers |= {id(e): (e, [e]) for e in living if type(e) is PooledBuffer}
         self._keep_wrappers()
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "return":
             if frame.f_code.co_name == "__init__" and not is_ours(frame.f_globals.get("__name__")):
                 self._consider(list(frame.f_locals.values()))
-        elif event == "c_call" and function.__name__ in ("pop", "popleft"):
-            items = function.__self__
+            elif weakref.getweakrefcount(value):
+                self._consider([value])
+        elif event == "c_call" and value.__name__ in ("pop", "popleft"):
+            items = value.__self__
             is_new = isinstance(items, list | deque | set) and id(items) not in self._free_lists
             if is_new and not is_ours(frame.f_globals.get("__name__")):
                 self._free_lists[id(items)] = items, user_line()
@@ -134,10 +141,11 @@ class PoolGuard:
 
 def _recycled_by(candidate: object) -> list[Any]:
     """The memory that may go back to a pool when `candidate` dies."""
-    callbacks = (each.__callback__ for each in _weak_references(candidate))
-    finalizers = [each.peek() for each in callbacks if isinstance(each, weakref.finalize)]
-    if not finalizers and not has_destructor(type(candidate)):
+    references, kind = _weak_references(candidate), type(candidate)
+    callbacks = [each.__callback__ for each in references if each.__callback__ is not None]
+    if not (callbacks or has_destructor(kind)) or is_ours(kind.__module__):
         return []
+    finalizers = [each.peek() for each in callbacks if isinstance(each, weakref.finalize)]
     holders = chain([candidate], *(each[2] for each in finalizers if each))
     return [memory for holder in holders for memory in _memory_in(holder)]
 
@@ -149,10 +157,17 @@ def _weak_references(target: object) -> list[Any]:
 def _memory_in(holder: object, depth: int = 2) -> Iterator[Any]:
     if issubclass(type(holder), _MEMORY):
         yield holder
+    elif issubclass(type(holder), Array) and not depth:
+        yield from _memory_in(vars(holder).get("base_data"), 0)
     elif depth:
-        fields = holder[:_ITEMS_SEARCHED] if type(holder) is tuple else attributes(holder).values()
-        for field in fields:
+        for field in _fields(holder):
             yield from _memory_in(field, depth - 1)
+
+
+def _fields(holder: Any) -> Iterable[object]:
+    if type(holder) in (tuple, list, dict):
+        return list(islice(holder.values() if type(holder) is dict else holder, _ITEMS_SEARCHED))
+    return attributes(holder).values()
 
 
 def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
