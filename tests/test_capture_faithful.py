@@ -8,7 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count, cycle
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -424,6 +424,37 @@ def test_a_block_that_rebinds_its_state(queue, x):
     x.fill(3)
     run(cb)
     assert (result.get() == 7).all()
+
+
+def test_state_is_found_behind_functions_and_object_arrays(queue, x):
+    def solver(old, new):
+        def advance():
+            nonlocal old, new
+            new[:] = old + 1
+            old, new = new, old
+
+        return advance
+
+    advance, vector = solver(x.copy(), x.copy()), np.empty(2, object)
+    with doubted("advance's (old|new) and then rebinds it"), capture(queue):
+        advance()
+    vector[0], vector[1] = x.copy(), x.copy()
+    with not_replayable(r"vector.flat\[0\] and then rebinds it"), capture(queue):
+        vector = vector + 1
+
+
+def test_state_that_is_rebound_out_of_sight_is_doubted(queue, x):
+    hidden = ModuleType("hidden")
+    hidden.u = x.copy()
+    with doubted("drops it and keeps new memory"), capture(queue):
+        hidden.u = hidden.u + 1
+    with capture(queue) as inner:
+        x[:] = x + 1
+    with capture(queue) as cb:  # an upload's snapshot and a buffer's own block are not state
+        inner.enqueue()
+        hidden.u = x + cl_array.to_device(queue, np.ones(N, i32))
+    run(cb)
+    assert (hidden.u.get() == 4).all()
 
 
 # Array.events

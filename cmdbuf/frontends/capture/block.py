@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,7 +15,7 @@ from cmdbuf.frontends.capture import hooks, selftest
 from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.heap import living
 from cmdbuf.frontends.capture.live import HostArray, as_array
-from cmdbuf.frontends.capture.rebinding import check_names, named_memory
+from cmdbuf.frontends.capture.rebinding import Rebinding
 from cmdbuf.frontends.capture.scope import Scope
 from cmdbuf.frontends.capture.session import Permissions, Session
 from cmdbuf.ir.command import Barrier
@@ -36,8 +37,7 @@ def capture(
 ) -> AbstractContextManager[CommandBuffer]:
     """Run the block as usual, and record it too. `options` are those of CommandBuffer."""
     permissions, frame = permissions_of(live, allow_reads, allow_queue_handle), sys._getframe(1)
-    buffer = CommandBuffer(queue, **options)
-    return _Block(Session(buffer, permissions, Findings(), frame, _after_reads), frame, optimize)
+    return _Block(CommandBuffer(queue, **options), permissions, frame, optimize)
 
 
 def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Permissions:
@@ -62,21 +62,25 @@ def released_on_failure(buffer: CommandBuffer) -> Iterator[None]:
 
 
 class _Block(Scope[CommandBuffer]):
-    def __init__(self, session: Session, frame: FrameType, optimize: bool) -> None:
-        self._session, self._frame, self._optimize = session, frame, optimize
-        self._listening = hooks.listening(session)
+    def __init__(
+        self, buffer: CommandBuffer, permissions: Permissions, frame: FrameType, optimize: bool
+    ) -> None:
+        self._rebinding, self._optimize = Rebinding(frame), optimize
+        on_record = partial(_note_command, self._rebinding)
+        self._session = Session(buffer, permissions, Findings(), frame, on_record)
+        self._listening = hooks.listening(self._session)
         self._is_accepted = False
 
     def begin(self) -> CommandBuffer:
         selftest.require(self._session.recorder.queues[0].device)
-        self._names = named_memory(self._frame)
+        self._rebinding.note_names()
         self._session.pools.watch_among(living(self._session.pools.is_wanted))
         self._listening.begin()
         return self._session.buffer
 
     def end(self) -> None:
         self._listening.end()
-        check_names(self._session, self._names, self._frame)
+        self._rebinding.check(self._session)
         self._session.findings.conclude("The block ran to its end")
         self._is_accepted = True
         self._session.finalize(self._optimize)
@@ -87,8 +91,9 @@ class _Block(Scope[CommandBuffer]):
             self._session.buffer.release()
 
 
-def _after_reads(session: Session, index: int, node: Node) -> None:
-    """Doubts the reads so far, unless this command only adds to them."""
+def _note_command(rebinding: Rebinding, session: Session, index: int, node: Node) -> None:
+    rebinding.note_use(session, node)
+    # The reads so far are doubted, unless this command only adds to them.
     command = node.command
     is_read = isinstance(command, Copy) and session.live.covers(command.dest.value)
     if not is_read and not isinstance(command, Barrier):

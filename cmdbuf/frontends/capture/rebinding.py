@@ -3,26 +3,71 @@
 A second pass over the block would read the new memory, but a replay reads the old.
 """
 
+import sys
 from collections import deque
+from contextlib import suppress
 from itertools import islice
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.frontends.capture.heap import attributes, is_ours, variables
 from cmdbuf.frontends.capture.session import Session, memory_of
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.holds import held
 from cmdbuf.opencl.internals import WeakObject
+from cmdbuf.opencl.memory import Storage
 
 _OBJECTS_SEARCHED = 2000
 _ITEMS_SEARCHED = 64  # of one container
 _PLAIN = (int, float, str, bytes, type(None))
 
 
-def named_memory(frame: FrameType) -> dict[str, WeakObject]:
+class Rebinding:
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, self._names = frame, dict[str, WeakObject]()
+        self._first_uses: dict[Storage, SourceLine | None] = {}  # of the program's older memory
+
+    def note_names(self) -> None:
+        self._names = _named_memory(self._frame)
+
+    def note_use(self, session: Session, node: Node) -> None:
+        for memory in (slot.value for slot in node.command.slots()):
+            if _is_programs(memory) and not session.temporaries.behind(memory):
+                self._first_uses.setdefault(memory, node.line)
+
+    def check(self, session: Session) -> None:
+        if not _tell_of_names(session, self._names, self._frame):
+            self._doubt_replaced(session)
+
+    def _doubt_replaced(self, session: Session) -> None:
+        """Wherever the variable is, its old memory is left to us, and new memory outlives it."""
+        recorded = memory_of(session.recorder.graph)
+        kept_sizes = {memory.size for memory in recorded if session.temporaries.behind(memory)}
+        for memory, line in self._first_uses.items():
+            if memory.size in kept_sizes and not _is_programs(memory):
+                session.findings.doubt(
+                    "the block uses memory here, then drops it and keeps new memory of its size, "
+                    "but every replay uses the old memory. If it is state, update it in place",
+                    line,
+                )
+                return
+
+
+def _is_programs(memory: object) -> bool:
+    """Whether it is a whole allocation, and more than recordings have it."""
+    if not isinstance(memory, Storage) or not memory.hold or memory.root != memory.handle:
+        return False
+    is_wrapper = isinstance(memory.hold.owner, optional.SVM)
+    return not is_wrapper and sys.getrefcount(memory.hold.owner) > 2  # the hold, and this call
+
+
+def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
     """The memory that the frame's code can name, by expression, the shortest first."""
     used: dict[str, Any] = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
     scope = used if frame.f_code.co_name == "<module>" else used | variables(frame)
@@ -38,13 +83,13 @@ def named_memory(frame: FrameType) -> dict[str, WeakObject]:
     return found
 
 
-def check_names(session: Session, before: dict[str, WeakObject], frame: FrameType) -> None:
-    recorded = memory_of(session.recorder.graph)
-    after = {name: memory() for name, memory in named_memory(frame).items()}
+def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: FrameType) -> bool:
+    recorded, told = memory_of(session.recorder.graph), set[int]()
+    after = {name: memory() for name, memory in _named_memory(frame).items()}
     still_named = set(map(id, after.values()))
     for name, memory in before.items():
         old, new = memory(), after.get(name)
-        if new is None or new is old or held(old) not in recorded:
+        if new is None or new is old or held(old) not in recorded or id(old) in told:
             continue
         reason = (
             f"the block uses {name} and then rebinds it to other memory, but every replay uses "
@@ -52,8 +97,11 @@ def check_names(session: Session, before: dict[str, WeakObject], frame: FrameTyp
         )
         if session.temporaries.find(new) and id(old) not in still_named:
             session.findings.refuse(reason)
+            told.add(id(old))
         elif session.temporaries.find(new) or held(new) in recorded:
             session.findings.doubt(reason)
+            told.add(id(old))
+    return bool(told)
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -63,5 +111,23 @@ def _members(name: str, value: Any) -> list[tuple[str, Any]]:
         return [(f"{name}[{key!r}]", item) for key, item in items if type(key) in _PLAIN]
     if kind in (list, deque) or issubclass(kind, tuple):
         return [(f"{name}[{at}]", item) for at, item in enumerate(islice(value, _ITEMS_SEARCHED))]
+    if kind is np.ndarray and value.dtype == object:  # as pytools' vectors of arrays
+        items = list(enumerate(value.flat[:_ITEMS_SEARCHED]))
+        return [(f"{name}.flat[{at}]", item) for at, item in items]
+    if kind is MethodType:
+        return [(f"{name}.__self__", value.__self__)]
+    if kind is FunctionType:
+        return [(f"{name}'s {each}", item) for each, item in _outer_variables(value).items()]
     fields = {} if is_ours(kind.__module__) else attributes(value)
     return [(f"{name}.{field}", item) for field, item in fields.items()]
+
+
+def _outer_variables(function: FunctionType) -> dict[str, Any]:
+    code, found = function.__code__, dict[str, Any]()
+    if is_ours(function.__module__):
+        return found
+    found.update((name, function.__globals__.get(name)) for name in code.co_names)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is unset
+            found[name] = cell.cell_contents
+    return found
