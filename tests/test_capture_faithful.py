@@ -333,6 +333,51 @@ def test_host_work_on_live_arrays(queue, x):
     assert sent[0] == received[0] == 2
 
 
+@pytest.mark.parametrize("how", ["set", "async", "buffer"])
+def test_an_upload_that_may_be_computed_from_a_live_array_is_doubted(queue, x, how):
+    batch, constant, y = np.ones(N, i32), np.full(N, 3, i32), x.copy()
+
+    def step(other):
+        x.set(batch)
+        if how != "buffer":
+            y.set(other, async_=how == "async")
+        else:
+            source = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=other)
+            cl.enqueue_copy(queue, y.data, source)
+
+    with doubted("short-lived array"):
+        capture_step(lambda: step(batch * 2), queue, live=[batch])
+    cb = capture_step(lambda: step(constant[:]), queue, live=[batch])
+    batch[:] = 5
+    run(cb)
+    assert ((x + y).get() == 8).all()
+
+
+@pytest.mark.parametrize("how", ["USE_HOST_PTR", "SVM"])
+def test_the_host_may_work_on_shared_memory_whenever_it_has_waited(request, queue, kernels, how):
+    if how == "SVM":
+        request.getfixturevalue("svm")
+        if not queue.device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER:
+            pytest.skip("the device has no fine-grained SVM")
+        host = cl.fsvm_empty(queue.context, N, i32)
+        host[:], memory = 0, cl.SVM(host)
+    else:
+        host = np.zeros(N, i32)
+        memory = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+    add = kernels.add
+
+    def launch():
+        return add(queue, (N,), None, memory, i32(1))
+
+    with doubted("shares 256 bytes with a host array"):
+        capture_step(lambda: (launch().wait(), host.__imul__(1)), queue)
+    run(capture_step(lambda: launch().wait(), queue, allow_reads=True))
+    run(capture_step(launch, queue))
+    if how != "SVM":
+        cl.enqueue_copy(queue, host := np.empty(N, i32), memory)
+    assert (host == 11).all()
+
+
 def test_the_live_arrays_of_an_enqueued_buffer_are_watched_too(queue, x):
     batch, inner = np.zeros(N, i32), CommandBuffer(queue)
     inner.write_buffer(x, batch)

@@ -1,8 +1,10 @@
 """The arrays in `live=`. A replay repeats their transfers, but not the host's work on them."""
 
 import ctypes
+import sys
+import weakref
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,6 +61,8 @@ class LiveArrays:
         self._latest: list[_Bytes] | None = None  # what the call under way transfers and overwrites
         self._reads: deque[tuple[cl.Event, list[_Bytes]]] = deque()
         self._nannies: list[WeakObject] = []
+        self._other_nannies: list[WeakObject] = []
+        self._snapshots: list[tuple[weakref.ref[HostArray], SourceLine | None]] = []
 
     def __contains__(self, data: Any) -> bool:
         if not self._stops or data is None:
@@ -89,6 +93,25 @@ class LiveArrays:
                 self._doubt_writes()
             np.maximum(part.states, _TRANSFERRED, out=part.states)
 
+    def note_snapshot(self, data: Any) -> None:
+        """An upload of other data."""
+        if self._arrays and isinstance(data, np.ndarray):
+            self._snapshots.append((weakref.ref(_whole(data)), user_line()))
+
+    def doubt_snapshots(self) -> None:
+        """An array that did not last was made for its upload, perhaps from a live one."""
+        events = (each() for each in self._other_nannies)  # each keeps the array of its transfer
+        wards = Counter(id(_whole(event.get_ward())) for event in events if event is not None)
+        for array, line in self._snapshots:
+            if array() is not None and sys.getrefcount(array()) > 1 + wards[id(array())]:
+                continue
+            self._findings.doubt(
+                "this uploads a short-lived array. If it is computed from a live one, every replay "
+                "will still upload these values. Compute it on the device, make it before the "
+                "capture, or pass allow_reads=True if it does not depend on a live array",
+                line,
+            )
+
     def note_read(self, array: HostArray) -> None:
         self.note_shared(array)
         self._latest = list(self._parts(array))
@@ -104,6 +127,8 @@ class LiveArrays:
     def note_event(self, event: cl.Event | None) -> None:
         """Of the call that has just been recorded."""
         if self._latest is None:
+            if self._snapshots and isinstance(event, cl.NannyEvent):
+                self._other_nannies.append(WeakObject(event))
             return
         self._has_transfers = True
         if self._latest and event is not None:
@@ -149,6 +174,12 @@ class LiveArrays:
             if start >= high:
                 break
             yield _Bytes(*(each[max(low - start, 0) : high - start] for each in stretch))
+
+
+def _whole(data: Any) -> Any:
+    while isinstance(data, np.ndarray) and isinstance(data.base, np.ndarray):
+        data = data.base
+    return data
 
 
 def _bounds(array: HostArray) -> tuple[int, int]:

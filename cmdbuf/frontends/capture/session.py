@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import attrs
+import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
@@ -24,7 +25,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.holds import held
-from cmdbuf.opencl.memory import Memory, Storage
+from cmdbuf.opencl.memory import HOST_SPACE, Memory, Storage
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.replay.flight import Flight, in_flight, is_unset_user_event
@@ -32,6 +33,8 @@ from cmdbuf.replay.player import Route
 
 # The `queue` and `wait_for` of a record call.
 Order = dict[str, Any]
+
+_FINE_GRAINED = 0b110  # buffers or the system, among a device's SVM capabilities
 
 open_sessions: dict[int, "Session"] = {}  # by thread
 
@@ -69,7 +72,7 @@ class Session:
         self._on_record = on_record
         self._inspected = 0
         self._events: set[int] = set()  # the handles of all that stand for recorded commands
-        self._has_waited = False
+        self._has_waited = self._has_resumed = False  # the latter: with commands after a wait
         # On one in-order queue the order is the queue's, and events add nothing to it.
         self.follows_events = self.recorder.graph.in_order != (True,)
         self._points: dict[int, tuple[cl.Event, SyncPoint]] = {}
@@ -124,7 +127,7 @@ class Session:
                 "this waits for a user event, which a replay cannot set. "
                 "Give it to enqueue(wait_for=...) instead"
             )
-        point = None
+        point, self._has_resumed = None, self._has_waited
         try:
             self._record_host_waits(queue)
             point = translate({"queue": queue, "wait_for": self._points_of(wait_for)})
@@ -173,6 +176,17 @@ class Session:
                 self.live.first_read,
             )
 
+    def doubt_shared_memory(self) -> None:
+        """For when commands follow a wait, in which the host may have worked there."""
+        is_doubtful = self._has_waited and not self.permissions.allow_reads
+        for memory in memory_of(self.recorder.graph) if is_doubtful else ():
+            if self._is_open_to_host(memory):
+                self.findings.doubt(
+                    f"the captured code waits for the device, which shares {memory.size} bytes "
+                    "with a host array. A replay will not repeat what the host reads or writes "
+                    "there. Pass allow_reads=True if the captured code does neither"
+                )
+
     def finalize(self, optimize: bool) -> Escort:
         recorder = self.recorder
         recorder.settled_graph()  # first, since an allocator may enqueue work of its own
@@ -211,8 +225,21 @@ class Session:
                     f"recorded memory of {memory.size} bytes is mapped, and a replay will not "
                     "repeat what the host reads or writes there. Release the map first"
                 )
+        if self._has_resumed:
+            self.doubt_shared_memory()
+        if not self.permissions.allow_reads:
+            self.live.doubt_snapshots()
         self.live.check()
         self.bystanders.check(memory_of(self.recorder.graph))
+
+    def _is_open_to_host(self, memory: Storage) -> bool:
+        """Whether the host can use it with no call that we would see."""
+        if memory.root in self.uploads or self.live.covers(memory) or not memory.hold:
+            return False
+        if type(memory) is Memory:
+            return memory.space == HOST_SPACE
+        is_fine = self.recorder.queues[0].device.svm_capabilities & _FINE_GRAINED
+        return bool(is_fine) and isinstance(getattr(memory.hold.owner, "mem", None), np.ndarray)
 
     def _points_of(self, events: Iterable[cl.Event]) -> list[SyncPoint]:
         known = (self._points.get(event.int_ptr) for event in events)

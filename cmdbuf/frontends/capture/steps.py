@@ -55,6 +55,7 @@ def capture_step(
             with hooks.listening(session):
                 step()
             session.doubt_live_reads()  # the next step's commands follow them
+            session.doubt_shared_memory()
             wrappers |= session.pools.kept
             if number > 2 and not session.recorder.overflow:
                 changing |= compare(earlier, current, varying, wrappers, findings)

@@ -143,6 +143,7 @@ def svm_memcpy(
     if is_upload and src.mem in session.live:
         session.live.note_upload(as_array(src.mem))
     elif is_upload:
+        session.live.note_snapshot(src.mem)
         data = snapshot(src.mem, "the array")
         src = optional.SVM(np.frombuffer(bytearray(data), np.uint8))
         session.uploads[src.svm_ptr] = hashlib.sha256(data).digest()
@@ -163,6 +164,7 @@ def write_buffer(
         return session.buffer.write_buffer(mem, array, dst_offset, **order)
     if not (data := snapshot(hostbuf, "the array")):
         return marker(session, order)
+    session.live.note_snapshot(hostbuf)
     return session.buffer.copy_buffer(mem, _staged(session, data), None, 0, dst_offset, **order)
 
 
@@ -274,6 +276,7 @@ def _rows(session: Session, hostbuf: Any, box: Box) -> bytes:
     if hostbuf in session.live:
         session.live.note_shared(as_array(hostbuf))
         session.findings.refuse("only a plain write to a buffer can take a live array")
+    session.live.note_snapshot(hostbuf)
     strides = (box.slice_pitch, box.row_pitch, 1)
     data = snapshot(hostbuf, "the array")
     return np.ndarray(box.region[::-1], np.uint8, data, box.start, strides).tobytes()
