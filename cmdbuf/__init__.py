@@ -6,6 +6,7 @@ from cmdbuf.errors import CapacityError, CaptureError, CaptureWarning, Error, Sy
 from cmdbuf.frontends.capture.block import capture
 from cmdbuf.frontends.capture.steps import capture_step
 from cmdbuf.frontends.capture.tracking import track_arguments
+from cmdbuf.frontends.jit.function import jit
 from cmdbuf.inspect.timeline import timeline
 from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
@@ -37,6 +38,7 @@ __all__ = [
     "capture",
     "capture_step",
     "command_bytes",
+    "jit",
     "limits",
     "timeline",
     "track_arguments",

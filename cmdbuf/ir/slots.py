@@ -31,6 +31,16 @@ class Slot(Generic[Value]):
         else:
             self.cell.raw = value if isinstance(value, bytes) else struct.pack("N", value)
 
+    def move_to(self, block: ctypes.Array[ctypes.c_char], offset: int) -> None:
+        """Before any row has its address. Whoever writes to the block binds it, unchecked."""
+        self.cell = type(self.cell).from_buffer(block, offset)
+        self.address = ctypes.addressof(self.cell)
+
+    def snapshot(self) -> "Slot[Value]":
+        copy = Slot(self.value)
+        copy.cell.raw = self.cell.raw
+        return copy
+
 
 class Pointer(NamedTuple):
     """A place in the memory that a slot holds."""

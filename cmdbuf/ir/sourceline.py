@@ -34,7 +34,7 @@ _shared_line = lru_cache(maxsize=4096)(SourceLine)
 
 
 @lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(("<stdin", "<string", "<python-"))
     path = Path(file)
@@ -43,7 +43,7 @@ def _is_library(file: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _is_own(file: str) -> bool:
+def is_own(file: str) -> bool:
     return Path(file).is_relative_to(_OWN)
 
 
@@ -53,9 +53,9 @@ def user_line() -> SourceLine | None:
     library = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if not _is_library(file):
+        if not is_library(file):
             return _shared_line(file, frame.f_lineno)
-        if library is None and not _is_own(file):
+        if library is None and not is_own(file):
             library = frame
         frame = frame.f_back
     return library and _shared_line(library.f_code.co_filename, library.f_lineno)

@@ -10,10 +10,11 @@ from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import pyopencl as cl
-from pyopencl import _cl, tools
+from pyopencl import _cl, array, tools
 
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.opencl import optional
@@ -189,6 +190,22 @@ def assignments_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Assignment]:
     return assignments
 
 
+# The ids of the helpers that read no more of an array than its layout, or of a number its type.
+BY_LAYOUT = {
+    *map(id, (array._get_common_dtype, array._get_truedivide_dtype)),
+    *map(id, (array.Array._get_sizes, array.Array.flags.fget)),
+}
+_RUNNER = array.elwise_kernel_runner(len).__code__
+
+
+def picks_kernel(caller: CodeType, callee: Any) -> bool:
+    """Whether it is one of those that give pyopencl.array a kernel for its arguments' types."""
+    return caller is _RUNNER and getattr(callee, "__globals__", {}).get("__name__") in (
+        "pyopencl.array",
+        "pyopencl.clmath",
+    )
+
+
 class _Mark:
     """Lies in an object's dict, and so dies with the object."""
 
@@ -230,7 +247,7 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
         return False
     if family not in _flag_offsets:
         sample = _SAMPLES[family](queue)
-        fields, size = _fields_of(sample), family.__dictoffset__ - 3 * _WORD
+        fields, size = fields_of(sample), family.__dictoffset__ - 3 * _WORD
         before = ctypes.string_at(fields, size)
         sample.release()
         after = ctypes.string_at(fields, size)
@@ -238,10 +255,10 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
         if len(cleared) != 1:
             raise unrecognised(f"the layout of {family.__name__}")
         _flag_offsets[family] = cleared[0]
-    return not ctypes.c_bool.from_address(_fields_of(owner) + _flag_offsets[family]).value
+    return not ctypes.c_bool.from_address(fields_of(owner) + _flag_offsets[family]).value
 
 
-def _fields_of(instance: Any) -> int:
+def fields_of(instance: Any) -> int:
     """The address of the C++ object in a nanobind instance: inline, or behind a pointer."""
     header = id(instance) + object.__basicsize__
     slot = id(instance) + ctypes.c_int32.from_address(header).value

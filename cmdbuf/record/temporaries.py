@@ -29,7 +29,7 @@ _SIZE_CLASS_BITS = 5  # as in PyOpenCL's pools: a class spans at most a sixteent
 
 @attrs.frozen(eq=False)
 class Temporary:
-    owner: WeakObject
+    owner: Callable[[], Any]  # None once the program has dropped it
     slot: Slot[Storage]
     allocator: Allocator | None
     size: int  # that was asked for, which a pool rounds up
@@ -49,6 +49,10 @@ class Temporaries:
         self._by_id[id(owner)] = self._by_handle[temporary.slot.value.handle] = temporary
         if allocator is None:
             self.pin(temporary)
+
+    def note_dropped(self, slot: Slot[Storage], allocator: Allocator) -> None:
+        """One that a front end already knows to be gone."""
+        self._all.append(Temporary(lambda: None, slot, allocator, slot.value.size))
 
     def find(self, owner: Any) -> Temporary | None:
         temporary = self._by_id.get(id(owner))

@@ -119,7 +119,7 @@ def _run_alone(graph: Graph, like: Route, start: int, end: int, optimize: bool) 
 
 def _frozen(graph: Graph) -> Graph:
     """A copy that later updates do not reach."""
-    copy_of = cache(lambda slot: Slot(slot.value))
+    copy_of = cache(Slot.snapshot)
     nodes = [attrs.evolve(node, command=node.command.with_slots(copy_of)) for node in graph.nodes]
     return Graph(nodes, graph.in_order)
 

@@ -1,0 +1,1 @@
+"""jit, scan and while_loop: a step's host work is recorded beside its device work."""

@@ -1,0 +1,311 @@
+"""Models of Python's built-ins, for arguments that are more than plain values.
+
+A model returns None for a case that it does not cover, and then has changed nothing.
+"""
+
+import ast
+import inspect
+import keyword
+import typing
+from abc import ABCMeta
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cmdbuf.frontends.jit.heap import Place
+from cmdbuf.frontends.jit.objects import is_named_tuple, is_sequence, lookup
+from cmdbuf.frontends.jit.operators import BINARY
+from cmdbuf.frontends.jit.values import (
+    NONE,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Value,
+    current,
+    is_fixed,
+    is_plain,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from cmdbuf.frontends.jit.tracer import Tracer
+
+Model = Callable[..., Value | None]
+
+
+class Models(dict[int, Model]):
+    """By the id of the function that each stands for."""
+
+    def of(self, *functions: Any) -> Callable[[Model], Model]:
+        def register(model: Model) -> Model:
+            self.update(dict.fromkeys(map(id, functions), model))
+            return model
+
+        return register
+
+    def call(
+        self, tracer: "Tracer", function: Any, args: Sequence[Value], keywords: Keywords
+    ) -> Value | None:
+        if (model := self.get(id(function))) is None:
+            return None
+        if not _takes(model, len(args), *keywords):
+            return None
+        return model(tracer, *args, **keywords)
+
+
+@cache
+def _takes(model: Model, positional: int, *keywords: str) -> bool:
+    try:
+        inspect.signature(model).bind(None, *[None] * positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+_models = Models()
+_model, call = _models.of, _models.call
+
+
+def lazily(
+    tracer: "Tracer", function: Value, args: Sequence[Value], keywords: Keywords
+) -> Iterator[Value] | None:
+    """The items of a call such as zip(a, b), where it is gone through at once."""
+    if isinstance(function, Method) and function.owner.kind is dict and not args:
+        owner, name = function.owner, function.function.now.__name__
+        pairs = ([key, tracer.item(owner, key)] for key in tracer.keys(owner))
+        views = {"items": map(tuple_of, pairs), "values": (value for _, value in pairs)}
+        return tracer.items(owner) if name == "keys" else views.get(name)
+    if not isinstance(function, Constant) or not all(map(is_fixed, keywords.values())):
+        return None
+    options = {key: each.now for key, each in keywords.items() if isinstance(each, Constant)}
+    if function.now is zip:
+        return (tuple_of(list(each)) for each in zip(*map(tracer.items, args), **options))  # noqa: B905
+    if function.now is enumerate and args and all(isinstance(e, Constant) for e in args[1:]):
+        start = [tracer.tape.pin(each).now for each in args[1:]]
+        numbered = enumerate(tracer.items(args[0]), *start, **options)
+        return (tuple_of([Constant(number), each]) for number, each in numbered)
+    if function.now is reversed and len(args) == 1 and not keywords:
+        if is_sequence(whole := args[0]) or whole.kind is range:
+            return (tracer.item(whole, Constant(n)) for n in reversed(range(tracer.length(whole))))
+    return None
+
+
+def consumed(tracer: "Tracer", function: Value, items: Iterator[Value]) -> Value | None:
+    """For the two built-ins that may stop early."""
+    if isinstance(function, Constant) and (function.now is any or function.now is all):
+        return Constant(function.now(map(tracer.truth, items)))
+    return None
+
+
+def named_tuple(
+    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    def is_generated() -> bool:
+        new = getattr(lookup(kind, "__new__"), "__func__", None)
+        is_own = "_tuple_new" in getattr(new, "__globals__", ())
+        return is_own and is_named_tuple(kind) and kind.__init__ is object.__init__
+
+    if not tracer.tape.fact(is_generated):
+        return None
+    names = kind._fields[len(args) :]
+    if len(args) > len(kind._fields) or set(names) != keywords.keys():
+        return None
+    return Built(kind, [*args, *(keywords[name] for name in names)])
+
+
+@_model(typing.cast)
+def _cast(tracer: "Tracer", kind: Value, value: Value, /) -> Value:
+    return value
+
+
+@_model(type)
+def _type(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(value.kind)
+
+
+@_model(isinstance)
+def _isinstance(tracer: "Tracer", value: Value, kinds: Value, /) -> Value | None:
+    def by_class(wanted: Any) -> bool | None:
+        each = wanted if isinstance(wanted, tuple) else typing.get_args(wanted) or (wanted,)
+        is_usual = type(wanted) is not typing.GenericAlias and all(  # type: ignore[attr-defined]
+            isinstance(one, type)
+            and lookup(type(one), "__instancecheck__")
+            in (lookup(type, "__instancecheck__"), lookup(ABCMeta, "__instancecheck__"))
+            for one in _flat(each)
+        )
+        is_honest = lookup(value.kind, "__class__") is lookup(object, "__class__")
+        return issubclass(value.kind, wanted) if is_usual and is_honest else None
+
+    is_proxy = value.kind.__module__ == "weakref"
+    answer = tracer.tape.fact(by_class, kinds) if isinstance(kinds, Constant) else None
+    return None if answer is None or is_proxy else Constant(answer)
+
+
+def _flat(kinds: tuple[Any, ...]) -> Iterator[Any]:
+    for each in kinds:
+        yield from _flat(each) if isinstance(each, tuple) else [each]
+
+
+@_model(np.isscalar)
+def _isscalar(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(not isinstance(value, Built | Method) and tracer.tape.fact(np.isscalar, value))
+
+
+@_model(callable)
+def _callable(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(callable(tracer.of_class(value.kind, "__call__")))
+
+
+@_model(getattr)
+def _getattr(tracer: "Tracer", owner: Value, name: Value, /, *default: Value) -> Value | None:
+    if not (spelled := _identifier(tracer, name)):
+        return None
+    if not default or (has_it := tracer.has_attribute(owner, spelled)):
+        return tracer.attribute(owner, spelled)
+    return None if has_it is None else default[0]
+
+
+@_model(hasattr)
+def _hasattr(tracer: "Tracer", owner: Value, name: Value, /) -> Value | None:
+    spelled = _identifier(tracer, name)
+    has_it = tracer.has_attribute(owner, spelled) if spelled else None
+    return None if has_it is None else Constant(has_it)
+
+
+@_model(setattr)
+def _setattr(tracer: "Tracer", owner: Value, name: Value, value: Value, /) -> Value | None:
+    if spelled := _identifier(tracer, name):
+        tracer.set_attribute(owner, spelled, value)
+    return NONE if spelled else None
+
+
+def _identifier(tracer: "Tracer", name: Value) -> str:
+    """Only a name that generated code can spell. Any other is handed over as a string."""
+    spelled = tracer.tape.pin(name).now if name.kind is str else ""
+    is_spellable = spelled.isascii() and spelled.isidentifier() and not keyword.iskeyword(spelled)
+    return spelled if is_spellable else ""
+
+
+@_model(len)
+def _len(tracer: "Tracer", value: Value, /) -> Value | None:
+    if not is_sequence(value) and value.kind is not dict:
+        method = None if is_plain(value) else tracer.special_method(value, "__len__")
+        return method and tracer.call(method, [value])
+    if isinstance(value, Built | Constant):
+        return Constant(tracer.length(value))
+    tracer.before_sizing(value)
+    return tracer.tape.load("len({})", value, path=f"len({value.path})")
+
+
+@_model(abs)
+def _abs(tracer: "Tracer", value: Value, /) -> Value | None:
+    method = None if is_plain(value) else tracer.special_method(value, "__abs__")
+    return method and tracer.call(method, [value])
+
+
+@_model(bool)
+def _bool(tracer: "Tracer", value: Value, /) -> Value | None:
+    return None if is_plain(value) else Constant(tracer.truth(value))
+
+
+@_model(slice)
+def _slice(tracer: "Tracer", first: Value, /, *rest: Value) -> Value | None:
+    parts = [first, *rest, NONE][:3] if rest else [NONE, first, NONE]
+    return slice_of(parts) if len(rest) < 3 else None
+
+
+def slice_of(parts: list[Value]) -> Value:
+    whole = tuple_of(parts)
+    return Constant(slice(*whole.now)) if isinstance(whole, Constant) else Built(slice, parts)
+
+
+def _is_listable(value: Value) -> bool:
+    """Whether the tracer can go through it without handing anything over."""
+    return is_sequence(value) or value.kind in (dict, range)
+
+
+@_model(list)
+def _list(tracer: "Tracer", given: Value = Constant(()), /) -> Value | None:  # noqa: B008
+    return Built(list, list(tracer.items(given))) if _is_listable(given) else None
+
+
+@_model(tuple)
+def _tuple(tracer: "Tracer", given: Value = Constant(()), /) -> Value | None:  # noqa: B008
+    if given.kind is tuple:
+        return given
+    return tuple_of(list(tracer.items(given))) if _is_listable(given) else None
+
+
+@_model(dict)
+def _dict(tracer: "Tracer", /, *given: Value, **keywords: Value) -> Value | None:
+    return None if given else Built(dict, keywords)
+
+
+@_model(sum)
+def _sum(tracer: "Tracer", given: Value, /, start: Value = Constant(0)) -> Value | None:  # noqa: B008
+    if not is_sequence(given):
+        return None
+    terms = list(tracer.items(given))
+    if is_plain(listed := Built(list, terms)) and is_plain(start):  # floats are summed with care
+        return tracer.compute(Constant(sum), [listed, start], {})
+    if any(each.kind is float for each in terms):
+        return None
+    return reduce(lambda a, b: tracer.binary(BINARY[ast.Add], a, b), terms, start)
+
+
+@_model(any)
+def _any(tracer: "Tracer", given: Value, /) -> Value | None:
+    return consumed(tracer, Constant(any), tracer.items(given)) if is_sequence(given) else None
+
+
+@_model(all)
+def _all(tracer: "Tracer", given: Value, /) -> Value | None:
+    return consumed(tracer, Constant(all), tracer.items(given)) if is_sequence(given) else None
+
+
+@_model(reduce)
+def _reduce(tracer: "Tracer", function: Value, given: Value, start: Value, /) -> Value | None:
+    if not is_sequence(given):
+        return None
+    return reduce(lambda a, b: tracer.call(function, [a, b]), tracer.items(given), start)
+
+
+@_model(list.append)
+def _append(tracer: "Tracer", owner: Value, value: Value, /) -> Value | None:
+    if owner.kind is not list:
+        return None
+    if isinstance(owner, Built):
+        owner.parts.append(value)
+    else:
+        tracer.store(Place(owner, None), value, resizes=True)
+    return NONE
+
+
+@_model(list.extend)
+def _extend(tracer: "Tracer", owner: Value, given: Value, /) -> Value | None:
+    if owner.kind is not list or not is_sequence(given):
+        return None
+    for each in list(tracer.items(given)):
+        _append(tracer, current(owner), each)
+    return NONE
+
+
+@_model(list.pop)
+def _pop(tracer: "Tracer", owner: Value, at: Value = Constant(-1), /) -> Value | None:  # noqa: B008
+    is_known = isinstance(owner, Built) and isinstance(at, Constant)
+    return owner.parts.pop(at.now) if is_known else None  # type: ignore[union-attr]
+
+
+@_model(dict.get)
+def _get(tracer: "Tracer", owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
+    has_it = tracer.has_key(owner, key) if owner.kind is dict else None
+    return None if has_it is None else tracer.item(owner, key) if has_it else default
+
+
+@_model(dict.pop)
+def _pop_key(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
+    is_known = isinstance(owner, Built) and isinstance(key, Constant)
+    return owner.parts.pop(key.now, *default) if is_known else None  # type: ignore[union-attr]

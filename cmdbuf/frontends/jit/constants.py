@@ -1,0 +1,93 @@
+"""Which of the values that a function loads are taken as constant, and what guards them.
+
+A wrong guess costs one more trace, and never a wrong result.
+"""
+
+from collections import defaultdict
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl import tools
+
+from cmdbuf.frontends.jit.values import is_data
+
+# How many values a place may be seen with before it is traced as changing.
+NUMBER_PATIENCE, SIZE_PATIENCE, OBJECT_PATIENCE = 1, 4, 8
+_SIZES = (".shape", ".strides", ".size", ".nbytes", ".ndim", ".itemsize")
+_HANDLES = (cl.Context, cl.Device, cl.Platform)  # PyOpenCL wraps these anew at each query
+_LASTING = (
+    *(type, ModuleType, FunctionType, CodeType, Enum, np.ufunc, type(np.sum), type(cl.wait_for_events)),
+    *(*_HANDLES, cl.CommandQueue, cl.Program, cl.Kernel, cl.Sampler, cl.LocalMemory),
+    *(tools.AllocatorBase, tools.MemoryPool),
+)  # fmt: skip
+_KERNEL_MAKERS = ("pyopencl.elementwise", "pyopencl.reduction", "pyopencl.scan")
+
+
+class Lasting:
+    """A base for those of our own objects that are taken as constant."""
+
+
+def patience_for(thing: Any, path: str) -> int:
+    """0 for what is never constant: anything that the program can change in place."""
+    if isinstance(thing, np.dtype | type | Enum):
+        return OBJECT_PATIENCE
+    if is_data(thing):
+        return SIZE_PATIENCE if path.endswith(_SIZES) else NUMBER_PATIENCE
+    if type(thing) is tuple:
+        return min(patience_for(each, path) for each in thing) and OBJECT_PATIENCE
+    if type(thing) is BuiltinFunctionType:
+        return OBJECT_PATIENCE * isinstance(thing.__self__, ModuleType | type | None)
+    is_lasting = isinstance(thing, (Lasting, *_LASTING)) or type(thing).__module__ in _KERNEL_MAKERS
+    return OBJECT_PATIENCE * is_lasting
+
+
+def same(a: Any, b: Any) -> bool:
+    """Stricter than ==: 1 is not 1.0, and 0.0 is not -0.0."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, float | complex | np.inexact):
+        return np.array(a).tobytes() == np.array(b).tobytes()
+    if type(a) is slice:
+        return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
+    return (isinstance(a, _HANDLES) or is_data(a)) and bool(a == b)
+
+
+def guard_for(thing: Any, path: str) -> str:
+    """A template that tests whether {0} is the same as {1}, which is `thing`."""
+    kind = type(thing)
+    is_shape = kind is tuple and path.endswith(_SIZES) and {*map(type, thing)} <= {int}
+    if is_shape or kind in (int, str) or (kind is float and thing and thing == thing):
+        return f"type({{0}}) is {kind.__name__} and {{0}} == {{1}}"
+    return "{0} is {1} or same({0}, {1})"
+
+
+class Habits:
+    """The values that a function's traces have found at each place."""
+
+    def __init__(self) -> None:
+        self._seen: defaultdict[str, list[Any]] = defaultdict(list)
+        self._changing: set[str] = set()
+
+    def is_steady(self, path: str, thing: Any, patience: int) -> bool:
+        if path in self._changing or not patience:
+            return False
+        seen = self._seen[path]
+        if not any(same(thing, each) for each in seen):
+            seen.append(thing)
+        if len(seen) > patience:
+            self.expect_change(path)
+        return path not in self._changing
+
+    def expect_change(self, path: str) -> None:
+        self._changing.add(path)
+        self._seen.pop(path, None)
+
+    def forgive(self) -> None:
+        """After a long run of replays, one more size or queue is no sign of many to come."""
+        for seen in list(self._seen.values()):
+            del seen[:-1]

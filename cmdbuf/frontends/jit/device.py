@@ -1,0 +1,255 @@
+"""The device work of the stretch that is being traced: it runs now, and is recorded as well."""
+
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.errors import Error
+from cmdbuf.frontends.jit.segment import Allocation, Segment, allocate, card_of
+from cmdbuf.frontends.jit.tape import Tape, evaluated, step
+from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
+from cmdbuf.ir.arguments import Argument
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.opencl.functions import function_of
+from cmdbuf.opencl.invokers import bulk_setter
+from cmdbuf.opencl.memory import Memory
+from cmdbuf.opencl.queues import queue_of
+from cmdbuf.record.arguments import convert
+from cmdbuf.record.capacity import Budget
+from cmdbuf.record.recorder import Recorder
+
+# The template and the values of the call that enqueues a command.
+Enqueue = tuple[str, *tuple[Value, ...]]
+
+
+class DeviceWork:
+    def __init__(self, tape: Tape, optimize: bool | None) -> None:
+        self.tape, self._optimize = tape, optimize
+        self._begin()
+
+    def _begin(self) -> None:
+        self._recorder: Recorder | None = None
+        self._done: Variable | None = None  # the segment's event, which stands for each command's
+        self._timed: list[str] = []  # events for which it cannot stand: their profile would differ
+        self._fresh: dict[str, Slot[Any]] = {}  # buffers allocated in this stretch, by variable
+        self._given: dict[str, Slot[Any]] = {}  # the others
+        self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
+        self._by_space: dict[int, Variable] = {}
+        self._scalars: dict[str, Slot[bytes]] = {}
+        self._awaited: dict[str, None] = {}  # lists of events, as code
+        self._noted: dict[str, Variable] = {}  # arrays' lists, which get the segment's event
+        self._left_set: dict[cl.Kernel, list[tuple[int, Constant | str]]] = {}
+
+    @step
+    def is_elsewhere(self, queue: Constant) -> bool:
+        return self._recorder is not None and self._recorder.queues[0].cl != queue.now
+
+    @step
+    def is_ordering(self) -> bool:
+        """Whether an array's list lacks an event that it will get."""
+        return bool(self._noted)
+
+    @step
+    def allocate(self, maker: Constant, *arguments: Constant) -> Variable:
+        """A replay allocates it only if it outlives the stretch."""
+        make = partial(maker.now, *(each.now for each in arguments))
+        buffer = self.tape.variable(make(), "a new buffer")
+        about = Memory(buffer.now)
+        allocation = Allocation(make, card_of(buffer.now)[0], about.size)
+        line = f"{buffer.name} = allocate({self.tape.name_of(allocation)})"
+        self.tape.names["allocate"], self.tape.deferred[buffer.name] = allocate, line
+        self._fresh[buffer.name] = self._slot(about, None)
+        if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
+            self.tape.text(buffer)
+        return buffer
+
+    @step
+    def is_fresh(self, buffer: Variable) -> bool:
+        return buffer.name in self._fresh
+
+    @step
+    def launch(
+        self,
+        enqueue: Enqueue,
+        queue: Constant,
+        waits: list[Value],
+        kernel: cl.Kernel,
+        sizes: Constant,
+        arguments: list[Constant | Variable],
+        *,
+        is_visible: bool,
+    ) -> Variable | None:
+        """None if it cannot be recorded. A kernel that `is_visible` is left with its arguments."""
+
+        def command() -> Launch:
+            device = queue_of(queue.now).device
+            function = function_of(kernel, device)
+            geometry = Geometry.of(*sizes.now).completed(function.limits(device))
+            if not geometry.items:
+                raise _Unrecordable
+            converted: list[Argument] = [
+                convert(function, (index, None, each.now), _no_slot)
+                if isinstance(each, Constant)
+                else self._argument(each)
+                for index, each in enumerate(arguments)
+            ]
+            return Launch(function, geometry, tuple(converted))
+
+        done = self._add(command, enqueue, queue, waits)
+        if done and is_visible:
+            left = [each.name if isinstance(each, Variable) else each for each in arguments]
+            self._left_set[kernel] = list(enumerate(left))
+        return done
+
+    @step
+    def transfer(
+        self,
+        enqueue: Enqueue,
+        queue: Constant,
+        waits: list[Value],
+        command: Callable[..., Command],
+        *operands: Constant | Variable,
+    ) -> Variable | None:
+        """`command` is given a slot for each Variable, and the value of each Constant."""
+
+        def converted(each: Constant | Variable) -> Any:
+            given = each.now if isinstance(each, Constant) else self._argument(each)
+            return given.slot if isinstance(given, Pointer) else given
+
+        return self._add(lambda: command(*map(converted, operands)), enqueue, queue, waits)
+
+    def _add(
+        self, make: Callable[[], Command], enqueue: Enqueue, queue: Constant, waits: list[Value]
+    ) -> Variable | None:
+        tape = self.tape
+        try:
+            on = queue_of(queue.now)
+            if not on.in_order:
+                raise _Unrecordable
+            (command := make()).check(on.device)
+        except (Error, _Unrecordable):
+            return None  # so it is handed over, and PyOpenCL has the last word
+        event = evaluated(enqueue[0], enqueue[1:])
+        self._recorder = self._recorder or Recorder(
+            (on,), Budget(None, None, 32, None), mutable=False
+        )
+        self._recorder.store([Node(command, line=tape.line)])
+        self._done = self._done or tape.variable(event, "an event")
+        self._done.now = event
+        for each in waits:
+            if isinstance(each, Spread):
+                self._awaited[each.events.name] = None
+            elif not self._is_own(each):
+                self._awaited[f"[{tape.text(each)}]"] = None
+        if not on.profiles:
+            return self._done
+        self._timed.append((timed := tape.variable(event, "an event")).name)
+        return timed
+
+    def _is_own(self, event: Value) -> bool:
+        return isinstance(event, Variable) and (event is self._done or event.name in self._timed)
+
+    @step
+    def standing_for(self, event: Value) -> Variable | None:
+        """The segment's event, if this one is of a command in the segment."""
+        return self._done if self._is_own(event) else None
+
+    @step
+    def note_event(self, events: Variable) -> None:
+        self._awaited[events.name], self._noted[events.name] = None, events
+
+    def _argument(self, given: Variable) -> Argument:
+        if given.kind is bytes:
+            return self._scalars.setdefault(given.name, Slot(given.now))
+        if given.name not in self._fresh and given.name not in self._given:
+            self._given[given.name] = self._guarded_slot(given)
+        return Pointer(self._fresh.get(given.name) or self._given[given.name])
+
+    def _guarded_slot(self, memory: Variable) -> Slot[Any]:
+        """Any memory of the same kind will do, if it overlaps the others as this does."""
+        tape, name = self.tape, memory.name
+        traits, handle, space = card_of(memory.now)
+        tape.write(f"{name}_traits, {name}_handle, {name}_space = {tape.name_of(card_of)}({name})")
+        meaning = f"`{memory.path}` has {memory.now.size:,} bytes, and the same flags"
+        tape.require(f"{name}_traits == {tape.name_of(traits)}", meaning)
+        for part, first in (
+            ("handle", self._by_handle.setdefault(handle, memory)),
+            ("space", self._by_space.setdefault(space, memory)),
+        ):
+            if first is not memory:
+                meaning = f"`{memory.path}` shares memory with `{first.path}`"
+                tape.require(f"{name}_{part} == {first.name}_{part}", meaning)
+            if first is not memory and part == "handle":
+                return self._given[first.name]
+        return self._slot(Memory(memory.now), self._given.get(first.name))
+
+    def _slot(self, about: Memory, overlapped: Slot[Any] | None) -> Slot[Any]:
+        """With a handle that no real memory has, since this one may be freed and given out again."""
+        about.handle = about.root = 2 * (len(self._fresh) + len(self._given)) + 1
+        about.space = overlapped.value.space if overlapped else about.handle
+        return Slot(about)
+
+    @step
+    def submit(self) -> None:
+        """End the guarded part of the stretch, and enqueue its commands."""
+        tape = self.tape
+        for part, firsts in ("handle", self._by_handle), ("space", self._by_space):
+            if len(firsts) > 1 and (part == "space" or len(firsts) > len(self._by_space)):
+                names = ", ".join(f"{each.name}_{part}" for each in firsts.values())
+                tape.require(f"len({{{names}}}) == {len(firsts)}", "no more buffers share memory")
+        given = {f"{each.name}_handle": self._given[each.name] for each in self._by_handle.values()}
+        self._by_handle, self._by_space = {}, {}
+        tape.forget()
+        if any(name in tape.alive for name in self._timed):
+            tape.abandon("it keeps a command's event, on a queue that profiles", is_hopeless=True)
+        for name in self._fresh.keys() & tape.alive.keys():
+            tape.text(tape.alive[name])
+        tape.commit()
+        if self._recorder and self._done:
+            self._write_submission(self._recorder, self._done, given)
+        self._begin()
+
+    def _write_submission(
+        self, recorder: Recorder, done: Variable, given: dict[str, Slot[Any]]
+    ) -> None:
+        tape, fresh = self.tape, self._fresh.items()
+        kept = {f"{name}._cmdbuf_card[1]": s for name, s in fresh if name not in tape.deferred}
+        slots = given | kept | self._scalars
+        formats = ["N" * len(given | kept), *(f"{len(s.cell)}s" for s in self._scalars.values())]
+        temporaries = [slot for name, slot in fresh if name in tape.deferred]
+        segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
+        tape.stretch.segment = segment
+        tape.names |= {"submit": segment.submit, "note": segment.note}
+        row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
+        tape.write(f"{done.name} = submit({', '.join([row, *self._awaited])})")
+        for events in self._noted.values():
+            tape.write(f"note({done.name}, {events.name})")
+            segment.note(done.now, events.now)
+        for kernel, arguments in self._left_set.items():
+            self._write_arguments(kernel, arguments)
+
+    def _write_arguments(self, kernel: cl.Kernel, given: list[tuple[int, Constant | str]]) -> None:
+        """The program may launch its kernel again without setting them."""
+        tape, by_setter = self.tape, dict[bool, list[str]]()
+        for index, each in given:
+            is_bytes = each.kind is bytes if isinstance(each, Constant) else each in self._scalars
+            if each not in tape.deferred:
+                code = tape.text(each) if isinstance(each, Constant) else each
+                by_setter.setdefault(is_bytes, []).append(f"{index}, {code}, ")
+        for is_bytes, pairs in by_setter.items():
+            tape.write(f"{tape.name_of(bulk_setter(kernel, is_bytes))}(({''.join(pairs)}))")
+
+
+class _Unrecordable(Exception):
+    pass
+
+
+def _no_slot(memory: Any) -> Slot[Any]:
+    raise _Unrecordable

@@ -1,0 +1,310 @@
+"""The names and the expressions of one call that the tracer follows."""
+
+import ast
+import builtins as python
+from collections.abc import Iterator
+from itertools import islice
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from cmdbuf.frontends.jit import builtins
+from cmdbuf.frontends.jit.operators import BINARY, UNARY
+from cmdbuf.frontends.jit.source import CONSUMERS, Definition, Function
+from cmdbuf.frontends.jit.values import (
+    NONE,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Value,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from cmdbuf.frontends.jit.tracer import Tracer
+
+Scope = Keywords  # the variables of the comprehensions around an expression
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+class Expressions:
+    def __init__(
+        self, tracer: "Tracer", definition: Definition, namespace: Constant, bound: Keywords,
+        closure: Keywords,
+    ) -> None:  # fmt: skip
+        self.tracer, self.definition, self.globals = tracer, definition, namespace
+        self.locals: Keywords = {}
+        self.cells = closure | {name: Built(CellType, {}) for name in definition.cells}
+        while bound:
+            self.set_name(*bound.popitem())
+
+    def name(self, name: str) -> Value:
+        tracer = self.tracer
+        if name in self.locals:
+            return self.locals[name]
+        if name in self.cells:
+            return tracer.cell_contents(self.cells[name], name)
+        if name in self.definition.locals:
+            raise UnboundLocalError(
+                f"cannot access local variable '{name}' where it is not associated with a value"
+            )
+        return tracer.global_named(self.globals, name)
+
+    def set_name(self, name: str, value: Value) -> None:
+        if name in self.cells:
+            self.tracer.set_attribute(self.cells[name], "cell_contents", value)
+        elif name in self.definition.locals:
+            self.locals[name] = value
+        else:
+            self.tracer.set_item(self.globals, Constant(name), value)
+
+    def assign(self, target: ast.expr, value: Value, scope: Scope, *, binds: bool = False) -> None:
+        """With `binds`, names are the comprehension's own."""
+        tracer = self.tracer
+        match target:
+            case ast.Name() if binds:
+                scope[target.id] = value
+            case ast.Name():
+                self.set_name(target.id, value)
+            case ast.Attribute():
+                tracer.set_attribute(self.value(target.value, scope), target.attr, value)
+            case ast.Subscript():
+                owner, key = self.value(target.value, scope), self.value(target.slice, scope)
+                tracer.set_item(owner, key, value)
+            case ast.Tuple() | ast.List():
+                self.unpack(target.elts, tracer.items(value), scope, binds=binds)
+
+    def unpack(
+        self, targets: list[ast.expr], items: Iterator[Value], scope: Scope, *, binds: bool = False
+    ) -> None:
+        stars = [at for at, each in enumerate(targets) if isinstance(each, ast.Starred)]
+        wanted = len(targets) - len(stars)
+        values = list(items if stars else islice(items, wanted + 1))
+        if len(values) < wanted:
+            expected = f"at least {wanted}" if stars else wanted
+            raise ValueError(
+                f"not enough values to unpack (expected {expected}, got {len(values)})"
+            )
+        if len(values) > wanted and not stars:
+            raise ValueError(f"too many values to unpack (expected {wanted})")
+        for at in stars:
+            rest = slice(at, at + len(values) - wanted)
+            values[rest] = [Built(list, values[rest])]
+        for target, value in zip(targets, values, strict=True):
+            plain = target.value if isinstance(target, ast.Starred) else target
+            self.assign(plain, value, scope, binds=binds)
+
+    def value(self, node: ast.expr, scope: Scope) -> Value:
+        return getattr(self, f"_{type(node).__name__.lower()}")(node, scope)
+
+    def test(self, node: ast.expr, scope: Scope) -> bool:
+        """Without asking anything for its truth twice."""
+        if isinstance(node, ast.BoolOp):
+            combine = all if isinstance(node.op, ast.And) else any
+            return combine(self.test(each, scope) for each in node.values)
+        return self.tracer.truth(self.value(node, scope))
+
+    def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
+        """Where the value is only gone through, so that no generator or zip need be made."""
+        if isinstance(node, ast.GeneratorExp):
+            return (self.value(node.elt, inner) for inner in self._scopes(node.generators, scope))
+        if not isinstance(node, ast.Call) or _has_generator(node):
+            return self.tracer.items(self.value(node, scope))
+        call = (
+            self.value(node.func, scope),
+            self._spread(node.args, scope),
+            self._keywords(node, scope),
+        )
+        return builtins.lazily(self.tracer, *call) or self.tracer.items(self.tracer.call(*call))
+
+    def _scopes(self, loops: list[ast.comprehension], outer: Scope) -> Iterator[Scope]:
+        scope = dict(outer)
+        for each in self.items(loops[0].iter, outer):
+            self.assign(loops[0].target, each, scope, binds=True)
+            if all(self.test(condition, scope) for condition in loops[0].ifs):
+                yield from self._scopes(loops[1:], scope) if loops[1:] else [scope]
+
+    def _spread(self, nodes: list[ast.expr], scope: Scope) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                values += self.items(node.value, scope)
+            else:
+                values.append(self.value(node, scope))
+        return values
+
+    def _keywords(self, node: ast.Call, scope: Scope) -> Keywords:
+        keywords: Keywords = {}
+        for each in node.keywords:
+            value = self.value(each.value, scope)
+            more = {each.arg: value} if each.arg else self.tracer.keywords(value)
+            if twice := keywords.keys() & more.keys():
+                raise TypeError(f"got multiple values for keyword argument {min(twice)!r}")
+            keywords |= more
+        return keywords
+
+    def function(self, node: Function, scope: Scope) -> Value:
+        code, arguments = self.definition.inner[node], node.args
+        defaults = [self.value(each, scope) for each in arguments.defaults]
+        pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        by_keyword = {name.arg: self.value(each, scope) for name, each in pairs if each}
+        cells = [self.cells[name] for name in code.co_freevars]
+        parts = {
+            "__code__": Constant(code),
+            "__globals__": self.globals,
+            "__defaults__": tuple_of(defaults) if defaults else NONE,
+            "__kwdefaults__": Built(dict, by_keyword) if by_keyword else NONE,
+            "__closure__": tuple_of(cells) if cells else NONE,
+        }
+        return Built(FunctionType, parts)
+
+    _lambda = function
+
+    def _constant(self, node: ast.Constant, scope: Scope) -> Value:
+        return Constant(node.value)
+
+    def _name(self, node: ast.Name, scope: Scope) -> Value:
+        return scope.get(node.id) or self.name(node.id)
+
+    def _namedexpr(self, node: ast.NamedExpr, scope: Scope) -> Value:
+        self.set_name(node.target.id, value := self.value(node.value, scope))
+        return value
+
+    def _attribute(self, node: ast.Attribute, scope: Scope) -> Value:
+        match node.value:
+            case ast.Call(func=ast.Name(id="super"), args=[]):
+                return self._inherited(node.attr)
+        return self.tracer.attribute(self.value(node.value, scope), node.attr)
+
+    def _inherited(self, name: str) -> Value:
+        tracer, tape = self.tracer, self.tracer.tape
+        kind, owner = (
+            tape.pin(self.name("__class__")),
+            self.name(self.definition.code.co_varnames[0]),
+        )
+        later = tape.fact(lambda: owner.kind.__mro__)
+        for base in later[later.index(kind.now) + 1 :] if kind.now in later else ():
+            if tape.decide("{} in {}.__dict__", Constant(name), Constant(base)):
+                if isinstance(found := tracer.of_class(base, name), FunctionType):
+                    return Method(Constant(found), owner)
+                break
+        return tracer.hand_over(f"super().{name}", f"super({{}}, {{}}).{name}", kind, owner)
+
+    def _subscript(self, node: ast.Subscript, scope: Scope) -> Value:
+        return self.tracer.item(self.value(node.value, scope), self.value(node.slice, scope))
+
+    def _slice(self, node: ast.Slice, scope: Scope) -> Value:
+        parts = node.lower, node.upper, node.step
+        return builtins.slice_of([self.value(each, scope) if each else NONE for each in parts])
+
+    def _tuple(self, node: ast.Tuple, scope: Scope) -> Value:
+        return tuple_of(self._spread(node.elts, scope))
+
+    def _list(self, node: ast.List, scope: Scope) -> Value:
+        return Built(list, self._spread(node.elts, scope))
+
+    def _listcomp(self, node: ast.ListComp | ast.SetComp, scope: Scope) -> Value:
+        scopes = self._scopes(node.generators, scope)
+        return Built(list, [self.value(node.elt, inner) for inner in scopes])
+
+    def _set(self, node: ast.Set, scope: Scope) -> Value:
+        return self.tracer.call(Constant(set), [Built(list, self._spread(node.elts, scope))])
+
+    def _setcomp(self, node: ast.SetComp, scope: Scope) -> Value:
+        return self.tracer.call(Constant(set), [self._listcomp(node, scope)])
+
+    def _dict(self, node: ast.Dict, scope: Scope) -> Value:
+        tracer, result = self.tracer, Built(dict, {})
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key:
+                tracer.set_item(result, self.value(key, scope), self.value(value, scope))
+                continue
+            if (other := self.value(value, scope)).kind is not dict:
+                other = tracer.hand_over("**", "{{**{}}}", other)
+            for each in tracer.keys(other):
+                tracer.set_item(result, each, tracer.item(other, each))
+        return result
+
+    def _dictcomp(self, node: ast.DictComp, scope: Scope) -> Value:
+        result = Built(dict, {})
+        for inner in self._scopes(node.generators, scope):
+            self.tracer.set_item(result, self.value(node.key, inner), self.value(node.value, inner))
+        return result
+
+    def _call(self, node: ast.Call, scope: Scope) -> Value:
+        tracer, function = self.tracer, self.value(node.func, scope)
+        is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
+        is_lazy = (
+            is_consumer and node.args and isinstance(node.args[0], ast.Call) and len(node.args) == 1
+        )
+        if not _has_generator(node) and not (
+            is_lazy and function.now is not dict and _makes_iterator(node.args[0])
+        ):
+            args = self._spread(node.args, scope)
+            return tracer.call(function, args, self._keywords(node, scope))
+        items = self.items(node.args[0], scope)
+        if len(node.args) == 1 and (result := builtins.consumed(tracer, function, items)):
+            return result
+        first: Value = Built(list, list(items))
+        if not is_consumer and not (
+            isinstance(function, Method) and function.owner.kind in (str, list)
+        ):
+            first = tracer.hand_over("a generator", "(each for each in {})", first)
+        args = [first, *self._spread(node.args[1:], scope)]
+        return tracer.call(function, args, self._keywords(node, scope))
+
+    def _binop(self, node: ast.BinOp, scope: Scope) -> Value:
+        left, right = self.value(node.left, scope), self.value(node.right, scope)
+        return self.tracer.binary(BINARY[type(node.op)], left, right)
+
+    def _unaryop(self, node: ast.UnaryOp, scope: Scope) -> Value:
+        if isinstance(node.op, ast.Not):
+            return Constant(not self.test(node.operand, scope))
+        return self.tracer.unary(UNARY[type(node.op)], self.value(node.operand, scope))
+
+    def _boolop(self, node: ast.BoolOp, scope: Scope) -> Value:
+        for each in node.values[:-1]:
+            if self.tracer.truth(value := self.value(each, scope)) == isinstance(node.op, ast.Or):
+                return value
+        return self.value(node.values[-1], scope)
+
+    def _ifexp(self, node: ast.IfExp, scope: Scope) -> Value:
+        return self.value(node.body if self.test(node.test, scope) else node.orelse, scope)
+
+    def _compare(self, node: ast.Compare, scope: Scope) -> Value:
+        tracer, left = self.tracer, self.value(node.left, scope)
+        for op, other in zip(node.ops, node.comparators, strict=True):
+            right = self.value(other, scope)
+            if isinstance(op, ast.Is | ast.IsNot):
+                result: Value = Constant(tracer.is_same(left, right) == isinstance(op, ast.Is))
+            elif isinstance(op, ast.In | ast.NotIn):
+                result = Constant(tracer.contains(right, left) == isinstance(op, ast.In))
+            else:
+                result = tracer.binary(BINARY[type(op)], left, right)
+            if other is node.comparators[-1] or not tracer.truth(result):
+                break
+            left = right
+        return result
+
+    def _joinedstr(self, node: ast.JoinedStr, scope: Scope) -> Value:
+        parts = tuple_of([self.value(each, scope) for each in node.values])
+        return self.tracer.call(Constant(str.join), [Constant(""), parts])
+
+    def _formattedvalue(self, node: ast.FormattedValue, scope: Scope) -> Value:
+        value = self.value(node.value, scope)
+        if node.conversion in _CONVERSIONS:
+            value = self.tracer.call(Constant(_CONVERSIONS[node.conversion]), [value])
+        spec = self.value(node.format_spec, scope) if node.format_spec else Constant("")
+        return self.tracer.call(Constant(format), [value, spec])
+
+
+_CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
+
+
+def _has_generator(node: ast.Call) -> bool:
+    return bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
+
+
+def _makes_iterator(node: Any) -> bool:
+    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+    return name in ("zip", "enumerate", "reversed", "keys", "values", "items")

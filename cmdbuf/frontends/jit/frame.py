@@ -1,0 +1,243 @@
+"""The statements of one call that the tracer follows."""
+
+import ast
+import operator
+import sys
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+from cmdbuf.frontends.jit.expressions import Expressions
+from cmdbuf.frontends.jit.operators import BINARY
+from cmdbuf.frontends.jit.tracebacks import put_at
+from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Value, concrete
+from cmdbuf.ir.sourceline import SourceLine
+
+
+class _Jump(Enum):
+    BREAK = auto()
+    CONTINUE = auto()
+
+
+# How a statement ended: None to go on, or the value that the function returns.
+Outcome = Value | _Jump | None
+
+
+class Frame(Expressions):
+    _number = 0  # of the line
+
+    def run(self) -> Value:
+        try:
+            outcome = self._block(self.definition.body)
+        except BaseException as error:
+            code = self.definition.code
+            self._give_up_at(error)
+            put_at(
+                error, SourceLine(code.co_filename, self._number), code.co_name, self.globals.now
+            )
+            raise
+        finally:
+            self.locals.clear()
+        return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
+
+    def _give_up_at(self, error: BaseException) -> None:
+        self.tracer.tape.abandon(f"it raised {type(error).__name__}")
+
+    def _block(self, statements: Sequence[ast.stmt]) -> Outcome:
+        for statement in statements:
+            self._move_to(statement)
+            if outcome := getattr(self, f"_do_{type(statement).__name__.lower()}")(statement):
+                return outcome
+        return None
+
+    def _move_to(self, statement: ast.stmt) -> None:
+        self._number = statement.lineno
+        if not self.tracer.in_library:
+            self.tracer.tape.line = SourceLine(self.definition.code.co_filename, self._number)
+
+    def _real(self, value: Value) -> Any:
+        """The object itself. Only once the trace is abandoned, since a replay would lack it."""
+        self.tracer.pause()
+        return concrete(self.tracer.escape(value))
+
+    def _do_pass(self, node: ast.stmt) -> Outcome:
+        return None
+
+    _do_global = _do_nonlocal = _do_pass
+
+    def _do_expr(self, node: ast.Expr) -> None:
+        self.value(node.value, {})
+
+    def _do_return(self, node: ast.Return) -> Outcome:
+        return self.value(node.value, {}) if node.value else NONE
+
+    def _do_break(self, node: ast.Break) -> Outcome:
+        return _Jump.BREAK
+
+    def _do_continue(self, node: ast.Continue) -> Outcome:
+        return _Jump.CONTINUE
+
+    def _do_assign(self, node: ast.Assign) -> None:
+        if isinstance(node.value, ast.GeneratorExp):
+            assert isinstance(node.targets[0], ast.Tuple | ast.List)
+            self.unpack(node.targets[0].elts, self.items(node.value, {}), {})
+            return
+        value = self.value(node.value, {})
+        for target in node.targets:
+            self.assign(target, value, {})
+
+    def _do_annassign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self.assign(node.target, self.value(node.value, {}), {})
+
+    def _do_augassign(self, node: ast.AugAssign) -> None:
+        tracer, target = self.tracer, node.target
+
+        def updated(old: Value) -> Value:
+            return tracer.in_place(BINARY[type(node.op)], old, self.value(node.value, {}))
+
+        if isinstance(target, ast.Name):
+            self.set_name(target.id, updated(self.name(target.id)))
+        elif isinstance(target, ast.Attribute):
+            owner = self.value(target.value, {})
+            tracer.set_attribute(owner, target.attr, updated(tracer.attribute(owner, target.attr)))
+        else:
+            owner, key = self.value(target.value, {}), self.value(target.slice, {})
+            tracer.set_item(owner, key, updated(tracer.item(owner, key)))
+
+    def _do_delete(self, node: ast.Delete | ast.Tuple | ast.List) -> None:
+        for target in node.targets if isinstance(node, ast.Delete) else node.elts:
+            match target:
+                case ast.Name():
+                    self.name(target.id)
+                    self._unbind(target.id)
+                case ast.Attribute():
+                    owner = self.value(target.value, {})
+                    self.tracer.hand_over("del", "delattr({}, {})", owner, Constant(target.attr))
+                case ast.Subscript():
+                    operands = self.value(target.value, {}), self.value(target.slice, {})
+                    self.tracer.call_out(Constant(operator.delitem), operands, {})
+                case ast.Tuple() | ast.List():
+                    self._do_delete(target)
+
+    def _unbind(self, name: str) -> None:
+        if name in self.cells:
+            self.tracer.hand_over("del", "delattr({}, 'cell_contents')", self.cells[name])
+        elif name in self.definition.locals:
+            self.locals.pop(name, None)
+        else:
+            self.tracer.hand_over("del", "{}.pop({})", self.globals, Constant(name))
+
+    def _do_if(self, node: ast.If) -> Outcome:
+        return self._block(node.body if self.test(node.test, {}) else node.orelse)
+
+    def _do_while(self, node: ast.While) -> Outcome:
+        while self.test(node.test, {}):
+            if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
+                return None if outcome is _Jump.BREAK else outcome
+            self._move_to(node)
+        return self._block(node.orelse)
+
+    def _do_for(self, node: ast.For) -> Outcome:
+        for each in self.items(node.iter, {}):
+            self.assign(node.target, each, {})
+            if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
+                return None if outcome is _Jump.BREAK else outcome
+            self._move_to(node)
+        return self._block(node.orelse)
+
+    def _do_functiondef(self, node: ast.FunctionDef) -> None:
+        decorators = [self.value(each, {}) for each in node.decorator_list]
+        function = self.function(node, {})
+        for decorator in reversed(decorators):
+            function = self.tracer.call(decorator, [function])
+        self.set_name(node.name, function)
+
+    def _do_import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            module = self._imported(alias.name, (), 0)
+            for part in alias.name.split(".")[1:] if alias.asname else ():
+                module = self.tracer.attribute(module, part)
+            self.set_name(alias.asname or alias.name.partition(".")[0], module)
+
+    def _do_importfrom(self, node: ast.ImportFrom) -> None:
+        module = self._imported(node.module or "", tuple(a.name for a in node.names), node.level)
+        for alias in node.names:
+            has_it = self.tracer.tape.fact(hasattr, module, Constant(alias.name))
+            if not has_it:
+                raise ImportError(f"cannot import name {alias.name!r} from {node.module!r}")
+            self.set_name(alias.asname or alias.name, self.tracer.attribute(module, alias.name))
+
+    def _imported(self, name: str, wanted: tuple[str, ...], level: int) -> Value:
+        given = Constant(name), self.globals, NONE, Constant(wanted), Constant(level)
+        return self.tracer.tape.fold("__import__({}, {}, {}, {}, {})", *given, path=name)
+
+    def _do_assert(self, node: ast.Assert) -> None:
+        if __debug__ and not self.test(node.test, {}):
+            self.tracer.tape.abandon("an assertion failed")
+            raise AssertionError(*[self._real(self.value(node.msg, {}))] if node.msg else [])
+
+    def _do_raise(self, node: ast.Raise) -> None:
+        self.tracer.tape.abandon("it raised an exception")
+        if node.exc is None:
+            raise  # noqa: PLE0704
+        error = self._real(self.value(node.exc, {}))
+        if node.cause:
+            raise error from self._real(self.value(node.cause, {}))
+        raise error
+
+    def _do_try(self, node: ast.Try) -> Outcome:
+        try:
+            outcome = self._handled(node)
+        except BaseException as error:
+            self._give_up_at(error)
+            if outcome := self._block(node.finalbody):
+                return outcome
+            raise
+        return self._block(node.finalbody) or outcome
+
+    def _handled(self, node: ast.Try) -> Outcome:
+        try:
+            outcome = self._block(node.body)
+        except BaseException as error:
+            self._give_up_at(error)
+            for handler in node.handlers:
+                if not handler.type or isinstance(error, self._real(self.value(handler.type, {}))):
+                    return self._handle(handler, error)
+            raise
+        return outcome or self._block(node.orelse)
+
+    def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Outcome:
+        if not handler.name:
+            return self._block(handler.body)
+        self.set_name(handler.name, self.tracer.tape.variable(error, handler.name))
+        try:
+            return self._block(handler.body)
+        finally:
+            self._unbind(handler.name)
+
+    def _do_with(self, node: ast.With, at: int = 0) -> Outcome:
+        if at == len(node.items):
+            return self._block(node.body)
+        tracer, item = self.tracer, node.items[at]
+        manager = self.value(item.context_expr, {})
+        if any(
+            tracer.of_class(manager.kind, name) is MISSING for name in ("__enter__", "__exit__")
+        ):
+            raise TypeError(
+                f"'{manager.kind.__name__}' object does not support the context manager protocol"
+            )
+        leave = tracer.attribute(manager, "__exit__")
+        entered = tracer.call(tracer.attribute(manager, "__enter__"), [])
+        try:
+            if item.optional_vars:
+                self.assign(item.optional_vars, entered, {})
+            outcome = self._do_with(node, at + 1)
+        except BaseException as error:
+            self._give_up_at(error)
+            details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
+            if not tracer.truth(tracer.call(leave, details)):
+                raise
+            return None
+        tracer.call(leave, [NONE] * 3)
+        return outcome

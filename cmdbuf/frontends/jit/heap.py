@@ -1,0 +1,170 @@
+"""The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
+
+from types import CellType, FunctionType
+from typing import NamedTuple
+
+from cmdbuf.frontends.jit.device import DeviceWork
+from cmdbuf.frontends.jit.tape import Tape
+from cmdbuf.frontends.jit.values import (
+    NONE,
+    Built,
+    Constant,
+    Method,
+    Value,
+    current,
+    is_plain,
+)
+
+
+class Place(NamedTuple):
+    """An attribute, an item, or with no key the end of a list."""
+
+    owner: Value
+    key: Value | None
+    is_attribute: bool = False
+
+    @property
+    def holder(self) -> str:
+        """A template for what has the place. A module's attributes are also a dict's items."""
+        return "{}.__dict__" if self.is_attribute and self.owner.kind.__dictoffset__ else "{}"
+
+    @property
+    def holder_kind(self) -> type:
+        return self.owner.kind if self.holder == "{}" else dict
+
+
+class Store(NamedTuple):
+    place: Place
+    value: Value
+    resizes: bool
+
+
+class Heap:
+    def __init__(self, tape: Tape, optimize: bool | None) -> None:
+        self.tape = tape
+        self.device = DeviceWork(tape, optimize)
+        self._stores: list[Store] = []
+
+    def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
+        for at, earlier in enumerate(self._stores):
+            if earlier.place.owner is place.owner and _has_same_key(earlier.place, place):
+                later = self._stores[at + 1 :]
+                if all(
+                    _has_other_key(each.place, place) or self._is_apart(each.place, place)
+                    for each in later
+                ):
+                    self._stores[at] = Store(place, value, resizes or earlier.resizes)
+                    return
+        self._stores.append(Store(place, value, resizes))
+
+    def stored_at(self, place: Place) -> Value | None:
+        """What a waiting store has put there. If that is unclear, the stores are done first."""
+        for store in reversed(self._stores):
+            if _has_other_key(store.place, place) or self._is_apart(store.place, place):
+                continue
+            if _has_same_key(store.place, place):
+                return store.value
+            self.pause()
+            break
+        return None
+
+    def before_sizing(self, container: Value) -> None:
+        """Ahead of reading its length or its keys."""
+        whole = Place(container, None)
+        if any(each.resizes and not self._is_apart(each.place, whole) for each in self._stores):
+            self.pause()
+
+    def _is_apart(self, a: Place, b: Place) -> bool:
+        if a.holder_kind is not b.holder_kind:
+            return True
+        if a.owner is b.owner:
+            return False
+        return self.tape.decide(f"{a.holder} is not {b.holder}", a.owner, b.owner)
+
+    def pause(self) -> None:
+        """End the stretch, so that the world is up to date."""
+        self.commit()
+        self.tape.hand_over("", "None")
+
+    def commit(self) -> None:
+        tape = self.tape
+        self.device.submit()
+        stores, self._stores = self._stores, []
+        values = [self.escape(store.value) for store in stores]
+        tape.fact(lambda: self._count(stores))
+        for ((owner, key, is_attribute), _, _), value in zip(stores, values, strict=True):
+            if key is None:
+                tape.do("{}.append({})", owner, value)
+            elif is_attribute and isinstance(key, Constant):
+                tape.do(f"{{}}.{key.now} = {{}}", owner, value)
+            else:
+                tape.do("{}[{}] = {}", owner, key, value)
+
+    def _count(self, stores: list[Store]) -> None:
+        self.tape.stretch.stores = len(stores)
+        self.tape.stretch.shares_objects = not all(is_plain(each.value) for each in stores)
+
+    def escape(self, value: Value) -> Value:
+        """Make what has only been built so far, since others are about to have it."""
+        tape = self.tape
+        if isinstance(value, Method):
+            return tape.make("{}.__get__({})", value.function, self.escape(value.owner))
+        if not isinstance(value, Built):
+            return value
+        kind, parts = value.kind, value.parts
+        if value.escaped:
+            pass
+        elif kind is FunctionType:
+            self._make_function(value)
+        elif kind is slice or issubclass(kind, tuple):
+            made = Built(kind, list(map(self.escape, parts)))
+            value.escaped = value.escaped or tape.make("{}", made)  # a part may lead back to it
+        elif kind is list and not any(isinstance(each, Built | Method) for each in parts):
+            value.escaped = tape.make("{}", value)
+        else:
+            self._make_and_fill(value)
+        assert value.escaped is not None
+        if not issubclass(kind, tuple):
+            value.parts = None
+        return value.escaped
+
+    def _make_and_fill(self, value: Built) -> None:
+        """In that order, since a part may lead back to it."""
+        tape, kind, parts = self.tape, value.kind, value.parts
+        maker = "{}()" if kind in (list, dict, CellType) else "object.__new__({})"
+        made = value.escaped = tape.make(maker, Constant(kind))
+        if kind is list:
+            tape.do("{}.extend({})", made, Built(list, list(map(self.escape, parts))))
+            return
+        filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
+        if kind is not CellType:
+            tape.do("{}.update({})" if kind is dict else "{}.__dict__ = {}", made, filled)
+        elif parts:
+            tape.do("{}.cell_contents = {}", made, filled.parts["cell_contents"])
+
+    def _make_function(self, value: Built) -> None:
+        names = "__code__", "__globals__", "__defaults__", "__closure__", "__kwdefaults__"
+        *given, keyword_defaults = [self.escape(value.parts[name]) for name in names]
+        if not value.escaped:  # it may be in a cell of its own
+            made = self.tape.make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
+            value.escaped = made
+            if keyword_defaults is not NONE:
+                self.tape.do("{}.__kwdefaults__ = {}", made, keyword_defaults)
+
+    def lend(self, value: Value) -> Value:
+        """As `escape`, for a callee that neither keeps nor changes a list."""
+        value = current(value)
+        if isinstance(value, Built) and value.kind is list:
+            return Built(list, list(map(self.escape, value.parts)))
+        return self.escape(value)
+
+
+def _has_same_key(a: Place, b: Place) -> bool:
+    if isinstance(a.key, Constant) and isinstance(b.key, Constant):
+        return bool(a.key.now == b.key.now)
+    return a.key is b.key and a.key is not None
+
+
+def _has_other_key(a: Place, b: Place) -> bool:
+    """A list's constant keys are never negative."""
+    return isinstance(a.key, Constant) and isinstance(b.key, Constant) and a.key.now != b.key.now

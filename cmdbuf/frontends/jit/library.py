@@ -1,0 +1,172 @@
+"""PyOpenCL's Python code, as the tracer follows it down to allocations and enqueues.
+
+Nothing of pyopencl.array is written again here. Only what would make a poor trace is modelled:
+its caches, which go by shapes and types, and its lists of events.
+"""
+
+from collections.abc import Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl import tools
+from pyopencl.array import Array
+
+from cmdbuf.frontends.jit import enqueues
+from cmdbuf.frontends.jit.builtins import Models
+from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE
+from cmdbuf.frontends.jit.operators import TYPES_IGNORE_VALUES
+from cmdbuf.frontends.jit.tape import call_template, path_of
+from cmdbuf.frontends.jit.values import (
+    NONE,
+    NUMBERS,
+    Built,
+    Constant,
+    Keywords,
+    Value,
+    Variable,
+    current,
+    is_fixed,
+    is_plain,
+)
+from cmdbuf.opencl import internals
+
+if TYPE_CHECKING:
+    from cmdbuf.frontends.jit.tracer import Tracer
+
+_FOLLOWED = {
+    "pyopencl",
+    *(f"pyopencl.{name}" for name in ("array", "clmath", "clrandom", "elementwise")),
+    *(f"pyopencl.{name}" for name in ("reduction", "scan")),
+}
+_HELPERS = ("pyopencl.tools", "pyopencl.characterize", "pyopencl.compyte", "pytools")
+_LAYOUT = "shape", "dtype", "strides", "size", "context", "queue"
+_models = Models()
+
+
+def _module_of(function: Any) -> str:
+    """Where its code is from. A wrapper's __module__ names what it wraps."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def is_followed(function: FunctionType) -> bool:
+    owner, _, name = function.__qualname__.partition(".")
+    makes_kernels = name == "__init__" and owner != "Array"
+    return _module_of(function) in _FOLLOWED and owner != "Program" and not makes_kernels
+
+
+def only_borrows(function: Value) -> bool:
+    return isinstance(function, Constant) and id(function.now) in _NATIVE_ENQUEUES
+
+
+_NATIVE_ENQUEUES = {id(function) for function, _ in internals.enqueue_functions().values()}
+
+
+def call(
+    tracer: "Tracer", function: Constant, args: list[Value], keywords: Keywords
+) -> Value | None:
+    callee = function.now
+    if isinstance(callee, tools.AllocatorBase | tools.MemoryPool) and not keywords:
+        return enqueues.allocate(tracer, function, args)
+    if isinstance(callee, cl.Kernel):
+        return enqueues.models.call(tracer, cl.Kernel, [function, *args], keywords)
+    for models in _models, enqueues.models:
+        if result := models.call(tracer, callee, args, keywords):
+            return result
+    if _is_query(callee, args) and all(map(is_fixed, (*args, *keywords.values()))):
+        return tracer.tape.fold(*call_template(function, args, keywords))
+    if not tracer.in_library:
+        return None
+    is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _FOLLOWED
+    is_own = str(getattr(callee, "__module__", "")).startswith("pyopencl")
+    is_getter = is_own and internals.picks_kernel(tracer.frames[-1].definition.code, callee)
+    if (is_cached and is_own) or is_getter or id(callee) in internals.BY_LAYOUT:
+        return _by_layout(tracer, function, args, keywords)
+    if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
+        return tracer.tape.compute(*call_template(function, args, keywords))
+    return None
+
+
+def _is_query(callee: Any, args: Sequence[Value]) -> bool:
+    """Whether the answer never changes."""
+    name = getattr(callee, "__name__", "")
+    if callee is cl.LocalMemory or callee is cl.get_cl_header_version:
+        return True
+    is_handle = bool(args) and args[0].kind in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
+    is_own = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
+    return is_handle and is_own and any(part in name for part in ("get_", "has_"))
+
+
+def _by_layout(
+    tracer: "Tracer", function: Constant, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    """For a function that reads no more of an array than its layout, or of a number its type."""
+
+    def described(value: Value) -> Value:
+        if issubclass(value.kind, Array):
+            fields = [tracer.unpacked(tracer.attribute(value, name)) for name in _LAYOUT]
+            template, *values = call_template(Constant(_stand_in), fields, {})
+            if all(map(is_fixed, fields)):
+                return tracer.tape.fold(template, *values)
+            return tracer.tape.compute(template, *values)
+        is_number = isinstance(value, Variable) and value.kind in NUMBERS and value.kind is not int
+        is_typed = is_number and TYPES_IGNORE_VALUES and not hasattr(function.now, "__wrapped__")
+        return Constant(value.kind(1)) if is_typed else tracer.unpacked(value)
+
+    args, keywords = [*map(described, args)], {k: described(v) for k, v in keywords.items()}
+    if not all(
+        isinstance(e, Constant | Variable) or is_plain(e) for e in (*args, *keywords.values())
+    ):
+        return None
+    template, *values = call_template(function, args, keywords)
+    if not all(map(is_fixed, values)):
+        path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {tracer.tape.line}"
+        return tracer.tape.load(template, *values, path=path, patience=OBJECT_PATIENCE)
+    result = tracer.tape.fold(template, *values)
+    is_generator = result.kind.__module__ == "pyopencl.clrandom"  # cached, but it has a state
+    return tracer.tape.load("{}", result, path="the default generator") if is_generator else result
+
+
+def _stand_in(*layout: Any) -> Array:
+    array = object.__new__(Array)
+    vars(array).update(zip(_LAYOUT, layout, strict=True), _flags=None)
+    return array
+
+
+def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
+    """A new array's layout is taken as constant while it can be, though numbers that change gave it."""
+    if isinstance(function, Constant) and function.now is Array.__init__:
+        if issubclass(bound["shape"].kind, int | np.integer):
+            bound["shape"] = tracer.sequence(tuple, [bound["shape"]])
+        for name in "shape", "strides":
+            bound[name] = enqueues.settled(tracer, bound[name], name)
+
+
+@_models.of(Array.add_event)
+def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
+    events, done = current(tracer.attribute(array, "events")), tracer.device.standing_for(event)
+    if isinstance(events, Built):
+        events.parts[:] = [each for each in events.parts if each is not done] + [done or event]
+    elif isinstance(events, Variable) and done:
+        tracer.device.note_event(events)
+    else:
+        tracer.call_out(Constant(Array.add_event), [array, event], {})
+    return NONE
+
+
+@_models.of(Array.finish)
+def _finish(tracer: "Tracer", array: Value, /) -> Value:
+    return tracer.call_out(Constant(Array.finish), [array], {})
+
+
+def _memory_property(name: str) -> None:
+    @_models.of(vars(cl.MemoryObjectHolder)[name].fget)
+    def model(tracer: "Tracer", memory: Value, /) -> Value:
+        if tracer.device.is_fresh(memory):  # which this must not make a replay allocate
+            return tracer.tape.fold(f"{{}}.{name}", memory)
+        return tracer.tape.load(f"{{}}.{name}", memory, path=f"{memory.path}.{name}")
+
+
+for _name in "type", "size", "flags":
+    _memory_property(_name)

@@ -1,0 +1,343 @@
+"""Python's rules for attributes, items and iteration, on the tracer's values.
+
+Whatever is not plainly a load or a store is handed over: a replay asks the real object again.
+"""
+
+import builtins
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from types import (
+    CellType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any
+from weakref import ProxyTypes
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.frontends.jit.constants import Lasting
+from cmdbuf.frontends.jit.heap import Heap, Place
+from cmdbuf.frontends.jit.tape import path_of
+from cmdbuf.frontends.jit.values import (
+    MISSING,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Spread,
+    Value,
+    Variable,
+    current,
+    is_plain,
+    tuple_of,
+)
+
+_METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType, type(cl.Event.wait), Lasting)
+_PLAIN_DESCRIPTORS = (
+    *(GetSetDescriptorType, MemberDescriptorType, staticmethod, classmethod),
+    *(type(vars(Place)["owner"]), type(vars(dict)["fromkeys"])),
+)
+_UNCHANGING_HANDLES = (cl.CommandQueue, cl.Context, cl.Device, cl.Platform, cl.Kernel)
+_END = Constant(MISSING)
+
+
+def lookup(kind: type, name: str) -> Any:
+    """A class's attribute as it was defined, or MISSING."""
+    for each in kind.__mro__:
+        if name in each.__dict__:
+            return each.__dict__[name]
+    return MISSING
+
+
+def is_sequence(value: Value) -> bool:
+    kind = value.kind
+    return kind is list or (issubclass(kind, tuple) and (kind is tuple or is_named_tuple(kind)))
+
+
+def is_named_tuple(kind: type) -> bool:
+    own = ("__getitem__", "__iter__", "__len__", "__bool__", "__getattr__")
+    return hasattr(kind, "_fields") and all(lookup(kind, n) is lookup(tuple, n) for n in own)
+
+
+def _is_sealed(kind: type) -> bool:
+    """Whether the class and its methods are taken never to change."""
+    return kind.__module__.partition(".")[0] in ("builtins", "numpy", "pyopencl")
+
+
+class Objects(Heap, ABC):
+    in_library = False  # whether the code is PyOpenCL's, whose own constants need no guards
+
+    @abstractmethod
+    def call(
+        self, function: Value, args: Sequence[Value], keywords: Keywords | None = None
+    ) -> Value: ...
+
+    def hand_over(self, what: str, template: str, *values: Value) -> Value:
+        self.commit()
+        return self.tape.hand_over(what, template, *map(self.escape, values))
+
+    def of_class(self, kind: type, name: str) -> Any:
+        found = self.tape.fact(lambda: lookup(kind, name))
+        if not _is_sealed(kind):
+            question = map(Constant, (lookup, kind, name, found))
+            meaning = f"`{kind.__name__}.{name}` is the same"
+            self.tape.decide("{}({}, {}) is {}", *question, meaning=meaning)
+        return found
+
+    def special_method(self, owner: Value, name: str) -> Constant | None:
+        """Such as __add__, if it is written in Python."""
+        found = self.of_class(owner.kind, name)
+        return Constant(found) if isinstance(found, FunctionType | Lasting) else None
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        tape, owner = self.tape, current(owner)
+        kind, path = owner.kind, f"{path_of(owner)}.{name}"
+        if name == "__class__" and kind not in ProxyTypes:
+            return Constant(kind)
+        if isinstance(owner, Built) and isinstance(owner.parts, dict) and kind is not dict:
+            if name in owner.parts:
+                return owner.parts[name]
+        elif isinstance(owner, Built) and name in getattr(kind, "_fields", ()):
+            return owner.parts[kind._fields.index(name)]  # type: ignore[attr-defined]
+        if issubclass(kind, ModuleType | type):
+            return self._member(owner, name, path)
+        found, hooks = tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        is_hooked = "__getattribute__" in hooks or (found is MISSING and "__getattr__" in hooks)
+        if kind is cl.Program and isinstance(owner, Constant) and is_hooked:
+            self._member(owner, "_prg", path)  # which another build replaces
+            return tape.fold(f"{{}}.{name}", owner, path=name)
+        if is_hooked or name == "__dict__":
+            pass
+        elif isinstance(found, _METHODS):
+            return self._method(owner, name, found, path)
+        elif type(found) is property and found.fget:
+            if isinstance(owner, Constant) and kind in _UNCHANGING_HANDLES:
+                return tape.fold(f"{{}}.{name}", owner, path=path)
+            return self.call(Constant(self.of_class(kind, name).fget), [owner])
+        elif hasattr(type(found), "__get__") and not isinstance(found, _PLAIN_DESCRIPTORS):
+            pass
+        elif isinstance(owner, Constant | Variable):
+            return self._member(owner, name, path)
+        elif isinstance(owner, Built) and kind is slice:
+            return owner.parts[("start", "stop", "step").index(name)]
+        elif found is not MISSING and not hasattr(type(found), "__set__"):
+            if not isinstance(found, classmethod | staticmethod) or isinstance(owner, Built):
+                return self._member(Constant(kind), name, path)
+        return self.hand_over(path, f"{{}}.{name}", owner)
+
+    def _member(self, owner: Value, name: str, path: str) -> Value:
+        tape, template = self.tape, f"{{}}.{name}"
+        if isinstance(owner, Constant) and (self.in_library or is_plain(owner)):
+            return tape.fold(template, owner, path=path)
+        if name == "events" and issubclass(owner.kind, Array) and not self.in_library:
+            if self.device.is_ordering():
+                self.pause()
+        if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
+            return stored
+        if name in ("real", "imag", "start", "stop") and is_plain(owner):
+            return tape.compute(template, owner)
+        return tape.load(template, owner, path=path)
+
+    def _method(self, owner: Value, name: str, found: Any, path: str) -> Value:
+        if isinstance(owner, Built):
+            self.of_class(owner.kind, name)
+        elif not _is_sealed(owner.kind):
+            if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
+                return stored
+            template = f"{{0}}.{name} == {{1}}.__get__({{0}})"  # the instance may have its own
+            meaning = f"`{path}` is the same method"
+            if not self.tape.decide(template, owner, Constant(found), meaning=meaning):
+                return self._member(owner, name, path)
+        return Method(Constant(found, path), owner)
+
+    def cell_contents(self, cell: Value, name: str) -> Value:
+        cell = current(cell)
+        if isinstance(cell, Built):
+            if not cell.parts:
+                raise NameError(f"cannot access variable '{name}': it has no value yet", name=name)
+            return cell.parts["cell_contents"]
+        return self._member(cell, "cell_contents", name)
+
+    def global_named(self, namespace: Constant, name: str) -> Value:
+        tape, key = self.tape, Constant(name)
+        if stored := self.stored_at(Place(namespace, key)):
+            return stored
+        if not tape.fact(lambda: name in namespace.now):
+            if not self.in_library:
+                tape.decide("{} in {}", key, namespace, meaning=f"`{name}` is not a global")
+            namespace = Constant(vars(builtins))
+            if not tape.fact(lambda: name in namespace.now):
+                raise NameError(f"name '{name}' is not defined", name=name)
+        # One of PyOpenCL's that is None is a hook, which the program may set.
+        if (
+            self.in_library
+            and (found := tape.fold("{}[{}]", namespace, key, path=name)).now is not None
+        ):
+            return found
+        return tape.load("{}[{}]", namespace, key, path=name)
+
+    def has_attribute(self, owner: Value, name: str) -> bool | None:
+        """None if only asking the object would tell."""
+        owner = current(owner)
+        kind = owner.kind
+        found, hooks = self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        if hooks & {"__getattr__", "__getattribute__"} or isinstance(owner, Method):
+            return None
+        if hasattr(type(found), "__get__") and not isinstance(found, _METHODS + _PLAIN_DESCRIPTORS):
+            return None
+        if isinstance(owner, Built):
+            is_instance = isinstance(owner.parts, dict) and kind is not dict
+            return (is_instance and name in owner.parts) or self.of_class(kind, name) is not MISSING
+        if self.stored_at(Place(owner, Constant(name), is_attribute=True)):
+            return True
+        return self.tape.decide("hasattr({}, {})", owner, Constant(name))
+
+    def set_attribute(self, owner: Value, name: str, value: Value) -> None:
+        owner = current(owner)
+        kind = owner.kind
+        found, hooks = self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        is_slot = type(found) is MemberDescriptorType and hasattr(found.__objclass__, "__slots__")
+        is_in_dict = kind.__dictoffset__ and not hasattr(type(found), "__set__")
+        if hooks & {"__setattr__", "__getattribute__"} or issubclass(kind, type):
+            pass
+        elif type(found) is property and found.fset:
+            self.call(Constant(self.of_class(kind, name).fset), [owner, value])
+            return
+        elif isinstance(owner, Built):
+            if kind is CellType or (is_in_dict and kind is not FunctionType):
+                owner.parts[name] = value
+                return
+        elif (is_slot or is_in_dict or kind is CellType) and not isinstance(owner, Method):
+            self.store(Place(owner, Constant(name), is_attribute=True), value)
+            return
+        what = f"a store to {path_of(owner)}.{name}"
+        self.hand_over(what, "setattr({}, {}, {})", owner, Constant(name), value)
+
+    def item(self, owner: Value, key: Value) -> Value:
+        tape, owner, key = self.tape, current(owner), self.unpacked(key)
+        if isinstance(owner, Built) and is_plain(key) and key.kind is not np.ndarray:
+            if owner.kind is dict:
+                return owner.parts[tape.pin(key).now]
+            if is_sequence(owner) and (isinstance(key, Constant) or not is_plain(owner)):
+                return self._part(owner, owner.parts[tape.pin(key).now], key.kind is slice)
+        if isinstance(owner, Constant) and isinstance(key, Constant):
+            if self.in_library or owner.kind is tuple:
+                return tape.fold("{}[{}]", owner, key)
+        if is_plain(owner) and is_plain(key):
+            return tape.compute("{}[{}]", owner, key)
+        if is_sequence(owner) and key.kind is slice and is_plain(key):
+            return self._part(owner, list(self.items(owner))[tape.pin(key).now], True)
+        if place := self._item_place(owner, key):
+            if stored := self.stored_at(place):
+                return stored
+            assert place.key is not None
+            return tape.load("{}[{}]", owner, place.key, path=f"{path_of(owner)}[{path_of(key)}]")
+        if method := self.special_method(owner, "__getitem__"):
+            return self.call(method, [owner, key])
+        return self.hand_over(f"{path_of(owner)}[...]", "{}[{}]", owner, key)
+
+    @staticmethod
+    def _part(whole: Value, part: Any, is_slice: bool) -> Value:
+        if not is_slice:
+            return part
+        return Built(list, part) if whole.kind is list else tuple_of(part)
+
+    def _item_place(self, owner: Value, key: Value) -> Place | None:
+        if isinstance(owner, Built) or not is_plain(key) or key.kind is np.ndarray:
+            return None
+        if owner.kind is dict:
+            return Place(owner, key if isinstance(key, Constant) else self.tape.compute("{}", key))
+        if not is_sequence(owner) or not issubclass(key.kind, int | np.integer):
+            return None
+        if isinstance(key, Constant) and key.now < 0:
+            self.before_sizing(owner)
+            key = self.tape.compute("range(len({}))[{}]", owner, key)
+        return Place(owner, key)
+
+    def set_item(self, owner: Value, key: Value, value: Value) -> None:
+        tape, owner, key = self.tape, current(owner), self.unpacked(key)
+        if isinstance(owner, Built) and is_plain(key) and key.kind not in (slice, np.ndarray):
+            if owner.kind in (list, dict):
+                owner.parts[tape.pin(key).now] = value
+                return
+        if owner.kind in (list, dict) and (place := self._item_place(owner, key)):
+            assert place.key is not None
+            exists = "{0} in {1}" if owner.kind is dict else "-len({1}) <= {0} < len({1})"
+            resizes = not tape.decide(exists, place.key, owner)
+            if owner.kind is dict or not resizes:
+                self.store(place, value, resizes=resizes)
+                return
+        if method := self.special_method(owner, "__setitem__"):
+            self.call(method, [owner, key, value])
+            return
+        what = f"a store to {path_of(owner)}[...]"
+        self.hand_over(what, "{}({}, {}, {})", Constant(operator.setitem), owner, key, value)
+
+    def has_key(self, owner: Value, key: Value) -> bool | None:
+        """Of a dict. None if only asking it would tell."""
+        owner, key = current(owner), self.unpacked(key)
+        if isinstance(owner, Built) and is_plain(key) and key.kind is not np.ndarray:
+            return self.tape.pin(key).now in owner.parts
+        if (place := self._item_place(owner, key)) is None:
+            return None
+        return bool(self.stored_at(place)) or self.tape.decide("{} in {}", place.key, owner)
+
+    def keys(self, owner: Value) -> list[Value]:
+        if isinstance(owner := current(owner), Built):
+            return list(map(Constant, owner.parts))
+        self.before_sizing(owner)
+        return list(self.items(self.tape.load("tuple({})", owner, path=f"keys of {owner.path}")))
+
+    def length(self, owner: Value) -> int:
+        """Of a sequence or a dict, as a constant."""
+        if isinstance(owner := current(owner), Built):
+            return len(owner.parts)
+        if isinstance(owner, Constant) and (self.in_library or owner.kind is not list):
+            if owner.kind is not dict:
+                return self.tape.fact(len, owner)
+        self.before_sizing(owner)
+        return self.tape.decide("len({})", owner)
+
+    def items(self, iterable: Value) -> Iterator[Value]:
+        iterable = current(iterable)
+        kind = iterable.kind
+        if self.in_library and isinstance(iterable, Variable) and iterable.path.endswith(".events"):
+            yield Spread(iterable)
+        elif isinstance(iterable, Constant) and kind in (tuple, range, str):
+            yield from map(Constant, iterable.now)
+        elif kind is dict:
+            yield from self.keys(iterable)
+        elif is_sequence(iterable) or (kind in (range, str, np.ndarray) and is_plain(iterable)):
+            number = 0
+            while number < self.length(iterable):
+                yield self.item(iterable, Constant(number))
+                number += 1
+        else:
+            what = f"going through {path_of(iterable)}"
+            iterator = self.hand_over(what, "iter({})", iterable)
+            while True:
+                each = self.hand_over(what, "next({}, {})", iterator, _END)
+                if each.kind is object and self.tape.decide("{} is {}", each, _END):
+                    return
+                yield each
+
+    def unpacked(self, value: Value) -> Value:
+        """A tuple of the program's as its items, so that it can be seen to be plain."""
+        if value.kind is tuple and isinstance(value, Variable):
+            return tuple_of([self.unpacked(each) for each in self.items(value)])
+        return current(value)
+
+
+def _attribute_hooks(kind: type) -> set[str]:
+    if kind in (*ProxyTypes, super):
+        return {"__getattribute__"}
+    hooks = {"__getattr__", "__getattribute__", "__setattr__"}
+    return {n for n in hooks if type(lookup(kind, n)) not in (WrapperDescriptorType, object)}

@@ -1,0 +1,175 @@
+"""Python's rules for operators and truth, on the tracer's values."""
+
+import ast
+import operator
+from typing import NamedTuple
+
+import numpy as np
+from pyopencl.array import Array
+
+from cmdbuf.frontends.jit.objects import Objects, is_sequence
+from cmdbuf.frontends.jit.tape import path_of
+from cmdbuf.frontends.jit.values import (
+    MISSING,
+    NUMBERS,
+    Built,
+    Constant,
+    Method,
+    Value,
+    current,
+    is_plain,
+    tuple_of,
+)
+
+
+class Operator(NamedTuple):
+    symbol: str
+    name: str
+    reflected: str = ""
+
+
+BINARY = {
+    kind: Operator(symbol, name, reflected or f"r{name}")
+    for kind, symbol, name, reflected in (
+        *((ast.Add, "+", "add", ""), (ast.Sub, "-", "sub", ""), (ast.Mult, "*", "mul", "")),
+        *((ast.Div, "/", "truediv", ""), (ast.FloorDiv, "//", "floordiv", "")),
+        *((ast.Mod, "%", "mod", ""), (ast.Pow, "**", "pow", ""), (ast.MatMult, "@", "matmul", "")),
+        *((ast.LShift, "<<", "lshift", ""), (ast.RShift, ">>", "rshift", "")),
+        *((ast.BitAnd, "&", "and", ""), (ast.BitOr, "|", "or", ""), (ast.BitXor, "^", "xor", "")),
+        *((ast.Eq, "==", "eq", "eq"), (ast.NotEq, "!=", "ne", "ne"), (ast.Lt, "<", "lt", "gt")),
+        *((ast.LtE, "<=", "le", "ge"), (ast.Gt, ">", "gt", "lt"), (ast.GtE, ">=", "ge", "le")),
+    )
+}
+UNARY = {
+    ast.USub: Operator("-", "neg"),
+    ast.UAdd: Operator("+", "pos"),
+    ast.Invert: Operator("~", "invert"),
+}
+# On numpy 1, a result's type can depend on a scalar's value.
+TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
+
+
+class Operators(Objects):
+    def binary(self, op: Operator, left: Value, right: Value) -> Value:
+        tape, template = self.tape, f"({{}} {op.symbol} {{}})"
+        left, right = current(left), current(right)
+        if not (isinstance(left, Constant) and isinstance(right, Constant) and left.kind is tuple):
+            if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
+                return self.sequence(left.kind, [*self.items(left), *self.items(right)])
+            if op.name == "mul" and left.kind in (list, tuple) and right.kind is int:
+                return self.sequence(left.kind, list(self.items(left)) * tape.pin(right).now)
+        left, right = self.unpacked(left), self.unpacked(right)
+        if is_plain(left) and is_plain(right):
+            kinds = {left.kind, right.kind}
+            is_typed = op.name != "pow" and kinds <= set(NUMBERS)
+            is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
+            return tape.compute(template, left, right, is_typed=is_typed)
+        if op.name in ("eq", "ne") and (answer := self._equality(op, template, left, right)):
+            return answer
+        attempts = [(left, op.name, right), (right, op.reflected, left)]
+        is_subclass = right.kind is not left.kind and issubclass(right.kind, left.kind)
+        if _gives_way(left, right):
+            del attempts[0]
+        if is_subclass and self.of_class(right.kind, f"__{op.reflected}__") is not MISSING:
+            is_own = op.reflected != f"r{op.name}"  # a comparison goes to the subclass first
+            inherited = self.of_class(left.kind, f"__{op.reflected}__")
+            if is_own or self.of_class(right.kind, f"__{op.reflected}__") is not inherited:
+                attempts.reverse()
+        for owner, name, other in attempts:
+            if not (method := self.special_method(owner, f"__{name}__")):
+                if self.of_class(owner.kind, f"__{name}__") is MISSING:
+                    continue
+                break
+            if (result := self.call(method, [owner, other])).kind is not type(NotImplemented):
+                return result
+        return self.hand_over(template.format(path_of(left), path_of(right)), template, left, right)
+
+    def _equality(self, op: Operator, template: str, left: Value, right: Value) -> Value | None:
+        """Of functions, classes and PyOpenCL's handles, which is by identity."""
+        if isinstance(left, Constant) and isinstance(right, Constant):
+            hooks = (
+                self.special_method(each, f"__{n}__")
+                for each in (left, right)
+                for n in ("eq", "ne")
+            )
+            if self.in_library or not (any(hooks) or {left.kind, right.kind} & {list, dict}):
+                return self.tape.fold(template, left, right)
+        elif all(each.kind.__module__ == "pyopencl._cl" for each in (left, right)):
+            return self.tape.compute(template, left, right)
+        return None
+
+    def in_place(self, op: Operator, left: Value, right: Value) -> Value:
+        left, name = current(left), f"__i{op.name}__"
+        if isinstance(left, Built) and left.kind is list and op.name == "add":
+            if is_sequence(right):
+                self.call(self.attribute(left, "extend"), [right])
+                return left
+        if method := self.special_method(left, name):
+            if (result := self.call(method, [left, right])).kind is not type(NotImplemented):
+                return result
+        elif self.of_class(left.kind, name) is not MISSING:
+            function, what = Constant(getattr(operator, name)), f"{path_of(left)} {op.symbol}= ..."
+            return self.hand_over(what, "{}({}, {})", function, left, right)
+        return self.binary(op, left, right)
+
+    def unary(self, op: Operator, operand: Value) -> Value:
+        template = f"({op.symbol}{{}})"
+        if is_plain(operand):
+            return self.tape.compute(template, current(operand), is_typed=operand.kind in NUMBERS)
+        if method := self.special_method(operand, f"__{op.name}__"):
+            return self.call(method, [operand])
+        return self.hand_over(template.format(path_of(operand)), template, operand)
+
+    @staticmethod
+    def sequence(kind: type, parts: list[Value]) -> Value:
+        return Built(list, parts) if kind is list else tuple_of(parts)
+
+    def is_same(self, left: Value, right: Value) -> bool:
+        left, right = current(left), current(right)
+        if left.kind is not right.kind or isinstance(left, Method) or isinstance(right, Method):
+            return False
+        if isinstance(left, Constant) and isinstance(right, Constant):
+            return left.now is right.now
+        if left is right or any(isinstance(e, Built) and not e.escaped for e in (left, right)):
+            return left is right
+        return self.tape.decide("{} is {}", left, right)
+
+    def contains(self, whole: Value, part: Value) -> bool:
+        whole, part = self.unpacked(whole), self.unpacked(part)
+        if is_plain(whole) and is_plain(part):
+            return self.truth(self.tape.compute("({} in {})", part, whole))
+        if isinstance(whole, Constant) and isinstance(part, Constant) and self.in_library:
+            return self.tape.fold("{} in {}", part, whole).now
+        if whole.kind is dict and (answer := self.has_key(whole, part)) is not None:
+            return answer
+        if is_sequence(whole):
+            return any(
+                self.is_same(each, part) or self.truth(self.binary(BINARY[ast.Eq], each, part))
+                for each in self.items(whole)
+            )
+        return self.truth(self.hand_over(f"in {path_of(whole)}", "{} in {}", part, whole))
+
+    def truth(self, value: Value) -> bool:
+        value = current(value)
+        if isinstance(value, Constant) and value.kind in (bool, type(None)):
+            return bool(value.now)
+        if isinstance(value, Built) and (is_sequence(value) or value.kind is dict):
+            return bool(value.parts)
+        if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
+            return self.tape.fact(bool, value)
+        if is_plain(value) or is_sequence(value) or value.kind is dict:
+            self.before_sizing(value)
+            return self.tape.decide("bool({})", value)
+        for name in "__bool__", "__len__":
+            if method := self.special_method(value, name):
+                return self.truth(self.call(method, [value]))
+            if self.of_class(value.kind, name) is not MISSING:
+                return self.truth(self.hand_over(f"bool({path_of(value)})", "bool({})", value))
+        return True
+
+
+def _gives_way(left: Value, right: Value) -> bool:
+    """Whether the left operand's own method is known to leave it to the right one's."""
+    if left.kind in (bool, int, float, complex):
+        return not issubclass(right.kind, int | float | complex)
+    return is_plain(left) and left.kind in (*NUMBERS, np.ndarray) and issubclass(right.kind, Array)

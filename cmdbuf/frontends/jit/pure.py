@@ -1,0 +1,49 @@
+"""The native functions that only compute, when they are given plain values.
+
+A replay may call these ahead of its guards, and the device's work need not be submitted first.
+"""
+
+import cmath
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cmdbuf.frontends.jit.values import NUMBERS, Keywords, Value, is_plain
+
+_NUMPY = """all amax amin any arange argmax argmin around array asarray ascontiguousarray ceil clip
+    concatenate cumsum can_cast dot dtype empty empty_like eye full hstack imag interp isclose
+    issubdtype linspace max mean min ndim ones ones_like polyval prod real reshape result_type round
+    shape sinc stack std sum transpose where zeros zeros_like"""
+_ARRAY_METHODS = """all any argmax argmin astype clip conj copy dot flatten item max mean min prod
+    ravel reshape round squeeze std sum tobytes tolist transpose var view"""
+_FUNCTIONS = {
+    *(abs, ascii, bin, bytes, chr, divmod, format, hex, len, max, min, ord, pow, range, repr),
+    *(round, str, sum, struct.pack, np.linalg.norm, operator.index, *NUMBERS),
+    *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
+    *(getattr(np, name) for name in _NUMPY.split()),
+    *(getattr(np.ndarray, name) for name in _ARRAY_METHODS.split()),
+}
+_BY_ID = {id(each): each for each in _FUNCTIONS}
+_IMMUTABLE = (*NUMBERS, np.generic, np.dtype, str, bytes, range, slice, tuple)
+
+
+def is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
+    if "out" in keywords or not all(map(is_plain, (*args, *keywords.values()))):
+        return False
+    if isinstance(function, np.ufunc):  # one from np.frompyfunc calls the program
+        return len(args) == function.nin and any("O" not in each for each in function.types)
+    may_be_written = any(each.kind is np.ndarray for each in args[1:])  # as a positional `out`
+    owner = getattr(function, "__objclass__", None)
+    return not may_be_written and (id(function) in _BY_ID or owner in _IMMUTABLE)
+
+
+def is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
+    """Whether the types of the arguments settle that of the result."""
+    if keywords or not all(each.kind in NUMBERS for each in args):
+        return False
+    is_simple = isinstance(function, np.ufunc) and len(args) == function.nout == 1
+    return id(function) in map(id, NUMBERS) or (is_simple and args[0].kind is not int)

@@ -1,0 +1,173 @@
+"""A segment: the device work of one stretch, as a recording whose slots are bound at each replay."""
+
+import ctypes
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.slots import Slot
+from cmdbuf.kernels import has_compiler
+from cmdbuf.opencl.holds import hold
+from cmdbuf.opencl.memory import Memory, Storage
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.record.recorder import Recorder
+from cmdbuf.replay.flight import Ledger
+from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.runner import Runner
+
+# Merging takes some tenths of a second, which is what replaying this many has saved by then.
+COMMANDS_WORTH_A_MERGE = 30_000
+_REMEMBERED_EVENTS = 64
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+
+Events = list[cl.Event]
+# All that a command's checks and a merge's proof read of a memory object; its handle; its space.
+Card = tuple[object, int, int]
+
+
+def card_of(memory: cl.MemoryObjectHolder) -> Card:
+    try:
+        return memory._cmdbuf_card
+    except AttributeError:
+        about = Memory(memory)
+        memory._cmdbuf_card = (about.traits, about.size, about.start), about.handle, about.space
+        return memory._cmdbuf_card
+
+
+class Allocation(NamedTuple):
+    """A buffer that the function asks for, and that outlives the segment."""
+
+    make: Callable[[], cl.MemoryObjectHolder]
+    traits: object
+    size: int
+
+
+def allocate(allocation: Allocation) -> cl.MemoryObjectHolder:
+    """Always new memory: one that the program has dropped may still be read on another queue."""
+    memory = allocation.make()
+    handle = memory.int_ptr
+    memory._cmdbuf_card = allocation.traits, handle, handle
+    return memory
+
+
+class _Shared:
+    """Among the segments of one in-order queue, which never overlap in time."""
+
+    def __init__(self) -> None:
+        self.recent: dict[int, cl.Event] = {}  # our own, by id: the queue orders them already
+        self.scratch: weakref.WeakValueDictionary[object, Storage] = weakref.WeakValueDictionary()
+
+
+_shared: weakref.WeakKeyDictionary[Queue, _Shared] = weakref.WeakKeyDictionary()
+
+
+class Segment:
+    """A row is the bytes of all its slots, one after another."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        slots: list[Slot[Any]],
+        temporaries: list[Slot[Any]],
+        optimize: bool | None,
+    ) -> None:
+        self.recorder, self.queue = recorder, recorder.queues[0]
+        self.runner: Runner | None = None  # made at the first replay, if there is one
+        self._shared = _shared.setdefault(self.queue, _Shared())
+        self._route = Route(recorder.queues)
+        self._player = Player(Ledger(), [], simultaneous_use=False)
+        self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
+        offset = 0
+        for slot in slots:
+            slot.move_to(self._row, offset)
+            offset += len(slot.cell)
+        self._temporaries = temporaries
+        self._merge_at: float = float("inf")  # an execution count
+        if optimize or (optimize is None and has_compiler()):
+            self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
+        self._prepare_at: float = 0
+        self._is_busy = False
+
+    def submit(self, row: bytes, *awaited: Events) -> cl.Event:
+        with self.queue.lock:
+            if self._is_busy:
+                raise Error(
+                    Code.INVALID_OPERATION,
+                    "a signal handler cannot call a jitted function while it interrupts a call of "
+                    "that function. Set a flag in the handler, and act on it afterwards",
+                )
+            try:
+                self._is_busy = True
+                runner, gates = self._prepared(0), self._gates(awaited)
+                self._row.raw = row
+                done = runner.run(self._route, gates, 1, self, None).event
+            finally:
+                self._is_busy = False
+            self._remember(done)
+        if runner.merging.complaint:
+            self._complain(runner)
+        return done
+
+    def note(self, done: cl.Event, events: Events) -> None:
+        """Add it to an array's events, in the place of ours that it follows."""
+        recent = self._shared.recent
+        events[:] = [*[each for each in events if id(each) not in recent], done]
+
+    def _prepared(self, more: int) -> Runner:
+        if (executions := self._player.executions + more) >= self._prepare_at:
+            recorder, taken = self.recorder, Counter[int]()
+            take = partial(self._scratch, taken, [])
+            while self._temporaries:
+                slot = self._temporaries.pop()
+                recorder.temporaries.note_dropped(slot, take)
+            is_hot = executions >= self._merge_at
+            self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
+            self._prepare_at = float("inf") if is_hot else self._merge_at
+        assert self.runner is not None
+        return self.runner
+
+    def _scratch(self, taken: Counter[int], kept: list[Storage], size: int) -> cl.Buffer:
+        device, key = self.queue.device, (size, taken[size])
+        if (block := self._shared.scratch.get(key)) is None:
+            block = hold(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size), device)
+        self._shared.scratch[key] = block
+        taken[size] += 1
+        kept.append(block)
+        return block.hold.owner
+
+    def _gates(self, awaited: Iterable[Events]) -> Events:
+        recent, gates = self._shared.recent, []
+        for events in awaited:
+            for event in events:
+                if id(event) not in recent:
+                    gates += self._foreign(events)
+                    break
+        return gates and gates_of(gates, self._route)
+
+    def _foreign(self, events: Events) -> Events:
+        """Those that the queue does not order. Those that have ended are not looked at again."""
+        foreign = []
+        for event in list(events):
+            if event.get_info(_STATUS) == cl.command_execution_status.COMPLETE:
+                with suppress(ValueError):  # another thread was first
+                    events.remove(event)
+            elif event.command_queue != self.queue.cl:
+                foreign.append(event)
+        return foreign
+
+    def _remember(self, done: cl.Event) -> None:
+        recent = self._shared.recent
+        recent[id(done)] = done
+        if len(recent) > _REMEMBERED_EVENTS:
+            del recent[next(iter(recent))]
+
+    def _complain(self, runner: Runner) -> None:
+        complaint, runner.merging.complaint = runner.merging.complaint, None
+        warnings.warn(str(complaint), RuntimeWarning, stacklevel=4)

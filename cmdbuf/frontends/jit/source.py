@@ -1,0 +1,228 @@
+"""A function's syntax tree, if its source still compiles to the code that is running."""
+
+import __future__
+
+import ast
+import linecache
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import attrs
+
+from cmdbuf.frontends.jit.values import MISSING
+from cmdbuf.ir.sourceline import SourceLine
+
+Function = ast.FunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+# Built-ins that go through their first argument at once, so a generator there need not be made.
+CONSUMERS = ("all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple")
+_REFUSED = {
+    ast.Yield: "it is a generator",
+    ast.YieldFrom: "it is a generator",
+    ast.AsyncFunctionDef: "it defines a coroutine",
+    ast.ClassDef: "it defines a class",
+    ast.Match: "it has a match statement",
+    ast.TryStar: "it has except*",
+}
+_READ_THE_FRAME = ("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint")
+_NEWER_SYNTAX = ("TemplateStr", "TypeAlias", "TypeVar", "ParamSpec", "TypeVarTuple")
+
+
+class Untraceable(Exception):
+    """Its arguments are the reason and the line."""
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    code: CodeType
+    body: list[ast.stmt]
+    locals: frozenset[str]
+    cells: frozenset[str]  # the locals that an inner function uses
+    inner: dict[ast.AST, CodeType]
+    bind: Callable[..., dict[str, Any]]  # takes the function's arguments; a default is MISSING
+
+
+def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition:
+    """Raises Untraceable."""
+    key = code.co_filename, code  # which compares equal to the same text in another file
+    if key not in _definitions:
+        try:
+            _definitions[key] = _read(code, namespace)
+        except Untraceable as error:
+            _definitions[key] = error.args
+    if isinstance(found := _definitions[key], tuple):
+        raise Untraceable(*found)
+    return found
+
+
+_definitions: dict[tuple[str, CodeType], Definition | tuple[Any, ...]] = {}
+
+
+def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
+    file, flags = code.co_filename, code.co_flags & __future__.annotations.compiler_flag
+    line = SourceLine(file, code.co_firstlineno)
+    linecache.checkcache(file)
+    if not (text := "".join(linecache.getlines(file, namespace))):
+        raise Untraceable("its source is not available", line)
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        tree = _parsed(text)
+        for statement in tree.body:
+            for node, owner in _functions_at(statement, code.co_firstlineno, ""):
+                # A notebook compiles a cell's statements one by one, which can give other code.
+                for module in tree, ast.Module([statement], []):
+                    if _is_for(code, node) and code in _codes(module, file, flags):
+                        return _definition(code, _mangled(node, owner))
+    raise Untraceable("its source does not compile to the code that is running", line)
+
+
+_parsed = lru_cache(maxsize=8)(ast.parse)
+
+
+@lru_cache(maxsize=8)
+def _codes(module: ast.Module, file: str, flags: int) -> list[CodeType]:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return list(_within(compile(module, file, "exec", flags, dont_inherit=True)))
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from _within(each)
+
+
+def _first_line(node: Any) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _functions_at(node: Any, line: int, owner: str) -> Iterator[tuple[Function, str]]:
+    """Inner ones first, each with the name of the class around it."""
+    if not hasattr(node, "lineno") or _first_line(node) <= line <= node.end_lineno:
+        for child in ast.iter_child_nodes(node):
+            yield from _functions_at(
+                child, line, node.name if type(node) is ast.ClassDef else owner
+            )
+        if isinstance(node, Function) and _first_line(node) == line:
+            yield node, owner
+
+
+def _is_for(code: CodeType, node: Function) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return code.co_name == node.name and code.co_firstlineno == _first_line(node)
+    body = node.body  # one line may have several lambdas
+    first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if None not in (c, d) and d]
+    is_inside = [first <= start and end <= last for start, end in spans if start != end]  # type: ignore[operator]
+    return code.co_name == "<lambda>" and any(is_inside) and not any(
+        _is_for(code, each) for each in ast.walk(body) if isinstance(each, ast.Lambda)
+        if not any(_is_for(inner, each) for inner in _within(code))
+    )  # fmt: skip
+
+
+def _mangled(node: Function, owner: str) -> Function:
+    """As Python spells `self.__name` within a class."""
+    for each in ast.walk(node) if owner.strip("_") else ():
+        field = {ast.Attribute: "attr", ast.Name: "id"}.get(type(each), "")
+        if (name := getattr(each, field, "")).startswith("__") and not name.endswith("__"):
+            setattr(each, field, f"_{owner.lstrip('_')}{name}")
+    return node
+
+
+def _definition(code: CodeType, node: Function) -> Definition:
+    body = node.body if isinstance(node.body, list) else [_returning(node.body)]
+    survey = _Survey(code)
+    for statement in body:
+        survey.visit(statement, None, False)
+    bind, parameters = _binder(code)
+    names = frozenset((survey.bound | parameters) - survey.outer)
+    cells = {name for each in survey.inner.values() for name in each.co_freevars} & names
+    return Definition(code, body, names, frozenset(cells), survey.inner, bind)
+
+
+def _returning(value: ast.expr) -> ast.stmt:
+    return ast.copy_location(ast.Return(value), value)
+
+
+class _Survey:
+    """The names that a body binds, and the functions that it defines."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.bound: set[str] = set()
+        self.outer: set[str] = set()
+        self.inner: dict[ast.AST, CodeType] = {}
+
+    def visit(self, node: Any, parent: Any, in_comprehension: bool) -> None:
+        if reason := _objection(node, parent, in_comprehension):
+            raise Untraceable(reason, SourceLine(self.code.co_filename, node.lineno))
+        children = list(ast.iter_child_nodes(node))
+        match node:
+            case ast.Name(ctx=ast.Store() | ast.Del()):
+                if not in_comprehension or isinstance(parent, ast.NamedExpr):
+                    self.bound.add(node.id)
+            case ast.ExceptHandler(name=str()):
+                self.bound.add(node.name)
+            case ast.alias():
+                self.bound.add(node.asname or node.name.partition(".")[0])
+            case ast.Global() | ast.Nonlocal():
+                self.outer.update(node.names)
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=[])):
+                children = []
+            case ast.FunctionDef() | ast.Lambda():
+                self.bound.update([node.name] if isinstance(node, ast.FunctionDef) else [])
+                codes = [each for each in self.code.co_consts if isinstance(each, CodeType)]
+                found = [each for each in codes if _is_for(each, node)]
+                self.inner |= {node: found[0]} if found else {}  # or it is never reached
+                children = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+                children += getattr(node, "decorator_list", ())
+        for child in children:
+            self.visit(child, node, in_comprehension or isinstance(node, Comprehension))
+
+
+def _objection(node: Any, parent: Any, in_comprehension: bool) -> str | None:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) if name in _READ_THE_FRAME:
+            is_method = isinstance(node, ast.Attribute) and name in ("eval", "exec", "locals")
+            return None if is_method else f"it uses {name}()"
+        case ast.Call(func=ast.Name(id="vars" | "dir" | "super" as name), args=[]):
+            return f"it uses {name}()"
+        case ast.Lambda() if in_comprehension:
+            return "it has a lambda in a comprehension"
+        case ast.GeneratorExp() if not _is_consumed(node, parent):
+            return "it has a generator expression that is not used up at once"
+    is_newer = type(node).__name__ in _NEWER_SYNTAX or getattr(node, "type_params", None)
+    return "it has syntax that cmdbuf does not know" if is_newer else _REFUSED.get(type(node))
+
+
+def _is_consumed(generator: ast.GeneratorExp, parent: Any) -> bool:
+    match parent:
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[first, *_]):
+            return first is generator and name in (*CONSUMERS, "join", "extend")
+        case ast.Assign(targets=[ast.Tuple() | ast.List()]) | ast.Starred():
+            return True
+        case ast.For() | ast.comprehension():
+            return parent.iter is generator
+    return False
+
+
+def _binder(code: CodeType) -> tuple[Callable[..., dict[str, Any]], set[str]]:
+    """A function with the same parameters, so that Python itself matches arguments to them."""
+    count, only = code.co_argcount, code.co_kwonlyargcount
+    names = iter(code.co_varnames[count + only :])
+    star = next(names) if code.co_flags & 0x04 else ""
+    double_star = next(names) if code.co_flags & 0x08 else ""
+    positional, keywords = code.co_varnames[:count], code.co_varnames[count : count + only]
+    spelled = [f"{name}=MISSING" for name in positional]
+    spelled[code.co_posonlyargcount : code.co_posonlyargcount] = ["/"] * bool(
+        code.co_posonlyargcount
+    )
+    spelled += [f"*{star}"] * bool(star or only) + [f"{name}=MISSING" for name in keywords]
+    spelled += [f"**{double_star}"] * bool(double_star)
+    parameters = [*positional, *keywords, *filter(None, (star, double_star))]
+    result = ", ".join(f"{name!r}: {name}" for name in parameters)
+    return eval(f"lambda {', '.join(spelled)}: {{{result}}}", {"MISSING": MISSING}), set(parameters)

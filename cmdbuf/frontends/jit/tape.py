@@ -1,0 +1,342 @@
+"""The tape: all that the tracer asks of the world, done now and written down for replays.
+
+Each step takes a template of Python, with a `{}` for each value. The tracer is a pure function of
+the steps' answers. So when a guard fails after a part of a call has run, the tracer starts from
+the top, is served the old answers, and reaches that place with nothing done twice.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for, same
+from cmdbuf.frontends.jit.stretch import Raised, Remark, Stretch, compiled
+from cmdbuf.frontends.jit.values import (
+    Built,
+    Constant,
+    Keywords,
+    Spread,
+    Value,
+    Variable,
+    concrete,
+    is_data,
+    is_fixed,
+    is_host_array,
+    is_plain_kind,
+)
+from cmdbuf.ir.sourceline import SourceLine
+
+MAX_STEPS = 200_000
+_LONGEST_PATH = 80
+_BUILTINS = {"same": same, "Raised": Raised}
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+
+
+class _Named(NamedTuple):
+    """A Variable among the answers, which must not keep its object alive."""
+
+    name: str
+    kind: type
+    path: str
+    is_plain: bool
+
+
+def step(method: _Step) -> _Step:
+    """For a method of an object that has a `tape`. A step's own steps leave no answers."""
+
+    @wraps(method)
+    def answered(self: Any, *args: Any, **keywords: Any) -> Any:
+        tape: Tape = self.tape
+        if tape.old_answers:
+            return tape.old_answer()
+        tape.depth += 1
+        try:
+            answer = method(self, *args, **keywords)
+        finally:
+            tape.depth -= 1
+        if not tape.depth:
+            tape.note_answer(answer)
+        return answer
+
+    return cast(_Step, answered)
+
+
+@lru_cache(maxsize=4096)
+def _function_for(template: str, count: int) -> Callable[..., Any]:
+    names = [f"a{number}" for number in range(count)]
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(_BUILTINS))
+
+
+def evaluated(template: str, values: Sequence[Value]) -> Any:
+    return _function_for(template, len(values))(*map(concrete, values))
+
+
+def call_template(
+    function: Value, args: Sequence[Value], keywords: Keywords
+) -> tuple[str, *tuple[Value, ...]]:
+    """With its values."""
+    mapping = [Built(dict, keywords)] if keywords else []
+    spelled = ", ".join(["{}"] * len(args) + ["**{}"] * len(mapping))
+    return f"{{}}({spelled})", function, *args, *mapping
+
+
+def path_of(value: Value) -> str:
+    if type(value) is Constant and not value.path:
+        return repr(value.now) if is_data(value.now) else getattr(value.now, "__name__", "...")
+    return value.path
+
+
+class Tape:
+    def __init__(self, habits: Habits, after: Stretch, outputs: Iterable[Any]) -> None:
+        """It goes on from the end of `after`, which has run and given those outputs."""
+        self.tape = self
+        self.habits = habits
+        self.line: SourceLine | None = None  # where the program is
+        self.abandoned: Remark | None = None  # why the rest of this call is not written down
+        self.is_hopeless = False  # whether the next trace would end the same way
+        self.written: list[Stretch] = []
+        self.depth = 0
+        self.alive: weakref.WeakValueDictionary[str, Variable] = weakref.WeakValueDictionary()
+        self.old_answers: deque[Any] = deque()
+        earlier: Stretch | None = after
+        while earlier:
+            self.old_answers.extendleft(reversed(earlier.answers))
+            earlier = earlier.before
+        self._resumed = dict(zip(after.outputs, outputs, strict=True))
+        self._steps, self._variables = len(self.old_answers), after.variables
+        self._begin(after)
+
+    def _begin(self, after: Stretch) -> None:
+        self.stretch = Stretch((), before=after)
+        self.names: dict[str, Any] = dict(_BUILTINS)
+        self.deferred: dict[str, str] = {}  # lines that are written once their variable is used
+        self._lines: list[str] = []
+        self._guarded: list[str] | None = None  # once it has committed
+        self._known: dict[str, Any] = {}  # within a stretch, nothing that it reads changes
+        self._constant_names: dict[int, str] = {}
+
+    def abandon(self, reason: str, *, is_hopeless: bool = False) -> None:
+        if not self.abandoned:
+            self.abandoned, self.is_hopeless = Remark(reason, self.line), is_hopeless
+
+    def argument(self, name: str, kind: type) -> Variable:
+        return self._thawed(_Named(name, kind, name, False))
+
+    def old_answer(self) -> Any:
+        answer = self.old_answers.popleft()
+        answer = self._thawed(answer) if type(answer) is _Named else answer
+        if not self.old_answers:
+            self._resumed.clear()
+        return answer
+
+    def _thawed(self, named: _Named) -> Variable:
+        return self.alive.setdefault(named.name, Variable(*named, self._resumed.get(named.name)))
+
+    def note_answer(self, answer: Any) -> None:
+        if self.abandoned:
+            return
+        if type(answer) is Variable:
+            answer = _Named(answer.name, answer.kind, answer.path, answer.is_plain)
+        self.stretch.answers.append(answer)
+        self._steps += 1
+        if self._steps > MAX_STEPS and self._guarded is None:
+            self.abandon(f"a call does more than {MAX_STEPS:,} operations", is_hopeless=True)
+
+    # Writing. These are for steps only, since they are skipped along with those.
+
+    def variable(self, now: Any, path: str) -> Variable:
+        self._variables += 1
+        is_plain = is_plain_kind(type(now)) or is_host_array(now)
+        variable = Variable(f"v{self._variables}", type(now), path[-_LONGEST_PATH:], is_plain, now)
+        self.alive[variable.name] = variable
+        return variable
+
+    def write(self, line: str) -> None:
+        if not self.abandoned:
+            self._lines.append(line)
+
+    def require(self, condition: str, meaning: str) -> None:
+        if not self.abandoned and self._known.setdefault(f"if {condition}", meaning) is meaning:
+            assert self._guarded is None
+            self.write(f"if not ({condition}): return {len(self.stretch.guards)}")
+            self.stretch.guards.append(Remark(meaning, self.line))
+
+    def name_of(self, thing: Any) -> str:
+        if self.abandoned:
+            return "None"
+        if type(thing) in (bool, int, type(None)) or (
+            type(thing) is float and math.isfinite(thing)
+        ):
+            return f"({thing!r})"
+        name = self._constant_names.setdefault(id(thing), f"k{len(self._constant_names)}")
+        self.names[name] = thing
+        return name
+
+    def text(self, value: Value) -> str:
+        if isinstance(value, Constant):
+            return self.name_of(value.now)
+        if isinstance(value, Variable):
+            if value.name in self.deferred:
+                self.write(self.deferred.pop(value.name))
+            return value.name
+        if isinstance(value, Spread):
+            return f"*{value.events.name}"
+        assert isinstance(value, Built)
+        if value.escaped:
+            return value.escaped.name
+        if value.kind is dict:
+            pairs = (f"{self.name_of(key)}: {self.text(each)}" for key, each in value.parts.items())
+            return f"{{{', '.join(pairs)}}}"
+        items = "".join(f"{self.text(each)}, " for each in value.parts)
+        shapes = {list: "[{}]", tuple: "({})", slice: "slice({})"}
+        named_tuple = f"tuple.__new__({self.name_of(value.kind)}, ({{}}))"
+        return shapes.get(value.kind, named_tuple).format(items)
+
+    def _code(self, template: str, values: Sequence[Value]) -> str:
+        return template.format(*map(self.text, values))
+
+    def _require_kind(self, variable: Variable) -> None:
+        condition = f"type({variable.name}) is {self.name_of(variable.kind)}"
+        if variable.kind is np.ndarray:
+            condition += f" and {variable.name}.dtype.hasobject != {variable.is_plain}"
+        self.require(condition, f"`{variable.path}` is of type {variable.kind.__name__}")
+
+    def _remember(self, code: str, answer: Any) -> Any:
+        if not self.abandoned:
+            self._known[code] = answer
+        return answer
+
+    # Steps that change nothing.
+
+    @step
+    def fact(self, question: Callable[..., Any], *values: Value) -> Any:
+        """An answer that follows from what has been guarded already."""
+        return question(*map(concrete, values))
+
+    @step
+    def fold(self, template: str, *values: Value, path: str = "") -> Constant:
+        return Constant(evaluated(template, values), path)
+
+    @step
+    def compute(
+        self, template: str, *values: Value, path: str = "", is_typed: bool = False
+    ) -> Value:
+        """With `is_typed`, the types of the values settle that of the result."""
+        if (code := self._code(template, values)) in self._known:
+            return self._known[code]
+        now = evaluated(template, values)
+        if is_data(now) and all(map(is_fixed, values)):
+            return Constant(now)
+        result = self.variable(now, path or template.format(*map(path_of, values)))
+        self.write(f"{result.name} = {code}")
+        if not is_typed:
+            self._require_kind(result)
+        return self._remember(code, result) if is_data(now) else result
+
+    @step
+    def load(
+        self, template: str, *values: Value, path: str, patience: int | None = None
+    ) -> Constant | Variable:
+        """Read from the world: a guarded Constant, unless that place is known to change."""
+        if (code := self._code(template, values)) in self._known:
+            return self._known[code]
+        now = evaluated(template, values)
+        result = self.variable(now, path)
+        self.write(f"{result.name} = {code}")
+        natural = patience_for(now, path)
+        patience = natural if patience is None or not natural else patience
+        is_sole = now is None or now is NotImplemented
+        if is_sole or (not self.abandoned and self.habits.is_steady(result.path, now, patience)):
+            self.pin(result)
+            return self._remember(code, Constant(now, result.path))
+        self._require_kind(result)
+        return self._remember(code, result)
+
+    @step
+    def pin(self, value: Value) -> Constant:
+        """Take it as constant, whatever that costs in traces."""
+        if type(value) is Constant:
+            return value
+        now, path = concrete(value), path_of(value)
+        condition = guard_for(now, path).format(self.text(value), self.name_of(now))
+        shown = path_of(Constant(now)) if patience_for(now, path) else "..."
+        self.require(condition, f"`{path}` is {'the same' if shown == '...' else shown[:40]}")
+        return Constant(now, path)
+
+    @step
+    def decide(self, template: str, *values: Value, meaning: str = "") -> Any:
+        """The value of an expression that steers the function: a bool or an int."""
+        answer = evaluated(template, values)
+        meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
+        self.require(f"({self._code(template, values)}) == {answer}", meaning)
+        return answer
+
+    # Steps that end a stretch.
+
+    def commit(self) -> None:
+        """From here on nothing is guarded, and what is written may change the world."""
+        self._guarded, self._lines = self._lines, []
+
+    def forget(self) -> None:
+        """So that `alive` has only what the function can still reach."""
+        self._known.clear()
+
+    @step
+    def make(self, template: str, *values: Value) -> Variable:
+        code = self._code(template, values)
+        result = self.variable(evaluated(template, values), "...")
+        self.write(f"{result.name} = {code}")
+        return result
+
+    @step
+    def do(self, template: str, *values: Value) -> None:
+        """A statement."""
+        self.write(self._code(template, values))
+        names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
+        exec(_statement_for(template, len(values)), names)
+
+    def hand_over(self, what: str, template: str, *values: Value) -> Value:
+        """End the stretch with a call that may do anything."""
+        result = self.old_answer() if self.old_answers else self._seal(what, template, values)
+        if type(result.now) is Raised and not self.old_answers:
+            error, result.now = result.now.error, None
+            raise error
+        return self.load("{}", result, path=what, patience=0)
+
+    def _seal(self, what: str, template: str, values: Sequence[Value]) -> Variable:
+        code, result = self._code(template, values), self.variable(None, what)
+        self.write(f"try: {result.name} = {code}")
+        self.write(f"except BaseException as error: {result.name} = Raised(error)")
+        self.note_answer(result)
+        self.stretch.call = Remark(what, self.line) if what else None
+        self._end(tuple(self.alive))
+        try:
+            result.now = evaluated(template, values)
+        except BaseException as error:
+            result.now = Raised(error)
+        return result
+
+    def finish(self, result: Value) -> None:
+        self.stretch.is_last, self.stretch.answers = True, []
+        self._end((self.text(result),))
+
+    def _end(self, outputs: tuple[str, ...]) -> None:
+        stretch, before = self.stretch, self.stretch.before
+        assert before is not None and self._guarded is not None
+        if not self.abandoned:
+            self.write(f"return ({''.join(f'{each}, ' for each in outputs)})")
+            stretch.run = compiled(before.outputs, self._guarded, self._lines, self.names)
+            stretch.outputs, stretch.variables = outputs, self._variables
+            self.written.append(stretch)
+        self._begin(before if self.abandoned else stretch)
+
+
+@lru_cache(maxsize=1024)
+def _statement_for(template: str, count: int) -> Any:
+    return compile(template.format(*(f"a{n}" for n in range(count))), "<cmdbuf.jit>", "exec")

@@ -1,0 +1,243 @@
+"""The tracer: it decides, for each call, whether to follow it, compute it, or hand it over."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from cmdbuf.frontends.jit import builtins, library, pure
+from cmdbuf.frontends.jit.constants import Lasting
+from cmdbuf.frontends.jit.frame import Frame
+from cmdbuf.frontends.jit.objects import lookup
+from cmdbuf.frontends.jit.operators import Operators
+from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
+from cmdbuf.frontends.jit.stretch import Remark
+from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
+from cmdbuf.frontends.jit.tracebacks import caller_at
+from cmdbuf.frontends.jit.values import (
+    MISSING,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Value,
+    current,
+    is_fixed,
+    tuple_of,
+)
+from cmdbuf.ir.sourceline import is_library, user_line
+
+_MAX_DEPTH = 32  # each call that is followed takes about ten of Python's own frames
+
+
+class Tracer(Operators):
+    def __init__(self, tape: Tape, optimize: bool | None, package: str) -> None:
+        """Functions of `package` are followed even if it is installed."""
+        super().__init__(tape, optimize)
+        self.frames: list[Frame] = []
+        self.refusal: Remark | None = None  # why the latest function was not followed
+        self._package = package
+
+    def run(self, function: Callable[..., Any]) -> Value:
+        """Trace a whole call, and return its result."""
+        result = self.call(Constant(function), *self._arguments(function))
+        self.commit()
+        self.tape.finish(result := self.escape(result))
+        return result
+
+    def _arguments(self, function: Any) -> tuple[list[Value], Keywords]:
+        tape = self.tape
+        given, by_keyword = tape.argument("args", tuple), tape.argument("keywords", dict)
+        code = getattr(function, "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code else ()
+        names = names[1:] if isinstance(function, MethodType) else names
+
+        def loaded(holder: Value, key: int | str, name: str) -> Value:
+            if tape.fact(lambda all: isinstance(all[key], float | np.floating), holder):
+                tape.habits.expect_change(name)  # it is usually the time
+            return tape.load("{}[{}]", holder, Constant(key), path=name)
+
+        numbers = range(self.length(given))
+        args = [loaded(given, n, names[n] if n < len(names) else f"args[{n}]") for n in numbers]
+        keys = (
+            [tape.pin(key).now for key in self.keys(by_keyword)] if self.truth(by_keyword) else ()
+        )
+        return args, {key: loaded(by_keyword, key, key) for key in keys}
+
+    def call(
+        self, function: Value, args: Sequence[Value], keywords: Keywords | None = None
+    ) -> Value:
+        """A model, or `_follow`, returns None for a call that it leaves to the next."""
+        function, args, keywords = current(function), [*map(current, args)], keywords or {}
+        if isinstance(function, Method):
+            return self.call(function.function, [function.owner, *args], keywords)
+        result = None if self.tape.abandoned else self._traced(function, args, keywords)
+        return result or self.call_out(function, args, keywords)
+
+    def _traced(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
+        kind = function.kind
+        if isinstance(function, Constant):
+            if result := library.call(self, function, args, keywords):
+                return result
+            if result := builtins.call(self, function.now, args, keywords):
+                return result
+            if isinstance(function.now, Lasting):
+                return self.call(Constant(function.now.__wrapped__), args, keywords)
+        if kind is FunctionType:
+            return self._follow(function, args, keywords)
+        if kind is MethodType:
+            unbound, owner = (self.attribute(function, name) for name in ("__func__", "__self__"))
+            return self.call(unbound, [owner, *args], keywords)
+        if kind is partial:
+            inner, first, preset = (
+                self.attribute(function, n) for n in ("func", "args", "keywords")
+            )
+            return self.call(inner, [*self.items(first), *args], self.keywords(preset) | keywords)
+        if isinstance(function, Constant) and (result := self.compute(function, args, keywords)):
+            return result
+        if isinstance(function, Constant) and kind is type:
+            return self._construct(function.now, args, keywords)
+        if not issubclass(kind, type) and (method := self.special_method(function, "__call__")):
+            return self.call(method, [function, *args], keywords)
+        return None
+
+    def keywords(self, mapping: Value) -> Keywords:
+        if mapping.kind is not dict:
+            mapping = self.hand_over(f"**{path_of(mapping)}", "dict(**{})", mapping)
+        return {self.tape.pin(key).now: self.item(mapping, key) for key in self.keys(mapping)}
+
+    def compute(self, function: Constant, args: list[Value], keywords: Keywords) -> Value | None:
+        args = list(map(self.unpacked, args))
+        if not pure.is_pure(function.now, args, keywords):
+            return None
+        template, *values = call_template(function, args, keywords)
+        if self.in_library and function.now is not np.empty and all(map(is_fixed, values)):
+            return self.tape.fold(template, *values)  # PyOpenCL writes to no other array it makes
+        path = f"{path_of(function)}({', '.join(map(path_of, args))})"
+        is_typed = pure.is_typed(function.now, args, keywords)
+        return self.tape.compute(template, *values, path=path, is_typed=is_typed)
+
+    def call_out(self, function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
+        what, line = f"{path_of(function)}()", self.tape.line
+        if not self.frames:
+            reason = self.refusal or Remark(
+                "it is not a Python function that fits its arguments", user_line()
+            )
+            self.tape.line = reason.line
+            self.tape.abandon(reason.text, is_hopeless=bool(self.refusal))
+        if self.refusal:
+            what, self.refusal = f"{what}, since {self.refusal}", None
+        self.commit()
+        give = self.lend if library.only_borrows(function) else self.escape
+        args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
+        function = self.escape(function)
+        if line and self.frames and not self.in_library:
+            # So that a warning, a log record or globals() finds the function's own place.
+            frame = self.frames[-1]
+            caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
+            function, args = Constant(caller), [function, *args]
+        template, *values = call_template(function, args, keywords)
+        return self.tape.hand_over(what, template, *values)
+
+    def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
+        """An instance of an ordinary class is only built."""
+        is_ordinary = self.tape.fact(lambda: _is_ordinary(kind))
+        if not is_ordinary or not (initialize := self.special_method(Built(kind, {}), "__init__")):
+            return builtins.named_tuple(self, kind, args, keywords)
+        self.call(initialize, [instance := Built(kind, {}), *args], keywords)
+        return instance
+
+    def _follow(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
+        tape = self.tape
+        if len(self.frames) >= _MAX_DEPTH:
+            return None
+        is_library = isinstance(function, Constant) and library.is_followed(function.now)
+        if isinstance(function, Constant):
+            namespace = Constant(function.now.__globals__)
+        else:
+            namespace = tape.pin(self.attribute(function, "__globals__"))
+            is_library = self.in_library and isinstance(function, Built)
+        if not (is_library or self._is_programs(namespace.now)):
+            return None
+        outer, line = self.in_library, tape.line
+        try:
+            self.in_library = is_library
+            code = tape.pin(self.attribute(function, "__code__"))
+            definition = self._definition(code.now, namespace.now)
+            if isinstance(definition, Remark):
+                self.refusal = definition
+                return None
+            if (bound := self._bound(function, definition, args, keywords)) is None:
+                return None
+            closure = self._closure(function, definition)
+            library.before_entering(self, function, bound)
+            args.clear()  # so that an array lives only as long as it would in Python
+            self.frames.append(frame := Frame(self, definition, namespace, bound, closure))
+            try:
+                return frame.run()
+            finally:
+                self.frames.pop()
+        finally:
+            self.in_library, tape.line = outer, line
+
+    def _is_programs(self, namespace: dict[str, Any]) -> bool:
+        file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
+        if package == self._package or not self.frames:
+            return package != "pyopencl"
+        return package not in sys.stdlib_module_names and not (file and is_library(file))
+
+    @step
+    def _definition(self, code: Any, namespace: dict[str, Any]) -> Definition | Remark:
+        try:
+            return definition_of(code, namespace)
+        except Untraceable as error:
+            return Remark(*error.args)
+
+    def _bound(
+        self, function: Value, definition: Definition, args: list[Value], keywords: Keywords
+    ) -> Keywords | None:
+        """None if the arguments do not fit, so that Python says why."""
+        try:
+            bound = definition.bind(*args, **keywords)
+        except TypeError:
+            return None
+        positional = definition.code.co_varnames[: definition.code.co_argcount]
+        for name, given in bound.items():
+            if type(given) is tuple:
+                bound[name] = tuple_of(list(given))
+            elif type(given) is dict:
+                bound[name] = Built(dict, given)
+            elif given is MISSING and name in positional:
+                defaults = self.attribute(function, "__defaults__")
+                from_end = len(positional) - positional.index(name)
+                if defaults.kind is not tuple or (count := self.length(defaults)) < from_end:
+                    return None
+                bound[name] = self.item(defaults, Constant(count - from_end))
+            elif given is MISSING:
+                defaults = self.attribute(function, "__kwdefaults__")
+                if defaults.kind is not dict or not self.has_key(defaults, Constant(name)):
+                    return None
+                bound[name] = self.item(defaults, Constant(name))
+        return bound
+
+    def _closure(self, function: Value, definition: Definition) -> Keywords:
+        if not (names := definition.code.co_freevars):
+            return {}
+        if isinstance(function, Constant):
+            cells = function.now.__closure__
+            return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
+        return dict(zip(names, self.items(self.attribute(function, "__closure__")), strict=True))
+
+
+def _is_ordinary(kind: type) -> bool:
+    """Whether an instance is no more than its dict."""
+    hooks = "__del__", "__slots__", "__getattr__"
+    inherited = "__new__", "__setattr__", "__getattribute__"
+    return (
+        bool(kind.__dictoffset__)
+        and all(lookup(kind, name) in (MISSING, ()) for name in hooks)
+        and all(lookup(kind, name) is lookup(object, name) for name in inherited)
+    )

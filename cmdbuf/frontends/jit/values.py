@@ -1,0 +1,144 @@
+"""What the tracer has in the place of each of the program's values.
+
+It may steer by a value's `kind`, and by a Constant's `now`, since guards vouch for those. Only the
+tape reads a Variable's `now`.
+"""
+
+from enum import Enum
+from types import MethodType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+MISSING: Any = object()
+NUMBERS = (bool, int, float, complex, *{np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"})
+_DATA = frozenset([*NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)])
+
+
+class Constant:
+    """The same at every replay."""
+
+    __slots__ = ("kind", "now", "path")
+
+    def __init__(self, now: Any, path: str = "") -> None:
+        self.now, self.kind, self.path = now, type(now), path
+
+
+class Variable:
+    """A local of the generated code. `path` is how the program came by it, as in `self.t`."""
+
+    __slots__ = ("__weakref__", "is_plain", "kind", "name", "now", "path")
+
+    def __init__(self, name: str, kind: type, path: str, is_plain: bool, now: Any) -> None:
+        self.name, self.kind, self.path, self.is_plain, self.now = name, kind, path, is_plain, now
+
+
+class Built:
+    """A container or an object that the function has made, and that nobody else has yet.
+
+    A replay makes it only if it escapes. `parts` has its items, or its attributes by name.
+    """
+
+    __slots__ = ("escaped", "kind", "parts")
+    path = "..."
+
+    def __init__(self, kind: type, parts: Any) -> None:
+        self.kind, self.parts = kind, parts
+        self.escaped: Variable | None = None
+
+
+class Method(NamedTuple):
+    function: Constant
+    owner: "Value"
+    kind: type = MethodType
+    path: str = "..."
+
+
+class Spread(NamedTuple):
+    """All the items of an array's list of events, however many there are at the time."""
+
+    events: Variable
+    kind: type = object
+    path: str = "..."
+
+
+Value: TypeAlias = Constant | Variable | Built | Method | Spread
+Keywords: TypeAlias = dict[str, Value]
+NONE = Constant(None)
+
+
+def current(value: Value) -> Value:
+    """Once a mutable object has escaped, others may change it, so its parts are stale."""
+    if type(value) is Built and value.escaped and not issubclass(value.kind, tuple):
+        return value.escaped
+    return value
+
+
+def tuple_of(parts: list[Value]) -> Value:
+    constants = [each.now for each in parts if type(each) is Constant]
+    return Constant(tuple(constants)) if len(constants) == len(parts) else Built(tuple, parts)
+
+
+def is_data(thing: Any) -> bool:
+    """Whether it is immutable, and computing with it runs none of the program's code."""
+    kind = type(thing)
+    if kind is tuple or kind is frozenset:
+        return all(map(is_data, thing))
+    if kind is slice:
+        return is_data((thing.start, thing.stop, thing.step))
+    if kind is type:
+        return thing in _DATA or thing is object
+    return kind in _DATA or isinstance(thing, np.dtype | Enum)
+
+
+def is_host_array(thing: Any) -> bool:
+    return type(thing) is np.ndarray and not thing.dtype.hasobject
+
+
+def is_plain_kind(kind: type) -> bool:
+    return kind in _DATA or issubclass(kind, np.dtype)
+
+
+def is_plain(value: Value) -> bool:
+    """Whether it is data or a numpy array, or was built of such."""
+    match current(value):
+        case Constant(now=now):
+            return is_data(now) or is_host_array(now)
+        case Variable(is_plain=is_plain_variable):
+            return is_plain_variable
+        case Built(kind=kind, parts=parts) if kind in (tuple, list, slice):
+            return all(each is not value and is_plain(each) for each in parts)
+    return False
+
+
+def is_fixed(value: Value) -> bool:
+    """Whether it is a Constant, or was built of such."""
+    value = current(value)
+    if type(value) is Built and value.kind in (tuple, list, slice, dict):
+        parts = value.parts.values() if value.kind is dict else value.parts
+        return all(each is not value and is_fixed(each) for each in parts)
+    return type(value) is Constant
+
+
+def concrete(value: Value) -> Any:
+    """The object itself, or a copy if it has only been built."""
+    if isinstance(value, Constant | Variable):
+        return value.now
+    if isinstance(value, Method):
+        return value.function.now.__get__(concrete(value.owner))
+    assert isinstance(value, Built)
+    if value.escaped:
+        return value.escaped.now
+    kind, parts = value.kind, value.parts
+    if kind is dict:
+        return {key: concrete(each) for key, each in parts.items()}
+    if isinstance(parts, dict):
+        instance: Any = object.__new__(kind)
+        vars(instance).update({name: concrete(each) for name, each in parts.items()})
+        return instance
+    items = []
+    for each in parts:
+        items += each.events.now if isinstance(each, Spread) else [concrete(each)]
+    if kind is slice:
+        return slice(*items)
+    return items if kind is list else tuple.__new__(kind, items)
