@@ -6,6 +6,7 @@ from enum import IntFlag
 from typing import Any, Self, TypeAlias
 
 import pyopencl as cl
+from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.inspect.listing import listing
@@ -14,7 +15,7 @@ from cmdbuf.ir.command import COMMAND_BYTES
 from cmdbuf.ir.launch import ExecInfo
 from cmdbuf.opencl.queues import queues_of
 from cmdbuf.record import copying, updates
-from cmdbuf.record.calls import Queue, RecordCalls, Sizes
+from cmdbuf.record.calls import BufferLike, Queue, RecordCalls, Sizes
 from cmdbuf.record.capacity import Budget, Capacity, CommandPool
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
@@ -22,7 +23,7 @@ from cmdbuf.replay.executable import Executable
 from cmdbuf.replay.flight import Ledger, flights_of, in_flight
 from cmdbuf.replay.player import Player
 from cmdbuf.replay.submission import Submission
-from cmdbuf.validation import natural
+from cmdbuf.validation import listed, natural
 
 Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
@@ -131,18 +132,25 @@ class CommandBuffer(RecordCalls, Queries):
         repeat: int = 1,
         *,
         events: bool = False,
+        until: BufferLike | None = None,
     ) -> Submission:
-        """Run the buffer `repeat` times in a row, on its own queues or on substitutes."""
+        """Run the buffer `repeat` times in a row, on its own queues or on substitutes.
+
+        It stops after the first execution that leaves `until` non-zero.
+        """
         for hook in enqueue_hook:
-            if captured := hook(self, queue, wait_for, repeat, events):
+            if captured := hook(self, queue, wait_for, repeat, events, until):
                 return captured
+        if isinstance(until, Array) and until.events:
+            given = () if wait_for is None else wait_for
+            wait_for = [*listed(given, "wait_for", Code.INVALID_EVENT_WAIT_LIST), *until.events]
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
             if (escort := self._recorder.escort) is None:
-                return self._executable.enqueue(queue, wait_for, repeat, events)
+                return self._executable.enqueue(queue, wait_for, repeat, events, until)
             wait_for = escort.before(queue, wait_for)
-            submission = self._executable.enqueue(queue, wait_for, repeat, events)
+            submission = self._executable.enqueue(queue, wait_for, repeat, events, until)
             blocks = escort.after(
                 submission, is_moved=queue is not None, may_overlap=self._simultaneous_use
             )

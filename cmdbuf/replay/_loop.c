@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef size_t word;
 typedef void *handle;
@@ -17,6 +18,7 @@ typedef const word *sizes;
     X(SetKernelExecInfo, handle, unsigned, size_t, const void *) \
     X(EnqueueNDRangeKernel, handle, handle, unsigned, sizes, sizes, sizes, EVENTS) \
     X(EnqueueFillBuffer, handle, handle, const void *, size_t, size_t, size_t, EVENTS) \
+    X(EnqueueReadBuffer, handle, handle, unsigned, size_t, size_t, void *, EVENTS) \
     X(EnqueueMarkerWithWaitList, handle, EVENTS) \
     X(EnqueueWaitForEvents, handle, unsigned, const handle *) \
     X(EnqueueMarker, handle, handle *) \
@@ -50,6 +52,9 @@ struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
 /* `body_end` is the last step of the body that a REPEAT begins, and otherwise 0. */
 struct step { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
+/* feed.py describes it. */
+struct feed { char *rows; word stride; char *block; word block_size; char *mask, *reading;
+              word flag_size, goes_on_if, executions, has_stopped; };
 
 struct run {
     sizes *rows;
@@ -57,7 +62,8 @@ struct run {
     const uint32_t *step_waits;
     const handle *kernels, *gates;
     const struct queue *queues;
-    size_t step_count, queue_count, gate_count, guard_count;
+    struct feed *feed;
+    size_t kernel_bytes, step_count, queue_count, gate_count, guard_count;
     uint64_t execution, batch, issued, window, commands; /* in one execution, before merging */
     int flags, begun_status;
 
@@ -65,6 +71,7 @@ struct run {
     handle *events, *waits, *held;     /* `events` has each step's latest */
     size_t held_count, held_room, failed_step;
     handle head, checkpoint;
+    time_t heeded_at; /* when signals last were */
     PyThreadState *python;
 };
 
@@ -234,6 +241,26 @@ static int pace(struct run *run, handle latest, int may_stop) {
     return may_stop && is_interrupted(run);
 }
 
+static void bind_row(struct run *run, const struct feed *feed) {
+    memcpy(feed->block, feed->rows + feed->executions * feed->stride, feed->block_size);
+    memset(run->last_launch, 0, run->kernel_bytes); /* what their slots held is gone */
+}
+
+/* Waits for the execution, since no command can keep a later one from running. */
+static int read_flag(struct run *run, struct feed *feed, handle latest) {
+    word place[2], is_set = 0;
+    memcpy(place, feed->rows + feed->executions * feed->stride + feed->block_size, sizeof place);
+    flush(run, 1, run->queue_count - 1);
+    int code = cl.EnqueueReadBuffer(run->queues[0].queue, (handle)place[0], 1, place[1],
+                                    feed->flag_size, feed->reading, 1, &latest, NULL);
+    for (word at = 0; at < feed->flag_size; at++) is_set |= (feed->reading[at] & feed->mask[at]) != 0;
+    feed->has_stopped = is_set != feed->goes_on_if;
+    time_t now = time(NULL);
+    if (now != run->heeded_at) feed->has_stopped |= (word)is_interrupted(run);
+    run->heeded_at = now;
+    return code;
+}
+
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals);
 
 /* One pass over steps `first` to `last`, which stands for `batch` of them. */
@@ -260,16 +287,22 @@ static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int 
 /* The whole schedule, whose passes are executions, or the body after the step `first - 1`. */
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
     int is_whole = first == 0, is_long = count > PACED / (is_whole ? run->commands : last - first + 1);
+    struct feed *feed = is_whole ? run->feed : NULL;
+    int has_flag = feed && feed->flag_size;
     for (uint64_t paced_at = run->issued; count;) {
-        uint64_t now = batch < count ? batch : count;
+        uint64_t now = feed ? 1 : batch < count ? batch : count;
         count -= now;
-        int paces = count && (is_long || run->issued > PACED) &&
+        int paces = count && !has_flag && (is_long || run->issued > PACED) &&
                     run->issued + last - first + 1 - paced_at >= run->window;
         int is_awaited = count ? is_whole && !run->queues[0].in_order : signals;
-        int code = pass(run, first, last, now, paces || is_awaited);
+        if (feed && feed->block_size) bind_row(run, feed);
+        int code = pass(run, first, last, now, paces || is_awaited || has_flag);
         if (code) return code;
         if (is_whole) run->execution += now;
         else replace_event(&run->events[first - 1], run->events[last]); /* the next pass follows it */
+        if (has_flag) code = read_flag(run, feed, run->events[last]);
+        if (feed) feed->executions++;
+        if (code || (feed && feed->has_stopped)) return code;
         if (paces && pace(run, run->events[last], is_whole)) break;
         if (paces) paced_at = run->issued;
     }
@@ -291,9 +324,9 @@ static PyObject *run(PyObject *module, PyObject *args) {
     struct run run = {.window = FIRST_WINDOW};
     PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *scratch;
     Py_ssize_t guard_count;
-    unsigned long long counter, batch, count, commands;
-    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
-                          &queues, &gates, &guard_count, &counter, &batch, &count, &commands,
+    unsigned long long counter, feed, batch, count, commands;
+    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
+                          &queues, &gates, &guard_count, &counter, &feed, &batch, &count, &commands,
                           &run.flags, &run.begun_status, &scratch))
         return NULL;
     run.steps = (const void *)PyBytes_AsString(steps);
@@ -306,18 +339,20 @@ static PyObject *run(PyObject *module, PyObject *args) {
     run.gate_count = (size_t)PyBytes_Size(gates) / sizeof(handle);
     run.guard_count = (size_t)guard_count;
     run.commands = commands;
+    run.feed = (struct feed *)(uintptr_t)feed;
     uint64_t *executions = (uint64_t *)(uintptr_t)counter;
     if (executions) run.execution = *executions;
 
     /* A large malloc here would make glibc coalesce the driver's free lists: 10% of a replay. */
-    size_t row_count = (size_t)PyList_Size(rows), kernel_bytes = (size_t)PyByteArray_Size(kernels);
+    size_t row_count = (size_t)PyList_Size(rows);
+    run.kernel_bytes = (size_t)PyByteArray_Size(kernels);
     size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
-    Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
+    Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + run.kernel_bytes);
     if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
     run.rows = (sizes *)PyByteArray_AsString(scratch);
     run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
     run.waits = run.events + run.step_count;
-    run.last_launch = memset(run.rows + words, 0, kernel_bytes);
+    run.last_launch = memset(run.rows + words, 0, run.kernel_bytes);
     for (size_t i = 0; i < row_count; i++)
         run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
 

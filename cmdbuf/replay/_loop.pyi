@@ -14,6 +14,7 @@ def run(
     gates: bytes,
     guard_count: int,
     counter_address: int,
+    feed_address: int,
     batch: int,
     repeat: int,
     commands: int,

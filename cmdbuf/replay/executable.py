@@ -1,10 +1,11 @@
 """A finalized recording: its table, kept in step with updates, and its submissions."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import Command
@@ -16,6 +17,8 @@ from cmdbuf.record.bindings import Bindings, Values
 from cmdbuf.record.rebinding import rebound
 from cmdbuf.record.recorder import Recorder, State
 from cmdbuf.record.swaps import Swap
+from cmdbuf.replay.feed import Feed, feed_until
+from cmdbuf.replay.flight import is_unset_user_event
 from cmdbuf.replay.player import Player, Route, gates_of
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.submission import CommandEvents, Submission, flight_of
@@ -114,7 +117,9 @@ class Executable:
         finally:
             self._is_busy = False
 
-    def enqueue(self, queue: Any, wait_for: Any, repeat: Any, events: bool) -> Submission:
+    def enqueue(
+        self, queue: Any, wait_for: Any, repeat: Any, events: bool, until: Any = None
+    ) -> Submission:
         route = self._route if queue is None else self._route_on(queue)
         if type(repeat) is not int or not 0 < repeat < _MAX_REPEAT:
             repeat = natural(repeat, "repeat", least=1)
@@ -125,14 +130,18 @@ class Executable:
         if self._series_ends:
             self.check_series(repeat)
         gates = () if wait_for is None else gates_of(wait_for, route)
+        feed = None if until is None else self._feed_for(until, route, gates)
         by_node: list[Any] | None = [] if events else None
+        if events and feed is not None:
+            feed.may_wait_apart = False
         if self._is_busy:
             raise _reentered()
         self._is_busy = True
         try:
-            submission = self._runner.run(route, gates, repeat, self._replaced, by_node)
+            submission = self._runner.run(route, gates, repeat, self._replaced, by_node, feed)
         finally:
             self._is_busy = False
+        flight_of(submission).executions = repeat if feed is None else feed
         if by_node is not None:
             optimized = self.merging.optimized
             graph = optimized.graph if optimized else self._graph
@@ -143,6 +152,18 @@ class Executable:
             self.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         return submission
+
+    def _feed_for(self, until: Any, route: Route, gates: Sequence[cl.Event]) -> Feed:
+        feed = feed_until(until, route.queues[0].device)
+        # The next enqueue has to know where each Series stands, so then this one cannot wait apart.
+        feed.may_wait_apart = route.can_defer and not self._series_ends
+        if not feed.may_wait_apart and any(map(is_unset_user_event, gates)):
+            raise Error(
+                Code.INVALID_OPERATION,
+                "with a Series, or on this driver, enqueue(until=) waits for the device, so it "
+                "cannot be behind a user event. Set the event first",
+            )
+        return feed
 
     def _route_on(self, given: Any) -> Route:
         queues = substitutes(given, self._route.queues)

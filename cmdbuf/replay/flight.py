@@ -33,6 +33,7 @@ class Flight:
     ledger: Ledger
     kept: object  # until it has ended, and then None
     failure: Error | None = None
+    executions: Any = 1  # or the Feed that counts them
     command_events: Any = None  # after enqueue(events=True)
 
     def has_ended(self) -> bool:

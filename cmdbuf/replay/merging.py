@@ -56,10 +56,13 @@ class Merging:
         self.merged: Table | None = None  # its batch is the largest that has passed the check
         self.check: Check | None = None  # that has yet to give its verdict
 
-    def next_part(self, execution: int, repeat: int) -> tuple[Table, "Check | None"]:
-        """The table for the next executions. That of a check serves only its own number."""
+    def next_part(self, execution: int, repeat: int, due: int) -> tuple[Table, "Check | None"]:
+        """The table for the next executions, of which `repeat` are alike.
+
+        That of a check serves only its own number.
+        """
         self._take_verdict()
-        optimized = self.merge() if execution + repeat >= self._merge_at else self.optimized
+        optimized = self.merge() if execution + due >= self._merge_at else self.optimized
         if optimized and optimized.merged and self.check is None:
             checked = self.merged.batch if self.merged else 0
             recheck_at = _ANY_REPEAT if checked == optimized.batch else 2 * checked

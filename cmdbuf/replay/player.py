@@ -10,6 +10,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay import _loop
+from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, is_pending, status_of
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.submission import Submission, flight_of
@@ -125,6 +126,7 @@ class Player:
         before: Flight | None = None,
         *,
         is_counted: bool = True,
+        feed: Feed | None = None,
     ) -> Submission:
         """Enqueue `repeat` executions, or fewer if the device is held up. Hold the route's locks.
 
@@ -145,6 +147,7 @@ class Player:
                 words(*[event.int_ptr for event in waits]) if waits else b"",
                 guard_count,
                 self._counter_address if is_counted else 0,
+                0 if feed is None else ctypes.addressof(feed),
                 table.batch,
                 repeat,
                 table.commands,

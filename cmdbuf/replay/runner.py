@@ -15,6 +15,7 @@ from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
+from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Flight, Ledger
 from cmdbuf.replay.merging import Merging
 from cmdbuf.replay.player import BACKLOG, Player, Route
@@ -33,7 +34,7 @@ class Runner:
         self._graph = graph
         self._enqueues = _enqueues(graph)
         if not self.merging.merge():  # now, and not in the first run
-            self.merging.next_part(0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
+            self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
     def run(
         self,
@@ -42,33 +43,38 @@ class Runner:
         repeat: int,
         kept: object,
         events: list[Any] | None,
+        feed: Feed | None = None,
         locked: int = 0,
     ) -> Submission:
         """A list of `events` is given one for each node of the optimized graph, if there is one."""
         with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(route.locks):
-                return self.run(route, gates, repeat, kept, events, locked + 1)
+                return self.run(route, gates, repeat, kept, events, feed, locked + 1)
             player, merging, flight = self.player, self.merging, None
             end = player.executions + repeat
-            if gates and self._enqueues * repeat > BACKLOG and events is None and route.can_defer:
+            is_long = gates and self._enqueues * repeat > BACKLOG and events is None
+            if (is_long if feed is None else feed.may_wait_apart) and route.can_defer:
                 flight = flight_of(self._mark(route, gates, kept, None))
                 if not watcher.ends_soon(flight, _PATIENCE):
-                    return self._defer(route, gates, end, kept, flight)
+                    return self._defer(route, gates, end, kept, flight, feed)
             while True:
                 table, check = merging.ready, None
-                if table is None or repeat >= merging.ready_below:
-                    table, check = merging.next_part(player.executions, repeat)
+                batch = repeat if feed is None else 1
+                if table is None or batch >= merging.ready_below:
+                    table, check = merging.next_part(player.executions, batch, repeat)
                 part = check.executions if check else repeat
-                submission = player.play(table, route, gates, part, kept, events, flight)
+                submission = player.play(table, route, gates, part, kept, events, flight, feed=feed)
                 if check:
                     check.end, merging.check = submission.event, check
                 if events is not None and merging.optimized and table is not merging.merged:
                     events[:] = (events[i] for i in (check or merging.optimized).positions)
-                if not (repeat := end - player.executions):
+                if not (repeat := end - player.executions) or (
+                    feed is not None and feed.has_stopped
+                ):
                     return submission
                 flight = flight_of(submission)
                 if not check:
-                    return self._defer(route, gates, end, kept, flight)
+                    return self._defer(route, gates, end, kept, flight, feed)
                 watcher.ends_soon(flight, _PATIENCE)
 
     def _mark(
@@ -78,7 +84,13 @@ class Runner:
         return self.player.play(nothing, route, gates, 1, kept, None, before, is_counted=False)
 
     def _defer(
-        self, route: Route, gates: Sequence[cl.Event], end: int, kept: object, before: Flight
+        self,
+        route: Route,
+        gates: Sequence[cl.Event],
+        end: int,
+        kept: object,
+        before: Flight,
+        feed: Feed | None,
     ) -> Submission:
         """The device is held up, perhaps by a user event, and the rest is too long to queue.
 
@@ -89,7 +101,7 @@ class Runner:
         done = cl.UserEvent(route.queues[0].device.context)
         awaited = attrs.evolve(before, ledger=Ledger())
 
-        def feed() -> None:
+        def run_rest() -> None:
             status = cl.command_execution_status.COMPLETE
             try:
                 if not watcher.ends_before_exit(awaited):
@@ -97,24 +109,26 @@ class Runner:
                 awaited.settle()
                 if awaited.failure is not None:
                     raise awaited.failure
-                _run_alone(graph, route, start, end, optimize)
+                _run_alone(graph, route, start, end, optimize, feed)
             except BaseException as error:
                 status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
             done.set_status(status)
 
-        threading.Thread(target=feed, name="cmdbuf feeder").start()
+        threading.Thread(target=run_rest, name="cmdbuf feeder").start()
         self.player.executions = end
         submission = self._mark(route, [done], kept, before)
         flight_of(submission).gates = [done, *gates]
         return submission
 
 
-def _run_alone(graph: Graph, like: Route, start: int, end: int, optimize: bool) -> None:
+def _run_alone(
+    graph: Graph, like: Route, start: int, end: int, optimize: bool, feed: Feed | None
+) -> None:
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
     route = Route(queues, is_private=True)
-    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None).wait()
+    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None, feed).wait()
 
 
 def _frozen(graph: Graph) -> Graph:

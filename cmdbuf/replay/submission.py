@@ -63,6 +63,14 @@ class Submission:
         self.wait()
         return True
 
+    @property
+    def executions(self) -> int:
+        """How many it stands for. After `until=`, it waits to see."""
+        if isinstance(count := self._flight.executions, int):
+            return count
+        self.wait()
+        return int(count.executions)
+
     def wait(self) -> None:
         flight = self._flight
         flight.settle()

@@ -4,7 +4,7 @@ import gc
 import re
 import struct
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from cmdbuf.ir.regions import Box
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.driver import PrivateKernel
-from cmdbuf.opencl.internals import WeakObject, is_released
+from cmdbuf.opencl.internals import is_released
 from cmdbuf.opencl.memory import HOST_SPACE, Memory, Storage
 
 _PRESET = "the preset arguments"
@@ -58,11 +58,11 @@ class Step:
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
         # Each temporary, with the position of its last use.
-        self.temporaries: dict[WeakObject, int] = {}
+        self.temporaries: dict[Callable[[], Any], int] = {}
         # Other memory is held, so that no later allocation can have its address.
         self.lasting: dict[int, Storage] = {}
         self.queue: Any = None
-        self._numbers: dict[WeakObject, int] = {}
+        self._numbers: dict[Callable[[], Any], int] = {}
 
     def note(self, session: Session, index: int, node: Node) -> None:
         command, device = node.command, session.recorder.queues[node.queue].device

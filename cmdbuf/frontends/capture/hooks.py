@@ -97,7 +97,7 @@ def _untranslatable(name: str, session: Session, order: Order, /, **_: Any) -> P
 
 
 def _enqueue_buffer(
-    inner: buffer.CommandBuffer, given: Any, wait_for: Any, repeat: Any, events: bool
+    inner: buffer.CommandBuffer, given: Any, wait_for: Any, repeat: Any, events: bool, until: Any
 ) -> Submission | None:
     recorder = recorder_of(inner)
     queues = queues_of(inner.queues if given is None else given)
@@ -106,8 +106,12 @@ def _enqueue_buffer(
     ]
     if not all(sessions) or (session := sessions[0]) is None:
         return None
+    if until is not None:
+        session.findings.refuse(
+            "enqueue(until=) stops by a flag, and a replay could not. Move it out of the capture"
+        )
     with session.busy():
-        submission = inner.enqueue(given, wait_for, repeat, events=events)
+        submission = inner.enqueue(given, wait_for, repeat, events=events, until=until)
         flight = flight_of(submission)
         on = [queue.cl for queue in flight.queues]
         if recorder.escort:

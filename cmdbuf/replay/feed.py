@@ -1,0 +1,60 @@
+"""A feed: values for the slots before each execution, and a flag that may end the run after it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.holds import hold
+from cmdbuf.record.operands import buffer_window
+from cmdbuf.replay.rows import words
+
+_WORDS = "rows stride block block_size mask reading flag_size goes_on_if executions has_stopped"
+
+
+class Feed(ctypes.Structure):
+    """The `struct feed` of _loop.c.
+
+    Each execution has a row: the bytes for the block of slots, then the flag's buffer and offset.
+    """
+
+    _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
+    may_wait_apart = False  # whether a thread may run it, if the device is held up
+
+    def __init__(
+        self,
+        rows: bytes,
+        stride: int,
+        block: Any = None,
+        mask: bytes = b"",
+        goes_on_if: bool = False,
+    ) -> None:
+        """The flag counts as set if it has any bit of the `mask`."""
+        self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
+        self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
+        self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
+        if block is not None:
+            self.block, self.block_size = ctypes.addressof(block), len(block)
+
+
+def mask_for(dtype: np.dtype[Any]) -> bytes:
+    """The bits that make a value true. Those of -0.0 do not."""
+    signs = -np.zeros(1, dtype) if dtype.kind in "fc" else np.zeros(1, dtype)
+    return bytes(~byte & 0xFF for byte in signs.tobytes())
+
+
+def feed_until(flag: Any, device: Device) -> Feed:
+    """For `enqueue(until=flag)`."""
+    window = buffer_window(flag, "until", lambda owner: Slot(hold(owner, device)), device)
+    memory = window.slot.value
+    if memory.flags & (cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_WRITE_ONLY):
+        raise Error(Code.INVALID_OPERATION, "the flags of until forbid the host to read it")
+    mask = mask_for(flag.dtype) * flag.size if isinstance(flag, Array) else b"\xff" * window.size
+    feed = Feed(words(memory.handle, window.offset), 0, mask=mask)
+    feed.kept.append(memory)
+    return feed
