@@ -7,6 +7,7 @@ from cmdbuf.frontends.capture.block import capture
 from cmdbuf.frontends.capture.steps import capture_step
 from cmdbuf.frontends.capture.tracking import track_arguments
 from cmdbuf.frontends.jit.function import jit
+from cmdbuf.frontends.jit.loops import scan, while_loop
 from cmdbuf.inspect.timeline import timeline
 from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
@@ -40,6 +41,8 @@ __all__ = [
     "command_bytes",
     "jit",
     "limits",
+    "scan",
     "timeline",
     "track_arguments",
+    "while_loop",
 ]

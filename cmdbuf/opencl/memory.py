@@ -78,7 +78,8 @@ class Memory(Storage):
         if self.flags & cl.mem_flags.USE_HOST_PTR and (self.is_buffer or self.parent):
             # Two of these may cover the same host memory.
             space, start = HOST_SPACE, start + _number(root, cl.mem_info.HOST_PTR)
-        traits = (self.context_handle, self.type, self.flags, self.origin, self.image)
+        flags = self.flags & ~cl.mem_flags.COPY_HOST_PTR  # which says only how it was filled
+        traits = (self.context_handle, self.type, flags, self.origin, self.image)
         super().__init__(handle, space, start, owner.size, traits)
         self.root = root
 

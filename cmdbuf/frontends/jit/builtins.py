@@ -4,8 +4,10 @@ A model returns None for a case that it does not cover, and then has changed not
 """
 
 import ast
+import dataclasses
 import inspect
 import keyword
+import operator
 import typing
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cmdbuf.frontends.jit.heap import Place
-from cmdbuf.frontends.jit.objects import is_named_tuple, is_sequence, lookup
-from cmdbuf.frontends.jit.operators import BINARY
+from cmdbuf.frontends.jit.objects import is_named_tuple, is_ordinary, is_sequence, lookup
+from cmdbuf.frontends.jit.operators import BINARY, Operator
 from cmdbuf.frontends.jit.values import (
     NONE,
     Built,
@@ -25,6 +27,7 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     current,
+    is_data,
     is_fixed,
     is_plain,
     tuple_of,
@@ -87,9 +90,9 @@ def lazily(
         start = [tracer.tape.pin(each).now for each in args[1:]]
         numbered = enumerate(tracer.items(args[0]), *start, **options)
         return (tuple_of([Constant(number), each]) for number, each in numbered)
-    if function.now is reversed and len(args) == 1 and not keywords:
-        if is_sequence(whole := args[0]) or whole.kind is range:
-            return (tracer.item(whole, Constant(n)) for n in reversed(range(tracer.length(whole))))
+    is_reversal = function.now is reversed and len(args) == 1 and not keywords
+    if is_reversal and (is_sequence(whole := args[0]) or whole.kind is range):
+        return (tracer.item(whole, Constant(n)) for n in reversed(range(tracer.length(whole))))
     return None
 
 
@@ -114,6 +117,46 @@ def named_tuple(
     if len(args) > len(kind._fields) or set(names) != keywords.keys():
         return None
     return Built(kind, [*args, *(keywords[name] for name in names)])
+
+
+def data_class(
+    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    """Its __init__ has no source to follow."""
+
+    def simple_fields() -> tuple[dataclasses.Field[Any], ...] | None:
+        code = getattr(vars(kind).get("__init__"), "__code__", None)
+        is_generated = (
+            "__dataclass_fields__" in vars(kind) and code and code.co_filename == "<string>"
+        )
+        if not is_generated or hasattr(kind, "__post_init__") or not is_ordinary(kind, frozen=True):
+            return None
+        fields = dataclasses.fields(kind)
+        is_simple = code and code.co_varnames[1 : code.co_argcount] == tuple(f.name for f in fields)
+        return (
+            fields
+            if is_simple and not any(hasattr(lookup(kind, f.name), "__get__") for f in fields)
+            else None
+        )
+
+    if (fields := tracer.tape.fact(simple_fields)) is None or len(args) > len(fields):
+        return None
+    rest = fields[len(args) :]
+    defaults = {f.name: Constant(f.default) for f in rest if is_data(f.default)}
+    if (given := defaults | keywords).keys() != {each.name for each in rest}:
+        return None
+    values = [*args, *(given[each.name] for each in rest)]
+    return Built(kind, {each.name: value for each, value in zip(fields, values, strict=True)})
+
+
+def _operator_model(op: Operator) -> None:
+    @_model(getattr(operator, f"__{op.name}__"))
+    def model(tracer: "Tracer", left: Value, right: Value, /) -> Value:
+        return tracer.binary(op, left, right)
+
+
+for _op in BINARY.values():
+    _operator_model(_op)
 
 
 @_model(typing.cast)

@@ -19,7 +19,8 @@ NUMBER_PATIENCE, SIZE_PATIENCE, OBJECT_PATIENCE = 1, 4, 8
 _SIZES = (".shape", ".strides", ".size", ".nbytes", ".ndim", ".itemsize")
 _HANDLES = (cl.Context, cl.Device, cl.Platform)  # PyOpenCL wraps these anew at each query
 _LASTING = (
-    *(type, ModuleType, FunctionType, CodeType, Enum, np.ufunc, type(np.sum), type(cl.wait_for_events)),
+    *(type, ModuleType, FunctionType, CodeType, Enum, np.ufunc),
+    *(type(np.sum), type(cl.wait_for_events)),  # native functions
     *(*_HANDLES, cl.CommandQueue, cl.Program, cl.Kernel, cl.Sampler, cl.LocalMemory),
     *(tools.AllocatorBase, tools.MemoryPool),
 )  # fmt: skip

@@ -8,7 +8,8 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf.errors import Error
-from cmdbuf.frontends.jit.segment import Allocation, Segment, allocate, card_of
+from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
+from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of
 from cmdbuf.frontends.jit.tape import Tape, evaluated, step
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
 from cmdbuf.ir.arguments import Argument
@@ -26,7 +27,7 @@ from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
 
 # The template and the values of the call that enqueues a command.
-Enqueue = tuple[str, *tuple[Value, ...]]
+Enqueue = tuple[Any, ...]
 
 
 class DeviceWork:
@@ -64,15 +65,15 @@ class DeviceWork:
         about = Memory(buffer.now)
         allocation = Allocation(make, card_of(buffer.now)[0], about.size)
         line = f"{buffer.name} = allocate({self.tape.name_of(allocation)})"
-        self.tape.names["allocate"], self.tape.deferred[buffer.name] = allocate, line
+        self.tape.deferred[buffer.name] = line
         self._fresh[buffer.name] = self._slot(about, None)
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
             self.tape.text(buffer)
         return buffer
 
     @step
-    def is_fresh(self, buffer: Variable) -> bool:
-        return buffer.name in self._fresh
+    def is_fresh(self, buffer: Value) -> bool:
+        return isinstance(buffer, Variable) and buffer.name in self._fresh
 
     @step
     def launch(
@@ -176,7 +177,9 @@ class DeviceWork:
         """Any memory of the same kind will do, if it overlaps the others as this does."""
         tape, name = self.tape, memory.name
         traits, handle, space = card_of(memory.now)
-        tape.write(f"{name}_traits, {name}_handle, {name}_space = {tape.name_of(card_of)}({name})")
+        if not tape.habits.is_steady(f"{memory.path} at {tape.line}", repr(traits), SIZE_PATIENCE):
+            raise _Unrecordable
+        tape.write(f"{name}_traits, {name}_handle, {name}_space = card_of({name})")
         meaning = f"`{memory.path}` has {memory.now.size:,} bytes, and the same flags"
         tape.require(f"{name}_traits == {tape.name_of(traits)}", meaning)
         for part, first in (
@@ -191,7 +194,7 @@ class DeviceWork:
         return self._slot(Memory(memory.now), self._given.get(first.name))
 
     def _slot(self, about: Memory, overlapped: Slot[Any] | None) -> Slot[Any]:
-        """With a handle that no real memory has, since this one may be freed and given out again."""
+        """With a handle that no real memory has: its own may be freed, and given out again."""
         about.handle = about.root = 2 * (len(self._fresh) + len(self._given)) + 1
         about.space = overlapped.value.space if overlapped else about.handle
         return Slot(about)
@@ -225,6 +228,7 @@ class DeviceWork:
         formats = ["N" * len(given | kept), *(f"{len(s.cell)}s" for s in self._scalars.values())]
         temporaries = [slot for name, slot in fresh if name in tape.deferred]
         segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
+        segment.allocated_bytes = sum(slot.value.size for slot in kept.values())
         tape.stretch.segment = segment
         tape.names |= {"submit": segment.submit, "note": segment.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"

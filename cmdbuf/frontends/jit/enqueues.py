@@ -77,7 +77,9 @@ def _launch(
     if not tracer.in_library:
         meaning = f"`{path_of(kernel)}` has the same argument types"
         guarded = Constant(tape.fact(invoker_cell, kernel)), Constant(invoker), kernel
-        tape.decide("{}.value is {} and {} is not None", *guarded, meaning=meaning)  # keeps it alive
+        tape.decide(
+            "{}.value is {} and {} is not None", *guarded, meaning=meaning
+        )  # keeps it alive
     if not isinstance(sizes, Constant) or waits is None or len(args) != parameter_count(invoker):
         return None
     sources = sources_of(invoker)

@@ -5,7 +5,7 @@ import builtins as python
 from collections.abc import Iterator
 from itertools import islice
 from types import CellType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cmdbuf.frontends.jit import builtins
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
@@ -232,23 +232,23 @@ class Expressions:
         return result
 
     def _call(self, node: ast.Call, scope: Scope) -> Value:
-        tracer, function = self.tracer, self.value(node.func, scope)
+        function = self.value(node.func, scope)
         is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
-        is_lazy = (
-            is_consumer and node.args and isinstance(node.args[0], ast.Call) and len(node.args) == 1
-        )
-        if not _has_generator(node) and not (
-            is_lazy and function.now is not dict and _makes_iterator(node.args[0])
-        ):
-            args = self._spread(node.args, scope)
-            return tracer.call(function, args, self._keywords(node, scope))
-        items = self.items(node.args[0], scope)
+        if _has_generator(node) or (is_consumer and _has_iterator(node)):
+            return self._call_on_items(function, node, scope, is_consumer=is_consumer)
+        args = self._spread(node.args, scope)
+        return self.tracer.call(function, args, self._keywords(node, scope))
+
+    def _call_on_items(
+        self, function: Value, node: ast.Call, scope: Scope, *, is_consumer: bool
+    ) -> Value:
+        """A list takes the place of the generator that is its first argument."""
+        tracer, items = self.tracer, self.items(node.args[0], scope)
         if len(node.args) == 1 and (result := builtins.consumed(tracer, function, items)):
             return result
         first: Value = Built(list, list(items))
-        if not is_consumer and not (
-            isinstance(function, Method) and function.owner.kind in (str, list)
-        ):
+        is_consumer |= isinstance(function, Method) and function.owner.kind in (str, list)
+        if not is_consumer and not tracer.in_library:  # it only has the name of one
             first = tracer.hand_over("a generator", "(each for each in {})", first)
         args = [first, *self._spread(node.args[1:], scope)]
         return tracer.call(function, args, self._keywords(node, scope))
@@ -305,6 +305,10 @@ def _has_generator(node: ast.Call) -> bool:
     return bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
 
 
-def _makes_iterator(node: Any) -> bool:
-    name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-    return name in ("zip", "enumerate", "reversed", "keys", "values", "items")
+def _has_iterator(node: ast.Call) -> bool:
+    match node.args:
+        case [ast.Call(func=ast.Name(id="zip" | "enumerate" | "reversed"))]:
+            return True
+        case [ast.Call(func=ast.Attribute(attr="keys" | "values" | "items"))]:
+            return getattr(node.func, "id", None) != "dict"  # which would take a mapping whole
+    return False

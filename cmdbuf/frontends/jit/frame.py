@@ -180,7 +180,7 @@ class Frame(Expressions):
     def _do_raise(self, node: ast.Raise) -> None:
         self.tracer.tape.abandon("it raised an exception")
         if node.exc is None:
-            raise  # noqa: PLE0704
+            raise
         error = self._real(self.value(node.exc, {}))
         if node.cause:
             raise error from self._real(self.value(node.cause, {}))

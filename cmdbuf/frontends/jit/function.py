@@ -2,12 +2,13 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import attrs
+import pyopencl as cl
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
@@ -24,6 +25,17 @@ from cmdbuf.validation import flag, shown
 MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
 _REPLAYS_FOR_A_TRACE = 100  # about what one costs
 _MAX_FAILURES = 4  # of traces in a row, with no replay in between
+
+
+class Options(NamedTuple):
+    optimize: bool | None
+    strict: bool
+
+    @classmethod
+    def of(cls, optimize: Any, strict: Any) -> "Options":
+        if optimize is not None and (optimize := flag(optimize, "optimize")):
+            require_compiler("optimize=True")
+        return cls(optimize, flag(strict, "strict"))
 
 
 @attrs.define
@@ -47,29 +59,31 @@ def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool =
     `optimize=None` merges launches once that repays. With `strict`, a function that cannot be
     traced raises, where it would otherwise warn and run as plain Python.
     """
-    optimize, strict = (
-        optimize if optimize is None else flag(optimize, "optimize"),
-        flag(strict, "strict"),
-    )
-    if optimize:
-        require_compiler("optimize=True")
+    options = Options.of(optimize, strict)
     if function is None:
         return partial(jit, optimize=optimize, strict=strict)
     if isinstance(function, staticmethod | classmethod):
         return type(function)(jit(function.__func__, optimize=optimize, strict=strict))
     if not callable(function):
         raise Error(Code.INVALID_VALUE, f"jit takes a function, not {shown(function)}")
-    return Jitted(function, optimize, strict)
+    return Jitted(function, options)
 
 
 class Jitted(Lasting):
-    def __init__(self, function: Callable[..., Any], optimize: bool | None, strict: bool) -> None:
+    __qualname__: str
+
+    def __init__(
+        self, function: Callable[..., Any], options: Options, changing: Iterable[str] = ()
+    ) -> None:
+        """`changing` names parameters that are never to be taken as constant."""
         update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self.stats = Stats()
-        self._optimize, self._strict = optimize, strict
+        self._optimize, self._strict = options
         self._root = Stretch(("args", "keywords"))
         self._habits = Habits()
+        for name in changing:
+            self._habits.expect_change(name)
         self._traces: list[Trace] = []  # the latest ones
         self._fallback: Remark | None = None  # why it is plain Python from now on
         self._credit: float = MAX_TRACES
@@ -80,7 +94,7 @@ class Jitted(Lasting):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined]
+        return self.__qualname__
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         stats = self.stats
@@ -93,7 +107,7 @@ class Jitted(Lasting):
         while stretch.next:
             following = stretch.next[0]
             if type(result := following.run(*outputs)) is not tuple:
-                following, result = self._others(stretch, outputs, result)
+                following, result = self._others(stretch, following, outputs, result)
                 if type(result) is not tuple:
                     return self._trace(stretch, outputs, following.why(result))
             if following.is_last:
@@ -102,21 +116,36 @@ class Jitted(Lasting):
             stretch, outputs = following, result
         return self._trace(stretch, outputs, None)
 
-    def _others(self, before: Stretch, outputs: Any, miss: int) -> tuple[Stretch, Any]:
-        """The one whose guards pass, and its result; or else the first, and its failed guard."""
-        first, *others = before.next
-        for each in others:
+    def quiet_stretches(self) -> list[Stretch]:
+        """Those that are a whole call, and that a loop may run ahead of the device."""
+        stretches = [] if buffer.enqueue_hook else self._root.next
+        return [each for each in stretches if each.is_last and not each.shares_objects]
+
+    def count_replays(self, count: int) -> None:
+        self.stats.calls += count
+        self.stats.replays += count
+
+    def queues(self) -> set[cl.CommandQueue]:
+        stretches = [each for trace in list(self._traces) for each in trace.stretches]
+        return {each.segment.queue.cl for each in stretches if each.segment}
+
+    def _others(
+        self, before: Stretch, tried: Stretch, outputs: Any, miss: int
+    ) -> tuple[Stretch, Any]:
+        """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
+        nearest = tried
+        for each in [other for other in before.next if other is not tried]:
             if type(result := each.run(*outputs)) is tuple:
                 before.next = [each, *(other for other in before.next if other is not each)]
                 return each, result
-        return first, miss
+            if result > miss:
+                nearest, miss = each, result
+        return nearest, miss
 
     def _trace(self, after: Stretch, outputs: Any, cause: Remark | None) -> Any:
         """Run the rest of the call through the tracer."""
         function, tape = self.__wrapped__, Tape(self._habits, after, outputs)
-        tracer = Tracer(
-            tape, self._optimize, str(getattr(function, "__module__", "")).partition(".")[0]
-        )
+        tracer = Tracer(tape, self._optimize, str(self.__module__).partition(".")[0])
         trace = self._open(tape, cause)
         try:
             result = tracer.run(function)
@@ -131,7 +160,7 @@ class Jitted(Lasting):
     def _open(self, tape: Tape, cause: Remark | None) -> Trace:
         with self._lock:
             self.stats.traces += 1
-            replays = self.stats.replays - self._replays_at_trace
+            replays = max(self.stats.replays - self._replays_at_trace, 0)
             self._replays_at_trace = self.stats.replays
             self._credit = min(self._credit + replays / _REPLAYS_FOR_A_TRACE, MAX_TRACES) - 1
             self._failures = 0 if replays else self._failures

@@ -3,6 +3,8 @@
 from types import CellType, FunctionType
 from typing import NamedTuple
 
+import pyopencl as cl
+
 from cmdbuf.frontends.jit.device import DeviceWork
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.values import (
@@ -11,6 +13,7 @@ from cmdbuf.frontends.jit.values import (
     Constant,
     Method,
     Value,
+    Variable,
     current,
     is_plain,
 )
@@ -44,6 +47,7 @@ class Heap:
         self.tape = tape
         self.device = DeviceWork(tape, optimize)
         self._stores: list[Store] = []
+        self._made = 0
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
         for at, earlier in enumerate(self._stores):
@@ -102,14 +106,15 @@ class Heap:
 
     def _count(self, stores: list[Store]) -> None:
         self.tape.stretch.stores = len(stores)
-        self.tape.stretch.shares_objects = not all(is_plain(each.value) for each in stores)
+        self.tape.stretch.shares_objects |= not all(is_plain(each.value) for each in stores)
 
     def escape(self, value: Value) -> Value:
         """Make what has only been built so far, since others are about to have it."""
         tape = self.tape
         if isinstance(value, Method):
-            return tape.make("{}.__get__({})", value.function, self.escape(value.owner))
+            return self._make("{}.__get__({})", value.function, self.escape(value.owner))
         if not isinstance(value, Built):
+            tape.stretch.shares_objects |= issubclass(value.kind, cl.Event) and not tape.old_answers
             return value
         kind, parts = value.kind, value.parts
         if value.escaped:
@@ -118,9 +123,10 @@ class Heap:
             self._make_function(value)
         elif kind is slice or issubclass(kind, tuple):
             made = Built(kind, list(map(self.escape, parts)))
-            value.escaped = value.escaped or tape.make("{}", made)  # a part may lead back to it
+            value.escaped = value.escaped or self._make("{}", made)  # a part may lead back to it
         elif kind is list and not any(isinstance(each, Built | Method) for each in parts):
-            value.escaped = tape.make("{}", value)
+            has_events = any(issubclass(each.kind, cl.Event) for each in parts)
+            value.escaped = self._make("new_events({})" if has_events else "{}", value)
         else:
             self._make_and_fill(value)
         assert value.escaped is not None
@@ -128,17 +134,23 @@ class Heap:
             value.parts = None
         return value.escaped
 
+    def _make(self, template: str, *values: Value) -> Variable:
+        self._made += 1
+        return self.tape.make(f"<new object {self._made}>", template, *values)
+
     def _make_and_fill(self, value: Built) -> None:
         """In that order, since a part may lead back to it."""
         tape, kind, parts = self.tape, value.kind, value.parts
         maker = "{}()" if kind in (list, dict, CellType) else "object.__new__({})"
-        made = value.escaped = tape.make(maker, Constant(kind))
+        made = value.escaped = self._make(maker, Constant(kind))
         if kind is list:
             tape.do("{}.extend({})", made, Built(list, list(map(self.escape, parts))))
             return
         filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
         if kind is not CellType:
-            tape.do("{}.update({})" if kind is dict else "{}.__dict__ = {}", made, filled)
+            is_frozen = kind.__setattr__ is not object.__setattr__  # type: ignore[comparison-overlap]
+            statement = "{}.__dict__.update({})" if is_frozen else "{}.__dict__ = {}"
+            tape.do("{}.update({})" if kind is dict else statement, made, filled)
         elif parts:
             tape.do("{}.cell_contents = {}", made, filled.parts["cell_contents"])
 
@@ -146,7 +158,7 @@ class Heap:
         names = "__code__", "__globals__", "__defaults__", "__closure__", "__kwdefaults__"
         *given, keyword_defaults = [self.escape(value.parts[name]) for name in names]
         if not value.escaped:  # it may be in a cell of its own
-            made = self.tape.make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
+            made = self._make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
             value.escaped = made
             if keyword_defaults is not NONE:
                 self.tape.do("{}.__kwdefaults__ = {}", made, keyword_defaults)

@@ -135,7 +135,7 @@ def _stand_in(*layout: Any) -> Array:
 
 
 def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
-    """A new array's layout is taken as constant while it can be, though numbers that change gave it."""
+    """A new array's layout is constant while it can be, even if changing numbers gave it."""
     if isinstance(function, Constant) and function.now is Array.__init__:
         if issubclass(bound["shape"].kind, int | np.integer):
             bound["shape"] = tracer.sequence(tuple, [bound["shape"]])

@@ -67,6 +67,19 @@ def is_named_tuple(kind: type) -> bool:
     return hasattr(kind, "_fields") and all(lookup(kind, n) is lookup(tuple, n) for n in own)
 
 
+def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
+    """Whether an instance is no more than its dict."""
+    hooks = "__del__", "__slots__", "__getattr__"
+    inherited = ["__new__", "__getattribute__"]
+    is_frozen = frozen and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    inherited += [] if is_frozen else ["__setattr__"]
+    return (
+        bool(kind.__dictoffset__)
+        and all(lookup(kind, name) in (MISSING, ()) for name in hooks)
+        and all(lookup(kind, name) is lookup(object, name) for name in inherited)
+    )
+
+
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
     return kind.__module__.partition(".")[0] in ("builtins", "numpy", "pyopencl")
@@ -118,6 +131,8 @@ class Objects(Heap, ABC):
             pass
         elif isinstance(found, _METHODS):
             return self._method(owner, name, found, path)
+        elif type(found) is staticmethod and _is_sealed(kind):
+            return Constant(found.__func__, path)
         elif type(found) is property and found.fget:
             if isinstance(owner, Constant) and kind in _UNCHANGING_HANDLES:
                 return tape.fold(f"{{}}.{name}", owner, path=path)
@@ -128,18 +143,22 @@ class Objects(Heap, ABC):
             return self._member(owner, name, path)
         elif isinstance(owner, Built) and kind is slice:
             return owner.parts[("start", "stop", "step").index(name)]
-        elif found is not MISSING and not hasattr(type(found), "__set__"):
-            if not isinstance(found, classmethod | staticmethod) or isinstance(owner, Built):
-                return self._member(Constant(kind), name, path)
+        elif isinstance(owner, Built) and found is not MISSING and not hasattr(found, "__set__"):
+            return self._member(Constant(kind), name, path)
         return self.hand_over(path, f"{{}}.{name}", owner)
+
+    def _is_frozen(self, value: Value) -> bool:
+        """Whether its parts are constant too."""
+        is_immutable = value.kind is tuple or is_plain(value)
+        return isinstance(value, Constant) and (self.in_library or is_immutable)
 
     def _member(self, owner: Value, name: str, path: str) -> Value:
         tape, template = self.tape, f"{{}}.{name}"
-        if isinstance(owner, Constant) and (self.in_library or is_plain(owner)):
+        if self._is_frozen(owner):
             return tape.fold(template, owner, path=path)
-        if name == "events" and issubclass(owner.kind, Array) and not self.in_library:
-            if self.device.is_ordering():
-                self.pause()
+        is_events = name == "events" and issubclass(owner.kind, Array)
+        if is_events and not self.in_library and self.device.is_ordering():
+            self.pause()
         if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
             return stored
         if name in ("real", "imag", "start", "stop") and is_plain(owner):
@@ -228,9 +247,8 @@ class Objects(Heap, ABC):
                 return owner.parts[tape.pin(key).now]
             if is_sequence(owner) and (isinstance(key, Constant) or not is_plain(owner)):
                 return self._part(owner, owner.parts[tape.pin(key).now], key.kind is slice)
-        if isinstance(owner, Constant) and isinstance(key, Constant):
-            if self.in_library or owner.kind is tuple:
-                return tape.fold("{}[{}]", owner, key)
+        if self._is_frozen(owner) and isinstance(key, Constant):
+            return tape.fold("{}[{}]", owner, key)
         if is_plain(owner) and is_plain(key):
             return tape.compute("{}[{}]", owner, key)
         if is_sequence(owner) and key.kind is slice and is_plain(key):
@@ -264,10 +282,10 @@ class Objects(Heap, ABC):
 
     def set_item(self, owner: Value, key: Value, value: Value) -> None:
         tape, owner, key = self.tape, current(owner), self.unpacked(key)
-        if isinstance(owner, Built) and is_plain(key) and key.kind not in (slice, np.ndarray):
-            if owner.kind in (list, dict):
-                owner.parts[tape.pin(key).now] = value
-                return
+        is_simple = is_plain(key) and key.kind not in (slice, np.ndarray)
+        if isinstance(owner, Built) and owner.kind in (list, dict) and is_simple:
+            owner.parts[tape.pin(key).now] = value
+            return
         if owner.kind in (list, dict) and (place := self._item_place(owner, key)):
             assert place.key is not None
             exists = "{0} in {1}" if owner.kind is dict else "-len({1}) <= {0} < len({1})"
@@ -288,7 +306,7 @@ class Objects(Heap, ABC):
             return self.tape.pin(key).now in owner.parts
         if (place := self._item_place(owner, key)) is None:
             return None
-        return bool(self.stored_at(place)) or self.tape.decide("{} in {}", place.key, owner)
+        return bool(self.stored_at(place)) or self.tape.decide("{} in {}", key, owner)
 
     def keys(self, owner: Value) -> list[Value]:
         if isinstance(owner := current(owner), Built):
@@ -300,9 +318,8 @@ class Objects(Heap, ABC):
         """Of a sequence or a dict, as a constant."""
         if isinstance(owner := current(owner), Built):
             return len(owner.parts)
-        if isinstance(owner, Constant) and (self.in_library or owner.kind is not list):
-            if owner.kind is not dict:
-                return self.tape.fact(len, owner)
+        if self._is_frozen(owner):
+            return self.tape.fact(len, owner)
         self.before_sizing(owner)
         return self.tape.decide("len({})", owner)
 
@@ -331,7 +348,7 @@ class Objects(Heap, ABC):
 
     def unpacked(self, value: Value) -> Value:
         """A tuple of the program's as its items, so that it can be seen to be plain."""
-        if value.kind is tuple and isinstance(value, Variable):
+        if value.kind is tuple and isinstance(value, Variable) and not value.is_plain:
             return tuple_of([self.unpacked(each) for each in self.items(value)])
         return current(value)
 

@@ -28,7 +28,7 @@ class Operator(NamedTuple):
     reflected: str = ""
 
 
-BINARY = {
+BINARY: dict[type, Operator] = {
     kind: Operator(symbol, name, reflected or f"r{name}")
     for kind, symbol, name, reflected in (
         *((ast.Add, "+", "add", ""), (ast.Sub, "-", "sub", ""), (ast.Mult, "*", "mul", "")),
@@ -100,10 +100,9 @@ class Operators(Objects):
 
     def in_place(self, op: Operator, left: Value, right: Value) -> Value:
         left, name = current(left), f"__i{op.name}__"
-        if isinstance(left, Built) and left.kind is list and op.name == "add":
-            if is_sequence(right):
-                self.call(self.attribute(left, "extend"), [right])
-                return left
+        if left.kind is list and op.name == "add" and is_sequence(right):
+            self.call(Constant(list.extend), [left, right])
+            return left
         if method := self.special_method(left, name):
             if (result := self.call(method, [left, right])).kind is not type(NotImplemented):
                 return result

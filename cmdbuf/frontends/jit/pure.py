@@ -8,6 +8,7 @@ import math
 import operator
 import struct
 from collections.abc import Sequence
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,17 @@ _ARRAY_METHODS = """all any argmax argmin astype clip conj copy dot flatten item
     ravel reshape round squeeze std sum tobytes tolist transpose var view"""
 _FUNCTIONS = {
     *(abs, ascii, bin, bytes, chr, divmod, format, hex, len, max, min, ord, pow, range, repr),
-    *(round, str, sum, struct.pack, np.linalg.norm, operator.index, *NUMBERS),
+    *(
+        round,
+        str,
+        sum,
+        struct.pack,
+        list.index,
+        list.count,
+        np.linalg.norm,
+        operator.index,
+        *NUMBERS,
+    ),
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
     *(getattr(np, name) for name in _NUMPY.split()),
     *(getattr(np.ndarray, name) for name in _ARRAY_METHODS.split()),
@@ -31,14 +42,20 @@ _BY_ID = {id(each): each for each in _FUNCTIONS}
 _IMMUTABLE = (*NUMBERS, np.generic, np.dtype, str, bytes, range, slice, tuple)
 
 
+def is_candidate(function: Any) -> bool:
+    if isinstance(function, np.ufunc):  # one from np.frompyfunc calls the program
+        return any("O" not in each for each in function.types)
+    is_method = isinstance(function, MethodDescriptorType) and function.__objclass__ in _IMMUTABLE
+    return is_method or id(function) in _BY_ID
+
+
 def is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
+    """Of a candidate."""
     if "out" in keywords or not all(map(is_plain, (*args, *keywords.values()))):
         return False
-    if isinstance(function, np.ufunc):  # one from np.frompyfunc calls the program
-        return len(args) == function.nin and any("O" not in each for each in function.types)
-    may_be_written = any(each.kind is np.ndarray for each in args[1:])  # as a positional `out`
-    owner = getattr(function, "__objclass__", None)
-    return not may_be_written and (id(function) in _BY_ID or owner in _IMMUTABLE)
+    if isinstance(function, np.ufunc):
+        return len(args) == function.nin
+    return not any(each.kind is np.ndarray for each in args[1:])  # which may be a positional `out`
 
 
 def is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:

@@ -1,4 +1,4 @@
-"""A segment: the device work of one stretch, as a recording whose slots are bound at each replay."""
+"""A segment: the device work of one stretch, as a recording whose slots each replay binds."""
 
 import ctypes
 import warnings
@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
+from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
@@ -18,8 +19,10 @@ from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.recorder import Recorder
+from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Ledger
 from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.rows import words
 from cmdbuf.replay.runner import Runner
 
 # Merging takes some tenths of a second, which is what replaying this many has saved by then.
@@ -39,6 +42,13 @@ def card_of(memory: cl.MemoryObjectHolder) -> Card:
         about = Memory(memory)
         memory._cmdbuf_card = (about.traits, about.size, about.start), about.handle, about.space
         return memory._cmdbuf_card
+
+
+def flag_of(scalar: Array) -> bytes:
+    """How a row ends if the loop is to read this; empty if it cannot."""
+    memory = scalar.base_data
+    is_readable = scalar.size == 1 and isinstance(memory, cl.MemoryObjectHolder)
+    return words(memory.int_ptr, scalar.offset) if is_readable and scalar.dtype.kind != "V" else b""
 
 
 class Allocation(NamedTuple):
@@ -79,6 +89,7 @@ class Segment:
         optimize: bool | None,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
+        self.allocated_bytes = 0  # at each replay
         self.runner: Runner | None = None  # made at the first replay, if there is one
         self._shared = _shared.setdefault(self.queue, _Shared())
         self._route = Route(recorder.queues)
@@ -93,9 +104,29 @@ class Segment:
         if optimize or (optimize is None and has_compiler()):
             self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
         self._prepare_at: float = 0
+        self._executions = 0
         self._is_busy = False
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
+        return self._run(awaited, 1, row, None)
+
+    def submit_many(
+        self, rows: list[bytes], awaited: Iterable[Events], mask: bytes, most_commands: int
+    ) -> tuple[cl.Event, int | None]:
+        """With a mask, each row ends with a flag. Also returns the first whose flag is clear."""
+        count = max(most_commands // len(self.recorder.graph.nodes), 1)
+        for start in range(0, len(rows), count):
+            part = rows[start : start + count]
+            is_alike = not mask and part.count(part[0]) == len(part)  # so a launch can do several
+            feed = None if is_alike else Feed(b"".join(part), len(part[0]), self._row, mask, True)
+            done = self._run(awaited, len(part), part[0][: len(self._row)], feed)
+            if feed is not None and feed.has_stopped:
+                return done, start + feed.executions - 1
+        return done, None
+
+    def _run(
+        self, awaited: Iterable[Events], count: int, row: bytes, feed: Feed | None
+    ) -> cl.Event:
         with self.queue.lock:
             if self._is_busy:
                 raise Error(
@@ -105,14 +136,21 @@ class Segment:
                 )
             try:
                 self._is_busy = True
-                runner, gates = self._prepared(0), self._gates(awaited)
+                if self._executions >= self._prepare_at:
+                    self._prepare()
+                runner, gates, recent = self.runner, self._gates(awaited), self._shared.recent
+                assert runner is not None
                 self._row.raw = row
-                done = runner.run(self._route, gates, 1, self, None).event
+                self._executions += count
+                done = runner.run(self._route, gates, count, self, None, feed).event
             finally:
                 self._is_busy = False
-            self._remember(done)
-        if runner.merging.complaint:
-            self._complain(runner)
+            recent[id(done)] = done
+            if len(recent) > _REMEMBERED_EVENTS:
+                del recent[next(iter(recent))]
+        if complaint := runner.merging.complaint:
+            runner.merging.complaint = None
+            warnings.warn(complaint, RuntimeWarning, stacklevel=5)
         return done
 
     def note(self, done: cl.Event, events: Events) -> None:
@@ -120,18 +158,13 @@ class Segment:
         recent = self._shared.recent
         events[:] = [*[each for each in events if id(each) not in recent], done]
 
-    def _prepared(self, more: int) -> Runner:
-        if (executions := self._player.executions + more) >= self._prepare_at:
-            recorder, taken = self.recorder, Counter[int]()
-            take = partial(self._scratch, taken, [])
-            while self._temporaries:
-                slot = self._temporaries.pop()
-                recorder.temporaries.note_dropped(slot, take)
-            is_hot = executions >= self._merge_at
-            self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
-            self._prepare_at = float("inf") if is_hot else self._merge_at
-        assert self.runner is not None
-        return self.runner
+    def _prepare(self) -> None:
+        recorder, is_hot = self.recorder, self._executions >= self._merge_at
+        take = partial(self._scratch, Counter[int](), [])
+        for slot in self._temporaries:
+            recorder.temporaries.note_dropped(slot, take)
+        self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
+        self._temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at
 
     def _scratch(self, taken: Counter[int], kept: list[Storage], size: int) -> cl.Buffer:
         device, key = self.queue.device, (size, taken[size])
@@ -161,13 +194,3 @@ class Segment:
             elif event.command_queue != self.queue.cl:
                 foreign.append(event)
         return foreign
-
-    def _remember(self, done: cl.Event) -> None:
-        recent = self._shared.recent
-        recent[id(done)] = done
-        if len(recent) > _REMEMBERED_EVENTS:
-            del recent[next(iter(recent))]
-
-    def _complain(self, runner: Runner) -> None:
-        complaint, runner.merging.complaint = runner.merging.complaint, None
-        warnings.warn(str(complaint), RuntimeWarning, stacklevel=4)

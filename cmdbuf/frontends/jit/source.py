@@ -21,6 +21,7 @@ Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 # Built-ins that go through their first argument at once, so a generator there need not be made.
 CONSUMERS = ("all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple")
+_OTHER_CONSUMERS = ("join", "extend", "argmin2", "all_equal", "single_valued")  # three of pytools
 _REFUSED = {
     ast.Yield: "it is a generator",
     ast.YieldFrom: "it is a generator",
@@ -114,14 +115,19 @@ def _functions_at(node: Any, line: int, owner: str) -> Iterator[tuple[Function, 
 def _is_for(code: CodeType, node: Function) -> bool:
     if isinstance(node, ast.FunctionDef):
         return code.co_name == node.name and code.co_firstlineno == _first_line(node)
-    body = node.body  # one line may have several lambdas
-    first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if None not in (c, d) and d]
-    is_inside = [first <= start and end <= last for start, end in spans if start != end]  # type: ignore[operator]
-    return code.co_name == "<lambda>" and any(is_inside) and not any(
-        _is_for(code, each) for each in ast.walk(body) if isinstance(each, ast.Lambda)
-        if not any(_is_for(inner, each) for inner in _within(code))
-    )  # fmt: skip
+    # One line may have several lambdas, so the instructions' columns have to tell.
+    spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if d and (a, c) != (b, d)]
+    return (
+        code.co_name == "<lambda>"
+        and all(_encloses(node, *span) for span in spans)
+        and any(_encloses(node.body, *span) for span in spans)
+    )
+
+
+def _encloses(node: ast.expr, start: Any, end: Any) -> bool:
+    return bool(
+        (node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset)
+    )
 
 
 def _mangled(node: Function, owner: str) -> Function:
@@ -165,8 +171,8 @@ class _Survey:
             case ast.Name(ctx=ast.Store() | ast.Del()):
                 if not in_comprehension or isinstance(parent, ast.NamedExpr):
                     self.bound.add(node.id)
-            case ast.ExceptHandler(name=str()):
-                self.bound.add(node.name)
+            case ast.ExceptHandler(name=str(name)):
+                self.bound.add(name)
             case ast.alias():
                 self.bound.add(node.asname or node.name.partition(".")[0])
             case ast.Global() | ast.Nonlocal():
@@ -202,7 +208,7 @@ def _objection(node: Any, parent: Any, in_comprehension: bool) -> str | None:
 def _is_consumed(generator: ast.GeneratorExp, parent: Any) -> bool:
     match parent:
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[first, *_]):
-            return first is generator and name in (*CONSUMERS, "join", "extend")
+            return first is generator and name in (*CONSUMERS, *_OTHER_CONSUMERS)
         case ast.Assign(targets=[ast.Tuple() | ast.List()]) | ast.Starred():
             return True
         case ast.For() | ast.comprehension():

@@ -45,7 +45,7 @@ class Stretch:
     call: Remark | None = None
     segment: Segment | None = None
     stores: int = 0
-    shares_objects: bool = False  # it stores more than plain data
+    shares_objects: bool = False  # it stores more than plain data, or gives out an event
 
     def why(self, miss: int) -> Remark:
         return (

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for, same
+from cmdbuf.frontends.jit.segment import allocate, card_of
 from cmdbuf.frontends.jit.stretch import Raised, Remark, Stretch, compiled
 from cmdbuf.frontends.jit.values import (
     Built,
@@ -33,7 +34,9 @@ from cmdbuf.ir.sourceline import SourceLine
 
 MAX_STEPS = 200_000
 _LONGEST_PATH = 80
-_BUILTINS = {"same": same, "Raised": Raised}
+# What templates and generated code may name. A loop that runs ahead has its own of the last three.
+_BUILTINS = {"same": same, "Raised": Raised, "card_of": card_of, "allocate": allocate}
+_BUILTINS["new_events"] = lambda events: events
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -70,16 +73,15 @@ def step(method: _Step) -> _Step:
 @lru_cache(maxsize=4096)
 def _function_for(template: str, count: int) -> Callable[..., Any]:
     names = [f"a{number}" for number in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", dict(_BUILTINS))
+    source = f"lambda {', '.join(names)}: {template.format(*names)}"
+    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(_BUILTINS))
 
 
 def evaluated(template: str, values: Sequence[Value]) -> Any:
     return _function_for(template, len(values))(*map(concrete, values))
 
 
-def call_template(
-    function: Value, args: Sequence[Value], keywords: Keywords
-) -> tuple[str, *tuple[Value, ...]]:
+def call_template(function: Value, args: Sequence[Value], keywords: Keywords) -> tuple[Any, ...]:
     """With its values."""
     mapping = [Built(dict, keywords)] if keywords else []
     spelled = ", ".join(["{}"] * len(args) + ["**{}"] * len(mapping))
@@ -95,7 +97,6 @@ def path_of(value: Value) -> str:
 class Tape:
     def __init__(self, habits: Habits, after: Stretch, outputs: Iterable[Any]) -> None:
         """It goes on from the end of `after`, which has run and given those outputs."""
-        self.tape = self
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
         self.abandoned: Remark | None = None  # why the rest of this call is not written down
@@ -111,6 +112,10 @@ class Tape:
         self._resumed = dict(zip(after.outputs, outputs, strict=True))
         self._steps, self._variables = len(self.old_answers), after.variables
         self._begin(after)
+
+    @property
+    def tape(self) -> "Tape":
+        return self
 
     def _begin(self, after: Stretch) -> None:
         self.stretch = Stretch((), before=after)
@@ -153,7 +158,8 @@ class Tape:
     def variable(self, now: Any, path: str) -> Variable:
         self._variables += 1
         is_plain = is_plain_kind(type(now)) or is_host_array(now)
-        variable = Variable(f"v{self._variables}", type(now), path[-_LONGEST_PATH:], is_plain, now)
+        path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
+        variable = Variable(f"v{self._variables}", type(now), path, is_plain, now)
         self.alive[variable.name] = variable
         return variable
 
@@ -235,6 +241,7 @@ class Tape:
             return Constant(now)
         result = self.variable(now, path or template.format(*map(path_of, values)))
         self.write(f"{result.name} = {code}")
+        result.is_plain |= is_data(now)  # such as a tuple, whose items are then computed too
         if not is_typed:
             self._require_kind(result)
         return self._remember(code, result) if is_data(now) else result
@@ -288,9 +295,9 @@ class Tape:
         self._known.clear()
 
     @step
-    def make(self, template: str, *values: Value) -> Variable:
+    def make(self, path: str, template: str, *values: Value) -> Variable:
         code = self._code(template, values)
-        result = self.variable(evaluated(template, values), "...")
+        result = self.variable(evaluated(template, values), path)
         self.write(f"{result.name} = {code}")
         return result
 

@@ -11,7 +11,7 @@ import numpy as np
 from cmdbuf.frontends.jit import builtins, library, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
-from cmdbuf.frontends.jit.objects import lookup
+from cmdbuf.frontends.jit.objects import is_ordinary
 from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
 from cmdbuf.frontends.jit.stretch import Remark
@@ -30,7 +30,8 @@ from cmdbuf.frontends.jit.values import (
 )
 from cmdbuf.ir.sourceline import is_library, user_line
 
-_MAX_DEPTH = 32  # each call that is followed takes about ten of Python's own frames
+_MAX_DEPTH = 24  # each call that is followed takes about twenty of Python's own frames
+_OWN_STEPS = ("cmdbuf.frontends.jit.loops", "cmdbuf.frontends.jit.stacks")
 
 
 class Tracer(Operators):
@@ -84,8 +85,10 @@ class Tracer(Operators):
                 return result
             if result := builtins.call(self, function.now, args, keywords):
                 return result
-            if isinstance(function.now, Lasting):
-                return self.call(Constant(function.now.__wrapped__), args, keywords)
+            if result := self.compute(function, args, keywords):
+                return result
+        if issubclass(kind, Lasting):
+            return self.call(self.attribute(function, "__wrapped__"), args, keywords)
         if kind is FunctionType:
             return self._follow(function, args, keywords)
         if kind is MethodType:
@@ -96,8 +99,6 @@ class Tracer(Operators):
                 self.attribute(function, n) for n in ("func", "args", "keywords")
             )
             return self.call(inner, [*self.items(first), *args], self.keywords(preset) | keywords)
-        if isinstance(function, Constant) and (result := self.compute(function, args, keywords)):
-            return result
         if isinstance(function, Constant) and kind is type:
             return self._construct(function.now, args, keywords)
         if not issubclass(kind, type) and (method := self.special_method(function, "__call__")):
@@ -110,7 +111,12 @@ class Tracer(Operators):
         return {self.tape.pin(key).now: self.item(mapping, key) for key in self.keys(mapping)}
 
     def compute(self, function: Constant, args: list[Value], keywords: Keywords) -> Value | None:
-        args = list(map(self.unpacked, args))
+        if not pure.is_candidate(function.now):
+            return None
+        args, keywords = (
+            [*map(self.unpacked, args)],
+            {k: self.unpacked(v) for k, v in keywords.items()},
+        )
         if not pure.is_pure(function.now, args, keywords):
             return None
         template, *values = call_template(function, args, keywords)
@@ -122,7 +128,7 @@ class Tracer(Operators):
 
     def call_out(self, function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
         what, line = f"{path_of(function)}()", self.tape.line
-        if not self.frames:
+        if not self.frames or (self.refusal and not self._is_inside):
             reason = self.refusal or Remark(
                 "it is not a Python function that fits its arguments", user_line()
             )
@@ -144,9 +150,12 @@ class Tracer(Operators):
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
         """An instance of an ordinary class is only built."""
-        is_ordinary = self.tape.fact(lambda: _is_ordinary(kind))
-        if not is_ordinary or not (initialize := self.special_method(Built(kind, {}), "__init__")):
-            return builtins.named_tuple(self, kind, args, keywords)
+        for model in builtins.named_tuple, builtins.data_class:
+            if result := model(self, kind, args, keywords):
+                return result
+        is_built = self.tape.fact(lambda: is_ordinary(kind))
+        if not is_built or not (initialize := self.special_method(Built(kind, {}), "__init__")):
+            return None
         self.call(initialize, [instance := Built(kind, {}), *args], keywords)
         return instance
 
@@ -183,10 +192,17 @@ class Tracer(Operators):
         finally:
             self.in_library, tape.line = outer, line
 
+    @property
+    def _is_inside(self) -> bool:
+        """Whether the program's own function has been entered."""
+        return any(each.globals.now.get("__name__") not in _OWN_STEPS for each in self.frames)
+
     def _is_programs(self, namespace: dict[str, Any]) -> bool:
         file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
-        if package == self._package or not self.frames:
-            return package != "pyopencl"
+        if namespace.get("__name__") in _OWN_STEPS:
+            return True
+        if package == self._package or not self._is_inside:
+            return package not in ("pyopencl", "cmdbuf")
         return package not in sys.stdlib_module_names and not (file and is_library(file))
 
     @step
@@ -230,14 +246,3 @@ class Tracer(Operators):
             cells = function.now.__closure__
             return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
         return dict(zip(names, self.items(self.attribute(function, "__closure__")), strict=True))
-
-
-def _is_ordinary(kind: type) -> bool:
-    """Whether an instance is no more than its dict."""
-    hooks = "__del__", "__slots__", "__getattr__"
-    inherited = "__new__", "__setattr__", "__getattribute__"
-    return (
-        bool(kind.__dictoffset__)
-        and all(lookup(kind, name) in (MISSING, ()) for name in hooks)
-        and all(lookup(kind, name) is lookup(object, name) for name in inherited)
-    )

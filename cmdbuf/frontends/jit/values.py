@@ -87,7 +87,7 @@ def is_data(thing: Any) -> bool:
     if kind is slice:
         return is_data((thing.start, thing.stop, thing.step))
     if kind is type:
-        return thing in _DATA or thing is object
+        return thing in _DATA or thing is object or issubclass(thing, np.generic)
     return kind in _DATA or isinstance(thing, np.dtype | Enum)
 
 
@@ -136,7 +136,7 @@ def concrete(value: Value) -> Any:
         instance: Any = object.__new__(kind)
         vars(instance).update({name: concrete(each) for name, each in parts.items()})
         return instance
-    items = []
+    items: list[Any] = []
     for each in parts:
         items += each.events.now if isinstance(each, Spread) else [concrete(each)]
     if kind is slice:

@@ -1,0 +1,146 @@
+"""Running a loop's host work ahead of the device, so that many steps go in one submission.
+
+That is sound for a quiet trace: one stretch, which stores nothing but plain data. No other code
+can then see an array between two steps, so a buffer that the loop has dropped is used again.
+"""
+
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.frontends.jit.function import Jitted
+from cmdbuf.frontends.jit.segment import Allocation, Card, Events, allocate, card_of
+from cmdbuf.frontends.jit.stretch import Stretch
+
+_MAX_COMMANDS = 8192  # in one submission
+_MAX_STEPS = 512
+_SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
+_MAX_GUESSES, _GUESSED_BYTES = 64, 2**26
+_NOT_YET: Any = object()  # in an array's events, until its step is submitted
+_UNUSED = sys.getrefcount(deque([object()])[0]) + 1  # with the deque still there
+
+
+class Ahead:
+    def __init__(self, step: Jitted) -> None:
+        self.stride = 1  # how many steps to take between two calls of `pace`
+        self.rows: list[bytes] = []  # of the steps that have run on the host alone
+        self._step = step
+        self._stretch: Stretch | None = None
+        self._runs: dict[Stretch, Callable[..., Any]] = {}
+        self._awaited: list[Events] = []
+        self._noted: list[Events] = []
+        self._borrowed: dict[int, cl.MemoryObjectHolder] = {}  # a row has only their handles
+        self._own: set[int] = set()
+        self._buffers: defaultdict[int, deque[cl.MemoryObjectHolder]] = defaultdict(deque)
+        self._marks: list[cl.Event] = []
+        self._paced_at = time.monotonic()
+
+    def take(self, args: tuple[Any, ...], *, is_guess: bool = False) -> tuple[Any] | None:
+        """The result of one more step like those that are waiting, in a tuple.
+
+        A guess is a step that the loop may turn out not to take, so it must store nothing.
+        """
+        if self.rows:
+            assert self._stretch is not None
+            if is_guess and (
+                self._stretch.stores or len(self.rows) >= _most_guesses(self._stretch)
+            ):
+                return None
+            candidates = [self._stretch]
+        else:
+            candidates = self._step.quiet_stretches()
+        for stretch in candidates:
+            run = self._runs.get(stretch) or self._runs.setdefault(stretch, self._run_of(stretch))
+            if type(result := run(args, {})) is tuple:
+                self._stretch = stretch
+                self._step.count_replays(1)
+                return result
+        return None
+
+    def call(self, args: tuple[Any, ...]) -> Any:
+        """A step of any other kind, which may hand the loop's buffers to anyone."""
+        self.submit()
+        self._own.clear()
+        self._buffers.clear()
+        return self._step(*args)
+
+    def submit(self, mask: bytes = b"") -> int | None:
+        """With a mask, each row ends with a flag. Returns which step first left its flag clear."""
+        rows, awaited, noted = self.rows[:], self._awaited[:], self._noted[:]
+        self.rows.clear()
+        self._awaited.clear()
+        self._noted.clear()
+        if not rows:
+            return None
+        assert self._stretch is not None and self._stretch.segment is not None
+        segment = self._stretch.segment
+        lists = {id(events): events for events in noted}
+        for events in lists.values():
+            events[:] = [each for each in events if each is not _NOT_YET]
+        distinct = {id(events): events for events in awaited if events}
+        done, stopped_at = segment.submit_many(rows, distinct.values(), mask, _MAX_COMMANDS)
+        for events in lists.values():
+            segment.note(done, events)
+        self._borrowed.clear()
+        if stopped_at is not None:
+            self._step.count_replays(stopped_at + 1 - len(rows))
+        return stopped_at
+
+    def pace(self) -> None:
+        """Submit, and wait for the steps of the time before."""
+        self.submit()
+        earlier, self._marks = self._marks, []
+        for queue in self._step.queues():
+            self._marks.append(cl.enqueue_marker(queue))
+            queue.flush()
+        for mark in earlier:
+            mark.wait()
+        start, self._paced_at = self._paced_at, time.monotonic()
+        is_quick = self._paced_at - start < _SECONDS_AHEAD
+        self.stride = min(2 * self.stride, _MAX_STEPS) if is_quick else max(self.stride // 2, 1)
+
+    def _run_of(self, stretch: Stretch) -> Callable[..., Any]:
+        """The stretch's own code, with these in the place of what it calls to reach the device."""
+        rows, awaited, noted = self.rows, self._awaited, self._noted
+        own, borrowed, buffers = self._own, self._borrowed, self._buffers
+
+        def submit(row: bytes, *events: Events) -> object:
+            rows.append(row)
+            awaited.extend(events)
+            return _NOT_YET
+
+        def note(done: object, events: Events) -> None:
+            noted.append(events)
+
+        def new_events(events: Events) -> Events:
+            noted.append(events)
+            return events
+
+        def card(memory: cl.MemoryObjectHolder) -> Card:
+            if id(memory) not in own:
+                borrowed[id(memory)] = memory
+            return card_of(memory)
+
+        def reuse(allocation: Allocation) -> cl.MemoryObjectHolder:
+            oldest_first = buffers[id(allocation)]
+            if oldest_first and sys.getrefcount(oldest_first[0]) == _UNUSED:
+                oldest_first.rotate(-1)
+            else:
+                oldest_first.append(allocate(allocation))
+                own.add(id(oldest_first[-1]))
+            return oldest_first[-1]
+
+        ours = {"submit": submit, "note": note, "new_events": new_events}
+        ours |= {"card_of": card, "allocate": reuse}
+        return FunctionType(stretch.run.__code__, stretch.run.__globals__ | ours)
+
+
+def _most_guesses(stretch: Stretch) -> int:
+    """The state after each is kept, since any of them may be the last."""
+    assert stretch.segment is not None
+    return min(_MAX_GUESSES, _GUESSED_BYTES // max(stretch.segment.allocated_bytes, 1))

@@ -1,0 +1,177 @@
+"""scan and while_loop: Python's loops, with the step jitted and many steps submitted at once."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from pyopencl.array import Array
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.frontends.jit import stacks
+from cmdbuf.frontends.jit.ahead import Ahead
+from cmdbuf.frontends.jit.function import Jitted, Options
+from cmdbuf.frontends.jit.segment import flag_of
+from cmdbuf.replay.feed import mask_for
+from cmdbuf.validation import natural, shown
+
+Body = Callable[..., Any]
+_QUIET_SECONDS = 0.5  # a shorter loop shows no bar
+
+
+def scan(
+    body: Body, state: Any, xs: Any = None, length: int | None = None,
+    *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
+) -> tuple[Any, Any]:  # fmt: skip
+    """`for x in xs: state, y = body(state, x)`. Returns the last state, and the ys stacked."""
+    step, length = _step(_scan_step, [body], Options.of(optimize, strict)), _length(xs, length)
+    if not length:
+        return state, None
+    state, first = _plain(body)(state, None if xs is None else xs[0])  # to see what it gives
+    stacks.put(stack := stacks.stack_for(first, length), 0, first)
+    with _running(step, length, progress) as (ahead, advance):
+        done = 1
+        while done < length:
+            stop = min(done + ahead.stride, length)
+            for at in range(done, stop):
+                args = body, state, xs, stack, at
+                if (result := ahead.take(args)) is None:
+                    ahead.submit()
+                    result = ahead.take(args) or (ahead.call(args),)
+                (state,) = result
+            ahead.pace()
+            advance(done := stop)
+    return state, stacks.stacked(stack, first)
+
+
+def while_loop(
+    cond: Body, body: Body, state: Any, max_steps: int | None = None,
+    *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
+) -> Any:  # fmt: skip
+    """`while cond(state): state = body(state)`, for `max_steps` at most. Returns the last state."""
+    step = _step(_while_step, [body, cond], Options.of(optimize, strict))
+    limit = sys.maxsize if max_steps is None else natural(max_steps, "max_steps")
+    goes_on, done = limit > 0 and _is_true(_plain(cond)(state)), 0
+    with _running(step, max_steps, progress) as (ahead, advance):
+        while goes_on and done < limit:
+            stop = min(done + ahead.stride, limit)
+            while goes_on and done < stop:
+                state, goes_on, taken = _some_steps(ahead, cond, body, state, stop - done)
+                done += taken
+            ahead.pace()
+            advance(done)
+    return state
+
+
+def _some_steps(
+    ahead: Ahead, cond: Body, body: Body, state: Any, most: int
+) -> tuple[Any, bool, int]:
+    """The state, whether the loop goes on, and how many steps were taken.
+
+    Where the device has the answer, the host guesses that it is yes. The C loop reads each answer
+    and stops at the first no, and the state of that step is the one that counts.
+    """
+    if (result := ahead.take((cond, body, state))) is None:
+        ahead.submit()
+        result = ahead.take((cond, body, state)) or (ahead.call((cond, body, state)),)
+    state, answer = result[0]
+    if not isinstance(answer, Array | bool | np.bool_):
+        ahead.submit()  # its __bool__ may do anything
+    if not isinstance(answer, Array) or len(ahead.rows) != 1 or not flag_of(answer):
+        if isinstance(answer, Array):
+            ahead.submit()
+        return state, _is_true(answer), 1
+    guesses = []
+    try:
+        while result:
+            guesses.append(result[0])
+            ahead.rows[-1] += flag_of(result[0][1])
+            args = cond, body, result[0][0]
+            result = ahead.take(args, is_guess=True) if len(guesses) < most else None
+    except BaseException:
+        del ahead.rows[len(guesses) - 1 :]
+        raise
+    finally:
+        stopped_at = ahead.submit(mask_for(answer.dtype))
+    taken = len(guesses) if stopped_at is None else stopped_at + 1
+    return guesses[taken - 1][0], stopped_at is None, taken
+
+
+def _scan_step(body: Body, state: Any, xs: Any, stack: Any, step: int) -> Any:
+    state, output = body(state, None if xs is None else xs[step])
+    stacks.put(stack, step, output)
+    return state
+
+
+def _while_step(cond: Body, body: Body, state: Any) -> tuple[Any, Any]:
+    state = body(state)
+    return state, cond(state)
+
+
+def _is_true(answer: Any) -> bool:
+    if isinstance(answer, Array) and answer.size != 1:
+        raise Error(
+            Code.INVALID_VALUE,
+            f"cond gave a device array of shape {answer.shape}. Reduce it to one value",
+        )
+    return bool(answer.get() if isinstance(answer, Array) else answer)
+
+
+def _plain(function: Body) -> Body:
+    return function.__wrapped__ if isinstance(function, Jitted) else function
+
+
+def _length(xs: Any, length: Any) -> int:
+    if xs is None and length is None:
+        raise Error(Code.INVALID_VALUE, "scan needs xs or a length")
+    if xs is None:
+        return natural(length, "length")
+    if not isinstance(xs, Array | np.ndarray | range | list) or not getattr(xs, "ndim", 1):
+        raise Error(
+            Code.INVALID_VALUE,
+            f"xs must be a device array, a numpy array, a range or a list, not {shown(xs)}",
+        )
+    if length is not None and natural(length, "length") != len(xs):
+        raise Error(Code.INVALID_VALUE, f"length is {length}, but xs has {len(xs)} items")
+    return len(xs)
+
+
+def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
+    for each in functions:
+        if not callable(each):
+            raise Error(Code.INVALID_VALUE, f"a loop takes functions, not {shown(each)}")
+    body = functions[0]
+    codes: Iterator[Any] = (
+        e if isinstance(e, Jitted) else getattr(e, "__code__", type(e)) for e in functions
+    )
+    name, module = (
+        getattr(body, each, type(body).__name__) for each in ("__qualname__", "__module__")
+    )
+    step = _jitted(template, options, name, module, *codes)
+    step.stats = body.stats if isinstance(body, Jitted) else step.stats
+    return step
+
+
+@lru_cache(maxsize=16)
+def _jitted(template: Body, options: Options, name: str, module: str, *codes: object) -> Jitted:
+    """By code, so that a lambda that is made anew for each loop is traced only once."""
+    step = Jitted(template, options, changing=("body", "cond", "step"))
+    step.__qualname__, step.__module__ = name, module
+    return step
+
+
+@contextmanager
+def _running(
+    step: Jitted, total: int | None, progress: bool
+) -> Iterator[tuple[Ahead, Callable[[int], object]]]:
+    """Also a function to tell how many steps are done."""
+    from tqdm.auto import tqdm
+
+    ahead = Ahead(step)
+    with tqdm(total=total, unit="step", delay=_QUIET_SECONDS, disable=not progress) as bar:
+        try:
+            yield ahead, lambda done: bar.update(done - bar.n)
+        finally:
+            ahead.submit()

@@ -1,0 +1,62 @@
+"""Where `scan` collects its outputs. `put` is traced as a part of each step.
+
+A stack is a device array, a list of host values, None, or a tuple or a dict of stacks.
+"""
+
+from typing import Any
+
+import numpy as np
+from pyopencl.array import Array
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.validation import shown
+
+
+def stack_for(first: Any, length: int) -> Any:
+    if isinstance(first, Array):
+        if not first.flags.c_contiguous:
+            raise Error(Code.INVALID_VALUE, "scan stacks only device arrays that are in C order")
+        return Array(first.queue, (length, *first.shape), first.dtype, allocator=first.allocator)
+    if isinstance(first, tuple | list):
+        return tuple(stack_for(each, length) for each in first)
+    if isinstance(first, dict):
+        return {key: stack_for(each, length) for key, each in first.items()}
+    return None if first is None else []
+
+
+def put(stack: Any, at: int, output: Any) -> None:
+    if stack is None and output is None:
+        return
+    if isinstance(stack, Array) and isinstance(output, Array):
+        row = stack[at]
+        if row.shape == output.shape and row.dtype == output.dtype:
+            stack.reshape(len(stack), row.size)[at] = output.reshape(row.size)
+            return
+    elif isinstance(stack, tuple) and isinstance(output, (tuple, list)):
+        if len(stack) == len(output):
+            for part, each in zip(stack, output, strict=True):
+                put(part, at, each)
+            return
+    elif isinstance(stack, dict) and isinstance(output, dict):
+        if len(stack) == len(output) and all(key in output for key in stack):
+            for key in stack:
+                put(stack[key], at, output[key])
+            return
+    elif isinstance(stack, list) and output is not None and not isinstance(output, Array):
+        stack.append(output.copy() if isinstance(output, np.ndarray) else output)
+        return
+    raise Error(
+        Code.INVALID_VALUE,
+        f"step {at} of scan gave {shown(output)}, which differs from step 0's output in its "
+        "structure, shape or dtype, so they cannot be stacked",
+    )
+
+
+def stacked(stack: Any, first: Any) -> Any:
+    """In the structure of the first output."""
+    if isinstance(stack, tuple):
+        parts = list(map(stacked, stack, first))
+        return first._make(parts) if hasattr(first, "_make") else type(first)(parts)
+    if isinstance(stack, dict):
+        return {key: stacked(each, first[key]) for key, each in stack.items()}
+    return np.array(stack) if isinstance(stack, list) else stack

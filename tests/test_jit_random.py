@@ -1,0 +1,157 @@
+"""Random step functions, whose world is changed at random moments: jitted against undecorated."""
+
+import random
+
+import pytest
+from jit_support import attempt, both_ways
+from support import Kernels
+
+PRELUDE = """
+import math, types
+import numpy as np, pyopencl.array as cla
+from pyopencl import clmath, clrandom
+f32, RATE, TABLE, WEIGHTS, LOG = np.float32, 0.5, [1.0, 2, 0.25], np.ones(3), []
+
+def helper(x, by=1):
+    return x * f32(by) if by else x
+
+class World:
+    def __init__(self, queue):
+        self.f, self.g, self.h = (cla.to_device(queue, np.linspace(n, 1, 8, dtype=f32)) for n in range(3))
+        self.items, self.table = [self.f + self.g, self.h], {"k": 1, "x": self.g}
+        self.t, self.count, self.queue, self.other = 0.0, 0, queue, self
+        self.rng = clrandom.PhiloxGenerator(queue.context, seed=1)
+
+    @property
+    def phase(self):
+        return self.count % 3
+
+    def mix(self, x):
+        self.count += 1
+        return x - self.other.g
+"""
+ARRAYS = ["x", "y", "w.f", "w.g", "w.other.f", "w.items[0]", "w.items[-1]", "w.table['x']"]
+NUMBERS = ["RATE", "w.t", "w.other.t", "w.count", "w.table['k']", "TABLE[1]", "t"]
+CHANGES = [
+    "RATE = RATE * -0.5",
+    "RATE = 1",
+    "TABLE[1] += 1",
+    "TABLE.reverse()",
+    "WEIGHTS[1] = n",
+    "helper = lambda x, by=2: x + f32(by)",
+    "w.f = w.g",
+    "w.f, w.g = w.f.copy(), w.g[:]",
+    "w.items.append(w.h + w.h)",
+    "w.items[0] = w.f",
+    "w.table = dict(w.table, k=0)",
+    "w.other = World(w.queue)",
+    "w.other = w",
+    "w.t = f32(w.t)",
+    "w.rng.counter[0] = w.rng.counter_max - 12",
+    "w.rng.uniform(w.queue, 3, f32)",
+    "w.h.fill(f32(n))",
+    "x = w.h",
+]
+
+
+class Writer:
+    def __init__(self, seed):
+        self.choose = random.Random(seed)
+
+    def pick(self, *forms):
+        """A form has @ for an array, # for a number, ? for a condition, and $ for a statement."""
+        parts = {"@": self.array, "#": self.number, "?": self.condition, "$": self.statement}
+        self.depth += 1
+        text = "".join(parts[c]() if c in parts else c for c in self.choose.choice(forms))
+        self.depth -= 1
+        return text
+
+    depth = 0
+
+    def number(self):
+        leaves = [
+            *NUMBERS,
+            "n",
+            "2",
+            "0.5",
+            "w.phase",
+            "WEIGHTS[1]",
+            "TABLE[n % 3]",
+            "len(w.items)",
+        ]
+        forms = ["(# + #)", "(# * 0.5)", "math.sin(#)", "np.cos(#)", "min(#, 2)", "(# if ? else 0)"]
+        return self.pick(
+            *leaves, *forms * (self.depth < 4), "float(@[2].get())" if self.depth < 3 else "1"
+        )
+
+    def array(self):
+        forms = ["(@ + @)", "(@ - f32(#))", "(f32(#) * @)", "clmath.tanh(@)", "helper(@, #)"]
+        forms += ["helper(@)", "w.mix(@)", "@.copy()", "w.rng.uniform(w.queue, 8, f32)"]
+        return self.pick(*ARRAYS, *forms * 2 * (self.depth < 4))
+
+    def condition(self):
+        forms = ["n % 7 == 6", "n > 17", "w.phase", "# > 1", "w.f is w.g", "'z' in w.table"]
+        return self.pick(*forms, "cla.max(x).get() > 1")
+
+    def statement(self):
+        a, b = self.choose.sample(ARRAYS, 2)
+        number, tame = self.choose.choice(NUMBERS), "clmath.sin(@)"
+        forms = [
+            f"{a} = {tame}",
+            f"{a} += {tame}",
+            f"{a}, {b} = {b}, {a}",
+            f"{a}[n % 4 : n % 4 + 3] = @[1:4]",
+        ]
+        forms += [f"{number} = math.cos(#)", f"{number} += 1", "LOG.append(#)", "LOG.append(@)"]
+        forms += ["w.table['z'] = #", "WEIGHTS[1] = math.sin(#)", "t = t + 1 / (n % 11)"]
+        return self.pick(
+            *forms, f"{a}.set(np.full(8, #, f32))", f"add(w.queue, (8,), None, {a}.data, f32(#))"
+        )
+
+    def step(self):
+        heads = ["if True:", "if True:", "if ?:", "for _ in range(2):"]
+        body = "".join(
+            f"    {self.pick(*heads)} {self.statement()}\n"
+            for _ in range(self.choose.randint(2, 6))
+        )
+        result = self.pick("@", "y", "#", "[@, w.f]", "{'n': #, 'x': x}")
+        return f"def step(w, x, t, n):\n    global RATE\n    y = w.h\n{body}    return x, t, {result}\n"
+
+
+def replays_of(queue, add, seed, folder):
+    source = PRELUDE + Writer(seed).step()
+    (path := folder / f"step{seed}.py").write_text(source)
+    print(f"seed {seed}\n{source[len(PRELUDE) :]}")
+
+    def program(jit):
+        space, choose = {"add": add, "queue": queue, "__name__": "generated"}, random.Random(seed)
+        exec(compile(source, path, "exec"), space)
+        step = jit(space["step"])
+        exec("w = World(queue); x, t = w.f + w.f, 0.25", space)
+        for n in range(40):
+            space["n"] = n
+            if choose.random() < 0.15:
+                exec(choose.choice(CHANGES), space)
+            result = attempt(step, space["w"], space["x"], space["t"], n)
+            if isinstance(result, tuple):
+                space["x"], space["t"], _ = result
+            yield (
+                result,
+                [space[name] for name in ("w", "x", "RATE", "TABLE", "WEIGHTS")],
+                space["LOG"][-2:],
+            )
+        yield space["LOG"]
+
+    return both_ways(program, strict=False, optimize=seed % 8 == 0)[0].stats.replays
+
+
+@pytest.mark.filterwarnings("ignore:step runs as plain Python")
+def test_random_steps(queue, context, device, tmp_path, request):
+    add = Kernels(
+        context, "kernel void add(global float *x, float k) { x[get_global_id(0)] += k; }"
+    ).add
+    is_simulated = device.platform.name == "Oclgrind"
+    seeds = range(400 if request.config.getoption("--long") else 3 if is_simulated else 12)
+    replays = sum(replays_of(queue, add, seed, tmp_path) for seed in seeds)
+    print(f"{len(seeds)} steps: {replays} of {40 * len(seeds)} calls replayed")
+    assert replays > 20 * len(seeds)

@@ -1,0 +1,213 @@
+"""scan, while_loop and enqueue(until=), against the Python loops that they stand for."""
+
+import signal
+import threading
+import types
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from jit_support import floats, observed
+from pyopencl import clrandom, tools
+from support import Kernels, download, i32, refused, zeros
+
+import cmdbuf
+from cmdbuf.errors import Code
+
+f32 = np.float32
+COUNT = "kernel void count(global int *n, global int *flag, int to) { flag[0] = ++n[0] >= to; }"
+
+
+def looped(body, state, xs):
+    ys = []
+    for x in xs:
+        state, y = body(state, x)
+        ys.append(y.get() if isinstance(y, cla.Array) else y)
+    return state, np.array(ys)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("kind", ["device", "numpy", "range", "none"])
+def test_scan(kind, optimize, queue):
+    table = np.linspace(0, 1, 8 * 60, dtype=f32).reshape(60, 8)
+    xs = {"device": cla.to_device(queue, table), "numpy": table[:, 0], "range": range(5, 125, 2)}
+
+    @cmdbuf.jit
+    def body(state, x):
+        t, a, b = state
+        push = x if kind == "device" else f32(t if x is None else x)
+        a += b * f32(0.01)
+        if int(t) % 7 == 6:
+            a = a * f32(0.5)
+        return (t + 1.0, b * f32(np.cos(t)) + push, a), a - b
+
+    def start():
+        return 0.5, floats(queue), floats(queue)
+
+    given = xs.get(kind)
+    wanted, rows = looped(
+        body.__wrapped__, start(), [None] * 60 if given is None else [given[n] for n in range(60)]
+    )
+    state, ys = cmdbuf.scan(body, start(), given, 60, optimize=optimize, strict=True)
+    assert observed(state) == observed(wanted)
+    assert observed(ys.get()) == observed(rows)
+    assert body.stats.replays >= 54
+
+
+def test_scan_stacks_each_part_where_it_was_made(queue):
+    def body(x, n):
+        return x + f32(1), {"sum": cla.sum(x), "rest": (n / 2, np.full(2, n), None)}
+
+    _, ys = cmdbuf.scan(body, floats(queue), range(20))
+    assert ys["sum"].get().tolist() == [28 + 8 * n for n in range(20)]
+    halves, pairs, nothing = ys["rest"]
+    assert (halves.tolist(), pairs.shape, nothing) == ([n / 2 for n in range(20)], (20, 2), None)
+    assert cmdbuf.scan(body, 3, range(0)) == (3, None)
+
+
+def test_scan_submits_many_steps_at_once_in_bounded_memory(queue, monkeypatch):
+    pool, submissions = tools.MemoryPool(tools.ImmediateAllocator(queue)), []
+    run = cmdbuf.replay.runner.Runner.run
+    monkeypatch.setattr(
+        "cmdbuf.replay.runner.Runner.run", lambda *a: submissions.append(1) or run(*a)
+    )
+    monkeypatch.setattr("cmdbuf.frontends.jit.ahead._SECONDS_AHEAD", 1000)
+    first = cla.to_device(queue, np.zeros(4, i32), allocator=pool)
+    last, _ = cmdbuf.scan(lambda x, n: (x + i32(n), None), first, range(1, 2000))
+    assert (first.get()[0], last.get()[0]) == (0, sum(range(2000)))
+    assert len(submissions) < 20
+    assert pool.active_blocks + pool.held_blocks < 8
+
+
+def test_scan_with_a_body_that_keeps_arrays_and_draws_numbers(queue, context):
+    def run(loop):
+        rng, world = clrandom.PhiloxGenerator(context, seed=3), types.SimpleNamespace(kept=[])
+
+        def body(x, n):
+            if n % 9 == 8:
+                world.kept.append(x)
+            return x + rng.normal(queue, 8, f32), n
+
+        return loop(body, floats(queue), range(50)), world, rng.counter
+
+    assert observed(run(cmdbuf.scan)) == observed(run(looped))
+
+
+def test_an_error_in_scan_comes_after_the_steps_before_it(queue):
+    def body(x, n):
+        x += f32(1)
+        return x, 1 / (n - 40)
+
+    with pytest.raises(ZeroDivisionError):
+        cmdbuf.scan(body, x := floats(queue), range(100))
+    assert x.get()[0] == 41
+    with refused(Code.INVALID_VALUE, "step 5 of scan"):
+        cmdbuf.scan(lambda x, n: (x, x[: 2 + n // 5]), x, range(9))
+    for arguments in (None, None), (range(3), 4), (5, None):
+        with refused(Code.INVALID_VALUE):
+            cmdbuf.scan(body, x, *arguments)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("answer", ["device", "read", "host", "float"])
+def test_while_loop_stops_on_the_right_step(answer, optimize, queue):
+    @cmdbuf.jit
+    def body(state):
+        n, x, total = state
+        total += x
+        return n + 1, x + f32(1), total
+
+    for stop, most in (0, None), (1, None), (2, 9), (37, None), (150, 151), (150, 90):
+        cond = {
+            "device": lambda state, stop=stop: cla.min(state[1]) < f32(stop),
+            "read": lambda state, stop=stop: cla.min(state[1]).get() < stop,
+            "host": lambda state, stop=stop: state[0] < stop,
+            "float": lambda state, stop=stop: -(state[1][:1] - f32(stop)),
+        }[answer]
+        start = 0, floats(queue), cla.zeros(queue, 8, f32)
+        n, x, total = cmdbuf.while_loop(cond, body, start, most, optimize=optimize, strict=True)
+        assert n == x.get()[0] == min(stop, most or stop)
+        assert total is start[2]
+        assert total.get()[0] == sum(range(n))
+    assert body.stats.calls == 274 + 6
+    assert body.stats.replays > 260
+
+
+def test_while_loop_makes_no_store_of_a_step_that_it_does_not_take(queue):
+    log = []
+
+    def body(x):
+        log.append(len(log))
+        return x + f32(1)
+
+    x = cmdbuf.while_loop(lambda x: cla.min(x) < f32(30), body, floats(queue))
+    assert (x.get()[0], log) == (30, list(range(30)))
+    with refused(Code.INVALID_VALUE, "shape"):
+        cmdbuf.while_loop(lambda x: x, body, x)
+
+
+@pytest.mark.parametrize("loop", ["scan", "while_loop", "until"])
+def test_ctrl_c_stops_a_loop(loop, queue, kernels):
+    x, flag, cb = cla.zeros(queue, 1, i32), zeros(queue), cmdbuf.CommandBuffer(queue)
+    cb.nd_range_kernel(kernels.add, (1,), None, x.data, i32(1))
+    cb.finalize()
+
+    def body(x):
+        x += i32(1)
+        return x
+
+    run = {
+        "scan": lambda n: cmdbuf.scan(lambda x, _: (body(x), None), x, length=n),
+        "while_loop": lambda n: cmdbuf.while_loop(lambda x: x > i32(-1), body, x, n),
+        "until": lambda n: cb.enqueue(repeat=n, until=flag),
+    }[loop]
+    run(5)
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(10**9)
+    before = x.get()[0]
+    run(5)
+    assert x.get()[0] == before + 5 > 10
+
+
+def test_a_progress_bar(queue, capsys, monkeypatch):
+    monkeypatch.setattr("cmdbuf.frontends.jit.loops._QUIET_SECONDS", 0)
+    cmdbuf.scan(lambda x, _: (x + x, None), floats(queue), length=30, progress=True)
+    assert "30/30" in capsys.readouterr().err
+
+
+def counting(queue, to, optimize=False):
+    n, flag = zeros(queue, 1), cla.zeros(queue, 3, i32)
+    queue.finish()
+    cb, program = cmdbuf.CommandBuffer(queue), Kernels(queue.context, COUNT)
+    cb.nd_range_kernel(program.count, (1,), None, n, flag.data, to)
+    cb.finalize(optimize)
+    return cb, n, flag, program
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_until(optimize, any_queue):
+    cb, n, flag, _program = counting(any_queue, i32(40), optimize)
+    assert cb.enqueue(repeat=3).executions == 3
+    assert cb.enqueue(repeat=10, until=flag).executions == 10
+    assert cb.enqueue(repeat=12, until=flag[1:]).executions == 12
+    assert cb.enqueue(repeat=10_000, until=flag.data).executions == 15
+    assert cb.enqueue(repeat=10_000, until=flag[0]).executions == 1
+    assert download(any_queue, n)[0] == 41
+    with refused(Code.INVALID_MEM_OBJECT, "until"):
+        cb.enqueue(until=np.zeros(1))
+
+
+def test_until_behind_a_gate_and_with_a_series(queue, gate, device):
+    cb, n, flag, _program = counting(queue, cmdbuf.Series(np.array([9, 9, 0, 9, 0, 9], i32)))
+    with refused(Code.INVALID_OPERATION, "user event"):
+        cb.enqueue(repeat=2, wait_for=[gate], until=flag)
+    assert [cb.enqueue(repeat=k, until=flag).executions for k in (6, 3)] == [3, 2]
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the device runs work only when it is waited for")
+    cb, n, flag, _program = counting(queue, i32(25))
+    done = cb.enqueue(repeat=1000, wait_for=[gate], until=flag)
+    assert not done.done
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert done.executions == download(queue, n)[0] == 25
