@@ -24,6 +24,8 @@ class Quirks:
     miscompiles_switches: bool = False
     # clFlush runs the queue in the calling thread, so it blocks on an unset user event.
     flush_blocks: bool = False
+    # Nothing starts until its own queue is flushed, even if a flushed command waits for it.
+    needs_every_queue_flushed: bool = False
     # A cloned kernel keeps its arguments, and launches safely whatever they are.
     clones_soundly: bool = False
     # CL_KERNEL_WORK_GROUP_SIZE is less than what the kernel launches with.
@@ -56,6 +58,7 @@ _QUIRKS = {
         understates_local_memory=True,
         understates_work_group_size=True,
         needs_gate_on_every_command=True,
+        needs_every_queue_flushed=True,
         clones_soundly=True,
         has_one_math_library=True,
     ),

@@ -58,7 +58,7 @@ class Route:
 
 
 def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
-    """The events of a wait list, checked."""
+    """The events of a wait list, checked, and on their way."""
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
         if isinstance(each, Submission):
@@ -76,6 +76,8 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
             )
+        if status and route.quirks.needs_every_queue_flushed and gate.command_queue is not None:
+            gate.command_queue.flush()
     return gates
 
 
