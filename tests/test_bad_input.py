@@ -191,3 +191,12 @@ def test_a_recording_goes_on_after_refusals(queue, foreign_queue, kernels):
         recorded += 1
     run(world.open)
     assert (download(queue, world.total) == recorded).all()
+
+
+def test_a_wrong_queue_is_not_told_to_be_a_list(queue, kernels):
+    for call in (
+        lambda: CommandBuffer(queue.context),
+        lambda: World(queue, kernels).done.enqueue(10),
+    ):
+        with pytest.raises(cmdbuf.Error, match="CommandQueue or a list of them, not"):
+            call()

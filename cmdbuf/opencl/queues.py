@@ -10,7 +10,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
-from cmdbuf.validation import listed
+from cmdbuf.validation import listed, shown
 
 
 class Queue:
@@ -51,7 +51,12 @@ def queues_of(given: Any) -> tuple[Queue, ...]:
     """For a PyOpenCL queue, or a list of them in one context."""
     if isinstance(given, cl.CommandQueue):
         return (queue_of(given),)
-    queues = tuple(map(queue_of, listed(given, "queues", Code.INVALID_COMMAND_QUEUE)))
+    try:
+        members = listed(given, "queues", Code.INVALID_COMMAND_QUEUE)
+    except Error as error:
+        fault = f"the queue must be a pyopencl.CommandQueue or a list of them, not {shown(given)}"
+        raise Error(error.code, fault) from None
+    queues = tuple(map(queue_of, members))
     if not queues:
         raise Error(Code.INVALID_VALUE, "the list of queues is empty; give at least one")
     for number, queue in enumerate(queues):
