@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from functools import partial
 from typing import Any
 
 from cmdbuf.errors import Error
@@ -66,32 +67,38 @@ def query_text(function: Callable[..., int], *subject: int) -> str:
     return query(function, *subject).rstrip(b"\0").decode(errors="replace")
 
 
-class RetainedMemory:
+class Finalized:
+    """Each instance sets its own `__del__`, to a callable that runs no Python code.
+
+    Ctrl-C is raised in whatever Python code runs next, and within a destructor it would be lost.
+    """
+
+    __slots__ = ("__del__",)
+    __del__: Callable[[], object]
+
+
+class RetainedMemory(Finalized):
     """A reference of our own to a cl_mem."""
 
-    __slots__ = ("handle",)
+    __slots__ = ()
 
     def __init__(self, handle: int) -> None:
         _retain_memory(handle)
-        self.handle = handle
-
-    def __del__(self, release: Callable[..., int] = _release_memory) -> None:
-        if hasattr(self, "handle"):
-            release(self.handle)
+        self.__del__ = partial(_release_memory, handle)
 
 
-class PrivateKernel:
+class PrivateKernel(Finalized):
     """A cl_kernel of our own. It takes microseconds to make; a pyopencl.Kernel, a millisecond."""
 
     __slots__ = ("handle", "keeper")
 
     def __init__(self, make: Callable[..., int], *origin: Any) -> None:
-        self.handle = 0
         self.keeper: object = None  # of its arguments, which a cl_kernel does not keep alive
         code = c_int()
         self.handle = make(*origin, ctypes.byref(code))
         if code.value:
             raise Error(code.value, "the driver could not make a private copy of a kernel")
+        self.__del__ = partial(_release_kernel, self.handle)
 
     @classmethod
     def create(cls, program: int, name: str) -> "PrivateKernel":
@@ -107,7 +114,3 @@ class PrivateKernel:
         code = _launch(queue.int_ptr, self.handle, len(size), None, *sizes, 0, None, None)
         queue.finish()
         return code
-
-    def __del__(self, release: Callable[..., int] = _release_kernel) -> None:
-        if self.handle:  # `release` is bound early, since globals go first at exit
-            release(self.handle)

@@ -7,9 +7,11 @@ import sys
 import threading
 import weakref
 from bisect import bisect_right, insort
+from collections import deque
 from contextlib import suppress
 from functools import partial
-from itertools import count, takewhile
+from itertools import chain, compress, count, repeat, takewhile
+from operator import methodcaller
 from typing import Any
 
 import pyopencl as cl
@@ -17,7 +19,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.driver import RetainedMemory
+from cmdbuf.opencl.driver import Finalized, RetainedMemory
 from cmdbuf.opencl.internals import WeakObject, bound_queue, is_released
 from cmdbuf.opencl.memory import Memory, Storage, describe, exporter_of
 
@@ -29,27 +31,35 @@ class _DeferredRelease:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = weakref.ref(storage)
-        self.requested = False
+        self.names = ["release", "enqueue_release"]  # of the methods to give back
+        self.requested: list[bool] = []
 
     def __call__(self) -> None:
         if self.requested:
             raise Error(Code.INVALID_VALUE, "this memory was released twice")
-        self.requested = True
+        self.requested.append(True)
 
     def enqueue(self, bound: Any, queue: Any = None, wait_for: Any = None) -> cl.Event:
         self()
         return cl.enqueue_marker(queue or bound, wait_for)
 
 
-class Hold:
+class Hold(Finalized):
     """Retaining the handle is not enough: a pool would hand the block to someone else, and SVM
     has no count. So the object itself is held, and its release() is put off until we let go.
     """
 
     def __init__(self, owner: Any, storage: Storage, device: Device) -> None:
-        self.owner = owner
+        self._owner = [owner]  # one reference, which the destructor shares
         self.keepers: list[object] = []  # whatever else must live for the memory to stay ours
-        self._release = vars(owner)["release"] = _DeferredRelease(storage)
+        shadows, release = vars(owner), _DeferredRelease(storage)
+        if type(former := shadows.get("release")) is _DeferredRelease:
+            # Its hold is garbage that has yet to be finalized, and must not undo this one.
+            former.names.clear()
+        restore = map(shadows.pop, release.names, repeat(None))
+        let_go = map(methodcaller("release"), compress(self._owner, release.requested))
+        self.__del__ = partial(deque, chain(restore, let_go), 0)  # which runs the lazy maps
+        shadows["release"] = release
         if isinstance(storage, Memory):
             self.keepers.append(RetainedMemory(storage.handle))
             if storage.flags & cl.mem_flags.USE_HOST_PTR and storage.root != storage.handle:
@@ -57,20 +67,15 @@ class Hold:
                 self.keepers += _census.buffers_on_host(storage.root)
             return
         if hasattr(owner, "enqueue_release"):
-            vars(owner)["enqueue_release"] = partial(self._release.enqueue, bound_queue(owner))
+            shadows["enqueue_release"] = partial(release.enqueue, bound_queue(owner))
         allocation = svm_allocation_behind(owner)
         if allocation is not None and allocation is not owner:
             self.keepers.append(whole := hold(allocation, device))
             storage.root = whole.handle
 
-    def __del__(self, lock: Any = _lock) -> None:
-        with lock:
-            shadows = vars(self.owner)
-            if shadows.get("release") is self._release:
-                del shadows["release"]
-                shadows.pop("enqueue_release", None)
-                if self._release.requested:
-                    self.owner.release()
+    @property
+    def owner(self) -> Any:
+        return self._owner[0]
 
 
 def held(owner: Any) -> Storage | None:
@@ -84,8 +89,10 @@ def hold(owner: Any, device: Device) -> Storage:
     if (storage := held(owner)) and not owner.release.requested:
         return storage
     with _lock:
-        storage = held(owner)
-        if owner.release.requested if storage else is_released(owner, device.side_queue):
+        storage, release = held(owner), getattr(owner, "release", None)
+        if getattr(release, "requested", None) or (
+            not storage and is_released(owner, device.side_queue)
+        ):
             raise Error(
                 Code.INVALID_MEM_OBJECT,
                 f"this {type(owner).__name__} has been released. Record it before releasing it",
