@@ -1,13 +1,22 @@
 """Slots and nested bodies, through the interface that front ends have."""
 
+import gc
+import sys
+
 import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
 import pytest
-from support import N, download, holds, i32, large, make_queue, refused, run, upload, zeros
+from pyopencl import tools
+from support import Kernels, N, download, holds, i32, large, make_queue, refused, run, upload, zeros
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, Fill
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.holds import hold
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.copying import nest
 
@@ -72,6 +81,80 @@ def test_a_rebind_that_makes_a_copy_overlap_changes_nothing(queue):
         cb.rebind(b, a)
     run(cb)
     holds(queue, a, 1)
+
+
+def test_a_rebind_of_a_view_is_refused_if_commands_go_outside_it(queue):
+    a, b = (cl_array.to_device(queue, np.full((2, N), each, i32)) for each in (1, 5))
+    out = cl_array.zeros(queue, N, i32)
+    for step in (lambda: out.__iadd__(a[1]), lambda: a.__iadd__(a), lambda: a.copy()):
+        with capture(queue, mutable=True) as cb:
+            step()
+        for old in a[0], a.base_data:
+            with refused(-30, f"uses bytes outside the array: {4 * N} to {8 * N}"):
+                cb.rebind(old, b[0])
+    holds(queue, b.data, 5)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rebind_of_views_that_the_commands_keep_to(queue):
+    a, b = (cl_array.to_device(queue, np.full((3, N), each, i32)) for each in (1, 5))
+    out = cl_array.zeros(queue, N, i32)
+    with capture(queue, mutable=True) as cb:
+        out[:] = a[0] + a[1]
+    cb.rebind([a[0], a[1]], [b[0], b[1]])
+    run(cb)
+    holds(queue, out.data, 10)
+    cb.rebind(b[:2], a[:2])
+    run(cb)
+    holds(queue, out.data, 2)
+
+
+def test_a_rebind_of_a_view_warns_if_a_kernel_may_go_outside_it(queue):
+    source = """
+    kernel void put(global int *a, int n) { int i = get_global_id(0); if (i < n) a[i] = 7; }"""
+    a, b = (cl_array.zeros(queue, N, i32) for _ in range(2))
+    cb = CommandBuffer(queue, mutable=True)
+    cb.nd_range_kernel(Kernels(queue.context, source).put, (N,), None, a[:9], i32(9))
+    cb.finalize()
+    with pytest.warns(RuntimeWarning, match="put may use bytes outside"):
+        cb.rebind(a[:9], b[:9])
+    run(cb)
+    holds(queue, b.data, 7 * (np.arange(N) < 9))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rebind_tells_a_view_from_the_padding_of_a_pool(queue):
+    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
+    a, b = (cl_array.zeros(queue, 250, i32, allocator=pool) for _ in range(2))
+    with capture(queue, mutable=True) as cb:
+        cl.enqueue_fill_buffer(queue, a.data, np.uint8(0), 0, a.data.size)
+        a += 1
+    with refused(-30, "outside the array"):
+        cb.rebind(a[:-1], b[:-1])
+    cb.rebind(a, b)
+    run(cb)
+    assert (b.get() == 1).all()
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_letting_go_runs_no_python_in_which_ctrl_c_would_be_lost(queue, in_a_cycle):
+    data, program, calls = zeros(queue), Kernels(queue.context).program, []
+    view = cl.Buffer.from_int_ptr(data.int_ptr)
+    counts, device = (
+        (data.reference_count, program.reference_count),
+        Device(queue.context, queue.device),
+    )
+    gc.collect()
+    things = [hold(view, device), PrivateKernel.create(program.int_ptr, "add")]
+    things += [things] * in_a_cycle
+    view.release()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    del things
+    gc.collect()
+    sys.setprofile(None)
+    assert not [each for each in calls if "cmdbuf" in each.co_filename]
+    assert "release" not in vars(view)
+    assert (data.reference_count + 1, program.reference_count) == counts
 
 
 def test_a_scalar_that_keeps_changing_stays_merged(queue, kernels):

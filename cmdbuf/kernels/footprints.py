@@ -117,10 +117,13 @@ class Instance:
         is_dense = least == most and (
             element.stride <= touch.size if element else reach[0] == reach[1]
         )
+        branches = self._kernel.kinds & _BRANCHES
+        if self._kernel.effects.stride and not touch.loops:  # each of its passes is a work-item
+            branches -= {Kind.FOR}
         return whole._replace(
             start=max(whole.start, base + reach[0]),
             stop=min(whole.stop, base + reach[1] + touch.size),
-            is_certain=is_dense and not self._kernel.kinds & _BRANCHES,
+            is_certain=is_dense and not branches,
             element=element,
         )
 

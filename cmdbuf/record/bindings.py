@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
@@ -41,6 +41,10 @@ class Bindings:
             if isinstance(slot.value, Storage):
                 self.in_space.setdefault(slot.value.space, []).append(slot)
         self._layout = dict(pair for slots in self.in_space.values() for pair in _layout(slots))
+
+    def users(self, slot: Slot[Any]) -> Iterator[tuple[Node, Queue]]:
+        nodes = (self._graph.nodes[index] for index in self._users[slot])
+        return ((node, self._queues[node.queue]) for node in nodes)
 
     def is_alone(self, slot: Slot[Storage]) -> bool:
         """Whether only its own value depends on which memory it holds."""

@@ -1,5 +1,9 @@
 """`cb.rebind(old, new)`: which slots it means, and whether the new memory can take their place."""
 
+import copy
+import warnings
+import weakref
+from collections import defaultdict
 from typing import Any
 
 import pyopencl as cl
@@ -7,8 +11,11 @@ from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.launch import Field
+from cmdbuf.ir.command import Command
+from cmdbuf.ir.launch import Field, Launch
+from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
+from cmdbuf.kernels import has_compiler
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import held, hold
@@ -17,6 +24,12 @@ from cmdbuf.record.bindings import Bindings
 from cmdbuf.record.operands import owner_of
 from cmdbuf.record.updates import not_updatable
 from cmdbuf.validation import shown
+
+_APART = -1  # a space that no memory is in
+_Uses = dict[
+    Access, Command
+]  # from the start of a slot's memory, each with a command that makes it
+_uses: weakref.WeakKeyDictionary[Bindings, dict[Slot[Any], _Uses]] = weakref.WeakKeyDictionary()
 
 
 def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot[Any], Storage]:
@@ -32,8 +45,10 @@ def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot
             "it was recorded. Call cmdbuf.track_arguments() before setting them",
         )
     swaps: dict[int, dict[int, Storage]] = {}  # by space, then by the old handle
+    views: defaultdict[int, list[Any]] = defaultdict(list)  # by the old handle
     for pair in zip(olds, news, strict=True):
         before, after = _checked(*pair, device)
+        views[before.handle].append(pair[0] if isinstance(pair[0], Array) else pair[1])
         if (
             swaps.setdefault(before.space, {}).setdefault(before.handle, after).handle
             != after.handle
@@ -60,7 +75,64 @@ def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot
         is_unused = is_unused or bool(unused)
     if is_unused:
         raise Error(Code.INVALID_MEM_OBJECT, "no command in this buffer uses old_mem")
+    for slot in values:
+        arrays = views[slot.value.handle]
+        if all(isinstance(each, Array) for each in arrays):
+            _check_views(bindings, slot, arrays)
     return values
+
+
+def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -> None:
+    """The whole buffer is swapped, which is what was meant only if the commands keep to these."""
+    gaps, end, size = [], 0, slot.value.size
+    for start, count in sorted([*((each.offset, each.nbytes) for each in arrays), (size, 0)]):
+        if end < min(start, size):
+            gaps.append(Access(_APART, end, min(start, size), False))
+        end = max(end, start + count)
+    is_pooled = any(each.offset == 0 and _fills_its_block(each) for each in arrays)
+    doubt = None
+    for access, command in _uses_of(bindings, slot).items() if gaps else ():
+        if is_pooled and access.stop == size:  # it takes the block's padding along
+            continue
+        for gap in filter(access.overlaps, gaps):
+            fault = (
+                f"bytes outside the array: {max(gap.start, access.start)} to "
+                f"{min(gap.stop, access.stop)} of its buffer. rebind() swaps whole buffers, so "
+                "give it the whole arrays for old_mem and new_mem, or their base_data"
+            )
+            is_exact = access.is_certain and (access.element or type(command) is not Launch)
+            if is_exact or gap.start <= access.start < access.stop <= gap.stop:
+                raise Error(Code.INVALID_VALUE, f"{command.name} uses {fault}")
+            doubt = doubt or f"{command.name} may use {fault}"
+    if doubt and not is_pooled:
+        warnings.warn(doubt, RuntimeWarning, stacklevel=5)
+
+
+def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
+    known = _uses.setdefault(bindings, {})
+    if slot not in known:
+        find: Any = lambda command, _: command.accesses()  # noqa: E731
+        if has_compiler():
+            from cmdbuf.kernels.footprints import AccessFinder
+
+            find = AccessFinder()
+        apart = Slot(copy.copy(slot.value))  # so that its accesses are told from all others
+        apart.value.space, apart.value.start = _APART, 0
+        known[slot] = {
+            access: node.command
+            for node, queue in bindings.users(slot)
+            for access in find(
+                node.command.with_slots(lambda each: apart if each is slot else each), queue.device
+            )
+            if access.space == _APART
+        }
+    return known[slot]
+
+
+def _fills_its_block(array: Array) -> bool:
+    """A pool rounds its blocks up, by less than an eighth."""
+    block = array.base_data
+    return isinstance(block, PooledBuffer) and block.size <= (array.offset + array.nbytes) * 9 // 8
 
 
 def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
@@ -69,10 +141,8 @@ def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
         old_array, new_array = old, new
         old, new = owner_of(old, "old_mem"), owner_of(new, "new_mem")
         _check_arrays(old_array, new_array)
-        # A pool rounds its blocks up, by less than an eighth.
-        if isinstance(old_array, Array) and isinstance(old, PooledBuffer):
-            end = old_array.offset + old_array.nbytes
-            needed = end if old.size <= end * 9 // 8 else None
+        if isinstance(old_array, Array) and _fills_its_block(old_array):
+            needed = old_array.offset + old_array.nbytes
     if not any(
         isinstance(old, kind) and isinstance(new, kind)
         for kind in (cl.MemoryObjectHolder, optional.SVMPointer)
