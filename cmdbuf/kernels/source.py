@@ -128,7 +128,8 @@ def _kernel(function: Function, device: Device) -> Kernel:
     if not text:
         raise Unproved("its program was made from a binary, so there is no source to read")
     if words is None:
-        remedy = "Keep its Program alive" if function.program is None else "Set PYOPENCL_NO_CACHE=1"
+        alive = "Build it from a Program of your own, and keep that alive"
+        remedy = alive if function.program is None else "Set PYOPENCL_NO_CACHE=1"
         raise Unproved(f"the driver has lost its build options. {remedy}")
     options = Options.parse(words)
     if len(text) > MAX_CHARACTERS or len(text := expand(text, options, device)) > MAX_CHARACTERS:

@@ -57,6 +57,7 @@ class Function:
         own_source = program and program.source
         self._has_own_source = bool(own_source)
         self.source = own_source or remembered_source(kernel)
+        self._usual_options = "" if own_source else programs.array_kernel_options(kernel)
         self.argument_count = kernel.num_args
         self._argument_names = [f"argument {i} of {self.name}" for i in range(self.argument_count)]
         self.passed_checks: set[object] = set()  # for Launch.check
@@ -82,7 +83,7 @@ class Function:
 
     def options(self, device: Device) -> list[str] | None:
         """The build options; None if they are lost."""
-        options = _options_of(self.program, device)
+        options = _options_of(self.program, device) or self._usual_options
         # PyOpenCL always passes some, so rusticl has dropped them if a cached build has none.
         return programs.split_options(options) if options or self._has_own_source else None
 

@@ -1,21 +1,39 @@
 """Asking the driver's compiler about a program, by building a variant of it."""
 
+import os
 import re
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import elementwise
 
 from cmdbuf.opencl.devices import Device
 
 # Quotes may open in the middle of a word, and one that never closes is an ordinary character.
 _OPTION = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
+_KEPT_BY_CONTEXT = "_pyopencl_first_arg_dep_memoize_dic"
+_FORCED_AT_IMPORT = os.environ.get("PYOPENCL_BUILD_OPTIONS")
 
 
 def split_options(options: str) -> list[str]:
     """Words that keep their quotes, so that joined again they mean the same to the driver."""
     return _OPTION.findall(options)
+
+
+def array_kernel_options(kernel: cl.Kernel) -> str:
+    """The build options of a kernel that PyOpenCL made for its arrays; "" for any other.
+
+    PyOpenCL keeps those very objects, and builds them with only the options that it always adds.
+    """
+    if os.environ.get("PYOPENCL_BUILD_OPTIONS") != _FORCED_AT_IMPORT:
+        return ""
+    for getter in list(vars(elementwise).values()):
+        kept = getattr(getattr(getter, "__wrapped__", None), _KEPT_BY_CONTEXT, {})
+        if any(each is kernel for each in list(kept.get(kernel.context, {}).values())):
+            return cl.Program._process_build_options(kernel.context, None)[0].decode()
+    return ""
 
 
 def build(
