@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
-from pyopencl import clmath
+from pyopencl import clmath, elementwise
 from support import (
     PAD,
     Kernels,
@@ -120,6 +120,10 @@ def library(context):
     yield {name: getattr(program, name) for name in OWN | TEMPTING}
 
 
+def is_rusticl(queue):
+    return queue.device.platform.name == "rusticl"
+
+
 def launcher(queue, library, n):
     order = upload(queue, np.random.default_rng(1).permutation(n).astype(i32))
 
@@ -146,6 +150,9 @@ def test_element_wise_kernels_become_one_launch(queue, library, is_large):
         launch(cb, "two_products", a, a)
 
     report = both_ways(queue, noise(n), record, repeat=1 if is_large else 3)
+    if is_rusticl(queue):
+        assert {run.kind for run in report.merged} == {"element-wise"}
+        return
     assert [(run.kind, run.commands) for run in report.merged] == [
         ("element-wise", 2 * len(names) + 3)
     ]
@@ -242,7 +249,96 @@ def test_random_array_expressions(queue, seed, doubles):
         results.append([each.get().tobytes() for each in (x, y, z, counts, phases)])
     assert results[0] == results[1]
     report = cb.optimization_report()
-    assert report.merged or "lost its build options" in str(report)
+    assert report.merged and "lost its build options" not in str(report)
+
+
+def test_only_the_options_of_array_kernels_are_taken_for_granted(queue, monkeypatch):
+    def report_of(kernel, *arguments):
+        cb = CommandBuffer(queue)
+        for _ in range(2):
+            cb.nd_range_kernel(kernel, (N,), (N,), *arguments)
+        cb.finalize(optimize=True)
+        return cb.optimization_report()
+
+    x, fast = cl_array.zeros(queue, N, f32), "-cl-fast-relaxed-math"
+    own = elementwise.get_copy_kernel(queue.context, x.dtype, x.dtype)
+    assert report_of(own, x, x.copy(), N).merged
+    alike = elementwise.get_elwise_kernel(
+        queue.context, "float *dest, float *src", "dest[i] = src[i]", name="copy", options=[fast]
+    )
+    assert not report_of(alike, x, x.copy(), N).merged
+    with monkeypatch.context() as patch:
+        patch.setenv("PYOPENCL_BUILD_OPTIONS", fast)
+        context = cl.Context([queue.device])
+        queue = cl.CommandQueue(context)
+        x = cl_array.zeros(queue, N, f32)
+        forced = elementwise.get_copy_kernel(context, x.dtype, x.dtype)
+        assert not report_of(forced, x, x.copy(), N).merged
+
+
+# The first is merged. In the others a compiler may know both factors, in one form of the kernel.
+PRODUCTS = [
+    "float sum = 0; for (int k = 0; k < 2; k++) sum += b[i + k]; a[i] = sum * .3f - l * s + .3f * .7f;",
+    "a[i] = b[i] - l * .01f;",
+    "a[i] = b[i] - (i & 15) * .013f;",
+    "a[i] = b[i] - (get_local_size(0) + 3) * .013f;",
+    "a[i] = b[i] - (l < 5 ? .3f : .7f) * .13f;",
+    "float x = b[i]; if (i & 1) x = .3f; a[i] = b[i] - x * .13f;",
+    "a[i] = b[i] - table[i & 1] * .13f;",
+    "a[i] = l; a[i] = b[i] - a[i] * .013f;",
+    "put(a + i, l); a[i] = b[i] - a[i] * .013f;",
+    "a[i] = b[i] - place() * .013f;",
+    "a[i] = less(b[i], l);",
+    "a[i] = mad((float)l, -.013f, b[i]);",
+    "float x = b[i]; for (int k = 0; k < get_local_size(0); k++) x -= k * .0013f; a[i] = x;",
+]  # fmt: skip
+
+
+def test_a_product_that_the_compiler_may_know_is_not_merged(queue):
+    source = """
+    constant float table[2] = {.3f, .7f};
+    void put(global float *p, float x) { *p = x; }
+    float place(void) { return get_local_id(0); }
+    float less(float x, float by) { return x - by * .013f; }"""
+    source += "".join(
+        f"kernel void k{number}(global float *a, global float *b, float s)"
+        f"{{ size_t i = get_global_id(0), l = get_local_id(0); {body} }}"
+        for number, body in enumerate(PRODUCTS)
+    )
+    program = Kernels(queue.context, source)
+
+    def record(cb, b, *results):
+        for number, a in enumerate(results):
+            for _ in range(2):
+                cb.nd_range_kernel(getattr(program, f"k{number}"), (256,), (16,), a, b, f32(0.7))
+
+    report = both_ways(queue, noise(256, buffers=1 + len(PRODUCTS)), record)
+    reasons = [each.reason for each in report.unmerged if each.name != "k0"]
+    assert len(reasons) == 2 * len(PRODUCTS) - 2 and all("ahead of time" in r for r in reasons)
+    assert report.merged or is_rusticl(queue)
+
+
+@pytest.mark.parametrize(("shape", "kinds"), [((64,), 1), ((1, 64), 1), ((1, 1), 24)])
+def test_no_step_is_lost_to_a_limit_on_loops(queue, shape, kinds):
+    """The check sees only zeros, so it cannot tell."""
+    body = "int i = get_global_id(1); a[i] += b[i];"
+    if len(shape) == 1:
+        body = "for (int i = get_global_id(0); i < 64; i += get_global_size(0)) a[i] += b[i];"
+    names = [f"k{number}" for number in range(kinds)]
+    source = "".join(
+        f"kernel void {name}(global int *a, global int *b) {{ {body} }}" for name in names
+    )
+    program, a, b = Kernels(queue.context, source), zeros(queue, shape[-1]), zeros(queue, shape[-1])
+    cb, repeat = CommandBuffer(queue), 3000 // kinds if is_rusticl(queue) else 20
+    for name in names:
+        cb.nd_range_kernel(getattr(program, name), shape, None, a, b)
+    cb.finalize(optimize=True)
+    for _ in range(2):
+        run(cb, repeat=repeat)
+    cl.enqueue_fill_buffer(queue, b, i32(1), 0, b.size)
+    run(cb, repeat=repeat)
+    holds(queue, a, kinds * repeat)
+    assert cb.optimization_report().merged
 
 
 def test_library_functions_round_as_they_did(queue):
@@ -314,6 +410,20 @@ def test_programs_keep_their_own_names_and_macros(queue):
             cb.nd_range_kernel(program.apply, (N,), None, a, None)
 
     assert both_ways(queue, [np.arange(N, dtype=i32)], record).launches == 1
+
+
+def test_structs_are_copied_whole(queue):
+    source = """
+    typedef struct { int x, y; } two;
+    kernel void given(global int *a, two t) { a[get_global_id(0)] += t.y; }
+    kernel void loaded(global int *a, global two *p) { two t = *p; a[get_global_id(0)] += t.y; }"""
+    program = Kernels(queue.context, source)
+
+    def record(cb, a, b):
+        cb.nd_range_kernel(program.given, (N,), None, a, np.int64(3 << 32))
+        cb.nd_range_kernel(program.loaded, (N,), None, a, b)
+
+    assert both_ways(queue, [np.arange(N, dtype=i32)] * 2, record).merged or is_rusticl(queue)
 
 
 def test_an_item_may_own_several_elements(queue):

@@ -16,7 +16,10 @@ class Writer:
         self.choose = random.Random(seed)
         self.type = self.choose.choice(list(TYPES))
         self.count = 0
+        self.has_groups = seed % 3 == 0
         self.reads = ["b[i]"]
+        # Products of what a compiler may know are left unmerged, so most programs hide it.
+        self.hidden = "((v) * s)" if self.type == "float" and seed % 3 else "(v)"
 
     def pick(self, *options):
         option = self.choose.choice(options)
@@ -30,9 +33,13 @@ class Writer:
         bits = "as_uint(x)" if self.type == "float" else "(uint)x"
         return f"({self.pick('i', 'i', bits, '(i >> 1)', '(i + n)')} & 3)"
 
+    def known(self):
+        ids = "(i & 7)", "get_local_id(0)", "get_local_size(0)"
+        return f"KNOWN((T){self.pick('E', self.number, *ids[: 3 if self.has_groups else 1])})"
+
     def value(self, depth=2):
         if depth == 0:
-            return self.pick("x", "y", "s", "a[i]", *self.reads, "E", self.number, "(T)(i & 7)")
+            return self.pick("x", "y", "s", "a[i]", *self.reads, *[self.known] * 3)
         a, b = self.value(depth - 1), self.value(depth - 1)
         operators = "+-*" if self.type == "float" else "+-*^&|"
         return self.pick(
@@ -40,7 +47,7 @@ class Writer:
             *(f"{name}({a}, {b})" for name in ("MIX", "helper", "min", "PASTE(ma, x)")),
             f"SCALED({a})",
             lambda: f"({self.condition()} ? {a} : {b})",
-            lambda: f"table[{self.index()}]",
+            lambda: f"KNOWN(table[{self.index()}])",
             a,
         )
 
@@ -106,14 +113,17 @@ class Writer:
         body = " ".join(self.statement() for _ in range(self.choose.randint(1, 3)))
         # Infinities would breed NaNs, whose bits no standard fixes.
         result = "clamp(x + y + a[i], -4.0f, 4.0f)" if self.type == "float" else "x + y + a[i]"
+        if self.has_groups and self.choose.random() < 0.5:  # short, so that a driver unrolls it
+            body, result = f"y = {self.known()};", f"b[i] - y * {self.number()}"
         return f"""kernel void {name}(global T *a, global const T *b, T s, int n) {{
             {self.pick("int", "long", "size_t")} i = get_global_id(0);
-            T x = a[i], y = {self.number()}; {body} a[i] = {result}; }}"""
+            T x = a[i], y = KNOWN({self.number()}); {body} a[i] = {result}; }}"""
 
     def program(self):
         return f"""typedef {self.type} T;
         #define PASTE(a, b) a ## b
         #define E {self.number()}
+        #define KNOWN(v) {self.hidden}
         #define MIX(f, e) ((f) * {self.number()} + (e))
         #define SCALED(f) ((T)(1.5f) * (f))
         typedef union {{ T whole; uchar parts[sizeof(T)]; }} overlay;
@@ -129,12 +139,13 @@ def merges(queue, seed):
     choose, source, dtype = writer.choose, writer.program(), TYPES[writer.type]
     program = Kernels(queue.context, source, ["-DFAST=true", "-D", "LEVEL=3", "-w"])
     kernels, items = [program.first, program.second], choose.choice([7, 64, large(queue.device)])
+    items, group = (64, (16,)) if writer.has_groups else (items, None)
     launches = [(choose.choice(kernels), choose.sample(range(3), 2)) for _ in range(4)]
 
     def record(cb, *buffers):
         for kernel, (to, given) in launches:
             arguments = buffers[to], buffers[given], dtype(1.5), np.int32(items)
-            cb.nd_range_kernel(kernel, (items,), None, *arguments)
+            cb.nd_range_kernel(kernel, (items,), group, *arguments)
 
     values = np.random.default_rng(seed).random((3, items + PAD)) * (
         1 if dtype is np.float32 else 99

@@ -44,7 +44,7 @@ READABLE = {
     "unrolling": ("#define W 2\nfloat f(float x) {\n#pragma unroll W\nfor (int i = 0; i < 4; i++) x *= 0.3f; return x; }", "f(y)"),
     "typedef of a typedef": ("typedef uint u32; typedef u32 uint;", "(u32)3"),
     "address space in a typedef": ("typedef global float remote;", "((remote *)a)[get_global_id(0)]"),
-    "name of a component": ("constant float x = 2;", "((float2)(y, 3)).x * x"),
+    "name of a component": ("constant float x = 2;", "((float2)(y, 3)).x + x"),
     "reinterpreting": ("int f(int i) { return i; }", "as_float(f(as_int(y)) ^ (int)get_global_id(0))"),
     "union": ("typedef union { float f; struct { short lo, hi; }; } bits;", "((bits){.f = y}).hi"),
     "tab in a condition": ("#ifndef\tM_PI_F\n#define M_PI_F 3\n#endif", "M_PI_F"),

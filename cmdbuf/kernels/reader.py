@@ -59,6 +59,7 @@ class Reader:
                 plain.is_const_qualified(),
                 plain.is_volatile_qualified(),
                 self._type(plain.get_pointee()) if kind == TypeKind.POINTER else None,
+                kind == TypeKind.RECORD,
             )
         return self._types[given.data[0]]
 

@@ -27,6 +27,7 @@ class Type(NamedTuple):
     is_const: bool
     is_volatile: bool
     target: "Type | None"  # of a pointer
+    is_record: bool = False  # a struct or a union
 
 
 class Kind(Enum):

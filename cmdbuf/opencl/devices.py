@@ -22,6 +22,8 @@ class Quirks:
     crashes_on_two_failed_waits: bool = False
     # The vectorizer makes wrong results and wild accesses of a switch within a loop.
     miscompiles_switches: bool = False
+    # The compiler crashes on a copy of a struct from behind a cast pointer.
+    crashes_on_struct_copies: bool = False
     # clFlush runs the queue in the calling thread, so it blocks on an unset user event.
     flush_blocks: bool = False
     # Nothing starts until its own queue is flushed, even if a flushed command waits for it.
@@ -55,6 +57,7 @@ _QUIRKS = {
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
     "rusticl": Quirks(
         max_loop_passes=60_000,
+        crashes_on_struct_copies=True,
         understates_local_memory=True,
         understates_work_group_size=True,
         needs_gate_on_every_command=True,

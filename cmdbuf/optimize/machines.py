@@ -45,6 +45,11 @@ class Machine:
                 f"it calls {routine.library_calls[0]}, which this driver may round differently "
                 "once merged"
             )
+        if self.max_loop_passes < math.inf and (routine.has_loops or routine.library_calls):
+            raise Unproved(
+                "it has a loop, or calls a math function that may, and this driver would cut a "
+                "merged kernel's loops short"
+            )
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
         if not self.is_small(task) and (obstacle := self._obstacle_to_tiling(task)):
@@ -62,13 +67,15 @@ class Machine:
         is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
         return is_light or geometry.items <= _FEW_ITEMS
 
-    def loop_passes(self, task: Task) -> float:
-        """At most, of one lane. It matters only where the driver has a limit."""
-        if self.max_loop_passes == math.inf:
-            return 0
-        items = task.geometry.items
-        for_each_item = 2 + (task.work / items if task.routine.has_loops else 0)
-        return 4 + for_each_item * (items if self.is_small(task) else min(items, _LARGEST_TILE))
+    def loop_passes(self, task: Task, cases: int) -> int:
+        """At most, of one lane, where the driver has a limit and so `admit` lets no loop in.
+
+        Such a driver runs all code under a mask. So a loop makes one more pass to find that it has
+        ended, and one even in a case that is not taken. A case is at most two loops deep.
+        """
+        items = task.geometry.items if self.is_small(task) else _LARGEST_TILE
+        idle = 2 + 2 * cases
+        return 3 * items + 2 * idle  # for its own step, and for the one after the last
 
     def streams(self, task: Task) -> bool:
         """Whether it can be cut into tiles that run on their own."""

@@ -13,6 +13,7 @@ from cmdbuf.kernels.source import Kernel, kernel_of
 from cmdbuf.kernels.tree import Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
+from cmdbuf.optimize.folding import Folding
 
 Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
@@ -33,6 +34,7 @@ class Routine:
         nodes = list(kernel.nodes())
         calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
         _check(kernel, calls)
+        Folding(kernel).check()
         self.local_bytes, self._local_offsets = 0, dict[int | None, int]()
         for node in filter(_is_local_variable, nodes):
             self._local_offsets[node.number] = self.local_bytes
@@ -43,7 +45,8 @@ class Routine:
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
         self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
-        self.has_loops = any(kernel.effects.work)
+        loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
+        self.has_loops = loops > (kernel.effects.stride is not None)
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""
@@ -151,6 +154,9 @@ def routine_of(function: Function, device: Device) -> Routine:
         kernel = kernel_of(function, device)
         if device.quirks.miscompiles_switches and Kind.SWITCH in kernel.kinds:
             raise Unproved("it has a switch, which this driver miscompiles in a merged kernel")
+        copied = [*kernel.parameters, *(n for n in kernel.nodes() if n.kind is Kind.CAST)]
+        if device.quirks.crashes_on_struct_copies and any(each.type.is_record for each in copied):
+            raise Unproved("it copies a struct, which this driver cannot build in a merged kernel")
         by_device[device.handle] = Routine(kernel)
     return by_device[device.handle]
 

@@ -49,7 +49,7 @@ class Run:
         self.is_elementwise = self.is_small = True
         self.items = 0  # of its largest task
         self._group_size: int | None = None  # that the kernels with barriers have
-        self._total_items, self._loop_passes = 0, 0.0
+        self._total_items, self._loop_passes = 0, 0
         self._uses: defaultdict[int, set[Use]] = defaultdict(set)
 
     @property
@@ -59,7 +59,7 @@ class Run:
     @property
     def batch(self) -> int:
         most = min(_BATCH_TASKS // len(self.tasks), _BATCH_ITEMS // self._total_items)
-        return max(1, int(min(most, self.machine.max_loop_passes / (self._loop_passes or 1))))
+        return max(1, int(min(most, self.machine.max_loop_passes / self._loop_passes)))
 
     @property
     def has_series(self) -> bool:
@@ -101,7 +101,7 @@ class Run:
                 f"barriers fix the work-group size at {group_size}, which would be slow for "
                 f"{max(items, self.items):,} work-items"
             )
-        loop_passes = self._loop_passes + self.machine.loop_passes(task)
+        loop_passes = self._loop_passes + self.machine.loop_passes(task, MAX_CASES)
         if loop_passes > self.machine.max_loop_passes:
             return "this driver would cut the merged kernel's loops short"
         if (

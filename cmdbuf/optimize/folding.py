@@ -1,0 +1,153 @@
+"""Arithmetic that a compiler may do ahead of time in a kernel but not in its merged form.
+
+A compiler fuses `a * b + c` and rounds once. But if it comes to know both factors, it rounds their
+product first. What it knows differs between the two forms: PoCL builds a kernel for each local
+size, so ids become constants, and any driver may unroll a loop in one form only.
+"""
+
+import re
+from collections import defaultdict
+from enum import IntEnum
+
+from cmdbuf.kernels import Unproved, builtins
+from cmdbuf.kernels.source import Kernel
+from cmdbuf.kernels.tree import Kind, Node, Space, Type
+
+_ZERO = re.compile(r"[0.]+[fFhH]?")
+_INTEGERS = re.compile(r"\bu?(char|short|int|long)\d+\b")
+_MAX_PASSES = 16
+
+
+class Known(IntEnum):
+    """What a compiler knows of a value. For a pointer, of the values behind it."""
+
+    NEVER = 0  # it comes from an argument or a buffer
+    IF_ZERO = 1  # the same, or else it is zero, whose products are exact
+    ALWAYS = 2
+    MAYBE = 3
+
+
+class Folding:
+    """A variable counts as the most known of all that is ever put in it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        # By a variable's number, or by a function's name for its result.
+        self._known: defaultdict[int | str | None, Known] = defaultdict(lambda: Known.NEVER)
+
+    def check(self) -> None:
+        for _ in range(_MAX_PASSES):
+            self._is_settled = True
+            for function in reversed(self._kernel.functions.values()):
+                self._function = function.name
+                self._value(function.body)
+            if self._is_settled:
+                return
+        raise Unproved("its constants pass through too many variables to follow")
+
+    def _value(self, node: Node) -> Known:
+        parts = list(map(self._value, node.children))
+        match node.kind:
+            case Kind.CONSTANT:
+                is_zero = _ZERO.fullmatch(self._kernel.text[node.span])
+                return Known.IF_ZERO if is_zero else Known.ALWAYS
+            case Kind.VARIABLE:
+                is_constant = node.type.space is Space.CONSTANT
+                return Known.ALWAYS if is_constant else self._known[node.number]
+            case Kind.CAST | Kind.ADDRESS | Kind.MEMBER:
+                return parts[0]
+            case Kind.DEREFERENCE | Kind.COMPONENT:
+                return _one_of(parts[:1])
+            case Kind.OPERATOR:
+                return self._operate(node, parts)
+            case Kind.DECLARE if parts:
+                self._assign(node, node.children[0], parts[0])
+            case Kind.ASSIGN:
+                value = _one_of(parts[1:] if node.name == "=" else [self._operate(node, parts)])
+                self._assign(node.children[0], node.children[1], value)
+                return value
+            case Kind.CALL:
+                parameters = self._kernel.functions[node.name].parameters
+                for parameter, given, part in zip(parameters, node.children, parts, strict=True):
+                    self._assign(parameter, given, _one_of([part]))
+                return self._known[node.name]
+            case Kind.JUMP:
+                self._put(self._function, _one_of(parts))
+            case Kind.BUILTIN:
+                return self._builtin(node, parts)
+            case Kind.CHOICE:
+                return _one_of(parts if node.name else parts[1:])
+            case Kind.SEQUENCE:
+                return _one_of(parts) if min(parts, default=0) < Known.ALWAYS else max(parts)
+        return Known.NEVER
+
+    def _operate(self, node: Node, parts: list[Known]) -> Known:
+        operator = node.name.removesuffix("=")
+        if operator == ",":
+            return parts[-1]
+        if node.type.target:
+            return parts[0 if node.children[0].type.target else -1]
+        if operator in ("+", "-", "*") and max(parts) <= Known.IF_ZERO:
+            return min(parts)
+        if not any(_is_floating(each.type) for each in node.children):
+            return _result_of(parts)
+        if operator in ("*", "/") and Known.IF_ZERO in parts[: 1 + (operator == "*")]:
+            return min(parts)
+        result = Known.NEVER if Known.NEVER in parts else _result_of(parts)
+        if operator == "*" and result is Known.MAYBE:
+            raise self._unproved(node)
+        return result
+
+    def _builtin(self, node: Node, parts: list[Known]) -> Known:
+        if node.name in builtins.WORK_ITEM_FUNCTIONS:
+            return Known.MAYBE
+        if node.name.startswith("vload"):
+            return _one_of(parts[-1:])
+        if Known.MAYBE in parts and builtins.LIBRARY.fullmatch(node.name):
+            raise self._unproved(node)
+        result = parts[0] if node.name.startswith("vstore") else _result_of(parts)
+        for pointer in (each for each in node.children if each.type.target):
+            self._store(pointer, _one_of([result]))
+        return result
+
+    def _assign(self, target: Node, source: Node, value: Known) -> None:
+        self._store(target, value)
+        if target.type.target:  # what is stored through the new pointer is behind the old one too
+            self._store(source, self._known[target.variable()])
+
+    def _store(self, place: Node, value: Known) -> None:
+        if (variable := place.variable()) is not None:
+            self._put(variable, value)
+        elif value:
+            for node in place.walk():
+                if node.kind is Kind.ADDRESS or node.type.is_array or node.type.target:
+                    whole = node.children[0] if node.kind is Kind.ADDRESS else node
+                    self._put(whole.variable(), value)
+
+    def _put(self, holder: int | str | None, value: Known) -> None:
+        if holder is not None and value > self._known[holder]:
+            self._known[holder], self._is_settled = value, False
+
+    def _unproved(self, node: Node) -> Unproved:
+        text = " ".join(self._kernel.text[node.span].split())
+        return Unproved(
+            f"the compiler may work out `{text[:60]}` ahead of time, and so round it differently "
+            "once merged. Pass its constant as an argument"
+        )
+
+
+def _one_of(values: list[Known]) -> Known:
+    """Even among constants, the compiler may or may not know which."""
+    most = max(values, default=Known.NEVER)
+    return Known.MAYBE if most is Known.ALWAYS else most
+
+
+def _result_of(operands: list[Known]) -> Known:
+    """One operand may settle it, as in `n & get_local_id(0)`."""
+    if Known.NEVER in operands and Known.MAYBE not in operands:
+        return Known.NEVER
+    return Known.ALWAYS if set(operands) == {Known.ALWAYS} else Known.MAYBE
+
+
+def _is_floating(kind: Type) -> bool:
+    return kind.is_signed is None and not (kind.target or _INTEGERS.search(kind.text))
