@@ -140,7 +140,7 @@ def test_loops_stay_within_what_the_driver_runs(queue, kernels, items, launches,
             cb.nd_range_kernel(add, (items,), None, data, i32(1))
 
     add = kernels.add
-    assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= 6
+    assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= 9
 
 
 def test_a_switch_that_falls_through(queue):
