@@ -72,7 +72,8 @@ class Program:
         )
         if queue is following and is_ordered and how in ("barrier", "marker", "map"):
             return
-        queue.flush()
+        if how != "finish":  # which on rusticl 22.3 does not wait for what has been flushed
+            queue.flush()
         if how in ("barrier", "marker"):
             event = event if how == "barrier" else cl.enqueue_marker(queue, [event])
             queue.flush()

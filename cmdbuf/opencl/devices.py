@@ -28,6 +28,8 @@ class Quirks:
     flush_blocks: bool = False
     # Nothing starts until its own queue is flushed, even if a flushed command waits for it.
     needs_every_queue_flushed: bool = False
+    # clFinish returns at once if all of the queue's commands have been flushed.
+    finish_needs_unflushed_work: bool = False
     # A cloned kernel keeps its arguments, and launches safely whatever they are.
     clones_soundly: bool = False
     # CL_KERNEL_WORK_GROUP_SIZE is less than what the kernel launches with.
@@ -62,6 +64,7 @@ _QUIRKS = {
         understates_work_group_size=True,
         needs_gate_on_every_command=True,
         needs_every_queue_flushed=True,
+        finish_needs_unflushed_work=True,
         clones_soundly=True,
         has_one_math_library=True,
     ),

@@ -56,6 +56,11 @@ class Route:
             queue.flush()
         return event
 
+    def let_finish_wait(self, queue: cl.CommandQueue) -> None:
+        """Our flush must not make the user's `queue.finish()` return early."""
+        if self.quirks.finish_needs_unflushed_work:
+            cl.enqueue_marker(queue)
+
 
 def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
     """The events of a wait list, checked, and on their way."""
@@ -78,6 +83,7 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
             )
         if status and route.quirks.needs_every_queue_flushed and gate.command_queue is not None:
             gate.command_queue.flush()
+            route.let_finish_wait(gate.command_queue)
     return gates
 
 
@@ -164,6 +170,8 @@ class Player:
             last = self._latest = _adopt(tail, False) if tail else first
             for queue in route.other_in_order:
                 keep.append(route.mark(queue, [last]))
+            for each in route.queues if route.quirks.finish_needs_unflushed_work else ():
+                route.let_finish_wait(each.cl)
             start = before.first if before else first
             flight = Flight(start, last, route.queues, gates, self.ledger, keep)
             add(flight, submission := Submission(flight))

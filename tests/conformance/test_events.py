@@ -236,3 +236,9 @@ def test_opencl_1_1_orders_work_with_the_old_calls(context, kernels, monkeypatch
     done.wait()
     for buffer in buffers:
         holds(queue, buffer, 8)
+
+
+def test_finishing_the_queue_waits_for_a_submission(queue, kernels):
+    submission = counter(queue, kernels, 200)[0].enqueue()
+    queue.finish()
+    assert submission.event.command_execution_status == 0
