@@ -1,0 +1,78 @@
+"""cmdbuf.jit against the undecorated step, and on NVIDIA's GPUs against jax.jit."""
+
+import importlib.util
+import statistics
+import time
+import warnings
+from functools import partial
+
+import pyopencl.array as cla
+from harness import queue, race, repeated
+from jobs import JOBS, example
+
+import cmdbuf
+
+STEPS = 150
+has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
+
+
+def undecorated(function):
+    return function
+
+
+def called_steps():
+    ratios = {}
+    for name, job in JOBS.items():
+        runs = {"jit, merged": job(cmdbuf.jit(optimize=True, strict=True))}
+        runs |= {"jit, not merged": job(cmdbuf.jit(optimize=False)), "PyOpenCL": job(undecorated)}
+        if has_jax:
+            runs["jax.jit"] = importlib.import_module("jax_jobs").called(name)
+        entrants = {key: partial(run, STEPS) for key, run in runs.items()}
+        times = race(f"{name}, a called step", entrants, STEPS, rounds=9)
+        for theirs in list(times)[2:]:
+            for ours in list(times)[:2]:
+                ratios.setdefault(f"{theirs} over {ours}", []).append(times[theirs] / times[ours])
+    print("\nGeometric means, and the worst job")
+    for name, each in ratios.items():
+        print(f"  {name:44}{statistics.geometric_mean(each):10.2f}x{min(each):9.2f}x")
+
+
+def scanned_rk4(steps=2000):
+    names = example("rk4")
+    start = 0.0, cla.to_device(queue, names["x0"]), cla.zeros(queue, 1024, float)
+
+    def body(state, _):
+        t, x, v = state
+        return (t + 0.01, *names["rk4_step"](t, x, v)), None
+
+    run, host = partial(cmdbuf.scan, body, start, length=steps, optimize=True), []
+
+    def timed():
+        began = time.thread_time()
+        run()
+        host.append((time.thread_time() - began) * 1e6 / steps)
+
+    race("scan of rk4, a step", {"to completion": timed}, steps, rounds=9)
+    print(f"  {'CPU time of the calling thread':44}{statistics.median(host[1:]):10.3f} us")
+
+
+def fall_back():
+    x = cla.zeros(queue, 64, "f")
+    step = eval("lambda x: x + x")  # which has no source
+    with warnings.catch_warnings(action="ignore"):
+        (jitted := cmdbuf.jit(step))(x)
+    entrants = {"undecorated": partial(step, x), "jit": partial(jitted, x)}
+    race("One launch that falls back", {k: repeated(500, v) for k, v in entrants.items()}, 500)
+
+
+def whole_programs():
+    for name in "rk4", "fdtd", "cg", "langevin", "mlp", "lbm", "video":
+        fresh = [example(name, cmdbuf.jit)["solve"] for _ in range(6)]
+        entrants = {"undecorated": example(name)["solve"], "jit": lambda f=fresh: f.pop()()}
+        race(f"All of {name}.py, tracing included, in ms", entrants, 1000, rounds=5)
+
+
+called_steps()
+scanned_rk4()
+fall_back()
+whole_programs()
