@@ -36,7 +36,7 @@ _shared_line = lru_cache(maxsize=4096)(SourceLine)
 @lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
     if file.startswith("<"):
-        return not file.startswith(("<stdin", "<string", "<python-"))
+        return not file.startswith(("<stdin", "<string", "<python-", "<ipython-"))
     path = Path(file)
     is_package = any(folder.endswith("-packages") for folder in path.parts)
     return is_package or any(map(path.is_relative_to, _INSTALLED))
@@ -44,7 +44,7 @@ def is_library(file: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_own(file: str) -> bool:
-    return Path(file).is_relative_to(_OWN)
+    return file.startswith("<cmdbuf") or Path(file).is_relative_to(_OWN)
 
 
 def user_line() -> SourceLine | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -23,14 +24,11 @@ _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8
 _adopt = cl.Event.from_int_ptr
 
 
-class _HeldEvents:
-    __slots__ = ("packed",)
+class _HeldEvents(driver.Finalized):
+    __slots__ = ()
 
     def __init__(self, packed: bytes) -> None:
-        self.packed = packed
-
-    def __del__(self, release: Any = _loop.release_events) -> None:
-        release(self.packed)
+        self.__del__ = partial(_loop.release_events, packed)
 
 
 class Route:

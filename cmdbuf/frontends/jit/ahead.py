@@ -7,13 +7,14 @@ can then see an array between two steps, so a buffer that the loop has dropped i
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.frontends.jit.function import Jitted
+from cmdbuf import buffer
+from cmdbuf.frontends.jit.function import Jitted, traces_of
 from cmdbuf.frontends.jit.segment import Allocation, Card, Events, allocate, card_of
 from cmdbuf.frontends.jit.stretch import Stretch
 
@@ -29,7 +30,7 @@ class Ahead:
     def __init__(self, step: Jitted) -> None:
         self.stride = 1  # how many steps to take between two calls of `pace`
         self.rows: list[bytes] = []  # of the steps that have run on the host alone
-        self._step = step
+        self._step, self._traces = step, traces_of(step)
         self._stretch: Stretch | None = None
         self._runs: dict[Stretch, Callable[..., Any]] = {}
         self._awaited: list[Events] = []
@@ -40,8 +41,8 @@ class Ahead:
         self._marks: list[cl.Event] = []
         self._paced_at = time.monotonic()
 
-    def take(self, args: tuple[Any, ...], *, is_guess: bool = False) -> tuple[Any] | None:
-        """The result of one more step like those that are waiting, in a tuple.
+    def take(self, args: tuple[Any, ...], *, is_guess: bool = False) -> list[Any] | None:
+        """The result of one more step like those that are waiting, in a list.
 
         A guess is a step that the loop may turn out not to take, so it must store nothing.
         """
@@ -51,14 +52,14 @@ class Ahead:
                 self._stretch.stores or len(self.rows) >= _most_guesses(self._stretch)
             ):
                 return None
-            candidates = [self._stretch]
+            candidates: Iterable[Stretch] = [self._stretch]
         else:
-            candidates = self._step.quiet_stretches()
+            candidates = [] if buffer.enqueue_hook else filter(_is_quiet, self._traces.root.next)
         for stretch in candidates:
             run = self._runs.get(stretch) or self._runs.setdefault(stretch, self._run_of(stretch))
-            if type(result := run(args, {})) is tuple:
+            if type(result := run([args, {}])) is list:
                 self._stretch = stretch
-                self._step.count_replays(1)
+                self._count(1)
                 return result
         return None
 
@@ -88,14 +89,15 @@ class Ahead:
             segment.note(done, events)
         self._borrowed.clear()
         if stopped_at is not None:
-            self._step.count_replays(stopped_at + 1 - len(rows))
+            self._count(stopped_at + 1 - len(rows))
         return stopped_at
 
     def pace(self) -> None:
         """Submit, and wait for the steps of the time before."""
         self.submit()
         earlier, self._marks = self._marks, []
-        for queue in self._step.queues():
+        stretches = (each for trace in self._traces.kept for each in trace.stretches)
+        for queue in {each.segment.queue.cl for each in stretches if each.segment}:
             self._marks.append(cl.enqueue_marker(queue))
             queue.flush()
         for mark in earlier:
@@ -103,6 +105,11 @@ class Ahead:
         start, self._paced_at = self._paced_at, time.monotonic()
         is_quick = self._paced_at - start < _SECONDS_AHEAD
         self.stride = min(2 * self.stride, _MAX_STEPS) if is_quick else max(self.stride // 2, 1)
+
+    def _count(self, replays: int) -> None:
+        stats = self._step.stats
+        stats.calls += replays
+        stats.replays += replays
 
     def _run_of(self, stretch: Stretch) -> Callable[..., Any]:
         """The stretch's own code, with these in the place of what it calls to reach the device."""
@@ -138,6 +145,10 @@ class Ahead:
         ours = {"submit": submit, "note": note, "new_events": new_events}
         ours |= {"card_of": card, "allocate": reuse}
         return FunctionType(stretch.run.__code__, stretch.run.__globals__ | ours)
+
+
+def _is_quiet(stretch: Stretch) -> bool:
+    return stretch.is_last and not stretch.shares_objects
 
 
 def _most_guesses(stretch: Stretch) -> int:

@@ -12,6 +12,7 @@ import typing
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
+from itertools import chain, takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from cmdbuf.frontends.jit.values import (
 if TYPE_CHECKING:
     from cmdbuf.frontends.jit.tracer import Tracer
 
+_ZERO, _LAST, _EMPTY = Constant(0), Constant(-1), Constant(())
 Model = Callable[..., Value | None]
 
 
@@ -92,15 +94,23 @@ def lazily(
         return (tuple_of([Constant(number), each]) for number, each in numbered)
     is_reversal = function.now is reversed and len(args) == 1 and not keywords
     if is_reversal and (is_sequence(whole := args[0]) or whole.kind is range):
-        return (tracer.item(whole, Constant(n)) for n in reversed(range(tracer.length(whole))))
+        numbers = reversed(range(tracer.length(whole)))
+        present = takewhile(lambda n: n < tracer.length(whole), numbers)
+        return (tracer.item(whole, Constant(n)) for n in present)
     return None
 
 
 def consumed(tracer: "Tracer", function: Value, items: Iterator[Value]) -> Value | None:
-    """For the two built-ins that may stop early."""
-    if isinstance(function, Constant) and (function.now is any or function.now is all):
+    """For the built-ins that act on each item before they ask for the next."""
+    if isinstance(function, Method) and function.function.now is list.extend:
+        for each in items:
+            tracer.call(Constant(list.append), [function.owner, each])
+        return NONE
+    if not isinstance(function, Constant):
+        return None
+    if function.now is any or function.now is all:
         return Constant(function.now(map(tracer.truth, items)))
-    return None
+    return _summed(tracer, items, _ZERO) if function.now is sum else None
 
 
 def named_tuple(
@@ -237,10 +247,7 @@ def _len(tracer: "Tracer", value: Value, /) -> Value | None:
     if not is_sequence(value) and value.kind is not dict:
         method = None if is_plain(value) else tracer.special_method(value, "__len__")
         return method and tracer.call(method, [value])
-    if isinstance(value, Built | Constant):
-        return Constant(tracer.length(value))
-    tracer.before_sizing(value)
-    return tracer.tape.load("len({})", value, path=f"len({value.path})")
+    return tracer.size(value)
 
 
 @_model(abs)
@@ -265,21 +272,23 @@ def slice_of(parts: list[Value]) -> Value:
     return Constant(slice(*whole.now)) if isinstance(whole, Constant) else Built(slice, parts)
 
 
-def _is_listable(value: Value) -> bool:
-    """Whether the tracer can go through it without handing anything over."""
-    return is_sequence(value) or value.kind in (dict, range)
+def _is_listable(tracer: "Tracer", value: Value) -> bool:
+    """Whether it is worth going through it here: one that grows would need a trace each time."""
+    if is_sequence(value) or value.kind is dict:
+        return isinstance(tracer.size(value), Constant) or tracer.in_library
+    return value.kind is range
 
 
 @_model(list)
-def _list(tracer: "Tracer", given: Value = Constant(()), /) -> Value | None:  # noqa: B008
-    return Built(list, list(tracer.items(given))) if _is_listable(given) else None
+def _list(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
+    return Built(list, list(tracer.items(given))) if _is_listable(tracer, given) else None
 
 
 @_model(tuple)
-def _tuple(tracer: "Tracer", given: Value = Constant(()), /) -> Value | None:  # noqa: B008
+def _tuple(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
     if given.kind is tuple:
         return given
-    return tuple_of(list(tracer.items(given))) if _is_listable(given) else None
+    return tuple_of(list(tracer.items(given))) if _is_listable(tracer, given) else None
 
 
 @_model(dict)
@@ -288,25 +297,35 @@ def _dict(tracer: "Tracer", /, *given: Value, **keywords: Value) -> Value | None
 
 
 @_model(sum)
-def _sum(tracer: "Tracer", given: Value, /, start: Value = Constant(0)) -> Value | None:  # noqa: B008
-    if not is_sequence(given):
-        return None
-    terms = list(tracer.items(given))
-    if is_plain(listed := Built(list, terms)) and is_plain(start):  # floats are summed with care
-        return tracer.compute(Constant(sum), [listed, start], {})
-    if any(each.kind is float for each in terms):
-        return None
-    return reduce(lambda a, b: tracer.binary(BINARY[ast.Add], a, b), terms, start)
+def _sum(tracer: "Tracer", given: Value, /, start: Value = _ZERO) -> Value | None:
+    is_here = given.kind is not range and _is_listable(tracer, given)
+    return _summed(tracer, tracer.items(given), start) if is_here else None
 
 
-@_model(any)
-def _any(tracer: "Tracer", given: Value, /) -> Value | None:
-    return consumed(tracer, Constant(any), tracer.items(given)) if is_sequence(given) else None
+def _summed(tracer: "Tracer", terms: Iterator[Value], start: Value) -> Value:
+    """Python sums a run of its own numbers with extra care, so those go to it together."""
+    numbers: list[Value] = []
+    for term in terms:
+        if not {term.kind, start.kind} <= {bool, int, float, complex}:
+            rest = chain([term], terms)
+            break
+        numbers.append(term)
+    else:
+        rest = chain()
+    if numbers:
+        start = tracer.tape.compute("sum({}, {})", Built(list, numbers), start, path="sum(...)")
+    return reduce(lambda a, b: tracer.binary(BINARY[ast.Add], a, b), rest, start)
 
 
-@_model(all)
-def _all(tracer: "Tracer", given: Value, /) -> Value | None:
-    return consumed(tracer, Constant(all), tracer.items(given)) if is_sequence(given) else None
+def _consumer_model(function: Callable[..., bool]) -> None:
+    @_model(function)
+    def model(tracer: "Tracer", given: Value, /) -> Value | None:
+        is_here = _is_listable(tracer, given)
+        return consumed(tracer, Constant(function), tracer.items(given)) if is_here else None
+
+
+_consumer_model(any)
+_consumer_model(all)
 
 
 @_model(reduce)
@@ -337,7 +356,7 @@ def _extend(tracer: "Tracer", owner: Value, given: Value, /) -> Value | None:
 
 
 @_model(list.pop)
-def _pop(tracer: "Tracer", owner: Value, at: Value = Constant(-1), /) -> Value | None:  # noqa: B008
+def _pop(tracer: "Tracer", owner: Value, at: Value = _LAST, /) -> Value | None:
     is_known = isinstance(owner, Built) and isinstance(at, Constant)
     return owner.parts.pop(at.now) if is_known else None  # type: ignore[union-attr]
 

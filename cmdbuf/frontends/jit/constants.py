@@ -39,6 +39,8 @@ def patience_for(thing: Any, path: str) -> int:
         return SIZE_PATIENCE if path.endswith(_SIZES) else NUMBER_PATIENCE
     if type(thing) is tuple:
         return min(patience_for(each, path) for each in thing) and OBJECT_PATIENCE
+    if type(thing) is FunctionType and thing.__closure__:  # a trace must not keep its cells alive
+        return OBJECT_PATIENCE * str(thing.__globals__.get("__name__")).startswith("pyopencl")
     if type(thing) is BuiltinFunctionType:
         return OBJECT_PATIENCE * isinstance(thing.__self__, ModuleType | type | None)
     is_lasting = isinstance(thing, (Lasting, *_LASTING)) or type(thing).__module__ in _KERNEL_MAKERS
@@ -64,7 +66,7 @@ def guard_for(thing: Any, path: str) -> str:
     is_shape = kind is tuple and path.endswith(_SIZES) and {*map(type, thing)} <= {int}
     if is_shape or kind in (int, str) or (kind is float and thing and thing == thing):
         return f"type({{0}}) is {kind.__name__} and {{0}} == {{1}}"
-    return "{0} is {1} or same({0}, {1})"
+    return "same({0}, {1})" if kind is float else "{0} is {1} or same({0}, {1})"
 
 
 class Habits:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from cmdbuf.frontends.jit.tracer import Tracer
 
 models = Models()
-_NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
+NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
 _ZERO, _FALSE, _WHOLE = Constant(0), Constant(False), Constant(-1)
 
 
@@ -93,8 +93,7 @@ def _launch(
         return None
     keywords = {"global_offset": global_offset, "g_times_l": g_times_l, "wait_for": wait_for}
     enqueue = call_template(kernel, [queue, size, local, *args], keywords)
-    if not _is_ready(tracer, queue):
-        return None
+    _keep_apart(tracer, waits)
     return tracer.device.launch(
         enqueue, queue, waits, kernel.now, sizes, arguments, is_visible=not tracer.in_library
     )
@@ -113,10 +112,16 @@ def _is_ready(tracer: "Tracer", queue: Value) -> bool:
     return True
 
 
+def _keep_apart(tracer: "Tracer", waits: list[Value]) -> None:
+    """A segment waits as a whole, but earlier commands must not wait for a user event."""
+    if any(issubclass(each.kind, cl.UserEvent) for each in waits):
+        tracer.pause()
+
+
 def _events(tracer: "Tracer", given: Value) -> list[Value] | None:
     if not is_sequence(given):
         return [] if given.kind is type(None) else None
-    events = list(tracer.items(given))
+    events = list(tracer.items(given, spreads=True))
     is_valid = all(isinstance(each, Spread) or issubclass(each.kind, cl.Event) for each in events)
     return events if is_valid else None
 
@@ -161,9 +166,11 @@ def _can_pack(*args: object) -> bool:
 
 def _operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
     """Memory, bytes, or a Constant that a kernel takes as it is."""
-    if is_plain(given) and issubclass(given.kind, np.generic | np.ndarray):
-        is_array = given.kind is np.ndarray
-        if is_array and not tracer.tape.decide("{0}.flags.c_contiguous * {0}.nbytes", given):
+    if given.kind is np.void or (
+        is_plain(given) and issubclass(given.kind, np.generic | np.ndarray)
+    ):
+        has_any_size = given.kind in (np.ndarray, np.void)
+        if has_any_size and not tracer.tape.decide("{0}.flags.c_contiguous * {0}.nbytes", given):
             return None
         given = tracer.tape.compute("bytes({}.data)", given, is_typed=True)
         return given if isinstance(given, Constant | Variable) else None
@@ -173,7 +180,7 @@ def _operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
     return given if isinstance(given, Constant) and is_taken else None
 
 
-@models.of(_NATIVES["copy_buffer"])
+@models.of(NATIVES["copy_buffer"])
 def _copy(
     tracer: "Tracer", queue: Value, src: Value, dst: Value, byte_count: Value = _WHOLE,
     src_offset: Value = _ZERO, dst_offset: Value = _ZERO, wait_for: Value = NONE,
@@ -186,7 +193,7 @@ def _copy(
     return _transfer(tracer, "copy_buffer", command, queue, [src, dst], numbers, wait_for)
 
 
-@models.of(_NATIVES["fill_buffer"])
+@models.of(NATIVES["fill_buffer"])
 def _fill(
     tracer: "Tracer", queue: Value, mem: Value, pattern: Value, offset: Value, size: Value,
     wait_for: Value = NONE,
@@ -214,5 +221,6 @@ def _transfer(
         return None
     if is_memory != [True, name == "copy_buffer"] or not all(c.now >= -1 for c in constants):
         return None
-    enqueue = call_template(Constant(_NATIVES[name]), [queue, *given, *numbers, wait_for], {})
+    enqueue = call_template(Constant(NATIVES[name]), [queue, *given, *numbers, wait_for], {})
+    _keep_apart(tracer, waits)
     return tracer.device.transfer(enqueue, queue, waits, command, *operands, *constants)

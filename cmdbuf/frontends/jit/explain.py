@@ -1,32 +1,17 @@
 """What `explain()` says of a jitted function."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-
-import attrs
+from collections.abc import Iterator
 
 from cmdbuf.frontends.jit.segment import Segment
-from cmdbuf.frontends.jit.stretch import Remark, Stretch
+from cmdbuf.frontends.jit.stretch import OWN_OBJECT, Stretch
+from cmdbuf.frontends.jit.traces import Stats, Traces
 
 
-@attrs.define(eq=False)
-class Trace:
-    """One run of the tracer, from the start of a call or from a guard that failed within it."""
-
-    number: int
-    cause: Remark | None  # the guard
-    stretches: list[Stretch] = attrs.Factory(list)
-    abandoned: Remark | None = None
-
-    def discard(self) -> None:
-        for first in self.stretches[:1]:
-            assert first.before is not None
-            first.before.next = [each for each in first.before.next if each is not first]
-
-
-def explanation(head: str, traces: Sequence[Trace], fallback: Remark | None) -> str:
-    lines = [head, *[f"It runs as plain Python: {fallback}"] * bool(fallback)]
-    for trace in traces:
+def explanation(name: str, stats: Stats, traces: Traces) -> str:
+    lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
+    lines += [f"It runs as plain Python: {traces.fallback}"] * bool(traces.fallback)
+    for trace in traces.kept:
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
         lines += "", f"Trace {trace.number}{cause}"
         lines += (f"  {line}" for stretch in trace.stretches for line in _described(stretch))
@@ -37,7 +22,8 @@ def explanation(head: str, traces: Sequence[Trace], fallback: Remark | None) -> 
 def _described(stretch: Stretch) -> Iterator[str]:
     by_line: dict[object, dict[str, None]] = {}
     for text, line in stretch.guards:
-        by_line.setdefault(line, {})[text] = None
+        if OWN_OBJECT not in text:
+            by_line.setdefault(line, {})[text] = None
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
     if stretch.segment:

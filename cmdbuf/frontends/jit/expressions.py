@@ -11,6 +11,7 @@ from cmdbuf.frontends.jit import builtins
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
 from cmdbuf.frontends.jit.source import CONSUMERS, Definition, Function
 from cmdbuf.frontends.jit.values import (
+    MISSING,
     NONE,
     Built,
     Constant,
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 
 Scope = Keywords  # the variables of the comprehensions around an expression
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+class Stopped(Exception):
+    """Carries the program's StopIteration through our generators, which would change it."""
 
 
 class Expressions:
@@ -72,6 +77,10 @@ class Expressions:
                 owner, key = self.value(target.value, scope), self.value(target.slice, scope)
                 tracer.set_item(owner, key, value)
             case ast.Tuple() | ast.List():
+                if all(
+                    tracer.of_class(value.kind, n) is MISSING for n in ("__iter__", "__getitem__")
+                ):
+                    raise TypeError(f"cannot unpack non-iterable {value.kind.__name__} object")
                 self.unpack(target.elts, tracer.items(value), scope, binds=binds)
 
     def unpack(
@@ -95,7 +104,10 @@ class Expressions:
             self.assign(plain, value, scope, binds=binds)
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
-        return getattr(self, f"_{type(node).__name__.lower()}")(node, scope)
+        try:
+            return getattr(self, "_" + type(node).__name__.lower())(node, scope)
+        except StopIteration as error:
+            raise Stopped(error) from None
 
     def test(self, node: ast.expr, scope: Scope) -> bool:
         """Without asking anything for its truth twice."""
@@ -115,7 +127,10 @@ class Expressions:
             self._spread(node.args, scope),
             self._keywords(node, scope),
         )
-        return builtins.lazily(self.tracer, *call) or self.tracer.items(self.tracer.call(*call))
+        try:
+            return builtins.lazily(self.tracer, *call) or self.tracer.items(self.tracer.call(*call))
+        except StopIteration as error:
+            raise Stopped(error) from None
 
     def _scopes(self, loops: list[ast.comprehension], outer: Scope) -> Iterator[Scope]:
         scope = dict(outer)

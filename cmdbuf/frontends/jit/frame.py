@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
-from cmdbuf.frontends.jit.expressions import Expressions
+from cmdbuf.frontends.jit.expressions import Expressions, Stopped
 from cmdbuf.frontends.jit.operators import BINARY
 from cmdbuf.frontends.jit.tracebacks import put_at
 from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Value, concrete
@@ -24,36 +24,53 @@ Outcome = Value | _Jump | None
 
 
 class Frame(Expressions):
-    _number = 0  # of the line
+    _blamed = 0  # the id of the latest error that has been given its line
 
     def run(self) -> Value:
         try:
             outcome = self._block(self.definition.body)
-        except BaseException as error:
-            code = self.definition.code
-            self._give_up_at(error)
-            put_at(
-                error, SourceLine(code.co_filename, self._number), code.co_name, self.globals.now
-            )
-            raise
         finally:
             self.locals.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
 
-    def _give_up_at(self, error: BaseException) -> None:
-        self.tracer.tape.abandon(f"it raised {type(error).__name__}")
-
     def _block(self, statements: Sequence[ast.stmt]) -> Outcome:
         for statement in statements:
-            self._move_to(statement)
-            if outcome := getattr(self, f"_do_{type(statement).__name__.lower()}")(statement):
-                return outcome
+            try:
+                if outcome := self._do(statement):
+                    return outcome
+            except BaseException as error:
+                self._blame(error, statement)
+                raise
         return None
 
+    def _do(self, statement: ast.stmt) -> Outcome:
+        self._move_to(statement)
+        try:
+            return getattr(self, "_do_" + type(statement).__name__.lower())(statement)
+        except Stopped as stopped:
+            (error,) = stopped.args
+        raise error
+
+    def _blame(self, error: BaseException, statement: ast.stmt) -> None:
+        self.tracer.tape.abandon(f"it raised {type(error).__name__}")
+        if self._blamed != id(error):
+            self._blamed, code = id(error), self.definition.code
+            put_at(
+                error,
+                SourceLine(code.co_filename, statement.lineno),
+                code.co_name,
+                self.globals.now,
+            )
+
     def _move_to(self, statement: ast.stmt) -> None:
-        self._number = statement.lineno
-        if not self.tracer.in_library:
-            self.tracer.tape.line = SourceLine(self.definition.code.co_filename, self._number)
+        tracer = self.tracer
+        if not tracer.in_library:
+            tracer.let_go()
+            tracer.tape.line = SourceLine(self.definition.code.co_filename, statement.lineno)
+            tracer.tape.has_cleanup |= isinstance(statement, ast.Try | ast.With)
+            # At the head of a loop, as in Python, and not before the replayed part has been passed.
+            if isinstance(statement, ast.For | ast.While) and not tracer.tape.old_answers:
+                tracer.interrupts.deliver()
 
     def _real(self, value: Value) -> Any:
         """The object itself. Only once the trace is abandoned, since a replay would lack it."""
@@ -189,8 +206,7 @@ class Frame(Expressions):
     def _do_try(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._handled(node)
-        except BaseException as error:
-            self._give_up_at(error)
+        except BaseException:
             if outcome := self._block(node.finalbody):
                 return outcome
             raise
@@ -200,7 +216,6 @@ class Frame(Expressions):
         try:
             outcome = self._block(node.body)
         except BaseException as error:
-            self._give_up_at(error)
             for handler in node.handlers:
                 if not handler.type or isinstance(error, self._real(self.value(handler.type, {}))):
                     return self._handle(handler, error)
@@ -233,8 +248,8 @@ class Frame(Expressions):
             if item.optional_vars:
                 self.assign(item.optional_vars, entered, {})
             outcome = self._do_with(node, at + 1)
-        except BaseException as error:
-            self._give_up_at(error)
+        except BaseException:
+            tracer.tape.abandon("it raised an exception")
             details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
             if not tracer.truth(tracer.call(leave, details)):
                 raise

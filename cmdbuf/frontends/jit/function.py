@@ -2,29 +2,25 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
-import attrs
 import pyopencl as cl
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
-from cmdbuf.frontends.jit.constants import Habits, Lasting
-from cmdbuf.frontends.jit.explain import Trace, explanation
-from cmdbuf.frontends.jit.stretch import Remark, Stretch
+from cmdbuf.frontends.jit.constants import Lasting
+from cmdbuf.frontends.jit.explain import explanation
+from cmdbuf.frontends.jit.interrupts import Postponed
+from cmdbuf.frontends.jit.stretch import Remark, Stretch, outputs_left
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.tracer import Tracer
+from cmdbuf.frontends.jit.traces import Stats, Traces
 from cmdbuf.frontends.jit.values import concrete
-from cmdbuf.ir.sourceline import user_line
 from cmdbuf.kernels import require_compiler
 from cmdbuf.validation import flag, shown
-
-MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
-_REPLAYS_FOR_A_TRACE = 100  # about what one costs
-_MAX_FAILURES = 4  # of traces in a row, with no replay in between
 
 
 class Options(NamedTuple):
@@ -36,13 +32,6 @@ class Options(NamedTuple):
         if optimize is not None and (optimize := flag(optimize, "optimize")):
             require_compiler("optimize=True")
         return cls(optimize, flag(strict, "strict"))
-
-
-@attrs.define
-class Stats:
-    calls: int = 0
-    replays: int = 0  # calls that ran none of the function's Python
-    traces: int = 0
 
 
 @overload
@@ -72,148 +61,110 @@ def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool =
 class Jitted(Lasting):
     __qualname__: str
 
-    def __init__(
-        self, function: Callable[..., Any], options: Options, changing: Iterable[str] = ()
-    ) -> None:
-        """`changing` names parameters that are never to be taken as constant."""
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
         update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self.stats = Stats()
-        self._optimize, self._strict = options
-        self._root = Stretch(("args", "keywords"))
-        self._habits = Habits()
-        for name in changing:
-            self._habits.expect_change(name)
-        self._traces: list[Trace] = []  # the latest ones
-        self._fallback: Remark | None = None  # why it is plain Python from now on
-        self._credit: float = MAX_TRACES
-        self._replays_at_trace = self._failures = 0
-        self._lock = threading.RLock()  # of the bookkeeping, never of a call
+        self._options, self._traces = options, Traces()
+        self._tracing: set[int] = set()  # threads
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
     def __reduce__(self) -> str:
         return self.__qualname__
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        stats = self.stats
-        stats.calls += 1
-        if self._fallback or buffer.enqueue_hook:  # a capture has to see each enqueue
-            if self._strict and self._fallback:
+        traces = self._traces
+        self.stats.calls += 1
+        if traces.fallback or buffer.enqueue_hook:  # a capture has to see each enqueue
+            if traces.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
-        stretch, outputs = self._root, (args, keywords)
+        if traces.has_cleanup:
+            with Postponed():
+                return self._replay(traces.root, [args, keywords])
+        return self._replay(traces.root, [args, keywords])
+
+    def _replay(self, stretch: Stretch, outputs: list[Any]) -> Any:
         while stretch.next:
             following = stretch.next[0]
-            if type(result := following.run(*outputs)) is not tuple:
-                following, result = self._others(stretch, following, outputs, result)
-                if type(result) is not tuple:
-                    return self._trace(stretch, outputs, following.why(result))
+            try:
+                if type(result := following.run(outputs)) is int:
+                    following, result = _try_others(stretch, following, outputs, result)
+            except cl.Error as error:  # from the driver, and the function has yet to clean up
+                if not self._traces.has_cleanup or stretch is self._traces.root:
+                    raise
+                return self._trace(stretch, outputs_left(stretch, error), None, error)
+            if type(result) is int:
+                return self._trace(stretch, outputs, following.why(result))
             if following.is_last:
-                stats.replays += 1
+                self.stats.replays += 1
                 return result[0]
             stretch, outputs = following, result
         return self._trace(stretch, outputs, None)
 
-    def quiet_stretches(self) -> list[Stretch]:
-        """Those that are a whole call, and that a loop may run ahead of the device."""
-        stretches = [] if buffer.enqueue_hook else self._root.next
-        return [each for each in stretches if each.is_last and not each.shares_objects]
-
-    def count_replays(self, count: int) -> None:
-        self.stats.calls += count
-        self.stats.replays += count
-
-    def queues(self) -> set[cl.CommandQueue]:
-        stretches = [each for trace in list(self._traces) for each in trace.stretches]
-        return {each.segment.queue.cl for each in stretches if each.segment}
-
-    def _others(
-        self, before: Stretch, tried: Stretch, outputs: Any, miss: int
-    ) -> tuple[Stretch, Any]:
-        """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
-        nearest = tried
-        for each in [other for other in before.next if other is not tried]:
-            if type(result := each.run(*outputs)) is tuple:
-                before.next = [each, *(other for other in before.next if other is not each)]
-                return each, result
-            if result > miss:
-                nearest, miss = each, result
-        return nearest, miss
-
-    def _trace(self, after: Stretch, outputs: Any, cause: Remark | None) -> Any:
-        """Run the rest of the call through the tracer."""
-        function, tape = self.__wrapped__, Tape(self._habits, after, outputs)
-        tracer = Tracer(tape, self._optimize, str(self.__module__).partition(".")[0])
-        trace = self._open(tape, cause)
-        try:
-            result = tracer.run(function)
-        except BaseException:
-            tape.abandon("it raised an exception")
-            tracer.pause()  # the stores that came before it
-            self._close(trace, tape, may_raise=False)
-            raise
-        self._close(trace, tape, may_raise=True)
-        return concrete(result)
-
-    def _open(self, tape: Tape, cause: Remark | None) -> Trace:
-        with self._lock:
-            self.stats.traces += 1
-            replays = max(self.stats.replays - self._replays_at_trace, 0)
-            self._replays_at_trace = self.stats.replays
-            self._credit = min(self._credit + replays / _REPLAYS_FOR_A_TRACE, MAX_TRACES) - 1
-            self._failures = 0 if replays else self._failures
-            if replays >= _REPLAYS_FOR_A_TRACE:
-                self._habits.forgive()
-            return Trace(self.stats.traces, cause)
-
-    def _close(self, trace: Trace, tape: Tape, *, may_raise: bool) -> None:
-        with self._lock:
-            trace.stretches, trace.abandoned = tape.written, tape.abandoned
-            for stretch in tape.written:
-                assert stretch.before is not None
-                stretch.before.next = [stretch, *stretch.before.next]
-            self._traces.append(trace)
-            if len(self._traces) > MAX_TRACES:
-                self._traces.pop(0).discard()
-            self._failures += bool(tape.abandoned)
-            if self._fallback:
-                return
-            if tape.abandoned and (
-                tape.is_hopeless or (may_raise and self._failures >= _MAX_FAILURES)
-            ):
-                self._fallback = tape.abandoned
-            elif self._credit < 1 and (may_raise or not self._strict):
-                cause = trace.cause or tape.abandoned or Remark("", user_line())
-                reason = f"it needs over {MAX_TRACES} traces. The last was for: {cause.text}"
-                self._fallback = Remark(reason, cause.line)
-            else:
-                return
-            self._root = Stretch(self._root.outputs)
-        if not self._strict:
-            warnings.warn(
-                f"{self._name} runs as plain Python: {self._fallback}", RuntimeWarning, stacklevel=4
-            )
-        elif may_raise:
-            raise self._refusal("This call has run to its end")
+    def _trace(
+        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: Exception | None = None
+    ) -> Any:
+        """Run the rest of the call through the tracer, which meets the `due` error at once."""
+        traces, thread = self._traces, threading.get_ident()
+        if thread in self._tracing and not after.before:  # recursion, which would run out of stack
+            return self.__wrapped__(*outputs[0], **outputs[1])
+        with Postponed() as interrupts:
+            tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
+            package = str(self.__module__).partition(".")[0]
+            tracer = Tracer(tape, self._options.optimize, package, interrupts)
+            self._tracing.add(thread)
+            try:
+                result = concrete(tracer.run(self.__wrapped__))
+            except BaseException as error:
+                tracer.stop(error)
+                if traces.add(number, cause, tape, has_raised=True) and not self._options.strict:
+                    self._warn()
+                raise
+            finally:
+                self._tracing.discard(thread)
+            if traces.add(number, cause, tape, has_raised=False):
+                if self._options.strict:
+                    raise self._refusal("This call has run to its end")
+                self._warn()
+            return result
 
     @property
     def _name(self) -> str:
         return getattr(self, "__qualname__", None) or type(self.__wrapped__).__name__
 
+    def _warn(self) -> None:
+        message = f"{self._name} runs as plain Python: {self._traces.fallback}"
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
+
     def _refusal(self, state: str) -> Error:
         return CaptureError(
             Code.INVALID_OPERATION,
-            f"{self._name} cannot be traced: {self._fallback}. {state}. "
+            f"{self._name} cannot be traced: {self._traces.fallback}. {state}. "
             "Change that, or leave out strict=True to run it as plain Python",
         )
 
     def explain(self) -> str:
         """Its traces, their guards and launches, and the line and reason of each use of Python."""
-        with self._lock:
-            stats = self.stats
-            head = (
-                f"{self._name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"
-            )
-            return explanation(head, self._traces, self._fallback)
+        return explanation(self._name, self.stats, self._traces)
+
+
+def traces_of(function: Jitted) -> Traces:
+    return function._traces
+
+
+def _try_others(before: Stretch, tried: Stretch, outputs: Any, miss: int) -> tuple[Stretch, Any]:
+    """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
+    nearest = tried
+    for each in [other for other in before.next if other is not tried]:
+        if type(result := each.run(outputs)) is not int:
+            before.next = [each, *(other for other in before.next if other is not each)]
+            return each, result
+        if result > miss:
+            nearest, miss = each, result
+    return nearest, miss

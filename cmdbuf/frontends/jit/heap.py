@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from cmdbuf.frontends.jit.device import DeviceWork
+from cmdbuf.frontends.jit.stretch import OWN_OBJECT
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.values import (
     NONE,
@@ -48,17 +49,18 @@ class Heap:
         self.device = DeviceWork(tape, optimize)
         self._stores: list[Store] = []
         self._made = 0
+        self._watched: set[str] = set()
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
-        for at, earlier in enumerate(self._stores):
-            if earlier.place.owner is place.owner and _has_same_key(earlier.place, place):
-                later = self._stores[at + 1 :]
-                if all(
-                    _has_other_key(each.place, place) or self._is_apart(each.place, place)
-                    for each in later
-                ):
-                    self._stores[at] = Store(place, value, resizes or earlier.resizes)
-                    return
+        """It replaces an earlier one to that place, whose value may then never be needed."""
+        for at in reversed(range(len(self._stores) if place.key else 0)):
+            earlier = self._stores[at]
+            if _has_other_key(earlier.place, place) or self._is_apart(earlier.place, place):
+                continue
+            if _has_same_key(earlier.place, place):
+                self._stores[at] = Store(place, value, resizes or earlier.resizes)
+                return
+            break
         self._stores.append(Store(place, value, resizes))
 
     def stored_at(self, place: Place) -> Value | None:
@@ -81,9 +83,22 @@ class Heap:
     def _is_apart(self, a: Place, b: Place) -> bool:
         if a.holder_kind is not b.holder_kind:
             return True
-        if a.owner is b.owner:
+        if a.owner is b.owner and a.holder == b.holder:
             return False
         return self.tape.decide(f"{a.holder} is not {b.holder}", a.owner, b.owner)
+
+    def watch(self, result: Value) -> Value:
+        """Dropping some results does work: an event waits, and a file is flushed."""
+        is_active = issubclass(result.kind, cl.NannyEvent) or hasattr(result.kind, "__del__")
+        if is_active and isinstance(result, Variable):
+            self._watched.add(result.name)
+        return result
+
+    def let_go(self) -> None:
+        """Between two statements: if such a result is gone, a replay has to drop it here too."""
+        if self._watched and self.tape.fact(lambda: self._watched.difference(self.tape.alive)):
+            self.pause()
+            self._watched = set(self.tape.fact(lambda: self._watched.intersection(self.tape.alive)))
 
     def pause(self) -> None:
         """End the stretch, so that the world is up to date."""
@@ -124,9 +139,10 @@ class Heap:
         elif kind is slice or issubclass(kind, tuple):
             made = Built(kind, list(map(self.escape, parts)))
             value.escaped = value.escaped or self._make("{}", made)  # a part may lead back to it
-        elif kind is list and not any(isinstance(each, Built | Method) for each in parts):
-            has_events = any(issubclass(each.kind, cl.Event) for each in parts)
-            value.escaped = self._make("new_events({})" if has_events else "{}", value)
+        elif value.is_events:
+            value.escaped = self._make("new_events({})", value)
+        elif kind is list and is_plain(value):
+            value.escaped = self._make("{}", value)
         else:
             self._make_and_fill(value)
         assert value.escaped is not None
@@ -136,7 +152,7 @@ class Heap:
 
     def _make(self, template: str, *values: Value) -> Variable:
         self._made += 1
-        return self.tape.make(f"<new object {self._made}>", template, *values)
+        return self.tape.make(f"{OWN_OBJECT}object {self._made}>", template, *values)
 
     def _make_and_fill(self, value: Built) -> None:
         """In that order, since a part may lead back to it."""

@@ -43,6 +43,8 @@ _FOLLOWED = {
 _HELPERS = ("pyopencl.tools", "pyopencl.characterize", "pyopencl.compyte", "pytools")
 _LAYOUT = "shape", "dtype", "strides", "size", "context", "queue"
 _models = Models()
+_NATIVE_ENQUEUES = set(map(id, enqueues.NATIVES.values()))
+_TRANSFERS = {id(enqueues.NATIVES[name]) for name in ("read_buffer", "write_buffer")}
 
 
 def _module_of(function: Any) -> str:
@@ -56,11 +58,15 @@ def is_followed(function: FunctionType) -> bool:
     return _module_of(function) in _FOLLOWED and owner != "Program" and not makes_kernels
 
 
+def blocks(function: Value, keywords: Keywords) -> bool:
+    """Whether it is a transfer that has ended when it returns."""
+    given = keywords.get("is_blocking", Constant(True))
+    is_plain_transfer = isinstance(function, Constant) and id(function.now) in _TRANSFERS
+    return is_plain_transfer and isinstance(given, Constant) and given.now is True
+
+
 def only_borrows(function: Value) -> bool:
     return isinstance(function, Constant) and id(function.now) in _NATIVE_ENQUEUES
-
-
-_NATIVE_ENQUEUES = {id(function) for function, _ in internals.enqueue_functions().values()}
 
 
 def call(
@@ -147,6 +153,7 @@ def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
 def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
     events, done = current(tracer.attribute(array, "events")), tracer.device.standing_for(event)
     if isinstance(events, Built):
+        events.is_events = True
         events.parts[:] = [each for each in events.parts if each is not done] + [done or event]
     elif isinstance(events, Variable) and done:
         tracer.device.note_event(events)

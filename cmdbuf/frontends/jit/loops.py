@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from pyopencl.array import Array
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.jit import stacks
 from cmdbuf.frontends.jit.ahead import Ahead
-from cmdbuf.frontends.jit.function import Jitted, Options
+from cmdbuf.frontends.jit.function import Jitted, Options, traces_of
+from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.segment import flag_of
+from cmdbuf.frontends.jit.steps import Body, scan_step, while_step
 from cmdbuf.replay.feed import mask_for
 from cmdbuf.validation import natural, shown
 
-Body = Callable[..., Any]
 _QUIET_SECONDS = 0.5  # a shorter loop shows no bar
 
 
@@ -26,7 +27,7 @@ def scan(
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
 ) -> tuple[Any, Any]:  # fmt: skip
     """`for x in xs: state, y = body(state, x)`. Returns the last state, and the ys stacked."""
-    step, length = _step(_scan_step, [body], Options.of(optimize, strict)), _length(xs, length)
+    step, length = _step(scan_step, [body], Options.of(optimize, strict)), _length(xs, length)
     if not length:
         return state, None
     state, first = _plain(body)(state, None if xs is None else xs[0])  # to see what it gives
@@ -39,7 +40,7 @@ def scan(
                 args = body, state, xs, stack, at
                 if (result := ahead.take(args)) is None:
                     ahead.submit()
-                    result = ahead.take(args) or (ahead.call(args),)
+                    result = ahead.take(args) or [ahead.call(args)]
                 (state,) = result
             ahead.pace()
             advance(done := stop)
@@ -51,9 +52,9 @@ def while_loop(
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
 ) -> Any:  # fmt: skip
     """`while cond(state): state = body(state)`, for `max_steps` at most. Returns the last state."""
-    step = _step(_while_step, [body, cond], Options.of(optimize, strict))
+    step = _step(while_step, [body, cond], Options.of(optimize, strict))
     limit = sys.maxsize if max_steps is None else natural(max_steps, "max_steps")
-    goes_on, done = limit > 0 and _is_true(_plain(cond)(state)), 0
+    goes_on, done = _is_true(_plain(cond)(state)), 0
     with _running(step, max_steps, progress) as (ahead, advance):
         while goes_on and done < limit:
             stop = min(done + ahead.stride, limit)
@@ -75,7 +76,7 @@ def _some_steps(
     """
     if (result := ahead.take((cond, body, state))) is None:
         ahead.submit()
-        result = ahead.take((cond, body, state)) or (ahead.call((cond, body, state)),)
+        result = ahead.take((cond, body, state)) or [ahead.call((cond, body, state))]
     state, answer = result[0]
     if not isinstance(answer, Array | bool | np.bool_):
         ahead.submit()  # its __bool__ may do anything
@@ -84,30 +85,21 @@ def _some_steps(
             ahead.submit()
         return state, _is_true(answer), 1
     guesses = []
+    loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
     try:
-        while result:
-            guesses.append(result[0])
-            ahead.rows[-1] += flag_of(result[0][1])
-            args = cond, body, result[0][0]
-            result = ahead.take(args, is_guess=True) if len(guesses) < most else None
+        with np.errstate(**loud):  # a guess must not warn, so it fails, and is taken in earnest
+            while result:
+                guesses.append(result[0])
+                ahead.rows[-1] += flag_of(result[0][1])
+                args = cond, body, result[0][0]
+                result = ahead.take(args, is_guess=True) if len(guesses) < most else None
     except BaseException:
-        del ahead.rows[len(guesses) - 1 :]
+        del ahead.rows[len(guesses) - 1 :]  # which may lack their flags
         raise
     finally:
         stopped_at = ahead.submit(mask_for(answer.dtype))
     taken = len(guesses) if stopped_at is None else stopped_at + 1
     return guesses[taken - 1][0], stopped_at is None, taken
-
-
-def _scan_step(body: Body, state: Any, xs: Any, stack: Any, step: int) -> Any:
-    state, output = body(state, None if xs is None else xs[step])
-    stacks.put(stack, step, output)
-    return state
-
-
-def _while_step(cond: Body, body: Body, state: Any) -> tuple[Any, Any]:
-    state = body(state)
-    return state, cond(state)
 
 
 def _is_true(answer: Any) -> bool:
@@ -143,9 +135,7 @@ def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
         if not callable(each):
             raise Error(Code.INVALID_VALUE, f"a loop takes functions, not {shown(each)}")
     body = functions[0]
-    codes: Iterator[Any] = (
-        e if isinstance(e, Jitted) else getattr(e, "__code__", type(e)) for e in functions
-    )
+    codes = map(_identity, functions)
     name, module = (
         getattr(body, each, type(body).__name__) for each in ("__qualname__", "__module__")
     )
@@ -154,10 +144,20 @@ def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
     return step
 
 
+def _identity(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    return (
+        function if isinstance(function, Jitted) else getattr(function, "__code__", type(function))
+    )
+
+
 @lru_cache(maxsize=16)
 def _jitted(template: Body, options: Options, name: str, module: str, *codes: object) -> Jitted:
     """By code, so that a lambda that is made anew for each loop is traced only once."""
-    step = Jitted(template, options, changing=("body", "cond", "step"))
+    step = Jitted(template, options)
+    for parameter in "body", "cond", "step":
+        traces_of(step).habits.expect_change(parameter)
     step.__qualname__, step.__module__ = name, module
     return step
 
@@ -166,12 +166,21 @@ def _jitted(template: Body, options: Options, name: str, module: str, *codes: ob
 def _running(
     step: Jitted, total: int | None, progress: bool
 ) -> Iterator[tuple[Ahead, Callable[[int], object]]]:
-    """Also a function to tell how many steps are done."""
+    """Also a function to tell how many steps are done, which is where Ctrl-C lands."""
+    ahead = Ahead(step)
+    with Postponed() as interrupts, ExitStack() as stack:
+        bar = stack.enter_context(_bar(total)) if progress else None
+        stack.callback(ahead.submit)
+
+        def advance(done: int) -> None:
+            if bar is not None:
+                bar.update(done - bar.n)
+            interrupts.deliver()
+
+        yield ahead, advance
+
+
+def _bar(total: int | None) -> Any:
     from tqdm.auto import tqdm
 
-    ahead = Ahead(step)
-    with tqdm(total=total, unit="step", delay=_QUIET_SECONDS, disable=not progress) as bar:
-        try:
-            yield ahead, lambda done: bar.update(done - bar.n)
-        finally:
-            ahead.submit()
+    return tqdm(total=total, unit="step", delay=_QUIET_SECONDS)

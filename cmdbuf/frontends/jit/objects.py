@@ -7,6 +7,9 @@ import builtins
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
 from types import (
     CellType,
     FunctionType,
@@ -25,9 +28,10 @@ from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.heap import Heap, Place
-from cmdbuf.frontends.jit.tape import path_of
+from cmdbuf.frontends.jit.tape import Tape, path_of
 from cmdbuf.frontends.jit.values import (
     MISSING,
+    NONE,
     Built,
     Constant,
     Keywords,
@@ -46,6 +50,7 @@ _PLAIN_DESCRIPTORS = (
     *(type(vars(Place)["owner"]), type(vars(dict)["fromkeys"])),
 )
 _UNCHANGING_HANDLES = (cl.CommandQueue, cl.Context, cl.Device, cl.Platform, cl.Kernel)
+_SEALED = {"builtins", "numpy", "pyopencl"}
 _END = Constant(MISSING)
 
 
@@ -82,11 +87,15 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
 
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
-    return kind.__module__.partition(".")[0] in ("builtins", "numpy", "pyopencl")
+    return kind.__module__.partition(".")[0] in _SEALED
 
 
 class Objects(Heap, ABC):
-    in_library = False  # whether the code is PyOpenCL's, whose own constants need no guards
+    def __init__(self, tape: Tape, optimize: bool | None) -> None:
+        super().__init__(tape, optimize)
+        self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
+        self._event_lists: set[str] = set()  # the variables that are an array's
+        self._library_globals: dict[tuple[int, str], Constant] = {}
 
     @abstractmethod
     def call(
@@ -95,15 +104,21 @@ class Objects(Heap, ABC):
 
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
-        return self.tape.hand_over(what, template, *map(self.escape, values))
+        return self.watch(self.tape.hand_over(what, template, *map(self.escape, values)))
 
     def of_class(self, kind: type, name: str) -> Any:
-        found = self.tape.fact(lambda: lookup(kind, name))
+        found, _ = self._about(kind, name)
         if not _is_sealed(kind):
             question = map(Constant, (lookup, kind, name, found))
             meaning = f"`{kind.__name__}.{name}` is the same"
-            self.tape.decide("{}({}, {}) is {}", *question, meaning=meaning)
+            self.tape.decide("same({}({}, {}), {})", *question, meaning=meaning)
         return found
+
+    def _about(self, kind: Any, name: str) -> tuple[Any, set[str]]:
+        """The class's attribute, and which of __getattr__ and its like the class has."""
+        if _is_sealed(kind):
+            return _about_sealed(kind, name)
+        return self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
 
     def special_method(self, owner: Value, name: str) -> Constant | None:
         """Such as __add__, if it is written in Python."""
@@ -120,9 +135,15 @@ class Objects(Heap, ABC):
                 return owner.parts[name]
         elif isinstance(owner, Built) and name in getattr(kind, "_fields", ()):
             return owner.parts[kind._fields.index(name)]  # type: ignore[attr-defined]
-        if issubclass(kind, ModuleType | type):
+        if issubclass(kind, type) and not self.in_library:
+            founds = tape.fact(lambda of: (lookup(of, name), lookup(kind, name)), owner)
+            if any(map(_is_computed, founds)) and not isinstance(founds[0], property):
+                return self.hand_over(path, f"{{}}.{name}", owner)
+        if issubclass(kind, (ModuleType, type)) or (
+            name == "__wrapped__" and issubclass(kind, Lasting)
+        ):
             return self._member(owner, name, path)
-        found, hooks = tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        found, hooks = self._about(kind, name)
         is_hooked = "__getattribute__" in hooks or (found is MISSING and "__getattr__" in hooks)
         if kind is cl.Program and isinstance(owner, Constant) and is_hooked:
             self._member(owner, "_prg", path)  # which another build replaces
@@ -137,7 +158,7 @@ class Objects(Heap, ABC):
             if isinstance(owner, Constant) and kind in _UNCHANGING_HANDLES:
                 return tape.fold(f"{{}}.{name}", owner, path=path)
             return self.call(Constant(self.of_class(kind, name).fget), [owner])
-        elif hasattr(type(found), "__get__") and not isinstance(found, _PLAIN_DESCRIPTORS):
+        elif _is_computed(found) and not (issubclass(kind, Enum) and name in ("name", "value")):
             pass
         elif isinstance(owner, Constant | Variable):
             return self._member(owner, name, path)
@@ -149,8 +170,9 @@ class Objects(Heap, ABC):
 
     def _is_frozen(self, value: Value) -> bool:
         """Whether its parts are constant too."""
-        is_immutable = value.kind is tuple or is_plain(value)
-        return isinstance(value, Constant) and (self.in_library or is_immutable)
+        if not isinstance(value, Constant) or self.in_library:
+            return isinstance(value, Constant)
+        return value.kind is tuple or (is_plain(value) and not issubclass(value.kind, Enum))
 
     def _member(self, owner: Value, name: str, path: str) -> Value:
         tape, template = self.tape, f"{{}}.{name}"
@@ -161,9 +183,12 @@ class Objects(Heap, ABC):
             self.pause()
         if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
             return stored
-        if name in ("real", "imag", "start", "stop") and is_plain(owner):
+        if name in ("real", "imag", "T", "start", "stop") and is_plain(owner):
             return tape.compute(template, owner)
-        return tape.load(template, owner, path=path)
+        loaded = tape.load(template, owner, path=path)
+        if is_events and isinstance(loaded, Variable) and loaded.kind is list:
+            self._event_lists.add(loaded.name)
+        return loaded
 
     def _method(self, owner: Value, name: str, found: Any, path: str) -> Value:
         if isinstance(owner, Built):
@@ -171,7 +196,8 @@ class Objects(Heap, ABC):
         elif not _is_sealed(owner.kind):
             if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
                 return stored
-            template = f"{{0}}.{name} == {{1}}.__get__({{0}})"  # the instance may have its own
+            bound = f"{{0}}.{name}"  # the instance may have its own
+            template = f"getattr({bound}, '__func__', 0) is {{1}} and {bound}.__self__ is {{0}}"
             meaning = f"`{path}` is the same method"
             if not self.tape.decide(template, owner, Constant(found), meaning=meaning):
                 return self._member(owner, name, path)
@@ -179,38 +205,43 @@ class Objects(Heap, ABC):
 
     def cell_contents(self, cell: Value, name: str) -> Value:
         cell = current(cell)
-        if isinstance(cell, Built):
-            if not cell.parts:
-                raise NameError(f"cannot access variable '{name}': it has no value yet", name=name)
+        if not isinstance(cell, Built):
+            with suppress(ValueError):
+                return self._member(cell, "cell_contents", name)
+            self.tape.abandon(f"`{name}` has no value")
+        elif cell.parts:
             return cell.parts["cell_contents"]
-        return self._member(cell, "cell_contents", name)
+        raise NameError(
+            f"cannot access free variable '{name}' where it is not associated with a value in "
+            "enclosing scope",
+            name=name,
+        )
 
     def global_named(self, namespace: Constant, name: str) -> Value:
-        tape, key = self.tape, Constant(name)
+        if self.in_library and (known := self._library_globals.get((id(namespace.now), name))):
+            return known
+        tape, key, holder = self.tape, Constant(name), namespace
         if stored := self.stored_at(Place(namespace, key)):
             return stored
         if not tape.fact(lambda: name in namespace.now):
             if not self.in_library:
                 tape.decide("{} in {}", key, namespace, meaning=f"`{name}` is not a global")
-            namespace = Constant(vars(builtins))
-            if not tape.fact(lambda: name in namespace.now):
+            holder = Constant(vars(builtins))
+            if not tape.fact(lambda: name in holder.now):
                 raise NameError(f"name '{name}' is not defined", name=name)
-        # One of PyOpenCL's that is None is a hook, which the program may set.
-        if (
-            self.in_library
-            and (found := tape.fold("{}[{}]", namespace, key, path=name)).now is not None
-        ):
-            return found
-        return tape.load("{}[{}]", namespace, key, path=name)
+        found = tape.fold("{}[{}]", holder, key, path=name) if self.in_library else NONE
+        if found.now is None:  # in PyOpenCL that is a hook, which the program may set
+            return tape.load("{}[{}]", holder, key, path=name)
+        return self._library_globals.setdefault((id(namespace.now), name), found)
 
     def has_attribute(self, owner: Value, name: str) -> bool | None:
         """None if only asking the object would tell."""
         owner = current(owner)
         kind = owner.kind
-        found, hooks = self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        found, hooks = self._about(kind, name)
         if hooks & {"__getattr__", "__getattribute__"} or isinstance(owner, Method):
             return None
-        if hasattr(type(found), "__get__") and not isinstance(found, _METHODS + _PLAIN_DESCRIPTORS):
+        if _is_computed(found):
             return None
         if isinstance(owner, Built):
             is_instance = isinstance(owner.parts, dict) and kind is not dict
@@ -222,7 +253,7 @@ class Objects(Heap, ABC):
     def set_attribute(self, owner: Value, name: str, value: Value) -> None:
         owner = current(owner)
         kind = owner.kind
-        found, hooks = self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+        found, hooks = self._about(kind, name)
         is_slot = type(found) is MemberDescriptorType and hasattr(found.__objclass__, "__slots__")
         is_in_dict = kind.__dictoffset__ and not hasattr(type(found), "__set__")
         if hooks & {"__setattr__", "__getattribute__"} or issubclass(kind, type):
@@ -235,7 +266,7 @@ class Objects(Heap, ABC):
                 owner.parts[name] = value
                 return
         elif (is_slot or is_in_dict or kind is CellType) and not isinstance(owner, Method):
-            self.store(Place(owner, Constant(name), is_attribute=True), value)
+            self.store(Place(owner, Constant(name), is_attribute=True), value, resizes=True)
             return
         what = f"a store to {path_of(owner)}.{name}"
         self.hand_over(what, "setattr({}, {}, {})", owner, Constant(name), value)
@@ -251,6 +282,9 @@ class Objects(Heap, ABC):
             return tape.fold("{}[{}]", owner, key)
         if is_plain(owner) and is_plain(key):
             return tape.compute("{}[{}]", owner, key)
+        if owner.kind is list and key.kind is slice and is_plain(key) and not self.in_library:
+            self.stored_at(Place(owner, None))
+            return tape.compute("{}[{}]", owner, key, path=f"{path_of(owner)}[...]")
         if is_sequence(owner) and key.kind is slice and is_plain(key):
             return self._part(owner, list(self.items(owner))[tape.pin(key).now], True)
         if place := self._item_place(owner, key):
@@ -277,7 +311,9 @@ class Objects(Heap, ABC):
             return None
         if isinstance(key, Constant) and key.now < 0:
             self.before_sizing(owner)
-            key = self.tape.compute("range(len({}))[{}]", owner, key)
+            if not self.tape.decide("len({}) + {} >= 0", owner, key):
+                return None
+            key = self.tape.compute("len({}) + {}", owner, key, is_typed=True)
         return Place(owner, key)
 
     def set_item(self, owner: Value, key: Value, value: Value) -> None:
@@ -308,11 +344,25 @@ class Objects(Heap, ABC):
             return None
         return bool(self.stored_at(place)) or self.tape.decide("{} in {}", key, owner)
 
-    def keys(self, owner: Value) -> list[Value]:
+    def keys(self, owner: Value) -> Iterator[Value]:
         if isinstance(owner := current(owner), Built):
-            return list(map(Constant, owner.parts))
+            keys: list[Value] = list(map(Constant, owner.parts))
+        else:
+            self.before_sizing(owner)
+            keys = list(
+                self.items(self.tape.load("tuple({})", owner, path=f"keys of {owner.path}"))
+            )
+        for key in keys:
+            yield key
+            if self.length(owner) != len(keys):
+                raise RuntimeError("dictionary changed size during iteration")
+
+    def size(self, owner: Value) -> Value:
+        """Of a sequence or a dict: a Constant, unless it is known to change."""
+        if isinstance(owner := current(owner), Built | Constant):
+            return Constant(self.length(owner))
         self.before_sizing(owner)
-        return list(self.items(self.tape.load("tuple({})", owner, path=f"keys of {owner.path}")))
+        return self.tape.load("len({})", owner, path=f"len({owner.path})")
 
     def length(self, owner: Value) -> int:
         """Of a sequence or a dict, as a constant."""
@@ -323,10 +373,12 @@ class Objects(Heap, ABC):
         self.before_sizing(owner)
         return self.tape.decide("len({})", owner)
 
-    def items(self, iterable: Value) -> Iterator[Value]:
+    def items(self, iterable: Value, *, spreads: bool = False) -> Iterator[Value]:
+        """In PyOpenCL's code, or with `spreads`, an array's events come as one Spread."""
         iterable = current(iterable)
         kind = iterable.kind
-        if self.in_library and isinstance(iterable, Variable) and iterable.path.endswith(".events"):
+        is_events = isinstance(iterable, Variable) and iterable.name in self._event_lists
+        if isinstance(iterable, Variable) and is_events and (spreads or self.in_library):
             yield Spread(iterable)
         elif isinstance(iterable, Constant) and kind in (tuple, range, str):
             yield from map(Constant, iterable.now)
@@ -351,6 +403,16 @@ class Objects(Heap, ABC):
         if value.kind is tuple and isinstance(value, Variable) and not value.is_plain:
             return tuple_of([self.unpacked(each) for each in self.items(value)])
         return current(value)
+
+
+@lru_cache(maxsize=4096)
+def _about_sealed(kind: type, name: str) -> tuple[Any, set[str]]:
+    return lookup(kind, name), _attribute_hooks(kind)
+
+
+def _is_computed(found: Any) -> bool:
+    """Whether reading a class's attribute runs code that may do anything."""
+    return hasattr(type(found), "__get__") and not isinstance(found, _METHODS + _PLAIN_DESCRIPTORS)
 
 
 def _attribute_hooks(kind: type) -> set[str]:

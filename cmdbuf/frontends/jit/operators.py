@@ -2,6 +2,7 @@
 
 import ast
 import operator
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     current,
+    is_data,
     is_plain,
     tuple_of,
 )
@@ -53,7 +55,10 @@ class Operators(Objects):
     def binary(self, op: Operator, left: Value, right: Value) -> Value:
         tape, template = self.tape, f"({{}} {op.symbol} {{}})"
         left, right = current(left), current(right)
-        if not (isinstance(left, Constant) and isinstance(right, Constant) and left.kind is tuple):
+        if isinstance(left, Constant) and isinstance(right, Constant):
+            if is_data(left.now) and is_data(right.now) and not issubclass(left.kind, Enum):
+                return Constant(getattr(operator, f"__{op.name}__")(left.now, right.now))
+        else:
             if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
                 return self.sequence(left.kind, [*self.items(left), *self.items(right)])
             if op.name == "mul" and left.kind in (list, tuple) and right.kind is int:
@@ -70,6 +75,8 @@ class Operators(Objects):
         is_subclass = right.kind is not left.kind and issubclass(right.kind, left.kind)
         if _gives_way(left, right):
             del attempts[0]
+        elif left.kind is right.kind and op.reflected == f"r{op.name}":
+            del attempts[1]
         if is_subclass and self.of_class(right.kind, f"__{op.reflected}__") is not MISSING:
             is_own = op.reflected != f"r{op.name}"  # a comparison goes to the subclass first
             inherited = self.of_class(left.kind, f"__{op.reflected}__")
@@ -126,12 +133,14 @@ class Operators(Objects):
     def is_same(self, left: Value, right: Value) -> bool:
         left, right = current(left), current(right)
         if left.kind is not right.kind or isinstance(left, Method) or isinstance(right, Method):
-            return False
+            return left is right
         if isinstance(left, Constant) and isinstance(right, Constant):
             return left.now is right.now
         if left is right or any(isinstance(e, Built) and not e.escaped for e in (left, right)):
             return left is right
-        return self.tape.decide("{} is {}", left, right)
+        return self.tape.decide(
+            "id({}) == id({})" if left.kind in NUMBERS else "{} is {}", left, right
+        )
 
     def contains(self, whole: Value, part: Value) -> bool:
         whole, part = self.unpacked(whole), self.unpacked(part)
@@ -141,7 +150,7 @@ class Operators(Objects):
             return self.tape.fold("{} in {}", part, whole).now
         if whole.kind is dict and (answer := self.has_key(whole, part)) is not None:
             return answer
-        if is_sequence(whole):
+        if is_sequence(whole) and isinstance(self.size(whole), Constant):
             return any(
                 self.is_same(each, part) or self.truth(self.binary(BINARY[ast.Eq], each, part))
                 for each in self.items(whole)
@@ -155,7 +164,7 @@ class Operators(Objects):
         if isinstance(value, Built) and (is_sequence(value) or value.kind is dict):
             return bool(value.parts)
         if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
-            return self.tape.fact(bool, value)
+            return bool(value.now)
         if is_plain(value) or is_sequence(value) or value.kind is dict:
             self.before_sizing(value)
             return self.tape.decide("bool({})", value)

@@ -12,6 +12,7 @@ from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
+from pyopencl import cltypes
 
 from cmdbuf.frontends.jit.values import NUMBERS, Keywords, Value, is_plain
 
@@ -35,6 +36,7 @@ _FUNCTIONS = {
         *NUMBERS,
     ),
     *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
+    *(each for name, each in vars(cltypes).items() if name.startswith(("make_", "filled_"))),
     *(getattr(np, name) for name in _NUMPY.split()),
     *(getattr(np.ndarray, name) for name in _ARRAY_METHODS.split()),
 }
@@ -51,8 +53,12 @@ def is_candidate(function: Any) -> bool:
 
 def is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
     """Of a candidate."""
-    if "out" in keywords or not all(map(is_plain, (*args, *keywords.values()))):
+    depth = 3 if function is np.array or function is np.asarray else 1
+    if "out" in keywords or not all(is_plain(each, depth) for each in (*args, *keywords.values())):
         return False
+    kinds = [each.kind for each in (*args, *keywords.values())]
+    if function in (max, min, sum) and list in kinds and len(kinds) > 1 and kinds[1:] != [int]:
+        return False  # the result could be that very list, of which only a copy is passed
     if isinstance(function, np.ufunc):
         return len(args) == function.nin
     return not any(each.kind is np.ndarray for each in args[1:])  # which may be a positional `out`

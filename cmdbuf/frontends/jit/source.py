@@ -144,6 +144,11 @@ def _definition(code: CodeType, node: Function) -> Definition:
     survey = _Survey(code)
     for statement in body:
         survey.visit(statement, None, False)
+    if lost := [
+        each for each in survey.annotated if each.decorator_list or each.name in survey.passed
+    ]:
+        line = SourceLine(code.co_filename, lost[0].lineno)
+        raise Untraceable("it passes on an inner function that has annotations", line)
     bind, parameters = _binder(code)
     names = frozenset((survey.bound | parameters) - survey.outer)
     cells = {name for each in survey.inner.values() for name in each.co_freevars} & names
@@ -161,6 +166,8 @@ class _Survey:
         self.code = code
         self.bound: set[str] = set()
         self.outer: set[str] = set()
+        self.passed: set[str] = set()  # names that are used other than by a call
+        self.annotated: list[ast.FunctionDef] = []  # which the tracer would make without
         self.inner: dict[ast.AST, CodeType] = {}
 
     def visit(self, node: Any, parent: Any, in_comprehension: bool) -> None:
@@ -171,6 +178,8 @@ class _Survey:
             case ast.Name(ctx=ast.Store() | ast.Del()):
                 if not in_comprehension or isinstance(parent, ast.NamedExpr):
                     self.bound.add(node.id)
+            case ast.Name() if node is not getattr(parent, "func", None):
+                self.passed.add(node.id)
             case ast.ExceptHandler(name=str(name)):
                 self.bound.add(name)
             case ast.alias():
@@ -180,7 +189,10 @@ class _Survey:
             case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=[])):
                 children = []
             case ast.FunctionDef() | ast.Lambda():
-                self.bound.update([node.name] if isinstance(node, ast.FunctionDef) else [])
+                if isinstance(node, ast.FunctionDef):
+                    self.bound.add(node.name)
+                    notes = (getattr(each, "annotation", None) for each in ast.walk(node.args))
+                    self.annotated += [node] if node.returns or any(notes) else []
                 codes = [each for each in self.code.co_consts if isinstance(each, CodeType)]
                 found = [each for each in codes if _is_for(each, node)]
                 self.inner |= {node: found[0]} if found else {}  # or it is never reached

@@ -47,8 +47,8 @@ def put(stack: Any, at: int, output: Any) -> None:
         return
     raise Error(
         Code.INVALID_VALUE,
-        f"step {at} of scan gave {shown(output)}, which differs from step 0's output in its "
-        "structure, shape or dtype, so they cannot be stacked",
+        f"step {at} of scan gave {shown(output)}, which cannot join {shown(stack)}. Each step's "
+        "output needs the structure, shapes and dtypes of the first",
     )
 
 

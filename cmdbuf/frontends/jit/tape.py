@@ -5,10 +5,9 @@ the steps' answers. So when a guard fails after a part of a call has run, the tr
 the top, is served the old answers, and reaches that place with nothing done twice.
 """
 
-import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -58,6 +57,9 @@ def step(method: _Step) -> _Step:
         tape: Tape = self.tape
         if tape.old_answers:
             return tape.old_answer()
+        if tape.due:
+            error, tape.due = tape.due, None
+            raise error
         tape.depth += 1
         try:
             answer = method(self, *args, **keywords)
@@ -90,13 +92,19 @@ def call_template(function: Value, args: Sequence[Value], keywords: Keywords) ->
 
 def path_of(value: Value) -> str:
     if type(value) is Constant and not value.path:
+        if type(value.now) is int and abs(value.now) >= 2**64:
+            return "a large int"
         return repr(value.now) if is_data(value.now) else getattr(value.now, "__name__", "...")
     return value.path
 
 
 class Tape:
-    def __init__(self, habits: Habits, after: Stretch, outputs: Iterable[Any]) -> None:
+    def __init__(
+        self, habits: Habits, after: Stretch, outputs: list[Any], due: Exception | None
+    ) -> None:
         """It goes on from the end of `after`, which has run and given those outputs."""
+        self.due = due  # for the first new step to raise
+        self.has_cleanup = False
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
         self.abandoned: Remark | None = None  # why the rest of this call is not written down
@@ -110,6 +118,7 @@ class Tape:
             self.old_answers.extendleft(reversed(earlier.answers))
             earlier = earlier.before
         self._resumed = dict(zip(after.outputs, outputs, strict=True))
+        outputs.clear()
         self._steps, self._variables = len(self.old_answers), after.variables
         self._begin(after)
 
@@ -129,6 +138,7 @@ class Tape:
     def abandon(self, reason: str, *, is_hopeless: bool = False) -> None:
         if not self.abandoned:
             self.abandoned, self.is_hopeless = Remark(reason, self.line), is_hopeless
+            self.forget()
 
     def argument(self, name: str, kind: type) -> Variable:
         return self._thawed(_Named(name, kind, name, False))
@@ -176,9 +186,8 @@ class Tape:
     def name_of(self, thing: Any) -> str:
         if self.abandoned:
             return "None"
-        if type(thing) in (bool, int, type(None)) or (
-            type(thing) is float and math.isfinite(thing)
-        ):
+        is_small = type(thing) in (int, float) and abs(thing) < 2**63
+        if is_small or thing is None or type(thing) is bool:
             return f"({thing!r})"
         name = self._constant_names.setdefault(id(thing), f"k{len(self._constant_names)}")
         self.names[name] = thing
@@ -265,11 +274,12 @@ class Tape:
         self._require_kind(result)
         return self._remember(code, result)
 
-    @step
     def pin(self, value: Value) -> Constant:
         """Take it as constant, whatever that costs in traces."""
-        if type(value) is Constant:
-            return value
+        return value if isinstance(value, Constant) else self._pin(value)
+
+    @step
+    def _pin(self, value: Value) -> Constant:
         now, path = concrete(value), path_of(value)
         condition = guard_for(now, path).format(self.text(value), self.name_of(now))
         shown = path_of(Constant(now)) if patience_for(now, path) else "..."
@@ -312,14 +322,22 @@ class Tape:
         """End the stretch with a call that may do anything."""
         result = self.old_answer() if self.old_answers else self._seal(what, template, values)
         if type(result.now) is Raised and not self.old_answers:
-            error, result.now = result.now.error, None
-            raise error
-        return self.load("{}", result, path=what, patience=0)
+            raise _taken_from(result)
+        due, self.due = self.due, None  # not before the function has the result, such as a lock
+        checked = self._checked(result)
+        self.due = due
+        return checked
+
+    @step
+    def _checked(self, result: Variable) -> Constant | Variable:
+        checked = self.load("{}", result, path=result.path, patience=0)
+        self._known.pop(result.name, None)  # so that it is seen to die, if the function drops it
+        return checked
 
     def _seal(self, what: str, template: str, values: Sequence[Value]) -> Variable:
         code, result = self._code(template, values), self.variable(None, what)
-        self.write(f"try: {result.name} = {code}")
-        self.write(f"except BaseException as error: {result.name} = Raised(error)")
+        failure = f"except BaseException as error: {result.name} = Raised(error)"
+        self.write(f"try: {result.name} = {code}\n{failure}")
         self.note_answer(result)
         self.stretch.call = Remark(what, self.line) if what else None
         self._end(tuple(self.alive))
@@ -337,11 +355,17 @@ class Tape:
         stretch, before = self.stretch, self.stretch.before
         assert before is not None and self._guarded is not None
         if not self.abandoned:
-            self.write(f"return ({''.join(f'{each}, ' for each in outputs)})")
+            self.write(f"return [{', '.join(outputs)}]")
             stretch.run = compiled(before.outputs, self._guarded, self._lines, self.names)
             stretch.outputs, stretch.variables = outputs, self._variables
             self.written.append(stretch)
         self._begin(before if self.abandoned else stretch)
+
+
+def _taken_from(result: Variable) -> BaseException:
+    """With no cycle left through the frame that raises it."""
+    error, result.now = result.now.error, None
+    return error
 
 
 @lru_cache(maxsize=1024)

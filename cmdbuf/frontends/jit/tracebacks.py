@@ -24,7 +24,7 @@ def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[st
     kept, entry = [], error.__traceback__
     while entry:
         code = entry.tb_frame.f_code
-        if not (is_own(code.co_filename) or code.co_filename.startswith("<cmdbuf")):
+        if not is_own(code.co_filename):
             kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         entry = entry.tb_next
     if not kept or (kept[0][0].f_code.co_filename, kept[0][2]) != line:

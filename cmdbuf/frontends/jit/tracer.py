@@ -11,6 +11,7 @@ import numpy as np
 from cmdbuf.frontends.jit import builtins, library, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
+from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.objects import is_ordinary
 from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
@@ -31,15 +32,18 @@ from cmdbuf.frontends.jit.values import (
 from cmdbuf.ir.sourceline import is_library, user_line
 
 _MAX_DEPTH = 24  # each call that is followed takes about twenty of Python's own frames
-_OWN_STEPS = ("cmdbuf.frontends.jit.loops", "cmdbuf.frontends.jit.stacks")
+_OWN_STEPS = ("cmdbuf.frontends.jit.steps", "cmdbuf.frontends.jit.stacks")
 
 
 class Tracer(Operators):
-    def __init__(self, tape: Tape, optimize: bool | None, package: str) -> None:
+    def __init__(
+        self, tape: Tape, optimize: bool | None, package: str, interrupts: Postponed
+    ) -> None:
         """Functions of `package` are followed even if it is installed."""
         super().__init__(tape, optimize)
         self.frames: list[Frame] = []
         self.refusal: Remark | None = None  # why the latest function was not followed
+        self.interrupts = interrupts
         self._package = package
 
     def run(self, function: Callable[..., Any]) -> Value:
@@ -48,6 +52,12 @@ class Tracer(Operators):
         self.commit()
         self.tape.finish(result := self.escape(result))
         return result
+
+    def stop(self, error: BaseException) -> None:
+        """The call has raised. The stores before that still count."""
+        self.tape.abandon(f"it raised {type(error).__name__}")
+        if not self.tape.old_answers:
+            self.pause()
 
     def _arguments(self, function: Any) -> tuple[list[Value], Keywords]:
         tape = self.tape
@@ -98,7 +108,9 @@ class Tracer(Operators):
             inner, first, preset = (
                 self.attribute(function, n) for n in ("func", "args", "keywords")
             )
-            return self.call(inner, [*self.items(first), *args], self.keywords(preset) | keywords)
+            given = list(self.items(first))
+            if not any(each.kind.__module__ == "functools" for each in given):  # a Placeholder
+                return self.call(inner, [*given, *args], self.keywords(preset) | keywords)
         if isinstance(function, Constant) and kind is type:
             return self._construct(function.now, args, keywords)
         if not issubclass(kind, type) and (method := self.special_method(function, "__call__")):
@@ -123,6 +135,8 @@ class Tracer(Operators):
         if self.in_library and function.now is not np.empty and all(map(is_fixed, values)):
             return self.tape.fold(template, *values)  # PyOpenCL writes to no other array it makes
         path = f"{path_of(function)}({', '.join(map(path_of, args))})"
+        if self.in_library and function.now is np.empty and self.tape.line:
+            path = f"<read at line {self.tape.line.number}>"
         is_typed = pure.is_typed(function.now, args, keywords)
         return self.tape.compute(template, *values, path=path, is_typed=is_typed)
 
@@ -137,6 +151,7 @@ class Tracer(Operators):
         if self.refusal:
             what, self.refusal = f"{what}, since {self.refusal}", None
         self.commit()
+        is_over = library.blocks(function, keywords)
         give = self.lend if library.only_borrows(function) else self.escape
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
         function = self.escape(function)
@@ -145,8 +160,8 @@ class Tracer(Operators):
             frame = self.frames[-1]
             caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
             function, args = Constant(caller), [function, *args]
-        template, *values = call_template(function, args, keywords)
-        return self.tape.hand_over(what, template, *values)
+        result = self.tape.hand_over(what, *call_template(function, args, keywords))
+        return result if is_over else self.watch(result)
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
         """An instance of an ordinary class is only built."""

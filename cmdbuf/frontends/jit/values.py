@@ -39,12 +39,13 @@ class Built:
     A replay makes it only if it escapes. `parts` has its items, or its attributes by name.
     """
 
-    __slots__ = ("escaped", "kind", "parts")
+    __slots__ = ("escaped", "is_events", "kind", "parts")
     path = "..."
 
     def __init__(self, kind: type, parts: Any) -> None:
         self.kind, self.parts = kind, parts
         self.escaped: Variable | None = None
+        self.is_events = False  # whether it is an array's list of them
 
 
 class Method(NamedTuple):
@@ -81,14 +82,15 @@ def tuple_of(parts: list[Value]) -> Value:
 
 def is_data(thing: Any) -> bool:
     """Whether it is immutable, and computing with it runs none of the program's code."""
-    kind = type(thing)
+    if (kind := type(thing)) in _DATA:
+        return True
     if kind is tuple or kind is frozenset:
         return all(map(is_data, thing))
     if kind is slice:
         return is_data((thing.start, thing.stop, thing.step))
     if kind is type:
         return thing in _DATA or thing is object or issubclass(thing, np.generic)
-    return kind in _DATA or isinstance(thing, np.dtype | Enum)
+    return isinstance(thing, (np.dtype, Enum))
 
 
 def is_host_array(thing: Any) -> bool:
@@ -99,16 +101,15 @@ def is_plain_kind(kind: type) -> bool:
     return kind in _DATA or issubclass(kind, np.dtype)
 
 
-def is_plain(value: Value) -> bool:
-    """Whether it is data or a numpy array, or was built of such."""
-    match current(value):
-        case Constant(now=now):
-            return is_data(now) or is_host_array(now)
-        case Variable(is_plain=is_plain_variable):
-            return is_plain_variable
-        case Built(kind=kind, parts=parts) if kind in (tuple, list, slice):
-            return all(each is not value and is_plain(each) for each in parts)
-    return False
+def is_plain(value: Value, depth: int = 1) -> bool:
+    """Whether it is data or a numpy array, or was built of such, with lists only that deep."""
+    value = current(value)
+    if type(value) is Constant:
+        return is_data(value.now) or is_host_array(value.now)
+    if type(value) is Built and value.kind in (tuple, list, slice):
+        inner = depth - 1 if value.kind is list else depth if depth > 1 else 0
+        return inner >= 0 and all(is_plain(each, inner) for each in value.parts)
+    return type(value) is Variable and value.is_plain
 
 
 def is_fixed(value: Value) -> bool:
@@ -122,7 +123,7 @@ def is_fixed(value: Value) -> bool:
 
 def concrete(value: Value) -> Any:
     """The object itself, or a copy if it has only been built."""
-    if isinstance(value, Constant | Variable):
+    if isinstance(value, (Constant, Variable)):
         return value.now
     if isinstance(value, Method):
         return value.function.now.__get__(concrete(value.owner))
