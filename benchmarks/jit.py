@@ -2,6 +2,7 @@
 
 import importlib.util
 import statistics
+import sys
 import time
 import warnings
 from functools import partial
@@ -72,7 +73,6 @@ def whole_programs():
         race(f"All of {name}.py, tracing included, in ms", entrants, 1000, rounds=5)
 
 
-called_steps()
-scanned_rk4()
-fall_back()
-whole_programs()
+for part in called_steps, scanned_rk4, fall_back, whole_programs:
+    if part.__name__ in sys.argv or len(sys.argv) == 1:
+        part()

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import types
 
 import numpy as np
 import pyopencl as cl
@@ -229,6 +230,26 @@ def test_raw_buffers_copies_and_fills(queue, kernels, context):
 
     with pytest.warns(cl.RepeatedKernelRetrieval):
         assert both_ways(program)[0].stats.replays >= 12
+
+
+def test_transfers_that_do_not_block_and_a_list_of_events(queue, kernels):
+    def program(jit):
+        a, host, add = zeros(queue), np.zeros(N, i32), kernels.add
+        world = types.SimpleNamespace(events=[cl.enqueue_marker(queue)])
+
+        @jit
+        def step(n):
+            host[:] = n
+            cl.enqueue_copy(queue, a, host, is_blocking=False)  # its event waits as it is dropped
+            host[:] = -1
+            add(queue, (N,), None, a, i32(1), wait_for=world.events)
+            cl.enqueue_copy(queue, host, a, is_blocking=False)
+            return host[0]
+
+        for n in range(9):
+            yield step(n), world
+
+    assert both_ways(program)[0].stats.replays >= 7
 
 
 def test_a_kernel_keeps_its_arguments_and_may_get_new_types(queue, kernels):

@@ -3,12 +3,16 @@
 pytest would otherwise rewrite the assertions, and a step that has one would not match its source.
 """
 
+import _thread
 import contextlib
 import dataclasses
 import functools
 import linecache
 import math
 import runpy
+import signal
+import sys
+import threading
 import traceback
 import types
 import warnings
@@ -368,3 +372,82 @@ def test_explain_gives_the_cause_of_each_trace(queue):
 def test_only_a_function_is_taken():
     with refused(Code.INVALID_VALUE, "not 3"):
         cmdbuf.jit(3)
+
+
+def built_lists(x, n):
+    grid, seen, a, b = [[0, 0], [0, 0]], [], [n], [2]
+    grid[n % 2][0] = n
+    max(a, b).append(7)
+    seen.extend(k % 2 for k in range(4) if k % 2 not in seen)
+    out = x.copy()
+    return grid, seen, a, b, sum(out.fill(f32(k)) + f32(1) if k else out for k in range(3))
+
+
+def stops(x, n):
+    source = iter(range(n))
+    return [k for k in (1, 2) if n and next(source) < 9], x
+
+
+def counts(x, n):
+    global RATE
+    RATE += 1
+    read = lambda: RATE  # noqa: E731
+    return read(), "many" if (x * f32(n)).get()[1] > 4 else "few"
+
+
+def grows(x, n, history=[]):  # noqa: B006
+    history[:] = history if n > 1 else []
+    history.append(n / 2)
+    return np.mean(history[-3:]), sum(history) / len(history), 2 in history
+
+
+def descends(x, n):
+    return x if n == 0 else descends(x + x, n - 1)
+
+
+@pytest.mark.parametrize("function", [built_lists, stops, counts, grows, descends])
+def test_corners_of_python(function, queue, monkeypatch):
+    def program(jit):
+        step = jit(function)
+        monkeypatch.setitem(globals(), "RATE", 1.0)
+        for n in [*range(1, 10), *range(2, 10)]:
+            yield attempt(step, floats(queue), n)
+
+    assert both_ways(program)[0].stats.replays >= 7
+
+
+def test_a_dropped_result_is_dropped_at_once(tmp_path):
+    def step(n):
+        open(tmp_path / "n", "w").write("x" * n)  # noqa: SIM115
+        return (tmp_path / "n").stat().st_size
+
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        assert both_ways(lambda jit: map(jit(step), range(1, 9)))[0].stats.replays >= 6
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("is_new", [False, True], ids=["replay", "trace"])
+def test_a_signal_that_raises_runs_the_functions_cleanup(is_new, number, queue):
+    lock, x = threading.Lock(), floats(queue)
+
+    @cmdbuf.jit(strict=True)
+    def step(x, n):
+        with lock:
+            x += f32(1)
+            if n == 9:
+                x += f32(1)
+
+    def interrupt(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == ("launch" if is_new else "note"):
+            sys.setprofile(None)
+            _thread.interrupt_main(number)
+
+    for n in range(4):
+        step(x, n)
+    before = signal.signal(number, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        step(x, 9 if is_new else 5)
+    signal.signal(number, before)
+    assert not lock.locked()
+    assert x.get()[0] in (4, 5, 6)

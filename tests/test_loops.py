@@ -171,6 +171,31 @@ def test_ctrl_c_stops_a_loop(loop, queue, kernels):
     assert x.get()[0] == before + 5 > 10
 
 
+def test_ctrl_c_leaves_the_host_level_with_the_device(queue):
+    world, x = types.SimpleNamespace(count=0), cla.zeros(queue, 1, i32)
+
+    def body(x, _):
+        x += i32(1)
+        world.count += 1
+        return x, None
+
+    cmdbuf.scan(body, x, length=5, optimize=False)
+    for delay in np.linspace(0.02, 0.05, 8):
+        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            cmdbuf.scan(body, x, length=10**9, optimize=False)
+        assert x.get()[0] == world.count
+
+
+def test_a_loop_within_a_jitted_function(queue):
+    @cmdbuf.jit(strict=True)
+    def epoch(x, by):
+        return cmdbuf.scan(lambda x, _: (x + by, None), x, length=10)[0]
+
+    assert [epoch(floats(queue), f32(n)).get()[0] for n in range(1, 5)] == [10, 20, 30, 40]
+    assert epoch.stats.replays == 3
+
+
 def test_a_progress_bar(queue, capsys, monkeypatch):
     monkeypatch.setattr("cmdbuf.frontends.jit.loops._QUIET_SECONDS", 0)
     cmdbuf.scan(lambda x, _: (x + x, None), floats(queue), length=30, progress=True)

@@ -34,7 +34,8 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x1
 enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
-enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16 };
+enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
+                NO_HEAD = 32 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -202,7 +203,8 @@ static int hold(struct run *run, handle event) {
 static int take_step(struct run *run, size_t at, int signals) {
     const struct step *step = &run->steps[at];
     handle event = NULL;
-    signals |= step->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS) || !run->head;
+    signals |= step->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS);
+    signals |= !run->head && !(run->flags & NO_HEAD);
     int code = issue(run, step, gather_waits(run, step), signals ? &event : NULL);
     run->failed_step = at;
     run->issued++;

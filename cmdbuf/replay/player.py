@@ -1,7 +1,7 @@
 """The player: runs a table on queues, and turns what the C loop did into a Submission."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from cmdbuf.validation import listed
 
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
-_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
+_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK, _NO_HEAD = 1, 2, 4, 8, 16, 32
 _adopt = cl.Event.from_int_ptr
 
 
@@ -183,6 +183,26 @@ class Player:
         if events is not None:
             events += _events_by_node(schedule, held)
         return submission
+
+    def bare(self, table: Table, route: Route) -> Callable[[], cl.Event]:
+        """Enqueues one execution as PyOpenCL would its commands: with no flush and no flight.
+
+        Only for one in-order queue, and for memory that the driver itself keeps alive.
+        """
+        schedule = table.schedules[route.in_order, False]
+        work = table.rows, schedule.steps, schedule.waits, table.kernel_handles, route.encoded
+        once = b"", 0, self._counter_address, 0, 1, 1, table.commands, _NO_HEAD, 0, self._scratch
+        arguments: tuple[Any, ...] = (*work, *once)
+        run = partial(_loop.run, *arguments)
+
+        def enqueue() -> cl.Event:
+            code, failed_step, head, tail, _, _ = run()
+            first = _adopt(head, False) if head else None
+            if code:
+                raise _refusal(code, table, schedule.nodes()[failed_step])
+            return _adopt(tail, False) if tail else first
+
+        return enqueue
 
     def _wait_list(
         self, route: Route, gates: Sequence[cl.Event], before: Flight | None

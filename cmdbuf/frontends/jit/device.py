@@ -212,7 +212,7 @@ class DeviceWork:
         tape.forget()
         if any(name in tape.alive for name in self._timed):
             tape.abandon("it keeps a command's event, on a queue that profiles", is_hopeless=True)
-        for name in self._fresh.keys() & tape.alive.keys():
+        for name in filter(tape.alive.__contains__, self._fresh):
             tape.text(tape.alive[name])
         tape.commit()
         if self._recorder and self._done:

@@ -7,8 +7,6 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
-import pyopencl as cl
-
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.frontends.jit.constants import Lasting
@@ -80,7 +78,9 @@ class Jitted(Lasting):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         traces = self._traces
         self.stats.calls += 1
-        if traces.fallback or buffer.enqueue_hook:  # a capture has to see each enqueue
+        # A capture has to see each enqueue, and traces within traces would run out of stack.
+        is_nested = self._tracing and threading.get_ident() in self._tracing
+        if traces.fallback or buffer.enqueue_hook or is_nested:
             if traces.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
@@ -90,30 +90,30 @@ class Jitted(Lasting):
         return self._replay(traces.root, [args, keywords])
 
     def _replay(self, stretch: Stretch, outputs: list[Any]) -> Any:
-        while stretch.next:
-            following = stretch.next[0]
-            try:
+        cause = due = None
+        try:
+            while stretch.next:
+                following = stretch.next[0]
                 if type(result := following.run(outputs)) is int:
                     following, result = _try_others(stretch, following, outputs, result)
-            except cl.Error as error:  # from the driver, and the function has yet to clean up
-                if not self._traces.has_cleanup or stretch is self._traces.root:
-                    raise
-                return self._trace(stretch, outputs_left(stretch, error), None, error)
-            if type(result) is int:
-                return self._trace(stretch, outputs, following.why(result))
-            if following.is_last:
-                self.stats.replays += 1
-                return result[0]
-            stretch, outputs = following, result
-        return self._trace(stretch, outputs, None)
+                    if type(result) is int:
+                        cause = following.why(result)
+                        break
+                if following.is_last:
+                    self.stats.replays += 1
+                    return result[0]
+                stretch, outputs = following, result
+        except BaseException as error:  # from the driver or a signal handler
+            if not self._traces.has_cleanup or not stretch.before:
+                raise
+            outputs, due = outputs or outputs_left(stretch, error), error
+        return self._trace(stretch, outputs, cause, due)
 
     def _trace(
-        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: Exception | None = None
+        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None
     ) -> Any:
         """Run the rest of the call through the tracer, which meets the `due` error at once."""
         traces, thread = self._traces, threading.get_ident()
-        if thread in self._tracing and not after.before:  # recursion, which would run out of stack
-            return self.__wrapped__(*outputs[0], **outputs[1])
         with Postponed() as interrupts:
             tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
             package = str(self.__module__).partition(".")[0]

@@ -277,7 +277,8 @@ class Objects(Heap, ABC):
             if owner.kind is dict:
                 return owner.parts[tape.pin(key).now]
             if is_sequence(owner) and (isinstance(key, Constant) or not is_plain(owner)):
-                return self._part(owner, owner.parts[tape.pin(key).now], key.kind is slice)
+                parts = owner.parts if owner.kind is list else tuple(owner.parts)  # for its errors
+                return self._part(owner, parts[tape.pin(key).now], key.kind is slice)
         if self._is_frozen(owner) and isinstance(key, Constant):
             return tape.fold("{}[{}]", owner, key)
         if is_plain(owner) and is_plain(key):
@@ -300,7 +301,7 @@ class Objects(Heap, ABC):
     def _part(whole: Value, part: Any, is_slice: bool) -> Value:
         if not is_slice:
             return part
-        return Built(list, part) if whole.kind is list else tuple_of(part)
+        return Built(list, part) if whole.kind is list else tuple_of(list(part))
 
     def _item_place(self, owner: Value, key: Value) -> Place | None:
         if isinstance(owner, Built) or not is_plain(key) or key.kind is np.ndarray:

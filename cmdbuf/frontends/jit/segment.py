@@ -3,7 +3,7 @@
 import ctypes
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -71,8 +71,13 @@ class _Shared:
     """Among the segments of one in-order queue, which never overlap in time."""
 
     def __init__(self) -> None:
-        self.recent: dict[int, cl.Event] = {}  # our own, by id: the queue orders them already
+        self.recent = OrderedDict[int, cl.Event]()  # our own, by id: the queue orders them already
         self.scratch: weakref.WeakValueDictionary[object, Storage] = weakref.WeakValueDictionary()
+
+    def remember(self, event: cl.Event) -> None:
+        self.recent[id(event)] = event
+        if len(self.recent) > _REMEMBERED_EVENTS:
+            self.recent.popitem(last=False)
 
 
 _shared: weakref.WeakKeyDictionary[Queue, _Shared] = weakref.WeakKeyDictionary()
@@ -106,9 +111,27 @@ class Segment:
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
+        self._bare: Callable[[], cl.Event] | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
-        return self._run(awaited, 1, row, None)
+        recent = self._shared.recent
+        for events in awaited:
+            for event in events:
+                if id(event) not in recent:
+                    if self._foreign(events):
+                        return self._run(awaited, 1, row, None)
+                    break
+        with self.queue.lock:
+            if self._bare is None or self._executions >= self._prepare_at or self._is_busy:
+                return self._run((), 1, row, None)
+            try:
+                self._is_busy, self._row.raw = True, row
+                done = self._bare()
+            finally:
+                self._is_busy = False
+            self._executions += 1
+            self._shared.remember(done)
+        return done
 
     def submit_many(
         self, rows: list[bytes], awaited: Iterable[Events], mask: bytes, most_commands: int
@@ -138,16 +161,16 @@ class Segment:
                 self._is_busy = True
                 if self._executions >= self._prepare_at:
                     self._prepare()
-                runner, gates, recent = self.runner, self._gates(awaited), self._shared.recent
+                runner, gates = self.runner, self._gates(awaited)
                 assert runner is not None
                 self._row.raw = row
                 self._executions += count
                 done = runner.run(self._route, gates, count, self, None, feed).event
             finally:
                 self._is_busy = False
-            recent[id(done)] = done
-            if len(recent) > _REMEMBERED_EVENTS:
-                del recent[next(iter(recent))]
+            self._shared.remember(done)
+            table = runner.merging.ready if runner.merging.ready_below > 1 else None
+            self._bare = None if table is None else self._player.bare(table, self._route)
         if complaint := runner.merging.complaint:
             runner.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=5)
@@ -156,7 +179,10 @@ class Segment:
     def note(self, done: cl.Event, events: Events) -> None:
         """Add it to an array's events, in the place of ours that it follows."""
         recent = self._shared.recent
-        events[:] = [*[each for each in events if id(each) not in recent], done]
+        if len(events) == 1 and id(events[0]) in recent:
+            events[0] = done
+        else:
+            events[:] = [*[each for each in events if id(each) not in recent], done]
 
     def _prepare(self) -> None:
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
@@ -176,18 +202,13 @@ class Segment:
         return block.hold.owner
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
-        recent, gates = self._shared.recent, []
-        for events in awaited:
-            for event in events:
-                if id(event) not in recent:
-                    gates += self._foreign(events)
-                    break
+        gates = [gate for events in awaited for gate in self._foreign(events)]
         return gates and gates_of(gates, self._route)
 
     def _foreign(self, events: Events) -> Events:
         """Those that the queue does not order. Those that have ended are not looked at again."""
         foreign = []
-        for event in list(events):
+        for event in [each for each in events if id(each) not in self._shared.recent]:
             if event.get_info(_STATUS) == cl.command_execution_status.COMPLETE:
                 with suppress(ValueError):  # another thread was first
                     events.remove(event)

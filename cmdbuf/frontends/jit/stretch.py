@@ -90,5 +90,5 @@ def _with_deletions(statements: list[str]) -> list[list[str]]:
 def outputs_left(before: Stretch, error: BaseException) -> list[Any]:
     """Those that the stretch after it still had, when that raised."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    left = next(each for each in frames if each.f_code.co_filename == _FILE).f_locals
+    left = next((each.f_locals for each in frames if each.f_code.co_filename == _FILE), {})
     return [left.get(name) for name in before.outputs]

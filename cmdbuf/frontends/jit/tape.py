@@ -100,7 +100,7 @@ def path_of(value: Value) -> str:
 
 class Tape:
     def __init__(
-        self, habits: Habits, after: Stretch, outputs: list[Any], due: Exception | None
+        self, habits: Habits, after: Stretch, outputs: list[Any], due: BaseException | None
     ) -> None:
         """It goes on from the end of `after`, which has run and given those outputs."""
         self.due = due  # for the first new step to raise

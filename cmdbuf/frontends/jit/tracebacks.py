@@ -1,35 +1,43 @@
 """Frames that stand at the program's own lines, though the tracer or a replay is what runs."""
 
-import sys
 from collections.abc import Callable
-from types import FunctionType, TracebackType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from cmdbuf.ir.sourceline import SourceLine, is_own
 
 _CALLER = eval("lambda function, /, *args, **keywords: function(*args, **keywords)").__code__
+_WAITER = eval("lambda: (yield)").__code__
 
 
 def caller_at(line: SourceLine, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     """`caller(function, *args)` calls it from that line."""
-    no_columns = b"\xe8\x00" * (len(_CALLER.co_code) // 2)  # see Objects/locations.md in CPython
-    code = _CALLER.replace(
+    return FunctionType(_placed(_CALLER, line, name), namespace)
+
+
+def _placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
+    no_columns = b"\xe8\x00" * (len(code.co_code) // 2)  # see locations.md in CPython's source
+    return code.replace(
         co_filename=line.file, co_firstlineno=line.number, co_name=name, co_linetable=no_columns
     )
-    return FunctionType(code, namespace)
 
 
-def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[str, Any]) -> None:
-    """Put that line in the place of the tracer's frames in the traceback."""
+def drop_own_frames(error: BaseException) -> None:
     kept, entry = [], error.__traceback__
     while entry:
-        code = entry.tb_frame.f_code
-        if not is_own(code.co_filename):
+        if not is_own(entry.tb_frame.f_code.co_filename):
             kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         entry = entry.tb_next
-    if not kept or (kept[0][0].f_code.co_filename, kept[0][2]) != line:
-        frame = caller_at(line, name, namespace)(sys._getframe)
-        kept.insert(0, (frame, 0, line.number))
     for place in reversed(kept):
         entry = TracebackType(entry, *place)
     error.__traceback__ = entry
+
+
+def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[str, Any]) -> None:
+    """Begin its traceback at that line."""
+    first = error.__traceback__
+    if not first or (first.tb_frame.f_code.co_filename, first.tb_lineno) != line:
+        # A generator's frame leads back to none of ours, which would keep the call's values alive.
+        code = _placed(_WAITER, line, name)
+        frame = FunctionType(code, namespace)().gi_frame
+        error.__traceback__ = TracebackType(first, frame, 0, line.number)

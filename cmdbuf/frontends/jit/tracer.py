@@ -31,7 +31,7 @@ from cmdbuf.frontends.jit.values import (
 )
 from cmdbuf.ir.sourceline import is_library, user_line
 
-_MAX_DEPTH = 24  # each call that is followed takes about twenty of Python's own frames
+_MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is followed takes about twenty of Python's frames
 _OWN_STEPS = ("cmdbuf.frontends.jit.steps", "cmdbuf.frontends.jit.stacks")
 
 
@@ -190,6 +190,8 @@ class Tracer(Operators):
         try:
             self.in_library = is_library
             code = tape.pin(self.attribute(function, "__code__"))
+            if sum(each.definition.code is code.now for each in self.frames) >= _MAX_RECURSION:
+                return None
             definition = self._definition(code.now, namespace.now)
             if isinstance(definition, Remark):
                 self.refusal = definition
