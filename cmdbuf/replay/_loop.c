@@ -35,7 +35,7 @@ enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
-                NO_HEAD = 32 };
+                NO_HEAD = 32, HAS_ARGUMENTS = 64 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -57,6 +57,9 @@ struct step { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 struct feed { char *rows; word stride; char *block; word block_size; char *mask, *reading;
               word flag_size, goes_on_if, executions, has_stopped; };
 
+/* Whose arguments a kernel has now. Its slots may have been bound anew since they were set. */
+struct arguments { const struct launch *of; word are_slots_stale; };
+
 struct run {
     sizes *rows;
     const struct step *steps;
@@ -64,12 +67,12 @@ struct run {
     const handle *kernels, *gates;
     const struct queue *queues;
     struct feed *feed;
-    size_t kernel_bytes, step_count, queue_count, gate_count, guard_count;
+    size_t kernel_count, step_count, queue_count, gate_count, guard_count;
     uint64_t execution, batch, issued, window, commands; /* in one execution, before merging */
     int flags, begun_status;
 
-    const struct launch **last_launch; /* by kernel: whose arguments it has now */
-    handle *events, *waits, *held;     /* `events` has each step's latest */
+    struct arguments *arguments;   /* by kernel */
+    handle *events, *waits, *held; /* `events` has each step's latest */
     size_t held_count, held_room, failed_step;
     handle head, checkpoint;
     time_t heeded_at; /* when signals last were */
@@ -123,14 +126,15 @@ static int apply(const struct run *run, handle kernel, const struct setter *s) {
     return CL_INVALID_VALUE;
 }
 
-/* Sets only what differs from the kernel's last launch in this run. */
+/* Sets only what differs from the kernel's last launch. */
 static int set_arguments(struct run *run, const struct launch *launch) {
-    const struct launch *last = run->last_launch[launch->kernel];
-    const struct setter *wanted = (const void *)launch->rest;
-    const struct setter *had = last && last->setters == launch->setters ? (const void *)last->rest : NULL;
-    run->last_launch[launch->kernel] = launch;
+    struct arguments last = run->arguments[launch->kernel];
+    const struct setter *wanted = (const void *)launch->rest, *had = NULL;
+    if (last.of && last.of->setters == launch->setters) had = (const void *)last.of->rest;
+    run->arguments[launch->kernel] = (struct arguments){launch, 0};
     for (word left = launch->setters; left; left--) {
-        int is_set = had && wanted->kind < EXEC_INFO && !memcmp(had, wanted, sizeof *had) &&
+        int may_be_set = wanted->kind < (last.are_slots_stale ? SLOT : EXEC_INFO);
+        int is_set = had && may_be_set && !memcmp(had, wanted, sizeof *had) &&
                      !memcmp(bytes_of(had), bytes_of(wanted), had->kind == SLOT ? had->size : had->length);
         int code = is_set ? 0 : apply(run, run->kernels[launch->kernel], wanted);
         if (code) return code;
@@ -243,9 +247,13 @@ static int pace(struct run *run, handle latest, int may_stop) {
     return may_stop && is_interrupted(run);
 }
 
+static void forget_slots(struct run *run) {
+    for (size_t at = 0; at < run->kernel_count; at++) run->arguments[at].are_slots_stale = 1;
+}
+
 static void bind_row(struct run *run, const struct feed *feed) {
     memcpy(feed->block, feed->rows + feed->executions * feed->stride, feed->block_size);
-    memset(run->last_launch, 0, run->kernel_bytes); /* what their slots held is gone */
+    forget_slots(run);
 }
 
 /* Waits for the execution, since no command can keep a later one from running. */
@@ -347,14 +355,17 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
     /* A large malloc here would make glibc coalesce the driver's free lists: 10% of a replay. */
     size_t row_count = (size_t)PyList_Size(rows);
-    run.kernel_bytes = (size_t)PyByteArray_Size(kernels);
+    run.kernel_count = (size_t)PyByteArray_Size(kernels) / sizeof(handle);
+    size_t kernel_bytes = run.kernel_count * sizeof(struct arguments);
     size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
-    Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + run.kernel_bytes);
+    Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
     if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
     run.rows = (sizes *)PyByteArray_AsString(scratch);
     run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
     run.waits = run.events + run.step_count;
-    run.last_launch = memset(run.rows + words, 0, run.kernel_bytes);
+    run.arguments = (void *)(run.rows + words);
+    if (run.flags & HAS_ARGUMENTS) forget_slots(&run); /* the scratch is as this table's last run left it */
+    else memset(run.arguments, 0, kernel_bytes);
     for (size_t i = 0; i < row_count; i++)
         run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
 

@@ -20,7 +20,8 @@ from cmdbuf.validation import listed
 
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
-_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK, _NO_HEAD = 1, 2, 4, 8, 16, 32
+_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
+_NO_HEAD, _HAS_ARGUMENTS = 32, 64
 _adopt = cl.Event.from_int_ptr
 
 
@@ -187,16 +188,19 @@ class Player:
     def bare(self, table: Table, route: Route) -> Callable[[], cl.Event]:
         """Enqueues one execution as PyOpenCL would its commands: with no flush and no flight.
 
-        Only for one in-order queue, and for memory that the driver itself keeps alive.
+        Only for one in-order queue, and for memory that the driver itself keeps alive. It holds
+        until the table is played or changed, since it relies on the arguments that it has set.
         """
         schedule = table.schedules[route.in_order, False]
         work = table.rows, schedule.steps, schedule.waits, table.kernel_handles, route.encoded
-        once = b"", 0, self._counter_address, 0, 1, 1, table.commands, _NO_HEAD, 0, self._scratch
-        arguments: tuple[Any, ...] = (*work, *once)
-        run = partial(_loop.run, *arguments)
+        once = b"", 0, self._counter_address, 0, 1, 1, table.commands
+        given: tuple[Any, ...] = (*work, *once)
+        run, scratch, flags = partial(_loop.run, *given), bytearray(), _NO_HEAD
 
         def enqueue() -> cl.Event:
-            code, failed_step, head, tail, _, _ = run()
+            nonlocal flags
+            code, failed_step, head, tail, _, _ = run(flags, 0, scratch)
+            flags = _NO_HEAD if code else _NO_HEAD | _HAS_ARGUMENTS
             first = _adopt(head, False) if head else None
             if code:
                 raise _refusal(code, table, schedule.nodes()[failed_step])

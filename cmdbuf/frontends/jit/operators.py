@@ -58,6 +58,8 @@ class Operators(Objects):
         if isinstance(left, Constant) and isinstance(right, Constant):
             if is_data(left.now) and is_data(right.now) and not issubclass(left.kind, Enum):
                 return Constant(getattr(operator, f"__{op.name}__")(left.now, right.now))
+            if self.in_library and is_plain(left) and is_plain(right):
+                return tape.fold(template, left, right)
         else:
             if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
                 return self.sequence(left.kind, [*self.items(left), *self.items(right)])

@@ -158,7 +158,7 @@ class Segment:
                     "that function. Set a flag in the handler, and act on it afterwards",
                 )
             try:
-                self._is_busy = True
+                self._is_busy, self._bare = True, None
                 if self._executions >= self._prepare_at:
                     self._prepare()
                 runner, gates = self.runner, self._gates(awaited)
