@@ -1,4 +1,7 @@
-"""cmdbuf.jit against the undecorated step, and on NVIDIA's GPUs against jax.jit."""
+"""cmdbuf.jit against the undecorated step, and on NVIDIA's GPUs against jax.jit.
+
+Name some of its parts as arguments to run only those.
+"""
 
 import importlib.util
 import statistics
@@ -6,12 +9,14 @@ import sys
 import time
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import pyopencl.array as cla
 from harness import queue, race, repeated
 from jobs import JOBS, example
 
 import cmdbuf
+from cmdbuf.frontends.jit.ahead import Ahead
 
 STEPS = 150
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
@@ -38,7 +43,7 @@ def called_steps():
         print(f"  {name:44}{statistics.geometric_mean(each):10.2f}x{min(each):9.2f}x")
 
 
-def scanned_rk4(steps=2000):
+def scanned_rk4(steps=512):
     names = example("rk4")
     start = 0.0, cla.to_device(queue, names["x0"]), cla.zeros(queue, 1024, float)
 
@@ -46,15 +51,20 @@ def scanned_rk4(steps=2000):
         t, x, v = state
         return (t + 0.01, *names["rk4_step"](t, x, v)), None
 
-    run, host = partial(cmdbuf.scan, body, start, length=steps, optimize=True), []
+    def submit_only(ahead):
+        ahead.submit()
+        ahead.stride = 512
 
-    def timed():
-        began = time.thread_time()
-        run()
-        host.append((time.thread_time() - began) * 1e6 / steps)
-
-    race("scan of rk4, a step", {"to completion": timed}, steps, rounds=9)
-    print(f"  {'CPU time of the calling thread':44}{statistics.median(host[1:]):10.3f} us")
+    run = partial(cmdbuf.scan, body, start, length=steps, optimize=True)
+    race("scan of rk4, a step", {"to completion": run}, steps, rounds=9)
+    times = []
+    with patch.object(Ahead, "pace", submit_only):  # so that it never waits for the device
+        for _ in range(9):
+            began = time.perf_counter()
+            run()
+            times.append((time.perf_counter() - began) * 1e6 / steps)
+            queue.finish()
+    print(f"  {'on the host, enqueueing included':44}{statistics.median(times):10.3f} us")
 
 
 def fall_back():

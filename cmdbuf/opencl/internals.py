@@ -14,7 +14,7 @@ from types import CodeType
 from typing import Any
 
 import pyopencl as cl
-from pyopencl import _cl, array, tools
+from pyopencl import _cl, array, elementwise, tools
 
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.opencl import optional
@@ -47,6 +47,18 @@ def remembered_source(kernel: cl.Kernel) -> str:
     except (TypeError, AttributeError):  # it was never set
         source = None
     return source.decode(errors="replace") if isinstance(source, bytes) else source or ""
+
+
+def is_array_kernel(kernel: cl.Kernel) -> bool:
+    """Whether it is one of those that PyOpenCL has made for its arrays, and keeps."""
+    getters = (getattr(each, "__wrapped__", None) for each in list(vars(elementwise).values()))
+    caches = (getattr(each, "_pyopencl_first_arg_dep_memoize_dic", {}) for each in getters)
+    return any(e is kernel for c in caches for e in list(c.get(kernel.context, {}).values()))
+
+
+def default_options(context: cl.Context) -> str:
+    """Those that PyOpenCL adds to every build."""
+    return cl.Program._process_build_options(context, None)[0].decode()
 
 
 def bound_queue(allocation: Any) -> cl.CommandQueue | None:

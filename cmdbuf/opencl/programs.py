@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
-from pyopencl import elementwise
 
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.internals import default_options, is_array_kernel
 
 # Quotes may open in the middle of a word, and one that never closes is an ordinary character.
 _OPTION = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
-_KEPT_BY_CONTEXT = "_pyopencl_first_arg_dep_memoize_dic"
 _FORCED_AT_IMPORT = os.environ.get("PYOPENCL_BUILD_OPTIONS")
 
 
@@ -27,13 +26,8 @@ def array_kernel_options(kernel: cl.Kernel) -> str:
 
     PyOpenCL keeps those very objects, and builds them with only the options that it always adds.
     """
-    if os.environ.get("PYOPENCL_BUILD_OPTIONS") != _FORCED_AT_IMPORT:
-        return ""
-    for getter in list(vars(elementwise).values()):
-        kept = getattr(getattr(getter, "__wrapped__", None), _KEPT_BY_CONTEXT, {})
-        if any(each is kernel for each in list(kept.get(kernel.context, {}).values())):
-            return cl.Program._process_build_options(kernel.context, None)[0].decode()
-    return ""
+    is_as_imported = os.environ.get("PYOPENCL_BUILD_OPTIONS") == _FORCED_AT_IMPORT
+    return default_options(kernel.context) if is_as_imported and is_array_kernel(kernel) else ""
 
 
 def build(

@@ -195,7 +195,8 @@ class Player:
         work = table.rows, schedule.steps, schedule.waits, table.kernel_handles, route.encoded
         once = b"", 0, self._counter_address, 0, 1, 1, table.commands
         given: tuple[Any, ...] = (*work, *once)
-        run, scratch, flags = partial(_loop.run, *given), bytearray(), _NO_HEAD
+        run: Callable[..., Any] = partial(_loop.run, *given)
+        scratch, flags = bytearray(), _NO_HEAD
 
         def enqueue() -> cl.Event:
             nonlocal flags

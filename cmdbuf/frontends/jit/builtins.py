@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cmdbuf.frontends.jit.containers import is_named_tuple, is_sequence
 from cmdbuf.frontends.jit.heap import Place
-from cmdbuf.frontends.jit.objects import is_named_tuple, is_ordinary, is_sequence, lookup
+from cmdbuf.frontends.jit.objects import is_ordinary, lookup
 from cmdbuf.frontends.jit.operators import BINARY, Operator
 from cmdbuf.frontends.jit.values import (
     NONE,

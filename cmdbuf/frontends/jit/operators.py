@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from pyopencl.array import Array
 
-from cmdbuf.frontends.jit.objects import Objects, is_sequence
+from cmdbuf.frontends.jit.containers import Containers, is_sequence
 from cmdbuf.frontends.jit.tape import path_of
 from cmdbuf.frontends.jit.values import (
     MISSING,
@@ -51,7 +51,7 @@ UNARY = {
 TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
 
 
-class Operators(Objects):
+class Operators(Containers):
     def binary(self, op: Operator, left: Value, right: Value) -> Value:
         tape, template = self.tape, f"({{}} {op.symbol} {{}})"
         left, right = current(left), current(right)
