@@ -11,12 +11,13 @@ import warnings
 from functools import partial
 from unittest.mock import patch
 
+import pyopencl as cl
 import pyopencl.array as cla
 from harness import queue, race, repeated
 from jobs import JOBS, example
 
 import cmdbuf
-from cmdbuf.frontends.jit.ahead import Ahead
+from cmdbuf.frontends.jit.segment import Segment
 
 STEPS = 150
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
@@ -43,7 +44,7 @@ def called_steps():
         print(f"  {name:44}{statistics.geometric_mean(each):10.2f}x{min(each):9.2f}x")
 
 
-def scanned_rk4(steps=512):
+def scanned_rk4(steps=4000):
     names = example("rk4")
     start = 0.0, cla.to_device(queue, names["x0"]), cla.zeros(queue, 1024, float)
 
@@ -51,20 +52,15 @@ def scanned_rk4(steps=512):
         t, x, v = state
         return (t + 0.01, *names["rk4_step"](t, x, v)), None
 
-    def submit_only(ahead):
-        ahead.submit()
-        ahead.stride = 512
-
     run = partial(cmdbuf.scan, body, start, length=steps, optimize=True)
-    race("scan of rk4, a step", {"to completion": run}, steps, rounds=9)
-    times = []
-    with patch.object(Ahead, "pace", submit_only):  # so that it never waits for the device
-        for _ in range(9):
-            began = time.perf_counter()
+
+    def tape_alone():
+        with patch.object(Segment, "submit_many", lambda *_: (marker, None)):
             run()
-            times.append((time.perf_counter() - began) * 1e6 / steps)
-            queue.finish()
-    print(f"  {'on the host, enqueueing included':44}{statistics.median(times):10.3f} us")
+
+    marker = cl.enqueue_marker(queue)
+    entrants = {"to completion": run, "its Python alone, with nothing submitted": tape_alone}
+    race("scan of rk4, a step", entrants, steps, rounds=9)
 
 
 def fall_back():

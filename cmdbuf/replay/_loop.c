@@ -35,7 +35,7 @@ enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
-                NO_HEAD = 32, HAS_ARGUMENTS = 64 };
+                NO_HEAD = 32, NO_TAIL = 64, HAS_ARGUMENTS = 128 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -371,7 +371,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
     run.python = PyEval_SaveThread();
     handle tail = NULL;
-    int code = repeat(&run, 0, run.step_count - 1, count, batch, 1);
+    int code = repeat(&run, 0, run.step_count - 1, count, batch, !(run.flags & NO_TAIL));
     flush(&run, 0, run.queue_count);
     if (!code && run.events[run.step_count - 1] != run.head)
         replace_event(&tail, run.events[run.step_count - 1]);

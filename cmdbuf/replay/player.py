@@ -21,7 +21,7 @@ from cmdbuf.validation import listed
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
 _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
-_NO_HEAD, _HAS_ARGUMENTS = 32, 64
+_NO_HEAD, _NO_TAIL, _HAS_ARGUMENTS = 32, 64, 128
 _adopt = cl.Event.from_int_ptr
 
 
@@ -185,7 +185,7 @@ class Player:
             events += _events_by_node(schedule, held)
         return submission
 
-    def bare(self, table: Table, route: Route) -> Callable[[], cl.Event]:
+    def bare(self, table: Table, route: Route, *, has_event: bool) -> Callable[[], Any]:
         """Enqueues one execution as PyOpenCL would its commands: with no flush and no flight.
 
         Only for one in-order queue, and for memory that the driver itself keeps alive. It holds
@@ -196,12 +196,13 @@ class Player:
         once = b"", 0, self._counter_address, 0, 1, 1, table.commands
         given: tuple[Any, ...] = (*work, *once)
         run: Callable[..., Any] = partial(_loop.run, *given)
-        scratch, flags = bytearray(), _NO_HEAD
+        flags = first_flags = _NO_HEAD if has_event else _NO_HEAD | _NO_TAIL
+        scratch = bytearray()
 
-        def enqueue() -> cl.Event:
+        def enqueue() -> cl.Event | None:
             nonlocal flags
             code, failed_step, head, tail, _, _ = run(flags, 0, scratch)
-            flags = _NO_HEAD if code else _NO_HEAD | _HAS_ARGUMENTS
+            flags = first_flags if code else first_flags | _HAS_ARGUMENTS
             first = _adopt(head, False) if head else None
             if code:
                 raise _refusal(code, table, schedule.nodes()[failed_step])

@@ -216,11 +216,12 @@ class DeviceWork:
             tape.text(tape.alive[name])
         tape.commit()
         if self._recorder and self._done:
-            self._write_submission(self._recorder, self._done, given)
+            done, event, self._done = self._done.name, self._done.now, None
+            self._write_submission(self._recorder, done, event, given)
         self._begin()
 
     def _write_submission(
-        self, recorder: Recorder, done: Variable, given: dict[str, Slot[Any]]
+        self, recorder: Recorder, done: str, event: cl.Event, given: dict[str, Slot[Any]]
     ) -> None:
         tape, fresh = self.tape, self._fresh.items()
         kept = {f"{name}._cmdbuf_card[1]": s for name, s in fresh if name not in tape.deferred}
@@ -229,13 +230,14 @@ class DeviceWork:
         temporaries = [slot for name, slot in fresh if name in tape.deferred]
         segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
         segment.allocated_bytes = sum(slot.value.size for slot in kept.values())
+        segment.has_event = done in tape.alive or bool(self._noted)
         tape.stretch.segment = segment
         tape.names |= {"submit": segment.submit, "note": segment.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
-        tape.write(f"{done.name} = submit({', '.join([row, *self._awaited])})")
+        tape.write(f"{done} = submit({', '.join([row, *self._awaited])})")
         for events in self._noted.values():
-            tape.write(f"note({done.name}, {events.name})")
-            segment.note(done.now, events.now)
+            tape.write(f"note({done}, {events.name})")
+            segment.note(event, events.now)
         for kernel, arguments in self._left_set.items():
             self._write_arguments(kernel, arguments)
 

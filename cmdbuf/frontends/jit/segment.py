@@ -94,6 +94,7 @@ class Segment:
         optimize: bool | None,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
+        self.has_event = True  # whether anyone gets it: it costs as much as a launch
         self.allocated_bytes = 0  # at each replay
         self.runner: Runner | None = None  # made at the first replay, if there is one
         self._shared = _shared.setdefault(self.queue, _Shared())
@@ -130,7 +131,8 @@ class Segment:
             finally:
                 self._is_busy = False
             self._executions += 1
-            self._shared.remember(done)
+            if self.has_event:
+                self._shared.remember(done)
         return done
 
     def submit_many(
@@ -170,7 +172,8 @@ class Segment:
                 self._is_busy = False
             self._shared.remember(done)
             table = runner.merging.ready if runner.merging.ready_below > 1 else None
-            self._bare = None if table is None else self._player.bare(table, self._route)
+            if table is not None:
+                self._bare = self._player.bare(table, self._route, has_event=self.has_event)
         if complaint := runner.merging.complaint:
             runner.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=5)
