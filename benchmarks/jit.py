@@ -6,7 +6,6 @@ Name some of its parts as arguments to run only those.
 import importlib.util
 import statistics
 import sys
-import time
 import warnings
 from functools import partial
 from unittest.mock import patch

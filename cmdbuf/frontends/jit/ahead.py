@@ -7,7 +7,7 @@ can then see an array between two steps, so a buffer that the loop has dropped i
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -31,7 +31,9 @@ class Ahead:
         self.stride = 1  # how many steps to take between two calls of `pace`
         self.rows: list[bytes] = []  # of the steps that have run on the host alone
         self._step, self._traces = step, traces_of(step)
-        self._stretch: Stretch | None = None
+        self._stretch = self._traces.root  # that made the rows
+        self._run = self._stretch.run
+        self._taken = 0  # since they were last counted
         self._runs: dict[Stretch, Callable[..., Any]] = {}
         self._awaited: list[Events] = []
         self._noted: list[Events] = []
@@ -41,34 +43,32 @@ class Ahead:
         self._marks: list[cl.Event] = []
         self._paced_at = time.monotonic()
 
-    def take(self, args: tuple[Any, ...], *, is_guess: bool = False) -> list[Any] | None:
-        """The result of one more step like those that are waiting, in a list.
-
-        A guess is a step that the loop may turn out not to take, so it must store nothing.
-        """
+    def step(self, args: tuple[Any, ...]) -> Any:
         if self.rows:
-            assert self._stretch is not None
-            if is_guess and (
-                self._stretch.stores or len(self.rows) >= _most_guesses(self._stretch)
-            ):
-                return None
-            candidates: Iterable[Stretch] = [self._stretch]
-        else:
-            candidates = [] if buffer.enqueue_hook else filter(_is_quiet, self._traces.root.next)
-        for stretch in candidates:
-            run = self._runs.get(stretch) or self._runs.setdefault(stretch, self._run_of(stretch))
-            if type(result := run([args, {}])) is list:
-                self._stretch = stretch
-                self._count(1)
-                return result
-        return None
-
-    def call(self, args: tuple[Any, ...]) -> Any:
-        """A step of any other kind, which may hand the loop's buffers to anyone."""
+            if type(result := self._run([args, {}])) is list:
+                self._taken += 1
+                return result[0]
+            self.submit()
+        for stretch in [] if buffer.enqueue_hook else filter(_is_quiet, self._traces.root.next):
+            if stretch not in self._runs:
+                self._runs[stretch] = self._run_of(stretch)
+            self._stretch, self._run = stretch, self._runs[stretch]
+            if type(result := self._run([args, {}])) is list:
+                self._taken += 1
+                return result[0]
         self.submit()
-        self._own.clear()
+        self._own.clear()  # a step of any other kind may hand them to anyone
         self._buffers.clear()
         return self._step(*args)
+
+    def guess(self, args: tuple[Any, ...]) -> Any:
+        """One more step like those that are waiting, which the loop may not take; or None."""
+        if self._stretch.stores or len(self.rows) >= _most_guesses(self._stretch):
+            return None
+        if type(result := self._run([args, {}])) is not list:
+            return None
+        self._taken += 1
+        return result[0]
 
     def submit(self, mask: bytes = b"") -> int | None:
         """With a mask, each row ends with a flag. Returns which step first left its flag clear."""
@@ -76,10 +76,10 @@ class Ahead:
         self.rows.clear()
         self._awaited.clear()
         self._noted.clear()
-        if not rows:
+        self._count(self._taken)
+        self._taken = 0
+        if not rows or (segment := self._stretch.segment) is None:
             return None
-        assert self._stretch is not None and self._stretch.segment is not None
-        segment = self._stretch.segment
         lists = {id(events): events for events in noted}
         for events in lists.values():
             events[:] = [each for each in events if each is not _NOT_YET]

@@ -135,29 +135,30 @@ def data_class(
 ) -> Value | None:
     """Its __init__ has no source to follow."""
 
-    def simple_fields() -> tuple[dataclasses.Field[Any], ...] | None:
-        code = getattr(vars(kind).get("__init__"), "__code__", None)
-        is_generated = (
-            "__dataclass_fields__" in vars(kind) and code and code.co_filename == "<string>"
-        )
-        if not is_generated or hasattr(kind, "__post_init__") or not is_ordinary(kind, frozen=True):
-            return None
-        fields = dataclasses.fields(kind)
-        is_simple = code and code.co_varnames[1 : code.co_argcount] == tuple(f.name for f in fields)
-        return (
-            fields
-            if is_simple and not any(hasattr(lookup(kind, f.name), "__get__") for f in fields)
-            else None
-        )
-
-    if (fields := tracer.tape.fact(simple_fields)) is None or len(args) > len(fields):
+    fields = tracer.tape.fact(lambda: _simple_fields(kind))
+    if fields is None or len(args) > len(fields):
         return None
     rest = fields[len(args) :]
     defaults = {f.name: Constant(f.default) for f in rest if is_data(f.default)}
     if (given := defaults | keywords).keys() != {each.name for each in rest}:
         return None
     values = [*args, *(given[each.name] for each in rest)]
-    return Built(kind, {each.name: value for each, value in zip(fields, values, strict=True)})
+    return Built(kind, dict(zip((each.name for each in fields), values, strict=True)))
+
+
+def _simple_fields(kind: Any) -> tuple[dataclasses.Field[Any], ...] | None:
+    """Those of a dataclass whose __init__ only stores its arguments."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    if not code or code.co_filename != "<string>" or "__dataclass_fields__" not in vars(kind):
+        return None
+    if hasattr(kind, "__post_init__") or not is_ordinary(kind, frozen=True):
+        return None
+    fields = dataclasses.fields(kind)
+    names = tuple(each.name for each in fields)
+    has_descriptor = any(hasattr(lookup(kind, name), "__get__") for name in names)
+    return (
+        fields if code.co_varnames[1 : code.co_argcount] == names and not has_descriptor else None
+    )
 
 
 def _operator_model(op: Operator) -> None:

@@ -63,7 +63,7 @@ class DeviceWork:
         make = partial(maker.now, *(each.now for each in arguments))
         buffer = self.tape.variable(make(), "a new buffer")
         about = Memory(buffer.now)
-        allocation = Allocation(make, card_of(buffer.now)[0], about.size)
+        allocation = Allocation(make, card_of(buffer.now)[0])
         line = f"{buffer.name} = allocate({self.tape.name_of(allocation)})"
         self.tape.deferred[buffer.name] = line
         self._fresh[buffer.name] = self._slot(about, None)

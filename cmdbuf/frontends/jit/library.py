@@ -121,9 +121,8 @@ def _by_layout(
         return Constant(value.kind(1)) if is_typed else tracer.unpacked(value)
 
     args, keywords = [*map(described, args)], {k: described(v) for k, v in keywords.items()}
-    if not all(
-        isinstance(e, Constant | Variable) or is_plain(e) for e in (*args, *keywords.values())
-    ):
+    given = *args, *keywords.values()
+    if not all(isinstance(each, Constant | Variable) or is_plain(each) for each in given):
         return None
     template, *values = call_template(function, args, keywords)
     if not all(map(is_fixed, values)):

@@ -37,11 +37,7 @@ def scan(
         while done < length:
             stop = min(done + ahead.stride, length)
             for at in range(done, stop):
-                args = body, state, xs, stack, at
-                if (result := ahead.take(args)) is None:
-                    ahead.submit()
-                    result = ahead.take(args) or [ahead.call(args)]
-                (state,) = result
+                state = ahead.step((body, state, xs, stack, at))
             ahead.pace()
             advance(done := stop)
     return state, stacks.stacked(stack, first)
@@ -74,32 +70,27 @@ def _some_steps(
     Where the device has the answer, the host guesses that it is yes. The C loop reads each answer
     and stops at the first no, and the state of that step is the one that counts.
     """
-    if (result := ahead.take((cond, body, state))) is None:
-        ahead.submit()
-        result = ahead.take((cond, body, state)) or [ahead.call((cond, body, state))]
-    state, answer = result[0]
-    if not isinstance(answer, Array | bool | np.bool_):
-        ahead.submit()  # its __bool__ may do anything
+    state, answer = latest = ahead.step((cond, body, state))
+    if isinstance(answer, bool | np.bool_):
+        return state, bool(answer), 1
     if not isinstance(answer, Array) or len(ahead.rows) != 1 or not flag_of(answer):
-        if isinstance(answer, Array):
-            ahead.submit()
+        ahead.submit()
         return state, _is_true(answer), 1
     guesses = []
     loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
     try:
         with np.errstate(**loud):  # a guess must not warn, so it fails, and is taken in earnest
-            while result:
-                guesses.append(result[0])
-                ahead.rows[-1] += flag_of(result[0][1])
-                args = cond, body, result[0][0]
-                result = ahead.take(args, is_guess=True) if len(guesses) < most else None
+            while latest:
+                guesses.append(latest[0])
+                ahead.rows[-1] += flag_of(latest[1])
+                latest = len(guesses) < most and ahead.guess((cond, body, latest[0]))
     except BaseException:
         del ahead.rows[len(guesses) - 1 :]  # which may lack their flags
         raise
     finally:
         stopped_at = ahead.submit(mask_for(answer.dtype))
     taken = len(guesses) if stopped_at is None else stopped_at + 1
-    return guesses[taken - 1][0], stopped_at is None, taken
+    return guesses[taken - 1], stopped_at is None, taken
 
 
 def _is_true(answer: Any) -> bool:
@@ -135,11 +126,9 @@ def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
         if not callable(each):
             raise Error(Code.INVALID_VALUE, f"a loop takes functions, not {shown(each)}")
     body = functions[0]
-    codes = map(_identity, functions)
-    name, module = (
-        getattr(body, each, type(body).__name__) for each in ("__qualname__", "__module__")
-    )
-    step = _jitted(template, options, name, module, *codes)
+    name = getattr(body, "__qualname__", type(body).__name__)
+    module = getattr(body, "__module__", "")
+    step = _jitted(template, options, name, module, *map(_identity, functions))
     step.stats = body.stats if isinstance(body, Jitted) else step.stats
     return step
 
@@ -147,9 +136,9 @@ def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
 def _identity(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
-    return (
-        function if isinstance(function, Jitted) else getattr(function, "__code__", type(function))
-    )
+    if isinstance(function, Jitted):
+        return function
+    return getattr(function, "__code__", type(function))
 
 
 @lru_cache(maxsize=16)

@@ -56,7 +56,6 @@ class Allocation(NamedTuple):
 
     make: Callable[[], cl.MemoryObjectHolder]
     traits: object
-    size: int
 
 
 def allocate(allocation: Allocation) -> cl.MemoryObjectHolder:

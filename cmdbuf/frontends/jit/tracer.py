@@ -74,7 +74,7 @@ class Tracer(Operators):
         numbers = range(self.length(given))
         args = [loaded(given, n, names[n] if n < len(names) else f"args[{n}]") for n in numbers]
         keys = (
-            [tape.pin(key).now for key in self.keys(by_keyword)] if self.truth(by_keyword) else ()
+            [tape.pin(key).now for key in self.keys(by_keyword)] if self.truth(by_keyword) else []
         )
         return args, {key: loaded(by_keyword, key, key) for key in keys}
 
@@ -125,10 +125,8 @@ class Tracer(Operators):
     def compute(self, function: Constant, args: list[Value], keywords: Keywords) -> Value | None:
         if not pure.is_candidate(function.now):
             return None
-        args, keywords = (
-            [*map(self.unpacked, args)],
-            {k: self.unpacked(v) for k, v in keywords.items()},
-        )
+        args = list(map(self.unpacked, args))
+        keywords = {key: self.unpacked(each) for key, each in keywords.items()}
         if not pure.is_pure(function.now, args, keywords):
             return None
         template, *values = call_template(function, args, keywords)
