@@ -1,6 +1,7 @@
 """Fixtures. PYOPENCL_CTX chooses the device, as it does for any PyOpenCL program."""
 
 import os
+import signal
 
 # Two CPU devices on PoCL, for the tests that need several. Other drivers ignore it.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
@@ -9,6 +10,8 @@ import pyopencl as cl
 import pytest
 from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue
+
+from cmdbuf.optimize import machines
 
 settings.register_profile(
     "seeded",
@@ -19,6 +22,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A script's background job starts with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
@@ -33,6 +38,13 @@ def pytest_report_header():
 @pytest.fixture(scope="session")
 def device():
     return cl.choose_devices(interactive=False)[0]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_phases_on_a_simulator(device):
+    """So that a long recording of large launches takes seconds there, and not minutes."""
+    if device.platform.name == "Oclgrind":
+        machines._SMALL_ITEMS_ON_A_GPU = 1024
 
 
 @pytest.fixture(scope="session")

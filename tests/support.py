@@ -142,9 +142,11 @@ def noise(count, seed=0, buffers=3):
     return list(np.random.default_rng(seed).random((buffers, count + PAD), np.float32))
 
 
-def large(device):
-    """More items than one work-group takes as a phase."""
-    return 9216 if device.platform.name == "Oclgrind" else 24576
+def large(device, *, barely=False):
+    """More items than one work-group takes as a phase. conftest.py lowers that on Oclgrind."""
+    if device.platform.name == "Oclgrind":
+        return 1280 if barely else 9216
+    return 24576
 
 
 def counter(queue, kernels, launches=1, **options):

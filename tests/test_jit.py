@@ -143,6 +143,9 @@ def test_numbers_are_traced_into_sizes(queue, kernels):
 
 @pytest.mark.parametrize("kind", [clrandom.PhiloxGenerator, clrandom.ThreefryGenerator])
 def test_random_numbers(kind, queue, context):
+    if kind is clrandom.ThreefryGenerator and queue.device.platform.name == "Oclgrind":
+        pytest.skip("the device cannot make PyOpenCL's Threefry kernels")
+
     def program(jit):
         @jit
         def step(rng):
@@ -329,7 +332,9 @@ def test_shared_virtual_memory(queue, svm):
     assert both_ways(program)[0].stats.replays >= 3
 
 
-def test_threads(context):
+def test_threads(context, device):
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the driver is not thread-safe")
     step, failures = cmdbuf.jit(lambda x, n: (x + n) + x, strict=True), []
     queues = [make_queue(context) for _ in range(2)]
     for queue in queues * 3:  # PyOpenCL's own kernels are not safe to share until they are replayed

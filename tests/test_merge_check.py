@@ -106,7 +106,8 @@ def test_the_check_sees_the_data_of_the_run_and_not_of_finalize(queue, gate):
     cb.finalize(optimize=True)
     filled = cl.enqueue_fill_buffer(queue, at, i32(5), 0, 4 * N, wait_for=[gate])
     submissions = [cb.enqueue(repeat=3), cb.enqueue()]
-    assert cb.in_flight == submissions
+    if queue.device.platform.name != "Oclgrind":  # where asking blocks behind the gate
+        assert cb.in_flight == submissions
     gate.set_status(0)
     filled.wait()
     assert trusted_batch(cb) == 3

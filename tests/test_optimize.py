@@ -160,7 +160,7 @@ def test_element_wise_kernels_become_one_launch(queue, library, is_large):
 
 @pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
 def test_each_temptation_between_element_wise_neighbours(queue, library, is_large):
-    n = large(queue.device) if is_large else 320
+    n = large(queue.device, barely=True) if is_large else 320
     launch = launcher(queue, library, n)
 
     def record(cb, a, b, c):
@@ -178,7 +178,7 @@ def test_each_temptation_between_element_wise_neighbours(queue, library, is_larg
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs(any_queue, queue, library, seed):
     choose = random.Random(seed)
-    n = choose.choice([64, 520, large(queue.device) // 2 * 2]) if seed % 3 else 96
+    n = choose.choice([64, 520, large(queue.device, barely=True) // 2 * 2]) if seed % 3 else 96
     launch, step = launcher(queue, library, n), queue.device.mem_base_addr_align // 8
     names = choose.sample(sorted(OWN), 5) * 3 + choose.sample(sorted(TEMPTING), 4)
 
@@ -216,7 +216,7 @@ def test_a_launch_that_races_with_itself_is_left_alone(queue, library):
 @pytest.mark.filterwarnings("ignore:the block uses . and then rebinds")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_array_expressions(queue, seed, doubles):
-    n, results = [40, 1000, 300, large(queue.device)][seed], []
+    n, results = [40, 1000, 300, large(queue.device, barely=True)][seed], []
     for optimize in False, True:
         choose = random.Random(seed)
         x, y, z = (cl_array.to_device(queue, each[:n]) for each in noise(n, seed))
@@ -502,7 +502,8 @@ def test_series_and_repeat_share_launches(queue, kernels):
         cb.nd_range_kernel(kernels.stir, (4,), None, a, Series(values))
         cb.nd_range_kernel(kernels.add, (4,), None, a, i32(1))
 
-    assert both_ways(queue, [np.zeros(4, i32)], record, repeat=5000).launches == 1
+    repeat = 2100 if queue.device.platform.name == "Oclgrind" else 5000  # either is over one batch
+    assert both_ways(queue, [np.zeros(4, i32)], record, repeat).launches == 1
 
 
 def test_updates_and_rebind_are_proved_again(queue, kernels, gate):

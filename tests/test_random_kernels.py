@@ -137,8 +137,9 @@ class Writer:
 def merges(queue, seed):
     writer = Writer(seed)
     choose, source, dtype = writer.choose, writer.program(), TYPES[writer.type]
-    program = Kernels(queue.context, source, ["-DFAST=true", "-D", "LEVEL=3", "-w"])
-    kernels, items = [program.first, program.second], choose.choice([7, 64, large(queue.device)])
+    program = Kernels(queue.context, source, ["-w", "-DFAST=true", "-D", "LEVEL=3"])
+    kernels = [program.first, program.second]
+    items = choose.choice([7, 64, large(queue.device, barely=True)])
     items, group = (64, (16,)) if writer.has_groups else (items, None)
     launches = [(choose.choice(kernels), choose.sample(range(3), 2)) for _ in range(4)]
 
@@ -154,7 +155,9 @@ def merges(queue, seed):
     return both_ways(queue, list(values.astype(dtype)), record, choose.choice([1, 2])).launches < 4
 
 
-def test_random_kernels(queue, request):
+def test_random_kernels(queue, request, monkeypatch):
+    # Oclgrind cannot run some of the switches that its optimizer makes of these, merged or not.
+    monkeypatch.setenv("OCLGRIND_BUILD_OPTIONS", "-cl-opt-disable")
     seeds = range(200 if request.config.getoption("--long") else 8)
     merged = sum(merges(queue, seed) for seed in seeds)
     print(f"{len(seeds)} programs: {merged} merged")
