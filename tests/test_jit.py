@@ -325,7 +325,11 @@ def test_an_event_that_is_profiled_is_the_commands_own(context, kernels):
 def test_shared_virtual_memory(queue, svm):
     def program(jit):
         allocate = tools.SVMAllocator(queue.context, queue=queue)
-        step, x = jit(lambda x: x + x), cla.to_device(queue, np.ones(8, f32), allocator=allocate)
+        # A type of its own: on NVIDIA, a kernel that has had SVM cannot go back to buffers.
+        step, x = (
+            jit(lambda x: x + x),
+            cla.to_device(queue, np.ones(8, np.int16), allocator=allocate),
+        )
         for _ in range(6):
             yield (x := step(x))
 

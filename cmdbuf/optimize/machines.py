@@ -50,6 +50,11 @@ class Machine:
                 "it has a loop, or calls a math function that may, and this driver would cut a "
                 "merged kernel's loops short"
             )
+        if self.max_lanes > 1 and routine.ambiguous_sum:
+            raise Unproved(
+                f"the compiler may round `{routine.ambiguous_sum}` differently once merged, since "
+                "it has a product of scalar arguments. Pass that product as one argument"
+            )
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
         if not self.is_small(task) and (obstacle := self._obstacle_to_tiling(task)):

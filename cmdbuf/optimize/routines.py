@@ -4,7 +4,7 @@ import hashlib
 import re
 import weakref
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 
 from cmdbuf.kernels import Unproved, builtins, compiler
 from cmdbuf.kernels.macros import TOKEN
@@ -14,6 +14,7 @@ from cmdbuf.kernels.tree import Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.optimize.folding import Folding
+from cmdbuf.optimize.fusion import Fusion
 
 Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
@@ -47,6 +48,10 @@ class Routine:
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
         self.has_loops = loops > (kernel.effects.stride is not None)
+
+    @cached_property
+    def ambiguous_sum(self) -> str | None:
+        return Fusion(self.kernel).ambiguous
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""

@@ -1,0 +1,87 @@
+"""Sums of two products, which a GPU's compiler may fuse one way alone and another way merged.
+
+It fuses one of the products with the sum, and chooses by where their factors come from. A product
+of scalar arguments comes first in the kernel alone, but in the merged one those are loaded too.
+"""
+
+from collections import defaultdict
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+
+from cmdbuf.kernels.source import Kernel
+from cmdbuf.kernels.tree import Kind, Node
+
+
+class May(Flag):
+    """What a value may be."""
+
+    UNIFORM = auto()  # made of scalar arguments and constants
+    PRODUCT = auto()
+    UNIFORM_PRODUCT = auto()
+
+
+_NOTHING = May(0)
+_MAX_PASSES = 16
+
+
+class Fusion:
+    def __init__(self, kernel: Kernel) -> None:
+        self.ambiguous: str | None = None  # the text of such a sum
+        self._kernel = kernel
+        # By a variable's number, or by a function's name for its result.
+        self._may: defaultdict[int | str | None, May] = defaultdict(lambda: _NOTHING)
+        self._may.update({p.number: May.UNIFORM for p in kernel.parameters if not p.type.target})
+        for _ in range(_MAX_PASSES):
+            before = dict(self._may)
+            for function in reversed(kernel.functions.values()):
+                self._function = function.name
+                self._value(function.body)
+            if self._may == before:
+                break
+
+    def _value(self, node: Node) -> May:
+        parts = list(map(self._value, node.children))
+        match node.kind:
+            case Kind.CONSTANT:
+                return May.UNIFORM
+            case Kind.VARIABLE:
+                return self._may[node.number]
+            case Kind.CAST | Kind.MEMBER | Kind.COMPONENT:
+                return parts[0]
+            case Kind.OPERATOR:
+                return self._operate(node, parts)
+            case Kind.DECLARE if parts:
+                self._may[node.number] |= parts[0]
+            case Kind.ASSIGN:
+                value = parts[-1] if node.name == "=" else self._operate(node, parts)
+                self._may[node.children[0].variable()] |= value
+                return value
+            case Kind.CALL:
+                parameters = self._kernel.functions[node.name].parameters
+                for parameter, part in zip(parameters, parts, strict=True):
+                    self._may[parameter.number] |= part
+                return self._may[node.name]
+            case Kind.JUMP if parts:
+                self._may[self._function] |= parts[0]
+            case Kind.CHOICE:
+                return reduce(or_, parts[1:], _NOTHING)
+        return _NOTHING
+
+    def _operate(self, node: Node, parts: list[May]) -> May:
+        operator = node.name.removesuffix("=")
+        if len(parts) == 1:
+            return parts[0]
+        first, second = parts
+        uniform = first & second & May.UNIFORM
+        if node.type.is_signed is not None or node.type.target:
+            return uniform
+        if operator == "*" and any(e.uncast().kind is not Kind.CONSTANT for e in node.children):
+            return May.PRODUCT | (May.UNIFORM | May.UNIFORM_PRODUCT if uniform else _NOTHING)
+        if (
+            operator in ("+", "-")
+            and May.PRODUCT in first & second
+            and May.UNIFORM_PRODUCT in first | second
+        ):
+            self.ambiguous = " ".join(self._kernel.text[node.span].split())[:60]
+        return uniform
