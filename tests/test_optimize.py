@@ -139,6 +139,8 @@ def test_element_wise_kernels_become_one_launch(queue, library, is_large):
     n = large(queue.device) if is_large else 256
     launch = launcher(queue, library, n)
     names = [name for name in OWN if not is_large or name not in ("looped", "one_pass", "groups")]
+    if queue.device.type & cl.device_type.GPU:  # whose compiler may fuse the other product
+        names.remove("named_product")
 
     def record(cb, a, b, c):
         for name in names:

@@ -2,6 +2,7 @@
 
 It fuses one of the products with the sum, and chooses by where their factors come from. A product
 of scalar arguments comes first in the kernel alone, but in the merged one those are loaded too.
+Within one expression, the order of the text decides, so only a product that has a name counts.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ class May(Flag):
     UNIFORM = auto()  # made of scalar arguments and constants
     PRODUCT = auto()
     UNIFORM_PRODUCT = auto()
+    NAMED = auto()  # such a product, from a variable or a call
 
 
 _NOTHING = May(0)
@@ -46,7 +48,7 @@ class Fusion:
             case Kind.CONSTANT:
                 return May.UNIFORM
             case Kind.VARIABLE:
-                return self._may[node.number]
+                return self._named(node.number)
             case Kind.CAST | Kind.MEMBER | Kind.COMPONENT:
                 return parts[0]
             case Kind.OPERATOR:
@@ -61,12 +63,16 @@ class Fusion:
                 parameters = self._kernel.functions[node.name].parameters
                 for parameter, part in zip(parameters, parts, strict=True):
                     self._may[parameter.number] |= part
-                return self._may[node.name]
+                return self._named(node.name)
             case Kind.JUMP if parts:
                 self._may[self._function] |= parts[0]
             case Kind.CHOICE:
                 return reduce(or_, parts[1:], _NOTHING)
         return _NOTHING
+
+    def _named(self, holder: int | str | None) -> May:
+        may = self._may[holder]
+        return may | May.NAMED if May.UNIFORM_PRODUCT in may else may
 
     def _operate(self, node: Node, parts: list[May]) -> May:
         operator = node.name.removesuffix("=")
@@ -78,10 +84,6 @@ class Fusion:
             return uniform
         if operator == "*" and any(e.uncast().kind is not Kind.CONSTANT for e in node.children):
             return May.PRODUCT | (May.UNIFORM | May.UNIFORM_PRODUCT if uniform else _NOTHING)
-        if (
-            operator in ("+", "-")
-            and May.PRODUCT in first & second
-            and May.UNIFORM_PRODUCT in first | second
-        ):
+        if operator in ("+", "-") and May.PRODUCT in first & second and May.NAMED in first | second:
             self.ambiguous = " ".join(self._kernel.text[node.span].split())[:60]
         return uniform

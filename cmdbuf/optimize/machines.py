@@ -53,7 +53,7 @@ class Machine:
         if self.max_lanes > 1 and routine.ambiguous_sum:
             raise Unproved(
                 f"the compiler may round `{routine.ambiguous_sum}` differently once merged, since "
-                "it has a product of scalar arguments. Pass that product as one argument"
+                "it adds a product of scalar arguments. Pass that product as one argument"
             )
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
