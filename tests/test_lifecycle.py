@@ -189,6 +189,10 @@ def test_callbacks_outlive_one_that_raises(queue, kernels, exception, caplog):
 
 @pytest.mark.parametrize("between", ["marker", "kernel", "submission"])
 def test_a_failure_that_comes_through_another_event_runs_nothing(queue, kernels, between):
+    if queue.device.platform.name == "Oclgrind" and between != "submission":
+        pytest.skip(
+            "the driver learns of another queue's failure only after it has run the command"
+        )
     other, gate = make_queue(queue.context), cl.UserEvent(queue.context)
     (cb, data), scratch = counter(queue, kernels, 5), zeros(other)
     before = first = cl.enqueue_marker(other, [gate])
