@@ -23,7 +23,7 @@ from cmdbuf.replay.executable import Executable
 from cmdbuf.replay.flight import Ledger, flights_of, in_flight
 from cmdbuf.replay.player import Player
 from cmdbuf.replay.submission import Submission
-from cmdbuf.validation import listed, natural
+from cmdbuf.validation import listed, natural, shown
 
 Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
@@ -105,7 +105,9 @@ class CommandBuffer(RecordCalls, Queries):
     ) -> SyncPoint:
         """Record a copy of an executable buffer's commands. Beyond the specification."""
         if not isinstance(inner, CommandBuffer):
-            raise Error(Code.INVALID_COMMAND_BUFFER_KHR, f"expected a CommandBuffer, not {inner!r}")
+            raise Error(
+                Code.INVALID_COMMAND_BUFFER_KHR, f"expected a CommandBuffer, not {shown(inner)}"
+            )
         is_spread = len(inner.queues) > 1 and len(self.queues) > 1 and queue is None
         queues = inner.queues if is_spread else [queue]
         return copying.nest(inner._recorder, self._recorder, queues, wait_for, label)

@@ -200,3 +200,17 @@ def test_a_wrong_queue_is_not_told_to_be_a_list(queue, kernels):
     ):
         with pytest.raises(cmdbuf.Error, match="CommandQueue or a list of them, not"):
             call()
+
+
+def test_an_array_that_cannot_be_printed_is_still_named_in_an_error(queue):
+    strided, cb = cl_array.zeros(queue, 8, np.float32)[::2], cmdbuf.CommandBuffer(queue)
+    calls = [
+        lambda: cb.barrier(label=strided),
+        lambda: cb.barrier(queue=strided),
+        lambda: cb.command_buffer(strided),
+        lambda: cmdbuf.CommandBuffer([strided]),
+        lambda: cmdbuf.capture_step(strided, queue),
+    ]
+    for call in calls:
+        with pytest.raises(cmdbuf.Error, match="Array of shape"):
+            call()

@@ -42,7 +42,9 @@ _registry = threading.RLock()
 
 def queue_of(queue: Any) -> Queue:
     if not isinstance(queue, cl.CommandQueue):
-        raise Error(Code.INVALID_COMMAND_QUEUE, f"expected a pyopencl.CommandQueue, not {queue!r}")
+        raise Error(
+            Code.INVALID_COMMAND_QUEUE, f"expected a pyopencl.CommandQueue, not {shown(queue)}"
+        )
     with _registry:
         return _queues.get(queue.int_ptr) or _queues.setdefault(queue.int_ptr, Queue(queue))
 

@@ -21,6 +21,7 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget, Shortfall
 from cmdbuf.record.points import Issuer, SyncPoint
 from cmdbuf.record.temporaries import Temporaries
+from cmdbuf.validation import shown
 
 WaitFor = Iterable[SyncPoint] | None
 
@@ -107,7 +108,7 @@ class Recorder:
                 return index
         raise Error(
             Code.INVALID_COMMAND_QUEUE,
-            f"queue= must be one of the buffer's {len(self.queues)} queue(s), not {queue!r}",
+            f"queue= must be one of the buffer's {len(self.queues)} queue(s), not {shown(queue)}",
         )
 
     def device(self, queue: Any) -> Device:
@@ -130,7 +131,7 @@ class Recorder:
 
     def node(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> Node:
         if label is not None and not isinstance(label, str):
-            raise Error(Code.INVALID_VALUE, f"a label is text, not {label!r}")
+            raise Error(Code.INVALID_VALUE, f"a label is text, not {shown(label)}")
         return Node(command, queue, self.issuer.indices(wait_for), label, user_line())
 
     def add(

@@ -16,7 +16,7 @@ from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, is_pending, sta
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.replay.table import Schedule, Table
-from cmdbuf.validation import listed
+from cmdbuf.validation import listed, shown
 
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
@@ -71,7 +71,8 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
             gates.append(each)
         else:
             raise Error(
-                Code.INVALID_EVENT_WAIT_LIST, f"wait_for takes events or submissions, not {each!r}"
+                Code.INVALID_EVENT_WAIT_LIST,
+                f"wait_for takes events or submissions, not {shown(each)}",
             )
     for gate in gates:
         route.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")

@@ -14,6 +14,7 @@ from cmdbuf.ir.graph import Graph
 from cmdbuf.record.points import Issuer, SyncPoint
 from cmdbuf.replay import watcher
 from cmdbuf.replay.flight import Flight, reap
+from cmdbuf.validation import shown
 
 COMMAND_COMMAND_BUFFER = 0x12A8
 
@@ -83,7 +84,7 @@ class Submission:
     def add_done_callback(self, callback: Callable[["Submission"], object]) -> None:
         """Call `callback(self)` once, on cmdbuf's one watcher thread, when it ends or fails."""
         if not callable(callback):
-            raise Error(Code.INVALID_VALUE, f"the callback must be callable, not {callback!r}")
+            raise Error(Code.INVALID_VALUE, f"the callback must be callable, not {shown(callback)}")
         watcher.watch(self._flight, partial(callback, self))
 
     def __await__(self) -> Generator[Any, None, None]:

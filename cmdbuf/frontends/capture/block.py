@@ -21,7 +21,7 @@ from cmdbuf.frontends.capture.session import Permissions, Session
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.transfers import Copy
-from cmdbuf.validation import listed
+from cmdbuf.validation import listed, shown
 
 HostArrays = Iterable[HostArray | memoryview | bytearray]
 
@@ -46,7 +46,7 @@ def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Pe
     try:
         arrays = tuple(map(as_array, given))
     except (TypeError, ValueError):
-        message = f"live takes numpy arrays or memoryviews, not {live!r}"
+        message = f"live takes numpy arrays or memoryviews, not {shown(live)}"
         raise Error(Code.INVALID_VALUE, message) from None
     return Permissions(arrays, allow_reads, allow_queue_handle)
 

@@ -13,7 +13,7 @@ from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.session import Session
 from cmdbuf.frontends.capture.tracking import tracking
 from cmdbuf.opencl.queues import queues_of
-from cmdbuf.validation import listed, natural
+from cmdbuf.validation import listed, natural, shown
 
 
 def capture_step(
@@ -35,7 +35,7 @@ def capture_step(
     """
     steps = natural(steps, "steps", least=3)
     if not callable(step):
-        raise Error(Code.INVALID_VALUE, f"step must be a function to call, not {step!r}")
+        raise Error(Code.INVALID_VALUE, f"step must be a function to call, not {shown(step)}")
     varying = (
         [varying] if isinstance(varying, str) else listed(varying, "varying", Code.INVALID_VALUE)
     )
