@@ -323,7 +323,7 @@ def with_a_class(log, n):
 
 
 def too_long(log, n):
-    for _ in range(10**5):
+    for _ in range(2000):
         n = n + 1 - 1
     log.append(n)
 
@@ -342,7 +342,8 @@ def never_the_same(log, n):
         (never_the_same, "32 traces", 1),
     ],
 )
-def test_a_fall_back_warns_once_and_runs_each_call_once(function, reason, line):
+def test_a_fall_back_warns_once_and_runs_each_call_once(function, reason, line, monkeypatch):
+    monkeypatch.setattr("cmdbuf.frontends.jit.tape.MAX_STEPS", 1000)
     step, log = cmdbuf.jit(function), []
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         for n in range(40):
