@@ -232,6 +232,8 @@ def test_until_behind_a_gate_and_with_a_series(queue, gate, device):
     if device.platform.name == "Oclgrind":
         pytest.skip("the device runs work only when it is waited for")
     cb, n, flag, _program = counting(queue, i32(25))
+    with refused(Code.INVALID_OPERATION, "user event"):
+        cb.enqueue(wait_for=[gate], until=flag, events=True)
     done = cb.enqueue(repeat=1000, wait_for=[gate], until=flag)
     assert not done.done
     gate.set_status(cl.command_execution_status.COMPLETE)

@@ -130,10 +130,8 @@ class Executable:
         if self._series_ends:
             self.check_series(repeat)
         gates = () if wait_for is None else gates_of(wait_for, route)
-        feed = None if until is None else self._feed_for(until, route, gates)
+        feed = None if until is None else self._feed_for(until, route, gates, events)
         by_node: list[Any] | None = [] if events else None
-        if events and feed is not None:
-            feed.may_wait_apart = False
         if self._is_busy:
             raise _reentered()
         self._is_busy = True
@@ -153,15 +151,15 @@ class Executable:
             warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         return submission
 
-    def _feed_for(self, until: Any, route: Route, gates: Sequence[cl.Event]) -> Feed:
+    def _feed_for(self, until: Any, route: Route, gates: Sequence[cl.Event], events: bool) -> Feed:
         feed = feed_until(until, route.queues[0].device)
-        # The next enqueue has to know where each Series stands, so then this one cannot wait apart.
-        feed.may_wait_apart = route.can_defer and not self._series_ends
+        # The next enqueue has to know where each Series stands, and the caller needs the events.
+        feed.may_wait_apart = route.can_defer and not self._series_ends and not events
         if not feed.may_wait_apart and any(map(is_unset_user_event, gates)):
             raise Error(
                 Code.INVALID_OPERATION,
-                "with a Series, or on this driver, enqueue(until=) waits for the device, so it "
-                "cannot be behind a user event. Set the event first",
+                "with a Series, with events=True, or on this driver, enqueue(until=) waits for the "
+                "device, so it cannot be behind a user event. Set the event first",
             )
         return feed
 
