@@ -53,25 +53,27 @@ class Heap:
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
         """It replaces an earlier one to that place, whose value may then never be needed."""
-        for at in reversed(range(len(self._stores) if place.key else 0)):
-            earlier = self._stores[at]
-            if _has_other_key(earlier.place, place) or self._is_apart(earlier.place, place):
-                continue
-            if _has_same_key(earlier.place, place):
-                self._stores[at] = Store(place, value, resizes or earlier.resizes)
-                return
-            break
-        self._stores.append(Store(place, value, resizes))
+        at = self._latest_near(place) if place.key else None
+        if at is not None and _has_same_key(self._stores[at].place, place):
+            self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
+        else:
+            self._stores.append(Store(place, value, resizes))
 
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
-        for store in reversed(self._stores):
-            if _has_other_key(store.place, place) or self._is_apart(store.place, place):
-                continue
-            if _has_same_key(store.place, place):
-                return store.value
-            self.pause()
-            break
+        if (at := self._latest_near(place)) is None:
+            return None
+        if _has_same_key(self._stores[at].place, place):
+            return self._stores[at].value
+        self.pause()
+        return None
+
+    def _latest_near(self, place: Place) -> int | None:
+        """The last waiting store that may be to that place."""
+        for at in reversed(range(len(self._stores))):
+            other = self._stores[at].place
+            if not (_has_other_key(other, place) or self._is_apart(other, place)):
+                return at
         return None
 
     def before_sizing(self, container: Value) -> None:

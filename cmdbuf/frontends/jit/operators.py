@@ -161,8 +161,6 @@ class Operators(Containers):
 
     def truth(self, value: Value) -> bool:
         value = current(value)
-        if isinstance(value, Constant) and value.kind in (bool, type(None)):
-            return bool(value.now)
         if isinstance(value, Built) and (is_sequence(value) or value.kind is dict):
             return bool(value.parts)
         if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
