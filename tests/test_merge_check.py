@@ -3,7 +3,7 @@
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import Kernels, N, both_ways, holds, i32, large, run, upload, zeros
+from support import Kernels, N, both_ways, holds, i32, is_rusticl, large, run, upload, zeros
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
@@ -141,7 +141,8 @@ def test_loops_stay_within_what_the_driver_runs(queue, kernels, items, launches,
             cb.nd_range_kernel(add, (items,), None, data, i32(1))
 
     add = kernels.add
-    assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= 9
+    most = 9 if is_rusticl(queue) else 6
+    assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= most
 
 
 def test_a_switch_that_falls_through(queue):

@@ -14,6 +14,7 @@ from support import (
     both_ways,
     holds,
     i32,
+    is_rusticl,
     large,
     make_queue,
     noise,
@@ -118,10 +119,6 @@ def library(context):
     )
     program = Kernels(context, source, ["-DFACTOR=0.4f", "-D", "SHIFT=2"])
     yield {name: getattr(program, name) for name in OWN | TEMPTING}
-
-
-def is_rusticl(queue):
-    return queue.device.platform.name == "rusticl"
 
 
 def launcher(queue, library, n):

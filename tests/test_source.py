@@ -3,7 +3,7 @@
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import Kernels, N, both_ways, download, i32, noise, zeros
+from support import Kernels, N, both_ways, download, i32, is_rusticl, noise, zeros
 
 from cmdbuf import CommandBuffer
 from cmdbuf.kernels import macros
@@ -62,7 +62,7 @@ def test_it_is_read_as_the_driver_reads_it(queue, name):
     body = f"float y = a[get_global_id(0)], z = {value}; a[get_global_id(0)] = y + z;"
     source = f"{before}\nkernel void k(global float *a) {{ {body} }}"
     report = twice(queue, source, ["-DE=2000", "-DFAST=true"])
-    assert report.launches == 1 or "loops short" in str(report), str(report)
+    assert report.launches == 1 or (is_rusticl(queue) and "loops short" in str(report)), str(report)
 
 
 @pytest.mark.parametrize(
