@@ -28,7 +28,8 @@ class Quirks:
     flush_blocks: bool = False
     # Nothing starts until its own queue is flushed, even if a flushed command waits for it.
     needs_every_queue_flushed: bool = False
-    # clFinish returns at once if all of the queue's commands have been flushed.
+    # clFinish returns at once if all of the queue's commands have been flushed. A wait for any
+    # of its events flushes them, so we wait for none that has ended.
     finish_needs_unflushed_work: bool = False
     # A cloned kernel keeps its arguments, and launches safely whatever they are.
     clones_soundly: bool = False

@@ -9,6 +9,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl.devices import Quirks
 from cmdbuf.opencl.queues import Queue
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
@@ -63,13 +64,15 @@ class Flight:
         if self.kept is None:
             in_flight.pop(self, None)
             return
+        quirks = self.queues[0].device.quirks
         try:
-            self.last.wait()
+            if not (quirks.finish_needs_unflushed_work and self.has_ended()):
+                self.last.wait()
             statuses = [self.last.get_info(_STATUS)]
         except cl.Error as error:
             statuses = [error.code]
         # Some drivers report success behind a failed event, so the gates are asked too.
-        statuses += map(status_of, self.gates)
+        statuses += (status_of(gate, quirks) for gate in self.gates)
         if min(statuses) < 0 and self.failure is None:
             self.failure = Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
@@ -115,11 +118,11 @@ def is_pending(event: cl.Event) -> bool:
     return bool(event.get_info(_STATUS) > 0)
 
 
-def status_of(event: cl.Event) -> int:
+def status_of(event: cl.Event, quirks: Quirks) -> int:
     """On Intel's driver, an event behind a failed one reads as complete, but a wait tells."""
     status: int = event.get_info(_STATUS)
     try:
-        if status == 0:
+        if status == 0 and not quirks.finish_needs_unflushed_work:
             event.wait()
     except cl.Error as error:
         return int(error.code)

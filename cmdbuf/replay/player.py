@@ -51,9 +51,13 @@ class Route:
 
     def mark(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
         event = cl.enqueue_marker(queue, wait_for)
+        self.flush(queue)
+        return event
+
+    def flush(self, queue: cl.CommandQueue) -> None:
         if self.flags & _MAY_FLUSH:
             queue.flush()
-        return event
+            self.let_finish_wait(queue)
 
     def let_finish_wait(self, queue: cl.CommandQueue) -> None:
         """Our flush must not make the user's `queue.finish()` return early."""
@@ -76,14 +80,13 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
             )
     for gate in gates:
         route.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
-        if (status := status_of(gate)) < 0:
+        if (status := status_of(gate, route.quirks)) < 0:
             raise Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
             )
         if status and route.quirks.needs_every_queue_flushed and gate.command_queue is not None:
-            gate.command_queue.flush()
-            route.let_finish_wait(gate.command_queue)
+            route.flush(gate.command_queue)
     return gates
 
 
@@ -92,7 +95,7 @@ def _standing_for(submission: Submission, route: Route) -> list[cl.Event]:
     flight = flight_of(submission)
     if flight.has_ended():
         submission.wait()
-    inherited = [gate for gate in flight.gates if status_of(gate)]
+    inherited = [gate for gate in flight.gates if status_of(gate, route.quirks)]
     if inherited and route.quirks.crashes_on_two_failed_waits and route.in_order == (True,):
         route.queues[0].device.require_context(submission.context.int_ptr, "a submission")
         route.mark(route.queues[0].cl, [submission.event])

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pyopencl as cl
@@ -20,7 +21,7 @@ from support import (
     zeros,
 )  # fmt: skip
 
-from cmdbuf import CommandBuffer
+from cmdbuf import CommandBuffer, capture, scan
 from cmdbuf.opencl import devices
 
 
@@ -242,3 +243,29 @@ def test_finishing_the_queue_waits_for_a_submission(queue, kernels):
     submission = counter(queue, kernels, 200)[0].enqueue()
     queue.finish()
     assert submission.event.command_execution_status == 0
+
+
+@pytest.mark.parametrize("between", ["capture", "poll", "gate", "scan"])
+def test_finish_still_waits_for_the_programs_own_launches(queue, kernels, between):
+    """On rusticl it does not if they have been flushed, as any wait for an event does too."""
+    data, add, reader = zeros(queue), kernels.add, make_queue(queue.context)
+    elsewhere, earlier = counter(reader, kernels)[0], counter(queue, kernels)[0].enqueue()
+    earlier.event.wait()
+
+    def launch(*_):
+        for _ in range(100):
+            add(queue, (N,), None, data, i32(1))
+        return None, None
+
+    if between == "scan":
+        scan(launch, None, length=8)
+    else:
+        with capture(queue) if between == "capture" else nullcontext():
+            for _ in range(8):
+                launch()
+    if between == "poll":
+        assert earlier.done
+    elif between == "gate":
+        elsewhere.enqueue(wait_for=[earlier.event])
+    queue.finish()
+    holds(reader, data, 800)

@@ -10,6 +10,7 @@ from cmdbuf.errors import Code
 from cmdbuf.frontends.capture.findings import warn
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.flight import is_unset_user_event
+from cmdbuf.replay.player import Route
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.validation import listed
 
@@ -35,7 +36,7 @@ class Escort:
         self._latest: Events = []  # what the outputs were left with
         self._queues = queues
         self._ordered = queues[0].cl if len(queues) == 1 and queues[0].in_order else None
-        self._may_flush = not queues[0].device.quirks.flush_blocks
+        self._route = Route(queues)
 
     def follow(self, key: object, operands: Iterable[Operand]) -> None:
         """`key` is the id of their memory, or the place of an argument."""
@@ -131,8 +132,8 @@ class Escort:
             # Dropping a NannyEvent would block, so the submission has to keep it.
             if queue is None or ordered is None or queue != ordered or type(event) is not cl.Event:
                 gates.append(event)
-                if queue is not None and self._may_flush:
-                    queue.flush()
+                if queue is not None:
+                    self._route.flush(queue)
         return gates
 
 

@@ -17,6 +17,7 @@ from cmdbuf import buffer
 from cmdbuf.frontends.jit.function import Jitted, traces_of
 from cmdbuf.frontends.jit.segment import Allocation, Card, Events, allocate, card_of
 from cmdbuf.frontends.jit.stretch import Stretch
+from cmdbuf.replay.player import Route
 
 _MAX_COMMANDS = 8192  # in one submission
 _MAX_STEPS = 512
@@ -97,11 +98,14 @@ class Ahead:
         self.submit()
         earlier, self._marks = self._marks, []
         stretches = (each for trace in self._traces.kept for each in trace.stretches)
-        for queue in {each.segment.queue.cl for each in stretches if each.segment}:
-            self._marks.append(cl.enqueue_marker(queue))
-            queue.flush()
+        queues = {each.segment.queue for each in stretches if each.segment}
+        for queue in queues:
+            self._marks.append(cl.enqueue_marker(queue.cl))
+            queue.cl.flush()
         for mark in earlier:
             mark.wait()
+        for queue in queues:
+            Route((queue,)).let_finish_wait(queue.cl)
         start, self._paced_at = self._paced_at, time.monotonic()
         is_quick = self._paced_at - start < _SECONDS_AHEAD
         self.stride = min(2 * self.stride, _MAX_STEPS) if is_quick else max(self.stride // 2, 1)
