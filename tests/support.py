@@ -146,6 +146,13 @@ def is_rusticl(queue):
     return queue.device.platform.name == "rusticl"
 
 
+def finish(queue):
+    """rusticl's clFinish returns at once if the queue has been flushed, as any wait does."""
+    if is_rusticl(queue):
+        cl.enqueue_marker(queue)
+    queue.finish()
+
+
 def large(device, *, barely=False):
     """More items than one work-group takes as a phase. conftest.py lowers that on Oclgrind."""
     if device.platform.name == "Oclgrind":

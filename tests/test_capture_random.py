@@ -8,7 +8,7 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import pyopencl.tools
 import pytest
-from support import N, make_queue
+from support import N, finish, make_queue
 
 import cmdbuf
 
@@ -72,8 +72,7 @@ class Program:
         )
         if queue is following and is_ordered and how in ("barrier", "marker", "map"):
             return
-        if how != "finish":  # which on rusticl 22.3 does not wait for what has been flushed
-            queue.flush()
+        queue.flush()
         if how in ("barrier", "marker"):
             event = event if how == "barrier" else cl.enqueue_marker(queue, [event])
             queue.flush()
@@ -87,7 +86,7 @@ class Program:
         elif how == "wait_for_events":
             cl.wait_for_events([event])
         else:
-            event.wait() if how == "wait" else queue.finish()
+            event.wait() if how == "wait" else finish(queue)
 
     def feed(self, number):
         self.batch[:] = np.arange(2 * N).reshape(2, N) * number
@@ -204,7 +203,7 @@ def run_both_ways(seed, queues, reader, kernels):
         for _ in range(repeat):
             eager.step()
     for queue in queues:
-        queue.finish()
+        finish(queue)
 
     try:
         cb, refusal = cmdbuf.capture_step(program.step, program.queues, **program.options), ""
@@ -214,7 +213,7 @@ def run_both_ways(seed, queues, reader, kernels):
     assert program.steps == 3
     later = [cl_array.empty(reader, N, u32, allocator=program.pool) for _ in range(TEMPORARIES + 2)]
     for queue in queues if program.pool else ():
-        queue.finish()  # a pool's free blocks may still be in use, as they are eagerly
+        finish(queue)  # a pool's free blocks may still be in use, as they are eagerly
     for array in later:
         array.fill(u32(7)).finish()
     for number, repeat in enumerate(repeats, 1):
@@ -224,7 +223,7 @@ def run_both_ways(seed, queues, reader, kernels):
         for _ in range(0 if cb else repeat):
             program.step()
     for queue in () if cb else queues:
-        queue.finish()
+        finish(queue)
     assert program.outcome(reader) == eager.outcome(reader)
     assert all((array.get() == 7).all() for array in later)
     if cb:

@@ -48,7 +48,11 @@ def test_the_reference_has_every_public_name():
 
 
 @pytest.mark.parametrize("name", ["heat", "network", "two_devices"])
-def test_an_example_agrees_with_numpy(name, device):
+def test_an_example_agrees_with_numpy(name, device, monkeypatch):
+    if (
+        device.platform.name == "rusticl"
+    ):  # it loses a cached program's options, which merging needs
+        monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")
     if name == "heat" and device.platform.name == "Oclgrind":
         pytest.skip("the device is a simulator, too slow for 24,000 steps")
     output = python(ROOT / f"examples/{name}.py")

@@ -8,7 +8,20 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
 from pyopencl import tools
-from support import Kernels, N, download, holds, i32, large, make_queue, refused, run, upload, zeros
+from support import (
+    Kernels,
+    N,
+    download,
+    holds,
+    i32,
+    is_rusticl,
+    large,
+    make_queue,
+    refused,
+    run,
+    upload,
+    zeros,
+)
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
@@ -231,7 +244,9 @@ def test_bodies_nest_and_are_not_unrolled(any_queue, queue, kernels, optimize, o
         done = cb.enqueue(events=True)
         values += [4, *[3, *[1, 2] * 3] * times, 5] * 3
         done.event_of(last).wait()
-        assert done.event_of(end).command_execution_status == 0
+        # On rusticl a command that has run reads as submitted for a moment, in plain PyOpenCL too.
+        ran = cl.command_execution_status.SUBMITTED if is_rusticl(queue) else 0
+        assert 0 <= done.event_of(end).command_execution_status <= ran
     done.wait()
     holds(queue, data, stirred(*values), u32)
     assert len(cb.find("stir")) == 5

@@ -138,6 +138,8 @@ def test_headers_are_followed_where_their_place_is_sure(queue, tmp_path, monkeyp
 
 
 def test_helpers_are_summarized_once_however_often_they_are_called(queue):
+    if is_rusticl(queue):
+        pytest.skip("the device has no function calls: its compiler would inline all 2**24")
     source = "void f0(global int *a, int i) { a[i] += 1; }" + "".join(
         f"void f{n + 1}(global int *a, int i) {{ f{n}(a, i); if (!a[0]) f{n}(a, i + {2**n}); }}"
         for n in range(24)
