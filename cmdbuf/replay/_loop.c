@@ -42,7 +42,7 @@ enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 /* A run longer than PACED commands stays at most two windows ahead of the device. Until that has
  * begun, it may be behind a user event, so the run goes on; after BACKLOG commands it gives up. */
 enum { PACED = 8192, BACKLOG = 16384, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
-enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128 };
+enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128, FLAGS_UNHEEDED = 1024 };
 static PyThread_type_lock never_free; /* waiting for it is a sleep on every system */
 
 struct queue { handle queue; word in_order, is_legacy; handle scratch; };
@@ -55,7 +55,7 @@ struct launch { word kind, kernel, setters, dimensions, global[3], local[3], off
 struct step { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 /* feed.py describes it. */
 struct feed { char *rows; word stride; char *block; word block_size; char *mask, *reading;
-              word flag_size, goes_on_if, executions, has_stopped; };
+              word flag_size, goes_on_if, executions, has_stopped, period; };
 
 /* Whose arguments a kernel has now. Its slots may have been bound anew since they were set. */
 struct arguments { const struct launch *of; word are_slots_stale; };
@@ -251,22 +251,27 @@ static void forget_slots(struct run *run) {
     for (size_t at = 0; at < run->kernel_count; at++) run->arguments[at].are_slots_stale = 1;
 }
 
+static const char *next_row(const struct feed *feed) {
+    return feed->rows + feed->executions % feed->period * feed->stride;
+}
+
 static void bind_row(struct run *run, const struct feed *feed) {
-    memcpy(feed->block, feed->rows + feed->executions * feed->stride, feed->block_size);
+    memcpy(feed->block, next_row(feed), feed->block_size);
     forget_slots(run);
 }
 
 /* Waits for the execution, since no command can keep a later one from running. */
 static int read_flag(struct run *run, struct feed *feed, handle latest) {
     word place[2], is_set = 0;
-    memcpy(place, feed->rows + feed->executions * feed->stride + feed->block_size, sizeof place);
+    memcpy(place, next_row(feed) + feed->block_size, sizeof place);
     flush(run, 1, run->queue_count - 1);
     int code = cl.EnqueueReadBuffer(run->queues[0].queue, (handle)place[0], 1, place[1],
                                     feed->flag_size, feed->reading, 1, &latest, NULL);
     for (word at = 0; at < feed->flag_size; at++) is_set |= (feed->reading[at] & feed->mask[at]) != 0;
-    feed->has_stopped = is_set != feed->goes_on_if;
+    feed->has_stopped |= is_set != feed->goes_on_if;
     time_t now = time(NULL);
-    if (now != run->heeded_at) feed->has_stopped |= (word)is_interrupted(run);
+    int is_due = now != run->heeded_at || feed->executions % FLAGS_UNHEEDED == 0;
+    if (is_due && is_interrupted(run)) feed->has_stopped = 1;
     run->heeded_at = now;
     return code;
 }

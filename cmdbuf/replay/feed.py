@@ -14,13 +14,15 @@ from cmdbuf.opencl.holds import hold
 from cmdbuf.record.operands import buffer_window
 from cmdbuf.replay.rows import words
 
-_WORDS = "rows stride block block_size mask reading flag_size goes_on_if executions has_stopped"
+_WORDS = """rows stride block block_size mask reading flag_size goes_on_if executions has_stopped
+    period"""
 
 
 class Feed(ctypes.Structure):
     """The `struct feed` of _loop.c.
 
     Each execution has a row: the bytes for the block of slots, then the flag's buffer and offset.
+    After `period` rows they begin again. A signal handler may set `has_stopped` to end the run.
     """
 
     _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
@@ -38,6 +40,7 @@ class Feed(ctypes.Structure):
         self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
         self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
         self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
+        self.period = len(rows) // stride if stride else 1
         if block is not None:
             self.block, self.block_size = ctypes.addressof(block), len(block)
 
