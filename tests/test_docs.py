@@ -49,9 +49,7 @@ def test_the_reference_has_every_public_name():
 
 @pytest.mark.parametrize("name", ["heat", "network", "two_devices"])
 def test_an_example_agrees_with_numpy(name, device, monkeypatch):
-    if (
-        device.platform.name == "rusticl"
-    ):  # it loses a cached program's options, which merging needs
+    if device.platform.name == "rusticl":  # it loses the options of a cached program
         monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")
     if name == "heat" and device.platform.name == "Oclgrind":
         pytest.skip("the device is a simulator, too slow for 24,000 steps")
