@@ -7,6 +7,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import count, cycle
 from types import ModuleType, SimpleNamespace
 
@@ -376,6 +377,44 @@ def test_the_host_may_work_on_shared_memory_whenever_it_has_waited(request, queu
     if how != "SVM":
         cl.enqueue_copy(queue, host := np.empty(N, i32), memory)
     assert (host == 11).all()
+
+
+@pytest.mark.parametrize("kind", ["block", "step"])
+@pytest.mark.parametrize(
+    "how", ["scalar", "declared", "set_arg", "record", "Array.fill", "pattern", "size"]
+)
+def test_a_live_array_is_not_taken_by_value(queue, kernels, x, how, kind):
+    settings, add, copy = np.full(2, 4, i32), kernels.add, zeros(queue)
+    if how == "declared":
+        add.set_scalar_arg_dtypes([None, i32])
+    launch = partial(add, queue, (N,), None, x.data)
+    use = {
+        "scalar": lambda given: launch(given[:1]),
+        "declared": lambda given: launch(given[:1].reshape(())),
+        "set_arg": lambda given: add.set_arg(1, given[1:].data),
+        "record": lambda given: launch(given.view([("k", i32)])[0]),
+        "Array.fill": lambda given: x.fill(given[:1].reshape(())),
+        "pattern": lambda given: cl.enqueue_fill_buffer(queue, x.data, given, 0, 8),
+        "size": lambda given: add(queue, given[:1], None, x.data, i32(1)),
+    }[how]
+
+    def record(given):
+        def step():
+            cl.enqueue_copy(queue, copy, settings)
+            use(given)
+
+        if kind == "step":
+            return capture_step(step, queue, live=[settings])
+        with capture(queue, live=[settings]) as cb:
+            step()
+        return cb
+
+    with not_replayable("is a live array, but is taken by value"):
+        record(settings)
+    cb = record(settings.copy())
+    settings[:] = 5
+    run(cb)
+    holds(queue, copy, [5, 5, *[0] * (N - 2)])
 
 
 def test_the_live_arrays_of_an_enqueued_buffer_are_watched_too(queue, x):

@@ -77,6 +77,8 @@ def _enqueuing(name: str, translation: Translation, names: list[str], original: 
         for key, value in given.items():
             if isinstance(value, Iterator):  # both the call and its translation go through it
                 given[key] = list(value)
+            elif key != "hostbuf":
+                session.live.note_value(value, f"the {key} of enqueue_{name}")
         with session.busy():
             result = original(queue, **given)
             event = result[1] if isinstance(result, tuple) else result
@@ -110,6 +112,7 @@ def _enqueue_buffer(
         session.findings.refuse(
             "enqueue(until=) stops by a flag, and a replay could not. Move it out of the capture"
         )
+    session.live.note_value(repeat, "repeat")
     with session.busy():
         submission = inner.enqueue(given, wait_for, repeat, events=events, until=until)
         flight = flight_of(submission)

@@ -6,6 +6,7 @@ import weakref
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,16 @@ class LiveArrays:
             elif changes.size:
                 self._doubt_writes()
             np.maximum(part.states, _TRANSFERRED, out=part.states)
+
+    def note_value(self, value: Any, what: str) -> None:
+        """The driver has copied it during the call, as it does a scalar or a pattern."""
+        with suppress(TypeError, ValueError):  # it is not host memory
+            if value in self:
+                self._findings.refuse(
+                    f"{what} is a live array, but is taken by value, so every replay would keep "
+                    "what it holds now. Upload it to a buffer that a kernel reads, or pass a copy "
+                    "if this part never changes"
+                )
 
     def note_snapshot(self, data: Any) -> None:
         """An upload of other data."""

@@ -12,6 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.frontends.capture.diversion import Diversion, Native, Wrapper
+from cmdbuf.frontends.capture.session import own_session
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.internals import Assignment, WeakObject, argument_setters, kernel_functions
 from cmdbuf.record.arguments import TRACKED
@@ -105,6 +106,8 @@ def _noting(read: Callable[..., Iterable[Assignment]], original: Native) -> Nati
                 with suppress(TypeError):  # a kind that recording will refuse by name
                     snapshot = np.array(value)[()] if declared else bytes(memoryview(value))
                     notes[index] = index, declared, snapshot
+                if session := own_session():
+                    session.live.note_value(value, f"argument {index} of {kernel.function_name}")
 
     return setter
 
