@@ -81,7 +81,8 @@ class Hold(Finalized):
 def held(owner: Any) -> Storage | None:
     """An object's description, if commands are recorded on it."""
     release = getattr(owner, "release", None)
-    return release.storage() if type(release) is _DeferredRelease else None
+    storage = release.storage() if type(release) is _DeferredRelease else None
+    return storage if storage and storage.hold else None  # a traceback may keep a half-made one
 
 
 def hold(owner: Any, device: Device) -> Storage:
