@@ -91,7 +91,7 @@ def tracked():
     cmdbuf.track_arguments()
     launch()
     # Users cannot turn tracking off, but taking turns needs it.
-    tracking._setters.__exit__()
+    tracking._setters.release(cmdbuf.track_arguments)
     tracking._is_permanent = False
 
 

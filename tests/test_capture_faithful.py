@@ -116,6 +116,12 @@ def test_an_enqueue_that_slips_past_fails_the_self_test(change, missed):
     assert python("-c", script(body)) == "refused\n"
 
 
+OPENING_AND_CLOSING = {
+    *("__enter__", "__exit__", "_leave", "begin", "end", "abandon"),
+    *("open", "close", "hold", "release"),
+}
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", ["block", "step"])
 def test_ctrl_c_as_a_capture_opens_or_closes_leaves_none_open(queue, x, kind):
@@ -128,10 +134,10 @@ def test_ctrl_c_as_a_capture_opens_or_closes_leaves_none_open(queue, x, kind):
 
     def trace(frame, event, _):
         nonlocal countdown
-        names = ("__enter__", "__exit__", "_leave", "begin", "end", "abandon", "open", "close")
-        if "/capture/" not in frame.f_code.co_filename or frame.f_code.co_name not in names:
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        if "/capture/" not in file or name not in OPENING_AND_CLOSING:
             return None
-        if not frame.f_code.co_filename.endswith("diversion.py") and event != "line":
+        if event != "line":
             countdown -= 1
             if countdown == 0:
                 raise KeyboardInterrupt

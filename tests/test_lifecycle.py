@@ -15,11 +15,12 @@ from cmdbuf.replay import _loop, player
 # Python looks for signals as a function starts, and as a native call returns, but not between a
 # native __enter__ and its block. From 3.14 a profiler is told of that return too.
 INTERRUPTING = """
-import itertools
+import itertools, sys
+PLACES, interruptions = ["/cmdbuf/"], []
 def interrupted(work, countdown):
     def profile(frame, event, native):
         nonlocal countdown
-        is_ours = "/cmdbuf/" in frame.f_code.co_filename
+        is_ours = any(place in frame.f_code.co_filename for place in PLACES)
         has_returned = event == "c_return" and native.__name__ != "__enter__"
         if is_ours and (event == "call" or has_returned):
             countdown -= 1
@@ -28,8 +29,8 @@ def interrupted(work, countdown):
     sys.setprofile(profile)
     try:
         work()
-    except KeyboardInterrupt:
-        pass
+    except KeyboardInterrupt as interruption:
+        interruptions[:] = [interruption]  # as a notebook keeps it, and all of its frames
     finally:
         sys.setprofile(None)
     return countdown <= 0
@@ -47,7 +48,7 @@ for instant in itertools.count(1):
         break
 print(instant)
 """
-    assert int(python("-c", script(body) + INTERRUPTING + loop)) > 4
+    assert int(python("-c", INTERRUPTING + script(body) + loop)) > 4
 
 
 @pytest.mark.parametrize("queues", ["queue", "[queue, make_queue(context)]"])
@@ -114,6 +115,30 @@ def test_ctrl_c_in_finalize_can_be_followed_by_another():
             interrupt(cb.finalize)
             run(cb)
             holds(queue, data, 1)
+    """)
+
+
+@pytest.mark.parametrize("kind", ["block", "step"])
+def test_ctrl_c_in_a_capture_leaves_pyopencl_as_it_was(kind):
+    at_every_instant(f"""
+        import gc
+        from cmdbuf.frontends.capture import _divert, diversion, tracking
+        data, add = zeros(queue), kernels.add
+        def step():
+            add(queue, (N,), None, data, i32(1))
+        def work():
+            if {kind == "step"}:
+                return cmdbuf.capture_step(step, queue)
+            with cmdbuf.capture(queue):
+                step()
+        work()
+        gc.freeze()  # a capture looks through the heap
+        PLACES = ("/scope.py", "/diversion.py", "/tracking.py", "/hooks.py", "/contextlib.py")
+        def attempt(interrupt):
+            interrupt(work)
+            entries = [diversion._entry_point(each).value for each in _divert.handlers]
+            assert _divert.trampoline not in entries
+            assert not tracking.is_capturing() and not vars(add).get(tracking.TRACKED)
     """)
 
 

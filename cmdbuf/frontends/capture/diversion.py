@@ -29,26 +29,29 @@ def _entry_point(function: Any) -> ctypes.c_size_t:
 
 
 class Diversion:
-    """A set of functions that stay diverted for as long as anyone is inside `with`."""
+    """A set of functions that stay diverted for as long as anyone holds it.
+
+    Holders are named rather than counted, so a release is right wherever Ctrl-C cut in before it.
+    """
 
     def __init__(self, wrappers: Callable[[], Iterable[tuple[Any, Wrapper]]]) -> None:
         self._wrappers = wrappers
         self._entries: list[tuple[ctypes.c_size_t, int]] = []
-        self._users = 0
-        self._lock = threading.Lock()
+        self._holders: set[object] = set()
+        self._lock = threading.RLock()  # the collector may end a capture that was never left
 
-    def __enter__(self) -> None:
+    def hold(self, holder: object) -> None:
         with self._lock:
             if not self._entries:
                 self._entries = [self._prepare(*pair) for pair in dict(self._wrappers()).items()]
-            self._users += 1
+            self._holders.add(holder)
             for entry, _ in self._entries:
                 entry.value = _divert.trampoline
 
-    def __exit__(self, *exception: object) -> None:
+    def release(self, holder: object) -> None:
         with self._lock:
-            self._users -= 1
-            for entry, original in () if self._users else self._entries:
+            self._holders.discard(holder)
+            for entry, original in () if self._holders else self._entries:
                 entry.value = original
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from cmdbuf.frontends.capture.escort import Escort
 from cmdbuf.frontends.capture.observers import OBSERVERS
 from cmdbuf.frontends.capture.scope import Scope
 from cmdbuf.frontends.capture.session import Order, Session, memory_of, other_sessions, own_session
-from cmdbuf.frontends.capture.tracking import is_capturing, notes_of, tracking
+from cmdbuf.frontends.capture.tracking import Tracking, is_capturing, notes_of
 from cmdbuf.frontends.capture.translations import (
     TRANSLATIONS,
     Point,
@@ -157,12 +156,12 @@ _diversion = Diversion(_wrappers)
 
 class _Listening(Scope[None]):
     def __init__(self, session: Session) -> None:
-        self._session, self._diversions = session, ExitStack()
+        self._session, self._tracking = session, Tracking()
         self._hook = partial(_enqueue_buffer)  # unlike any other capture's
 
     def begin(self) -> None:
-        self._diversions.enter_context(_diversion)
-        self._diversions.enter_context(tracking())
+        _diversion.hold(self._hook)
+        self._tracking.begin()
         buffer.enqueue_hook.append(self._hook)
         self._session.open()
 
@@ -175,7 +174,8 @@ class _Listening(Scope[None]):
         self._session.close()
         if self._hook in buffer.enqueue_hook:
             buffer.enqueue_hook.remove(self._hook)
-        self._diversions.close()
+        self._tracking.abandon()
+        _diversion.release(self._hook)
 
 
 def listening(session: Session) -> Scope[None]:

@@ -11,7 +11,7 @@ from cmdbuf.frontends.capture.block import HostArrays, permissions_of, released_
 from cmdbuf.frontends.capture.comparison import Step, compare
 from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.session import Session
-from cmdbuf.frontends.capture.tracking import tracking
+from cmdbuf.frontends.capture.tracking import Tracking
 from cmdbuf.opencl.queues import queues_of
 from cmdbuf.validation import listed, natural, shown
 
@@ -45,7 +45,7 @@ def capture_step(
     result, findings, earlier = CommandBuffer(queue, **options), Findings(), Step()
     changing: set[tuple[int, int]] = set()
     wrappers: dict[int, object] = {}  # kept, or a library's pool would serve only some steps
-    with released_on_failure(result), tracking():
+    with released_on_failure(result), Tracking():
         for number in range(1, steps + 1):
             # Only the buffer that is returned may draw on the caller's pool.
             buffer, current = result if number == steps else CommandBuffer(result.queues), Step()

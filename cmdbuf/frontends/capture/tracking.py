@@ -4,7 +4,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.frontends.capture.diversion import Diversion, Native, Wrapper
+from cmdbuf.frontends.capture.scope import Scope
 from cmdbuf.frontends.capture.session import own_session
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.internals import Assignment, WeakObject, argument_setters, kernel_functions
@@ -37,38 +37,43 @@ class Notes(dict[int, Assignment]):
 _is_permanent = False
 _by_handle: weakref.WeakValueDictionary[int, Notes] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
-_trackers: list[int] = []  # a thread for each open block
+_trackers: dict[object, int] = {}  # the thread of each open block
 _noted: list[cl.Kernel] = []  # those whose notes are wiped when the last block ends
 
 
 def track_arguments() -> None:
     """From now on, see the kernel arguments that are set outside any capture."""
     global _is_permanent
-    if not _is_permanent:
-        _setters.__enter__()
-        _is_permanent = True
+    _setters.hold(track_arguments)
+    _is_permanent = True
 
 
-@contextmanager
-def tracking() -> Iterator[None]:
+class Tracking(Scope[None]):
     """Track what any thread sets, until the last such block ends."""
-    thread = threading.get_ident()
-    with _setters:
-        try:
-            _trackers.append(thread)
-            yield
-        finally:
-            with _lock:
-                _trackers.remove(thread)
-                while _noted and not _trackers:
-                    kernel = _noted.pop()
-                    if not _is_permanent:
-                        vars(kernel).pop(TRACKED).clear()
+
+    def __init__(self) -> None:
+        self._key = object()  # not the block itself, which must be free to die
+
+    def begin(self) -> None:
+        _setters.hold(self._key)
+        _trackers[self._key] = threading.get_ident()
+
+    def end(self) -> None:
+        with _lock:
+            _trackers.pop(self._key, None)
+            while _noted and not _trackers:
+                if not _is_permanent:
+                    vars(_noted[-1]).get(TRACKED, {}).clear()
+                    vars(_noted[-1]).pop(TRACKED, None)
+                _noted.pop()  # last, so that Ctrl-C leaves no stale notes behind
+        _setters.release(self._key)
+
+    abandon = end
 
 
 def is_capturing() -> bool:
     """Whether this thread is, or is between two steps."""
-    return threading.get_ident() in _trackers
+    return threading.get_ident() in _trackers.values()
 
 
 def notes_of(kernel: cl.Kernel) -> Notes:
@@ -79,8 +84,8 @@ def notes_of(kernel: cl.Kernel) -> Notes:
         if not _trackers and not _is_permanent:
             return Notes()
         if TRACKED not in vars(kernel):
-            vars(kernel)[TRACKED] = _by_handle.setdefault(kernel.int_ptr, Notes())
             _noted.extend(() if _is_permanent else [kernel])
+            vars(kernel)[TRACKED] = _by_handle.setdefault(kernel.int_ptr, Notes())
         return vars(kernel)[TRACKED]
 
 
@@ -97,19 +102,25 @@ def _noting(read: Callable[..., Iterable[Assignment]], original: Native) -> Nati
         notes = notes_of(kernel)
         try:
             original(kernel, *args, **keywords)
+            for assignment in read(*args, **keywords):
+                index, declared, value = notes[assignment[0]] = assignment
+                if not isinstance(value, _UNCHANGING):
+                    notes[index] = index, declared, _snapshot(value, declared)
+                    if session := own_session():
+                        what = f"argument {index} of {kernel.function_name}"
+                        session.live.note_value(value, what)
         except BaseException:
-            notes.clear()  # there is no telling how many were set
+            notes.clear()  # there is no telling how many were set, or noted
             raise
-        for assignment in read(*args, **keywords):
-            index, declared, value = notes[assignment[0]] = assignment
-            if not isinstance(value, _UNCHANGING):
-                with suppress(TypeError):  # a kind that recording will refuse by name
-                    snapshot = np.array(value)[()] if declared else bytes(memoryview(value))
-                    notes[index] = index, declared, snapshot
-                if session := own_session():
-                    session.live.note_value(value, f"argument {index} of {kernel.function_name}")
 
     return setter
+
+
+def _snapshot(value: Any, declared: bytes | None) -> Any:
+    try:
+        return np.array(value)[()] if declared else bytes(memoryview(value))
+    except TypeError:  # a kind that recording will refuse by name
+        return value
 
 
 def _cloning(original: Native) -> Native:
