@@ -54,7 +54,7 @@ def scanned_rk4(steps=4000):
     run = partial(cmdbuf.scan, body, start, length=steps, optimize=True)
 
     def tape_alone():
-        with patch.object(Segment, "submit_many", lambda *_: (marker, None)):
+        with patch.object(Segment, "submit_many", lambda _, feed, count, awaited: (marker, count)):
             run()
 
     marker = cl.enqueue_marker(queue)

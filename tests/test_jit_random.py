@@ -1,10 +1,14 @@
 """Random step functions, whose world is changed at random moments: jitted against undecorated."""
 
 import random
+from functools import partial
 
 import pytest
-from jit_support import attempt, both_ways
+from jit_support import attempt, both_ways, floats, observed
 from support import Kernels
+
+import cmdbuf
+from cmdbuf.frontends.jit.segment import Segment
 
 PRELUDE = """
 import math, types
@@ -145,11 +149,67 @@ def replays_of(queue, add, seed, folder):
     return both_ways(program, strict=False, optimize=seed % 8 == 0)[0].stats.replays
 
 
+LOOP = """
+def body(state):
+    x, t, n, count, _ = state
+    x, t, result = step(w, x, t, n)
+    return x, t, n + 1, count + f32(1), result
+
+def loop(state, steps, kind):
+    last = state[3] + f32(steps)
+    if kind == "while_loop":
+        return cmdbuf.while_loop(lambda state: state[3] < last, body, state)
+    if kind == "scan":
+        return cmdbuf.scan(lambda state, _: (body(state), None), state, length=steps)[0]
+    for _ in range(steps):
+        state = body(state)
+    return state
+"""
+
+
+class QuietWriter(Writer):
+    """Of steps that hand nothing to Python, so that a loop can run them ahead."""
+
+    def pick(self, *forms):
+        loud = ".get()", ".set(", "WEIGHTS[1] =", "?:", " if ?", "% 11"
+        return super().pick(*(each for each in forms if not any(part in each for part in loud)))
+
+
+def loops_of(queue, add, seed, folder, kind):
+    source = PRELUDE + QuietWriter(seed).step() + LOOP
+    (path := folder / f"loop{seed}.py").write_text(source)
+    print(f"seed {seed}\n{source[len(PRELUDE) : -len(LOOP)]}")
+    space = {"add": add, "queue": queue, "cmdbuf": cmdbuf, "__name__": "generated"}
+    choose = random.Random(seed)
+    exec(compile(source, path, "exec"), space)
+    exec("w = World(queue); x = w.f + w.f", space)
+    state = space["x"], 0.25, 0, floats(queue, [0]), None
+    for n in range(5):
+        state = space["loop"](state, choose.randint(1, 40), kind)
+        yield observed((state, [space[name] for name in ("w", "RATE", "TABLE", "LOG")]))
+        exec(choose.choice(CHANGES), space | {"n": n})
+
+
+@pytest.fixture
+def add(context):
+    source = "kernel void add(global float *x, float k) { x[get_global_id(0)] += k; }"
+    return Kernels(context, source).add
+
+
+@pytest.mark.filterwarnings("ignore:.* runs as plain Python")
+def test_random_loops(queue, add, device, tmp_path, request, monkeypatch):
+    counts, submit = [], Segment.submit_many
+    monkeypatch.setattr(Segment, "submit_many", lambda *a: counts.append(a[2]) or submit(*a))
+    is_simulated = device.platform.name == "Oclgrind"
+    for seed in range(300 if request.config.getoption("--long") else 2 if is_simulated else 6):
+        run = partial(loops_of, queue, add, seed, tmp_path)
+        assert list(run(("while_loop", "scan")[seed % 2])) == list(run("plain"))
+    print(f"{len(counts)} submissions of several steps")
+    assert max(counts) > 8
+
+
 @pytest.mark.filterwarnings("ignore:step runs as plain Python")
-def test_random_steps(queue, context, device, tmp_path, request):
-    add = Kernels(
-        context, "kernel void add(global float *x, float k) { x[get_global_id(0)] += k; }"
-    ).add
+def test_random_steps(queue, add, device, tmp_path, request):
     is_simulated = device.platform.name == "Oclgrind"
     seeds = range(400 if request.config.getoption("--long") else 3 if is_simulated else 12)
     replays = sum(replays_of(queue, add, seed, tmp_path) for seed in seeds)

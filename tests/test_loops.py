@@ -3,6 +3,7 @@
 import signal
 import threading
 import types
+from collections import namedtuple
 
 import numpy as np
 import pyopencl as cl
@@ -14,6 +15,9 @@ from support import Kernels, download, i32, refused, zeros
 
 import cmdbuf
 from cmdbuf.errors import Code
+from cmdbuf.frontends.jit import loops
+from cmdbuf.frontends.jit.segment import Segment
+from cmdbuf.replay.merging import Merging
 
 f32 = np.float32
 COUNT = "kernel void count(global int *n, global int *flag, int to) { flag[0] = ++n[0] >= to; }"
@@ -66,13 +70,8 @@ def test_scan_stacks_each_part_where_it_was_made(queue):
     assert cmdbuf.scan(body, 3, range(0)) == (3, None)
 
 
-def test_scan_submits_many_steps_at_once_in_bounded_memory(queue, monkeypatch):
-    pool, submissions = tools.MemoryPool(tools.ImmediateAllocator(queue)), []
-    run = cmdbuf.replay.runner.Runner.run
-    monkeypatch.setattr(
-        "cmdbuf.replay.runner.Runner.run", lambda *a: submissions.append(1) or run(*a)
-    )
-    monkeypatch.setattr("cmdbuf.frontends.jit.ahead._SECONDS_AHEAD", 1000)
+def test_scan_submits_many_steps_at_once_in_bounded_memory(queue, submissions):
+    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
     first = cla.to_device(queue, np.zeros(4, i32), allocator=pool)
     last, _ = cmdbuf.scan(lambda x, n: (x + i32(n), None), first, range(1, 2000))
     assert (first.get()[0], last.get()[0]) == (0, sum(range(2000)))
@@ -145,6 +144,153 @@ def test_while_loop_makes_no_store_of_a_step_that_it_does_not_take(queue):
     assert (x.get()[0], log) == (30, list(range(30)))
     with refused(Code.INVALID_VALUE, "shape"):
         cmdbuf.while_loop(lambda x: x, body, x)
+
+
+Pair = namedtuple("Pair", "x n")
+
+
+class Steps:
+    """Each takes `x`, which counts the steps on the device, and the rest of the state."""
+
+    def __init__(self, queue, rng):
+        self.f, self.g, self.t = floats(queue), floats(queue, range(1, 9)), 0.0
+        self.table, self.log, self.other = {"n": 0}, [], self
+        self.rng, rng.counter[:] = rng, [0] * 4
+
+    def passes_on(self, x, a, b, n):
+        return a, b, n
+
+    def counts(self, x, a, b, n):
+        return a + x, b, n + 1
+
+    def swaps(self, x, a, b, n):
+        a += b
+        return b, a, n
+
+    def leapfrog(self, x, a, b, n):
+        return a - b + x, a, n
+
+    def gives_one_array_twice(self, x, a, b, n):
+        return (both := a + b), both, n
+
+    def nests(self, x, a, b, n):
+        pair = n["pair"] if isinstance(n, dict) else Pair(a, n)
+        return pair.x + x, b, {"pair": Pair(a[:], pair[-1] + 1), "box": [a]}
+
+    def stores_arrays(self, x, a, b, n):
+        self.f, self.g = self.g + x, self.f
+        self.table["n"] += 1
+        return a, b, n
+
+    def swaps_attributes(self, x, a, b, n):
+        self.f += self.g
+        self.f, self.g = self.g, self.f
+        return a, b, n
+
+    def feeds_the_time(self, x, a, b, n):
+        self.t += 0.25
+        return a * f32(np.cos(self.t)) + b, b, n
+
+    def logs(self, x, a, b, n):
+        self.log.append((n, np.full(2, 1.5)))
+        self.log.append([n])
+        return a, b, n + 2
+
+    def draws(self, x, a, b, n):
+        return a + self.rng.uniform(x.queue, 8, f32), b, n
+
+    def turns_late(self, x, a, b, n):
+        return (a + x if n < 30 else a - x), b, n + 1
+
+    def reads_by_another_name(self, x, a, b, n):
+        self.t = self.other.t + 1
+        return a + f32(self.t + 1), b, n
+
+    def reads_its_log(self, x, a, b, n):
+        self.log.append(len(self.log))
+        return a, b, n
+
+    def keeps_all(self, x, a, b, n):
+        return a + x, b, (a, n)
+
+    def picks(self, x, a, b, n):
+        n, both = n if isinstance(n, tuple) else (n, [a, b])
+        return a, b, (n + 1, [both[n % 2] + x, both[0]])
+
+
+REPEATING = ["passes_on", "counts", "swaps", "leapfrog", "gives_one_array_twice", "nests"]
+REPEATING += ["stores_arrays", "swaps_attributes"]
+CHANGING = ["feeds_the_time", "logs", "draws", "turns_late"]
+IRREGULAR = ["reads_by_another_name", "reads_its_log", "keeps_all", "picks"]
+
+
+@pytest.fixture
+def submissions(monkeypatch):
+    """How many executions each was asked for."""
+    counts, run = [], Segment._run
+    monkeypatch.setattr(Segment, "_run", lambda *a: counts.append(a[3]) or run(*a))
+    monkeypatch.setattr("cmdbuf.frontends.jit.ahead._SECONDS_AHEAD", 1000)
+    return counts
+
+
+@pytest.mark.parametrize("loop", ["scan", "while_loop"])
+@pytest.mark.parametrize("name", REPEATING + CHANGING + IRREGULAR)
+def test_a_loop_may_end_on_any_step(name, loop, queue, submissions):
+    def run(steps, is_plain):
+        world, last = Steps(queue, rng), floats(queue, [steps])
+        state = first = floats(queue, [0] * 8), floats(queue), floats(queue, range(2, 10)), 0
+        step = getattr(world, name)
+
+        def body(state):
+            return state[0] + f32(1), *step(*state)
+
+        if is_plain:
+            for _ in range(steps):
+                state = body(state)
+        elif loop == "scan":
+            state, _ = cmdbuf.scan(lambda state, _: (body(state), None), state, length=steps)
+        else:
+            state = cmdbuf.while_loop(lambda state: state[0][:1] < last, body, state)
+        return observed((first, state, world))
+
+    rng = clrandom.PhiloxGenerator(queue.context, seed=1)
+    loops._jitted.cache_clear()
+    for steps in 9, *range(1, 16), 100:
+        submissions.clear()
+        assert run(steps, is_plain=False) == run(steps, is_plain=True), steps
+    assert (max(submissions, default=1) > 16) == (name not in IRREGULAR)
+    if loop == "while_loop" and name in REPEATING:
+        assert len(submissions) <= 4
+        assert submissions[-1] > 1000
+
+
+def test_while_loop_is_merged_on_its_way(queue, monkeypatch, submissions):
+    monkeypatch.setattr("cmdbuf.frontends.jit.segment.COMMANDS_WORTH_A_MERGE", 90)
+    merged, merge = [], Merging.merge
+    monkeypatch.setattr(Merging, "merge", lambda it: merged.append(it.optimizer) or merge(it))
+    x = cmdbuf.while_loop(lambda x: x < f32(200), lambda x: x + f32(1), floats(queue, [0]))
+    assert x.get()[0] == 200
+    assert any(merged)
+    assert len(submissions) < 8
+
+
+def test_a_signals_handler_finds_a_loop_between_two_steps(queue, submissions):
+    world, seen = types.SimpleNamespace(x=cla.zeros(queue, 1, i32), count=0, limit=2**30), []
+
+    def body(_):
+        world.x, world.count = world.x + i32(1), world.count + 1
+
+    def handler(number, frame):
+        seen.append((world.x.get()[0], world.count))
+        world.limit = 0
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 5, optimize=False)
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGUSR1]).start()
+    cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 10**9, optimize=False)
+    signal.signal(signal.SIGUSR1, before)
+    assert seen == [(world.count - 1, world.count - 1)]
+    assert world.count < max(submissions)
 
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "until"])

@@ -1,161 +1,182 @@
-"""Running a loop's host work ahead of the device, so that many steps go in one submission.
+"""Running a loop's host work ahead of the device, so that many steps go in one submission."""
 
-That is sound for a quiet trace: one stretch, which stores nothing but plain data. No other code
-can then see an array between two steps, so a buffer that the loop has dropped is used again.
-"""
-
-import sys
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable
-from types import FunctionType
+import weakref
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from cmdbuf import buffer
+from cmdbuf.frontends.jit.batch import Batch, batch_of
 from cmdbuf.frontends.jit.function import Jitted, traces_of
-from cmdbuf.frontends.jit.segment import Allocation, Card, Events, allocate, card_of
+from cmdbuf.frontends.jit.interrupts import Postponed
+from cmdbuf.frontends.jit.segment import Allocation, Card, Events, Segment, allocate, card_of
 from cmdbuf.frontends.jit.stretch import Stretch
-from cmdbuf.replay.player import Route
+from cmdbuf.replay.feed import mask_for
 
-_MAX_COMMANDS = 8192  # in one submission
-_MAX_STEPS = 512
 _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
-_MAX_GUESSES, _GUESSED_BYTES = 64, 2**26
-_NOT_YET: Any = object()  # in an array's events, until its step is submitted
-_UNUSED = sys.getrefcount(deque([object()])[0]) + 1  # with the deque still there
+_MAX_ROWS = 8192
+_MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
+_FIRST_GUESSES = 64  # steps that are prepared before the device has said whether they are taken
+_MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
+
+_batches: weakref.WeakKeyDictionary[Stretch, Batch | None] = weakref.WeakKeyDictionary()
+
+
+class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
+    """The buffers that take turns at one allocation. No other code sees them between two steps."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        self._allocation = allocation
+
+    def __missing__(self, turn: int) -> tuple[cl.MemoryObjectHolder, int]:
+        return self.setdefault(turn, allocate(self._allocation))
 
 
 class Ahead:
-    def __init__(self, step: Jitted) -> None:
-        self.stride = 1  # how many steps to take between two calls of `pace`
-        self.rows: list[bytes] = []  # of the steps that have run on the host alone
+    def __init__(self, step: Jitted, done: int, interrupts: Postponed, bar: Any) -> None:
+        self.done = done  # steps
         self._step, self._traces = step, traces_of(step)
-        self._stretch = self._traces.root  # that made the rows
-        self._run = self._stretch.run
-        self._taken = 0  # since they were last counted
-        self._runs: dict[Stretch, Callable[..., Any]] = {}
-        self._awaited: list[Events] = []
-        self._noted: list[Events] = []
-        self._borrowed: dict[int, cl.MemoryObjectHolder] = {}  # a row has only their handles
-        self._own: set[int] = set()
-        self._buffers: defaultdict[int, deque[cl.MemoryObjectHolder]] = defaultdict(deque)
+        self._interrupts, self._bar = interrupts, bar
+        self._rings: dict[Stretch, list[_Ring]] = {}  # of the last batch, if nobody has seen them
+        self._calls_to_batch, self._patience = 0, 1
+        self._stride = 1  # how many steps to take between two looks at the device
+        self._paced_at, self._paced_done, self._advances = time.monotonic(), done, 0
         self._marks: list[cl.Event] = []
-        self._paced_at = time.monotonic()
 
-    def step(self, args: tuple[Any, ...]) -> Any:
-        if self.rows:
-            if type(result := self._run([args, {}])) is list:
-                self._taken += 1
-                return result[0]
-            self.submit()
-        for stretch in [] if buffer.enqueue_hook else filter(_is_quiet, self._traces.root.next):
-            if stretch not in self._runs:
-                self._runs[stretch] = self._run_of(stretch)
-            self._stretch, self._run = stretch, self._runs[stretch]
-            if type(result := self._run([args, {}])) is list:
-                self._taken += 1
-                return result[0]
-        self.submit()
-        self._own.clear()  # a step of any other kind may hand them to anyone
-        self._buffers.clear()
-        return self._step(*args)
+    def advance(
+        self, state: Any, others: tuple[Any, ...], end: int, flag_type: np.dtype[Any] | None = None
+    ) -> list[Any]:
+        """Take at least one step, and none after a `cond` has said no. Returns the last result."""
+        args = state, self.done, *others
+        result = None if self._calls_to_batch else self._batched(args, end - self.done, flag_type)
+        if result is None:
+            self._rings.clear()
+            self._calls_to_batch = max(self._calls_to_batch - 1, 0)
+            result = self._step(*args)
+            self.done += 1
+        self._advances += 1
+        if self.done - self._paced_done >= self._stride or self._advances >= _MAX_CALLS:
+            self._pace()
+        if self._bar is not None:
+            self._bar.update(self.done - self._bar.n)
+        self._interrupts.deliver()
+        return result
 
-    def guess(self, args: tuple[Any, ...]) -> Any:
-        """One more step like those that are waiting, which the loop may not take; or None."""
-        if self._stretch.stores or len(self.rows) >= _most_guesses(self._stretch):
-            return None
-        if type(result := self._run([args, {}])) is not list:
-            return None
-        self._taken += 1
-        return result[0]
-
-    def submit(self, mask: bytes = b"") -> int | None:
-        """With a mask, each row ends with a flag. Returns which step first left its flag clear."""
-        rows, awaited, noted = self.rows[:], self._awaited[:], self._noted[:]
-        self.rows.clear()
-        self._awaited.clear()
-        self._noted.clear()
-        self._count(self._taken)
-        self._taken = 0
-        if not rows or (segment := self._stretch.segment) is None:
-            return None
-        lists = {id(events): events for events in noted}
-        for events in lists.values():
-            events[:] = [each for each in events if each is not _NOT_YET]
-        distinct = {id(events): events for events in awaited if events}
-        done, stopped_at = segment.submit_many(rows, distinct.values(), mask, _MAX_COMMANDS)
-        for events in lists.values():
-            segment.note(done, events)
-        self._borrowed.clear()
-        if stopped_at is not None:
-            self._count(stopped_at + 1 - len(rows))
-        return stopped_at
-
-    def pace(self) -> None:
-        """Submit, and wait for the steps of the time before."""
-        self.submit()
+    def _pace(self) -> None:
+        """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
         stretches = (each for trace in self._traces.kept for each in trace.stretches)
-        queues = {each.segment.queue for each in stretches if each.segment}
-        for queue in queues:
-            self._marks.append(cl.enqueue_marker(queue.cl))
-            queue.cl.flush()
+        for queue in {each.segment.queue.cl for each in stretches if each.segment}:
+            self._marks.append(cl.enqueue_marker(queue))
+            queue.flush()
         for mark in earlier:
             mark.wait()
-        for queue in queues:
-            Route((queue,)).let_finish_wait(queue.cl)
         start, self._paced_at = self._paced_at, time.monotonic()
+        steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
         is_quick = self._paced_at - start < _SECONDS_AHEAD
-        self.stride = min(2 * self.stride, _MAX_STEPS) if is_quick else max(self.stride // 2, 1)
+        self._stride = 2 * steps if is_quick else max(steps // 2, 1)
 
-    def _count(self, replays: int) -> None:
-        stats = self._step.stats
-        stats.calls += replays
-        stats.replays += replays
-
-    def _run_of(self, stretch: Stretch) -> Callable[..., Any]:
-        """The stretch's own code, with these in the place of what it calls to reach the device."""
-        rows, awaited, noted = self.rows, self._awaited, self._noted
-        own, borrowed, buffers = self._own, self._borrowed, self._buffers
-
-        def submit(row: bytes, *events: Events) -> object:
-            rows.append(row)
-            awaited.extend(events)
-            return _NOT_YET
-
-        def note(done: object, events: Events) -> None:
-            noted.append(events)
-
-        def new_events(events: Events) -> Events:
-            noted.append(events)
-            return events
+    def _batched(
+        self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
+    ) -> list[Any] | None:
+        """By the trace that ran last. None if not one step can be taken so."""
+        stretch = next(iter(self._traces.root.next), None)
+        if buffer.enqueue_hook or not stretch or not (batch := _batch_for(stretch)):
+            return None
+        segment = stretch.segment
+        assert segment is not None
+        wanted = int(min(left, self._most_steps(batch), segment.executions_to_merge))
+        count = min(wanted, batch.lead + batch.period if batch.repeats else _MAX_ROWS)
+        rings = self._rings.get(stretch) or list(map(_Ring, batch.allocations))
+        self._rings = {} if batch.stores_buffers else {stretch: rings}
+        rows, awaited, noted, held = list[bytes](), list[Events](), list[Events](), {}
 
         def card(memory: cl.MemoryObjectHolder) -> Card:
-            if id(memory) not in own:
-                borrowed[id(memory)] = memory
+            held[id(memory)] = memory  # a row has only its handle
             return card_of(memory)
 
-        def reuse(allocation: Allocation) -> cl.MemoryObjectHolder:
-            oldest_first = buffers[id(allocation)]
-            if oldest_first and sys.getrefcount(oldest_first[0]) == _UNUSED:
-                oldest_first.rotate(-1)
-            else:
-                oldest_first.append(allocate(allocation))
-                own.add(id(oldest_first[-1]))
-            return oldest_first[-1]
+        is_flag = partial(_is_flag, segment.queue.cl, flag_type)
+        steps = batch.run(args, self.done, count, rows, awaited, noted, rings, card, is_flag)
+        loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
+        with np.errstate(**loud):  # a step that is not taken must not warn, so it fails instead
+            next(steps)
+        if len(rows) < count:
+            self._note_miss(len(rows))
+        if not rows:
+            return None
+        noted = _distinct(noted)
+        for events in noted:
+            events[:] = [each for each in events if each is not None]  # the event to come
+        mask = mask_for(flag_type) if batch.has_flag and flag_type is not None else b""
+        total = wanted if batch.repeats and len(rows) == count else len(rows)
+        done, taken = self._submit(segment, _parts(rows, batch, total), _distinct(awaited), mask)
+        for events in noted:
+            segment.note(done, events)
+        self.done += taken
+        self._step.stats.calls += taken
+        self._step.stats.replays += taken
+        return steps.send((taken, done))
 
-        ours = {"submit": submit, "note": note, "new_events": new_events}
-        ours |= {"card_of": card, "allocate": reuse}
-        return FunctionType(stretch.run.__code__, stretch.run.__globals__ | ours)
+    def _most_steps(self, batch: Batch) -> int:
+        if not batch.has_flag:
+            return min(self._stride - (self.done - self._paced_done), _MAX_STEPS)
+        # The host waits for each answer, so it is never ahead, and a signal ends the submission.
+        if batch.repeats and self._bar is None:
+            return _MAX_STEPS
+        return min(max(self._stride, _FIRST_GUESSES), _MAX_STEPS)
+
+    def _note_miss(self, taken: int) -> None:
+        """Two calls bring the usual trace to the front again. Batches that stay tiny cost more."""
+        self._patience = 2 if taken > 2 else min(2 * self._patience, _MAX_CALLS)
+        self._calls_to_batch = self._patience
+
+    def _submit(
+        self, segment: Segment, parts: list[tuple[list[bytes], int]], awaited: list[Events],
+        mask: bytes,
+    ) -> tuple[cl.Event, int]:  # fmt: skip
+        taken = 0
+        for rows, count in parts:
+            feed = segment.feed_of(rows, mask)
+            self._interrupts.hurry = partial(setattr, feed, "has_stopped", True)
+            feed.has_stopped |= bool(self._interrupts.due)
+            done, executions = segment.submit_many(feed, count, awaited)
+            taken += executions
+            if feed.has_stopped:
+                break
+        return done, taken
 
 
-def _is_quiet(stretch: Stretch) -> bool:
-    return stretch.is_last and not stretch.shares_objects
+def _batch_for(stretch: Stretch) -> Batch | None:
+    """Only once it has been replayed: the trace of a loop's first step may never be."""
+    if stretch not in _batches and stretch.script and stretch.segment and stretch.segment.runner:
+        _batches[stretch] = batch_of(stretch.script, stretch.outputs[0])
+    return _batches.get(stretch)
 
 
-def _most_guesses(stretch: Stretch) -> int:
-    """The state after each is kept, since any of them may be the last."""
-    assert stretch.segment is not None
-    return min(_MAX_GUESSES, _GUESSED_BYTES // max(stretch.segment.allocated_bytes, 1))
+def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes], int]]:
+    """Rows, and how many steps they serve: the first few once, and then a cycle if there is one."""
+    start, period = batch.lead, batch.period
+    if len(rows) < start + period or rows[start + period :] != rows[start:-period]:
+        return [(rows, total)]
+    while start and rows[start - 1] == rows[start - 1 + period]:
+        start -= 1
+    if total == len(rows) and start and total < _FIRST_GUESSES:
+        return [(rows, total)]
+    cycle = rows[start : start + period], total - start
+    return [(rows[:start], start), cycle] if start else [cycle]
+
+
+def _distinct(lists: list[Events]) -> list[Events]:
+    return list({id(each): each for each in lists}.values())
+
+
+def _is_flag(queue: cl.CommandQueue, dtype: np.dtype[Any] | None, answer: Any) -> bool:
+    """Whether the C loop can read it."""
+    if not isinstance(answer, Array) or dtype is None or dtype.kind == "V":
+        return False
+    is_alike = answer.size == 1 and answer.dtype == dtype and answer.queue == queue
+    return is_alike and isinstance(answer.base_data, cl.MemoryObjectHolder)

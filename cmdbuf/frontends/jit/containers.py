@@ -53,10 +53,7 @@ class Containers(Objects):
         if is_sequence(owner) and key.kind is slice and is_plain(key):
             return self._part(owner, list(self.items(owner))[tape.pin(key).now], True)
         if place := self._item_place(owner, key):
-            if stored := self.stored_at(place):
-                return stored
-            assert place.key is not None
-            return tape.load("{}[{}]", owner, place.key, path=f"{path_of(owner)}[{path_of(key)}]")
+            return self.read(place, f"{path_of(owner)}[{path_of(key)}]")
         if method := self.special_method(owner, "__getitem__"):
             return self.call(method, [owner, key])
         return self.hand_over(f"{path_of(owner)}[...]", "{}[{}]", owner, key)
@@ -74,6 +71,9 @@ class Containers(Objects):
             return Place(owner, key if isinstance(key, Constant) else self.tape.compute("{}", key))
         if not is_sequence(owner) or not issubclass(key.kind, int | np.integer):
             return None
+        if isinstance(key, Constant) and key.now < 0 and owner.kind is not list:
+            at = self.length(owner) + int(key.now)
+            return Place(owner, Constant(at)) if at >= 0 else None
         if isinstance(key, Constant) and key.now < 0:
             self.before_sizing(owner)
             if not self.tape.decide("len({}) + {} >= 0", owner, key):

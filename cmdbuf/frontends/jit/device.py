@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Error
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
+from cmdbuf.frontends.jit.script import Line, Role, Submit
 from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of
 from cmdbuf.frontends.jit.tape import Tape, evaluated, step
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
@@ -64,7 +65,7 @@ class DeviceWork:
         buffer = self.tape.variable(make(), "a new buffer")
         about = Memory(buffer.now)
         allocation = Allocation(make, card_of(buffer.now)[0])
-        line = f"{buffer.name} = allocate({self.tape.name_of(allocation)})"
+        line = Line(Role.ALLOCATE, self.tape.name_of(allocation), buffer.name)
         self.tape.deferred[buffer.name] = line
         self._fresh[buffer.name] = self._slot(about, None)
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
@@ -177,9 +178,9 @@ class DeviceWork:
         """Any memory of the same kind will do, if it overlaps the others as this does."""
         tape, name = self.tape, memory.name
         traits, handle, space = card_of(memory.now)
-        if not tape.habits.is_steady(f"{memory.path} at {tape.line}", repr(traits), SIZE_PATIENCE):
+        if not tape.habits.is_steady(f"{memory.path} at {tape.line}", traits, SIZE_PATIENCE):
             raise _Unrecordable
-        tape.write(f"{name}_traits, {name}_handle, {name}_space = card_of({name})")
+        tape.write(Line(Role.CARD, name))
         meaning = f"`{memory.path}` has {memory.now.size:,} bytes, and the same flags"
         tape.require(f"{name}_traits == {tape.name_of(traits)}", meaning)
         for part, first in (
@@ -224,19 +225,19 @@ class DeviceWork:
         self, recorder: Recorder, done: str, event: cl.Event, given: dict[str, Slot[Any]]
     ) -> None:
         tape, fresh = self.tape, self._fresh.items()
-        kept = {f"{name}._cmdbuf_card[1]": s for name, s in fresh if name not in tape.deferred}
+        kept = {f"{name}_handle": s for name, s in fresh if name not in tape.deferred}
         slots = given | kept | self._scalars
         formats = ["N" * len(given | kept), *(f"{len(s.cell)}s" for s in self._scalars.values())]
         temporaries = [slot for name, slot in fresh if name in tape.deferred]
         segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
-        segment.allocated_bytes = sum(slot.value.size for slot in kept.values())
         segment.has_event = done in tape.alive or bool(self._noted)
         tape.stretch.segment = segment
-        tape.names |= {"submit": segment.submit, "note": segment.note}
+        tape.script.names |= {"submit": segment.submit, "note": segment.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
-        tape.write(f"{done} = submit({', '.join([row, *self._awaited])})")
+        tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
+        tape.write(Line(Role.OTHER, f"{done} = submit({', '.join([row, *self._awaited])})"))
         for events in self._noted.values():
-            tape.write(f"note({done}, {events.name})")
+            tape.write(Line(Role.OTHER, f"note({done}, {events.name})"))
             segment.note(event, events.now)
         for kernel, arguments in self._left_set.items():
             self._write_arguments(kernel, arguments)
@@ -250,7 +251,8 @@ class DeviceWork:
                 code = tape.text(each) if isinstance(each, Constant) else each
                 by_setter.setdefault(is_bytes, []).append(f"{index}, {code}, ")
         for is_bytes, pairs in by_setter.items():
-            tape.write(f"{tape.name_of(bulk_setter(kernel, is_bytes))}(({''.join(pairs)}))")
+            setter = tape.name_of(bulk_setter(kernel, is_bytes))
+            tape.write(Line(Role.SET_ARGUMENTS, f"{setter}(({''.join(pairs)}))"))
 
 
 class _Unrecordable(Exception):

@@ -64,6 +64,7 @@ class Frame(Expressions):
         if not tracer.in_library:
             tracer.let_go()
             tracer.tape.line = SourceLine(self.definition.code.co_filename, statement.lineno)
+            tracer.tape.namespace = self.globals.now
             tracer.tape.has_cleanup |= isinstance(statement, ast.Try | ast.With)
             # At the head of a loop, as in Python, and not before the replayed part has been passed.
             if isinstance(statement, ast.For | ast.While) and not tracer.tape.old_answers:

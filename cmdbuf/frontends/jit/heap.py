@@ -1,11 +1,13 @@
 """The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
 
 from types import CellType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
+from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.device import DeviceWork
+from cmdbuf.frontends.jit.script import Key, Role, Spot
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.values import (
@@ -62,11 +64,26 @@ class Heap:
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
         if (at := self._latest_near(place)) is None:
+            self.tape.script.reads.append(self._spot(place))
             return None
         if _has_same_key(self._stores[at].place, place):
             return self._stores[at].value
         self.pause()
         return None
+
+    def read(self, place: Place, path: str) -> Value:
+        if stored := self.stored_at(place):
+            return stored
+        owner, key, spot = place.owner, place.key, self._spot(place)
+        assert key is not None
+        if place.is_attribute:
+            return self.tape.load(f"{{}}.{spot.key}", owner, path=path, spot=spot)
+        return self.tape.load("{}[{}]", owner, key, path=path, spot=spot)
+
+    def _spot(self, place: Place, otherwise: Key = Key.ANY) -> Spot:
+        owner = "" if self.tape.old_answers else self.tape.text(place.owner)
+        key = place.key.now if isinstance(place.key, Constant) else otherwise
+        return Spot(owner, key, place.is_attribute, place.holder.format(owner), place.holder_kind)
 
     def _latest_near(self, place: Place) -> int | None:
         """The last waiting store that may be to that place."""
@@ -81,6 +98,8 @@ class Heap:
         whole = Place(container, None)
         if any(each.resizes and not self._is_apart(each.place, whole) for each in self._stores):
             self.pause()
+        if container.kind in (list, dict):
+            self.tape.script.reads.append(self._spot(whole, Key.SIZE))
 
     def _is_apart(self, a: Place, b: Place) -> bool:
         if a.holder_kind is not b.holder_kind:
@@ -112,18 +131,15 @@ class Heap:
         self.device.submit()
         stores, self._stores = self._stores, []
         values = [self.escape(store.value) for store in stores]
-        tape.fact(lambda: self._count(stores))
-        for ((owner, key, is_attribute), _, _), value in zip(stores, values, strict=True):
+        tape.stretch.stores = 0 if tape.old_answers else len(stores)
+        for (place, _, _), value in zip(stores, values, strict=True):
+            owner, key, spot = place.owner, place.key, self._spot(place)
             if key is None:
-                tape.do("{}.append({})", owner, value)
-            elif is_attribute and isinstance(key, Constant):
-                tape.do(f"{{}}.{key.now} = {{}}", owner, value)
+                tape.do(Role.STORE, value, "{}.append({})", owner, value, spot=spot)
+            elif place.is_attribute:
+                tape.do(Role.STORE, value, f"{{}}.{spot.key} = {{}}", owner, value, spot=spot)
             else:
-                tape.do("{}[{}] = {}", owner, key, value)
-
-    def _count(self, stores: list[Store]) -> None:
-        self.tape.stretch.stores = len(stores)
-        self.tape.stretch.shares_objects |= not all(is_plain(each.value) for each in stores)
+                tape.do(Role.STORE, value, "{}[{}] = {}", owner, key, value, spot=spot)
 
     def escape(self, value: Value) -> Value:
         """Make what has only been built so far, since others are about to have it."""
@@ -131,7 +147,7 @@ class Heap:
         if isinstance(value, Method):
             return self._make("{}.__get__({})", value.function, self.escape(value.owner))
         if not isinstance(value, Built):
-            tape.stretch.shares_objects |= issubclass(value.kind, cl.Event) and not tape.old_answers
+            tape.script.gives_event |= issubclass(value.kind, cl.Event) and not tape.old_answers
             return value
         kind, parts = value.kind, value.parts
         if value.escaped:
@@ -139,12 +155,17 @@ class Heap:
         elif kind is FunctionType:
             self._make_function(value)
         elif kind is slice or issubclass(kind, tuple):
+            role = Role.COMPUTE if is_plain(value) else Role.MAKE
             made = Built(kind, list(map(self.escape, parts)))
-            value.escaped = value.escaped or self._make("{}", made)  # a part may lead back to it
+            if not value.escaped:  # a part may lead back to it
+                value.escaped = self._make("{}", made, role=role)
+                self._note_parts(value.escaped, made)
         elif value.is_events:
-            value.escaped = self._make("new_events({})", value)
-        elif kind is list and is_plain(value):
             value.escaped = self._make("{}", value)
+            tape.script.event_lists += [] if tape.old_answers else [value.escaped.name]
+        elif kind is list and is_plain(value) and not any(isinstance(e, Built) for e in parts):
+            value.escaped = self._make("{}", value, role=Role.FRESH)
+            self._note_parts(value.escaped, value)
         else:
             self._make_and_fill(value)
         assert value.escaped is not None
@@ -152,25 +173,43 @@ class Heap:
             value.parts = None
         return value.escaped
 
-    def _make(self, template: str, *values: Value) -> Variable:
+    def _make(self, template: str, *values: Value, role: Role = Role.MAKE) -> Variable:
         self._made += 1
-        return self.tape.make(f"{OWN_OBJECT}object {self._made}>", template, *values)
+        return self.tape.make(role, f"{OWN_OBJECT}object {self._made}>", template, *values)
+
+    def _fill(self, made: Variable, template: str, value: Value) -> None:
+        self.tape.do(Role.FILL, made, template, made, value)
+
+    def _note_parts(self, made: Variable, escaped: Built) -> None:
+        if self.tape.old_answers or made.kind is slice:
+            return
+        parts, is_attribute = escaped.parts, made.kind is not escaped.kind
+        pairs: Any = parts.items() if escaped.kind is dict else enumerate(parts)
+        noted = {(is_attribute, key): self.tape.text(each) for key, each in pairs}
+        if issubclass(made.kind, tuple):
+            fields = enumerate(getattr(made.kind, "_fields", ()))
+            noted |= {(True, name): noted[False, at] for at, name in fields}
+        self.tape.script.parts[made.name] = noted
 
     def _make_and_fill(self, value: Built) -> None:
         """In that order, since a part may lead back to it."""
-        tape, kind, parts = self.tape, value.kind, value.parts
+        kind, parts = value.kind, value.parts
         maker = "{}()" if kind in (list, dict, CellType) else "object.__new__({})"
         made = value.escaped = self._make(maker, Constant(kind))
+        if issubclass(kind, Array) and isinstance(events := parts.get("events"), Built):
+            events.is_events = events.kind is list
         if kind is list:
-            tape.do("{}.extend({})", made, Built(list, list(map(self.escape, parts))))
-            return
-        filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
-        if kind is not CellType:
+            filled = Built(list, list(map(self.escape, parts)))
+        else:
+            filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
+        self._note_parts(made, filled)
+        if kind in (list, dict):
+            self._fill(made, "{}.extend({})" if kind is list else "{}.update({})", filled)
+        elif kind is not CellType:
             is_frozen = kind.__setattr__ is not object.__setattr__  # type: ignore[comparison-overlap]
-            statement = "{}.__dict__.update({})" if is_frozen else "{}.__dict__ = {}"
-            tape.do("{}.update({})" if kind is dict else statement, made, filled)
+            self._fill(made, "{}.__dict__.update({})" if is_frozen else "{}.__dict__ = {}", filled)
         elif parts:
-            tape.do("{}.cell_contents = {}", made, filled.parts["cell_contents"])
+            self._fill(made, "{}.cell_contents = {}", filled.parts["cell_contents"])
 
     def _make_function(self, value: Built) -> None:
         names = "__code__", "__globals__", "__defaults__", "__closure__", "__kwdefaults__"
@@ -179,7 +218,7 @@ class Heap:
             made = self._make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
             value.escaped = made
             if keyword_defaults is not NONE:
-                self.tape.do("{}.__kwdefaults__ = {}", made, keyword_defaults)
+                self._fill(made, "{}.__kwdefaults__ = {}", keyword_defaults)
 
     def lend(self, value: Value) -> Value:
         """As `escape`, for a callee that neither keeps nor changes a list."""

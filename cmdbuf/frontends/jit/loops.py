@@ -1,8 +1,8 @@
 """scan and while_loop: Python's loops, with the step jitted and many steps submitted at once."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,9 +14,7 @@ from cmdbuf.frontends.jit import stacks
 from cmdbuf.frontends.jit.ahead import Ahead
 from cmdbuf.frontends.jit.function import Jitted, Options, traces_of
 from cmdbuf.frontends.jit.interrupts import Postponed
-from cmdbuf.frontends.jit.segment import flag_of
 from cmdbuf.frontends.jit.steps import Body, scan_step, while_step
-from cmdbuf.replay.feed import mask_for
 from cmdbuf.validation import natural, shown
 
 _QUIET_SECONDS = 0.5  # a shorter loop shows no bar
@@ -32,14 +30,9 @@ def scan(
         return state, None
     state, first = _plain(body)(state, None if xs is None else xs[0])  # to see what it gives
     stacks.put(stack := stacks.stack_for(first, length), 0, first)
-    with _running(step, length, progress) as (ahead, advance):
-        done = 1
-        while done < length:
-            stop = min(done + ahead.stride, length)
-            for at in range(done, stop):
-                state = ahead.step((body, state, xs, stack, at))
-            ahead.pace()
-            advance(done := stop)
+    with _running(step, length, progress, first=1) as ahead:
+        while ahead.done < length:
+            (state,) = ahead.advance(state, (body, xs, stack), length)
     return state, stacks.stacked(stack, first)
 
 
@@ -50,47 +43,12 @@ def while_loop(
     """`while cond(state): state = body(state)`, for `max_steps` at most. Returns the last state."""
     step = _step(while_step, [body, cond], Options.of(optimize, strict))
     limit = sys.maxsize if max_steps is None else natural(max_steps, "max_steps")
-    goes_on, done = _is_true(_plain(cond)(state)), 0
-    with _running(step, max_steps, progress) as (ahead, advance):
-        while goes_on and done < limit:
-            stop = min(done + ahead.stride, limit)
-            while goes_on and done < stop:
-                state, goes_on, taken = _some_steps(ahead, cond, body, state, stop - done)
-                done += taken
-            ahead.pace()
-            advance(done)
+    answer = _plain(cond)(state)
+    with _running(step, max_steps, progress, first=0) as ahead:
+        while _is_true(answer) and ahead.done < limit:
+            flag_type = answer.dtype if isinstance(answer, Array) else None
+            state, answer = ahead.advance(state, (cond, body), limit, flag_type)
     return state
-
-
-def _some_steps(
-    ahead: Ahead, cond: Body, body: Body, state: Any, most: int
-) -> tuple[Any, bool, int]:
-    """The state, whether the loop goes on, and how many steps were taken.
-
-    Where the device has the answer, the host guesses that it is yes. The C loop reads each answer
-    and stops at the first no, and the state of that step is the one that counts.
-    """
-    state, answer = latest = ahead.step((cond, body, state))
-    if isinstance(answer, bool | np.bool_):
-        return state, bool(answer), 1
-    if not isinstance(answer, Array) or len(ahead.rows) != 1 or not flag_of(answer):
-        ahead.submit()
-        return state, _is_true(answer), 1
-    guesses = []
-    loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
-    try:
-        with np.errstate(**loud):  # a guess must not warn, so it fails, and is taken in earnest
-            while latest:
-                guesses.append(latest[0])
-                ahead.rows[-1] += flag_of(latest[1])
-                latest = len(guesses) < most and ahead.guess((cond, body, latest[0]))
-    except BaseException:
-        del ahead.rows[len(guesses) - 1 :]  # which may lack their flags
-        raise
-    finally:
-        stopped_at = ahead.submit(mask_for(answer.dtype))
-    taken = len(guesses) if stopped_at is None else stopped_at + 1
-    return guesses[taken - 1], stopped_at is None, taken
 
 
 def _is_true(answer: Any) -> bool:
@@ -152,21 +110,9 @@ def _jitted(template: Body, options: Options, name: str, module: str, *codes: ob
 
 
 @contextmanager
-def _running(
-    step: Jitted, total: int | None, progress: bool
-) -> Iterator[tuple[Ahead, Callable[[int], object]]]:
-    """Also a function to tell how many steps are done, which is where Ctrl-C lands."""
-    ahead = Ahead(step)
-    with Postponed() as interrupts, ExitStack() as stack:
-        bar = stack.enter_context(_bar(total)) if progress else None
-        stack.callback(ahead.submit)
-
-        def advance(done: int) -> None:
-            if bar is not None:
-                bar.update(done - bar.n)
-            interrupts.deliver()
-
-        yield ahead, advance
+def _running(step: Jitted, total: int | None, progress: bool, first: int) -> Iterator[Ahead]:
+    with Postponed() as interrupts, _bar(total) if progress else nullcontext() as bar:
+        yield Ahead(step, first, interrupts, bar)
 
 
 def _bar(total: int | None) -> Any:

@@ -166,11 +166,9 @@ class Objects(Heap, ABC):
         is_events = name == "events" and issubclass(owner.kind, Array)
         if is_events and not self.in_library and self.device.is_ordering():
             self.pause()
-        if stored := self.stored_at(Place(owner, Constant(name), is_attribute=True)):
-            return stored
         if name in ("real", "imag", "T", "start", "stop") and is_plain(owner):
             return tape.compute(template, owner)
-        loaded = tape.load(template, owner, path=path)
+        loaded = self.read(Place(owner, Constant(name), is_attribute=True), path)
         if is_events and isinstance(loaded, Variable) and loaded.kind is list:
             self._event_lists.add(loaded.name)
         return loaded
@@ -206,9 +204,9 @@ class Objects(Heap, ABC):
         if self.in_library and (known := self._library_globals.get((id(namespace.now), name))):
             return known
         tape, key, holder = self.tape, Constant(name), namespace
-        if stored := self.stored_at(Place(namespace, key)):
-            return stored
         if not tape.fact(lambda: name in namespace.now):
+            if stored := self.stored_at(Place(namespace, key)):
+                return stored
             if not self.in_library:
                 tape.decide("{} in {}", key, namespace, meaning=f"`{name}` is not a global")
             holder = Constant(vars(builtins))
@@ -216,7 +214,7 @@ class Objects(Heap, ABC):
                 raise NameError(f"name '{name}' is not defined", name=name)
         found = tape.fold("{}[{}]", holder, key, path=name) if self.in_library else NONE
         if found.now is None:  # in PyOpenCL that is a hook, which the program may set
-            return tape.load("{}[{}]", holder, key, path=name)
+            return self.read(Place(holder, key), name)
         return self._library_globals.setdefault((id(namespace.now), name), found)
 
     def has_attribute(self, owner: Value, name: str) -> bool | None:
@@ -241,7 +239,8 @@ class Objects(Heap, ABC):
         found, hooks = self._about(kind, name)
         is_slot = type(found) is MemberDescriptorType and hasattr(found.__objclass__, "__slots__")
         is_in_dict = kind.__dictoffset__ and not hasattr(type(found), "__set__")
-        if hooks & {"__setattr__", "__getattribute__"} or issubclass(kind, type):
+        hides_method = isinstance(found, _METHODS)  # whose guard a loop takes to hold throughout
+        if hooks & {"__setattr__", "__getattribute__"} or issubclass(kind, type) or hides_method:
             pass
         elif type(found) is property and found.fset:
             self.call(Constant(self.of_class(kind, name).fset), [owner, value])

@@ -9,6 +9,7 @@ import numpy as np
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.containers import Containers, is_sequence
+from cmdbuf.frontends.jit.script import Role
 from cmdbuf.frontends.jit.tape import path_of
 from cmdbuf.frontends.jit.values import (
     MISSING,
@@ -70,7 +71,10 @@ class Operators(Containers):
             kinds = {left.kind, right.kind}
             is_typed = op.name != "pow" and kinds <= set(NUMBERS)
             is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
-            return tape.compute(template, left, right, is_typed=is_typed)
+            is_typed |= op.reflected != f"r{op.name}" and kinds <= set(NUMBERS)  # a comparison
+            is_tally = op.name in ("add", "sub") and kinds in ({int}, {float})
+            role = Role.TALLY if is_tally else Role.COMPUTE
+            return tape.compute(template, left, right, is_typed=is_typed, role=role)
         if op.name in ("eq", "ne") and (answer := self._equality(op, template, left, right)):
             return answer
         attempts = [(left, op.name, right), (right, op.reflected, left)]

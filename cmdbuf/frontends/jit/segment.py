@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
-from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
@@ -22,7 +21,6 @@ from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Ledger
 from cmdbuf.replay.player import Player, Route, gates_of
-from cmdbuf.replay.rows import words
 from cmdbuf.replay.runner import Runner
 
 # Merging takes some tenths of a second, which is what replaying this many has saved by then.
@@ -32,7 +30,7 @@ _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 Events = list[cl.Event]
 # All that a command's checks and a merge's proof read of a memory object; its handle; its space.
-Card = tuple[object, int, int]
+Card = tuple[str, int, int]
 
 
 def card_of(memory: cl.MemoryObjectHolder) -> Card:
@@ -40,30 +38,24 @@ def card_of(memory: cl.MemoryObjectHolder) -> Card:
         return memory._cmdbuf_card
     except AttributeError:
         about = Memory(memory)
-        memory._cmdbuf_card = (about.traits, about.size, about.start), about.handle, about.space
+        traits = repr((about.traits, about.size, about.start))  # which is quick to compare
+        memory._cmdbuf_card = traits, about.handle, about.space
         return memory._cmdbuf_card
-
-
-def flag_of(scalar: Array) -> bytes:
-    """How a row ends if the loop is to read this; empty if it cannot."""
-    memory = scalar.base_data
-    is_readable = scalar.size == 1 and isinstance(memory, cl.MemoryObjectHolder)
-    return words(memory.int_ptr, scalar.offset) if is_readable and scalar.dtype.kind != "V" else b""
 
 
 class Allocation(NamedTuple):
     """A buffer that the function asks for, and that outlives the segment."""
 
     make: Callable[[], cl.MemoryObjectHolder]
-    traits: object
+    traits: str
 
 
-def allocate(allocation: Allocation) -> cl.MemoryObjectHolder:
-    """Always new memory: one that the program has dropped may still be read on another queue."""
+def allocate(allocation: Allocation) -> tuple[cl.MemoryObjectHolder, int]:
+    """With its handle. Always new: memory that was dropped may still be read on another queue."""
     memory = allocation.make()
     handle = memory.int_ptr
     memory._cmdbuf_card = allocation.traits, handle, handle
-    return memory
+    return memory, handle
 
 
 class _Shared:
@@ -94,10 +86,11 @@ class Segment:
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
         self.has_event = True  # whether anyone gets it: it costs as much as a launch
-        self.allocated_bytes = 0  # at each replay
         self.runner: Runner | None = None  # made at the first replay, if there is one
         self._shared = _shared.setdefault(self.queue, _Shared())
         self._route = Route(recorder.queues)
+        # A loop waits for a device that is held up, since no thread could take its feed over.
+        self._patient_route = Route(recorder.queues, is_private=True)
         self._player = Player(Ledger(), [], simultaneous_use=False)
         self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
         offset = 0
@@ -119,11 +112,11 @@ class Segment:
             for event in events:
                 if id(event) not in recent:
                     if self._foreign(events):
-                        return self._run(awaited, 1, row, None)
+                        return self._run(self._route, self._gates(awaited), 1, row)
                     break
         with self.queue.lock:
             if self._bare is None or self._executions >= self._prepare_at or self._is_busy:
-                return self._run((), 1, row, None)
+                return self._run(self._route, [], 1, row)
             try:
                 self._is_busy, self._row.raw = True, row
                 done = self._bare()
@@ -134,22 +127,28 @@ class Segment:
                 self._shared.remember(done)
         return done
 
+    @property
+    def executions_to_merge(self) -> float:
+        left = self._merge_at - self._executions
+        return left if left > 0 else float("inf")
+
+    def feed_of(self, rows: list[bytes], mask: bytes) -> Feed:
+        """With a mask, each row ends with a flag, and the run stops once that is clear."""
+        return Feed(b"".join(rows), len(rows[0]), self._row, mask, goes_on_if=True)
+
     def submit_many(
-        self, rows: list[bytes], awaited: Iterable[Events], mask: bytes, most_commands: int
-    ) -> tuple[cl.Event, int | None]:
-        """With a mask, each row ends with a flag. Also returns the first whose flag is clear."""
-        count = max(most_commands // len(self.recorder.graph.nodes), 1)
-        for start in range(0, len(rows), count):
-            part = rows[start : start + count]
-            is_alike = not mask and part.count(part[0]) == len(part)  # so a launch can do several
-            feed = None if is_alike else Feed(b"".join(part), len(part[0]), self._row, mask, True)
-            done = self._run(awaited, len(part), part[0][: len(self._row)], feed)
-            if feed is not None and feed.has_stopped:
-                return done, start + feed.executions - 1
-        return done, None
+        self, feed: Feed, count: int, awaited: Iterable[Events]
+    ) -> tuple[cl.Event, int]:
+        """Also returns how many executions it took."""
+        gates, row = self._gates(awaited), feed.kept[0][: len(self._row)]
+        if feed.period == 1 and not feed.flag_size and not gates:  # one launch may do several
+            return self._run(self._patient_route, gates, count, row), count
+        done = self._run(self._patient_route, gates, count, row, feed)
+        self._executions -= count - feed.executions
+        return done, feed.executions
 
     def _run(
-        self, awaited: Iterable[Events], count: int, row: bytes, feed: Feed | None
+        self, route: Route, gates: Events, count: int, row: bytes, feed: Feed | None = None
     ) -> cl.Event:
         with self.queue.lock:
             if self._is_busy:
@@ -162,11 +161,11 @@ class Segment:
                 self._is_busy, self._bare = True, None
                 if self._executions >= self._prepare_at:
                     self._prepare()
-                runner, gates = self.runner, self._gates(awaited)
+                runner = self.runner
                 assert runner is not None
                 self._row.raw = row
                 self._executions += count
-                done = runner.run(self._route, gates, count, self, None, feed).event
+                done = runner.run(route, gates, count, self, None, feed).event
             finally:
                 self._is_busy = False
             self._shared.remember(done)

@@ -5,25 +5,33 @@ undo. Only then does it submit the device's work, do the stores, and make that c
 depends on the call's result, so the stretches of a function form a tree.
 """
 
-import re
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
 import attrs
 
-from cmdbuf.frontends.jit.segment import Segment
+from cmdbuf.frontends.jit.constants import same
+from cmdbuf.frontends.jit.interrupts import is_from_handler
+from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
+from cmdbuf.frontends.jit.segment import Segment, allocate, card_of
+from cmdbuf.frontends.jit.values import is_plain_kind
 from cmdbuf.ir.sourceline import SourceLine
 
 OWN_OBJECT = "<new "  # how the path of an object that the function has made begins
 _FILE = "<cmdbuf.jit replay>"
-_VARIABLE = re.compile(r"(?<![.\w])v\d+")
 
 
 class Raised(NamedTuple):
     """Stands for the result of a call that raised, since the function may catch the error."""
 
     error: BaseException
+
+
+# What generated code may name.
+BUILTINS = {each.__name__: each for each in (same, Raised, card_of, allocate, is_from_handler)}
 
 
 class Remark(NamedTuple):
@@ -54,37 +62,50 @@ class Stretch:
     call: Remark | None = None
     segment: Segment | None = None
     stores: int = 0
-    shares_objects: bool = False  # it stores more than plain data, or gives out an event
+    script: Script | None = None  # if it is a whole call, for a loop to run many of
 
     def why(self, miss: int) -> Remark:
         return self.guards[miss] if miss >= 0 else Remark("nothing raises an exception", None)
 
 
-def compiled(
-    inputs: tuple[str, ...], guarded: list[str], committed: list[str], names: dict[str, Any]
-) -> Callable[..., Any]:
-    committed = ["inputs.clear()", *committed]
-    body = _with_deletions([f"[{', '.join(inputs)}] = inputs", *guarded, *committed])
-    split = 1 + len(guarded)
+def compiled(inputs: tuple[str, ...], script: Script) -> Callable[..., Any]:
+    numbers = count()
+    guarded = [f"[{', '.join(inputs)}] = inputs", *(_called(e, numbers) for e in script.guarded)]
+    committed = ["inputs.clear()", *(each.statement for each in script.committed)]
     lines = [
         "def run(inputs):",
         "    try:",
-        *(f"        {line}" for each in body[:split] for line in each),
-        "    except Exception:",  # the tracer will meet it again, where the function can catch it
-        "        return -1",
-        *(f"    {line}" for each in body[split:] for line in each),
+        *(f"        {line}" for each in guarded for line in each.split("\n")),
+        "    except Exception as error:",
+        "        if is_from_handler(error): raise",
+        "        return -1",  # the tracer will meet it again, where the function can catch it
+        *(f"    {line}" for line in _with_deletions(guarded, committed, script)),
     ]
-    exec(compile("\n".join(lines), _FILE, "exec"), names)
-    return names.pop("run")
+    exec(compile("\n".join(lines), _FILE, "exec"), script.names)
+    return script.names.pop("run")
 
 
-def _with_deletions(statements: list[str]) -> list[list[str]]:
-    """The lines of each, and a `del` of what it is the last to use, so that nothing lingers."""
-    last_use = {name: at for at, each in enumerate(statements) for name in _VARIABLE.findall(each)}
-    lines = [each.split("\n") for each in statements]
+def _called(line: Line, guard_numbers: Iterator[int]) -> str:
+    if line.role in GUARDS:
+        return f"if not ({line.code}): return {next(guard_numbers)}"
+    if line.role is Role.CARD:
+        known = line.statement.replace(f"card_of({line.code})", f"{line.code}._cmdbuf_card")
+        return f"try: {known}\nexcept AttributeError: {line.statement}"
+    return f"{line.target} = {line.placed}" if line.placed else line.statement
+
+
+def _with_deletions(guarded: list[str], committed: list[str], script: Script) -> Iterator[str]:
+    """The committed lines. Nothing may linger through a call that is handed over after them."""
+    last_use = dict.fromkeys(VARIABLE.findall("\n".join(guarded)), 0)
+    last_use |= {name: at for at, each in enumerate(committed) for name in VARIABLE.findall(each)}
+    dead = defaultdict[int, list[str]](list)
     for name, at in last_use.items():
-        lines[at] += [f"del {name}"] if at < len(statements) - 1 else []
-    return lines
+        if not is_plain_kind(script.kinds.get(name, object)):
+            dead[at].append(name)
+    for at, each in enumerate(committed):
+        yield from each.split("\n")
+        if dead[at] and at < len(committed) - 1:
+            yield f"del {', '.join(dead[at])}"
 
 
 def outputs_left(before: Stretch, error: BaseException) -> list[Any]:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for, same
-from cmdbuf.frontends.jit.segment import allocate, card_of
-from cmdbuf.frontends.jit.stretch import Raised, Remark, Stretch, compiled
+from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for
+from cmdbuf.frontends.jit.script import Line, Role, Script, Spot
+from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
+from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
     Built,
     Constant,
@@ -33,9 +34,6 @@ from cmdbuf.ir.sourceline import SourceLine
 
 MAX_STEPS = 200_000
 _LONGEST_PATH = 80
-# What templates and generated code may name. A loop that runs ahead has its own of the last three.
-_BUILTINS = {"same": same, "Raised": Raised, "card_of": card_of, "allocate": allocate}
-_BUILTINS["new_events"] = lambda events: events
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -76,7 +74,7 @@ def step(method: _Step) -> _Step:
 def _function_for(template: str, count: int) -> Callable[..., Any]:
     names = [f"a{number}" for number in range(count)]
     source = f"lambda {', '.join(names)}: {template.format(*names)}"
-    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(_BUILTINS))
+    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(BUILTINS))
 
 
 def evaluated(template: str, values: Sequence[Value]) -> Any:
@@ -107,6 +105,7 @@ class Tape:
         self.has_cleanup = False
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
+        self.namespace: dict[str, Any] = {}  # its globals there
         self.abandoned: Remark | None = None  # why the rest of this call is not written down
         self.is_hopeless = False  # whether the next trace would end the same way
         self.written: list[Stretch] = []
@@ -128,10 +127,9 @@ class Tape:
 
     def _begin(self, after: Stretch) -> None:
         self.stretch = Stretch((), before=after)
-        self.names: dict[str, Any] = dict(_BUILTINS)
-        self.deferred: dict[str, str] = {}  # lines that are written once their variable is used
-        self._lines: list[str] = []
-        self._guarded: list[str] | None = None  # once it has committed
+        self.script = Script(dict(BUILTINS))
+        self.deferred: dict[str, Line] = {}  # lines that are written once their variable is used
+        self._lines = self.script.guarded
         self._known: dict[str, Any] = {}  # within a stretch, nothing that it reads changes
         self._constant_names: dict[int, str] = {}
 
@@ -160,7 +158,7 @@ class Tape:
             answer = _Named(answer.name, answer.kind, answer.path, answer.is_plain)
         self.stretch.answers.append(answer)
         self._steps += 1
-        if self._steps > MAX_STEPS and self._guarded is None:
+        if self._steps > MAX_STEPS and self._lines is self.script.guarded:
             self.abandon(f"a call does more than {MAX_STEPS:,} operations", is_hopeless=True)
 
     # Writing. These are for steps only, since they are skipped along with those.
@@ -170,17 +168,17 @@ class Tape:
         is_plain = is_plain_kind(type(now)) or is_host_array(now)
         path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
         variable = Variable(f"v{self._variables}", type(now), path, is_plain, now)
-        self.alive[variable.name] = variable
+        self.alive[variable.name], self.script.kinds[variable.name] = variable, variable.kind
         return variable
 
-    def write(self, line: str) -> None:
+    def write(self, line: Line) -> None:
         if not self.abandoned:
             self._lines.append(line)
 
-    def require(self, condition: str, meaning: str) -> None:
+    def require(self, condition: str, meaning: str, role: Role = Role.GUARD, of: str = "") -> None:
         if not self.abandoned and self._known.setdefault(f"if {condition}", meaning) is meaning:
-            assert self._guarded is None
-            self.write(f"if not ({condition}): return {len(self.stretch.guards)}")
+            assert self._lines is self.script.guarded
+            self.write(Line(role, condition, of))
             self.stretch.guards.append(Remark(meaning, self.line))
 
     def name_of(self, thing: Any) -> str:
@@ -190,7 +188,7 @@ class Tape:
         if is_small or thing is None or type(thing) is bool:
             return f"({thing!r})"
         name = self._constant_names.setdefault(id(thing), f"k{len(self._constant_names)}")
-        self.names[name] = thing
+        self.script.names[name] = thing
         return name
 
     def text(self, value: Value) -> str:
@@ -220,7 +218,8 @@ class Tape:
         condition = f"type({variable.name}) is {self.name_of(variable.kind)}"
         if variable.kind is np.ndarray:
             condition += f" and {variable.name}.dtype.hasobject != {variable.is_plain}"
-        self.require(condition, f"`{variable.path}` is of type {variable.kind.__name__}")
+        meaning = f"`{variable.path}` is of type {variable.kind.__name__}"
+        self.require(condition, meaning, Role.KIND, variable.name)
 
     def _remember(self, code: str, answer: Any) -> Any:
         if not self.abandoned:
@@ -240,16 +239,22 @@ class Tape:
 
     @step
     def compute(
-        self, template: str, *values: Value, path: str = "", is_typed: bool = False
-    ) -> Value:
+        self, template: str, *values: Value, path: str = "", is_typed: bool = False,
+        role: Role = Role.COMPUTE,
+    ) -> Value:  # fmt: skip
         """With `is_typed`, the types of the values settle that of the result."""
         if (code := self._code(template, values)) in self._known:
             return self._known[code]
-        now = evaluated(template, values)
+        function = _function_for(template, len(values))
+        if self.line:
+            function = moved_to(self.line, self.namespace, function.__code__)
+        now = function(*map(concrete, values))
         if is_data(now) and all(map(is_fixed, values)):
             return Constant(now)
-        result = self.variable(now, path or template.format(*map(path_of, values)))
-        self.write(f"{result.name} = {code}")
+        result, placed = self.variable(now, path or template.format(*map(path_of, values))), ""
+        if isinstance(now, np.number | np.ndarray) and template != "{}[{}]":  # numpy may warn
+            placed = f"{self.name_of(function)}({', '.join(map(self.text, values))})"
+        self.write(Line(role if is_data(now) else Role.FRESH, code, result.name, None, placed))
         result.is_plain |= is_data(now)  # such as a tuple, whose items are then computed too
         if not is_typed:
             self._require_kind(result)
@@ -257,14 +262,15 @@ class Tape:
 
     @step
     def load(
-        self, template: str, *values: Value, path: str, patience: int | None = None
-    ) -> Constant | Variable:
+        self, template: str, *values: Value, path: str, patience: int | None = None,
+        spot: Spot | None = None,
+    ) -> Constant | Variable:  # fmt: skip
         """Read from the world: a guarded Constant, unless that place is known to change."""
         if (code := self._code(template, values)) in self._known:
             return self._known[code]
         now = evaluated(template, values)
         result = self.variable(now, path)
-        self.write(f"{result.name} = {code}")
+        self.write(Line(Role.LOAD, code, result.name, spot))
         natural = patience_for(now, path)
         patience = natural if patience is None or not natural else patience
         is_sole = now is None or now is NotImplemented
@@ -283,7 +289,8 @@ class Tape:
         now, path = concrete(value), path_of(value)
         condition = guard_for(now, path).format(self.text(value), self.name_of(now))
         shown = path_of(Constant(now)) if patience_for(now, path) else "..."
-        self.require(condition, f"`{path}` is {'the same' if shown == '...' else shown[:40]}")
+        meaning = f"`{path}` is {'the same' if shown == '...' else shown[:40]}"
+        self.require(condition, meaning, Role.PIN)
         return Constant(now, path)
 
     @step
@@ -291,30 +298,36 @@ class Tape:
         """The value of an expression that steers the function: a bool or an int."""
         answer = evaluated(template, values)
         meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
-        self.require(f"({self._code(template, values)}) == {answer}", meaning)
+        code = self._code("{}" if template == "bool({})" else template, values)
+        if type(answer) is bool:
+            self.require(code if answer else f"not ({code})", meaning)
+        else:
+            self.require(f"({code}) == {answer}", meaning)
         return answer
 
     # Steps that end a stretch.
 
     def commit(self) -> None:
         """From here on nothing is guarded, and what is written may change the world."""
-        self._guarded, self._lines = self._lines, []
+        self._lines = self.script.committed
 
     def forget(self) -> None:
         """So that `alive` has only what the function can still reach."""
         self._known.clear()
 
     @step
-    def make(self, path: str, template: str, *values: Value) -> Variable:
+    def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
         code = self._code(template, values)
         result = self.variable(evaluated(template, values), path)
-        self.write(f"{result.name} = {code}")
+        self.write(Line(role, code, result.name))
         return result
 
     @step
-    def do(self, template: str, *values: Value) -> None:
+    def do(
+        self, role: Role, target: Value, template: str, *values: Value, spot: Spot | None = None
+    ) -> None:
         """A statement."""
-        self.write(self._code(template, values))
+        self.write(Line(role, self._code(template, values), self.text(target), spot))
         names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
         exec(_statement_for(template, len(values)), names)
 
@@ -337,7 +350,8 @@ class Tape:
     def _seal(self, what: str, template: str, values: Sequence[Value]) -> Variable:
         code, result = self._code(template, values), self.variable(None, what)
         failure = f"except BaseException as error: {result.name} = Raised(error)"
-        self.write(f"try: {result.name} = {code}\n{failure}")
+        del self.script.kinds[result.name]  # which is not known yet
+        self.write(Line(Role.OTHER, f"try: {result.name} = {code}\n{failure}"))
         self.note_answer(result)
         self.stretch.call = Remark(what, self.line) if what else None
         self._end(tuple(self.alive))
@@ -353,10 +367,11 @@ class Tape:
 
     def _end(self, outputs: tuple[str, ...]) -> None:
         stretch, before = self.stretch, self.stretch.before
-        assert before is not None and self._guarded is not None
+        assert before is not None and self._lines is self.script.committed
         if not self.abandoned:
-            self.write(f"return [{', '.join(outputs)}]")
-            stretch.run = compiled(before.outputs, self._guarded, self._lines, self.names)
+            self.write(Line(Role.OTHER, f"return [{', '.join(outputs)}]"))
+            stretch.run = compiled(before.outputs, self.script)
+            stretch.script = self.script if stretch.is_last and not before.before else None
             stretch.outputs, stretch.variables = outputs, self._variables
             self.written.append(stretch)
         self._begin(before if self.abandoned else stretch)

@@ -1,20 +1,41 @@
 """Frames that stand at the program's own lines, though the tracer or a replay is what runs."""
 
+import operator
+from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from cmdbuf.ir.sourceline import SourceLine, is_own
 
-_CALLER = eval("lambda function, /, *args, **keywords: function(*args, **keywords)").__code__
+# Python looks for signals after a call, but not after a subscript. So if one finds this frame
+# begun, the call is under way, and its result cannot be lost.
+_CALLER = eval("lambda call: call[0]").__code__
 _WAITER = eval("lambda: (yield)").__code__
+_OURS = "<cmdbuf.jit>"
 
 
 def caller_at(line: SourceLine, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     """`caller(function, *args)` calls it from that line."""
-    return FunctionType(_placed(_CALLER, line, name), namespace)
+    placed = FunctionType(_placed(_CALLER, line, name), namespace)
+
+    def caller(*call: Any, **keywords: Any) -> Any:
+        return placed(defaultdict(partial(operator.call, *call, **keywords)))
+
+    return caller
 
 
+def moved_to(line: SourceLine, namespace: dict[str, Any], code: CodeType) -> Callable[..., Any]:
+    """Code of ours that uses no globals, so that its warnings come from that line."""
+    return FunctionType(_placed(code, line, _OURS), namespace)
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_name == _OURS or is_own(code.co_filename)
+
+
+@lru_cache(maxsize=4096)
 def _placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
     no_columns = b"\xe8\x00" * (len(code.co_code) // 2)  # see locations.md in CPython's source
     return code.replace(
@@ -25,7 +46,7 @@ def _placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
 def drop_own_frames(error: BaseException) -> None:
     kept, entry = [], error.__traceback__
     while entry:
-        if not is_own(entry.tb_frame.f_code.co_filename):
+        if not is_ours(entry.tb_frame.f_code):
             kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         entry = entry.tb_next
     for place in reversed(kept):

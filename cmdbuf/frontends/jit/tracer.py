@@ -11,6 +11,7 @@ import numpy as np
 from cmdbuf.frontends.jit import builtins, library, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
+from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.objects import is_ordinary
 from cmdbuf.frontends.jit.operators import Operators
@@ -20,6 +21,7 @@ from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
 from cmdbuf.frontends.jit.tracebacks import caller_at
 from cmdbuf.frontends.jit.values import (
     MISSING,
+    NUMBERS,
     Built,
     Constant,
     Keywords,
@@ -69,7 +71,7 @@ class Tracer(Operators):
         def loaded(holder: Value, key: int | str, name: str) -> Value:
             if tape.fact(lambda all: isinstance(all[key], float | np.floating), holder):
                 tape.habits.expect_change(name)  # it is usually the time
-            return tape.load("{}[{}]", holder, Constant(key), path=name)
+            return self.read(Place(holder, Constant(key)), name)
 
         numbers = range(self.length(given))
         args = [loaded(given, n, names[n] if n < len(names) else f"args[{n}]") for n in numbers]
@@ -135,6 +137,8 @@ class Tracer(Operators):
         path = f"{path_of(function)}({', '.join(map(path_of, args))})"
         if self.in_library and function.now is np.empty and self.tape.line:
             path = f"<read at line {self.tape.line.number}>"
+        if function.now in NUMBERS and not keywords and [e.kind for e in args] == [function.now]:
+            return args[0]
         is_typed = pure.is_typed(function.now, args, keywords)
         return self.tape.compute(template, *values, path=path, is_typed=is_typed)
 
@@ -184,7 +188,7 @@ class Tracer(Operators):
             is_library = self.in_library and isinstance(function, Built)
         if not (is_library or self._is_programs(namespace.now)):
             return None
-        outer, line = self.in_library, tape.line
+        outer = self.in_library, tape.line, tape.namespace
         try:
             self.in_library = is_library
             code = tape.pin(self.attribute(function, "__code__"))
@@ -205,7 +209,7 @@ class Tracer(Operators):
             finally:
                 self.frames.pop()
         finally:
-            self.in_library, tape.line = outer, line
+            self.in_library, tape.line, tape.namespace = outer
 
     @property
     def _is_inside(self) -> bool:
