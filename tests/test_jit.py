@@ -17,6 +17,8 @@ from pyopencl.scan import InclusiveScanKernel
 from support import N, download, i32, make_queue, zeros
 
 import cmdbuf
+from cmdbuf.frontends.jit.segment import card_of, spares_of
+from cmdbuf.opencl.queues import queue_of
 
 f32 = np.float32
 
@@ -211,6 +213,32 @@ def test_reads_host_work_uploads_and_a_branch(queue):
 
     (step,) = both_ways(program)
     assert step.stats.traces == 2
+
+
+def test_only_memory_that_nobody_has_seen_is_used_again(queue, context):
+    kept, other = [], make_queue(context)
+
+    def program(jit):
+        @jit
+        def step(x, n):
+            y = x + x
+            total = cla.sum(y).get()
+            if n % 3 == 1:
+                kept.append(y)
+            return (y.with_queue(other) if n % 3 == 2 else y) + total[()]
+
+        for n in range(30):
+            yield step(floats(queue) + f32(n), n), kept[-(n // 3) :] if n > 3 else None
+
+    (step,) = both_ways(program)
+    assert len({each.data.int_ptr for each in kept}) == len(kept)
+    spares = spares_of(queue_of(queue), card_of(kept[0].data)[0])
+    step(floats(queue), 30)
+    (spare,) = spares
+    assert step(floats(queue), 31).get()[1] == 58
+    assert kept[-1].data is spare
+    step(floats(queue), 32)
+    assert not spares
 
 
 def test_raw_buffers_copies_and_fills(queue, kernels, context):

@@ -14,7 +14,7 @@ from textwrap import indent
 from typing import Any, NamedTuple
 
 from cmdbuf.frontends.jit.flow import MAX_AGE, Aged, Flow, Irregular
-from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Key, Line, Role, Script, Spot
+from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Key, Line, Role, Script, Spot, variables
 from cmdbuf.frontends.jit.values import NUMBERS
 
 _STATE, _COUNTER = (Spot("args", at, False, "args", tuple) for at in range(2))
@@ -90,7 +90,7 @@ class _Writer:
         self._flow = flow = Flow(self._lines, script.parts, self._stored, _COUNTER)
         if not all(flow.is_fixed(spot.owner) for spot in self._kept):
             raise Irregular
-        if any(name in flow.made for name in _variables(each.code for each in self._logged)):
+        if any(name in flow.made for name in variables(each.code for each in self._logged)):
             raise Irregular
         self._needed: dict[Aged, None] = {}  # to end the loop after a bare step
 
@@ -98,7 +98,7 @@ class _Writer:
         """The step's number needs no guard. If nothing uses it, the steps may all be alike."""
         counter = next(each.target for each in self._lines if each.spot == _COUNTER)
         lines = [e for e in self._lines if e.target != counter or e.role is Role.LOAD]
-        is_used = counter in _variables([*self._results, *(e.code for e in lines + stores)])
+        is_used = counter in variables([*self._results, *(e.code for e in lines + stores)])
         self._lines = [each for each in lines if is_used or each.target != counter]
 
     def _store_guards(self, stores: list[Line]) -> Iterator[Line]:
@@ -149,7 +149,7 @@ class _Writer:
         }
         effects = [each.code for each in script.committed if each.role is Role.SET_ARGUMENTS]
         effects += [each.code for each in self._kept.values()]
-        ending = _variables([*effects, *self._results])
+        ending = variables([*effects, *self._results])
         remake = self._remake(ending)
         saved = _registers(each for each in self._needed if each.code in flow.changing)
         self._ages = dict[str, int]()
@@ -170,7 +170,7 @@ class _Writer:
             whole=whole,
             whole_step=_block(3, self._whole_step(), self._end_of_step(ending, is_whole=True)),
             bare_step=_block(3, self._bare_step(), self._end_of_step(saved, is_whole=False)),
-            logged=", ".join(_variables(each.code for each in self._logged)),
+            logged=", ".join(variables(each.code for each in self._logged)),
             logged_stores=_block(2, (each.code for each in self._logged)),
             whole_ending=", ".join(ending),
             bare_ending=", ".join(saved),
@@ -207,7 +207,7 @@ class _Writer:
 
     def _bare_step(self) -> Iterator[str]:
         yield from self._changes(self._flow.changing)
-        for name in _variables([self._submit.row]):
+        for name in variables([self._submit.row]):
             if name in self._flow.made:
                 yield f"{name}_handle = {self._ring(self._flow.made[name])}[1]"
 
@@ -236,10 +236,10 @@ class _Writer:
         noted = [*submit.noted, *self._script.event_lists]
         for name, lists in ("awaited", submit.awaited), ("noted", noted):
             for code in lists:
-                if is_whole or changing.intersection(_variables([code])):
+                if is_whole or changing.intersection(variables([code])):
                     yield f"{name}.append({code})"
         if self._logged:
-            yield f"log.append(({_listed(_variables(each.code for each in self._logged))}))"
+            yield f"log.append(({_listed(variables(each.code for each in self._logged))}))"
         yield f"endings.append(({_listed(ending)}))"
 
     def _ring(self, made: Aged) -> str:
@@ -301,7 +301,7 @@ class _Writer:
             except Irregular:
                 continue
             others = flow.changing - tallies
-            if tallies.isdisjoint(_variables([self._submit.row, *self._submit.awaited])) and all(
+            if tallies.isdisjoint(variables([self._submit.row, *self._submit.awaited])) and all(
                 (line.role is Role.TALLY and others.isdisjoint(flow.uses[line.code]))
                 or (line.role is Role.LOAD and line.target in flow.carried)
                 or line.spot == _COUNTER
@@ -318,10 +318,6 @@ def _statement(line: Line) -> str:
     if line.role in GUARDS:
         return f"if not ({line.code}): raise LookupError"
     return f"{line.target} = step" if line.spot == _COUNTER else line.statement
-
-
-def _variables(codes: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(VARIABLE.findall("\n".join(codes))))
 
 
 def _aged(value: Aged) -> str:

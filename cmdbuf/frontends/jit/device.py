@@ -44,6 +44,7 @@ class DeviceWork:
         self._given: dict[str, Slot[Any]] = {}  # the others
         self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
         self._by_space: dict[int, Variable] = {}
+        self._used: set[str] = set()  # of both
         self._scalars: dict[str, Slot[bytes]] = {}
         self._awaited: dict[str, None] = {}  # lists of events, as code
         self._noted: dict[str, Variable] = {}  # arrays' lists, which get the segment's event
@@ -64,7 +65,7 @@ class DeviceWork:
         make = partial(maker.now, *(each.now for each in arguments))
         buffer = self.tape.variable(make(), "a new buffer")
         about = Memory(buffer.now)
-        allocation = Allocation(make, card_of(buffer.now)[0])
+        allocation = Allocation(make, card_of(buffer.now)[0], maker.now is cl.Buffer)
         line = Line(Role.ALLOCATE, self.tape.name_of(allocation), buffer.name)
         self.tape.deferred[buffer.name] = line
         self._fresh[buffer.name] = self._slot(about, None)
@@ -170,6 +171,7 @@ class DeviceWork:
     def _argument(self, given: Variable) -> Argument:
         if given.kind is bytes:
             return self._scalars.setdefault(given.name, Slot(given.now))
+        self._used.add(given.name)
         if given.name not in self._fresh and given.name not in self._given:
             self._given[given.name] = self._guarded_slot(given)
         return Pointer(self._fresh.get(given.name) or self._given[given.name])
@@ -235,7 +237,8 @@ class DeviceWork:
         tape.script.names |= {"submit": segment.submit, "note": segment.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
         tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
-        tape.write(Line(Role.OTHER, f"{done} = submit({', '.join([row, *self._awaited])})"))
+        tape.script.queues |= {name: [segment.queue] for name in self._used}
+        tape.write(Line(Role.DEVICE, f"{done} = submit({', '.join([row, *self._awaited])})"))
         for events in self._noted.values():
             tape.write(Line(Role.OTHER, f"note({done}, {events.name})"))
             segment.note(event, events.now)

@@ -26,11 +26,13 @@ from cmdbuf.frontends.jit.values import (
     Keywords,
     Value,
     Variable,
+    concrete,
     current,
     is_fixed,
     is_plain,
 )
 from cmdbuf.opencl import internals
+from cmdbuf.opencl.queues import Queue, queue_of
 
 if TYPE_CHECKING:
     from cmdbuf.frontends.jit.tracer import Tracer
@@ -63,6 +65,12 @@ def blocks(function: Value, keywords: Keywords) -> bool:
     given = keywords.get("is_blocking", Constant(True))
     is_plain_transfer = isinstance(function, Constant) and id(function.now) in _TRANSFERS
     return is_plain_transfer and isinstance(given, Constant) and given.now is True
+
+
+def queue_in(args: Sequence[Value]) -> Queue | None:
+    """That of an enqueue, if it is constant."""
+    is_known = args and isinstance(args[0], Constant) and issubclass(args[0].kind, cl.CommandQueue)
+    return queue_of(concrete(args[0])) if is_known else None
 
 
 def only_borrows(function: Value) -> bool:

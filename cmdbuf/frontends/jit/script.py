@@ -4,12 +4,19 @@ A line's code names the stretch's variables as `v1`, `v2`, and its constants as 
 """
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import attrs
 
+from cmdbuf.opencl.queues import Queue
+
 VARIABLE = re.compile(r"(?<![.\w])v\d+")  # `v1_handle` counts as a use of `v1`
+
+
+def variables(codes: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(VARIABLE.findall("\n".join(codes))))
 
 
 class Role(Enum):
@@ -30,6 +37,7 @@ class Role(Enum):
     FILL = auto()  # of its target, which has just been made
     STORE = auto()  # of its target, at its spot
     SET_ARGUMENTS = auto()
+    DEVICE = auto()  # hands its variables to the driver alone, on the queues that are noted
     OTHER = auto()
 
 
@@ -92,5 +100,7 @@ class Script:
     # Of each object that is made, by whether a key is an attribute's, and the key.
     parts: dict[str, dict[tuple[bool, Any], str]] = attrs.Factory(dict)
     event_lists: list[str] = attrs.Factory(list)  # those of the arrays that are made
+    queues: dict[str, list[Queue]] = attrs.Factory(dict)  # on which each buffer is used
     submit: Submit | None = None
+    calls_out: bool = False  # it ends with a call that may do anything
     gives_event: bool = False  # to the program

@@ -7,8 +7,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
@@ -43,15 +44,27 @@ def card_of(memory: cl.MemoryObjectHolder) -> Card:
         return memory._cmdbuf_card
 
 
-class Allocation(NamedTuple):
+class Spares(list[cl.MemoryObjectHolder]):
+    """Buffers of one kind that calls have finished with, on one queue. See spares.py."""
+
+
+@attrs.define(eq=False)
+class Allocation:
     """A buffer that the function asks for, and that outlives the segment."""
 
     make: Callable[[], cl.MemoryObjectHolder]
     traits: str
+    is_plain: bool  # it is not from an allocator, which would miss it
+    spares: Spares | None = None
 
 
 def allocate(allocation: Allocation) -> tuple[cl.MemoryObjectHolder, int]:
-    """With its handle. Always new: memory that was dropped may still be read on another queue."""
+    """With its handle."""
+    if allocation.spares:
+        try:
+            return (memory := allocation.spares.pop()), memory._cmdbuf_card[1]
+        except IndexError:  # another thread was first
+            pass
     memory = allocation.make()
     handle = memory.int_ptr
     memory._cmdbuf_card = allocation.traits, handle, handle
@@ -64,6 +77,7 @@ class _Shared:
     def __init__(self) -> None:
         self.recent = OrderedDict[int, cl.Event]()  # our own, by id: the queue orders them already
         self.scratch: weakref.WeakValueDictionary[object, Storage] = weakref.WeakValueDictionary()
+        self.spares: weakref.WeakValueDictionary[str, Spares] = weakref.WeakValueDictionary()
 
     def remember(self, event: cl.Event) -> None:
         self.recent[id(event)] = event
@@ -72,6 +86,10 @@ class _Shared:
 
 
 _shared: weakref.WeakKeyDictionary[Queue, _Shared] = weakref.WeakKeyDictionary()
+
+
+def spares_of(queue: Queue, traits: str) -> Spares:
+    return _shared.setdefault(queue, _Shared()).spares.setdefault(traits, Spares())
 
 
 class Segment:

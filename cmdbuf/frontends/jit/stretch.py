@@ -17,6 +17,7 @@ from cmdbuf.frontends.jit.constants import same
 from cmdbuf.frontends.jit.interrupts import is_from_handler
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
 from cmdbuf.frontends.jit.segment import Segment, allocate, card_of
+from cmdbuf.frontends.jit.spares import Unseen
 from cmdbuf.frontends.jit.values import is_plain_kind
 from cmdbuf.ir.sourceline import SourceLine
 
@@ -62,6 +63,7 @@ class Stretch:
     call: Remark | None = None
     segment: Segment | None = None
     stores: int = 0
+    unseen: dict[str, Unseen] = attrs.Factory(dict)  # buffers among its outputs
     script: Script | None = None  # if it is a whole call, for a loop to run many of
 
     def why(self, miss: int) -> Remark:

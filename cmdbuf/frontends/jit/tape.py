@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for
-from cmdbuf.frontends.jit.script import Line, Role, Script, Spot
+from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
+from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
@@ -31,6 +32,7 @@ from cmdbuf.frontends.jit.values import (
     is_plain_kind,
 )
 from cmdbuf.ir.sourceline import SourceLine
+from cmdbuf.opencl.queues import Queue
 
 MAX_STEPS = 200_000
 _LONGEST_PATH = 80
@@ -331,9 +333,9 @@ class Tape:
         names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
         exec(_statement_for(template, len(values)), names)
 
-    def hand_over(self, what: str, template: str, *values: Value) -> Value:
-        """End the stretch with a call that may do anything."""
-        result = self.old_answer() if self.old_answers else self._seal(what, template, values)
+    def hand_over(self, what: str, template: str, *values: Value, on: Queue | None = None) -> Value:
+        """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
+        result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
         if type(result.now) is Raised and not self.old_answers:
             raise _taken_from(result)
         due, self.due = self.due, None  # not before the function has the result, such as a lock
@@ -347,11 +349,19 @@ class Tape:
         self._known.pop(result.name, None)  # so that it is seen to die, if the function drops it
         return checked
 
-    def _seal(self, what: str, template: str, values: Sequence[Value]) -> Variable:
+    def _seal(
+        self, what: str, template: str, values: Sequence[Value], on: Queue | None
+    ) -> Variable:
         code, result = self._code(template, values), self.variable(None, what)
         failure = f"except BaseException as error: {result.name} = Raised(error)"
         del self.script.kinds[result.name]  # which is not known yet
-        self.write(Line(Role.OTHER, f"try: {result.name} = {code}\n{failure}"))
+        self.write(
+            Line(Role.DEVICE if on else Role.OTHER, f"try: {result.name} = {code}\n{failure}")
+        )
+        self.script.calls_out = bool(what) and not on
+        if on:
+            for name in VARIABLE.findall(code):
+                self.script.queues.setdefault(name, []).append(on)
         self.note_answer(result)
         self.stretch.call = Remark(what, self.line) if what else None
         self._end(tuple(self.alive))
@@ -369,6 +379,12 @@ class Tape:
         stretch, before = self.stretch, self.stretch.before
         assert before is not None and self._lines is self.script.committed
         if not self.abandoned:
+            for name, unseen in unseen_after(self.script, before.unseen).items():
+                if name not in outputs:
+                    spares = self.name_of(unseen.allocation.spares)
+                    self.write(Line(Role.OTHER, f"{spares}.append({name})"))
+                else:
+                    stretch.unseen[name] = unseen
             self.write(Line(Role.OTHER, f"return [{', '.join(outputs)}]"))
             stretch.run = compiled(before.outputs, self.script)
             stretch.script = self.script if stretch.is_last and not before.before else None

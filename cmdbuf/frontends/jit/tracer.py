@@ -154,6 +154,7 @@ class Tracer(Operators):
             what, self.refusal = f"{what}, since {self.refusal}", None
         self.commit()
         is_over = library.blocks(function, keywords)
+        on = library.queue_in(args) if is_over else None
         give = self.lend if library.only_borrows(function) else self.escape
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
         function = self.escape(function)
@@ -162,7 +163,7 @@ class Tracer(Operators):
             frame = self.frames[-1]
             caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
             function, args = Constant(caller), [function, *args]
-        result = self.tape.hand_over(what, *call_template(function, args, keywords))
+        result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
         return result if is_over else self.watch(result)
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
