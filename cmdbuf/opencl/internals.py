@@ -53,7 +53,8 @@ def is_array_kernel(kernel: cl.Kernel) -> bool:
     """Whether it is one of those that PyOpenCL has made for its arrays, and keeps."""
     getters = (getattr(each, "__wrapped__", None) for each in list(vars(elementwise).values()))
     caches = (getattr(each, "_pyopencl_first_arg_dep_memoize_dic", {}) for each in getters)
-    return any(e is kernel for c in caches for e in list(c.get(kernel.context, {}).values()))
+    context = kernel.context
+    return any(e is kernel for c in caches if c for e in list(c.get(context, {}).values()))
 
 
 def default_options(context: cl.Context) -> str:

@@ -5,7 +5,7 @@ import builtins as python
 from collections.abc import Iterator
 from itertools import islice
 from types import CellType, FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cmdbuf.frontends.jit import builtins
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
@@ -105,7 +105,7 @@ class Expressions:
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
         try:
-            return getattr(self, "_" + type(node).__name__.lower())(node, scope)
+            return _RULES[type(node)](self, node, scope)
         except StopIteration as error:
             raise Stopped(error) from None
 
@@ -313,6 +313,13 @@ class Expressions:
         return self.tracer.call(Constant(format), [value, spec])
 
 
+def rules_in(owner: type, prefix: str, base: type[ast.AST]) -> dict[type, Any]:
+    """The method for each kind of node."""
+    names = {kind: prefix + kind.__name__.lower() for kind in base.__subclasses__()}
+    return {kind: getattr(owner, name) for kind, name in names.items() if hasattr(owner, name)}
+
+
+_RULES = rules_in(Expressions, "_", ast.expr)
 _CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
 
 

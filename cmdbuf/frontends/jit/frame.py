@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
-from cmdbuf.frontends.jit.expressions import Expressions, Stopped
+from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
 from cmdbuf.frontends.jit.operators import BINARY
 from cmdbuf.frontends.jit.tracebacks import drop_own_frames, put_at
 from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Value, concrete
@@ -44,9 +44,10 @@ class Frame(Expressions):
         return None
 
     def _do(self, statement: ast.stmt) -> Outcome:
-        self._move_to(statement)
+        if not self.tracer.in_library:
+            self._move_to(statement)
         try:
-            return getattr(self, "_do_" + type(statement).__name__.lower())(statement)
+            return _RULES[type(statement)](self, statement)
         except Stopped as stopped:
             (error,) = stopped.args
         raise error
@@ -254,3 +255,6 @@ class Frame(Expressions):
             return None
         tracer.call(leave, [NONE] * 3)
         return outcome
+
+
+_RULES = rules_in(Frame, "_do_", ast.stmt)

@@ -50,11 +50,15 @@ class Heap:
         self.tape = tape
         self.device = DeviceWork(tape, optimize)
         self._stores: list[Store] = []
+        # What PyOpenCL's code has read since the last store, by the id of its owner and its name.
+        self.members: dict[tuple[int, str], tuple[Value, Value]] = {}
         self._made = 0
         self._watched: set[str] = set()
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
         """It replaces an earlier one to that place, whose value may then never be needed."""
+        if place.is_attribute or place.owner.kind is dict:
+            self.members.clear()
         at = self._latest_near(place) if place.key else None
         if at is not None and _has_same_key(self._stores[at].place, place):
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
@@ -128,6 +132,7 @@ class Heap:
 
     def commit(self) -> None:
         tape = self.tape
+        self.members.clear()
         self.device.submit()
         stores, self._stores = self._stores, []
         values = [self.escape(store.value) for store in stores]

@@ -45,6 +45,7 @@ _PLAIN_DESCRIPTORS = (
     *(GetSetDescriptorType, MemberDescriptorType, staticmethod, classmethod),
     *(type(vars(Place)["owner"]), type(vars(dict)["fromkeys"])),
 )
+_NOT_COMPUTED = _METHODS + _PLAIN_DESCRIPTORS
 _UNCHANGING_HANDLES = (cl.CommandQueue, cl.Context, cl.Device, cl.Platform, cl.Kernel)
 _SEALED = {"builtins", "numpy", "pyopencl"}
 
@@ -112,14 +113,18 @@ class Objects(Heap, ABC):
 
     def attribute(self, owner: Value, name: str) -> Value:
         tape, owner = self.tape, current(owner)
-        kind, path = owner.kind, f"{path_of(owner)}.{name}"
+        kind = owner.kind
         if name == "__class__" and kind not in ProxyTypes:
             return Constant(kind)
-        if isinstance(owner, Built) and isinstance(owner.parts, dict) and kind is not dict:
+        if not isinstance(owner, Built):
+            if self.in_library and (known := self.members.get((id(owner), name))):
+                return known[1]
+        elif isinstance(owner.parts, dict) and kind is not dict:
             if name in owner.parts:
                 return owner.parts[name]
-        elif isinstance(owner, Built) and name in getattr(kind, "_fields", ()):
+        elif name in getattr(kind, "_fields", ()):
             return owner.parts[kind._fields.index(name)]  # type: ignore[attr-defined]
+        path = f"{path_of(owner)}.{name}"
         if issubclass(kind, type) and not self.in_library:
             founds = tape.fact(lambda of: (lookup(of, name), lookup(kind, name)), owner)
             if any(map(_is_computed, founds)) and not isinstance(founds[0], property):
@@ -160,6 +165,12 @@ class Objects(Heap, ABC):
         return value.kind is tuple or (is_plain(value) and not issubclass(value.kind, Enum))
 
     def _member(self, owner: Value, name: str, path: str) -> Value:
+        member = self._loaded_member(owner, name, path)
+        if self.in_library:
+            self.members[id(owner), name] = owner, member
+        return member
+
+    def _loaded_member(self, owner: Value, name: str, path: str) -> Value:
         tape, template = self.tape, f"{{}}.{name}"
         if self._is_frozen(owner):
             return tape.fold(template, owner, path=path)
@@ -263,7 +274,7 @@ def _about_sealed(kind: type, name: str) -> tuple[Any, set[str]]:
 
 def _is_computed(found: Any) -> bool:
     """Whether reading a class's attribute runs code that may do anything."""
-    return hasattr(type(found), "__get__") and not isinstance(found, _METHODS + _PLAIN_DESCRIPTORS)
+    return hasattr(type(found), "__get__") and not isinstance(found, _NOT_COMPUTED)
 
 
 def _attribute_hooks(kind: type) -> set[str]:
