@@ -4,10 +4,12 @@ import __future__
 
 import ast
 import linecache
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
@@ -31,6 +33,7 @@ _REFUSED = {
     ast.TryStar: "it has except*",
 }
 _READ_THE_FRAME = ("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint")
+_MANGLED = re.compile(r"_[A-Z]\w*__")
 _NEWER_SYNTAX = ("TemplateStr", "TypeAlias", "TypeVar", "ParamSpec", "TypeVarTuple")
 
 
@@ -68,10 +71,13 @@ def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
     file, flags = code.co_filename, code.co_flags & __future__.annotations.compiler_flag
     line = SourceLine(file, code.co_firstlineno)
     linecache.checkcache(file)
-    if not (text := "".join(linecache.getlines(file, namespace))):
+    if not (lines := linecache.getlines(file, namespace)):
         raise Untraceable("its source is not available", line)
+    with suppress(SyntaxError, ValueError, OSError):
+        if excerpt := _from_pyopencl(code, namespace, lines):
+            return _definition(code, excerpt)
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        tree = _parsed(text)
+        tree = _parsed("".join(lines))
         for statement in tree.body:
             for node, owner in _functions_at(statement, code.co_firstlineno, ""):
                 # A notebook compiles a cell's statements one by one, which can give other code.
@@ -79,6 +85,45 @@ def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
                     if _is_for(code, node) and code in _codes(module, file, flags):
                         return _definition(code, _mangled(node, owner))
     raise Untraceable("its source does not compile to the code that is running", line)
+
+
+def _from_pyopencl(code: CodeType, namespace: dict[str, Any], lines: list[str]) -> Function | None:
+    """To parse and compile its long files would take twice as long as a first trace.
+
+    So Python's cache of their code vouches for the text, and only the function's lines are parsed.
+    """
+    name, loader = str(namespace.get("__name__")), namespace.get("__loader__")
+    if name.partition(".")[0] != "pyopencl" or type(loader) is not SourceFileLoader:
+        return None
+    is_mangled = any(
+        _MANGLED.match(each) for one in (code, *_within(code)) for each in one.co_names
+    )
+    if (
+        is_mangled
+        or code.co_name == "<lambda>"
+        or code not in _cached_codes(loader, "".join(lines))
+    ):
+        return None
+    start = code.co_firstlineno - 1
+    depth = _indentation(lines[start])
+    end = max(last or 0 for _, last, _, _ in code.co_positions())
+    while end < len(lines) and (lines[end].isspace() or _indentation(lines[end]) > depth):
+        end += 1
+    head = "\n" * (start - 1) + "if True:\n" if depth else "\n" * start
+    node: Any = ast.parse(head + "".join(lines[start:end])).body[0]
+    node = node.body[0] if depth else node
+    return node if isinstance(node, ast.FunctionDef) and _is_for(code, node) else None
+
+
+def _indentation(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+@lru_cache(maxsize=16)
+def _cached_codes(loader: SourceFileLoader, text: str) -> list[CodeType]:
+    """By the text too, since the package may be upgraded while the program runs."""
+    module = loader.get_code(loader.name)
+    return list(_within(module)) if module else []
 
 
 _parsed = lru_cache(maxsize=8)(ast.parse)
@@ -173,7 +218,7 @@ class _Survey:
     def visit(self, node: Any, parent: Any, in_comprehension: bool) -> None:
         if reason := _objection(node, parent, in_comprehension):
             raise Untraceable(reason, SourceLine(self.code.co_filename, node.lineno))
-        children = list(ast.iter_child_nodes(node))
+        children = [] if type(node) in (ast.Name, ast.Constant) else [*ast.iter_child_nodes(node)]
         match node:
             case ast.Name(ctx=ast.Store() | ast.Del()):
                 if not in_comprehension or isinstance(parent, ast.NamedExpr):
