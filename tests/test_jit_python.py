@@ -7,6 +7,7 @@ import _thread
 import contextlib
 import dataclasses
 import functools
+import gc
 import linecache
 import math
 import runpy
@@ -16,6 +17,7 @@ import threading
 import traceback
 import types
 import warnings
+import weakref
 from collections import deque, namedtuple
 
 import numpy as np
@@ -297,6 +299,43 @@ def test_errors_and_warnings_name_the_functions_own_line():
     assert step.stats.replays == 1
 
 
+def test_numpys_warnings_name_the_functions_own_line():
+    step = cmdbuf.jit(lambda t: f32(t) * f32(1e30), strict=True)
+    with pytest.warns(RuntimeWarning, match="overflow") as caught:
+        for t in 1e20, 1.0, 1e21:
+            step(t)
+    place = __file__, step.__wrapped__.__code__.co_firstlineno
+    assert [(each.filename, each.lineno) for each in caught] == [place] * 2
+    assert step.stats.replays == 2
+
+
+def suppresses(thing):
+    with contextlib.suppress(KeyError):
+        return {}[thing]
+
+
+def cleans_up(thing):
+    try:
+        print(end=thing)
+    finally:
+        thing.n = 1
+
+
+@pytest.mark.parametrize("function", [suppresses, cleans_up, lambda thing: next(iter(()))])
+def test_an_exception_keeps_no_argument_alive(function):
+    step = cmdbuf.jit(function)
+    gc.disable()
+    try:
+        for _ in range(3):
+            gone = weakref.ref(thing := Base(None))
+            with contextlib.suppress(TypeError, StopIteration):
+                step(thing)
+            del thing
+            assert gone() is None
+    finally:
+        gc.enable()
+
+
 def test_a_notebook_cell(queue):
     cell = "import numpy as np\ndef step(x, t):\n    return x * np.float32(t)\n"
     linecache.cache["<cell 1>"] = len(cell), None, cell.splitlines(True), "<cell 1>"
@@ -452,3 +491,36 @@ def test_a_signal_that_raises_runs_the_functions_cleanup(is_new, number, queue):
     signal.signal(number, before)
     assert not lock.locked()
     assert x.get()[0] in (4, 5, 6)
+
+
+@pytest.mark.parametrize("has_cleanup", [False, True])
+def test_a_signal_that_raises_is_met_wherever_it_lands(has_cleanup):
+    lock, world = threading.Lock(), types.SimpleNamespace(t=0.5, has_rung=False)
+
+    def plain():
+        world.t = math.cos(math.cos(world.t))
+
+    def locked():
+        with lock:
+            plain()
+
+    def ring(number, frame):
+        world.has_rung = True
+        raise TimeoutError
+
+    step = cmdbuf.jit(locked if has_cleanup else plain, strict=True)
+    for _ in range(3):
+        step()
+    before = signal.signal(signal.SIGALRM, ring)
+    try:
+        for delay in np.linspace(2e-5, 2e-4, 400):
+            world.has_rung = False
+            with pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while not world.has_rung:
+                    step()
+            assert not lock.locked()
+            assert signal.getsignal(signal.SIGALRM) is ring
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert step.stats.traces <= 2 < step.stats.replays

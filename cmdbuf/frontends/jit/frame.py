@@ -9,7 +9,7 @@ from typing import Any
 
 from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
 from cmdbuf.frontends.jit.operators import BINARY
-from cmdbuf.frontends.jit.tracebacks import drop_own_frames, put_at
+from cmdbuf.frontends.jit.tracebacks import put_at
 from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Value, concrete
 from cmdbuf.ir.sourceline import SourceLine
 
@@ -55,7 +55,7 @@ class Frame(Expressions):
     def _blame(self, error: BaseException, statement: ast.stmt) -> None:
         self.tracer.tape.abandon(f"it raised {type(error).__name__}")
         code = self.definition.code
-        drop_own_frames(error)
+        self.tracer.wreckage.drop_own_frames(error)
         if self._blamed != id(error):
             self._blamed, line = id(error), SourceLine(code.co_filename, statement.lineno)
             put_at(error, line, code.co_name, self.globals.now)

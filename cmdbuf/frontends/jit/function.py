@@ -128,6 +128,7 @@ class Jitted(Lasting):
                 raise
             finally:
                 self._tracing.discard(thread)
+                tracer.wreckage.clear()
             if traces.add(number, cause, tape, has_raised=False):
                 if self._options.strict:
                     raise self._refusal("This call has run to its end")

@@ -27,14 +27,18 @@ class Postponed:
         self.due: dict[int, None] = {}
         self.hurry: Callable[[], object] | None = None  # called when one is put off
         self._handlers: dict[int, Any] = {}
-        self._is_open = False
+        self._is_open = False  # the program may have kept our handler, and put it back later
 
     def __enter__(self) -> Self:
-        if threading.get_ident() == threading.main_thread().ident:
-            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                self._handlers[number] = _signal.getsignal(number)
-                _signal.signal(number, self._arrive)
         self._is_open = True
+        if threading.get_ident() == threading.main_thread().ident:
+            try:
+                for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                    self._handlers[number] = _signal.getsignal(number)
+                    _signal.signal(number, self._arrive)
+            except BaseException:  # from a handler that was still in its place
+                self.__exit__()
+                raise
         return self
 
     def _arrive(self, number: int, frame: FrameType | None) -> None:
@@ -56,10 +60,14 @@ class Postponed:
                 self.deliver()
 
     def __exit__(self, *exception: object) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) == self._arrive:
+                    _signal.signal(number, handler)
+        except BaseException:  # from one that is back in its place
+            self.__exit__()
+            raise
         self._is_open = False
-        for number, handler in self._handlers.items():
-            if _signal.getsignal(number) == self._arrive:
-                _signal.signal(number, handler)
         self.deliver()
 
 

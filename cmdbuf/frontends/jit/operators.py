@@ -71,7 +71,8 @@ class Operators(Containers):
             kinds = {left.kind, right.kind}
             is_typed = op.name != "pow" and kinds <= set(NUMBERS)
             is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
-            is_typed |= op.reflected != f"r{op.name}" and kinds <= set(NUMBERS)  # a comparison
+            is_comparison = op.reflected != f"r{op.name}"
+            is_typed |= is_comparison and TYPES_IGNORE_VALUES and kinds <= set(NUMBERS)
             is_tally = op.name in ("add", "sub") and kinds in ({int}, {float})
             role = Role.TALLY if is_tally else Role.COMPUTE
             return tape.compute(template, left, right, is_typed=is_typed, role=role)

@@ -3,8 +3,9 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, TracebackType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 from cmdbuf.ir.sourceline import SourceLine, is_own
@@ -43,15 +44,36 @@ def _placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
     )
 
 
-def drop_own_frames(error: BaseException) -> None:
-    kept, entry = [], error.__traceback__
-    while entry:
-        if not is_ours(entry.tb_frame.f_code):
-            kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
-        entry = entry.tb_next
-    for place in reversed(kept):
-        entry = TracebackType(entry, *place)
-    error.__traceback__ = entry
+class Wreckage:
+    """The errors that a trace has met, and our frames that they came through.
+
+    These refer to each other, and would keep the call's values alive until the next collection.
+    """
+
+    def __init__(self) -> None:
+        self._errors: dict[int, BaseException] = {}
+        self._frames: list[FrameType] = []
+
+    def drop_own_frames(self, error: BaseException) -> None:
+        self._errors[id(error)] = error
+        kept, entry = [], error.__traceback__
+        while entry:
+            if is_ours(entry.tb_frame.f_code):
+                self._frames.append(entry.tb_frame)
+            else:
+                kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
+            entry = entry.tb_next
+        for place in reversed(kept):
+            entry = TracebackType(entry, *place)
+        error.__traceback__ = entry
+
+    def clear(self) -> None:
+        for error in list(self._errors.values()):
+            self.drop_own_frames(error)
+        self._errors.clear()
+        while self._frames:
+            with suppress(RuntimeError):  # it is still running
+                self._frames.pop().clear()
 
 
 def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
 from cmdbuf.frontends.jit.stretch import Remark
 from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
-from cmdbuf.frontends.jit.tracebacks import caller_at
+from cmdbuf.frontends.jit.tracebacks import Wreckage, caller_at
 from cmdbuf.frontends.jit.values import (
     MISSING,
     NUMBERS,
@@ -45,7 +45,7 @@ class Tracer(Operators):
         super().__init__(tape, optimize)
         self.frames: list[Frame] = []
         self.refusal: Remark | None = None  # why the latest function was not followed
-        self.interrupts = interrupts
+        self.interrupts, self.wreckage = interrupts, Wreckage()
         self._package = package
 
     def run(self, function: Callable[..., Any]) -> Value:
