@@ -172,7 +172,7 @@ def _operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
         has_any_size = given.kind in (np.ndarray, np.void)
         if has_any_size and not tracer.tape.decide("{0}.flags.c_contiguous * {0}.nbytes", given):
             return None
-        given = tracer.tape.compute("bytes({}.data)", given, is_typed=True)
+        given = tracer.tape.compute("b''.join(({},))", given, path="its bytes", is_typed=True)
         return given if isinstance(given, Constant | Variable) else None
     if isinstance(given, Variable):
         return given if issubclass(given.kind, cl.MemoryObjectHolder) else None

@@ -206,12 +206,20 @@ class Tape:
         if value.escaped:
             return value.escaped.name
         if value.kind is dict:
-            pairs = (f"{self.name_of(key)}: {self.text(each)}" for key, each in value.parts.items())
-            return f"{{{', '.join(pairs)}}}"
+            return self._dict_text(value.parts)
         items = "".join(f"{self.text(each)}, " for each in value.parts)
         shapes = {list: "[{}]", tuple: "({})", slice: "slice({})"}
         named_tuple = f"tuple.__new__({self.name_of(value.kind)}, ({{}}))"
         return shapes.get(value.kind, named_tuple).format(items)
+
+    def _dict_text(self, parts: dict[Any, Value]) -> str:
+        """To copy the constant items is quicker than to insert them. Most of an array's are."""
+        rest = {key: each for key, each in parts.items() if not isinstance(each, Constant)}
+        pairs = [f"{self.name_of(key)}: {self.text(each)}" for key, each in rest.items()]
+        if len(rest) < len(parts):
+            constant = {key: None if key in rest else concrete(each) for key, each in parts.items()}
+            pairs.insert(0, f"**{self.name_of(constant)}")
+        return f"{{{', '.join(pairs)}}}"
 
     def _code(self, template: str, values: Sequence[Value]) -> str:
         return template.format(*map(self.text, values))
