@@ -21,6 +21,7 @@ _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been sub
 _MAX_ROWS = 8192
 _MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
 _FIRST_GUESSES = 64  # steps that are prepared before the device has said whether they are taken
+_WORTH_A_BATCH = 8  # steps
 _MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
 
 _batches: weakref.WeakKeyDictionary[Stretch, Batch | None] = weakref.WeakKeyDictionary()
@@ -131,7 +132,7 @@ class Ahead:
 
     def _note_miss(self, taken: int) -> None:
         """Two calls bring the usual trace to the front again. Batches that stay tiny cost more."""
-        self._patience = 2 if taken > 2 else min(2 * self._patience, _MAX_CALLS)
+        self._patience = 2 if taken >= _WORTH_A_BATCH else min(2 * self._patience, _MAX_CALLS)
         self._calls_to_batch = self._patience
 
     def _submit(
