@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue
 
-from cmdbuf.optimize import machines
+from cmdbuf.optimize import machines, optimizer, teams
 
 settings.register_profile(
     "seeded",
@@ -24,6 +24,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A script's background job starts with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+teams.MOST_POLLS = 2**24  # so that a fault ends in seconds
 
 
 def pytest_addoption(parser):
@@ -45,6 +48,23 @@ def small_phases_on_a_simulator(device):
     """So that a long recording of large launches takes seconds there, and not minutes."""
     if device.platform.name == "Oclgrind":
         machines._SMALL_ITEMS_ON_A_GPU = 1024
+
+
+@pytest.fixture(params=["straight-line", "interpreted"])
+def generator(request, monkeypatch):
+    """The second is otherwise only for long recordings."""
+    if request.param == "interpreted":
+        monkeypatch.setattr(optimizer, "_STRAIGHT_RUNS", 0)
+    launch = optimizer.straight_launch
+
+    def with_no_way_back(*given):
+        try:
+            return launch(*given)
+        except cl.Error as error:
+            pytest.fail(f"straight-line code did not build: {error}")
+
+    monkeypatch.setattr(optimizer, "straight_launch", with_no_way_back)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -142,6 +142,10 @@ def noise(count, seed=0, buffers=3):
     return list(np.random.default_rng(seed).random((buffers, count + PAD), np.float32))
 
 
+def is_nvidia(device):
+    return device.platform.name == "NVIDIA CUDA"
+
+
 def is_rusticl(queue):
     return queue.device.platform.name == "rusticl"
 

@@ -7,21 +7,20 @@ from support import Kernels, N, both_ways, holds, i32, is_rusticl, large, run, u
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
-from cmdbuf.optimize import check, merged
+from cmdbuf.optimize import calls, check
 
 # What each does to the source of a merged kernel.
 SABOTAGE = {
-    "a step is skipped": ("int at = 0; at < steps", "int at = 1; at < steps"),
-    "an item is skipped": ("head.y - first);", "head.y - 1 - first);"),
-    "only long batches go wrong": ("for (; batch;", "for (batch -= batch > 40; batch;"),
+    "an item is skipped": ("items - first);", "items - 1 - first);"),
+    "only long batches go wrong": ("for (; batch", "for (batch -= batch > 40; batch"),
 }
 
 
 @pytest.fixture
-def sabotage(monkeypatch):
+def sabotage(monkeypatch, generator):
     def install(name):
-        source_of = merged.source_of
-        monkeypatch.setattr(merged, "source_of", lambda *a: source_of(*a).replace(*SABOTAGE[name]))
+        program = calls.program
+        monkeypatch.setattr(calls, "program", lambda *a: program(*a).replace(*SABOTAGE[name]))
 
     return install
 

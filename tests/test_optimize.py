@@ -25,7 +25,7 @@ from support import (
 )
 
 from cmdbuf import CommandBuffer, Series, capture
-from cmdbuf.optimize import merged
+from cmdbuf.optimize import machines, merged
 
 f32 = np.float32
 HEAD = "global float *a, global float *b, global const int *order, float s, float t, int n"
@@ -107,6 +107,7 @@ TEMPTING = {
     "pointer_in_struct": "struct { global float *p; } h = {b + 1}; a[i] = h.p[i];",
     "chained_id": "int id; int same = id = get_global_id(0); for (int j = get_global_id(0); j < n; j += get_global_size(0)) a[j] = id;",
     "counted": "atomic_add((global int *)a + (i & 3), 1);",
+    "ticketed": "if (atomic_inc((global int *)a + (i & 3)) < 0) b[i] = s;",
     "tiled": "local float tile[8]; tile[get_local_id(0)] = b[i]; barrier(CLK_LOCAL_MEM_FENCE); a[i] = tile[7 - get_local_id(0)];",
 }  # fmt: skip
 
@@ -121,6 +122,12 @@ def library(context):
     yield {name: getattr(program, name) for name in OWN | TEMPTING}
 
 
+@pytest.fixture
+def tiles_only(monkeypatch):
+    """A resident launch would take what is not element-wise too."""
+    monkeypatch.setattr(machines, "_RESIDENT_ITEMS", 0)
+
+
 def launcher(queue, library, n):
     order = upload(queue, np.random.default_rng(1).permutation(n).astype(i32))
 
@@ -132,7 +139,7 @@ def launcher(queue, library, n):
 
 
 @pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
-def test_element_wise_kernels_become_one_launch(queue, library, is_large):
+def test_element_wise_kernels_become_one_launch(queue, library, is_large, generator):
     n = large(queue.device) if is_large else 256
     launch = launcher(queue, library, n)
     names = [name for name in OWN if not is_large or name not in ("looped", "one_pass", "groups")]
@@ -171,7 +178,7 @@ def test_each_temptation_between_element_wise_neighbours(queue, library, is_larg
 
     report = both_ways(queue, noise(n), record)
     assert report.launches < report.commands / (1.2 if is_large else 4)
-    assert "atomics" in next(each.reason for each in report.unmerged if each.name == "counted")
+    assert "returns" in next(each.reason for each in report.unmerged if each.name == "ticketed")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -359,7 +366,7 @@ def test_library_functions_round_as_they_did(queue):
     assert both_ways(queue, noise(509, buffers=len(calls) + 1), record).merged
 
 
-def test_stencils_and_reductions_run_as_phases(queue):
+def test_stencils_and_reductions_run_as_phases(queue, generator):
     source = """
     kernel void blur(global float *to, global const float *from) {
         int x = get_global_id(0), y = get_global_id(1), w = get_global_size(0) + 2;
@@ -411,7 +418,7 @@ def test_programs_keep_their_own_names_and_macros(queue):
     assert both_ways(queue, [np.arange(N, dtype=i32)], record).launches == 1
 
 
-def test_structs_are_copied_whole(queue):
+def test_structs_are_copied_whole(queue, generator):
     source = """
     typedef struct { int x, y; } two;
     kernel void given(global int *a, two t) { a[get_global_id(0)] += t.y; }
@@ -425,7 +432,7 @@ def test_structs_are_copied_whole(queue):
     assert both_ways(queue, [np.arange(N, dtype=i32)] * 2, record).merged or is_rusticl(queue)
 
 
-def test_an_item_may_own_several_elements(queue):
+def test_an_item_may_own_several_elements(queue, tiles_only):
     source = """
     kernel void both(global float *a) { int i = get_global_id(0); a[2 * i] *= 2; a[2 * i + 1] += 3; }
     kernel void next(global float *a) { int i = get_global_id(0); a[2 * i + 2] *= 0.7f; }
@@ -440,7 +447,7 @@ def test_an_item_may_own_several_elements(queue):
     assert [(run.first, run.last) for run in report.merged] == [(1, 2), (3, 4)]
 
 
-def test_large_grids_that_keep_to_their_own_elements_are_merged(queue):
+def test_large_grids_that_keep_to_their_own_elements_are_merged(queue, tiles_only):
     source = """
     size_t place(void) {
         return (get_global_id(2) * get_global_size(1) + get_global_id(1)) * get_global_size(0) + get_global_id(0);
@@ -494,7 +501,7 @@ def test_a_long_recording_builds_one_program(queue, kernels, monkeypatch):
     assert report.launches < 40
 
 
-def test_series_and_repeat_share_launches(queue, kernels):
+def test_series_and_repeat_share_launches(queue, kernels, generator):
     values = np.arange(10_000, dtype=np.uint32)
 
     def record(cb, a):
@@ -505,7 +512,7 @@ def test_series_and_repeat_share_launches(queue, kernels):
     assert both_ways(queue, [np.zeros(4, i32)], record, repeat).launches == 1
 
 
-def test_updates_and_rebind_are_proved_again(queue, kernels, gate):
+def test_updates_and_rebind_are_proved_again(queue, kernels, gate, tiles_only):
     source = "kernel void take(global int *a, global int *b, int k) { int i = get_global_id(0); a[i] += b[i + k]; }"
     program, n = Kernels(queue.context, source), large(queue.device)
     start = np.arange(n + 1, dtype=i32)

@@ -156,7 +156,7 @@ def merges(queue, seed):
     return both_ways(queue, list(values.astype(dtype)), record, choose.choice([1, 2])).launches < 4
 
 
-def test_random_kernels(queue, request):
+def test_random_kernels(queue, request, generator):
     if queue.device.platform.name == "Oclgrind":  # it gives up on some, which the check notices
         warnings.filterwarnings("ignore", "optimize=True has no effect")
     seeds = range(200 if request.config.getoption("--long") else 8)

@@ -1,10 +1,12 @@
 """A recording as a graph: the commands, and the edges that the specification puts between them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
 from cmdbuf.ir.command import Barrier, Command, EndRepeat, Repeat
+from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine
 
 
@@ -32,6 +34,7 @@ class Graph:
 
     nodes: list[Node]
     in_order: tuple[bool, ...]  # for each queue that it was recorded on
+    temporaries: set[Slot[Any]] = attrs.Factory(set)  # whose memory only these commands can see
 
     def bodies(self) -> Iterator[tuple[int, int]]:
         """The index of each Repeat and of its EndRepeat, inner ones first."""

@@ -24,12 +24,16 @@ LIBRARY = re.compile(
     r"|modf|ilogb|nextafter|m(ax|in)mag|mad|mix|smoothstep|degrees|radians|dot|cross|length"
     r"|distance|normalize)|(native|half)_(recip|divide)"
 )
+# In whatever order these are done, memory ends up the same.
+COMMUTING = re.compile(r"atom(ic)?_(add|sub|inc|dec|min|max|and|or|xor)")
 
 
 def is_known(name: str) -> bool:
     """Whether it is one whose only effects are its result and what its arguments point to."""
     is_named = name in WORK_ITEM_FUNCTIONS or name in BARRIERS
-    return is_named or bool(EXACT.fullmatch(name) or LIBRARY.fullmatch(name))
+    return is_named or bool(
+        EXACT.fullmatch(name) or LIBRARY.fullmatch(name) or COMMUTING.fullmatch(name)
+    )
 
 
 def work_item_value(name: str, axis: int) -> Polynomial | None:

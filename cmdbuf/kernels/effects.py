@@ -47,6 +47,7 @@ class Effects:
     ) -> None:
         self.touches: set[Touch] = set()
         self.work: Counter[tuple[Loop, ...]] = Counter()  # simple operations, by enclosing loops
+        self.places: list[tuple[Node, int, bool]] = []  # in turn: what it reads or writes itself
         self.result: Value = None
         self.asks_place = False  # it calls a work-item function or a barrier
         # A kernel may be one grid-stride loop, which is taken as one work-item for each pass.
@@ -254,6 +255,7 @@ class Effects:
         while node.kind is Kind.COMPONENT:  # a compiler may move the whole vector
             node = node.children[0]
         if place.parameter != OWN:
+            self.places.append((node, place.parameter, writes))
             self.touches.add(
                 Touch(*place, node.type.size, writes, self._loops, self._text[node.span])
             )

@@ -52,12 +52,11 @@ class Instance:
                 self._ranges[f"group {axis}"] = 0, fixed["groups"] - 1
             self._ranges |= {f"{name} {axis}": (value, value) for name, value in fixed.items()}
 
-    def work(self) -> float:
-        """Of all work-items, in simple operations; infinite if a loop cannot be counted."""
+    def work(self, uncounted: float = math.inf) -> float:
+        """Of all work-items, in simple operations, if an `uncounted` loop has so many passes."""
         nests = self._kernel.effects.work.items()
-        return (
-            1 + sum(count * self._within(loops)[1] for loops, count in nests)
-        ) * self.geometry.items
+        each = sum(count * self._within(loops, uncounted)[1] for loops, count in nests)
+        return (1 + each) * self.geometry.items
 
     def footprints(self) -> Iterator[Footprint]:
         for touch in self._kernel.effects.touches:
@@ -80,19 +79,22 @@ class Instance:
         count = loop._replace(start=Polynomial.of(0), step=Polynomial.of(1)).passes(self._ranges)
         is_plain = len(geometry.global_size) == 1 and not any(geometry.offset or ())
         if (
-            not (count and size and is_plain and geometry.is_uniform)
+            count is None
+            or not (is_plain and geometry.is_uniform)
             or count + max(count, size) >= MAX_INDEX
         ):
-            raise Unproved("its grid-stride loop is not over a known, non-empty 1-D range")
-        return Geometry((count,))
+            raise Unproved("its grid-stride loop is not over a known 1-D range")
+        return Geometry((size and count,))
 
-    def _within(self, loops: Sequence[Loop]) -> tuple[dict[str, Range], float]:
+    def _within(
+        self, loops: Sequence[Loop], uncounted: float = math.inf
+    ) -> tuple[dict[str, Range], float]:
         """The symbols' ranges inside these loops, and how often the innermost body runs."""
         ranges, total = dict(self._ranges) if loops else self._ranges, 1.0
         for loop in loops:
             if (passes := loop.passes(ranges)) is not None:
                 ranges[loop.symbol] = 0, max(passes - 1, 0)
-            total *= math.inf if passes is None else max(passes, 1)
+            total *= uncounted if passes is None else max(passes, 1)
         return ranges, total
 
     def _access(self, touch: Touch, pointer: Pointer) -> Access:

@@ -25,6 +25,8 @@ _PLAIN = {
 }
 _SIGNED = {TypeKind.CHAR_S, TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG}
 _UNSIGNED = {TypeKind.CHAR_U, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG}
+_INTEGERS = [sign + name for sign in ("", "u") for name in ("char", "short", "int", "long")]
+_NUMBERS = {name.upper(): name for name in (*_INTEGERS, "float", "double")}
 _SWIZZLE = re.compile(r"(\.|->)\w+")
 _NO_TYPE = Type("", -1, Space.NONE, None, False, False, False, None)
 
@@ -60,6 +62,7 @@ class Reader:
                 plain.is_volatile_qualified(),
                 self._type(plain.get_pointee()) if kind == TypeKind.POINTER else None,
                 kind == TypeKind.RECORD,
+                _NUMBERS.get(kind.name.removesuffix("_S"), ""),
             )
         return self._types[given.data[0]]
 

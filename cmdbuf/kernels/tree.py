@@ -28,6 +28,7 @@ class Type(NamedTuple):
     is_volatile: bool
     target: "Type | None"  # of a pointer
     is_record: bool = False  # a struct or a union
+    number: str = ""  # if it is one, its type's name in the standard
 
 
 class Kind(Enum):

@@ -139,6 +139,12 @@ def describe(owner: Any) -> Memory | SharedMemory:
     return SharedMemory(owner) if isinstance(owner, optional.SVMPointer) else Memory(owner)
 
 
+def stands_alone(handle: int) -> bool:
+    """Whether this memory object has storage of its own."""
+    is_hosts = _number(handle, cl.mem_info.FLAGS) & cl.mem_flags.USE_HOST_PTR
+    return not (is_hosts or _number(handle, cl.mem_info.ASSOCIATED_MEMOBJECT))
+
+
 def _number(handle: int, name: int) -> int:
     try:
         return driver.query_number(driver.get_mem_info, handle, name)

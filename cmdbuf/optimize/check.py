@@ -7,9 +7,9 @@ nothing is ever run on data that the program would not have run it on.
 
 import struct
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -26,13 +26,15 @@ from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import HostMemory, Memory
-from cmdbuf.optimize.merged import built
+from cmdbuf.optimize.merged import built, outcome_of, with_own_state
 from cmdbuf.optimize.optimizer import Optimized
 from cmdbuf.optimize.runs import Run
 
 _Copies = dict[Slot[Memory], Slot[Memory]]
 
 _SAME, _DIFFERENT = 1, 2  # the result stays 0 if the check is skipped behind a failed event
+EXECUTION, BATCH = arguments.Counter.EXECUTION, arguments.Counter.BATCH
+_TIMED_PASSES = 64
 _SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
 _COPIED_WHOLE = 2**20  # bytes; of a larger buffer, only the part that the run is known to touch
 _COMPARISON = """
@@ -47,34 +49,72 @@ kernel void compare(global const uchar *a, global const uchar *b, ulong start, u
 """
 
 
-class Check:
-    def __init__(
-        self, recorded: Graph, optimized: Optimized, devices: Sequence[Device], executions: int
-    ) -> None:
-        """More than one execution only if all of the graph is one run. Raises if out of room."""
+class Verdict:
+    def __init__(self, executions: int, device: Device) -> None:
         self.executions = executions
-        self.graph = Graph([], optimized.graph.in_order)
-        self.origins: list[int] = []  # as in Optimized
-        self.positions: list[int] = []  # for each optimized node, ours that ends it
         self.end: cl.Event | None = None  # once it has been enqueued
-        self._recorded, self._devices = recorded, devices
-        self._is_peeled = False  # within a body whose first passes have been checked already
         self._result = np.zeros(1, np.int32)
-        self._copies = _allocated(optimized.merged, devices)
-        self._flag = _buffer(4, devices[0])
-        self._add(Fill(self._flag, struct.pack("i", _SAME), 0, 4), 0)
-        for number, origin in enumerate(optimized.origins):
-            self._add_node(optimized, number, origin)
-        self._add(Copy(Slot(HostMemory(self._result, "")), self._flag, 4, 0, 0), 0)
+        self._flag = _buffer(4, device)
 
     def has_ended(self) -> bool:
         return self.end is not None and self.end.command_execution_status <= 0
 
     def has_passed(self) -> bool:
-        return bool(self._result[0] == _SAME)
+        return bool(self._result[0]) and not self.found_difference()
 
     def found_difference(self) -> bool:
         return bool(self._result[0] == _DIFFERENT)
+
+    def _opening(self) -> Command:
+        return Fill(self._flag, struct.pack("i", _SAME), 0, 4)
+
+    def _closing(self) -> Command:
+        return Copy(Slot(HostMemory(self._result, "")), self._flag, 4, 0, 0)
+
+    def _comparing(
+        self, real: Slot[Memory], copy: Slot[Memory], start: int, stop: int, device: Device
+    ) -> Iterator[Command]:
+        if real.value.flags & cl.mem_flags.WRITE_ONLY:  # no kernel may read it
+            hidden, real = real, _buffer(real.value.size, device)
+            yield Copy(real, hidden, stop - start, start, start)
+        ends = struct.pack("Q", start), struct.pack("Q", stop)
+        operands = Pointer(real), Pointer(copy), *ends, Pointer(self._flag)
+        compare = built(_COMPARISON, "compare", (), device)
+        yield Launch(compare, Geometry(((stop - start) // 256 + 1,)), operands)
+
+
+class Trial(NamedTuple):
+    """What it takes to time a run on the data of its check. All of it is on copies."""
+
+    run: Run
+    execution: int
+    passes: int
+    restoring: list[Command]
+    merged: list[Command]
+    plain: list[Command]
+
+
+class Check(Verdict):
+    def __init__(
+        self,
+        recorded: Graph,
+        optimized: Optimized,
+        devices: Sequence[Device],
+        executions: range,
+    ) -> None:
+        """More than one execution only if all of the graph is one run. Raises if out of room."""
+        super().__init__(len(executions), devices[0])
+        self.graph = Graph([], optimized.graph.in_order)
+        self.origins: list[int] = []  # as in Optimized
+        self.positions: list[int] = []  # for each optimized node, ours that ends it
+        self.trials: list[Trial] = []
+        self._recorded, self._devices, self._execution = recorded, devices, executions.start
+        self._is_peeled = False  # within a body whose first passes have been checked already
+        self._copies = _allocated(optimized.merged, devices)
+        self._add(self._opening(), 0)
+        for number, origin in enumerate(optimized.origins):
+            self._add_node(optimized, number, origin)
+        self._add(self._closing(), 0)
 
     def _add(self, command: Command, origin: int) -> int:
         """One after another, so that nothing else changes a buffer while it is compared."""
@@ -114,22 +154,84 @@ class Check:
         spans = _spans(run)
         for slot, (start, stop) in spans.items():
             self._add(Copy(copies[slot], slot, stop - start, start, start), origin)
+        if passes and run.is_doubtful and self._surely_runs(origin):
+            self._add_trial(run, launch, min(passes, _TIMED_PASSES), copies)
         for execution in range(passes):
             self._add_plain(run, execution)
-        batch = struct.pack("Q", passes)
-        given = (batch if each is arguments.Counter.BATCH else each for each in launch.arguments)
-        launch = attrs.evolve(launch, arguments=tuple(given))
-        merged = self._add(launch.with_slots(lambda slot: copies.get(slot, slot)), origin)
-        compare = built(_COMPARISON, "compare", (), self._devices[run.queue])
-        for slot, (start, stop) in spans.items():
-            real = slot
-            if slot.value.flags & cl.mem_flags.WRITE_ONLY:  # no kernel may read it
-                real = _buffer(slot.value.size, self._devices[run.queue])
-                self._add(Copy(real, slot, stop - start, start, start), origin)
-            ends = struct.pack("Q", start), struct.pack("Q", stop)
-            operands = Pointer(real), Pointer(copies[slot]), *ends, Pointer(self._flag)
-            self._add(Launch(compare, Geometry(((stop - start) // 256 + 1,)), operands), origin)
+        merged = self._add(_on_copies(launch, copies, {BATCH: passes}), origin)
+        for slot, span in spans.items():
+            if slot not in run.temporaries:  # which may never reach memory
+                for command in self._comparing(slot, copies[slot], *span, self._devices[run.queue]):
+                    self._add(command, origin)
         return merged
+
+    def _surely_runs(self, index: int) -> bool:
+        nodes = self._recorded.nodes
+        around = (
+            nodes[start].command for start, end in self._recorded.bodies() if start < index < end
+        )
+        return all(isinstance(e, Repeat) and isinstance(e.count, int) and e.count for e in around)
+
+    def _add_trial(self, run: Run, launch: Launch, passes: int, copies: _Copies) -> None:
+        restoring: list[Command] = []
+        for slot, (start, stop) in _spans(run).items():
+            kept = _buffer(slot.value.size, self._devices[run.queue])
+            self._add(Copy(kept, slot, stop - start, start, start), run.indices[0])
+            restoring.append(Copy(copies[slot], kept, stop - start, start, start))
+        by_handle = {run.handles[slot]: copy for slot, copy in copies.items()}
+        frozen = {
+            s: by_handle[run.handles[s]] if s in run.handles else s.snapshot() for s in run.slots
+        }
+        once = [
+            self._recorded.nodes[i].command.with_slots(lambda s: frozen.get(s, s))
+            for i in run.indices
+        ]
+        plain = [_later(each, execution) for execution in range(passes) for each in once]
+        merged = _on_copies(
+            with_own_state(launch, self._devices[run.queue]), frozen, {BATCH: passes}
+        )
+        self.trials.append(Trial(run, self._execution, passes, restoring, [merged], plain))
+
+
+class FedCheck(Verdict):
+    """Of a fed launch, against executions that are fed one by one between `before` and `after`."""
+
+    def __init__(self, run: Run, slots: Sequence[Slot[Memory]], device: Device) -> None:
+        super().__init__(0, device)
+        _require_room(sum(slot.value.size for slot in slots), [device])
+        self._copies = {slot: _buffer(slot.value.size, device) for slot in slots}
+        self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
+        self.before, self.after = [self._opening()], list[Command]()
+        for slot, copy in self._copies.items():
+            self.before.append(Copy(copy, slot, slot.value.size, 0, 0))
+            if slot not in run.temporaries:
+                self.after += self._comparing(slot, copy, 0, slot.value.size, device)
+
+    def follow(self, launch: Launch, execution: int, passes: int, has_stopped: bool | None) -> None:
+        """Told what those did. `has_stopped` is None if there is no flag."""
+        self.executions = passes
+        merged = _on_copies(launch, self._copies, {EXECUTION: execution, BATCH: passes})
+        self.after = [merged, *self.after]
+        if has_stopped is not None:
+            self._expected = [passes, has_stopped]
+            self.after.append(outcome_of(launch, self._outcome))
+        self.after.append(self._closing())
+
+    def found_difference(self) -> bool:
+        has_strayed = self._result[0] and self._outcome.tolist() != self._expected
+        return super().found_difference() or bool(has_strayed)
+
+
+def _on_copies(
+    launch: Launch, copies: Mapping[Slot[Any], Slot[Any]], counters: Mapping[arguments.Counter, int]
+) -> Launch:
+    given = (
+        struct.pack("Q", counters[each])
+        if type(each) is arguments.Counter and each in counters
+        else each
+        for each in launch.arguments
+    )
+    return attrs.evolve(launch, arguments=tuple(given)).with_slots(lambda s: copies.get(s, s))
 
 
 def _later(command: Command, executions: int) -> Command:
@@ -166,11 +268,15 @@ def _allocated(runs: Mapping[int, Run], devices: Sequence[Device]) -> dict[int, 
             keys[number][slot] = slot.value.size, seen[slot.value.size]
             seen[slot.value.size] += 1
     distinct = {key for of_run in keys.values() for key in of_run.values()}
-    needed = sum(size for size, _ in distinct)
-    if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
-        raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
+    timed = (size for n, run in runs.items() if run.is_doubtful for size, _ in keys[n].values())
+    _require_room(sum(size for size, _ in distinct) + sum(timed), devices)
     pool = {key: _buffer(key[0], devices[0]) for key in distinct}
     return {n: {slot: pool[key] for slot, key in each.items()} for n, each in keys.items()}
+
+
+def _require_room(needed: int, devices: Sequence[Device]) -> None:
+    if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
+        raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
 
 
 def _buffer(size: int, device: Device) -> Slot[Any]:

@@ -69,7 +69,8 @@ class Folding:
             case Kind.CALL:
                 parameters = self._kernel.functions[node.name].parameters
                 for parameter, given, part in zip(parameters, node.children, parts, strict=True):
-                    self._assign(parameter, given, _one_of([part]))
+                    is_integer = parameter.type.is_signed is not None
+                    self._assign(parameter, given, part if is_integer else _one_of([part]))
                 return self._known[node.name]
             case Kind.JUMP:
                 self._put(self._function, _one_of(parts))
@@ -90,6 +91,8 @@ class Folding:
         if operator in ("+", "-", "*") and max(parts) <= Known.IF_ZERO:
             return min(parts)
         if not any(_is_floating(each.type) for each in node.children):
+            if operator in ("+", "-", "^") and Known.NEVER in parts:  # no operand settles these
+                return Known.NEVER
             return _result_of(parts)
         if operator in ("*", "/") and Known.IF_ZERO in parts[: 1 + (operator == "*")]:
             return min(parts)

@@ -30,6 +30,7 @@ _MAX_PASSES = 16
 class Fusion:
     def __init__(self, kernel: Kernel) -> None:
         self.ambiguous: str | None = None  # the text of such a sum
+        self.has_uniform_arithmetic = False  # which a compiler may lift out of a loop around it
         self._kernel = kernel
         # By a variable's number, or by a function's name for its result.
         self._may: defaultdict[int | str | None, May] = defaultdict(lambda: _NOTHING)
@@ -66,6 +67,8 @@ class Fusion:
                 return self._named(node.name)
             case Kind.JUMP if parts:
                 self._may[self._function] |= parts[0]
+            case Kind.BUILTIN if node.type.is_signed is None:
+                self.has_uniform_arithmetic |= all(May.UNIFORM in part for part in parts)
             case Kind.CHOICE:
                 return reduce(or_, parts[1:], _NOTHING)
         return _NOTHING
@@ -82,6 +85,7 @@ class Fusion:
         uniform = first & second & May.UNIFORM
         if node.type.is_signed is not None or node.type.target:
             return uniform
+        self.has_uniform_arithmetic |= bool(uniform)
         if operator == "*" and any(e.uncast().kind is not Kind.CONSTANT for e in node.children):
             return May.PRODUCT | (May.UNIFORM | May.UNIFORM_PRODUCT if uniform else _NOTHING)
         if operator in ("+", "-") and May.PRODUCT in first & second and May.NAMED in first | second:

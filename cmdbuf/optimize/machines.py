@@ -1,6 +1,8 @@
 """How a device runs a merged kernel, and when that is faster than separate launches."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 import pyopencl as cl
@@ -8,12 +10,28 @@ import pyopencl as cl
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
 from cmdbuf.optimize.tasks import Task
+from cmdbuf.optimize.teams import WARP, Team
 
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
 _SMALL_WORK_ON_A_CPU = 20_000
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
+_TEAM_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
+_RESIDENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
+_SURE_MICROSECONDS = 2.5  # a resident phase this short is faster than a launch
+_NARROWEST = 256
+
+
+class Grid(NamedTuple):
+    team: Team
+    groups: int
+    tile: int  # the most items for each
+
+    def microseconds(self, task: Task) -> float:
+        """For one phase, roughly, as measured on an H100."""
+        rounds = -(-task.geometry.items // (self.team.lanes * self.groups))
+        return 0.2 * rounds + task.work / self.groups / 300_000 + _TEAM_BARRIER * (self.groups > 1)
 
 
 @attrs.frozen
@@ -25,18 +43,35 @@ class Machine:
     max_buffers: int
     has_one_math_library: bool
     max_loop_passes: float
+    is_nvidia: bool  # and new enough for the instructions in teams.py
+    may_reside: bool
 
     @classmethod
-    def of(cls, device: Device) -> "Machine":
+    def of(cls, device: Device, *, may_overlap: bool) -> "Machine":
+        """Launches that `may_overlap` with themselves would share a resident team's counters."""
         is_gpu = device.cl.type & cl.device_type.GPU
         widest = min(device.cl.max_work_group_size, device.cl.max_work_item_sizes[0], 1024)
+        is_nvidia = device.cl.platform.name == "NVIDIA CUDA" and device.cl.address_bits == 64
+        is_nvidia = is_nvidia and device.cl.compute_capability_major_nv >= 7
         return cls(
             widest if is_gpu else 1,
             device.cl.max_compute_units,
             min(64, device.cl.max_parameter_size // 16),
             bool(is_gpu) or device.quirks.has_one_math_library,
             math.inf if is_gpu else device.quirks.max_loop_passes,
+            is_nvidia,
+            is_nvidia and not may_overlap,
         )
+
+    @property
+    def takes_straight_code(self) -> bool:
+        """Where loops are cut short, only the interpreter's have been counted."""
+        return self.max_loop_passes == math.inf
+
+    @property
+    def takes_cells(self) -> bool:
+        """Only where it is known which of two products the compiler then fuses."""
+        return self.is_nvidia or self.max_lanes == 1
 
     def admit(self, task: Task) -> None:
         routine = task.routine
@@ -50,15 +85,20 @@ class Machine:
                 "it has a loop, or calls a math function that may, and this driver would cut a "
                 "merged kernel's loops short"
             )
-        if self.max_lanes > 1 and routine.ambiguous_sum:
+        if self.max_lanes > 1 and routine.fusion.ambiguous:
             raise Unproved(
-                f"the compiler may round `{routine.ambiguous_sum}` differently once merged, since "
-                "it adds a product of scalar arguments. Pass that product as one argument"
+                f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
+                "since it adds a product of scalar arguments. Pass that product as one argument"
             )
         if routine.is_cooperative and self.max_lanes == 1:
             raise Unproved("it uses barriers or local memory, which merge only on a GPU")
-        if not self.is_small(task) and (obstacle := self._obstacle_to_tiling(task)):
-            raise Unproved(f"{_size_of(task)} for one work-group, and {obstacle}")
+        if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
+            size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
+            raise Unproved(f"{size} are too many to run as a phase, and {obstacle}")
+
+    def takes_as_phase(self, task: Task) -> bool:
+        """Whether it can run between barriers, whatever it touches."""
+        return self.is_small(task) or (self.may_reside and task.geometry.items <= _RESIDENT_ITEMS)
 
     def is_small(self, task: Task) -> bool:
         """Whether one work-group does it in less time than a launch takes."""
@@ -66,11 +106,15 @@ class Machine:
         if self.max_lanes == 1:
             return geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
         if task.routine.is_cooperative:
-            fits = geometry.items // geometry.groups <= self.max_lanes
-            is_light = geometry.groups <= _SMALL_GROUPS and task.work <= 4 * _SMALL_WORK_ON_A_GPU
-            return fits and (geometry.groups == 1 or is_light)
+            is_few = geometry.groups <= _SMALL_GROUPS or geometry.items <= self.max_lanes
+            is_light = is_few and task.work <= 4 * _SMALL_WORK_ON_A_GPU
+            return task.group_size <= self.max_lanes and (geometry.groups == 1 or is_light)
         is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
         return is_light or geometry.items <= _FEW_ITEMS
+
+    def is_sure_to_gain(self, task: Task, grid: Grid) -> bool:
+        is_short = self.may_reside and grid.microseconds(task) <= _SURE_MICROSECONDS
+        return task.is_counted and (grid.team.is_tiled or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
         """At most, of one lane, where the driver has a limit and so `admit` lets no loop in.
@@ -100,17 +144,32 @@ class Machine:
             return "it computes too much for each element to gain on a CPU"
         return None
 
-    def lanes(self, items: int, *, in_phases: bool) -> int:
-        return min(self.max_lanes, 1024 if in_phases and items > 256 else 256)
-
-    def tile(self, items: int, lanes: int) -> int:
-        """Items for each work-group: few enough to cache, and to fill the device with groups."""
+    def tiles(self, items: int) -> Grid:
+        """Few enough items in each to cache, and to fill the device with groups."""
+        lanes = min(self.max_lanes, 256)
         if lanes == 1:
-            return max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
-        return lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
+            tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
+        else:
+            tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
+        return Grid(Team(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
+    def fits_a_bay(self, group_size: int) -> bool:
+        """Whether such a work-group can have barriers of its own, within a larger one."""
+        return self.is_nvidia and (group_size <= WARP or group_size % WARP == 0)
 
-def _size_of(task: Task) -> str:
-    if task.work == math.inf:
-        return "it has a loop that cannot be counted, so it may be too slow"
-    return f"{task.geometry.items:,} work-items with {task.work:,.0f} operations are too many"
+    def phases(self, tasks: Sequence[Task]) -> Grid:
+        items = max(task.geometry.items for task in tasks)
+        group_size = max(task.group_size for task in tasks)
+        has_bays = self.fits_a_bay(group_size)
+
+        def grid(lanes: int, most_groups: int) -> Grid:
+            lanes = min(lanes, self.max_lanes) if has_bays or not group_size else group_size
+            groups = min(-(-items // lanes), most_groups)
+            return Grid(Team(lanes, False, groups > 1, self.is_nvidia, has_bays), groups, items)
+
+        alone = grid(1024 if items > _NARROWEST else _NARROWEST, 1)
+        if not self.may_reside:
+            return alone
+        share = 1 << (items // self.compute_units).bit_length()
+        together = grid(max(share, _NARROWEST, group_size), self.compute_units)
+        return min(alone, together, key=lambda each: sum(map(each.microseconds, tasks)))

@@ -1,32 +1,48 @@
-"""A merged program, and the launch by which it stands for a run."""
+"""Merged programs, and the launch by which each stands for a run."""
 
 import struct
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
+import attrs
+import numpy as np
 import pyopencl as cl
 
 from cmdbuf.ir.arguments import Argument, Counter, Local
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.ir.transfers import Copy
+from cmdbuf.kernels import Unproved
 from cmdbuf.opencl import programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function, function_of
 from cmdbuf.opencl.holds import hold
-from cmdbuf.optimize.generator import Style, source_of
-from cmdbuf.optimize.runs import MAX_SCALARS, Case, Run
+from cmdbuf.opencl.memory import HostMemory
+from cmdbuf.optimize.calls import Rooms
+from cmdbuf.optimize.interpreter import Style, source_of
+from cmdbuf.optimize.machines import Grid
+from cmdbuf.optimize.routines import aligned
+from cmdbuf.optimize.runs import Case, Run
+from cmdbuf.optimize.straight import Diet, Straight
 from cmdbuf.optimize.tape import tape_of
+from cmdbuf.optimize.teams import OUTCOME_OFFSET, STATE_BYTES
+
+_COMMON_PARAMETERS = 7
+_NOTHING = Diet()
 
 # Merging again after an update or a rebind finds the program that is in use.
 _in_use: weakref.WeakValueDictionary[object, Function] = weakref.WeakValueDictionary()
 
 
 def style_of(run: Run) -> Style:
-    return Style(run.options or (), run.lanes, run.is_elementwise, any(run.scalars.values()))
+    return Style(
+        run.options or (), run.grid().team, aligned(max(map(len, run.scalars.values())), 8)
+    )
 
 
-class MergedProgram:
+class Interpreter:
     def __init__(self, cases: Sequence[Case], style: Style, buffers: int, device: Device) -> None:
         self._cases, self._style, self._device = cases, style, device
         self._buffers = max(4, 1 << (buffers - 1).bit_length())
@@ -34,22 +50,64 @@ class MergedProgram:
         self._function = built(source, "merged", style.options, device)
 
     def launch(self, run: Run) -> Launch:
-        """It takes the recording's own slots, so it follows them when they are bound anew."""
-        tape, arena = tape_of(run, self._cases)
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        memory = hold(cl.Buffer(self._device.context, flags, hostbuf=tape), self._device)
-        lanes, items = self._style.lanes, run.items
-        tile = run.machine.tile(items, lanes) if run.is_elementwise else items
-        arguments: list[Argument] = [Pointer(Slot(memory))]
-        arguments += (struct.pack("i", number) for number in (len(run.tasks), tile, 0))
-        arguments += Counter.EXECUTION, Counter.BATCH, Local(arena)
+        _, team, scalars = self._style
+        arguments: list[Argument] = [struct.pack("i", len(run.tasks))]
         arguments += [*run.buffers.values(), *[None] * self._buffers][: self._buffers]
-        for size, slots in run.scalars.items() if self._style.has_scalars else ():
-            arguments += [*slots, *[bytes(size)] * MAX_SCALARS][:MAX_SCALARS]
-        geometry = Geometry((-(-items // tile) * lanes,), (lanes,))
-        launch = Launch(self._function, geometry, tuple(arguments))
-        launch.check(self._device)
-        return launch
+        for size, slots in run.scalars.items():
+            arguments += [*slots, *[bytes(size)] * scalars][:scalars]
+        tape = tape_of(run, self._cases, team, scalars)
+        return _launch(self._function, run, run.grid(), tape, arguments, self._device)
+
+
+def straight_launch(
+    run: Run, device: Device, diet: Diet = _NOTHING, fed: Sequence[Argument] = ()
+) -> Launch:
+    """`fed` is the rows and the pool, if the diet has any."""
+    try:
+        code = Straight(run, (grid := run.grid()).team, diet)
+    except Unproved:  # a flag, or buffers that change places, can make tiles depend on each other
+        code = Straight(run, (grid := run.grid(may_tile=False)).team, diet)
+    arguments = [*(value for _, value in code.parameters.values()), *fed]
+    if 8 * (_COMMON_PARAMETERS + len(arguments)) > device.cl.max_parameter_size:
+        raise Unproved("it has more buffers and scalars than a kernel can take")
+    function = built(code.source, "merged", run.options or (), device)
+    return _launch(function, run, grid, code.tape, arguments, device)
+
+
+def _launch(
+    function: Function, run: Run, grid: Grid, tape: bytearray, own: list[Argument], device: Device
+) -> Launch:
+    """It takes the recording's own slots, so it follows them when they are bound anew."""
+    team, groups, tile = grid
+    rooms = (Rooms.of(task, team) for task in run.tasks if task.routine.is_cooperative)
+    arena = max([16, *(each.bays * each.size for each in rooms)])
+    arguments = (
+        *(Pointer(uploaded(data, device)) for data in (tape, bytes(STATE_BYTES))),
+        *(struct.pack("i", number) for number in (tile, 0)),
+        *(Counter.EXECUTION, Counter.BATCH, Local(arena), *own),
+    )
+    launch = Launch(function, Geometry((groups * team.lanes,), (team.lanes,)), arguments)
+    launch.check(device)
+    return launch
+
+
+def outcome_of(launch: Launch, into: np.ndarray[Any, Any]) -> Copy:
+    """Reads how many passes a launch with a flag has made, and whether the flag stopped it."""
+    state = launch.arguments[1]
+    assert type(state) is Pointer
+    return Copy(Slot(HostMemory(into, "")), state.slot, into.nbytes, OUTCOME_OFFSET, 0)
+
+
+def with_own_state(launch: Launch, device: Device) -> Launch:
+    """One that may run while the other does."""
+    tape, _, *rest = launch.arguments
+    state = Pointer(uploaded(bytes(STATE_BYTES), device))
+    return attrs.evolve(launch, arguments=(tape, state, *rest))
+
+
+def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return Slot(hold(cl.Buffer(device.context, flags, hostbuf=data), device))
 
 
 def built(source: str, name: str, options: tuple[str, ...], device: Device) -> Function:

@@ -1,8 +1,10 @@
 """The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 
 import attrs
 import pyopencl as cl
@@ -10,17 +12,20 @@ import pyopencl as cl
 from cmdbuf.ir.command import Barrier, EndRepeat, Repeat
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize.generator import Style
+from cmdbuf.optimize.interpreter import Style
 from cmdbuf.optimize.machines import Machine
-from cmdbuf.optimize.merged import MergedProgram, style_of
+from cmdbuf.optimize.merged import Interpreter, straight_launch, style_of
 from cmdbuf.optimize.report import Merged, Report, Unmerged
 from cmdbuf.optimize.routines import Routine
 from cmdbuf.optimize.runs import MAX_CASES, Case, Run
 from cmdbuf.optimize.tasks import Task, TaskMaker
 
 _ALONE = "no neighbour on its queue can be merged"
+# Straight-line code is compiled for each run, so it is for a step and not for a long recording.
+_STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
 
 @attrs.frozen
@@ -29,8 +34,12 @@ class Optimized:
     origins: Sequence[int]  # for each of its nodes, the first recorded one
     node_of: Sequence[int]  # for each recorded node, the one that runs it
     merged: Mapping[int, Run]  # its nodes that are merged launches
-    batch: int
+    whole: Run | None  # if that is all of the graph
     report: Report
+
+    @property
+    def batch(self) -> int:
+        return self.whole.batch if self.whole else 1
 
     @property
     def positions(self) -> list[int]:
@@ -43,19 +52,20 @@ class _BuildFailed(Exception):
 
 
 class Optimizer:
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self, devices: Sequence[Device], *, may_overlap: bool) -> None:
         self.devices = devices
-        self._machines = list(map(Machine.of, devices))
+        self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._unbuildable: set[Routine] = set()
-        self._programs: list[MergedProgram] = []  # held, so that merging again builds nothing
+        self._latest: object = None  # held, so that merging again builds nothing
 
     def optimize(self, graph: Graph, apart: Mapping[int, str]) -> Optimized:
         """The commands in `apart` are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
             runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
+            _note_temporaries(graph, runs)
             try:
-                launches = dict(self._launches(runs, reasons))
+                launches = self._latest = self._launches(runs, reasons)
             except _BuildFailed:
                 continue  # without the kernels at fault
             return _contracted(graph, launches, reasons)
@@ -74,13 +84,17 @@ class Optimizer:
                 if index in apart:
                     raise Unproved(apart[index])
                 task = maker.task_of(node.command, self.devices[node.queue])
+                if task is None:
+                    continue
                 if task.routine in self._unbuildable:
                     raise Unproved("the driver could not build it as part of a merged kernel")
                 self._machines[node.queue].admit(task)
             except Unproved as reason:
                 reasons[index] = str(reason)
                 continue
-            tasks[index] = task
+            tasks[index] = (
+                task if self._machines[node.queue].takes_cells else task._replace(cells={})
+            )
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
@@ -104,9 +118,10 @@ class Optimizer:
                 runs.append(run)
         for run in runs:
             # A lone command gains only as all that is repeated, whose passes then share a launch.
-            is_whole = run.is_small and _repeater_of(run, graph) is not None
+            is_small = all(map(run.machine.is_small, run.tasks))
+            is_whole = run.takes_phases and _repeater_of(run, graph) is not None
             has_kernel = not all(task.routine.is_transfer for task in run.tasks)
-            if (len(run.tasks) > 1 and (has_kernel or run.is_small)) or is_whole:
+            if (len(run.tasks) > 1 or is_whole) and (has_kernel or is_small):
                 yield run
             else:
                 why = run.began_because or run.ended_because or _ALONE
@@ -116,31 +131,38 @@ class Optimizer:
                     reasons,
                 )
 
-    def _launches(self, runs: list[Run], reasons: dict[int, str]) -> Iterator[tuple[Run, Launch]]:
-        programs = []
-        for (queue, style), cases, members in _share_programs(runs):
+    def _launches(self, runs: list[Run], reasons: dict[int, str]) -> dict[Run, Launch]:
+        launches = {}
+        for run in runs if len(runs) <= _STRAIGHT_RUNS else ():
+            if is_straight(run):
+                with suppress(cl.Error, Unproved):  # the interpreter finds out who is at fault
+                    launches[run] = straight_launch(run, self.devices[run.queue])
+        for (queue, style), cases, members in _share_programs(r for r in runs if r not in launches):
             device, buffers = self.devices[queue], max(len(run.buffers) for run in members)
             try:
-                program = MergedProgram(cases, style, buffers, device)
+                program = Interpreter(cases, style, buffers, device)
             except (cl.Error, Unproved):
                 self._blame(cases, style, device)
                 raise _BuildFailed from None
-            programs.append(program)
             for run in members:
                 try:
-                    yield run, program.launch(run)
+                    launches[run] = program.launch(run)
                 except cl.Error as error:
                     _leave(run, f"the device cannot run the merged kernel: {error}", reasons)
-        self._programs = programs
+        return launches
 
     def _blame(self, cases: list[Case], style: Style, device: Device) -> None:
         culprits = set()
         for case in cases:
             try:
-                MergedProgram([case], style, 1, device)
+                Interpreter([case], style, 1, device)
             except (cl.Error, Unproved):
                 culprits.add(case.routine)
         self._unbuildable |= culprits or {case.routine for case in cases}
+
+
+def is_straight(run: Run) -> bool:
+    return run.machine.takes_straight_code and len(run.period) <= _STRAIGHT_TASKS
 
 
 def _repeater_of(run: Run, graph: Graph) -> int | None:
@@ -154,11 +176,27 @@ def _repeater_of(run: Run, graph: Graph) -> int | None:
     return before if ends in ([None, None], [Repeat, EndRepeat]) else None
 
 
+def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
+    """Tell each run of those that are left, when it ends, in blocks that nothing else needs."""
+    lives: dict[Slot[Any], tuple[int, int]] = {}
+    for index, node in enumerate(graph.nodes if graph.temporaries else ()):
+        for slot in graph.temporaries.intersection(node.command.slots()):
+            lives[slot] = lives.get(slot, (index,))[0], index
+    for run in runs if lives else ():
+        span = range(run.indices[0], run.indices[-1] + 1)
+        slots = {slot for index in run.indices for slot in graph.nodes[index].command.slots()}
+        own = {slot for slot in slots & lives.keys() if all(end in span for end in lives[slot])}
+        needed = {slot.value.handle for slot in slots - own if type(slot.value) is not bytes}
+        run.temporaries = {slot: lives[slot] for slot in own if slot.value.handle not in needed}
+
+
 def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
     reasons.update(dict.fromkeys(run.indices, reason))
 
 
-def _share_programs(runs: list[Run]) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
+def _share_programs(
+    runs: Iterable[Run],
+) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
     """As few programs as can serve the runs."""
     programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]
     programs = defaultdict(list)
@@ -193,10 +231,10 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
         if run := runs.get(origin):
             node = Node(launches[run], node.queue, node.waits, _summary(run), node.line)
         nodes.append(node)
-    batch = 1
+    whole = None
     for run in launches:
         if (repeater := _repeater_of(run, graph)) == -1:
-            batch = run.batch
+            whole = run
         elif repeater is not None and not run.has_series:  # which counts executions, not passes
             node = nodes[node_of[repeater]]
             assert isinstance(node.command, Repeat)
@@ -205,7 +243,7 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
             )
     merged = {node_of[origin]: run for origin, run in runs.items()}
     optimized = Graph(nodes, (False,) * len(graph.in_order))
-    return Optimized(optimized, origins, node_of, merged, batch, _report(graph, runs, reasons))
+    return Optimized(optimized, origins, node_of, merged, whole, _report(graph, runs, reasons))
 
 
 def _summary(run: Run) -> str:
@@ -219,7 +257,11 @@ def _report(graph: Graph, runs: dict[int, Run], reasons: dict[int, str]) -> Repo
             first + 1,
             run.indices[-1] + 1,
             len(run.tasks),
-            "element-wise" if run.is_elementwise else "phases",
+            "element-wise"
+            if run.is_elementwise
+            else "resident"
+            if run.grid().team.is_resident
+            else "phases",
             run.ended_because,
         )
         for first, run in sorted(runs.items())

@@ -10,7 +10,7 @@ class Merged:
     first: int  # sync-point ids
     last: int
     commands: int
-    kind: str  # "element-wise" or "phases"
+    kind: str  # "element-wise", "phases" or "resident"
     ended_because: str | None = None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from cmdbuf.kernels import Unproved, builtins, compiler
+from cmdbuf.kernels.divergence import Divergence
 from cmdbuf.kernels.macros import TOKEN
 from cmdbuf.kernels.options import Options
 from cmdbuf.kernels.source import Kernel, kernel_of
@@ -31,7 +32,11 @@ class Routine:
     def __init__(self, kernel: Kernel, *, is_transfer: bool = False) -> None:
         self.kernel, self.name, self.is_transfer = kernel, kernel.name, is_transfer
         self.options = None if is_transfer else kernel.options.carried  # None: any will do
-        self._prefix = f"cmdbuf_{hashlib.sha256(kernel.text.encode()).hexdigest()[:12]}_"
+        self.is_strided = kernel.effects.stride is not None
+        spaces = (each.type.target.space for each in kernel.parameters if each.type.target)
+        self._takes_constant = Space.CONSTANT in spaces
+        digest = hashlib.sha256(kernel.text.encode()).hexdigest()
+        self._prefix = f"cmdbuf_{digest[:12]}{'c' * self._takes_constant}_"
         nodes = list(kernel.nodes())
         calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
         _check(kernel, calls)
@@ -43,15 +48,40 @@ class Routine:
         targets = {node.type.target.space for node in nodes if node.type.target}
         self.is_cooperative = bool(calls & builtins.BARRIERS or self.local_bytes)
         self.is_cooperative |= Space.LOCAL in targets
+        if calls & builtins.BARRIERS:
+            Divergence(kernel).check()
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
         self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
-        self.has_loops = loops > (kernel.effects.stride is not None)
+        self.has_loops = loops > self.is_strided
+        places = kernel.effects.places
+        self.reads = {parameter for _, parameter, writes in places if not writes}
+        self.written = places[-1][1] if places else None  # as far as it has `cell_types`
 
     @cached_property
-    def ambiguous_sum(self) -> str | None:
-        return Fusion(self.kernel).ambiguous
+    def fusion(self) -> Fusion:
+        return Fusion(self.kernel)
+
+    @cached_property
+    def cell_types(self) -> dict[int, str]:
+        """The parameters whose element could be a variable instead, in the order of their use.
+
+        That changes nothing that a compiler may do only if all else is read before one write.
+        """
+        places, touches = self.kernel.effects.places, self.kernel.effects.touches
+        written = {node for node, _, writes in places if writes}
+        is_seen = all(each.spelling and each.parameter >= 0 for each in touches)
+        if not (places and is_seen and written == {places[-1][0]}):
+            return {}
+        if self.has_loops or self.is_cooperative or self.fusion.has_uniform_arithmetic:
+            return {}
+        types: dict[int, set[str]] = {}
+        for node, parameter, _ in places:
+            has_effects = any(each.kind in (Kind.ASSIGN, Kind.CALL) for each in node.walk())
+            is_plain = node.kind is Kind.DEREFERENCE and not has_effects
+            types.setdefault(parameter, set()).add(node.type.number if is_plain else "")
+        return {index: min(each) for index, each in types.items() if len(each) == 1 and all(each)}
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""
@@ -70,38 +100,67 @@ class Routine:
 
         return TOKEN.sub(rename, text)
 
-    def source(self, *, unrolls_stride: bool) -> Iterator[str]:
-        """In parts, some of which other routines of its program have too. The last is `entry`."""
+    def source(self, unrolls_stride: bool, cells: tuple[int, ...] = ()) -> Iterator[str]:
+        """In parts, some of which other routines of its program have too. The last is `entry`.
+
+        That also takes a pointer to a variable for each of the parameters in `cells`.
+        """
         yield self.renamed(self.kernel.declarations)
         for function in self.kernel.functions.values():
-            edits = [*self._head_edits(function), *self._body_edits(function.body)]
-            if unrolls_stride and function.name == self.name and self.kernel.effects.stride:
-                loop = self.kernel.effects.stride[1]
-                first, start, stop = loop.span.start, *_ends(*loop.children[1:3])
-                edits = [each for each in edits if not start <= each[0] < stop]
-                edits.append((first, first, "int cmdbuf_once = 1; "))
-                edits.append((start, stop, "cmdbuf_once; cmdbuf_once = 0"))
-            text, end = list[str](), function.head.start
+            edits = list(self._body_edits(function.body))
+            if function.name == self.name:
+                for edit in self._entry_edits(function, unrolls_stride, cells):
+                    edits = [each for each in edits if not edit[0] <= each[0] < edit[1]] + [edit]
+            else:
+                edits += self._head_edits(function)
+            parts, end = list[str](), function.head.start
             for start, stop, new in sorted(edits):
-                text += self.kernel.text[end:start], new
+                parts += self.kernel.text[end:start], new
                 end = stop
-            yield self.renamed("".join([*text, self.kernel.text[end : function.body.span.stop]]))
+            text = "".join([*parts, self.kernel.text[end : function.body.span.stop]])
+            yield self.renamed(TOKEN.sub(self._requalified, text))
 
-    @property
-    def entry(self) -> str:
-        return f"{self._prefix}{self.name}_entry"
+    def entry(self, unrolls_stride: bool, cells: tuple[int, ...] = ()) -> str:
+        return "_".join([f"{self._prefix}{self.name}_entry{unrolls_stride:d}", *map(str, cells)])
+
+    def _requalified(self, token: re.Match[str]) -> str:
+        """What an earlier task wrote must not be read through a cache that is not kept in step."""
+        if self._takes_constant and token[0] in ("constant", "__constant"):
+            return "__global const"
+        return "" if token[0] in ("restrict", "__restrict", "__restrict__") else token[0]
+
+    def _entry_edits(
+        self, function: Definition, unrolls_stride: bool, cells: tuple[int, ...]
+    ) -> Iterator[Edit]:
+        entry, text = self.entry(unrolls_stride, cells), self.kernel.text
+        yield (
+            function.head.start,
+            text.index("(", function.head.stop),
+            f"static inline void {entry}",
+        )
+        yield self._item_parameter(function)
+        if cells:
+            end = text.rindex(")", 0, function.body.span.start)
+            yield end, end, "".join(f", {self.cell_types[n]} *cmdbuf_cell{n}" for n in cells)
+        for node, parameter, _ in self.kernel.effects.places:
+            if parameter in cells:
+                yield node.span.start, node.span.stop, f"(*cmdbuf_cell{parameter})"
+        if unrolls_stride and self.kernel.effects.stride:
+            loop = self.kernel.effects.stride[1]
+            yield loop.span.start, loop.span.start, "int cmdbuf_once = 1; "
+            yield *_ends(*loop.children[1:3]), "cmdbuf_once; cmdbuf_once = 0"
 
     def _head_edits(self, function: Definition) -> Iterator[Edit]:
+        if function.is_kernel:
+            yield function.head.start, function.head.stop, "static void "
+        yield self._item_parameter(function)
+
+    def _item_parameter(self, function: Definition) -> Edit:
         """Every function is also handed the work-item that it is to stand for."""
         opening = self.kernel.text.index("(", function.head.stop) + 1
-        if function.name == self.name:
-            yield function.head.start, opening, f"static inline void {self.entry}("
-        elif function.is_kernel:
-            yield function.head.start, function.head.stop, "static void "
         if function.parameters:
-            yield opening, opening, "cmdbuf_ids cmdbuf_item, "
-        else:
-            yield opening, self.kernel.text.index(")", opening), "cmdbuf_ids cmdbuf_item"
+            return opening, opening, "cmdbuf_ids cmdbuf_item, "
+        return opening, self.kernel.text.index(")", opening), "cmdbuf_ids cmdbuf_item"
 
     def _body_edits(self, node: Node) -> Iterator[Edit]:
         start, stop = node.span.start, node.span.stop
@@ -109,6 +168,9 @@ class Routine:
             if not all(map(_is_local_variable, node.children)):
                 raise Unproved("it declares a __local variable and a pointer in one statement")
             yield start, stop, ";"  # only a kernel may declare them, so the merged one lends room
+            return
+        if node.kind is Kind.BUILTIN and node.name in builtins.BARRIERS:
+            yield start, stop, "cmdbuf_barrier(cmdbuf_item)"
             return
         if node.kind is Kind.VARIABLE and node.number in self._local_offsets:
             place = f"cmdbuf_item.arena + {self._local_offsets[node.number]}"
@@ -133,21 +195,30 @@ def _is_local_variable(node: Node) -> bool:
 
 def _check(kernel: Kernel, calls: set[str]) -> None:
     for name in sorted(calls):
-        if name.startswith("atom"):
-            raise Unproved("it uses atomics, whose order a merge would change")
+        if name.startswith("atom") and not builtins.COMMUTING.fullmatch(name):
+            raise Unproved(f"the order of its {name} matters, and a merge would change it")
         if not builtins.is_known(name):
             raise Unproved(f"it calls {name}, which is not known to be safe to merge")
-    if any(node.type.is_volatile for node in kernel.nodes()):
-        raise Unproved("it uses volatile memory")
+    for node in kernel.nodes():
+        for child in node.children:
+            if child.type.is_volatile and node.kind is not Kind.ADDRESS:
+                raise Unproved("it uses volatile memory")
+            is_atomic = child.kind is Kind.BUILTIN and child.name.startswith("atom")
+            if is_atomic and not _is_statement(child, node, kernel.text):
+                raise Unproved(f"it uses what {child.name} returns, which a merge would change")
     for attributes in re.findall(r"__attribute__ ?\( ?\((.*?)\) ?\)", kernel.text):
         if shadowed := kernel.names.intersection(re.findall(r"(?:^|,) ?(\w+)", attributes)):
             raise Unproved(f"its program defines {min(shadowed)}, which is also an attribute")
     if clash := [n for n in kernel.functions if n != kernel.name and builtins.is_known(n)]:
         raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
-    if any(
-        each.type.target and each.type.target.space is Space.CONSTANT for each in kernel.parameters
-    ):
-        raise Unproved("it has a __constant parameter. Declare that as const __global")
+
+
+def _is_statement(node: Node, parent: Node, text: str) -> bool:
+    """Whether its value is dropped."""
+    is_last = parent.kind in (Kind.FOR, Kind.LOOP, Kind.CASE) and node is parent.children[-1]
+    is_branch = parent.kind is Kind.CHOICE and node is not parent.children[0]
+    is_within = (is_last or is_branch or parent.kind is Kind.SEQUENCE) and not parent.type.text
+    return is_within and text[node.span.stop :][:2].lstrip().startswith(";") and "( {" not in text
 
 
 _routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.WeakKeyDictionary()

@@ -1,23 +1,26 @@
 """Runs: consecutive commands that are proved to give the same result as one launch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
-from cmdbuf.optimize.machines import Machine
+from cmdbuf.kernels import Unproved
+from cmdbuf.optimize.machines import Grid, Machine
 from cmdbuf.optimize.routines import Routine
 from cmdbuf.optimize.tasks import SLOT_SIZES, Task, Use
 
 MAX_CASES = 24  # in one merged program
-MAX_SCALARS = 8  # slots of each size in one run
+_MAX_SCALARS = 32  # slots of each size in one run
 _MAX_TASKS = 1024
 _MAX_COMPARISONS = 256  # of uses, for one task
 _MAX_ITEMS = 2**31  # over all the tasks, so that no launch runs into a display's watchdog
 _MAX_PASSES = 8  # of a work-group whose size a kernel with barriers has fixed, over another task
 # One launch stands for many passes over its run only up to these, so that it stays short.
-_BATCH_TASKS, _BATCH_ITEMS = 4096, 2**28
+_BATCH_TASKS, _BATCH_ITEMS, _BATCH_WORK = 4096, 2**25, 2**28  # the last two, for each unit
+_BATCH_SECONDS, _UNTIMED_BATCH = 0.02, 16  # where the work cannot be counted
 
 
 class Case(NamedTuple):
@@ -34,7 +37,7 @@ class Case(NamedTuple):
 
 
 class Run:
-    """It stays element-wise while no work-item depends on another's, and small while all are."""
+    """It stays element-wise while no work-item depends on another's, or else runs in phases."""
 
     def __init__(self, queue: int, machine: Machine, began_because: str | None) -> None:
         self.queue, self.machine, self.began_because = queue, machine, began_because
@@ -44,26 +47,86 @@ class Run:
         self.task_cases: list[Case] = []
         self.cases: dict[Case, None] = {}
         self.buffers: dict[int, Pointer | None] = {}  # by handle: any slot that holds it
+        self.handles: dict[Slot[Any], int] = {}  # as they were when it was proved
         self.scalars: dict[int, list[Slot[bytes]]] = {size: [] for size in SLOT_SIZES}
         self.options: tuple[str, ...] | None = None
-        self.is_elementwise = self.is_small = True
+        self.is_elementwise = self.takes_phases = True
+        # The temporaries that only it sees, each with its first and last command in the graph.
+        self.temporaries: Mapping[Slot[Any], tuple[int, int]] = {}
         self.items = 0  # of its largest task
-        self._group_size: int | None = None  # that the kernels with barriers have
-        self._total_items, self._loop_passes = 0, 0
+        self._group_sizes: set[int] = set()  # that the kernels with barriers have
+        self.seconds: float | None = None  # for each pass, if it has been timed
+        self._total_items, self._loop_passes, self._work, self._is_guessed = 0, 0, 0.0, False
         self._uses: defaultdict[int, set[Use]] = defaultdict(set)
 
+    def grid(self, *, may_tile: bool = True) -> Grid:
+        if self.is_elementwise and may_tile:
+            return self.machine.tiles(self.items)
+        if not self.takes_phases:
+            raise Unproved("it is too large to run between barriers")
+        return self._phases
+
+    @cached_property
+    def _phases(self) -> Grid:
+        return self.machine.phases(self.tasks)
+
+    @cached_property
+    def period(self) -> list[Task]:
+        """The fewest tasks which, done again and again, are all of it."""
+        alike: dict[object, int] = {}
+        keys = [
+            alike.setdefault((*task[:2], *map(_value, task.arguments)), len(alike))
+            for task in self.tasks
+        ]
+        lengths = (n for n in range(1, len(keys) + 1) if len(keys) % n == 0)
+        return self.tasks[: next(n for n in lengths if keys[n:] == keys[:-n])]
+
+    def confined_to(self, tasks: range) -> set[Slot[Any]]:
+        """The temporaries that these tasks make and use up."""
+        confined, read_first = set[Slot[Any]](), set[Slot[Any]]()
+        for task in self.tasks[tasks.start : tasks.stop]:
+            for index, argument in enumerate(task.arguments):
+                if index in task.routine.reads and type(argument) is Pointer:
+                    read_first |= {argument.slot} - confined
+            confined.add(task.arguments[task.routine.written or 0].slot)
+        span = range(self.indices[tasks[0]], self.indices[tasks[-1]] + 1)
+        return {
+            slot
+            for slot in (confined - read_first) & self.temporaries.keys()
+            if all(end in span for end in self.temporaries[slot])
+        }
+
     @property
-    def lanes(self) -> int:
-        return self._group_size or self.machine.lanes(self.items, in_phases=not self.is_elementwise)
+    def is_doubtful(self) -> bool:
+        """Whether it has to be timed, to know that it is faster than its commands."""
+        return bool(self.doubtful_indices())
+
+    def doubtful_indices(self) -> list[int]:
+        grid, pairs = self.grid(), zip(self.indices, self.tasks, strict=True)
+        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, grid)]
 
     @property
     def batch(self) -> int:
-        most = min(_BATCH_TASKS // len(self.tasks), _BATCH_ITEMS // self._total_items)
-        return max(1, int(min(most, self.machine.max_loop_passes / self._loop_passes)))
+        return self.batch_within(_BATCH_TASKS)
+
+    def batch_within(self, tasks: int) -> int:
+        """How many passes one launch may stand for, if it is to have no more tasks than that."""
+        units = min(self.grid().groups, self.machine.compute_units)
+        limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
+        limits += units * _BATCH_WORK / self._work, self.machine.max_loop_passes / self._loop_passes
+        if self.seconds is not None:
+            limits.append(_BATCH_SECONDS / self.seconds)
+        elif self._is_guessed:
+            limits.append(_UNTIMED_BATCH)
+        return max(1, int(min(limits)))
 
     @property
     def has_series(self) -> bool:
         return any(form is SeriesValues for case in self.cases for form, _ in case.forms)
+
+    @property
+    def slots(self) -> list[Slot[Any]]:
+        return [*self.handles, *(slot for alike in self.scalars.values() for slot in alike)]
 
     def uses(self) -> Iterator[Use]:
         return (use for in_space in self._uses.values() for use in in_space)
@@ -77,11 +140,11 @@ class Run:
         for slot in (each for each in task.arguments if type(each) is Slot):
             if slot not in (alike := scalars[len(slot.value)]):
                 scalars = scalars | {len(slot.value): [*alike, slot]}
-        own_size = items // task.geometry.groups if routine.is_cooperative else None
-        group_size = self._group_size or own_size
+        sizes = self._group_sizes | {task.group_size} - {0}
+        fixed_size = next((each for each in sizes if not self.machine.fits_a_bay(each)), None)
         fresh = [each for each in task.uses if each not in self._uses[each.access.space]]
         pairs = [(new, old) for new in fresh for old in self._uses[new.access.space]]
-        is_small = self.is_small and self.machine.is_small(task)
+        takes_phases = self.takes_phases and self.machine.takes_as_phase(task)
         is_elementwise = self.is_elementwise and self.machine.streams(task)
         is_elementwise = is_elementwise and not any(a.access.crosses(b.access) for a, b in pairs)
 
@@ -89,16 +152,20 @@ class Run:
             return f"{routine.name} has other build options than the kernels before it"
         if any(new.aliases(old) for new, old in pairs):
             return f"{routine.name} and a command before it reach the same bytes by two buffers"
-        if not is_elementwise and not is_small:
+        if not is_elementwise and not takes_phases:
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
-                f"and {max(items, self.items):,} work-items are too many for one work-group"
+                f"and {max(items, self.items):,} work-items are too many to run as phases"
             )
-        if own_size not in (None, group_size):
-            return f"{routine.name} needs groups of {own_size}, and a kernel before it {group_size}"
-        if group_size and self.tasks and max(items, self.items) > _MAX_PASSES * group_size:
+        if fixed_size and len(sizes) > 1:
+            other = min(self._group_sizes)
             return (
-                f"barriers fix the work-group size at {group_size}, which would be slow for "
+                f"{routine.name} needs groups of {task.group_size}, and a kernel before it {other}"
+            )
+        is_narrow = fixed_size and max(items, self.items) > _MAX_PASSES * fixed_size
+        if is_narrow and self.tasks and not self.machine.may_reside:
+            return (
+                f"barriers fix the work-group size at {fixed_size}, which would be slow for "
                 f"{max(items, self.items):,} work-items"
             )
         loop_passes = self._loop_passes + self.machine.loop_passes(task, MAX_CASES)
@@ -109,7 +176,7 @@ class Run:
             or len(pairs) > _MAX_COMPARISONS
             or self._total_items + items > _MAX_ITEMS
             or len(self.buffers.keys() | buffers.keys()) > self.machine.max_buffers
-            or max(map(len, scalars.values())) > MAX_SCALARS
+            or max(map(len, scalars.values())) > _MAX_SCALARS
             or len(self.cases) + (case not in self.cases) > MAX_CASES
         ):
             return "a merged kernel cannot take more buffers, changing scalars, kernels or launches"
@@ -119,10 +186,17 @@ class Run:
         self.task_cases.append(case)
         self.cases[case] = None
         self.buffers |= buffers
+        self.handles |= {p.slot: p.slot.value.handle for p in task.arguments if type(p) is Pointer}
+        self._work += task.work
+        self._is_guessed |= not task.is_counted
         self.options = self.options if routine.options is None else routine.options
-        self.is_small, self.is_elementwise = is_small, is_elementwise
-        self.scalars, self._group_size, self._loop_passes = scalars, group_size, loop_passes
+        self.takes_phases, self.is_elementwise = takes_phases, is_elementwise
+        self.scalars, self._group_sizes, self._loop_passes = scalars, sizes, loop_passes
         self.items, self._total_items = max(self.items, items), self._total_items + items
         for use in fresh:
             self._uses[use.access.space].add(use)
         return None
+
+
+def _value(argument: Any) -> object:
+    return (argument.slot.value.handle, argument.offset) if type(argument) is Pointer else argument

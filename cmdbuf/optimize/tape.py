@@ -1,7 +1,8 @@
-"""The tape: the calls of a run, as the data that a merged kernel steps through.
+"""The tape: what a merged kernel reads from memory.
 
-A step is its case's number and its count of work-items; then the global size, local size and offset
-of each axis; then its arguments.
+For the interpreter, it begins with a step for each call: its case, its count of work-items, whom it
+waits for, its bays and their local memory; the global size, local size and offset of each axis; and
+its arguments. The values of any Series follow.
 """
 
 import struct
@@ -11,9 +12,28 @@ from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local, SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.optimize.calls import Rooms
 from cmdbuf.optimize.routines import aligned
-from cmdbuf.optimize.runs import MAX_SCALARS, Case, Run
+from cmdbuf.optimize.runs import Case, Run
+from cmdbuf.optimize.stages import Stage, waits
 from cmdbuf.optimize.tasks import SLOT_SIZES
+from cmdbuf.optimize.teams import Team
+
+SHAPE_OFFSET = 20
+
+
+class Tape(bytearray):
+    def __init__(self, size: int = 16) -> None:
+        super().__init__(size)
+        self._starts: dict[SeriesValues, int] = {}
+
+    def start_of(self, series: SeriesValues) -> int:
+        """Where the value for execution 0 would be."""
+        if series not in self._starts:
+            self.extend(bytes(aligned(len(self)) - len(self)))
+            self._starts[series] = len(self) - series.origin * series.values.itemsize
+            self.extend(series.values.tobytes())
+        return self._starts[series]
 
 
 class Layout(NamedTuple):
@@ -24,7 +44,7 @@ class Layout(NamedTuple):
 
 @lru_cache(maxsize=256)
 def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> Layout:
-    offsets, end, widest = [], 8 + 12 * dimensions, 8
+    offsets, end, widest = [], SHAPE_OFFSET + 12 * dimensions, 16
     for form, size in forms:
         size = size if form is bytes else 8
         alignment = min(size & -size, 128)
@@ -38,39 +58,33 @@ def stride_of(cases: Sequence[Case]) -> int:
     return aligned(max(each.size for each in layouts), max(each.alignment for each in layouts))
 
 
-def tape_of(run: Run, cases: Sequence[Case]) -> tuple[bytearray, int]:
-    """Also the local memory that the run needs. The values of any Series follow the steps."""
-    stride, arena = stride_of(cases), 16
-    tape = bytearray(stride * len(run.tasks))
+def tape_of(run: Run, cases: Sequence[Case], team: Team, scalars: int) -> Tape:
+    """For a program with that many parameters for slots of each size."""
+    stride = stride_of(cases)
+    tape = Tape(stride * len(run.tasks))
     numbers = {case: number for number, case in enumerate(cases)}
     buffers = {handle: number for number, handle in enumerate(run.buffers)}
-    series_starts: dict[SeriesValues, int] = {}
-    for start, task, case in zip(
-        range(0, len(tape), stride), run.tasks, run.task_cases, strict=True
-    ):
-        size, local, offset = task.geometry
+    before = waits([Stage.of([task]) for task in run.tasks], team) if team.is_resident else None
+    for number, (task, case) in enumerate(zip(run.tasks, run.task_cases, strict=True)):
+        (size, local, offset), rooms, start = task.geometry, Rooms.of(task, team), number * stride
+        header = [numbers[case], task.geometry.items, before[number] if before else 0, *rooms[:2]]
         axes = zip(size, local or size, offset or (0, 0, 0), strict=False)
-        header = [numbers[case], task.geometry.items, *(n for axis in axes for n in axis)]
+        header += (n for axis in axes for n in axis)
         struct.pack_into(f"{len(header)}i", tape, start, *header)
-        lent = task.routine.local_bytes
-        for at, argument in zip(layout_of(*case[1:]).offsets, task.arguments, strict=True):
-            match argument:
+        for index, at in enumerate(layout_of(*case[1:]).offsets):
+            match argument := task.arguments[index]:
                 case bytes():
                     data = argument
                 case Pointer(slot, shift):
                     data = struct.pack("II", buffers[slot.value.handle], shift)
                 case Slot(value=value):
-                    first = MAX_SCALARS * SLOT_SIZES.index(len(value))
+                    first = scalars * SLOT_SIZES.index(len(value))
                     data = struct.pack("I", first + run.scalars[len(value)].index(argument))
-                case SeriesValues(values, origin):
-                    if argument not in series_starts:
-                        series_starts[argument] = aligned(len(tape))
-                        tape += bytes(aligned(len(tape)) - len(tape)) + values.tobytes()
-                    data = struct.pack("q", series_starts[argument] - origin * values.itemsize)
+                case SeriesValues():
+                    data = struct.pack("q", tape.start_of(argument))
                 case Local():
-                    data, lent = struct.pack("I", lent), lent + aligned(argument.size)
+                    data = struct.pack("I", rooms.offsets[index])
                 case _:
                     data = struct.pack("II", buffers[0], 0)
             tape[start + at : start + at + len(data)] = data
-        arena = max(arena, lent)
-    return tape, arena
+    return tape

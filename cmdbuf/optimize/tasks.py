@@ -22,25 +22,47 @@ from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
 
 SLOT_SIZES = (4, 8)  # of the scalars that a merged kernel takes as arguments of its own
+_USUAL_PASSES = 8  # of a loop that cannot be counted
+
+
+class Cell(NamedTuple):
+    """Work-item v's own number in a buffer, at `offset + v * stride`."""
+
+    handle: int
+    offset: int
+    stride: int
+    type: str
 
 
 class Use(NamedTuple):
     access: Access
     handle: int
     extent: Access  # all of the buffer
+    cell: Cell | None = None
 
     def aliases(self, other: "Use") -> bool:
         """Whether it takes two overlapping memory objects, which one kernel must not."""
         return self.handle != other.handle and self.extent.conflicts(other.extent)
+
+    def clashes(self, other: "Use") -> bool:
+        """Whether one depends on the other, other than through a cell that they share."""
+        return self.access.conflicts(other.access) and (not self.cell or self.cell != other.cell)
 
 
 class Task(NamedTuple):
     routine: Routine
     geometry: Geometry
     uses: frozenset[Use]
-    work: float  # of all work-items, in simple operations; infinite if unknown
+    work: float  # of all work-items, in simple operations
+    is_counted: bool  # or else that is a guess
     is_elementwise: bool  # no work-item touches what another writes
+    cells: Mapping[int, Cell]  # by parameter; if it has any, what it writes is one
     arguments: tuple[Any, ...] = ()
+
+    @property
+    def group_size(self) -> int:
+        """If its work-items must run together; or else 0."""
+        return self.geometry.items // self.geometry.groups if self.routine.is_cooperative else 0
 
 
 class TaskMaker:
@@ -50,8 +72,11 @@ class TaskMaker:
         self._known: dict[object, Task] = {}
         self._element_sizes: dict[int, int] = {}  # by space: how best to cut a fill or a copy
 
-    def task_of(self, command: Command, device: Device) -> Task:
+    def task_of(self, command: Command, device: Device) -> Task | None:
+        """None if it does nothing."""
         if type(command) is Launch:
+            if not command.geometry.items:
+                return None
             routine = routine_of(command.function, device)
             geometry, arguments = command.geometry, command.arguments
             _check_arguments(command)
@@ -73,7 +98,8 @@ class TaskMaker:
             for access, *_ in task.uses:
                 if access.element:
                     self._element_sizes.setdefault(access.space, access.element.stride)
-        return self._known[key]._replace(arguments=arguments)
+        task = self._known[key]
+        return task._replace(arguments=arguments) if task.geometry.items else None
 
 
 def _check_arguments(launch: Launch) -> None:
@@ -119,43 +145,52 @@ def _transfer(
 
 
 def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
-    if not geometry.items:
-        raise Unproved("it has no work-items")
     instance = Instance(routine.kernel, geometry, arguments)
-    is_strided = routine.kernel.effects.stride is not None
-    if is_strided or not routine.sees_groups:
+    if routine.is_strided or not routine.sees_groups:
         geometry = instance.geometry._replace(local_size=None)
-    needs_groups = routine.is_cooperative or (routine.sees_groups and not is_strided)
+    needs_groups = routine.is_cooperative or (routine.sees_groups and not routine.is_strided)
     if needs_groups and (geometry.local_size is None or not geometry.is_uniform):
         raise Unproved("it uses its work-group's size. Give it a local_size that divides evenly")
-    placed = [(each, _use(each, arguments)) for each in instance.footprints()]
-    uses = frozenset(use for _, use in placed)
+    footprints = list(instance.footprints()) if geometry.items else []
+    cells = _cells(routine, footprints, arguments)
+    uses = frozenset(_use(each, arguments, cells) for each in footprints)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
     is_elementwise &= all(touch.parameter != ANY for touch in routine.kernel.effects.touches)
-    for (a, first), (b, second) in combinations(placed, 2):
-        if first.aliases(second):
+    for a, b in combinations(uses, 2):
+        if a.aliases(b):
             raise Unproved("it reaches the same bytes by two buffers")
-        if geometry.items > 1 and first.access.crosses(second.access) and _may_race(routine, a, b):
-            # What such a launch gives depends on the driver's order of work-items.
+        # OpenCL forbids a race, so none is assumed where there may be none.
+        is_sure = a.access.is_certain and b.access.is_certain and not routine.is_cooperative
+        if is_sure and geometry.items > 1 and a.access.crosses(b.access):
             raise Unproved(
-                "its work-items may read or overwrite what others write in the same launch. "
+                "its work-items read or overwrite what others write in the same launch. "
                 "Write to a separate buffer"
             )
-    if is_strided and geometry.items > 1 and not is_elementwise:
+    if routine.is_strided and geometry.items > 1 and not is_elementwise:
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
-    return Task(routine, geometry, uses, instance.work(), is_elementwise)
+    work = instance.work(_USUAL_PASSES)
+    return Task(routine, geometry, uses, work, work == instance.work(), is_elementwise, cells)
 
 
-def _use(footprint: Footprint, arguments: tuple[Any, ...]) -> Use:
+def _use(footprint: Footprint, arguments: tuple[Any, ...], cells: Mapping[int, Cell]) -> Use:
     memory, access = arguments[footprint.parameter].slot.value, footprint.access
-    return Use(access, memory.handle, Access.anywhere_in(memory, writes=access.writes))
+    extent = Access.anywhere_in(memory, writes=access.writes)
+    return Use(access, memory.handle, extent, cells.get(footprint.parameter))
 
 
-def _may_race(routine: Routine, first: Footprint, second: Footprint) -> bool:
-    """Within one parameter, only a read of another place than is written is taken for a race."""
-    a, b = first.touch, second.touch
-    if first.parameter != second.parameter:
-        return True
-    is_same_place = a.spelling == b.spelling or (a.offset and a.offset == b.offset)
-    is_blind = ANY in (a.parameter, b.parameter) or not (a.spelling and b.spelling)
-    return a.writes != b.writes and not (is_same_place or is_blind or routine.is_cooperative)
+def _cells(
+    routine: Routine, footprints: list[Footprint], arguments: tuple[Any, ...]
+) -> dict[int, Cell]:
+    cells = {}
+    for index, kind in routine.cell_types.items():
+        accesses = [each.access for each in footprints if each.parameter == index]
+        elements = {each.element if each.is_certain else None for each in accesses}
+        if len(elements) == 1 and (element := elements.pop()):
+            memory = arguments[index].slot.value
+            cells[index] = Cell(memory.handle, element.base - memory.start, element.stride, kind)
+    uses = [_use(each, arguments, cells) for each in footprints]
+    return (
+        {}
+        if any(a.clashes(b) for a in uses for b in uses) or routine.written not in cells
+        else cells
+    )

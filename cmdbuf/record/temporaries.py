@@ -90,6 +90,7 @@ class Temporaries:
                 later.slot.bind(block)
                 if earlier is not None and graph.in_order != (True,):
                     _hand_over(graph, uses[earlier], uses[later])
+        graph.temporaries.update(each.slot for each in uses)
         self.clear()
 
     def clear(self) -> None:

@@ -44,6 +44,18 @@ class Feed(ctypes.Structure):
         if block is not None:
             self.block, self.block_size = ctypes.addressof(block), len(block)
 
+    @property
+    def table(self) -> np.ndarray[Any, Any]:
+        """The bytes of each row."""
+        data = np.frombuffer(self.kept[0], np.uint8)[:-1]
+        return data.reshape(self.period, len(data) // self.period)
+
+    @property
+    def flag_says_stop(self) -> bool:
+        """As it was last read."""
+        mask, reading = self.kept[1:3]
+        return any(map(int.__and__, mask.raw, reading.raw)) != bool(self.goes_on_if)
+
 
 def mask_for(dtype: np.dtype[Any]) -> bytes:
     """The bits that make a value true. Those of -0.0 do not."""

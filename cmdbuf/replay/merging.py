@@ -17,30 +17,38 @@ from cmdbuf.replay.table import Table
 if TYPE_CHECKING:
     from cmdbuf.optimize.check import Check
     from cmdbuf.optimize.optimizer import Optimized, Optimizer
+    from cmdbuf.replay.feeding import Feeder
 
 # Merging takes about as long as this many plain executions, so it waits until they are due.
 _EXECUTIONS_WORTH_A_MERGE = 16
 # The second change gives scalars slots. A command that needs a third is cheaper on its own.
 _CHANGES_TO_STAND_APART = 3
 _KEEPS_CHANGING = "its sizes or memory keep changing. rebind() keeps it merged"
+_OTHER_BITS = "on this device, the merged kernel gave other bits than the commands"
+_TIMED_SLOWER = "it was timed, and is faster on its own"
 _ANY_REPEAT = 2**62
+_EXECUTIONS_WORTH_FEEDING = 64  # which takes another compilation
 
 
-def _optimizer_for(queues: tuple[Queue, ...]) -> "Optimizer":
+def _optimizer_for(queues: tuple[Queue, ...], may_overlap: bool) -> "Optimizer":
     require_compiler("optimize=True")
     from cmdbuf.optimize.optimizer import Optimizer
 
-    return Optimizer([queue.device for queue in queues])
+    return Optimizer([queue.device for queue in queues], may_overlap=may_overlap)
 
 
 class Merging:
     """A merge is proved, then checked. A change to a merged command voids both."""
 
-    def __init__(self, graph: Graph, queues: tuple[Queue, ...], optimize: bool) -> None:
-        self.optimizer = _optimizer_for(queues) if optimize else None
+    def __init__(
+        self, graph: Graph, queues: tuple[Queue, ...], optimize: bool, *, may_overlap: bool
+    ) -> None:
+        self.optimizer = _optimizer_for(queues, may_overlap) if optimize else None
         self.changes: Counter[int] = Counter()  # by command
         self.complaint: str | None = None  # for a warning, once the enqueue is done
+        self.feeds_from = _EXECUTIONS_WORTH_FEEDING
         self._graph = graph
+        self._slower: set[int] = set()  # commands
         self._distrust: str | None = None  # why nothing is merged any more
         self._merge_at = 0  # an execution count
         self.forget()
@@ -55,6 +63,7 @@ class Merging:
         self.optimized: Optimized | None = None
         self.merged: Table | None = None  # its batch is the largest that has passed the check
         self.check: Check | None = None  # that has yet to give its verdict
+        self._feeder: Feeder | None = None
 
     def next_part(self, execution: int, repeat: int, due: int) -> tuple[Table, "Check | None"]:
         """The table for the next executions, of which `repeat` are alike.
@@ -65,10 +74,12 @@ class Merging:
         optimized = self.merge() if execution + due >= self._merge_at else self.optimized
         if optimized and optimized.merged and self.check is None:
             checked = self.merged.batch if self.merged else 0
-            recheck_at = _ANY_REPEAT if checked == optimized.batch else 2 * checked
+            recheck_at = _ANY_REPEAT if checked >= optimized.batch else 2 * checked
             if self.merged and repeat < recheck_at:
                 self._plain, self.ready, self.ready_below = None, self.merged, recheck_at
-            elif check := self._new_check(optimized, min(repeat, optimized.batch)):
+            elif check := self._new_check(
+                optimized, range(execution, execution + min(repeat, optimized.batch))
+            ):
                 return Table(check.graph, check.origins, check.executions), check
         if self.merged:
             return self.merged, None
@@ -81,13 +92,15 @@ class Merging:
         self._take_verdict()
         if self.optimizer is not None and self.optimized is None:
             changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_STAND_APART)
-            apart = dict.fromkeys(changing, _KEEPS_CHANGING)
+            apart = dict.fromkeys(changing, _KEEPS_CHANGING) | dict.fromkeys(
+                self._slower, _TIMED_SLOWER
+            )
             if self._distrust:
                 apart = dict.fromkeys(range(len(self._graph.nodes)), self._distrust)
             self.optimized = self.optimizer.optimize(self._graph, apart)
         return self.optimized
 
-    def _new_check(self, optimized: "Optimized", executions: int) -> "Check | None":
+    def _new_check(self, optimized: "Optimized", executions: range) -> "Check | None":
         from cmdbuf.optimize.check import Check
 
         assert self.optimizer is not None
@@ -105,12 +118,45 @@ class Merging:
         if check is None or optimized is None or not check.has_ended():
             return
         if check.found_difference():
-            self._give_up("on this device, the merged kernel gave other bits than the commands")
-        elif check.has_passed():
+            self._give_up(_OTHER_BITS)
+        elif check.has_passed() and self._passes_its_trials(check):
             commands = len(self._graph.nodes)
             self.merged = self.merged or Table(optimized.graph, optimized.origins, 1, commands)
-            self.merged.batch = check.executions
+            self.merged.batch = min(check.executions, optimized.batch)
         self.check = None
+
+    def _passes_its_trials(self, check: "Check") -> bool:
+        from cmdbuf.replay.timing import seconds_if_faster
+
+        assert self.optimizer is not None
+        slower = set[int]()
+        for trial in check.trials:
+            run = trial.run
+            run.seconds = seconds_if_faster(trial, self.optimizer.devices[run.queue])
+            slower.update(run.doubtful_indices() if run.seconds is None else ())
+        if slower:
+            self._slower |= slower
+            self._void()
+        return not slower
+
+    def feeder(self, due: int) -> "Feeder | None":
+        """Once the graph is trusted as one launch, and that many executions in all are due."""
+        if self._feeder and self._feeder.has_differed:
+            self._give_up(_OTHER_BITS)
+        run = self.optimized and self.optimized.whole
+        if (
+            self._feeder is None
+            and run
+            and self.merged
+            and self.optimizer
+            and due >= self.feeds_from
+        ):
+            from cmdbuf.optimize.optimizer import is_straight
+            from cmdbuf.replay.feeding import Feeder
+
+            if is_straight(run):
+                self._feeder = Feeder(run, self.merged, self.optimizer.devices[run.queue])
+        return self._feeder
 
     def _give_up(self, reason: str) -> None:
         self._distrust = reason

@@ -114,7 +114,7 @@ class Player:
         self._counter_address = ctypes.addressof(self._counter)
         self.ledger = ledger
         self._scratch = bytearray()
-        self._simultaneous_use = simultaneous_use
+        self.simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
         self._ordered_route: Route | None = None  # where the queue itself waits for the latest
 
@@ -222,7 +222,7 @@ class Player:
         if route.quirks.needs_gate_on_every_command:
             guards = list(filter(is_pending, gates))  # any of them may be behind a user event
         waits = [*guards, *(gate for gate in gates if gate not in guards)]
-        latest = None if self._simultaneous_use or route is self._ordered_route else self._latest
+        latest = None if self.simultaneous_use or route is self._ordered_route else self._latest
         earlier = self._preceding if latest is None else [latest]
         if before:
             earlier = [] if route.in_order == (True,) else [before.last]

@@ -30,7 +30,7 @@ class Runner:
         self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool
     ) -> None:
         self.player = player
-        self.merging = Merging(graph, queues, optimize)
+        self.merging = Merging(graph, queues, optimize, may_overlap=player.simultaneous_use)
         self._graph = graph
         self._enqueues = _enqueues(graph)
         if not self.merging.merge():  # now, and not in the first run
@@ -62,6 +62,13 @@ class Runner:
                 batch = repeat if feed is None else 1
                 if table is None or batch >= merging.ready_below:
                     table, check = merging.next_part(player.executions, batch, repeat)
+                if feed is not None and check is None and events is None and len(route.queues) == 1:
+                    served = self._serve(route, gates, end, kept, flight, feed)
+                    if served and (player.executions == end or feed.has_stopped):
+                        return served
+                    if served:
+                        flight, repeat = flight_of(served), end - player.executions
+                        continue
                 part = check.executions if check else repeat
                 submission = player.play(table, route, gates, part, kept, events, flight, feed=feed)
                 if check:
@@ -76,6 +83,37 @@ class Runner:
                 if not check:
                     return self._defer(route, gates, end, kept, flight, feed)
                 watcher.ends_soon(flight, _PATIENCE)
+
+    def _serve(
+        self,
+        route: Route,
+        gates: Sequence[cl.Event],
+        end: int,
+        kept: object,
+        flight: Flight | None,
+        feed: Feed,
+    ) -> Submission | None:
+        """The next executions as one launch, if the device can take their rows and their flag."""
+        player, held = self.player, kept
+        if not (route.in_order[0] and (feeder := self.merging.feeder(end))):
+            return None
+
+        def play(table: Table, repeat: int, kept: object = None, **options: Any) -> Submission:
+            nonlocal flight
+            submission = player.play(
+                table, route, gates, repeat, (held, kept), None, flight, **options
+            )
+            flight = flight_of(submission)
+            return submission
+
+        start, fed = player.executions, feed.executions
+        try:
+            submission = feeder.serve(feed, end - start, start, play, route.queues[0].cl)
+        finally:
+            player.executions = start + feed.executions - fed
+        if submission and flight and feeder.is_checking and player.executions < end:
+            watcher.ends_soon(flight, _PATIENCE)
+        return submission
 
     def _mark(
         self, route: Route, gates: Sequence[cl.Event], kept: object, before: Flight | None

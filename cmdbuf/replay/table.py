@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from cmdbuf.ir.command import Command
-from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.replay.plan import Step, plan
@@ -50,6 +50,11 @@ class Table:
         self._kernel_numbers: dict[Hashable, int] = {}
         self._kernels: list[PrivateKernel] = []
         self.rows = [self.encode(node.command) for node in graph.nodes]
+
+    @classmethod
+    def of(cls, commands: Sequence[Command], batch: int = 1) -> "Table":
+        """For cmdbuf's own commands, one after another."""
+        return cls(Graph(list(map(Node, commands)), (True,)), [0] * len(commands), batch)
 
     def encode(self, command: Command) -> bytes:
         if type(command) is Launch:

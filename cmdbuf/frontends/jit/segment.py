@@ -209,6 +209,8 @@ class Segment:
         for slot in self._temporaries:
             recorder.temporaries.note_dropped(slot, take)
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
+        if self._merge_at:  # it takes another compilation, and saves a launch at each step
+            self.runner.merging.feeds_from = COMMANDS_WORTH_A_MERGE
         self._temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at
 
     def _scratch(self, taken: Counter[int], kept: list[Storage], size: int) -> cl.Buffer:

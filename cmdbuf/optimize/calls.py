@@ -1,0 +1,160 @@
+"""What every merged kernel is made of: a loop over work-items, and a routine's call for each."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cmdbuf.ir.arguments import Local
+from cmdbuf.optimize.routines import Routine, aligned
+from cmdbuf.optimize.tasks import Task
+from cmdbuf.optimize.teams import WARP, Team, Wait
+
+_PRELUDE = """
+typedef struct {
+    size_t global_id[3], global_size[3], global_offset[3], local_id[3], local_size[3], group_id[3],
+        num_groups[3];
+    uint work_dim, barrier, lanes;
+    __local char *arena;
+} cmdbuf_ids;
+#define cmdbuf_get_work_dim(item) item.work_dim
+#define CMDBUF_GETTER(f, beyond) static inline size_t cmdbuf_get_##f(cmdbuf_ids item, uint d) \\
+    { return d == 0 ? item.f[0] : d == 1 ? item.f[1] : d == 2 ? item.f[2] : beyond; }
+CMDBUF_GETTER(global_id, 0) CMDBUF_GETTER(global_size, 1) CMDBUF_GETTER(global_offset, 0)
+CMDBUF_GETTER(local_id, 0) CMDBUF_GETTER(local_size, 1) CMDBUF_GETTER(group_id, 0)
+CMDBUF_GETTER(num_groups, 1)
+"""
+_KERNEL = """
+__attribute__((reqd_work_group_size({lanes}, 1, 1)))
+__kernel void merged(__global const char *tape, __global uint *state, int tile, int zero,
+                     ulong execution, ulong batch, __local long16 *arena, {parameters}) {{
+    __local char *const room = (__local char *)arena;
+    const int bay = 0, span = 0;
+    {opening}
+    {body}
+    {closing}
+}}
+"""
+# From item v to its place (x0, x1, x2). With barriers, a lane must stay one local id.
+_ON_A_LINE = "const int x0 = v, x1 = 0, x2 = 0;"
+_ROW = "x1 = (uint)v / size0 % size1, x2 = (uint)v / size0 / size1"
+_GROUP_BY_GROUP = """const uint across = size0 / span0, down = size1 / span1,
+    x0 = g % across * span0 + l % span0, x1 = g / across % down * span1 + l / span0 % span1,
+    x2 = g / across / down * span2 + l / span0 / span1;"""
+# Our work-group is cut into bays of whole warps, each of which runs one of the kernel's at a time.
+_BAY_BY_BAY = """
+const uint span = span0 * span1 * span2, width = (span + {warp} - 1) & -{warp};
+const uint bay = lane / width, l = lane % width;
+__local char *const room = (__local char *)arena + bay * room_bytes;
+if (bay < bays && l < span)
+    for (uint g = rank + members * bay; g < items / span; g += members * bays) {{
+        const int v = g * span + l;
+        {item}
+        cmdbuf_await(bay + 1, span);
+    }}
+"""
+# Assigned one by one: an initializer with a row of zeros crashes rusticl's compiler.
+_AXIS = """
+ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
+ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
+ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
+_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count({})\n"
+_NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
+
+
+class Rooms(NamedTuple):
+    """A task's local memory."""
+
+    bays: int  # how many of its work-groups one of ours runs at once
+    size: int  # for each
+    offsets: dict[int, int]  # of its LocalMemory arguments
+
+    @classmethod
+    def of(cls, task: Task, team: Team) -> "Rooms":
+        size, offsets, bays = task.routine.local_bytes, {}, 1
+        for index, argument in enumerate(task.arguments):
+            if type(argument) is Local:
+                offsets[index], size = size, size + aligned(argument.size)
+        if team.has_bays and task.routine.is_cooperative:
+            fitting = team.lanes // aligned(task.group_size, WARP), _ARENA_BYTES // max(size, 1)
+            bays = max(1, min(*fitting, task.geometry.groups, _NAMED_BARRIERS))
+        return cls(bays, size, offsets)
+
+
+def program(team: Team, routines: Iterable[str], parameters: Iterable[str], body: str) -> str:
+    kernel = _KERNEL.format(
+        lanes=team.lanes,
+        parameters=", ".join(parameters),
+        opening=team.opening(),
+        body=body,
+        closing=team.closing(),
+    )
+    return "\n".join([_PRELUDE, team.prelude(), *dict.fromkeys(routines), kernel])
+
+
+def for_each_item(
+    team: Team, dimensions: int, arguments: str, body: str, *, interleaved: int = 0
+) -> str:
+    """It expects `items` and the shape. Only independent items may be `interleaved`.
+
+    A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
+    item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
+    """
+    end = "const int end = first + min(tile, items - first);"
+    if team.lanes > 1:
+        place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
+        loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += leap)"
+        return f"{end} {loop} {{ {_blind('v')} {arguments} {place} {body} }}"
+    hint = _INDEPENDENT.format(interleaved) if interleaved else ""
+    loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
+    if dimensions > 1:
+        loop = (
+            "for (int v = first; v < end;) {"
+            f" const int left = v % size0, right = min(size0, left + end - v), {_ROW};"
+            f" {hint}for (int x0 = left; x0 < right; x0++) {{"
+            f" const int v = x0 + size0 * (x1 + size1 * x2); {body} }} v += right - left; }}"
+        )
+    return f"{end} {_blind('0')} {arguments} {loop}"
+
+
+def for_each_group(team: Team, arguments: str, body: str) -> str:
+    """For a kernel with barriers or local memory. It also expects `bays` and `room_bytes`."""
+    item, barrier = f"{_blind('v')} {arguments} {_GROUP_BY_GROUP} {body}", team.barrier(Wait.GROUP)
+    if team.has_bays:
+        return _BAY_BY_BAY.format(warp=WARP, item=item) + barrier
+    group = f"const uint l = lane; const int v = g * {team.lanes} + l; {item} {barrier}"
+    return f"for (uint g = rank; g < items / {team.lanes}; g += members) {{ {group} }}"
+
+
+def _blind(item: str) -> str:
+    """Zero, but the compiler cannot know that, nor that it stays the same."""
+    return f"const int blind = ({item} + (int)execution) & zero;"
+
+
+def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]) -> str:
+    """A grid-stride loop runs as one group of all its passes, so that no id needs a division."""
+    within = ("x{0}", "0") if routine.is_strided else ("x{0} % span{0}", "x{0} / span{0}")
+    axes = (_AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3))
+    return (
+        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = room; ids.barrier = bay + 1;"
+        f" ids.lanes = span; {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"
+    )
+
+
+def type_of(routine: Routine, index: int) -> str:
+    """Of a scalar parameter."""
+    text = routine.kernel.parameters[index].type.text
+    return routine.renamed(re.sub(r"\b(const|__private)\b", "", text))
+
+
+def from_words(kind: str, name: str, words: list[str]) -> str:
+    union = f"union {{ ulong bits[{len(words)}]; {kind} value; }} u{name};"
+    filling = "".join(f" u{name}.bits[{at}] = {word};" for at, word in enumerate(words))
+    return f"{union}{filling} {kind} {name} = u{name}.value;"
+
+
+def table(team: Team, kind: str, name: str, entries: list[str]) -> str:
+    """An array of the kernel's parameters. A barrier must come before it is read."""
+    if team.lanes == 1:
+        return f"{kind}{name}[] = {{{', '.join(entries)}}};\n"
+    filling = " ".join(f"{name}[{number}] = {entry};" for number, entry in enumerate(entries))
+    return f"{kind}__local {name}[{len(entries)}]; if (lane == 0) {{ {filling} }}\n"

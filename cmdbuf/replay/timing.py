@@ -1,0 +1,37 @@
+"""Timing a merged launch against its commands, where counting cannot tell which is faster."""
+
+import math
+import time
+
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.queues import queue_of
+from cmdbuf.optimize.check import Trial
+from cmdbuf.replay.flight import Ledger
+from cmdbuf.replay.player import Player, Route
+from cmdbuf.replay.table import Table
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5
+_NOISE, _NOISE_SECONDS = 1.1, 20e-6
+
+
+def seconds_if_faster(trial: Trial, device: Device) -> float | None:
+    """Of one merged execution. None if it is slower than the commands, beyond noise."""
+    route = Route((queue_of(device.side_queue),), is_private=True)
+    player = Player(Ledger(), [], simultaneous_use=False)
+    restoring, *entrants = map(Table.of, (trial.restoring, trial.merged, trial.plain))
+
+    def seconds(table: Table) -> float:
+        with route.locks[0]:
+            player.executions, start = trial.execution, time.perf_counter()
+            player.play(table, route, (), 1, None, None).wait()
+        return time.perf_counter() - start
+
+    best = [math.inf, math.inf]
+    for round_ in range(1, _MOST_ROUNDS + 1):
+        for at, table in enumerate(entrants):
+            seconds(restoring)
+            best[at] = min(best[at], seconds(table))
+        merged, plain = best
+        if round_ >= _FEWEST_ROUNDS and merged <= _NOISE * plain + _NOISE_SECONDS:
+            return merged / trial.passes
+    return None

@@ -1,0 +1,231 @@
+"""Straight-line code: elements that stay in variables, and loops that are fed on the device."""
+
+import random
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from support import (
+    Kernels,
+    both_ways,
+    holds,
+    i32,
+    is_nvidia,
+    is_rusticl,
+    large,
+    noise,
+    run,
+    upload,
+    zeros,
+)
+
+import cmdbuf
+from cmdbuf.optimize import calls
+from cmdbuf.replay import feeding, timing
+
+f32 = np.float32
+SOURCE = """
+#define KERNEL(name, body) kernel void name(global float *z, global float *x, global float *y, float s, float t) \\
+    { int i = get_global_id(0); body; }
+KERNEL(product, z[i] = x[i] * y[i])
+KERNEL(scaled, z[i] = s * x[i])
+KERNEL(sum, z[i] = x[i] + y[i])
+KERNEL(less, z[i] = x[i] * y[i] - z[i])
+KERNEL(mixed, z[i] = s * x[i] - t * y[i])
+KERNEL(crossed, z[i] = y[i] * x[i] - x[i] * z[i])
+KERNEL(settled, z[i] = clamp(x[i], -2.0f, 2.0f))
+KERNEL(literal, z[i] = 0.3f)
+KERNEL(uniform_part, z[i] = x[i] - s * t)
+KERNEL(bits, ((global uint *)z)[i] = ((global uint *)x)[i] ^ 5)
+kernel void count(global int *n, global int *done, int limit) { done[0] = ++n[0] >= limit; }
+kernel void shifted(global uint *to, global const uint *from, uint k) {
+    int i = get_global_id(0);
+    to[i] = from[(i + 1) % get_global_size(0)] * 3 + k;
+}
+kernel void stepped(global uint *to, global const uint *from, uint k) { int i = get_global_id(0); to[i] = from[i + 1] * 3 + k; }
+kernel void busy(global uint *a, global const int *passes) {
+    uint x = a[get_global_id(0)];
+    for (int k = 0; k < passes[0]; k++) x = x * 3 + 1;
+    a[get_global_id(0)] = x;
+}
+"""
+SIMPLE = "product scaled sum less mixed crossed literal uniform_part bits".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def program(context):
+    return Kernels(context, SOURCE)
+
+
+@pytest.fixture
+def straight(queue):
+    if is_rusticl(queue):
+        pytest.skip("the driver cuts long loops short")
+
+
+@pytest.fixture
+def sources(monkeypatch, straight):
+    seen, program = [], calls.program
+    monkeypatch.setattr(calls, "program", lambda *a: seen.append(program(*a)) or seen[-1])
+    return seen
+
+
+@pytest.fixture
+def launches(monkeypatch, straight):
+    """The steps of each launch that was fed on the device."""
+    steps, serve = [], feeding.Feeder.serve
+
+    def counting(self, feed, *rest):
+        before, submission = feed.executions, serve(self, feed, *rest)
+        if submission and not self.is_checking:
+            steps.append(feed.executions - before)
+        return submission
+
+    monkeypatch.setattr(feeding.Feeder, "serve", counting)
+    return steps
+
+
+def test_no_product_is_fused_across_calls(queue, program, sources, request):
+    for seed in range(60 if request.config.getoption("--long") else 4):
+
+        def record(cb, *buffers, seed=seed):
+            choose = random.Random(seed)
+            for number in range(24):
+                z, x, y = choose.choices(buffers, k=3)
+                name = "settled" if number % 3 == 2 else choose.choice(SIMPLE)
+                scalars = (f32(choose.choice([0.7, 0.7, 1.3])) for _ in "st")
+                cb.nd_range_kernel(getattr(program, name), (500,), None, z, x, y, *scalars)
+
+        assert both_ways(queue, noise(500, seed, buffers=6), record, repeat=2).launches == 1
+    assert "cmdbuf_cell" in sources[0] or queue.device.platform.name == "Oclgrind"
+
+
+def test_only_temporaries_stay_out_of_memory(queue, sources):
+    values = np.random.default_rng(0).random((2, large(queue.device)), f32)
+    results = []
+    for optimize in False, True:
+        x, y = (cla.to_device(queue, each) for each in values)
+        with cmdbuf.capture(queue, optimize=optimize) as cb:
+            kept = x * y + x
+            x[:] = (kept * f32(0.3) - y * y) * (x + y) * f32(0.1)
+        for _ in range(2):
+            run(cb, repeat=2)
+        results.append([each.get().tobytes() for each in (x, y, kept)])
+    assert results[0] == results[1]
+    assert cb.optimization_report().launches == 1
+    if queue.device.platform.name != "Oclgrind":
+        assert sources[0].count(") = c") <= 3  # of nine results
+
+
+def test_a_temporary_that_is_read_at_another_place_reaches_memory(queue, straight):
+    x = cla.arange(queue, 300, dtype=i32)
+    expected = x.get()
+
+    def step(x):
+        doubled = (x + 1) * 2
+        x[1:] = (doubled[:-1] + doubled[1:]) * 3
+
+    cb = cmdbuf.capture_step(lambda: step(x), queue, optimize=True)
+    x.set(expected)
+    for _ in range(3):
+        run(cb)
+        step(expected)
+    np.testing.assert_array_equal(x.get(), expected)
+    assert cb.optimization_report().launches == 1
+
+
+@pytest.mark.parametrize("limit", [1, 70, 1000])
+def test_until_is_tested_on_the_device(queue, program, kernels, launches, limit):
+    n, done, data = zeros(queue, 1), zeros(queue, 1), zeros(queue)
+    cb = cmdbuf.CommandBuffer(queue, mutable=True)
+    cb.nd_range_kernel(program.count, (1,), None, n, done, i32(limit))
+    cb.nd_range_kernel(kernels.add, (64,), None, data, cmdbuf.Series(np.arange(9000, dtype=i32)))
+    cb.finalize(optimize=True)
+    for turn in range(1, 5):
+        cl.enqueue_fill_buffer(queue, n, i32(0), 0, 4)
+        cb.rebind(done, done := zeros(queue, 1))
+        submission = cb.enqueue(repeat=5000, until=done)
+        submission.wait()
+        assert submission.executions == limit
+        holds(queue, n, limit)
+        holds(queue, data, sum(range(turn * limit)))
+    assert max(launches) >= limit - 1
+
+
+@pytest.mark.parametrize(("name", "is_large"), [("shifted", False), ("stepped", True)])
+def test_scan_feeds_its_scalars_and_buffers(queue, program, launches, name, is_large):
+    """The second is element-wise within a step, but not from one step to the next."""
+    n, kernel = large(queue.device) if is_large else 200, getattr(program, name)
+    ones = cla.zeros(queue, n + 1, np.uint32) + np.uint32(1)
+
+    def body(x, k):
+        y = ones * np.uint32(k)
+        kernel(queue, (n,), None, y.data, x.data, np.uint32(k))
+        return y, None
+
+    expected = start = cla.arange(queue, n + 1, dtype=np.uint32)
+    for k in range(150):
+        expected, _ = body(expected, k)
+    for _ in range(3):
+        last, _ = cmdbuf.scan(body, start, range(150), optimize=True, strict=True)
+        np.testing.assert_array_equal(last.get(), expected.get())
+    assert max(launches) >= 8 if is_nvidia(queue.device) or not is_large else not launches
+
+
+def halving(queue):
+    def body(state):
+        x, steps = state
+        return x * f32(0.9), steps + 1
+
+    start = cla.zeros(queue, 100, f32) + f32(1), 0
+    return cmdbuf.while_loop(lambda s: s[0][:1] > f32(1e-9), body, start, optimize=True)
+
+
+def test_while_loop_stops_on_the_device(queue, launches):
+    x, expected = f32(1), 0
+    while x > f32(1e-9):
+        x, expected = x * f32(0.9), expected + 1
+    for _ in range(4):
+        last, steps = halving(queue)
+        assert steps == expected and (last.get() == x).all()
+    assert max(launches) >= 32
+
+
+def test_a_fed_launch_is_checked(queue, program, kernels, monkeypatch, straight):
+    source = calls.program
+    never = ("has_stopped = !!", "has_stopped = 0 && ")
+    monkeypatch.setattr(calls, "program", lambda *a: source(*a).replace(*never))
+    n, done = zeros(queue, 1), zeros(queue, 1)
+    cb = cmdbuf.CommandBuffer(queue)
+    cb.nd_range_kernel(program.count, (1,), None, n, done, i32(90))
+    cb.finalize(optimize=True)
+    with pytest.warns(RuntimeWarning, match="gave other bits"):
+        for _ in range(4):
+            cl.enqueue_fill_buffer(queue, n, i32(0), 0, 4)
+            run(cb, repeat=500, until=done)
+            holds(queue, n, 90)
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_what_cannot_be_counted_is_timed(queue, program, kernels, monkeypatch, straight, is_faster):
+    timed, seconds = [], timing.seconds_if_faster
+
+    def rigged(*given):
+        timed.append(seconds(*given))
+        return 1e-6 if is_faster else None
+
+    monkeypatch.setattr(timing, "seconds_if_faster", rigged)
+    data, passes, cb = zeros(queue, 4), upload(queue, i32([2])), cmdbuf.CommandBuffer(queue)
+    cb.nd_range_kernel(program.busy, (4,), None, data, passes)
+    for _ in range(2):
+        cb.nd_range_kernel(kernels.add, (4,), None, data, i32(1))
+    cb.finalize(optimize=True)
+    expected = 0
+    for _ in range(3):
+        run(cb)
+        expected = 9 * expected + 6
+    holds(queue, data, expected)
+    report = cb.optimization_report()
+    assert len(timed) == 1 and report.launches == (1 if is_faster else 2)
+    assert is_faster or "was timed" in str(report)
