@@ -76,23 +76,23 @@ def c_loop(launches):
     return run
 
 
-def cuda_graph(source, name, launches):
-    """{"CUDA graph": replay} for (grid, block, arguments(cupy)) launches; {} without CUDA."""
+def cuda_graph(source, launches):
+    """{"CUDA graph": replay} for `launches(cupy)`: (name, grid, block, arguments). Or else {}."""
     if "NVIDIA" not in queue.device.platform.name or not importlib.util.find_spec("cupy"):
         return {}
     import cupy
 
-    kernel, stream = cupy.RawKernel(source, name), cupy.cuda.Stream(non_blocking=True)
+    module, stream = cupy.RawModule(code=source), cupy.cuda.Stream(non_blocking=True)
     launches = launches(cupy)
-    kernel(*launches[0])
+    kernels = {name: module.get_function(name) for name, *_ in launches}
     cupy.cuda.Device().synchronize()
     with stream:
         stream.begin_capture()
-        for launch in launches:
-            kernel(*launch)
+        for name, *launch in launches:
+            kernels[name](*launch)
         graph = stream.end_capture()
 
-    def replay(_arrays=launches):
+    def replay(_kept=(module, launches)):
         graph.launch(stream)
         stream.synchronize()
 
@@ -103,6 +103,5 @@ def cuda_axpb_chain():
     source = AXPB.format("int i = threadIdx.x;").replace("global ", "")
     return cuda_graph(
         source.replace("kernel", 'extern "C" __global__'),
-        "axpb",
-        lambda cupy: [((1,), (ITEMS,), (cupy.ones(ITEMS, "f"), A, B))] * LAUNCHES,
+        lambda cupy: [("axpb", (1,), (ITEMS,), (cupy.ones(ITEMS, "f"), A, B))] * LAUNCHES,
     )

@@ -52,9 +52,13 @@ def langevin(s):
     return key, x - dt * x + 0.1 * jax.random.normal(now, x.shape, f4)
 
 
+# The matrix of examples/jit/cg.py, with zeros where a row has fewer than five entries.
+y, x = np.divmod(np.arange(2304)[:, None], 48)
+y, x = y + np.array([0, -1, 0, 0, 1]), x + np.array([0, 0, -1, 1, 0])
+is_inside = (x >= 0) & (x < 48) & (y >= 0) & (y < 48)
 columns, values = (
-    jnp.asarray((np.arange(2304)[:, None] + [0, -48, -1, 1, 48]) % 2304),
-    jnp.asarray(np.tile([4.01, -1, -1, -1, -1], (2304, 1))),
+    jnp.asarray((48 * y + x) * is_inside),
+    jnp.asarray(is_inside * [4.0, -1, -1, -1, -1]),
 )
 
 
@@ -101,10 +105,10 @@ def cfl(s):
 
 
 def grid(n):
-    return (0, *[np.zeros((n, n), f4)] * 3, np.zeros(1000, f4))
+    return (0, *[np.zeros((n, n), f4)] * 3, np.zeros(4000, f4))
 
 
-b = rng.standard_normal(2304)
+b = np.random.default_rng(0).standard_normal(2304)
 w0 = [rng.standard_normal(s).astype(f4) * 0.3 for s in ((8, 32), (32, 1))]
 JOBS = {
     "rk4": (rk4, (0.0, np.linspace(-1, 1, 1024), np.zeros(1024))),
@@ -130,3 +134,19 @@ def called(name):
         jax.block_until_ready(state)
 
     return run
+
+
+def whole_loop(name, steps):
+    step, start = JOBS[name.replace(", ", "_")]
+    return _ready(lambda state: lax.fori_loop(0, steps, lambda _, s: step(s), state), start)
+
+
+def converging(tolerance):
+    return _ready(
+        lambda state: lax.while_loop(lambda s: s[3] > tolerance, cg, state), JOBS["cg"][1]
+    )
+
+
+def _ready(loop, start):
+    loop, start = jax.jit(loop), jax.device_put(start)
+    return lambda: jax.block_until_ready(loop(start))

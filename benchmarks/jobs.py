@@ -1,9 +1,11 @@
-"""The jobs of jit.py. Each takes a decorator, and returns `run(steps)`, which calls its step."""
+"""The jobs of jit.py and loops.py. Each takes a decorator for its step."""
 
 import inspect
 import runpy
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -11,7 +13,25 @@ import pyopencl as cl
 import pyopencl.array as cla
 from harness import context, queue
 
+import cmdbuf
+
 EXAMPLES = Path(__file__).parents[1] / "examples/jit"
+
+
+class Job(NamedTuple):
+    step: Callable  # from a state and the step's number to the next state
+    start: Any
+
+    def __call__(self, steps):
+        step, state = self
+        for n in range(steps):
+            state = step(state, n)
+
+    def scanned(self, steps):
+        cmdbuf.scan(self.body, self.start, range(steps), optimize=True)
+
+    def body(self, state, n):
+        return self.step(state, n), None
 
 
 def example(name, decorator=lambda function: function):
@@ -26,19 +46,11 @@ def example(name, decorator=lambda function: function):
     return names
 
 
-def rk4(jit):
-    names = example("rk4", jit)
-    step, start = (
-        names["rk4_step"],
-        (cla.to_device(queue, names["x0"]), cla.zeros(queue, 1024, float)),
+def rk4(jit, size=1024):
+    step, x = example("rk4", jit)["rk4_step"], np.linspace(-1, 1, size)
+    return Job(
+        lambda s, n: step(0.01 * n, *s), (cla.to_device(queue, x), cla.zeros(queue, size, float))
     )
-
-    def run(steps):
-        x, v = start
-        for n in range(steps):
-            x, v = step(0.01 * n, x, v)
-
-    return run
 
 
 def fdtd(size):
@@ -46,37 +58,22 @@ def fdtd(size):
         names = example("fdtd", jit)
         names["NX"] = names["NY"] = size
         step, fields = names["step"], [cla.zeros(queue, (size, size), np.float32) for _ in range(3)]
-        trace = cla.zeros(queue, 1000, np.float32)
-
-        def run(steps):
-            for n in range(steps):
-                step(*fields, trace, n)
-
-        return run
+        trace = cla.zeros(queue, 4000, np.float32)
+        return Job(lambda _, n: step(*fields, trace, n), None)
 
     return job
 
 
 def lbm(jit):
     lattice = example("lbm", jit)["Lattice"]()
-
-    def run(steps):
-        for _ in range(steps):
-            lattice.step()
-
-    return run
+    return Job(lambda _, n: lattice.step(), None)
 
 
 def langevin(jit):
     names = example("langevin", jit)
     step, x = names["step"], cla.zeros(queue, 2048, np.float32)
     rng = names["PhiloxGenerator"](context, seed=1)
-
-    def run(steps):
-        for _ in range(steps):
-            step(x, rng)
-
-    return run
+    return Job(lambda _, n: step(x, rng), None)
 
 
 def cg(jit):
@@ -92,12 +89,7 @@ def cg(jit):
         rs_new = cla.dot(r, r)
         return x, r, r + rs_new / rs * p, rs_new
 
-    def run(steps):
-        state = cla.zeros_like(b), b, b, cla.dot(b, b)
-        for _ in range(steps):
-            state = step(*state)
-
-    return run
+    return Job(lambda s, n: step(*s), (cla.zeros_like(b), b, b.copy(), cla.dot(b, b)))
 
 
 def mlp(jit):
@@ -110,28 +102,26 @@ def mlp(jit):
     @jit
     def step(t):
         start = (t - 1) * 32 % 512
-        batch = (
-            xs[start : start + 32] * np.float32(1),
-            ys[start : start + 32],
-        )  # gemm takes no offset
-        return train_step(weights, m, v, *batch, t)
+        xb = xs[start : start + 32] * np.float32(1)  # gemm takes no offset
+        return train_step(weights, m, v, xb, ys[start : start + 32], t)
 
-    def run(steps):
-        for t in range(1, steps + 1):
-            step(t)
+    return Job(lambda _, n: step(n + 1), None)
 
-    return run
+
+def _burgers(ratio):
+    source = f"""
+    kernel void advance(global const double *u, global double *out, {ratio[0]}) {{
+        int i = get_global_id(0), n = get_global_size(0);
+        double l = u[(i + n - 1) % n], r = u[(i + 1) % n];
+        out[i] = 0.5 * (l + r) - 0.25 * {ratio[1]} * (r * r - l * l);
+    }}"""
+    start = cla.to_device(queue, 0.2 + np.sin(np.arange(1024) / 163))
+    return cl.Program(context, source).build().advance, start
 
 
 def cfl(jit):
     """Burgers' equation, whose time step comes from a maximum that the host reads."""
-    source = """kernel void advance(global const double *u, global double *out, double ratio) {
-        int i = get_global_id(0), n = get_global_size(0);
-        double l = u[(i + n - 1) % n], r = u[(i + 1) % n];
-        out[i] = 0.5 * (l + r) - 0.25 * ratio * (r * r - l * l);
-    }"""
-    advance = cl.Program(context, source).build().advance
-    start = cla.to_device(queue, 0.2 + np.sin(np.arange(1024) / 163))
+    advance, start = _burgers(("double ratio", "ratio"))
 
     @jit
     def step(t, u):
@@ -140,12 +130,20 @@ def cfl(jit):
         advance(queue, u.shape, None, u.data, out.data, np.float64(dt * 1024))
         return t + dt, out
 
-    def run(steps):
-        state = 0.0, start
-        for _ in range(steps):
-            state = step(*state)
+    return Job(lambda s, n: step(*s), (0.0, start))
 
-    return run
+
+def cfl_on_the_device(jit):
+    """The same with its time on the device, as a whole loop in JAX has it."""
+    advance, start = _burgers(("global const double *dt", "dt[0] * 1024"))
+
+    @jit
+    def step(t, u):
+        dt, out = cla.minimum(0.8 / 1024 / cla.max(abs(u)), 1e9 - t), cla.empty_like(u)
+        advance(queue, u.shape, None, u.data, out.data, dt.data)
+        return t + dt, out
+
+    return Job(lambda s, n: step(*s), (cla.zeros(queue, (), float), start))
 
 
 JOBS = {"rk4": rk4, "fdtd, 64": fdtd(64), "fdtd, 256": fdtd(256), "lbm": lbm}

@@ -80,13 +80,12 @@ def first_execution(items, launches, rounds=9):
 
 def stencil_launches(cupy):
     a, b = cupy.ones(1026, "f"), cupy.ones(1026, "f")
-    return [((4,), (256,), (a, b)), ((4,), (256,), (b, a))] * (LAUNCHES // 2)
+    return [("stencil", (4,), (256,), pair) for pair in [(a, b), (b, a)]] * (LAUNCHES // 2)
 
 
 stencil_graph = cuda_graph(
     'extern "C" __global__ void stencil(float *to, const float *from)'
     f"{{ int i = blockIdx.x * blockDim.x + threadIdx.x; {STENCIL} }}",
-    "stencil",
     stencil_launches,
 )
 compare("updates", updates, ITEMS, LAUNCHES, rivals=cuda_axpb_chain())

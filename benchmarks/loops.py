@@ -1,0 +1,124 @@
+"""Whole loops, merged: against CUDA graphs, JAX, and a kernel that is written by hand.
+
+Name some of its parts as arguments to run only those.
+"""
+
+import importlib.util
+import statistics
+import sys
+from functools import partial
+
+import jobs
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+from harness import context, cuda_graph, queue, race
+
+import cmdbuf
+
+has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
+jax_jobs = has_jax and importlib.import_module("jax_jobs")
+
+BY_HAND = """
+#define FORCE(x, v, drive) (-0.2 * (v) + (x) - (x) * (x) * (x) + (drive))
+kernel void rk4(global double *xs, global double *vs, double dt, double d0, double d1, double d2) {
+    int i = get_global_id(0);
+    double x = xs[i], v = vs[i], a1 = FORCE(x, v, d0);
+    double x2 = x + dt / 2 * v, v2 = v + dt / 2 * a1, a2 = FORCE(x2, v2, d1);
+    double x3 = x + dt / 2 * v2, v3 = v + dt / 2 * a2, a3 = FORCE(x3, v3, d1);
+    double x4 = x + dt * v3, v4 = v + dt * a3, a4 = FORCE(x4, v4, d2);
+    xs[i] = x + dt / 6 * (v + 2 * v2 + 2 * v3 + v4);
+    vs[i] = v + dt / 6 * (a1 + 2 * a2 + 2 * a3 + a4);
+}"""
+
+
+def undecorated(function):
+    return function
+
+
+def as_cuda(source):
+    for axis, name in enumerate("xy"):
+        place = f"(blockIdx.{name} * blockDim.{name} + threadIdx.{name})"
+        source = source.replace(f"get_global_id({axis})", place)
+    return source.replace("__global ", "").replace("__kernel", 'extern "C" __global__')
+
+
+def yee(sizes=(64, 128, 256, 512, 1024), steps=500):
+    names = jobs.example("fdtd")
+    kernels, source = (names["update_h"], names["update_e"]), as_cuda(names["prg"].source)
+    for size in sizes:
+        fields, n = [cla.zeros(queue, size**2, np.float32) + 1 for _ in range(3)], np.int32(size)
+        entrants = {}
+        for name, optimize in ("merged", True), ("plain", False):
+            cb = cmdbuf.CommandBuffer(queue)
+            for kernel in kernels:
+                cb.nd_range_kernel(kernel, (size, size), None, *fields, n, n)
+            cb.finalize(optimize)
+            for _ in range(3):  # its checks
+                cb.enqueue(repeat=steps).wait()
+            entrants[name] = partial(cb.enqueue, repeat=steps)
+
+        def launches(cupy, n=n):
+            arguments = (*(cupy.ones(n * n, "f") for _ in range(3)), n, n)
+            each = [(k.function_name, (n // 32, n // 8), (32, 8), arguments) for k in kernels]
+            return each * steps
+
+        entrants |= cuda_graph(source, launches)
+        race(f"The Yee grid of {size} x {size}, a launch", entrants, 2 * steps, rounds=9)
+
+
+def scans(steps=2000):
+    ratios = []
+    for name, make in (jobs.JOBS | {"cfl": jobs.cfl_on_the_device}).items():
+        entrants = {"scan": partial(make(undecorated).scanned, steps)}
+        for _ in range(3):
+            entrants["scan"]()
+        if has_jax:
+            entrants["JAX, whole loop"] = jax_jobs.whole_loop(name, steps)
+        ours, *theirs = race(f"{name}, a step", entrants, steps, rounds=7).values()
+        ratios += (each / ours for each in theirs)
+    if ratios:
+        print(f"\nJAX over scan, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def converging(tolerance=1e-20):
+    step, start = jobs.cg(undecorated)
+
+    def plain():
+        state, steps = start, 0
+        while state[3].get() > tolerance:
+            state, steps = step(state, 0), steps + 1
+        return steps
+
+    def ours():
+        cmdbuf.while_loop(lambda s: s[3] > tolerance, lambda s: step(s, 0), start, optimize=True)
+
+    for _ in range(4):
+        ours()
+    entrants = {"while_loop": ours, "PyOpenCL": plain}
+    if has_jax:
+        entrants["jax.lax.while_loop"] = jax_jobs.converging(tolerance)
+    steps = plain()
+    race(f"Conjugate gradients, each of {steps} steps to convergence", entrants, steps, rounds=9)
+
+
+def large_rk4(size=10**6, steps=2000 if has_jax else 100):
+    job, kernel = jobs.rk4(undecorated, size), cl.Program(context, BY_HAND).build().rk4
+    kernel.set_scalar_arg_dtypes([None, None, *[np.float64] * 4])
+    x, v = (each.copy() for each in job.start)
+    drives = (0.3 * np.cos(1.2 * 0.01 * (np.arange(steps)[:, None] + [0, 0.5, 1]))).tolist()
+
+    def by_hand():
+        for drive in drives:
+            kernel(queue, (size,), None, x.data, v.data, 0.01, *drive)
+
+    for _ in range(3):
+        job.scanned(steps)
+    entrants = {"one kernel, by hand": by_hand, "scan": partial(job.scanned, steps)}
+    race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=7)
+
+
+if __name__ == "__main__":
+    for part in yee, scans, converging, large_rk4:
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()
