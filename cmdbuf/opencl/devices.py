@@ -68,6 +68,7 @@ _QUIRKS = {
         finish_needs_unflushed_work=True,
         clones_soundly=True,
         has_one_math_library=True,
+        begun_status=cl.command_execution_status.SUBMITTED,
     ),
     "Oclgrind": Quirks(needs_gate_on_every_command=True, flush_blocks=True),
 }
