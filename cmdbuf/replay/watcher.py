@@ -103,12 +103,8 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_disown)
 
 
-@atexit.register
-def leave() -> None:
-    """Drivers crash if the process is torn down under running work, so let that work end."""
-    _leaving.set()
-    if (watcher := _watcher) and watcher.is_alive():
-        watcher.join(_EXIT_PATIENCE)
+def let_work_end() -> None:
+    """Wait for all that no user event holds back."""
     gated: set[Queue] = set()
     patience = _EXIT_PATIENCE
     for flight in list(in_flight):
@@ -119,6 +115,15 @@ def leave() -> None:
                 flight.settle()
             else:
                 patience = 0
+
+
+@atexit.register
+def leave() -> None:
+    """Drivers crash if the process is torn down under running work, so let that work end."""
+    _leaving.set()
+    if (watcher := _watcher) and watcher.is_alive():
+        watcher.join(_EXIT_PATIENCE)
+    let_work_end()
     _call_back()
     # What can never run is never freed: releasing its queue would wait for it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(in_flight)))

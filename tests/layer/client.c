@@ -322,6 +322,25 @@ static void release_at_exit(void) {
     late_buffer = KHR(CreateCommandBuffer, 1, &queue);
 }
 
+static word last_event;
+static void expect_an_idle_queue(void) {
+    enum { EVENT_STATUS = 0x11D3 };
+    int status = -1;
+    EXPECT(0, CL(GetEventInfo, last_event, EVENT_STATUS, sizeof status, &status, NULL));
+    if (status) printf("status %d at exit\n", status);
+}
+
+/* The handler stands for those that a driver's compiler adds during a first launch. */
+static void later_exit_handler(void) {
+    word cb = KHR(CreateCommandBuffer, 1, &queue), gate = CL(CreateUserEvent, context);
+    word kernel = stir_on(zeroed(), 1);
+    for (int i = 0; i < 500; i++) EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 1, &gate, &last_event));
+    atexit(expect_an_idle_queue);
+    EXPECT(0, CL(SetUserEventStatus, gate, 0));
+}
+
 int main(int count, char **arguments) {
     set_up(arguments[1], arguments[2], source, 1);
     EXPECT(1, FIND(CreateCommandBuffer) != 0);
@@ -342,6 +361,7 @@ int main(int count, char **arguments) {
     SCENARIO("overflow", overflow())
     SCENARIO("leave in flight", leave_in_flight(0))
     SCENARIO("release and leave", leave_in_flight(1))
+    SCENARIO("later exit handler", later_exit_handler())
     SCENARIO("release at exit", release_at_exit())
     SCENARIO("interrupt", interrupt(SIG_DFL))
     SCENARIO("handled interrupt", interrupt(ignore))

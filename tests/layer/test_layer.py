@@ -3,6 +3,7 @@
 import ctypes.util
 import importlib.util
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -92,6 +93,14 @@ def client(launch_client):
 )
 def test_a_c_program(client, scenario):
     assert client(scenario) == ""
+
+
+def test_work_ends_before_any_exit_handler_runs(client, device):
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the driver cannot be called from an exit handler")
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("only glibc runs anything before the exit handlers")
+    assert client("later exit handler") == ""
 
 
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):

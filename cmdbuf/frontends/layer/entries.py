@@ -137,6 +137,11 @@ def start() -> None:
     atexit.register(shim.cmdbuf_attach, None)
 
 
+def let_work_end() -> None:
+    """As the main thread ends. The program's own exit handlers may still call us."""
+    watcher.let_work_end()
+
+
 def leave() -> None:
     """An interpreter that the shim started is never finalized, so this stands in for atexit."""
     watcher.leave()

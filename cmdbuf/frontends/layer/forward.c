@@ -10,6 +10,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
+#ifdef __GLIBC__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 /* Each has its true parameters, since some systems pass a 32-bit or a variadic one differently. */
 #define ORDER unsigned wait_count, word waits, word point, word command
@@ -46,6 +50,7 @@ typedef word handler(const char *name, const word *arguments, int count);
 static handler *_Atomic python_handler;
 static _Atomic int has_attached;
 static void *python;
+static int is_python_ours;
 
 #define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(python, #name))
 /* The launcher's cmdbuf goes first on the path of its own Python, and last on a program's. */
@@ -69,6 +74,22 @@ static void run_python(const char *statement) {
 }
 
 static void leave(void) { run_python(CALL("leave", LAST)); }
+
+#ifdef __GLIBC__
+static void let_work_end(void *unused) { run_python(CALL("let_work_end", LAST)); }
+
+/* A driver that compiles as it launches adds exit handlers after ours, and so they run first,
+ * under its own running work. The exiting thread's destructors come before them all. */
+static void precede_exit_handlers(void) {
+    static _Thread_local int has_looked;
+    if (has_looked) return;
+    has_looked = 1;
+    int (*at_thread_exit)(void (*)(void *), void *, void *) = dlsym(RTLD_DEFAULT, "__cxa_thread_atexit_impl");
+    if (at_thread_exit && syscall(SYS_gettid) == getpid()) at_thread_exit(let_work_end, NULL, &python);
+}
+#else
+static void precede_exit_handlers(void) {}
+#endif
 
 static void act_by_default(int number) {
     signal(number, SIG_DFL);
@@ -109,12 +130,13 @@ static void start(void) {
     if (locale) setlocale(LC_CTYPE, locale); /* which Python has changed */
     free(locale);
     run_python(CALL("start", FIRST));
-    if (has_attached) atexit(leave);
+    if ((is_python_ours = has_attached)) atexit(leave);
 }
 
 static word forward(const char *name, const word *arguments, int count) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start);
+    if (is_python_ours) precede_exit_handlers();
     handler *attached = python_handler;
     if (attached) return attached(name, arguments, count);
     if (strcmp(name, "CreateCommandBuffer"))
