@@ -16,6 +16,7 @@ from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.segment import Allocation, Card, Events, Segment, allocate, card_of
 from cmdbuf.frontends.jit.stretch import Stretch
 from cmdbuf.replay.feed import mask_for
+from cmdbuf.replay.player import Route
 
 _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
 _MAX_ROWS = 8192
@@ -71,11 +72,14 @@ class Ahead:
         """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
         stretches = (each for trace in self._traces.kept for each in trace.stretches)
-        for queue in {each.segment.queue.cl for each in stretches if each.segment}:
-            self._marks.append(cl.enqueue_marker(queue))
-            queue.flush()
+        queues = {each.segment.queue for each in stretches if each.segment}
+        for queue in queues:
+            self._marks.append(cl.enqueue_marker(queue.cl))
+            queue.cl.flush()
         for mark in earlier:
             mark.wait()
+        for queue in queues:
+            Route((queue,)).let_finish_wait(queue.cl)
         start, self._paced_at = self._paced_at, time.monotonic()
         steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
         is_quick = self._paced_at - start < _SECONDS_AHEAD
