@@ -1,5 +1,6 @@
 """Fixtures. PYOPENCL_CTX chooses the device, as it does for any PyOpenCL program."""
 
+import math
 import os
 import signal
 
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue
 
 from cmdbuf.optimize import machines, optimizer, teams
+from cmdbuf.replay import timing
 
 settings.register_profile(
     "seeded",
@@ -27,6 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 teams.MOST_POLLS = 2**24  # so that a fault ends in seconds
+timing._NOISE = math.inf  # so that what is merged does not depend on the machine's load
 
 
 def pytest_addoption(parser):

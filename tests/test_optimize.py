@@ -124,7 +124,8 @@ def library(context):
 
 @pytest.fixture
 def tiles_only(monkeypatch):
-    """A resident launch would take what is not element-wise too."""
+    """Or else large launches could run as phases too."""
+    monkeypatch.setattr(machines, "_TIMED_WORK_ON_A_CPU", 0)
     monkeypatch.setattr(machines, "_RESIDENT_ITEMS", 0)
 
 
@@ -394,7 +395,8 @@ def test_stencils_and_reductions_run_as_phases(queue, generator):
 
     report = both_ways(queue, noise(128), record, repeat=3)
     assert {run.kind for run in report.merged} == {"phases"}
-    assert report.launches == (1 if queue.device.type & cl.device_type.GPU else 6)
+    on_intel = generator == "straight-line" and queue.device.platform.name == "Intel(R) OpenCL"
+    assert report.launches == (1 if on_intel or queue.device.type & cl.device_type.GPU else 6)
 
 
 def test_programs_keep_their_own_names_and_macros(queue):

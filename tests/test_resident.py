@@ -176,8 +176,8 @@ def test_a_barrier_that_some_may_skip_is_not_merged(body):
 
 @pytest.mark.parametrize("n", [700, 50_000])
 def test_pyopencls_reductions_and_scans(queue, n):
-    if not is_nvidia(queue.device):
-        pytest.skip("the device cannot run work-groups of several sizes in one launch")
+    if queue.device.platform.name not in ("NVIDIA CUDA", "Intel(R) OpenCL"):
+        pytest.skip("the device cannot merge barriers, or is too slow")
     running = InclusiveScanKernel(queue.context, np.float32, "a + b", neutral="0")
     values, results = np.random.default_rng(0).random((2, n), np.float32), []
     for optimize in False, True:
@@ -192,4 +192,5 @@ def test_pyopencls_reductions_and_scans(queue, n):
             run(cb, repeat=4)
         results.append(x.get().tobytes())
     assert results[0] == results[1]
-    assert cb.optimization_report().launches == 1, str(cb.optimization_report())
+    report = cb.optimization_report()
+    assert report.launches == 1 if is_nvidia(queue.device) else report.merged, str(report)

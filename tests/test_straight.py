@@ -1,11 +1,16 @@
 """Straight-line code: elements that stay in variables, and loops that are fed on the device."""
 
+import itertools
+import os
 import random
+import types
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 import pytest
+from pyopencl.clrandom import PhiloxGenerator
+from pyopencl.elementwise import ElementwiseKernel
 from support import (
     Kernels,
     both_ways,
@@ -14,8 +19,13 @@ from support import (
     is_nvidia,
     is_rusticl,
     large,
+    make_image,
+    make_svm,
     noise,
+    python,
     run,
+    script,
+    svm_values,
     upload,
     zeros,
 )
@@ -229,3 +239,104 @@ def test_what_cannot_be_counted_is_timed(queue, program, kernels, monkeypatch, s
     report = cb.optimization_report()
     assert len(timed) == 1 and report.launches == (1 if is_faster else 2)
     assert is_faster or "was timed" in str(report)
+
+
+def test_a_merge_that_is_slower_is_found_out(queue, program, monkeypatch, straight):
+    seconds = iter([0, 9, 0, 1] * 5)  # to restore, merged; to restore, plain
+    now = itertools.accumulate(each for took in seconds for each in (0, took))
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=now.__next__))
+    monkeypatch.setattr(timing, "_NOISE", 1.1)
+    data, passes, cb = zeros(queue, 4), upload(queue, i32([1])), cmdbuf.CommandBuffer(queue)
+    for _ in range(2):
+        cb.nd_range_kernel(program.busy, (4,), None, data, passes)
+    cb.finalize(optimize=True)
+    assert cb.optimization_report().launches == 1
+    run(cb)
+    run(cb)
+    holds(queue, data, 40)
+    assert "was timed" in str(cb.optimization_report())
+
+
+def test_images_and_samplers(queue, images, straight):
+    source = """
+    constant sampler_t edge = CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_NEAREST;
+    uint red(read_only image2d_t picture, int x) { return read_imageui(picture, edge, (int2)(x, 1)).x; }
+    kernel void look(global uint *a, read_only image2d_t picture, sampler_t how) {
+        int i = get_global_id(0);
+        a[i] = a[i] * 3 + red(picture, i) + read_imageui(picture, how, (int2)(i, 0)).y + get_image_width(picture);
+    }"""
+    program = Kernels(queue.context, source)
+    pictures = [make_image(queue, np.arange(64).reshape(2, 8, 4) * k) for k in (1, 7)]
+    how = cl.Sampler(queue.context, False, cl.addressing_mode.CLAMP, cl.filter_mode.NEAREST)
+
+    def record(cb, a):
+        for picture in pictures:
+            cb.nd_range_kernel(program.look, (12,), None, a, picture, how)
+
+    report = both_ways(queue, [np.zeros(12, np.uint32)], record, repeat=2)
+    assert report.launches == 1, str(report)
+
+
+def test_shared_virtual_memory(queue, kernels, svm, generator):
+    a, b = make_svm(queue, np.ones(64, i32)), upload(queue, np.full(64, 2, i32))
+    cb = cmdbuf.CommandBuffer(queue)
+    for pair in (a, b), (b, a):
+        cb.nd_range_kernel(kernels.blend, (64,), None, *pair)
+    cb.finalize(optimize=True)
+    x, y = 1, 2
+    for _ in range(3):
+        run(cb)
+        x = 5 * x + y
+        y = 5 * y + x
+    assert (svm_values(queue, a) == x).all() and cb.optimization_report().launches == 1
+    holds(queue, b, y)
+
+
+def test_shapes_from_real_packages(queue, straight):
+    source = """
+    kernel void table(global float *a, constant float *c) { a[get_global_id(0)] += c[1]; }
+    kernel void stripes(global float *a, int odd) {
+        int i = get_global_id(0);
+        if (i % 2 == odd && i && i < 63) a[i] = a[i - 1] + a[i + 1];
+    }"""
+    program, results = Kernels(queue.context, source), []
+    preamble = "void bump(int i, __global float *a) { a[i] += BY; }"
+    helped = ElementwiseKernel(
+        queue.context, "float *a", "bump(i, a)", options=["-DBY=3"], preamble=preamble
+    )
+    for optimize in False, True:
+        x, y, empty = (cla.zeros(queue, n, f32) for n in (64, 64, 0))
+        generator = PhiloxGenerator(queue.context, seed=1)
+        with cmdbuf.capture(queue, optimize=optimize) as cb:
+            generator.fill_uniform(y)
+            helped(x)
+            empty * f32(2)
+            program.table(queue, (64,), None, x.data, y.data)
+            for odd in 0, 1:
+                program.stripes(queue, (64,), None, x.data, i32(odd))
+        for _ in range(2):
+            run(cb, repeat=2)
+        results.append(x.get().tobytes())
+    assert results[0] == results[1]
+    assert cb.optimization_report().launches == 1, str(cb.optimization_report())
+
+
+def test_another_process_asks_for_the_same_programs(straight, tmp_path):
+    """So PyOpenCL's cache, or the driver's, serves it."""
+    body = """
+    import hashlib, pyopencl.array as cla
+    from cmdbuf.opencl import programs
+
+    def build(device, source, *rest, build=programs.build, **options):
+        print("merged" in source, options, hashlib.md5(source.encode()).hexdigest())
+        return build(device, source, *rest, **options)
+
+    def step(s, k):
+        return (s[1] + k, s[0] * s[1]), None
+
+    programs.build, x = build, cla.zeros(queue, 99, "i")
+    cmdbuf.scan(step, (x, x + 1), range(2, 200), optimize=True, strict=True)
+    """
+    (file := tmp_path / "loop.py").write_text(script(body))
+    first, second = (python(file, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    assert first == second and "True {}" in first and "cached" not in first

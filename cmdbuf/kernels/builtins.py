@@ -16,13 +16,14 @@ EXACT = re.compile(
     r"|is((not)?equal|(greater|less)(equal)?|lessgreater|finite|inf|nan|normal|(un)?ordered)"
     r"|fma|copysign|floor|ceil|trunc|rint|round|sign(bit)?|step|(bit)?select|any|all"
     r"|(add|sub|mad)_sat|r?hadd|clz|ctz|popcount|rotate|upsample|(mul|mad)(24|_hi)"
+    r"|get_image_\w+|read_imageu?i"
 )
 # Each driver rounds these in its own way.
 LIBRARY = re.compile(
     r"(native_|half_|fast_)?(a?(sin|cos|tan)(h|pi)?|atan2(pi)?|sincos|exp(2|10|m1)?|r?sqrt|cbrt"
     r"|log(2|10|1p|b)?|pow[nr]?|rootn|hypot|erfc?|[lt]gamma|fmod|remainder|fdim|fract|frexp|ldexp"
     r"|modf|ilogb|nextafter|m(ax|in)mag|mad|mix|smoothstep|degrees|radians|dot|cross|length"
-    r"|distance|normalize)|(native|half)_(recip|divide)"
+    r"|distance|normalize)|(native|half)_(recip|divide)|read_image[fh]"
 )
 # In whatever order these are done, memory ends up the same.
 COMMUTING = re.compile(r"atom(ic)?_(add|sub|inc|dec|min|max|and|or|xor)")

@@ -26,7 +26,6 @@ _BRANCHES = {Kind.CHOICE, Kind.FOR, Kind.LOOP, Kind.SWITCH}
 class Footprint(NamedTuple):
     parameter: int
     access: Access
-    touch: Touch
 
 
 class Instance:
@@ -59,6 +58,9 @@ class Instance:
         return (1 + each) * self.geometry.items
 
     def footprints(self) -> Iterator[Footprint]:
+        for index, given in enumerate(self._arguments):
+            if self._kernel.parameters[index].type.is_opaque and type(given) is Pointer:
+                yield Footprint(index, Access.anywhere_in(given.slot.value, writes=False))
         for touch in self._kernel.effects.touches:
             indices: Iterable[int] = [touch.parameter]
             if touch.parameter == ANY:
@@ -71,7 +73,7 @@ class Instance:
                 if type(pointer := self._arguments[index]) is Pointer:
                     access = self._access(touch, pointer)
                     if access.start < access.stop:
-                        yield Footprint(index, access, touch)
+                        yield Footprint(index, access)
 
     def _unrolled(self, geometry: Geometry) -> Geometry:
         assert self._kernel.effects.stride

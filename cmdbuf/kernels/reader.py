@@ -27,6 +27,7 @@ _SIGNED = {TypeKind.CHAR_S, TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKi
 _UNSIGNED = {TypeKind.CHAR_U, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG}
 _INTEGERS = [sign + name for sign in ("", "u") for name in ("char", "short", "int", "long")]
 _NUMBERS = {name.upper(): name for name in (*_INTEGERS, "float", "double")}
+_READABLE = re.compile(r"OCL(SAMPLER|IMAGE\dD(ARRAY|BUFFER)?RO)")
 _SWIZZLE = re.compile(r"(\.|->)\w+")
 _NO_TYPE = Type("", -1, Space.NONE, None, False, False, False, None)
 
@@ -50,7 +51,7 @@ class Reader:
         if given.data[0] not in self._types:
             plain = given.get_canonical()
             kind = plain.kind
-            if kind.name.startswith("OCL"):
+            if kind.name.startswith("OCL") and not _READABLE.fullmatch(kind.name):
                 raise Unproved(f"it uses the type {given.spelling}")
             self._types[given.data[0]] = Type(
                 given.spelling,
@@ -63,6 +64,7 @@ class Reader:
                 self._type(plain.get_pointee()) if kind == TypeKind.POINTER else None,
                 kind == TypeKind.RECORD,
                 _NUMBERS.get(kind.name.removesuffix("_S"), ""),
+                kind.name.startswith("OCL"),
             )
         return self._types[given.data[0]]
 

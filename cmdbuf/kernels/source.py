@@ -16,6 +16,7 @@ from cmdbuf.kernels.reader import MAX_DEPTH, Reader
 from cmdbuf.kernels.tree import Definition, Kind, Node
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
+from cmdbuf.opencl.programs import makers_options
 
 MAX_CHARACTERS = 2_000_000  # of a program, before and after its macros are expanded
 _FLAGS = ["-Xclang", "-fdeclare-opencl-builtins", "-include", str(compiler.HEADER)]
@@ -127,7 +128,7 @@ def _kernel(function: Function, device: Device) -> Kernel:
     words, text = function.options(device), function.source
     if not text:
         raise Unproved("its program was made from a binary, so there is no source to read")
-    if words is None:
+    if words is None and (words := makers_options(text, device.context)) is None:
         alive = "Build it from a Program of your own, and keep that alive"
         remedy = alive if function.program is None else "Set PYOPENCL_NO_CACHE=1"
         raise Unproved(f"the driver has lost its build options. {remedy}")

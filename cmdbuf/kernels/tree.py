@@ -29,6 +29,7 @@ class Type(NamedTuple):
     target: "Type | None"  # of a pointer
     is_record: bool = False  # a struct or a union
     number: str = ""  # if it is one, its type's name in the standard
+    is_opaque: bool = False  # a sampler, or an image that is only read
 
 
 class Kind(Enum):

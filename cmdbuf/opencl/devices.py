@@ -39,6 +39,8 @@ class Quirks:
     understates_local_memory: bool = False
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # On a CPU, barriers within a merged kernel's loops compile quickly, and to the right result.
+    merges_barriers: bool = False
     # On a CPU, a work-item's loops end without an error after this many passes in all.
     max_loop_passes: float = math.inf
     # From this status on, nothing can hold a command back any more.
@@ -55,6 +57,7 @@ _QUIRKS = {
         needs_gate_on_every_command=True,
         crashes_on_two_failed_waits=True,
         miscompiles_switches=True,
+        merges_barriers=True,
         clones_soundly=True,
     ),
     "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),

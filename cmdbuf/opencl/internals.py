@@ -1,6 +1,7 @@
 """What cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
 
 import ctypes
+import gc
 import re
 import sys
 import threading
@@ -57,9 +58,23 @@ def is_array_kernel(kernel: cl.Kernel) -> bool:
     return any(e is kernel for c in caches if c for e in list(c.get(context, {}).values()))
 
 
-def default_options(context: cl.Context) -> str:
-    """Those that PyOpenCL adds to every build."""
-    return cl.Program._process_build_options(context, None)[0].decode()
+def full_options(context: cl.Context, given: Any = None) -> str:
+    """With those that PyOpenCL adds to every build."""
+    return cl.Program._process_build_options(context, given)[0].decode()
+
+
+def maker_of(source: str) -> Any:
+    """The ElementwiseKernel or random generator that keeps a kernel with this very text, if any."""
+    from pyopencl import clrandom
+
+    makers = elementwise.ElementwiseKernel, clrandom.PhiloxGenerator, clrandom.ThreefryGenerator
+    for maker in (each for each in gc.get_objects() if type(each) in makers):
+        for name in "_memoize_dic_get_kernel", "_memoize_dic_get_gen_kernel":
+            if any(
+                remembered_source(kept[0]) is source for kept in vars(maker).get(name, {}).values()
+            ):
+                return maker
+    return None
 
 
 def bound_queue(allocation: Any) -> cl.CommandQueue | None:

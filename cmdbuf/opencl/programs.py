@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.internals import default_options, is_array_kernel
+from cmdbuf.opencl.internals import full_options, is_array_kernel, maker_of
 
 # Quotes may open in the middle of a word, and one that never closes is an ordinary character.
 _OPTION = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
@@ -26,8 +26,17 @@ def array_kernel_options(kernel: cl.Kernel) -> str:
 
     PyOpenCL keeps those very objects, and builds them with only the options that it always adds.
     """
-    is_as_imported = os.environ.get("PYOPENCL_BUILD_OPTIONS") == _FORCED_AT_IMPORT
-    return default_options(kernel.context) if is_as_imported and is_array_kernel(kernel) else ""
+    return full_options(kernel.context) if _is_as_imported() and is_array_kernel(kernel) else ""
+
+
+def makers_options(source: str, context: cl.Context) -> list[str] | None:
+    """Where the driver has lost them, the object that built the program may know. It is slow."""
+    maker = maker_of(source) if _is_as_imported() else None
+    return maker and split_options(full_options(context, getattr(maker, "options", None)))
+
+
+def _is_as_imported() -> bool:
+    return os.environ.get("PYOPENCL_BUILD_OPTIONS") == _FORCED_AT_IMPORT
 
 
 def build(

@@ -57,7 +57,8 @@ _AXIS = """
 ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
 ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
 ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
-_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count({})\n"
+# OpenCL forbids a launch to race with itself.
+_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
 
@@ -92,9 +93,9 @@ def program(team: Team, routines: Iterable[str], parameters: Iterable[str], body
 
 
 def for_each_item(
-    team: Team, dimensions: int, arguments: str, body: str, *, interleaved: int = 0
+    team: Team, dimensions: int, arguments: str, body: str, *, as_vectors: bool
 ) -> str:
-    """It expects `items` and the shape. Only independent items may be `interleaved`.
+    """It expects `items` and the shape.
 
     A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
     item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
@@ -104,7 +105,7 @@ def for_each_item(
         place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
         loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += leap)"
         return f"{end} {loop} {{ {_blind('v')} {arguments} {place} {body} }}"
-    hint = _INDEPENDENT.format(interleaved) if interleaved else ""
+    hint = _INDEPENDENT * as_vectors
     loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
     if dimensions > 1:
         loop = (

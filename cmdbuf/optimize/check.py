@@ -37,6 +37,11 @@ EXECUTION, BATCH = arguments.Counter.EXECUTION, arguments.Counter.BATCH
 _TIMED_PASSES = 64
 _SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
 _COPIED_WHOLE = 2**20  # bytes; of a larger buffer, only the part that the run is known to touch
+_COPY_FROM_SVM = """
+kernel void copy(global uchar *to, global const uchar *from) {
+    to[get_global_id(0)] = from[get_global_id(0)];
+}
+"""
 _COMPARISON = """
 kernel void compare(global const uchar *a, global const uchar *b, ulong start, ulong stop,
                     global int *verdict) {
@@ -74,7 +79,9 @@ class Verdict:
     def _comparing(
         self, real: Slot[Memory], copy: Slot[Memory], start: int, stop: int, device: Device
     ) -> Iterator[Command]:
-        if real.value.flags & cl.mem_flags.WRITE_ONLY:  # no kernel may read it
+        if (
+            type(real.value) is Memory and real.value.flags & cl.mem_flags.WRITE_ONLY
+        ):  # no kernel may read it
             hidden, real = real, _buffer(real.value.size, device)
             yield Copy(real, hidden, stop - start, start, start)
         ends = struct.pack("Q", start), struct.pack("Q", stop)
@@ -153,7 +160,7 @@ class Check(Verdict):
         origin, copies = run.indices[0], self._copies[number]
         spans = _spans(run)
         for slot, (start, stop) in spans.items():
-            self._add(Copy(copies[slot], slot, stop - start, start, start), origin)
+            self._add(_copying(copies[slot], slot, start, stop, self._devices[run.queue]), origin)
         if passes and run.is_doubtful and self._surely_runs(origin):
             self._add_trial(run, launch, min(passes, _TIMED_PASSES), copies)
         for execution in range(passes):
@@ -176,7 +183,7 @@ class Check(Verdict):
         restoring: list[Command] = []
         for slot, (start, stop) in _spans(run).items():
             kept = _buffer(slot.value.size, self._devices[run.queue])
-            self._add(Copy(kept, slot, stop - start, start, start), run.indices[0])
+            self._add(_copying(kept, slot, start, stop, self._devices[run.queue]), run.indices[0])
             restoring.append(Copy(copies[slot], kept, stop - start, start, start))
         by_handle = {run.handles[slot]: copy for slot, copy in copies.items()}
         frozen = {
@@ -203,7 +210,7 @@ class FedCheck(Verdict):
         self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
         self.before, self.after = [self._opening()], list[Command]()
         for slot, copy in self._copies.items():
-            self.before.append(Copy(copy, slot, slot.value.size, 0, 0))
+            self.before.append(_copying(copy, slot, 0, slot.value.size, device))
             if slot not in run.temporaries:
                 self.after += self._comparing(slot, copy, 0, slot.value.size, device)
 
@@ -220,6 +227,13 @@ class FedCheck(Verdict):
     def found_difference(self) -> bool:
         has_strayed = self._result[0] and self._outcome.tolist() != self._expected
         return super().found_difference() or bool(has_strayed)
+
+
+def _copying(to: Slot[Memory], given: Slot[Any], start: int, stop: int, device: Device) -> Command:
+    if type(given.value) is Memory:
+        return Copy(to, given, stop - start, start, start)
+    copy = built(_COPY_FROM_SVM, "copy", (), device)
+    return Launch(copy, Geometry((stop - start,), None, (start,)), (Pointer(to), Pointer(given)))
 
 
 def _on_copies(

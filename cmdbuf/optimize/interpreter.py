@@ -72,9 +72,9 @@ def _case(case: Case, team: Team) -> str:
     call = calls.call(routine, routine.entry(team.lanes == 1), case.dimensions, arguments)
     if routine.is_cooperative:
         return shape + calls.for_each_group(team, loads, call)
-    # The hint would let the items of one vector share what is private to each.
-    interleaved = 4 * (team.is_tiled and not routine.has_private_memory)
-    return shape + calls.for_each_item(team, case.dimensions, loads, call, interleaved=interleaved)
+    return shape + calls.for_each_item(
+        team, case.dimensions, loads, call, as_vectors=routine.may_be_vectorized
+    )
 
 
 def _shape(case: Case) -> Iterator[str]:

@@ -13,7 +13,7 @@ from cmdbuf.optimize.tasks import Task
 from cmdbuf.optimize.teams import WARP, Team
 
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
-_SMALL_WORK_ON_A_CPU = 20_000
+_SMALL_WORK_ON_A_CPU, _TIMED_WORK_ON_A_CPU = 20_000, 400_000  # the second, with luck
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
 _TEAM_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
@@ -42,6 +42,7 @@ class Machine:
     compute_units: int
     max_buffers: int
     has_one_math_library: bool
+    merges_barriers: bool
     max_loop_passes: float
     is_nvidia: bool  # and new enough for the instructions in teams.py
     may_reside: bool
@@ -58,6 +59,7 @@ class Machine:
             device.cl.max_compute_units,
             min(64, device.cl.max_parameter_size // 16),
             bool(is_gpu) or device.quirks.has_one_math_library,
+            bool(is_gpu) or device.quirks.merges_barriers,
             math.inf if is_gpu else device.quirks.max_loop_passes,
             is_nvidia,
             is_nvidia and not may_overlap,
@@ -67,6 +69,10 @@ class Machine:
     def takes_straight_code(self) -> bool:
         """Where loops are cut short, only the interpreter's have been counted."""
         return self.max_loop_passes == math.inf
+
+    def needs_straight_code(self, task: Task) -> bool:
+        """No table can hold an image, and a CPU's compiler is lost among barriers in a switch."""
+        return task.routine.takes_images or (task.routine.is_cooperative and self.max_lanes == 1)
 
     @property
     def takes_cells(self) -> bool:
@@ -90,21 +96,24 @@ class Machine:
                 f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
                 "since it adds a product of scalar arguments. Pass that product as one argument"
             )
-        if routine.is_cooperative and self.max_lanes == 1:
-            raise Unproved("it uses barriers or local memory, which merge only on a GPU")
+        if routine.is_cooperative and not self.merges_barriers:
+            raise Unproved("it uses barriers or local memory, which this driver cannot merge")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
             raise Unproved(f"{size} are too many to run as a phase, and {obstacle}")
 
     def takes_as_phase(self, task: Task) -> bool:
         """Whether it can run between barriers, whatever it touches."""
+        if self.max_lanes == 1 and self.takes_straight_code and task.work <= _TIMED_WORK_ON_A_CPU:
+            return True
         return self.is_small(task) or (self.may_reside and task.geometry.items <= _RESIDENT_ITEMS)
 
     def is_small(self, task: Task) -> bool:
         """Whether one work-group does it in less time than a launch takes."""
         geometry = task.geometry
         if self.max_lanes == 1:
-            return geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
+            is_light = geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
+            return is_light and not task.routine.is_cooperative
         if task.routine.is_cooperative:
             is_few = geometry.groups <= _SMALL_GROUPS or geometry.items <= self.max_lanes
             is_light = is_few and task.work <= 4 * _SMALL_WORK_ON_A_GPU
@@ -114,7 +123,8 @@ class Machine:
 
     def is_sure_to_gain(self, task: Task, grid: Grid) -> bool:
         is_short = self.may_reside and grid.microseconds(task) <= _SURE_MICROSECONDS
-        return task.is_counted and (grid.team.is_tiled or self.is_small(task) or is_short)
+        is_tile = grid.team.is_tiled and not self._obstacle_to_tiling(task)
+        return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
         """At most, of one lane, where the driver has a limit and so `admit` lets no loop in.

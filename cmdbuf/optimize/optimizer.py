@@ -1,7 +1,7 @@
 """The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,8 @@ from cmdbuf.optimize.runs import MAX_CASES, Case, Run
 from cmdbuf.optimize.tasks import Task, TaskMaker
 
 _ALONE = "no neighbour on its queue can be merged"
+_UNBUILDABLE = "the driver could not build it as part of a merged kernel"
+_ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short step"
 # Straight-line code is compiled for each run, so it is for a step and not for a long recording.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
@@ -55,7 +57,7 @@ class Optimizer:
     def __init__(self, devices: Sequence[Device], *, may_overlap: bool) -> None:
         self.devices = devices
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
-        self._unbuildable: set[Routine] = set()
+        self._refused: dict[Routine, str] = {}
         self._latest: object = None  # held, so that merging again builds nothing
 
     def optimize(self, graph: Graph, apart: Mapping[int, str]) -> Optimized:
@@ -86,8 +88,8 @@ class Optimizer:
                 task = maker.task_of(node.command, self.devices[node.queue])
                 if task is None:
                     continue
-                if task.routine in self._unbuildable:
-                    raise Unproved("the driver could not build it as part of a merged kernel")
+                if task.routine in self._refused:
+                    raise Unproved(self._refused[task.routine])
                 self._machines[node.queue].admit(task)
             except Unproved as reason:
                 reasons[index] = str(reason)
@@ -137,7 +139,11 @@ class Optimizer:
             if is_straight(run):
                 with suppress(cl.Error, Unproved):  # the interpreter finds out who is at fault
                     launches[run] = straight_launch(run, self.devices[run.queue])
-        for (queue, style), cases, members in _share_programs(r for r in runs if r not in launches):
+        rest = [run for run in runs if run not in launches]
+        if fussy := {t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)}:
+            self._refused |= dict.fromkeys(fussy, _ONLY_STRAIGHT)
+            raise _BuildFailed
+        for (queue, style), cases, members in _share_programs(rest):
             device, buffers = self.devices[queue], max(len(run.buffers) for run in members)
             try:
                 program = Interpreter(cases, style, buffers, device)
@@ -158,7 +164,7 @@ class Optimizer:
                 Interpreter([case], style, 1, device)
             except (cl.Error, Unproved):
                 culprits.add(case.routine)
-        self._unbuildable |= culprits or {case.routine for case in cases}
+        self._refused |= dict.fromkeys(culprits or (case.routine for case in cases), _UNBUILDABLE)
 
 
 def is_straight(run: Run) -> bool:
@@ -195,7 +201,7 @@ def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
 
 
 def _share_programs(
-    runs: Iterable[Run],
+    runs: list[Run],
 ) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
     """As few programs as can serve the runs."""
     programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]

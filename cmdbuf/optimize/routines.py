@@ -51,7 +51,9 @@ class Routine:
         if calls & builtins.BARRIERS:
             Divergence(kernel).check()
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
-        self.has_private_memory = bool(targets & {Space.PRIVATE, Space.GENERIC})
+        # Items in one vector would share what is private to each.
+        self.may_be_vectorized = not targets & {Space.PRIVATE, Space.GENERIC}
+        self.takes_images = any(each.type.is_opaque for each in kernel.parameters)
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
         self.has_loops = loops > self.is_strided

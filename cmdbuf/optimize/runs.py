@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 from cmdbuf.ir.arguments import SeriesValues
@@ -60,9 +61,12 @@ class Run:
         self._uses: defaultdict[int, set[Use]] = defaultdict(set)
 
     def grid(self, *, may_tile: bool = True) -> Grid:
-        if self.is_elementwise and may_tile:
+        if not self.is_elementwise:
+            return self._phases
+        if may_tile:
             return self.machine.tiles(self.items)
-        if not self.takes_phases:
+        is_sure = all(self.machine.is_sure_to_gain(each, self._phases) for each in self.tasks)
+        if not (self.takes_phases and is_sure):
             raise Unproved("it is too large to run between barriers")
         return self._phases
 
@@ -106,6 +110,18 @@ class Run:
         return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, grid)]
 
     @property
+    def time_to_beat(self) -> float:
+        """As a share of its commands'. Its sure tasks would merge without the doubtful ones.
+
+        On a GPU, a phase costs so much less than a launch that this makes no odds.
+        """
+        doubtful = set(self.doubtful_indices())
+        launches = len(doubtful) + sum(
+            not key for key, _ in groupby(self.indices, doubtful.__contains__)
+        )
+        return launches / len(self.tasks) if self.machine.max_lanes == 1 else 1
+
+    @property
     def batch(self) -> int:
         return self.batch_within(_BATCH_TASKS)
 
@@ -124,9 +140,10 @@ class Run:
     def has_series(self) -> bool:
         return any(form is SeriesValues for case in self.cases for form, _ in case.forms)
 
-    @property
+    @cached_property
     def slots(self) -> list[Slot[Any]]:
-        return [*self.handles, *(slot for alike in self.scalars.values() for slot in alike)]
+        given = (getattr(each, "slot", each) for task in self.tasks for each in task.arguments)
+        return list(dict.fromkeys(each for each in given if type(each) is Slot))
 
     def uses(self) -> Iterator[Use]:
         return (use for in_space in self._uses.values() for use in in_space)
@@ -134,7 +151,7 @@ class Run:
     def add(self, task: Task, index: int) -> str | None:
         """Take the task in, or say why not."""
         case, routine, items = Case.of(task), task.routine, task.geometry.items
-        pointers = (each for each in task.arguments if each is None or type(each) is Pointer)
+        pointers = task.pointers
         buffers = {p.slot.value.handle if p else 0: p and Pointer(p.slot) for p in pointers}
         scalars = self.scalars
         for slot in (each for each in task.arguments if type(each) is Slot):
@@ -186,7 +203,7 @@ class Run:
         self.task_cases.append(case)
         self.cases[case] = None
         self.buffers |= buffers
-        self.handles |= {p.slot: p.slot.value.handle for p in task.arguments if type(p) is Pointer}
+        self.handles |= {p.slot: p.slot.value.handle for p in pointers if p}
         self._work += task.work
         self._is_guessed |= not task.is_counted
         self.options = self.options if routine.options is None else routine.options

@@ -141,14 +141,8 @@ class Straight:
             return head + calls.for_each_group(team, arguments, body)
         if cells:
             body = self._with_cells(body, cells, tasks, loop)
-        # The hint would let the items of one vector share what is private to each.
-        is_independent = all(
-            tasks[at].is_elementwise and not tasks[at].routine.has_private_memory for at in loop
-        )
-        interleaved = 4 * is_independent
-        return head + calls.for_each_item(
-            team, dimensions, arguments, body, interleaved=interleaved
-        )
+        as_vectors = all(tasks[at].routine.may_be_vectorized for at in loop)
+        return head + calls.for_each_item(team, dimensions, arguments, body, as_vectors=as_vectors)
 
     def _with_cells(
         self, body: str, cells: Mapping[Cell, str], tasks: Sequence[Task], loop: range
@@ -179,7 +173,12 @@ class Straight:
             copies.append(f"{cell.type} {name} = as_{cell.type}({mixed});")
             copies.append(_IN_TURN.get(cell.type, "").format(name) * self._team.is_nvidia)
             results.append(f"{cells[cell]} = {name};" * (index == routine.written))
-        arguments = [f"a{number}_{index}" for index in range(len(task.arguments))]
+        arguments = [
+            self._parameter(given, f"{calls.type_of(routine, index)} ", given)
+            if routine.kernel.parameters[index].type.is_opaque
+            else f"a{number}_{index}"
+            for index, given in enumerate(task.arguments)
+        ]
         arguments += (f"&e{index}" for index in own)
         entry = routine.entry(is_unrolled, tuple(own))
         call = calls.call(routine, entry, len(task.geometry.global_size), arguments)
@@ -189,6 +188,8 @@ class Straight:
         for index, argument in enumerate(task.arguments):
             name, kind = f"a{number}_{index}", calls.type_of(task.routine, index)
             match argument:
+                case _ if task.routine.kernel.parameters[index].type.is_opaque:
+                    pass  # no variable may hold it
                 case Pointer(slot, offset):
                     start = f"{self._buffer(slot)} + {offset}"
                     yield f"__global void *{name} = {start} + {self._zero()};"

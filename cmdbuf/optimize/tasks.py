@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from cmdbuf.ir.arguments import Local, SeriesValues
+from cmdbuf.ir.arguments import Local, Missing
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
@@ -60,6 +60,12 @@ class Task(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
     @property
+    def pointers(self) -> list[Pointer | None]:
+        """Its arguments that are buffers or SVM, or null."""
+        pairs = zip(self.routine.kernel.parameters, self.arguments, strict=True)
+        return [given for each, given in pairs if each.type.target and type(given) is not Local]
+
+    @property
     def group_size(self) -> int:
         """If its work-items must run together; or else 0."""
         return self.geometry.items // self.geometry.groups if self.routine.is_cooperative else 0
@@ -79,7 +85,7 @@ class TaskMaker:
                 return None
             routine = routine_of(command.function, device)
             geometry, arguments = command.geometry, command.arguments
-            _check_arguments(command)
+            _check_arguments(command, routine)
         elif isinstance(command, Fill | Copy) and command.name.endswith(
             ("fill_buffer", "copy_buffer")
         ):
@@ -102,13 +108,14 @@ class TaskMaker:
         return task._replace(arguments=arguments) if task.geometry.items else None
 
 
-def _check_arguments(launch: Launch) -> None:
-    for each in launch.arguments:
-        kind = type(each.slot.value if type(each) is Pointer else each)
-        if launch.exec_info or kind not in (Memory, bytes, Slot, SeriesValues, Local, type(None)):
-            raise Unproved(
-                "it has an argument that is SVM or unset, or that cmdbuf did not see set"
-            )
+def _check_arguments(launch: Launch, routine: Routine) -> None:
+    if any(type(each) is Missing for each in launch.arguments):
+        raise Unproved("it has an argument that is unset, or that cmdbuf did not see set")
+    storages = (each.slot.value for each in launch.arguments if type(each) is Pointer)
+    sizes = [each.size for each in storages if type(each) is not Memory]
+    is_lost = any(touch.parameter == ANY for touch in routine.kernel.effects.touches)
+    if launch.exec_info or (sizes and (is_lost or not all(sizes))):
+        raise Unproved("it may reach SVM that is not among its arguments, or of unknown size")
 
 
 def _transfer(

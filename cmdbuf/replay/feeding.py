@@ -144,12 +144,13 @@ class Feeder:
 
         slots = [s for s in self._run.slots if 0 <= s.address - feed.block < feed.block_size]
         columns = {slot: column(slot) for slot in slots}
-        buffers = [slot for slot in slots if slot in self._run.handles]
-        self._rotating.update(s for s in buffers if (columns[s] != columns[s][0]).any())
-        rotating = tuple(slot for slot in buffers if slot in self._rotating)
-        scalars = tuple(slot for slot in slots if slot not in self._run.handles)
+        self._rotating.update(
+            s for s in slots if type(s.value) is not bytes and (columns[s] != columns[s][0]).any()
+        )
+        rotating = tuple(slot for slot in slots if slot in self._rotating)
+        scalars = tuple(slot for slot in slots if type(slot.value) is bytes)
         flag = self._flag(feed, table, columns) if feed.flag_size else None
-        if feed.flag_size and not flag:
+        if (feed.flag_size and not flag) or not self._rotating <= self._run.handles.keys():
             return None
         pool_size = min(aligned(_TURNS * len(rotating), 4), _LARGEST_POOL)
         if not (fed := self._fed(Diet(rotating, scalars, pool_size, flag))):

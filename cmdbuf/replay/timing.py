@@ -15,7 +15,7 @@ _NOISE, _NOISE_SECONDS = 1.1, 20e-6
 
 
 def seconds_if_faster(trial: Trial, device: Device) -> float | None:
-    """Of one merged execution. None if it is slower than the commands, beyond noise."""
+    """Of one merged execution. None if it is too slow, beyond noise."""
     route = Route((queue_of(device.side_queue),), is_private=True)
     player = Player(Ledger(), [], simultaneous_use=False)
     restoring, *entrants = map(Table.of, (trial.restoring, trial.merged, trial.plain))
@@ -31,7 +31,7 @@ def seconds_if_faster(trial: Trial, device: Device) -> float | None:
         for at, table in enumerate(entrants):
             seconds(restoring)
             best[at] = min(best[at], seconds(table))
-        merged, plain = best
-        if round_ >= _FEWEST_ROUNDS and merged <= _NOISE * plain + _NOISE_SECONDS:
+        merged, goal = best[0], best[1] * trial.run.time_to_beat
+        if round_ >= _FEWEST_ROUNDS and merged <= _NOISE * goal + _NOISE_SECONDS:
             return merged / trial.passes
     return None
