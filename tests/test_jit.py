@@ -215,6 +215,39 @@ def test_reads_host_work_uploads_and_a_branch(queue):
     assert step.stats.traces == 2
 
 
+def test_a_loop_that_stops_on_what_it_reads_is_traced_for_a_few_laps(queue):
+    def program(jit):
+        @jit
+        def halve(x, limit):
+            x, previous = x.copy(), x
+            for count in range(10**30):  # noqa: B007
+                if cla.max(x).get() < limit:
+                    break
+                x *= f32(0.5)
+                x, previous = x + previous * f32(0.01), x
+            return x, previous, count
+
+        for n in 9, 30, 7, 20, 12, 25:
+            yield halve(floats(queue), 0.5**n)
+
+    (halve,) = both_ways(program)
+    assert halve.stats.replays >= 4
+    assert halve.explain().count("Calls Python") < 8
+
+
+def test_a_loop_that_is_too_long_to_unroll(queue, monkeypatch):
+    monkeypatch.setattr("cmdbuf.frontends.jit.tape.MAX_STEPS", 5000)
+
+    @cmdbuf.jit(strict=True)
+    def run(x):
+        for n in range(1, 300):
+            x = x + f32(n)
+        return x
+
+    assert [run(floats(queue)).get()[1] for _ in range(3)] == [1 + sum(range(300))] * 3
+    assert run.stats.replays == 2
+
+
 def test_only_memory_that_nobody_has_seen_is_used_again(queue, context):
     kept, other = [], make_queue(context)
 

@@ -362,8 +362,7 @@ def with_a_class(log, n):
 
 
 def too_long(log, n):
-    for _ in range(2000):
-        n = n + 1 - 1
+    for _ in range(2000): n = n + 1 - 1  # noqa: E701  # fmt: skip
     log.append(n)
 
 
@@ -377,7 +376,7 @@ def never_the_same(log, n):
     ("function", "reason", "line"),
     [
         (with_a_class, "defines a class", 1),
-        (too_long, "operations", 2),
+        (too_long, "operations", 1),
         (never_the_same, "32 traces", 1),
     ],
 )
@@ -524,3 +523,28 @@ def test_a_signal_that_raises_is_met_wherever_it_lands(has_cleanup):
     finally:
         signal.signal(signal.SIGALRM, before)
     assert step.stats.traces <= 2 < step.stats.replays
+
+
+def test_a_closed_loop_runs_its_cleanup_once_and_can_be_stopped():
+    lock, log = threading.Lock(), []
+
+    @cmdbuf.jit(strict=True)
+    def spin(limit):
+        n = 0
+        with lock:
+            try:
+                while 1 / (limit - n):
+                    print(end="")
+                    n += 1
+            finally:
+                log.append(n)
+
+    for limit in 20.0, 50.0:
+        with pytest.raises(ZeroDivisionError):
+            spin(limit)
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        spin(-1.0)
+    assert log[:2] == [20, 50] and len(log) == 3 and log[2] > 0
+    assert not lock.locked()
+    assert "Goes back" in spin.explain()

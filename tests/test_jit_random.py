@@ -122,8 +122,34 @@ class Writer:
         return f"def step(w, x, t, n):\n    global RATE\n    y = w.h\n{body}    return x, t, {result}\n"
 
 
-def replays_of(queue, add, seed, folder):
-    source = PRELUDE + Writer(seed).step()
+class LapWriter(Writer):
+    """Of steps with loops that hand something to Python in each lap, and may stop after any."""
+
+    def loop(self, indent, name):
+        head = self.choose.choice(
+            ["for {} in range(40):", "for {} in range(n % 9):", "while True:"]
+        )
+        lines = [self.statement() for _ in range(self.choose.randint(1, 3))]
+        lines += self.choose.sample(
+            ["x, y = y, x", "y = x", "box[0] = x", "box = [box[0]]", "x = box[0]", "t = k", "y = y[:]"], 2
+        )  # fmt: skip
+        lines += self.pick("str(print(end=''))", "y.get()"), "k += 1", self.pick("if ?: x = @")
+        self.choose.shuffle(lines)
+        lines.append(self.pick("if k % 7 == n % 7 or k > 20: break", "if k > n % 9: break"))
+        inner = (
+            self.loop(indent + "    ", "j") if name == "i" and self.choose.random() < 0.3 else ""
+        )
+        head = f"{indent}{head.format(name)}\n"
+        return head + "".join(f"{indent}    {each}\n" for each in lines) + inner
+
+    def step(self):
+        start = "def laps(w, x, y, t, n, box):\n    global RATE\n    k = 0\n"
+        rest = "def step(w, x, t, n):\n    box = [x + x]\n    x, t, rest = laps(w, box[0], w.h, t, n, box)\n    return x, t, (rest, box)\n"
+        return f"{start}{self.loop('    ', 'i')}    return x, t, (y, k, box)\n{rest}"
+
+
+def replays_of(queue, add, seed, folder, writer):
+    source = PRELUDE + writer(seed).step()
     (path := folder / f"step{seed}.py").write_text(source)
     print(f"seed {seed}\n{source[len(PRELUDE) :]}")
 
@@ -209,9 +235,11 @@ def test_random_loops(queue, add, device, tmp_path, request, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:step runs as plain Python")
-def test_random_steps(queue, add, device, tmp_path, request):
+@pytest.mark.parametrize("writer", [Writer, LapWriter])
+def test_random_steps(writer, queue, add, device, tmp_path, request):
     is_simulated = device.platform.name == "Oclgrind"
     seeds = range(400 if request.config.getoption("--long") else 3 if is_simulated else 12)
-    replays = sum(replays_of(queue, add, seed, tmp_path) for seed in seeds)
+    seeds = seeds[: len(seeds) // 4 + 1] if writer is LapWriter else seeds
+    replays = sum(replays_of(queue, add, seed, tmp_path, writer) for seed in seeds)
     print(f"{len(seeds)} steps: {replays} of {40 * len(seeds)} calls replayed")
     assert replays > 20 * len(seeds)

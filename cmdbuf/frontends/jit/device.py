@@ -22,7 +22,7 @@ from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.queues import queue_of
+from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
@@ -49,6 +49,10 @@ class DeviceWork:
         self._awaited: dict[str, None] = {}  # lists of events, as code
         self._noted: dict[str, Variable] = {}  # arrays' lists, which get the segment's event
         self._left_set: dict[cl.Kernel, list[tuple[int, Constant | str]]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return self._recorder is not None
 
     @step
     def is_elsewhere(self, queue: Constant) -> bool:
@@ -163,6 +167,10 @@ class DeviceWork:
     def standing_for(self, event: Value) -> Variable | None:
         """The segment's event, if this one is of a command in the segment."""
         return self._done if self._is_own(event) else None
+
+    @step
+    def queue(self) -> Queue | None:
+        return self._recorder.queues[0] if self._recorder else None
 
     @step
     def note_event(self, events: Variable) -> None:

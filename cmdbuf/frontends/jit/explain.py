@@ -30,6 +30,8 @@ def _described(stretch: Stretch) -> Iterator[str]:
         yield _launches(stretch.segment)
     if stretch.stores:
         yield f"Does {stretch.stores} store(s)"
+    if stretch.goes_back_to:
+        yield "Goes back to the head of its loop"
     if stretch.call:
         yield f"Calls Python for {stretch.call}"
 

@@ -3,15 +3,20 @@
 import ast
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
 from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
+from cmdbuf.frontends.jit.laps import Laps
 from cmdbuf.frontends.jit.operators import BINARY
+from cmdbuf.frontends.jit.tape import GoBack, path_of
 from cmdbuf.frontends.jit.tracebacks import put_at
-from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Value, concrete
+from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Keywords, Value, concrete
 from cmdbuf.ir.sourceline import SourceLine
+
+_FEW_LAPS = 32  # are unrolled, if it is known that there are no more
+_POSITION = "<position>"
 
 
 class _Jump(Enum):
@@ -38,6 +43,8 @@ class Frame(Expressions):
             try:
                 if outcome := self._do(statement):
                     return outcome
+            except GoBack:
+                raise
             except BaseException as error:
                 self._blame(error, statement)
                 raise
@@ -148,19 +155,49 @@ class Frame(Expressions):
         return self._block(node.body if self.test(node.test, {}) else node.orelse)
 
     def _do_while(self, node: ast.While) -> Outcome:
+        laps = self._laps({}, 0, may_stop=True)
         while self.test(node.test, {}):
+            if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
+                return None if outcome is _Jump.BREAK else outcome
+            self._move_to(node)
+            if laps:
+                laps.end_one()
+        return self._block(node.orelse)
+
+    def _do_for(self, node: ast.For) -> Outcome:
+        match node.iter:
+            case ast.Call(func=ast.Name(id="range")) if not self.tracer.in_library:
+                given = self.value(node.iter, {})
+                is_range = given.kind is range
+                items = self._counted(given, node) if is_range else self.tracer.items(given)
+            case _:
+                items = self.items(node.iter, {})
+        for each in items:
+            self.assign(node.target, each, {})
+            del each
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
         return self._block(node.orelse)
 
-    def _do_for(self, node: ast.For) -> Outcome:
-        for each in self.items(node.iter, {}):
-            self.assign(node.target, each, {})
-            if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
-                return None if outcome is _Jump.BREAK else outcome
-            self._move_to(node)
-        return self._block(node.orelse)
+    def _counted(self, numbers: Value, node: ast.For) -> Iterator[Value]:
+        """The items of a range, by a position that can become a variable."""
+        tracer, own = self.tracer, dict[str, Value]({_POSITION: Constant(0)})
+        template, path = "max(0, -(({0}.start - {0}.stop) // {0}.step))", f"len({path_of(numbers)})"
+        length = tracer.tape.compute(template, numbers, path=path, is_typed=True)  # of any size
+        known = length.now if isinstance(length, Constant) else 0
+        may_stop = not 0 < known <= _FEW_LAPS or _leaves_early(node)
+        laps = self._laps(own, known, may_stop=may_stop)
+        while tracer.truth(tracer.binary(BINARY[ast.Lt], own[_POSITION], length)):
+            yield tracer.item(numbers, own[_POSITION])
+            own[_POSITION] = tracer.binary(BINARY[ast.Add], own[_POSITION], Constant(1))
+            if laps:
+                laps.end_one()
+
+    def _laps(self, own: Keywords, length: int, *, may_stop: bool) -> Laps | None:
+        if self.tracer.in_library:
+            return None
+        return Laps(self.tracer, [self.locals, own], self.cells, length, may_stop=may_stop)
 
     def _do_functiondef(self, node: ast.FunctionDef) -> None:
         decorators = [self.value(each, {}) for each in node.decorator_list]
@@ -205,6 +242,8 @@ class Frame(Expressions):
     def _do_try(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._handled(node)
+        except GoBack:
+            raise
         except BaseException:
             if outcome := self._block(node.finalbody):
                 return outcome
@@ -214,6 +253,8 @@ class Frame(Expressions):
     def _handled(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._block(node.body)
+        except GoBack:
+            raise
         except BaseException as error:
             for handler in node.handlers:
                 if not handler.type or isinstance(error, self._real(self.value(handler.type, {}))):
@@ -247,6 +288,8 @@ class Frame(Expressions):
             if item.optional_vars:
                 self.assign(item.optional_vars, entered, {})
             outcome = self._do_with(node, at + 1)
+        except GoBack:
+            raise
         except BaseException:
             tracer.tape.abandon("it raised an exception")
             details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
@@ -255,6 +298,10 @@ class Frame(Expressions):
             return None
         tracer.call(leave, [NONE] * 3)
         return outcome
+
+
+def _leaves_early(loop: ast.For) -> bool:
+    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
 
 
 _RULES = rules_in(Frame, "_do_", ast.stmt)

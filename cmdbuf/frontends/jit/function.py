@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple, overload
@@ -13,7 +14,8 @@ from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.explain import explanation
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.stretch import Remark, Stretch, outputs_left
-from cmdbuf.frontends.jit.tape import Tape
+from cmdbuf.frontends.jit.tape import GoBack, Tape
+from cmdbuf.frontends.jit.tracebacks import own_depth
 from cmdbuf.frontends.jit.tracer import Tracer
 from cmdbuf.frontends.jit.traces import Stats, Traces
 from cmdbuf.frontends.jit.values import concrete
@@ -85,11 +87,17 @@ class Jitted(Lasting):
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
         if traces.has_cleanup:
-            with Postponed():
-                return self._replay(traces.root, [args, keywords])
-        return self._replay(traces.root, [args, keywords])
+            with Postponed() as interrupts:
+                return self._replay(traces.root, [args, keywords], interrupts)
+        return self._replay(traces.root, [args, keywords], None)
 
-    def _replay(self, stretch: Stretch, outputs: list[Any]) -> Any:
+    def _replay(
+        self,
+        stretch: Stretch,
+        outputs: list[Any],
+        interrupts: Postponed | None,
+        is_whole: bool = True,
+    ) -> Any:
         cause = due = None
         try:
             while stretch.next:
@@ -100,40 +108,48 @@ class Jitted(Lasting):
                         cause = following.why(result)
                         break
                 if following.is_last:
-                    self.stats.replays += 1
+                    self.stats.replays += is_whole
                     return result[0]
-                stretch, outputs = following, result
+                stretch, outputs = following.goes_back_to or following, result
+                if interrupts and following.goes_back_to:
+                    interrupts.deliver()
         except BaseException as error:  # from the driver or a signal handler
             if not self._traces.has_cleanup or not stretch.before:
                 raise
             outputs, due = outputs or outputs_left(stretch, error), error
-        return self._trace(stretch, outputs, cause, due)
+        with nullcontext(interrupts) if interrupts else Postponed() as interrupts:
+            return self._trace(stretch, outputs, cause, due, interrupts)
 
     def _trace(
-        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None
-    ) -> Any:
+        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None,
+        interrupts: Postponed,
+    ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer, which meets the `due` error at once."""
-        traces, thread = self._traces, threading.get_ident()
-        with Postponed() as interrupts:
-            tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
-            package = str(self.__module__).partition(".")[0]
-            tracer = Tracer(tape, self._options.optimize, package, interrupts)
-            self._tracing.add(thread)
-            try:
-                result = concrete(tracer.run(self.__wrapped__))
-            except BaseException as error:
-                tracer.stop(error)
-                if traces.add(number, cause, tape, has_raised=True) and not self._options.strict:
-                    self._warn()
-                raise
-            finally:
-                self._tracing.discard(thread)
-                tracer.wreckage.clear()
-            if traces.add(number, cause, tape, has_raised=False):
-                if self._options.strict:
-                    raise self._refusal("This call has run to its end")
+        traces, thread, closed_loop = self._traces, threading.get_ident(), None
+        tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
+        package = str(self.__module__).partition(".")[0]
+        tracer = Tracer(tape, self._options.optimize, package, interrupts)
+        self._tracing.add(thread)
+        try:
+            result = concrete(tracer.run(self.__wrapped__))
+        except GoBack as going:
+            closed_loop = going.args
+        except BaseException as error:
+            tracer.stop(error)
+            if traces.add(number, cause, tape, has_raised=True) and not self._options.strict:
                 self._warn()
-            return result
+            raise
+        finally:
+            self._tracing.discard(thread)
+            tracer.wreckage.clear()
+        falls_back = traces.add(number, cause, tape, has_raised=False)
+        if falls_back and not self._options.strict:
+            self._warn()
+        if closed_loop:
+            result = self._replay(closed_loop[0], closed_loop[1], interrupts, is_whole=False)
+        if falls_back and self._options.strict:
+            raise self._refusal("This call has run to its end")
+        return result
 
     @property
     def _name(self) -> str:
@@ -141,7 +157,7 @@ class Jitted(Lasting):
 
     def _warn(self) -> None:
         message = f"{self._name} runs as plain Python: {self._traces.fallback}"
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=own_depth() + 1)
 
     def _refusal(self, state: str) -> Error:
         return CaptureError(

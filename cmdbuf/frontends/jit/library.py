@@ -161,12 +161,24 @@ def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
     events, done = current(tracer.attribute(array, "events")), tracer.device.standing_for(event)
     if isinstance(events, Built):
         events.is_events = True
-        events.parts[:] = [each for each in events.parts if each is not done] + [done or event]
+        if done:
+            tracer.event_queues[done.name] = tracer.device.queue()
+        events.parts[:] = [*_not_before(tracer, events.parts, done or event), done or event]
     elif isinstance(events, Variable) and done:
         tracer.device.note_event(events)
     else:
         tracer.call_out(Constant(Array.add_event), [array, event], {})
     return NONE
+
+
+def _not_before(tracer: "Tracer", events: list[Value], latest: Value) -> list[Value]:
+    """Those for which the latest does not stand, as it does for all earlier ones of its queue."""
+
+    def queue_of_event(event: Value) -> Queue | None:
+        return tracer.event_queues.get(event.name) if isinstance(event, Variable) else None
+
+    queue = queue_of_event(latest)
+    return [each for each in events if queue is None or queue_of_event(each) is not queue]
 
 
 @_models.of(Array.finish)

@@ -39,6 +39,7 @@ from cmdbuf.frontends.jit.values import (
     current,
     is_plain,
 )
+from cmdbuf.opencl.queues import Queue
 
 _METHODS = (FunctionType, MethodDescriptorType, WrapperDescriptorType, type(cl.Event.wait), Lasting)
 _PLAIN_DESCRIPTORS = (
@@ -81,6 +82,7 @@ class Objects(Heap, ABC):
         super().__init__(tape, optimize)
         self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
         self._event_lists: set[str] = set()  # the variables that are an array's
+        self.event_queues: dict[str, Queue | None] = {}  # in order, for events that we know of
         self._library_globals: dict[tuple[int, str], Constant] = {}
 
     @abstractmethod
@@ -91,6 +93,13 @@ class Objects(Heap, ABC):
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
         return self.watch(self.tape.hand_over(what, template, *map(self.escape, values)))
+
+    def notes_on(self, value: Variable | Built) -> tuple[object, ...]:
+        """All else that steers the tracer, besides its kind and its parts."""
+        if isinstance(value, Built):
+            return (value.is_events,)
+        name, queue = value.name, self.event_queues.get(value.name)
+        return value.is_plain, name in self._event_lists, name in self._watched, queue
 
     def of_class(self, kind: type, name: str) -> Any:
         found, _ = self._about(kind, name)

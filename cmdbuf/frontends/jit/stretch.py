@@ -2,7 +2,7 @@
 
 It first loads, computes and guards, which changes nothing, so a failed guard leaves nothing to
 undo. Only then does it submit the device's work, do the stores, and make that call. What follows
-depends on the call's result, so the stretches of a function form a tree.
+depends on the call's result, so the stretches of a function form a tree, but for its closed loops.
 """
 
 import traceback
@@ -57,6 +57,7 @@ class Stretch:
     is_last: bool = False  # its one output is the function's result
     next: list["Stretch"] = attrs.Factory(list)  # the one that ran last comes first
     before: "Stretch | None" = None
+    goes_back_to: "Stretch | None" = None  # the head of a loop, whose outputs it gives
     answers: list[Any] = attrs.Factory(list)  # what the tape told the tracer, for resuming it
     variables: int = 0  # named up to here
     guards: list[Remark] = attrs.Factory(list)

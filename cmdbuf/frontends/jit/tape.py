@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
+    NUMBERS,
     Built,
     Constant,
     Keywords,
@@ -47,6 +48,13 @@ class _Named(NamedTuple):
     kind: type
     path: str
     is_plain: bool
+
+
+class GoBack(BaseException):
+    """Ends a trace, with none of the program's clean-up, since a replay goes on with the call.
+
+    Its arguments are a stretch and its outputs.
+    """
 
 
 def step(method: _Step) -> _Step:
@@ -111,7 +119,7 @@ class Tape:
         self.abandoned: Remark | None = None  # why the rest of this call is not written down
         self.is_hopeless = False  # whether the next trace would end the same way
         self.written: list[Stretch] = []
-        self.depth = 0
+        self.depth = self.hand_overs = self.pinned_numbers = 0
         self.alive: weakref.WeakValueDictionary[str, Variable] = weakref.WeakValueDictionary()
         self.old_answers: deque[Any] = deque()
         earlier: Stretch | None = after
@@ -120,7 +128,7 @@ class Tape:
             earlier = earlier.before
         self._resumed = dict(zip(after.outputs, outputs, strict=True))
         outputs.clear()
-        self._steps, self._variables = len(self.old_answers), after.variables
+        self.steps, self._variables = len(self.old_answers), after.variables
         self._begin(after)
 
     @property
@@ -139,6 +147,9 @@ class Tape:
         if not self.abandoned:
             self.abandoned, self.is_hopeless = Remark(reason, self.line), is_hopeless
             self.forget()
+
+    def has_room_for(self, steps: int) -> bool:
+        return self.steps + steps <= MAX_STEPS
 
     def argument(self, name: str, kind: type) -> Variable:
         return self._thawed(_Named(name, kind, name, False))
@@ -159,8 +170,8 @@ class Tape:
         if type(answer) is Variable:
             answer = _Named(answer.name, answer.kind, answer.path, answer.is_plain)
         self.stretch.answers.append(answer)
-        self._steps += 1
-        if self._steps > MAX_STEPS and self._lines is self.script.guarded:
+        self.steps += 1
+        if self.steps > MAX_STEPS and self._lines is self.script.guarded:
             self.abandon(f"a call does more than {MAX_STEPS:,} operations", is_hopeless=True)
 
     # Writing. These are for steps only, since they are skipped along with those.
@@ -297,6 +308,7 @@ class Tape:
     @step
     def _pin(self, value: Value) -> Constant:
         now, path = concrete(value), path_of(value)
+        self.pinned_numbers += self.depth == 1 and value.kind in NUMBERS  # and not by a load
         condition = guard_for(now, path).format(self.text(value), self.name_of(now))
         shown = path_of(Constant(now)) if patience_for(now, path) else "..."
         meaning = f"`{path}` is {'the same' if shown == '...' else shown[:40]}"
@@ -343,6 +355,7 @@ class Tape:
 
     def hand_over(self, what: str, template: str, *values: Value, on: Queue | None = None) -> Value:
         """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
+        self.hand_overs += 1
         result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
         if type(result.now) is Raised and not self.old_answers:
             raise _taken_from(result)
@@ -372,12 +385,25 @@ class Tape:
                 self.script.queues.setdefault(name, []).append(on)
         self.note_answer(result)
         self.stretch.call = Remark(what, self.line) if what else None
-        self._end(tuple(self.alive))
+        self._end((*(name for name in self.alive if name != result.name), result.name))
         try:
             result.now = evaluated(template, values)
         except BaseException as error:
             result.now = Raised(error)
         return result
+
+    @step
+    def head(self) -> Stretch:
+        """The stretch that has just paused, to go back to, with other buffers as its outputs."""
+        assert self.stretch.before is not None
+        self.stretch.before.unseen = {}
+        return self.stretch.before
+
+    def go_back(self, head: Stretch, names: list[str]) -> NoReturn:
+        """Its last output is the pause's result."""
+        self.stretch.goes_back_to, self.stretch.answers = head, []
+        self._end((*names, "None"))
+        raise GoBack(head, [*(self.alive[name].now for name in names), None])
 
     def finish(self, result: Value) -> None:
         self.stretch.is_last, self.stretch.answers = True, []

@@ -1,10 +1,13 @@
 """Frames that stand at the program's own lines, though the tracer or a replay is what runs."""
 
 import operator
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import takewhile
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -34,6 +37,12 @@ def moved_to(line: SourceLine, namespace: dict[str, Any], code: CodeType) -> Cal
 
 def is_ours(code: CodeType) -> bool:
     return code.co_name == _OURS or is_own(code.co_filename)
+
+
+def own_depth() -> int:
+    """How many frames of ours lie between the program and here, the caller's included."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return len(list(takewhile(lambda frame: is_ours(frame.f_code), frames)))
 
 
 @lru_cache(maxsize=4096)

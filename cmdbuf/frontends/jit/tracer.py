@@ -27,6 +27,7 @@ from cmdbuf.frontends.jit.values import (
     Keywords,
     Method,
     Value,
+    Variable,
     current,
     is_fixed,
     tuple_of,
@@ -164,6 +165,8 @@ class Tracer(Operators):
             caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
             function, args = Constant(caller), [function, *args]
         result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
+        if on and on.in_order and isinstance(result, Variable):
+            self.event_queues[result.name] = on
         return result if is_over else self.watch(result)
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:

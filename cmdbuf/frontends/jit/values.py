@@ -39,7 +39,7 @@ class Built:
     A replay makes it only if it escapes. `parts` has its items, or its attributes by name.
     """
 
-    __slots__ = ("escaped", "is_events", "kind", "parts")
+    __slots__ = ("__weakref__", "escaped", "is_events", "kind", "parts")
     path = "..."
 
     def __init__(self, kind: type, parts: Any) -> None:
