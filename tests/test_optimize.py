@@ -14,6 +14,7 @@ from support import (
     both_ways,
     holds,
     i32,
+    is_nvidia,
     is_rusticl,
     large,
     make_queue,
@@ -321,7 +322,9 @@ def test_a_product_that_the_compiler_may_know_is_not_merged(queue):
 
     report = both_ways(queue, noise(256, buffers=1 + len(PRODUCTS)), record)
     reasons = [each.reason for each in report.unmerged if each.name != "k0"]
-    assert len(reasons) == 2 * len(PRODUCTS) - 2 and all("ahead of time" in r for r in reasons)
+    assert all("ahead of time" in each for each in reasons)
+    # NVIDIA's compiler knows no ids, and they can be hidden from it in the merged kernel too.
+    assert len(reasons) == 2 * (4 if is_nvidia(queue.device) else len(PRODUCTS) - 1)
     assert report.merged or is_rusticl(queue)
 
 

@@ -39,6 +39,8 @@ class Quirks:
     understates_local_memory: bool = False
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # A kernel is compiled once, knowing nothing of its launches' sizes.
+    compiles_for_any_size: bool = False
     # On a CPU, barriers within a merged kernel's loops compile quickly, and to the right result.
     merges_barriers: bool = False
     # On a CPU, a work-item's loops end without an error after this many passes in all.
@@ -60,7 +62,9 @@ _QUIRKS = {
         merges_barriers=True,
         clones_soundly=True,
     ),
-    "NVIDIA CUDA": Quirks(clones_soundly=True, understates_work_group_size=True),
+    "NVIDIA CUDA": Quirks(
+        clones_soundly=True, understates_work_group_size=True, compiles_for_any_size=True
+    ),
     "rusticl": Quirks(
         max_loop_passes=60_000,
         crashes_on_struct_copies=True,

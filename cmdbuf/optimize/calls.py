@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local
@@ -59,6 +60,7 @@ ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
 ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
 # OpenCL forbids a launch to race with itself.
 _INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
+_IDS = re.findall(r"ids\.(\w+)", _AXIS)
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
 
@@ -134,7 +136,12 @@ def _blind(item: str) -> str:
 def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]) -> str:
     """A grid-stride loop runs as one group of all its passes, so that no id needs a division."""
     within = ("x{0}", "0") if routine.is_strided else ("x{0} % span{0}", "x{0} / span{0}")
-    axes = (_AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3))
+    axes: Iterable[str] = (
+        _AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3)
+    )
+    hidden = (f"ids.{name}[{axis}] ^= blind;" for name in _IDS for axis in range(3))
+    if routine.hides_ids:
+        axes = chain(axes, hidden, ["ids.work_dim ^= blind;"])
     return (
         f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = room; ids.barrier = bay + 1;"
         f" ids.lanes = span; {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"

@@ -7,43 +7,72 @@ size, so ids become constants, and any driver may unroll a loop in one form only
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from enum import IntEnum
 
 from cmdbuf.kernels import Unproved, builtins
 from cmdbuf.kernels.source import Kernel
 from cmdbuf.kernels.tree import Kind, Node, Space, Type
 
-_ZERO = re.compile(r"[0.]+[fFhH]?")
+_ZERO = re.compile(r"[0.]+[fFhH]?|NAN")  # whose products are exact
 _INTEGERS = re.compile(r"\bu?(char|short|int|long)\d+\b")
-_MAX_PASSES = 16
+_KEEP_ZERO = ("*", "/", "%", "<<", ">>", "&")
+_MAX_PASSES, _MAX_NODES = 32, 100_000
 
 
 class Known(IntEnum):
     """What a compiler knows of a value. For a pointer, of the values behind it."""
 
     NEVER = 0  # it comes from an argument or a buffer
-    IF_ZERO = 1  # the same, or else it is zero, whose products are exact
+    IF_ZERO = 1  # the same, or else it is zero
     ALWAYS = 2
     MAYBE = 3
 
 
-class Folding:
-    """A variable counts as the most known of all that is ever put in it."""
+_Frame = defaultdict[int | str | None, Known]
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        # By a variable's number, or by a function's name for its result.
-        self._known: defaultdict[int | str | None, Known] = defaultdict(lambda: Known.NEVER)
+
+class Folding:
+    """A variable counts as the most known of all that is ever put in it, for one call's sake."""
+
+    def __init__(self, kernel: Kernel, *, hides_ids: bool) -> None:
+        """It `hides_ids` if neither form of the kernel lets the compiler know an id or a size."""
+        self._kernel, self._hides_ids = kernel, hides_ids
+        # By call: each variable by its number, and the result by the function's name.
+        self._frames: defaultdict[Node | str, _Frame] = defaultdict(
+            lambda: defaultdict(lambda: Known.NEVER)
+        )
+        self._calls = [node for node in kernel.nodes() if node.kind is Kind.CALL]
+        sizes = {name: sum(1 for _ in each.body.walk()) for name, each in kernel.functions.items()}
+        self._tells_calls_apart = sum(sizes[each.name] for each in self._calls) <= _MAX_NODES
 
     def check(self) -> None:
+        calls: Iterable[Node | str] = reversed(self._kernel.functions)
+        if self._tells_calls_apart:
+            calls = self._kernel.name, *reversed(self._calls)
+        calls = list(calls)
         for _ in range(_MAX_PASSES):
             self._is_settled = True
-            for function in reversed(self._kernel.functions.values()):
-                self._function = function.name
-                self._value(function.body)
+            for call in calls:
+                self._function = call if isinstance(call, str) else call.name
+                self._known = self._frames[call]
+                self._value(self._kernel.functions[self._function].body)
             if self._is_settled:
                 return
         raise Unproved("its constants pass through too many variables to follow")
+
+    def _call(self, node: Node, parts: list[Known]) -> Known:
+        caller, callee = self._known, self._frames[node if self._tells_calls_apart else node.name]
+        parameters = self._kernel.functions[node.name].parameters
+        for parameter, given, part in zip(parameters, node.children, parts, strict=True):
+            self._known = callee
+            self._put(
+                parameter.number, part if parameter.type.is_signed is not None else _one_of([part])
+            )
+            self._known = caller
+            if parameter.type.target:  # what is stored through it is behind the caller's too
+                self._store(given, callee[parameter.number])
+        return callee[node.name]
 
     def _value(self, node: Node) -> Known:
         parts = list(map(self._value, node.children))
@@ -67,11 +96,7 @@ class Folding:
                 self._assign(node.children[0], node.children[1], value)
                 return value
             case Kind.CALL:
-                parameters = self._kernel.functions[node.name].parameters
-                for parameter, given, part in zip(parameters, node.children, parts, strict=True):
-                    is_integer = parameter.type.is_signed is not None
-                    self._assign(parameter, given, part if is_integer else _one_of([part]))
-                return self._known[node.name]
+                return self._call(node, parts)
             case Kind.JUMP:
                 self._put(self._function, _one_of(parts))
             case Kind.BUILTIN:
@@ -93,6 +118,8 @@ class Folding:
         if not any(_is_floating(each.type) for each in node.children):
             if operator in ("+", "-", "^") and Known.NEVER in parts:  # no operand settles these
                 return Known.NEVER
+            if operator in _KEEP_ZERO and parts == [Known.IF_ZERO, Known.ALWAYS]:
+                return Known.IF_ZERO
             return _result_of(parts)
         if operator in ("*", "/") and Known.IF_ZERO in parts[: 1 + (operator == "*")]:
             return min(parts)
@@ -103,7 +130,7 @@ class Folding:
 
     def _builtin(self, node: Node, parts: list[Known]) -> Known:
         if node.name in builtins.WORK_ITEM_FUNCTIONS:
-            return Known.MAYBE
+            return Known.NEVER if self._hides_ids else Known.MAYBE
         if node.name.startswith("vload"):
             return _one_of(parts[-1:])
         if Known.MAYBE in parts and builtins.LIBRARY.fullmatch(node.name):

@@ -29,7 +29,9 @@ def aligned(size: int, alignment: int = LOCAL_ALIGNMENT) -> int:
 
 
 class Routine:
-    def __init__(self, kernel: Kernel, *, is_transfer: bool = False) -> None:
+    def __init__(
+        self, kernel: Kernel, *, is_transfer: bool = False, may_hide_ids: bool = False
+    ) -> None:
         self.kernel, self.name, self.is_transfer = kernel, kernel.name, is_transfer
         self.options = None if is_transfer else kernel.options.carried  # None: any will do
         self.is_strided = kernel.effects.stride is not None
@@ -40,7 +42,14 @@ class Routine:
         nodes = list(kernel.nodes())
         calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
         _check(kernel, calls)
-        Folding(kernel).check()
+        self.hides_ids = False  # from the compiler, which costs some speed
+        try:
+            Folding(kernel, hides_ids=False).check()
+        except Unproved:
+            if not may_hide_ids or ("get_local_size" in calls and "reqd_work_group" in kernel.text):
+                raise
+            self.hides_ids = True
+            Folding(kernel, hides_ids=True).check()
         self.local_bytes, self._local_offsets = 0, dict[int | None, int]()
         for node in filter(_is_local_variable, nodes):
             self._local_offsets[node.number] = self.local_bytes
@@ -235,7 +244,7 @@ def routine_of(function: Function, device: Device) -> Routine:
         copied = [*kernel.parameters, *(n for n in kernel.nodes() if n.kind is Kind.CAST)]
         if device.quirks.crashes_on_struct_copies and any(each.type.is_record for each in copied):
             raise Unproved("it copies a struct, which this driver cannot build in a merged kernel")
-        by_device[device.handle] = Routine(kernel)
+        by_device[device.handle] = Routine(kernel, may_hide_ids=device.quirks.compiles_for_any_size)
     return by_device[device.handle]
 
 
