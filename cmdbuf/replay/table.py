@@ -7,7 +7,9 @@ from typing import NamedTuple
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Pointer
 from cmdbuf.opencl.driver import PrivateKernel
+from cmdbuf.opencl.memory import SharedMemory
 from cmdbuf.replay.plan import Step, plan
 from cmdbuf.replay.rows import command_row, launch_row, words
 
@@ -68,12 +70,18 @@ class Table:
         key: Hashable = launch.clone or launch.function
         if launch.exec_info:  # which cannot be unset, so launches without it get another kernel
             key = (key, *(value.name for value in launch.exec_info))
+        if any(shared := [_is_svm(each) for each in launch.arguments]):
+            key = (key, *shared)  # NVIDIA refuses a buffer where a kernel has had SVM
         if key not in self._kernel_numbers:
             clone = launch.clone and PrivateKernel.clone(launch.clone.handle)
             self._kernels.append(clone or launch.function.instantiate())
             self._kernel_numbers[key] = len(self._kernels) - 1
             self.kernel_handles += words(self._kernels[-1].handle)
         return self._kernel_numbers[key]
+
+
+def _is_svm(argument: object) -> bool:
+    return type(argument) is Pointer and type(argument.slot.value) is SharedMemory
 
 
 def _encode(steps: list[Step], bodies: dict[int, int]) -> Schedule:
