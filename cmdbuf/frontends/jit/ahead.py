@@ -19,7 +19,7 @@ from cmdbuf.replay.feed import mask_for
 from cmdbuf.replay.player import Route
 
 _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
-_MAX_ROWS = 8192
+_MAX_ROWS = 512  # the device has them to work on while the host makes the next
 _MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
 _FIRST_GUESSES = 64  # steps that are prepared before the device has said whether they are taken
 _WORTH_A_BATCH = 8  # steps
