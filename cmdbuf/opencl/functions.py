@@ -14,7 +14,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver, programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
-from cmdbuf.opencl.internals import remembered_source
+from cmdbuf.opencl.internals import remembered_source, unmarked
 from cmdbuf.opencl.parameters import (
     HANDLE_BYTES,
     OPAQUE_TYPES,
@@ -56,7 +56,7 @@ class Function:
         self.context_handle = kernel.context.int_ptr
         own_source = program and program.source
         self._has_own_source = bool(own_source)
-        self.source = own_source or remembered_source(kernel)
+        self.source = unmarked(own_source) if own_source else remembered_source(kernel)
         self._usual_options = "" if own_source else programs.array_kernel_options(kernel)
         self.argument_count = kernel.num_args
         self._argument_names = [f"argument {i} of {self.name}" for i in range(self.argument_count)]

@@ -41,6 +41,11 @@ def unrecognised(what: str, kind: type[Error] = Error) -> Error:
     )
 
 
+def unmarked(source: str) -> str:
+    """Without the random name that PyOpenCL adds when its cache does not have a program."""
+    return re.sub(r"\n\n__constant int pyopencl_defeat_cache_\w+ = 0;\s*\Z", "", source)
+
+
 def remembered_source(kernel: cl.Kernel) -> str:
     """The text that PyOpenCL keeps, even for a program that its cache built from a binary."""
     try:
