@@ -59,7 +59,9 @@ ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
 ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
 ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
 # OpenCL forbids a launch to race with itself.
-_INDEPENDENT = "\n#pragma clang loop vectorize(assume_safety) interleave_count(4)\n"
+_INDEPENDENT = (
+    "\n#pragma clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(2)\n"
+)
 _IDS = re.findall(r"ids\.(\w+)", _AXIS)
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
