@@ -102,7 +102,7 @@ def converging(tolerance=1e-20):
     race(f"Conjugate gradients, each of {steps} steps to convergence", entrants, steps, rounds=9)
 
 
-def large_rk4(size=10**6, steps=2000 if has_jax else 100):
+def large_rk4(size=10**6, steps=2000 if has_jax else 500):
     job, kernel = jobs.rk4(undecorated, size), cl.Program(context, BY_HAND).build().rk4
     kernel.set_scalar_arg_dtypes([None, None, *[np.float64] * 4])
     x, v = (each.copy() for each in job.start)
@@ -115,7 +115,7 @@ def large_rk4(size=10**6, steps=2000 if has_jax else 100):
     for _ in range(3):
         job.scanned(steps)
     entrants = {"one kernel, by hand": by_hand, "scan": partial(job.scanned, steps)}
-    race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=7)
+    race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=5)
 
 
 if __name__ == "__main__":

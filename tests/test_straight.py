@@ -82,8 +82,10 @@ def sources(monkeypatch, straight):
 
 
 @pytest.fixture
-def launches(monkeypatch, straight):
+def launches(monkeypatch, straight, device):
     """The steps of each launch that was fed on the device."""
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the device is too slow for a loop to run far ahead of it")
     steps, serve = [], feeding.Feeder.serve
 
     def counting(self, feed, *rest):
@@ -338,5 +340,6 @@ def test_another_process_asks_for_the_same_programs(straight, tmp_path):
     cmdbuf.scan(step, (x, x + 1), range(2, 200), optimize=True, strict=True)
     """
     (file := tmp_path / "loop.py").write_text(script(body))
-    first, second = (python(file, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    first, second = (python(file, env=environment | {"PYTHONHASHSEED": seed}) for seed in "12")
     assert first == second and "True {}" in first and "cached" not in first

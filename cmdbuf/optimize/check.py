@@ -214,10 +214,10 @@ class FedCheck(Verdict):
             if slot not in run.temporaries:
                 self.after += self._comparing(slot, copy, 0, slot.value.size, device)
 
-    def follow(self, launch: Launch, execution: int, passes: int, has_stopped: bool | None) -> None:
+    def follow(self, launch: Launch, executions: range, has_stopped: bool | None) -> None:
         """Told what those did. `has_stopped` is None if there is no flag."""
-        self.executions = passes
-        merged = _on_copies(launch, self._copies, {EXECUTION: execution, BATCH: passes})
+        self.executions = passes = len(executions)
+        merged = _on_copies(launch, self._copies, {EXECUTION: executions.start, BATCH: passes})
         self.after = [merged, *self.after]
         if has_stopped is not None:
             self._expected = [passes, has_stopped]

@@ -38,23 +38,38 @@ class Feed(ctypes.Structure):
     ) -> None:
         """The flag counts as set if it has any bit of the `mask`."""
         self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
+        self.menus: dict[object, Any] = {}  # what menus.py has made of it
         self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
         self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
         self.period = len(rows) // stride if stride else 1
         if block is not None:
             self.block, self.block_size = ctypes.addressof(block), len(block)
 
+    def binds(self, slot: Slot[Any]) -> bool:
+        return bool(0 <= slot.address - self.block < self.block_size)
+
+    def column(self, slot: Slot[Any]) -> np.ndarray[Any, Any]:
+        """Its bits in each row, as a number."""
+        start, size = slot.address - self.block, len(slot.cell)
+        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,))
+
+    def bind_next_row(self) -> None:
+        row = self.rows + self.executions % self.period * self.stride
+        ctypes.memmove(self.block, row, self.block_size)
+
     @property
-    def table(self) -> np.ndarray[Any, Any]:
-        """The bytes of each row."""
-        data = np.frombuffer(self.kept[0], np.uint8)[:-1]
-        return data.reshape(self.period, len(data) // self.period)
+    def flag_places(self) -> np.ndarray[Any, Any]:
+        """The handle in each row, and the offset in each."""
+        return np.ndarray((2, self.period), "u8", self.kept[0], self.block_size, (8, self.stride))
+
+    @property
+    def flag_mask(self) -> bytes:
+        return ctypes.string_at(self.mask, self.flag_size)
 
     @property
     def flag_says_stop(self) -> bool:
         """As it was last read."""
-        mask, reading = self.kept[1:3]
-        return any(map(int.__and__, mask.raw, reading.raw)) != bool(self.goes_on_if)
+        return any(map(int.__and__, self.flag_mask, self.kept[2].raw)) != bool(self.goes_on_if)
 
 
 def mask_for(dtype: np.dtype[Any]) -> bytes:

@@ -20,6 +20,7 @@ from cmdbuf.replay.player import Route
 
 _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
 _MAX_ROWS = 512  # the device has them to work on while the host makes the next
+_MAX_GROWTH = 8  # of a stride over the last, whose time on the device is not yet known
 _MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
 _FIRST_GUESSES = 64  # steps that are prepared before the device has said whether they are taken
 _WORTH_A_BATCH = 8  # steps
@@ -48,6 +49,10 @@ class Ahead:
         self._stride = 1  # how many steps to take between two looks at the device
         self._paced_at, self._paced_done, self._advances = time.monotonic(), done, 0
         self._marks: list[cl.Event] = []
+        # NVIDIA's driver waits for the device when memory in use is freed. So that of the latest
+        # batches is kept, until a mark after them has been waited for.
+        self._in_use: list[object] = []
+        self._marked: list[object] = []
 
     def advance(
         self, state: Any, others: tuple[Any, ...], end: int, flag_type: np.dtype[Any] | None = None
@@ -78,12 +83,13 @@ class Ahead:
             queue.cl.flush()
         for mark in earlier:
             mark.wait()
+        self._marked, self._in_use = self._in_use, []
         for queue in queues:
             Route((queue,)).let_finish_wait(queue.cl)
         start, self._paced_at = self._paced_at, time.monotonic()
         steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
-        is_quick = self._paced_at - start < _SECONDS_AHEAD
-        self._stride = 2 * steps if is_quick else max(steps // 2, 1)
+        growth = _SECONDS_AHEAD / max(self._paced_at - start, _SECONDS_AHEAD / _MAX_GROWTH)
+        self._stride = max(int(steps * max(growth, 0.5)), 1)
 
     def _batched(
         self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
@@ -119,6 +125,7 @@ class Ahead:
         mask = mask_for(flag_type) if batch.has_flag and flag_type is not None else b""
         total = wanted if batch.repeats and len(rows) == count else len(rows)
         done, taken = self._submit(segment, _parts(rows, batch, total), _distinct(awaited), mask)
+        self._in_use += rings, held
         for events in noted:
             segment.note(done, events)
         self.done += taken

@@ -66,6 +66,9 @@ def guard_for(thing: Any, path: str) -> str:
     is_shape = kind is tuple and path.endswith(_SIZES) and {*map(type, thing)} <= {int}
     if is_shape or kind in (int, str) or (kind is float and thing and thing == thing):
         return f"type({{0}}) is {kind.__name__} and {{0}} == {{1}}"
+    if kind is tuple and len(thing) <= 3 and {*map(type, thing)} == {int}:
+        tests = "".join(f" and type({{0}}[{at}]) is int" for at in range(len(thing)))
+        return f"type({{0}}) is tuple and len({{0}}) == {len(thing)}{tests} and {{0}} == {{1}}"
     if isinstance(thing, _HANDLES):
         return "{0} is {1} or (type({0}) is type({1}) and {0} == {1})"
     return "same({0}, {1})" if kind is float else "{0} is {1} or same({0}, {1})"
