@@ -21,12 +21,14 @@ import weakref
 from collections import deque, namedtuple
 
 import numpy as np
+import pyopencl.array as cla
 import pytest
 from jit_support import attempt, both_ways, floats
 from support import refused
 
 import cmdbuf
 from cmdbuf.errors import Code
+from cmdbuf.frontends.jit import source as sources
 
 f32 = np.float32
 Pair = namedtuple("Pair", "x n")
@@ -352,6 +354,13 @@ def test_a_file_that_was_edited_is_not_trusted(tmp_path):
     path.write_text("def step(n):\n    return n + 2\n")
     with pytest.warns(RuntimeWarning, match="edited.py:1"):
         assert step(1) == 2
+
+
+def test_only_the_functions_own_lines_of_pyopencl_are_parsed(monkeypatch):
+    monkeypatch.setattr(sources, "_definitions", {})
+    monkeypatch.setattr(sources, "_parsed", None)
+    code = cla.Array.__add__.__code__
+    assert sources.definition_of(code, vars(cla)).body[0].lineno > code.co_firstlineno
 
 
 def with_a_class(log, n):
