@@ -62,36 +62,6 @@ def scanned_rk4(steps=4000):
     race("scan of rk4, a step", entrants, steps, rounds=9)
 
 
-def looped_cg():
-    names = example("cg")
-    matvec, b = names["matvec"], cla.to_device(queue, names["b_host"])
-
-    def cond(state):
-        return state[-1] > 1e-20
-
-    def body(state):
-        count, x, r, p, rs = state
-        ap = matvec(p)
-        alpha = rs / cla.dot(p, ap)
-        x, r = x + alpha * p, r - alpha * ap
-        rs_new = cla.dot(r, r)
-        return count + 1, x, r, r + rs_new / rs * p, rs_new
-
-    def called(step):
-        state = start
-        while cond(state).get():
-            state = step(state)
-        return state
-
-    start = 0, cla.zeros_like(b), b, b, cla.dot(b, b)
-    entrants = {
-        "while_loop": partial(cmdbuf.while_loop, cond, body, start, optimize=True),
-        "a called step": partial(called, cmdbuf.jit(body, optimize=True)),
-        "PyOpenCL": partial(called, body),
-    }
-    race("Conjugate gradients with its test on the device, a step", entrants, called(body)[0], 9)
-
-
 def fall_back():
     x = cla.zeros(queue, 64, "f")
     step = eval("lambda x: x + x")  # which has no source
@@ -108,6 +78,6 @@ def whole_programs():
         race(f"All of {name}.py, tracing included, in ms", entrants, 1000, rounds=5)
 
 
-for part in called_steps, scanned_rk4, looped_cg, fall_back, whole_programs:
+for part in called_steps, scanned_rk4, fall_back, whole_programs:
     if part.__name__ in sys.argv or len(sys.argv) == 1:
         part()

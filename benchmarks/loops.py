@@ -1,6 +1,6 @@
 """Whole loops, merged: against CUDA graphs, JAX, and a kernel that is written by hand.
 
-Name some of its parts as arguments to run only those.
+Name some of its parts as arguments to run only those. Given FILE.svg, it draws the README's chart.
 """
 
 import importlib.util
@@ -18,6 +18,7 @@ import cmdbuf
 
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
 jax_jobs = has_jax and importlib.import_module("jax_jobs")
+races = {}
 
 BY_HAND = """
 #define FORCE(x, v, drive) (-0.2 * (v) + (x) - (x) * (x) * (x) + (drive))
@@ -64,7 +65,8 @@ def yee(sizes=(64, 128, 256, 512, 1024), steps=500):
             return each * steps
 
         entrants |= cuda_graph(source, launches)
-        race(f"The Yee grid of {size} x {size}, a launch", entrants, 2 * steps, rounds=9)
+        name = f"Yee grid, {size} x {size}"
+        races[name] = race(f"{name}, a launch", entrants, 2 * steps, rounds=15)
 
 
 def scans(steps=2000):
@@ -74,8 +76,9 @@ def scans(steps=2000):
         for _ in range(3):
             entrants["scan"]()
         if has_jax:
-            entrants["JAX, whole loop"] = jax_jobs.whole_loop(name, steps)
-        ours, *theirs = race(f"{name}, a step", entrants, steps, rounds=7).values()
+            entrants["JAX"] = jax_jobs.whole_loop(name, steps)
+        races[name] = race(f"{name}, a step", entrants, steps, rounds=11)
+        ours, *theirs = races[name].values()
         ratios += (each / ours for each in theirs)
     if ratios:
         print(f"\nJAX over scan, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
@@ -97,9 +100,9 @@ def converging(tolerance=1e-20):
         ours()
     entrants = {"while_loop": ours, "PyOpenCL": plain}
     if has_jax:
-        entrants["jax.lax.while_loop"] = jax_jobs.converging(tolerance)
+        entrants["JAX"] = jax_jobs.converging(tolerance)
     steps = plain()
-    race(f"Conjugate gradients, each of {steps} steps to convergence", entrants, steps, rounds=9)
+    races["cg to convergence"] = race(f"cg, each of {steps} steps", entrants, steps, rounds=15)
 
 
 def large_rk4(size=10**6, steps=2000 if has_jax else 500):
@@ -118,7 +121,8 @@ def large_rk4(size=10**6, steps=2000 if has_jax else 500):
     race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=5)
 
 
-if __name__ == "__main__":
-    for part in yee, scans, converging, large_rk4:
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
-            part()
+parts = yee, scans, converging, large_rk4
+for part in [each for each in parts if each.__name__ in sys.argv] or parts:
+    part()
+for path in (each for each in sys.argv if each.endswith(".svg")):
+    importlib.import_module("chart").draw(races, queue.device.name, path)

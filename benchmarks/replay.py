@@ -1,10 +1,6 @@
-"""Replay, recording and enqueue, against a C loop, PyOpenCL and the native alternatives.
-
-Given a file name, it also draws the README's chart there.
-"""
+"""Replay, recording and enqueue, against a C loop, PyOpenCL and the native alternatives."""
 
 import ctypes
-import sys
 
 import numpy as np
 import pyopencl as cl
@@ -67,7 +63,7 @@ def native_command_buffer():
 
 with_numpy = repeated(LAUNCHES, lambda: plain(queue, size, None, x, A, B))
 with_dtypes = repeated(LAUNCHES, lambda: declared(queue, size, None, x, 0.999, 0.5))
-medians = race(
+race(
     f"{LAUNCHES} dependent launches of {ITEMS} work-items, per launch",
     {
         "cmdbuf": record(LAUNCHES, False).enqueue,
@@ -126,7 +122,3 @@ def swapping(optimize):
 
 swapping(False)
 swapping(True)
-if len(sys.argv) > 1:
-    from chart import draw
-
-    draw(medians, queue.device.name, sys.argv[1])
