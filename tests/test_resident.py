@@ -9,7 +9,7 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pytest
 from pyopencl.scan import InclusiveScanKernel
-from support import Kernels, both_ways, holds, i32, is_nvidia, run, upload, zeros
+from support import Kernels, both_ways, download, holds, i32, is_nvidia, run, upload, zeros
 
 import cmdbuf
 from cmdbuf.kernels import Unproved
@@ -127,6 +127,26 @@ def test_groups_that_cannot_all_start_do_not_hold_up_the_rest(
     monkeypatch.setattr(merged, "_launch", crowded)
     monkeypatch.setattr(machines.Machine, "is_sure_to_gain", lambda *_: True)
     assert kinds(both_ways(queue, numbers(30_000), record, repeat=3)) == (["resident"], 1)
+
+
+def test_periods_wait_for_each_other_in_a_loop_that_has_a_flag(queue, program, resident):
+    """The check sees only zeros, so it cannot tell."""
+    n, results = 3000, []
+    for optimize in False, True:
+        a, b, cb = zeros(queue, n), zeros(queue, n), cmdbuf.CommandBuffer(queue)
+        for pair in [(b, a), (a, b)] * 2:
+            cb.nd_range_kernel(program.smear, (n,), None, *pair, i32(1501))
+        cb.finalize(optimize)
+        flag = cla.Array(queue, 1, i32, data=a)
+        for _ in range(3):
+            run(cb, repeat=70, until=flag)
+        start = np.zeros(n, i32)
+        start[700:1200] = 1  # too far from the flag to reach it
+        cl.enqueue_copy(queue, a, start)
+        done = cb.enqueue(repeat=70, until=flag)
+        results.append((download(queue, a).tolist(), done.executions))
+    assert results[0] == results[1] and results[0][1] == 70
+    assert kinds(cb.optimization_report()) == (["resident"], 1)
 
 
 def test_submissions_that_may_overlap_are_not_resident(queue, program, resident):

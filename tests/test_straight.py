@@ -47,6 +47,9 @@ KERNEL(crossed, z[i] = y[i] * x[i] - x[i] * z[i])
 KERNEL(settled, z[i] = clamp(x[i], -2.0f, 2.0f))
 KERNEL(literal, z[i] = 0.3f)
 KERNEL(uniform_part, z[i] = x[i] - s * t)
+KERNEL(skipped, return; z[i] = x[i])
+KERNEL(ramp, z[i] = i * s)
+KERNEL(on_a_ramp, z[i] = i * s + x[i] * t)
 KERNEL(bits, ((global uint *)z)[i] = ((global uint *)x)[i] ^ 5)
 kernel void count(global int *n, global int *done, int limit) { done[0] = ++n[0] >= limit; }
 kernel void shifted(global uint *to, global const uint *from, uint k) {
@@ -60,7 +63,9 @@ kernel void busy(global uint *a, global const int *passes) {
     a[get_global_id(0)] = x;
 }
 """
-SIMPLE = "product scaled sum less mixed crossed literal uniform_part bits".split()  # noqa: SIM905
+SIMPLE = (
+    "product scaled sum less mixed crossed literal uniform_part bits skipped ramp on_a_ramp".split()
+)  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
@@ -147,22 +152,28 @@ def test_a_temporary_that_is_read_at_another_place_reaches_memory(queue, straigh
     assert cb.optimization_report().launches == 1
 
 
-@pytest.mark.parametrize("limit", [1, 70, 1000])
-def test_until_is_tested_on_the_device(queue, program, kernels, launches, limit):
-    n, done, data = zeros(queue, 1), zeros(queue, 1), zeros(queue)
+@pytest.mark.parametrize(
+    ("limit", "obstacle"), [(1, ""), (70, ""), (1000, ""), (70, "series"), (70, "write-only")]
+)
+def test_until_is_tested_on_the_device(queue, program, kernels, launches, limit, obstacle):
+    flags = cl.mem_flags.WRITE_ONLY if obstacle == "write-only" else cl.mem_flags.READ_WRITE
+    n, done, data = zeros(queue, 1), upload(queue, i32([0]), flags), zeros(queue)
+    amounts = np.arange(9000, dtype=i32) if obstacle == "series" else np.full(9000, 3, i32)
     cb = cmdbuf.CommandBuffer(queue, mutable=True)
     cb.nd_range_kernel(program.count, (1,), None, n, done, i32(limit))
-    cb.nd_range_kernel(kernels.add, (64,), None, data, cmdbuf.Series(np.arange(9000, dtype=i32)))
+    cb.nd_range_kernel(
+        kernels.add, (64,), None, data, cmdbuf.Series(amounts) if obstacle == "series" else i32(3)
+    )
     cb.finalize(optimize=True)
     for turn in range(1, 5):
         cl.enqueue_fill_buffer(queue, n, i32(0), 0, 4)
-        cb.rebind(done, done := zeros(queue, 1))
+        cb.rebind(done, done := upload(queue, i32([0]), flags))
         submission = cb.enqueue(repeat=5000, until=done)
         submission.wait()
         assert submission.executions == limit
         holds(queue, n, limit)
-        holds(queue, data, sum(range(turn * limit)))
-    assert max(launches) >= limit - 1
+        holds(queue, data, amounts[: turn * limit].sum())
+    assert not launches if obstacle else max(launches) >= limit - 1
 
 
 @pytest.mark.parametrize(("name", "is_large"), [("shifted", False), ("stepped", True)])
@@ -343,3 +354,20 @@ def test_another_process_asks_for_the_same_programs(straight, tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     first, second = (python(file, env=environment | {"PYTHONHASHSEED": seed}) for seed in "12")
     assert first == second and "True {}" in first and "cached" not in first
+
+
+def test_a_fill_that_is_rebound_to_less_aligned_host_memory(queue, kernels):
+    host = np.zeros(200, i32)
+    first = -host.ctypes.data % 128 // 4
+    views = [host[first : first + 64], host[first + 65 : first + 129]]
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    aligned, shifted = (cl.Buffer(queue.context, flags, hostbuf=each) for each in views)
+    cb = cmdbuf.CommandBuffer(queue, mutable=True)
+    cb.fill_buffer(aligned, np.arange(4, dtype=i32), 0, 256)
+    cb.nd_range_kernel(kernels.add, (64,), None, aligned, i32(1))
+    cb.finalize(optimize=True)
+    run(cb, repeat=2)
+    cb.rebind(aligned, shifted)
+    for _ in range(3):
+        run(cb, repeat=20)
+    holds(queue, shifted, np.arange(64) % 4 + 1)

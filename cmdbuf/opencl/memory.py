@@ -79,7 +79,7 @@ class Memory(Storage):
             # Two of these may cover the same host memory.
             space, start = HOST_SPACE, start + _number(root, cl.mem_info.HOST_PTR)
         flags = self.flags & ~cl.mem_flags.COPY_HOST_PTR  # which says only how it was filled
-        traits = (self.context_handle, self.type, flags, self.origin, self.image)
+        traits = (self.context_handle, self.type, flags, self.origin, start % 128, self.image)
         super().__init__(handle, space, start, owner.size, traits)
         self.root = root
 

@@ -161,7 +161,8 @@ class Check(Verdict):
         spans = _spans(run)
         for slot, (start, stop) in spans.items():
             self._add(_copying(copies[slot], slot, start, stop, self._devices[run.queue]), origin)
-        if passes and run.is_doubtful and self._surely_runs(origin):
+        has_images = any(task.routine.takes_images for task in run.tasks)  # which have no copies
+        if passes and run.is_doubtful and self._surely_runs(origin) and not has_images:
             self._add_trial(run, launch, min(passes, _TIMED_PASSES), copies)
         for execution in range(passes):
             self._add_plain(run, execution)

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 
 from cmdbuf.kernels import Unproved, builtins, compiler
 from cmdbuf.kernels.divergence import Divergence
+from cmdbuf.kernels.effects import ANY
 from cmdbuf.kernels.macros import TOKEN
 from cmdbuf.kernels.options import Options
 from cmdbuf.kernels.source import Kernel, kernel_of
@@ -68,7 +69,7 @@ class Routine:
         self.has_loops = loops > self.is_strided
         places = kernel.effects.places
         self.reads = {parameter for _, parameter, writes in places if not writes}
-        self.written = places[-1][1] if places else None  # as far as it has `cell_types`
+        self.written = places[-1][1] if places else ANY  # as far as it has `cell_types`
 
     @cached_property
     def fusion(self) -> Fusion:
@@ -87,12 +88,33 @@ class Routine:
             return {}
         if self.has_loops or self.is_cooperative or self.fusion.has_uniform_arithmetic:
             return {}
+        jumps = (n for n in self.kernel.functions[self.name].body.walk() if n.kind is Kind.JUMP)
+        if (
+            any(each.span.start < places[-1][0].span.start for each in jumps)
+            or self._counts_in_floats()
+        ):
+            return {}
         types: dict[int, set[str]] = {}
         for node, parameter, _ in places:
             has_effects = any(each.kind in (Kind.ASSIGN, Kind.CALL) for each in node.walk())
             is_plain = node.kind is Kind.DEREFERENCE and not has_effects
             types.setdefault(parameter, set()).add(node.type.number if is_plain else "")
         return {index: min(each) for index, each in types.items() if len(each) == 1 and all(each)}
+
+    def _counts_in_floats(self) -> bool:
+        """Whether it may turn an id into a float, whose products its neighbours could share."""
+        given = {each.number for each in self.kernel.parameters}
+        for node in self.kernel.nodes():
+            converts = node.kind is Kind.CAST or node.name.startswith("convert_")
+            if converts and node.children and node.type.is_signed is None and not node.type.target:
+                operand = node.children[0]
+                source = operand.uncast()
+                is_own = (
+                    source.kind in (Kind.CONSTANT, Kind.DEREFERENCE) or source.variable() in given
+                )
+                if operand.type.is_signed is not None and not is_own:
+                    return True
+        return False
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""

@@ -92,7 +92,7 @@ class Run:
             for index, argument in enumerate(task.arguments):
                 if index in task.routine.reads and type(argument) is Pointer:
                     read_first |= {argument.slot} - confined
-            confined.add(task.arguments[task.routine.written or 0].slot)
+            confined.add(task.arguments[task.routine.written].slot)
         span = range(self.indices[tasks[0]], self.indices[tasks[-1]] + 1)
         return {
             slot

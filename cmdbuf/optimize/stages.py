@@ -60,22 +60,27 @@ def _may_share_a_loop(a: Task, b: Task) -> bool:
 
 
 def waits(stages: Sequence[Stage], team: Team, rotating: Collection[int] = ()) -> list[Wait]:
-    """Before each stage of a loop over them. Between passes, `rotating` buffers change places."""
-    needed = [Wait.NOBODY] * len(stages)
-    passed: dict[Stage, Wait] = {}  # for each earlier stage, the strongest barrier since
+    """Before each stage of a loop. From one pass to the next, `rotating` buffers change places."""
+    needed, since = list[Wait](), _Since()
+    for stage in stages:
+        needed.append(since.cross(stage, team, Wait.NOBODY))
+        since[stage] = Wait.NOBODY
+    carried = _Since()
+    for stage, wait in since.items():
+        alike = stage.with_any_of(rotating)
+        carried[alike] = min(wait, carried.get(alike, wait))
+    pairs = zip(stages, needed, strict=True)
+    return [carried.cross(stage.with_any_of(rotating), team, wait) for stage, wait in pairs]
 
-    def reach(at: int, stage: Stage) -> dict[Stage, Wait]:
-        for earlier, since in passed.items():
-            if (wait := stage.wait_for(earlier, team)) > since:
-                needed[at] = max(needed[at], wait)
-        if needed[at] is Wait.TEAM:
-            return {}
-        return {earlier: max(since, needed[at]) for earlier, since in passed.items()}
 
-    for at, stage in enumerate(stages):
-        passed = reach(at, stage) | {stage: Wait.NOBODY}
-    latest_last = sorted(passed.items(), key=lambda pair: -pair[1])
-    passed = {stage.with_any_of(rotating): since for stage, since in latest_last}
-    for at, stage in enumerate(stages):
-        passed = reach(at, stage.with_any_of(rotating))
-    return needed
+class _Since(dict[Stage, Wait]):
+    """For each stage that some lane may still be in, the strongest barrier since."""
+
+    def cross(self, stage: Stage, team: Team, least: Wait) -> Wait:
+        """Pass the barrier that `stage` needs, and return it."""
+        wants = ((stage.wait_for(earlier, team), passed) for earlier, passed in self.items())
+        wait = max([least, *(wanted for wanted, passed in wants if wanted > passed)])
+        self.update({earlier: max(passed, wait) for earlier, passed in self.items()})
+        if wait is Wait.TEAM:
+            self.clear()
+        return wait

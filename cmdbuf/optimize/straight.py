@@ -76,19 +76,22 @@ class Straight:
     def _passes(self, tasks: Sequence[Task]) -> str:
         team, flag, loops = self._team, self._diet.flag, list(fused(tasks))
         stages = [Stage.of(tasks[at] for at in loop) for loop in loops]
-        stages += [self._reading(flag)] if flag else []
-        before = waits(stages, team, self._fed)
-        if team.is_tiled and any(before):
-            raise Unproved("its buffers change places, and so do the work-items that need them")
+        before, before_flag = waits(stages, team, self._fed), Wait.NOBODY
+        if flag:  # it is read after the last period, and not between one and the next
+            *around_flag, before_flag = waits([*stages, self._reading(flag)], team, self._fed)
+            is_one_period = len(tasks) == len(self._run.tasks)
+            before = around_flag if is_one_period else list(map(max, before, around_flag))
+        if team.is_tiled and (any(before) or before_flag):
+            raise Unproved("a tile would need what another did in the same launch")
         body = "\n".join(
             f"{team.barrier(wait)} {{ {self._stage(tasks, loop)} }} {_FENCE}"
-            for wait, loop in zip(before, loops, strict=False)
+            for wait, loop in zip(before, loops, strict=True)
         )
         if (periods := len(self._run.tasks) // len(tasks)) > 1:
             times = self._constant(struct.pack("Q", periods))
             body = f"for (int period = 0; period < (int){times}; period++) {{ {body} }}"
         tables, next_row = self._feeding()
-        test, outcome = self._stopping(flag, before[-1]) if flag else ("", "")
+        test, outcome = self._stopping(flag, before_flag) if flag else ("", "")
         return (
             f"{tables} uint taken = 0, has_stopped = 0;"
             " for (; batch && !has_stopped; batch--, execution++, taken++)"

@@ -72,7 +72,6 @@ class Feeder:
             return None
         if not (fed := self._launch_for(menu.diet)):
             return None
-        feed.bind_next_row()  # for the slots that stay the same
         play = partial(play, kept=fed.lay(menu, feed.executions % feed.period, steps, queue))
         # A loop that has a flag asks for more steps than it will take.
         due = min(steps, feed.executions) if menu.diet.flag else steps
@@ -80,14 +79,12 @@ class Feeder:
             return self._check(fed, menu, feed, range(execution, execution + steps), play)
         fed.outcome[:] = (steps := min(steps, fed.table.batch)), False
         submission = play(fed.table, steps)
-        try:
-            if menu.diet.flag:
-                submission.event.wait()
-        finally:
-            taken, has_stopped = fed.outcome.tolist()
-            feed.executions += taken
-            if has_stopped:  # a signal handler may set it too
-                feed.has_stopped = True
+        if menu.diet.flag:
+            submission.event.wait()
+        taken, has_stopped = fed.outcome.tolist()
+        feed.executions += taken
+        if has_stopped:  # a signal handler may set it too
+            feed.has_stopped = True
         return submission
 
     def _check(

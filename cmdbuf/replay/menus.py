@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyopencl as cl
 
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.memory import stands_alone
@@ -66,5 +67,8 @@ class MenuMaker:
             holders += (each for each in steady if each.cell.raw == words(handles[0]))
         holder = next((each for each in holders if each in self._run.handles), None)
         if holder is None or feed.flag_size > _LONGEST_FLAG or (offsets != offsets[0]).any():
+            return None
+        # After Ctrl-C, only the C loop's count of executions says where a Series stands.
+        if self._run.has_series or getattr(holder.value, "flags", 0) & cl.mem_flags.WRITE_ONLY:
             return None
         return Flag(Pointer(holder, int(offsets[0])), feed.flag_mask, bool(feed.goes_on_if))

@@ -60,6 +60,8 @@ class Runner:
             while True:
                 table, check = merging.ready, None
                 batch = repeat if feed is None else 1
+                if feed is not None:
+                    feed.bind_next_row()  # a check, or a launch that is fed, reads the slots now
                 if table is None or batch >= merging.ready_below:
                     table, check = merging.next_part(player.executions, batch, repeat)
                 if feed is not None and check is None and events is None and len(route.queues) == 1:
@@ -100,6 +102,8 @@ class Runner:
 
         def play(table: Table, repeat: int, kept: object = None, **options: Any) -> Submission:
             nonlocal flight
+            if flight and flight.kept and flight.has_ended():
+                flight.kept = ()  # or each part of a long loop would keep all those before it
             submission = player.play(
                 table, route, gates, repeat, (held, kept), None, flight, **options
             )
@@ -107,10 +111,8 @@ class Runner:
             return submission
 
         start, fed = player.executions, feed.executions
-        try:
-            submission = feeder.serve(feed, end - start, start, play, route.queues[0].cl)
-        finally:
-            player.executions = start + feed.executions - fed
+        submission = feeder.serve(feed, end - start, start, play, route.queues[0].cl)
+        player.executions = start + feed.executions - fed
         if submission and flight and feeder.is_checking and player.executions < end:
             watcher.ends_soon(flight, _PATIENCE)
         return submission
