@@ -8,6 +8,7 @@ from cmdbuf.frontends.capture.steps import capture_step
 from cmdbuf.frontends.capture.tracking import track_arguments
 from cmdbuf.frontends.jit.function import jit
 from cmdbuf.frontends.jit.loops import scan, while_loop
+from cmdbuf.frontends.native.tracking import track_native_calls
 from cmdbuf.inspect.timeline import timeline
 from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
@@ -44,5 +45,6 @@ __all__ = [
     "scan",
     "timeline",
     "track_arguments",
+    "track_native_calls",
     "while_loop",
 ]

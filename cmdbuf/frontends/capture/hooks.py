@@ -152,26 +152,37 @@ def _wrappers() -> Iterator[tuple[Any, Wrapper]]:
 
 
 _diversion = Diversion(_wrappers)
+# What hears C libraries for a session, once track_native_calls() has been called.
+native_listener: Callable[[Session], Any] | None = None
 
 
 class _Listening(Scope[None]):
     def __init__(self, session: Session) -> None:
         self._session, self._tracking = session, Tracking()
         self._hook = partial(_enqueue_buffer)  # unlike any other capture's
+        self._native: Any = None
 
     def begin(self) -> None:
         _diversion.hold(self._hook)
         self._tracking.begin()
         buffer.enqueue_hook.append(self._hook)
+        if native_listener:
+            self._native, self._session.hears_native_calls = native_listener(self._session), True
+            self._native.start()
         self._session.open()
 
     def end(self) -> None:
         self._session.close()
+        if self._native:
+            self._native.stop()
+            self._native.check()
         self._session.check()
         self.abandon()
 
     def abandon(self) -> None:
         self._session.close()
+        if self._native:
+            self._native.stop()
         if self._hook in buffer.enqueue_hook:
             buffer.enqueue_hook.remove(self._hook)
         self._tracking.abandon()

@@ -12,7 +12,9 @@ from cmdbuf.frontends.capture.live import as_array
 from cmdbuf.frontends.capture.session import Session, open_sessions, other_sessions, own_session
 from cmdbuf.frontends.capture.tracking import is_capturing
 from cmdbuf.frontends.capture.translations import write_buffer
+from cmdbuf.ir.sourceline import user_line
 from cmdbuf.opencl import optional
+from cmdbuf.opencl.internals import WeakObject
 
 _OURS = ("cmdbuf.",)
 _OURS_OR_PYOPENCLS = ("cmdbuf.", "pyopencl")
@@ -64,7 +66,9 @@ def _exposing(original: Native, *, is_raw: bool = False) -> Native:
             for temporary in filter(None, map(session.temporaries.find, args)):
                 session.temporaries.pin(temporary)
         own = own_session() if is_raw and not _is_called_by(_OURS_OR_PYOPENCLS) else None
-        if own and not own.permissions.allow_queue_handle:
+        if own and own.hears_native_calls:
+            own.exposed[original(*args)] = WeakObject(args[0])
+        elif own and not own.permissions.allow_queue_handle:
             own.lasting_findings.doubt(
                 "this takes the raw handle of memory, as a native library does to enqueue work "
                 "that a replay would leave out. Pass allow_queue_handle=True if there is none"
@@ -78,11 +82,13 @@ def _taking_handle(original: Native) -> Native:
     def handler(queue: Any) -> Any:
         if not _is_called_by(_OURS_OR_PYOPENCLS):
             for session in [own_session(), *(e for e in other_sessions() if e.captures(queue))]:
-                if session and not session.permissions.allow_queue_handle:
+                if session and session.hears_native_calls:
+                    session.queue_exposed_at.append(user_line())
+                elif session and not session.permissions.allow_queue_handle:
                     session.lasting_findings.refuse(
                         "this takes the queue's raw handle, as a native library does to enqueue "
-                        "work that a capture cannot see. Call the library between two captured "
-                        "buffers, or pass allow_queue_handle=True if nothing is enqueued through it"
+                        "work that a capture cannot see. Call cmdbuf.track_native_calls() first, "
+                        "or pass allow_queue_handle=True if nothing is enqueued through it"
                     )
         return original(queue)
 
@@ -121,12 +127,15 @@ def _allocate(session: Session, call: Native, allocator: Any, size: int) -> Any:
 
 
 def _construct(session: Session, call: Native, memory: Any, *args: Any, **named: Any) -> None:
-    """Memory that is made with contents starts each replay with those contents."""
     call()
+    note_constructed(session, memory, named.get("hostbuf", args[-1] if args else None))
+
+
+def note_constructed(session: Session, memory: Any, host: Any) -> None:
+    """Memory that is made with contents starts each replay with those contents."""
     _note_allocation(session, memory, None, memory.size)
     if isinstance(memory, optional.SVMPointer):
         return
-    host = named.get("hostbuf", args[-1] if args else None)
     flags = memory.flags & (cl.mem_flags.COPY_HOST_PTR | cl.mem_flags.USE_HOST_PTR)
     if not flags or memory.context != session.buffer.context:
         return

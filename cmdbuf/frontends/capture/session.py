@@ -22,9 +22,11 @@ from cmdbuf.frontends.capture.pools import PoolGuard
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.holds import held
+from cmdbuf.opencl.internals import WeakObject
 from cmdbuf.opencl.memory import HOST_SPACE, Memory, Storage
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
@@ -66,6 +68,9 @@ class Session:
         self.bystanders = Bystanders(self.temporaries, findings)
         self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
         self.originals: dict[PrivateKernel, cl.Kernel] = {}  # of the clones that carry arguments
+        self.hears_native_calls = False
+        self.queue_exposed_at: list[SourceLine | None] = []  # where the program took its handle
+        self.exposed: dict[int, WeakObject] = {}  # memory that native code may name, by handle
         self.is_busy = False  # with a call of the program's, so what happens now is our own doing
         self._frame, self._thread = frame, 0
         self._outer: Session | None = None
@@ -217,7 +222,7 @@ class Session:
         if is_empty and not self.recorder.overflow and not self.findings.refusals:
             self.findings.refuse(
                 "the capture recorded nothing. Check that the work is enqueued by this thread, "
-                "on the captured queue, and through PyOpenCL"
+                "on the captured queue, and through PyOpenCL or after cmdbuf.track_native_calls()"
             )
         for memory in () if self.permissions.allow_reads else memory_of(self.recorder.graph):
             if type(memory) is Memory and memory.hold and _is_mapped(memory):

@@ -20,14 +20,16 @@ _set_exec_info = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint32, c_size_t, c_void_
 )
 
 
-def settings_of(kernel: int, function: Function) -> tuple[list[Any], dict[Any, bytes]]:
+def settings_of(
+    kernel: int, function: Function, memory_of: Callable[[int], Any] = memory
+) -> tuple[list[Any], dict[Any, bytes]]:
     """The arguments and the execution info that a kernel has now."""
     arguments: list[Any] = [Missing.UNSET] * function.argument_count
     exec_info = {}
     for kind, index, size, address in native.notes(kernel):
         match kind:
             case Note.VALUE:
-                arguments[index] = argument(function, index, size, address)
+                arguments[index] = argument(function, index, size, address, memory_of)
             case Note.NO_VALUE:
                 arguments[index] = argument(function, index, size, None)
             case Note.SVM:
@@ -48,7 +50,10 @@ def svm_argument(address: int | None) -> "cl.SVM | None":
     return svm(address) if address else None
 
 
-def argument(function: Function, index: int, size: int, address: int | None) -> Any:
+def argument(
+    function: Function, index: int, size: int, address: int | None,
+    memory_of: Callable[[int], Any] = memory,
+) -> Any:  # fmt: skip
     """What clSetKernelArg(kernel, index, size, address) means, as PyOpenCL would be given it."""
     require(index < function.argument_count, Code.INVALID_ARG_INDEX)
     kind = function.parameters[index].kind
@@ -65,7 +70,7 @@ def argument(function: Function, index: int, size: int, address: int | None) -> 
         return native.adopt(cl.Sampler, handle, Code.INVALID_SAMPLER)
     if kind is Kind.QUEUE:
         return native.adopt(cl.CommandQueue, handle, Code.INVALID_DEVICE_QUEUE)
-    return memory(handle) if handle or kind is Kind.IMAGE else None
+    return memory_of(handle) if handle or kind is Kind.IMAGE else None
 
 
 def exec_value(function: Function, name: int, size: int, address: int) -> bytes:

@@ -158,10 +158,15 @@ static int after_waiting(int code) {
     return code;
 }
 
-int Finish(handle queue) { return after_waiting(next.Finish(queue)); }
+int Finish(handle queue) {
+    tell("Finish", (word[]){(word)queue}, 1, 0, 0);
+    return after_waiting(next.Finish(queue));
+}
 
 int WaitForEvents(unsigned count, const handle *events) {
-    return after_waiting(next.WaitForEvents(count, events));
+    int code = next.WaitForEvents(count, events);
+    if (!code) tell("WaitForEvents", (word[]){count, (word)events}, 2, 0, 0);
+    return after_waiting(code);
 }
 
 #define DEFINE(result, name, parameters, ...) \

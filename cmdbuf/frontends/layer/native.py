@@ -17,6 +17,7 @@ log = logging.getLogger("cmdbuf")
 shim = ctypes.CDLL(shim_path())
 shim.cmdbuf_note.argtypes = [c_void_p, c_size_t, c_size_t, c_size_t, c_void_p]
 shim.cmdbuf_notes.argtypes = shim.cmdbuf_forget.argtypes = shim.cmdbuf_attach.argtypes = [c_void_p]
+shim.cmdbuf_listen.argtypes = [c_void_p]
 shim.cmdbuf_notes.restype = c_void_p
 
 
@@ -29,6 +30,7 @@ class Note(IntEnum):
     UNKNOWN_SETTER = 5
     STAND_IN = 6
     FIRST_EVENT = 7
+    TALLY = 8  # where the work on a captured queue is counted
 
 
 def mark(address: int, kind: Note, content: bytes) -> None:

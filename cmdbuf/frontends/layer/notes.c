@@ -5,9 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { KERNEL_REFERENCE_COUNT = 0x1192, EVENT_COMMAND_TYPE = 0x11D1, PROFILING_START = 0x1282 };
-/* As in native.py. */
-enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT };
+enum { KERNEL_REFERENCE_COUNT = 0x1192, EVENT_COMMAND_TYPE = 0x11D1, EVENT_STATUS = 0x11D3, PROFILING_START = 0x1282 };
 
 struct note { struct note *next; word kind, index, size; char data[]; };
 struct subject { struct subject *next; handle object; struct note *notes; };
@@ -65,8 +63,7 @@ EXPORT void cmdbuf_forget(handle object) {
     free(subject);
 }
 
-/* Copies the note of an object that has only one, if it is of that kind. */
-static int recall(handle object, enum kind kind, void *data) {
+int recall(handle object, enum kind kind, void *data) {
     pthread_mutex_lock(&lock);
     const struct subject *subject = *find(object);
     int is_noted = subject && subject->notes && subject->notes->kind == kind;
@@ -104,8 +101,13 @@ static int set_by_vendor(const struct wrapped *setter, handle kernel, word index
 #define LIST_WRAPPER(n) wrapper##n,
 WRAPPERS(DEFINE_WRAPPER)
 
+/* One that the program has looked up, if any. A capture would not hear of its work. */
+EXPORT char cmdbuf_vendors_enqueue[64];
+
 void *observed(const char *name, void *function) {
     static vendor_setter *const wrappers[] = {WRAPPERS(LIST_WRAPPER)};
+    if (function && !strncmp(name, "clEnqueue", strlen("clEnqueue")))
+        strncpy(cmdbuf_vendors_enqueue, name, sizeof cmdbuf_vendors_enqueue - 1);
     if (!function || strncmp(name, "clSetKernel", strlen("clSetKernel"))) return function;
     int takes_pointer = !strcmp(name, "clSetKernelArgDevicePointerEXT") ||
                         !strcmp(name, "clSetKernelArgMemPointerINTEL") ||
@@ -173,7 +175,9 @@ int GetEventInfo(handle event, unsigned name, ANSWER) {
     static const uint32_t command_buffer = 0x12A8;
     if (name == EVENT_COMMAND_TYPE && first_event(event))
         return answer(&command_buffer, sizeof command_buffer, room, value, size);
-    return next.GetEventInfo(event, name, room, value, size);
+    int code = next.GetEventInfo(event, name, room, value, size);
+    if (!code && name == EVENT_STATUS) tell("WaitForEvents", (word[]){1, (word)&event}, 2, 0, 0); /* it may be polling */
+    return code;
 }
 
 int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
@@ -194,6 +198,7 @@ static void call_back(handle event, int status, void *data) {
 /* An event keeps its note while its reference count shows that the program may still ask about it.
  * Not every driver counts a pending callback, so we do. */
 int SetEventCallback(handle event, int status, event_callback *function, void *data) {
+    tell("SetEventCallback", (word[]){(word)event}, 1, 0, 0);
     if (!function || !first_event(event)) return next.SetEventCallback(event, status, function, data);
     struct callback *callback = malloc(sizeof *callback);
     if (!callback) return CL_OUT_OF_HOST_MEMORY;

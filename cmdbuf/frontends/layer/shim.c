@@ -24,6 +24,7 @@ typedef int query(handle, unsigned, ANSWER);
 struct next next;
 static uint32_t base_version = VERSION(1, 0, 0);
 static int keeps_native;
+EXPORT int cmdbuf_only_listens; /* for track_native_calls(), which announces no extension */
 
 int answer(const void *data, size_t length, ANSWER) {
     if (value && room < length) return CL_INVALID_VALUE;
@@ -42,6 +43,7 @@ static void *ask(query *get, handle subject, unsigned name, size_t *length, int 
 }
 
 static int device_stays_native(handle device) {
+    if (cmdbuf_only_listens) return 1;
     size_t length;
     int code;
     char *names = keeps_native ? ask(next.GetDeviceInfo, device, DEVICE_EXTENSIONS, &length, &code) : NULL;
@@ -52,6 +54,7 @@ static int device_stays_native(handle device) {
 
 static int platform_stays_native(handle platform) {
     handle device;
+    if (cmdbuf_only_listens) return 1;
     return keeps_native && !next.GetDeviceIDs(platform, 0xFFFFFFFF, 1, &device, NULL) &&
            device_stays_native(device);
 }
@@ -124,7 +127,8 @@ void *GetExtensionFunctionAddressForPlatform(handle platform, const char *name) 
 }
 
 void *GetExtensionFunctionAddress(const char *name) {
-    void *ours = keeps_native ? NULL : entry_point(name);
+    if (name && !strcmp(name, "cmdbuf_layer")) return &next; /* tells whether a loader has us */
+    void *ours = keeps_native || cmdbuf_only_listens ? NULL : entry_point(name);
     return ours ? ours : observed(name, next.GetExtensionFunctionAddress(name));
 }
 
@@ -146,6 +150,7 @@ EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *our_count,
 #define INSTALL(place, result, name, ...) table[place] = (void *)name;
         memcpy(table, target, (count < ROOM ? count : ROOM) * sizeof *table);
         HOOKS(LINK) ALSO_CALLED(LINK) HOOKS(INSTALL)
+        install_listening(table, count);
         const char *version = getenv("CMDBUF_LAYER_VERSION");
         if (version) base_version = (uint32_t)strtoul(version, NULL, 10);
         keeps_native = getenv("CMDBUF_LAYER_KEEP_NATIVE") != NULL;

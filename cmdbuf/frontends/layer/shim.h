@@ -41,6 +41,14 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
 HOOKS(DECLARE)
 extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 
+/* As in native.py. */
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY };
+/* Copies the note of an object that has only one, if it is of that kind. */
+int recall(handle object, enum kind kind, void *data);
+
+void install_listening(void **table, unsigned count);
+void tell(const char *name, const word *arguments, int count, int is_work, word result);
+
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */
 void *entry_point(const char *name);

@@ -1,0 +1,203 @@
+"""Run by test_tracking.py. Calls on the system's loader stand for those of a C library."""
+
+import ctypes
+import threading
+from ctypes import byref, c_float, c_size_t, c_void_p
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from jit_support import floats
+
+import cmdbuf
+
+pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
+LOADER = ctypes.CDLL("libOpenCL.so.1")
+SOURCE = b"""kernel void axpb(global float *out, global float *x, float a) {
+    out[get_global_id(0)] = a * x[get_global_id(0)] + 1;
+}"""
+READ_WRITE, COPY_HOST_PTR, BYTES = 1, 32, 32
+
+
+def call(name, *arguments):
+    """Returns the handle that a clCreate function makes."""
+    function = getattr(LOADER, f"cl{name}")
+    function.restype = c_void_p if name.startswith("Create") else ctypes.c_int
+    handles = (getattr(each, "int_ptr", each) for each in arguments)
+    result = function(*(c_void_p(each) if type(each) is int else each for each in handles))
+    assert bool(result) == name.startswith("Create"), (name, result)
+    return result
+
+
+def enqueue(name, queue, *operands, after=None):
+    waits = (1, byref(c_void_p(after))) if after else (0, 0)
+    call(f"Enqueue{name}", queue, *operands, *waits, byref(event := c_void_p()))
+    return event.value
+
+
+def sizes(*numbers):
+    return (c_size_t * len(numbers))(*numbers)
+
+
+@pytest.fixture
+def axpb(context):
+    """As CLBlast does, it makes a kernel for each launch."""
+    program = call("CreateProgramWithSource", context, 1, byref(ctypes.c_char_p(SOURCE)), 0, 0)
+    call("BuildProgram", program, 0, 0, b"", 0, 0)
+
+    def launch(queue, out, x, a, after=None):
+        kernel = call("CreateKernel", program, b"axpb", 0)
+        for index, memory in enumerate((out, x)):
+            call(
+                "SetKernelArg",
+                kernel,
+                index,
+                8,
+                byref(c_void_p(getattr(memory, "int_ptr", memory))),
+            )
+        call("SetKernelArg", kernel, 2, 4, byref(c_float(a)))
+        event = enqueue("NDRangeKernel", queue, kernel, 1, 0, sizes(8), 0, after=after)
+        call("ReleaseKernel", kernel)
+        return event
+
+    return launch
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_launches_transfers_and_scratch_memory(queue, context, axpb, optimize):
+    x, expected = floats(queue), np.arange(8, dtype=np.float32)
+
+    def step():
+        scratch = call("CreateBuffer", context, READ_WRITE | COPY_HOST_PTR, BYTES, bytes(BYTES), 0)
+        axpb(queue, scratch, scratch, 3)  # ones, if each replay starts from the zeros
+        enqueue("CopyBuffer", queue, x.data, scratch, 0, 16, 16)
+        enqueue("FillBuffer", queue, scratch, byref(c_float(5)), 4, 0, 4)
+        enqueue("WriteBuffer", queue, scratch, 1, 4, 4, byref(c_float(7)))
+        axpb(queue, x.data, scratch, 2)
+        call("ReleaseMemObject", scratch)
+        x[:] = x - x[3]
+
+    cb = cmdbuf.capture_step(step, queue, optimize=optimize)
+    cb.enqueue(repeat=4).wait()
+    for _ in range(7):
+        expected = 2 * np.float32([5, 7, 1, 1, *expected[:4]]) + 1
+        expected -= expected[3]
+    assert (x.get() == expected).all()
+    assert len(cb.find("axpb")) == 2
+
+
+def test_native_launches_merge_with_their_neighbours(queue, axpb):
+    x = floats(queue)
+    with cmdbuf.capture(queue, optimize=True) as cb:
+        for _ in range(4):
+            axpb(queue, x.data, x.data, 1)
+            x += 1
+    cb.enqueue(repeat=3).wait()
+    assert (x.get() == np.arange(8) + 32).all()
+    assert cb.optimization_report().launches == 1
+
+
+def test_a_pools_block_stays_with_the_recording(queue, axpb):
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    x = floats(queue)
+
+    def step():
+        temporary = cla.empty(queue, 8, np.float32, allocator=pool)
+        axpb(queue, temporary.data, x.data, 1)
+        axpb(queue, x.data, temporary.data, 1)
+
+    cb = cmdbuf.capture_step(step, queue)
+    others = [cla.zeros(queue, 8, np.float32, allocator=pool) for _ in range(4)]
+    cb.enqueue(repeat=2).wait()
+    assert (x.get() == np.arange(8) + 10).all()
+    assert not any(each.get().any() for each in others)
+
+
+def test_handles_from_before_the_capture_can_be_rebound(queue, axpb):
+    x, y = floats(queue), floats(queue)
+    handles = queue.int_ptr, x.data.int_ptr, x.data.int_ptr
+    with cmdbuf.capture(queue, mutable=True) as cb:
+        axpb(*handles, 2)
+    cb.rebind(x, y)
+    cb.enqueue().wait()
+    assert (x.get() == y.get()).all() and y.get()[7] == 15
+
+
+def test_events_between_queues_become_edges(queue, context, axpb):
+    x, other = floats(queue), cl.CommandQueue(context)
+    with cmdbuf.capture([queue, other]) as cb:
+        first = axpb(queue, x.data, x.data, 2)
+        call("Flush", queue)
+        axpb(other, x.data, x.data, 3, after=first)
+        call("Finish", other)
+        axpb(queue, x.data, x.data, 1)
+    assert not cb.find_races()
+    cb.enqueue().wait()
+    assert (x.get() == 36 * np.arange(8) + 35).all()
+
+
+def test_rectangles_and_live_arrays(queue):
+    x, y = floats(queue), floats(queue, [0] * 8)
+    given, read = np.float32([1, 2]), np.zeros(8, np.float32)
+    square = sizes(0, 0, 0), sizes(0, 0, 0), sizes(8, 2, 1), 16, 0
+    with cmdbuf.capture(queue, live=[given, read], allow_reads=True) as cb:
+        enqueue("WriteBufferRect", queue, x.data, 1, *square, 8, 0, np.float32([9] * 4).tobytes())
+        enqueue("WriteBuffer", queue, x.data, 1, 0, 8, given.ctypes.data)
+        enqueue("CopyBufferRect", queue, x.data, y.data, *square, 8, 0)
+        enqueue("ReadBuffer", queue, y.data, 1, 0, BYTES, read.ctypes.data)
+    given[:] = 3, 4
+    x.fill(0)
+    cb.enqueue()
+    assert read.tolist() == [3, 4, 9, 9, 0, 0, 0, 0]
+
+
+def test_a_librarys_changing_state_is_refused(queue, axpb):
+    x, counter = floats(queue), iter(range(9))
+    with pytest.raises(cmdbuf.CaptureError, match="argument 2 of axpb is a scalar that changes"):
+        cmdbuf.capture_step(lambda: axpb(queue, x.data, x.data, next(counter)), queue)
+
+
+def test_what_cannot_be_recorded_is_refused(queue, context, axpb):
+    x, other = floats(queue), cl.CommandQueue(context)
+    handles = queue.int_ptr, x.data.int_ptr, x.data.int_ptr
+    thread = threading.Thread(target=axpb, args=(*handles, 1))
+    for reason, work in {
+        "reads from the device": lambda: enqueue(
+            "ReadBuffer", queue, x.data, 1, 0, 4, byref(c_float())
+        ),
+        "not captured": lambda: (axpb(other, x.data, x.data, 1), other.finish()),
+        "another thread": lambda: (thread.start(), thread.join()),
+        "no work came through": lambda: queue.int_ptr,
+    }.items():
+        with pytest.raises(cmdbuf.CaptureError, match=reason), cmdbuf.capture(queue):
+            work()
+            x.fill(1)
+        queue.finish()
+
+
+def test_pyopencls_own_calls_are_recorded_once(queue):
+    x = floats(queue)
+    with cmdbuf.capture(queue) as inner:
+        x += 1
+    with cmdbuf.capture(queue) as outer:
+        x *= 2
+        inner.enqueue()
+    outer.enqueue().wait()
+    assert (x.get() == 4 * np.arange(8) + 7).all()
+
+
+def test_jit_makes_a_native_call_since_its_state_is_hidden(queue, axpb):
+    x, factor = floats(queue), c_float(1)
+
+    @cmdbuf.jit(strict=True)
+    def step(x):
+        y = x + 1
+        axpb(queue, y.data, y.data, factor.value)
+        return y - 1
+
+    for number in range(8):
+        factor.value = 1 + (number == 6)
+        x = step(x)
+    assert (x.get() == 2 * (np.arange(8) + 7) + 1).all()
+    assert step.stats.replays >= 4
