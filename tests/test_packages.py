@@ -1,10 +1,15 @@
-"""Real PyOpenCL packages: a captured step against as many eager ones, bit for bit."""
+"""Real PyOpenCL packages: a captured or jitted step against as many eager ones, bit for bit."""
+
+import importlib
+import textwrap
 
 import numpy as np
+import published
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pyopencl.tools
 import pytest
+from jit_support import both_ways, floats
 from pyopencl import clmath
 from pyopencl.clrandom import PhiloxGenerator
 from pyopencl.scan import InclusiveScanKernel
@@ -182,3 +187,114 @@ def test_nengo_ocl(optimize):
         eager.close(), replayed.close()
     """
     assert python("-c", script(body)).endswith("True\n")
+
+
+@pytest.mark.parametrize("make", published.STEPS, ids=lambda make: make.__name__)
+def test_a_jitted_step(queue, make, doubles):
+    pytest.importorskip(published.STEPS[make])
+    if "compyle" in make.__name__ and "Intel" in queue.device.platform.name:
+        pytest.skip("this driver does not build compyle's kernels")
+    results = []
+    for decorate in (lambda step: step), cmdbuf.jit(strict=True):
+        step, read = make(queue)
+        step = decorate(step)
+        for _ in range(16):
+            step()
+        results.append(read())
+    assert np.isfinite(results[0]).all() and results[0].any()
+    assert results[0].tobytes() == results[1].tobytes()
+    assert step.stats.replays >= 10, step.explain()
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch, request):
+    """Makes a package of some source, and imports it."""
+
+    def install(source):
+        name, folder = f"package_{request.node.name}", tmp_path / "site-packages"
+        folder.mkdir()
+        (folder / f"{name}.py").write_text(f"import pyopencl.array\n{textwrap.dedent(source)}")
+        monkeypatch.syspath_prepend(folder)
+        return importlib.import_module(name)
+
+    return install
+
+
+def test_jit_follows_a_package_that_is_built_on_pyopencl(queue, installed):
+    package = installed("""
+        class Optimizer:
+            rate = 1.0
+            def update(self, x):
+                self.rate *= 0.5
+                return x - self.rate * x
+    """)
+
+    def program(jit):
+        optimizer, x = package.Optimizer(), floats(queue)
+        step = jit(lambda x: optimizer.update(x + 1))
+        for _ in range(8):
+            yield (x := step(x)), optimizer
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 5 and "Calls Python" not in step.explain()
+
+
+def test_jit_calls_a_package_that_is_slower_followed(queue, installed):
+    package = installed("""
+        import time
+        def update(x):
+            for _ in range(5):
+                time.time()
+            return x + 1
+    """)
+
+    def program(jit):
+        step, x = jit(lambda x: package.update(2 * x)), floats(queue)
+        for _ in range(8):
+            yield (x := step(x))
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 5 and step.explain().count("Calls Python") == 1
+
+
+def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
+    package = installed("""
+        def update(x):
+            try:
+                return x.missing
+            except AttributeError:
+                return x + 1
+    """)
+
+    def program(jit):
+        step, x = jit(lambda x: package.update(2 * x)), floats(queue)
+        for _ in range(12):
+            yield (x := step(x))
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 5
+
+
+def test_a_handle_within_a_loops_step(queue):
+    def body(x, _):
+        y = x + 1
+        assert y.data.int_ptr != x.data.int_ptr
+        return y, None
+
+    last, _ = cmdbuf.scan(body, floats(queue), length=200)
+    assert (last.get() == np.arange(8) + 200).all()
+
+
+@pytest.mark.parametrize("name", ["pyvkfft", "pyclblast"])
+def test_a_captured_c_library(name):
+    pytest.importorskip(name)
+    body = f"""
+        import published
+        (eager, expected), (step, read) = (published.{name}(queue) for _ in range(2))
+        for _ in range(8):
+            eager()
+        cmdbuf.capture_step(step, queue).enqueue(repeat=5).wait()
+        print(read().tobytes() == expected().tobytes())
+    """
+    track = "import cmdbuf; cmdbuf.track_native_calls()\n"
+    assert python("-c", track + script(body)).endswith("True\n")

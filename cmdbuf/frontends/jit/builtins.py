@@ -32,6 +32,7 @@ from cmdbuf.frontends.jit.values import (
     is_data,
     is_fixed,
     is_plain,
+    module_of,
     tuple_of,
 )
 
@@ -194,7 +195,7 @@ def _isinstance(tracer: "Tracer", value: Value, kinds: Value, /) -> Value | None
         is_honest = lookup(value.kind, "__class__") is lookup(object, "__class__")
         return issubclass(value.kind, wanted) if is_usual and is_honest else None
 
-    is_proxy = value.kind.__module__ == "weakref"
+    is_proxy = module_of(value.kind) == "weakref"
     answer = tracer.tape.fact(by_class, kinds) if isinstance(kinds, Constant) else None
     return None if answer is None or is_proxy else Constant(answer)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
-from cmdbuf.frontends.jit.values import is_data
+from cmdbuf.frontends.jit.values import is_data, module_of
 
 # How many values a place may be seen with before it is traced as changing.
 NUMBER_PATIENCE, SIZE_PATIENCE, OBJECT_PATIENCE = 1, 4, 8
@@ -43,7 +43,7 @@ def patience_for(thing: Any, path: str) -> int:
         return OBJECT_PATIENCE * str(thing.__globals__.get("__name__")).startswith("pyopencl")
     if type(thing) is BuiltinFunctionType:
         return OBJECT_PATIENCE * isinstance(thing.__self__, ModuleType | type | None)
-    is_lasting = isinstance(thing, (Lasting, *_LASTING)) or type(thing).__module__ in _KERNEL_MAKERS
+    is_lasting = isinstance(thing, (Lasting, *_LASTING)) or module_of(type(thing)) in _KERNEL_MAKERS
     return OBJECT_PATIENCE * is_lasting
 
 
@@ -77,7 +77,8 @@ def guard_for(thing: Any, path: str) -> str:
 class Habits:
     """The values that a function's traces have found at each place."""
 
-    def __init__(self) -> None:
+    def __init__(self, left_packages: frozenset[str] = frozenset()) -> None:
+        self.left_packages = left_packages  # whose calls are handed over
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
 

@@ -94,6 +94,7 @@ def _launch(
     keywords = {"global_offset": global_offset, "g_times_l": g_times_l, "wait_for": wait_for}
     enqueue = call_template(kernel, [queue, size, local, *args], keywords)
     _keep_apart(tracer, waits)
+    tape.visits.launches += 1
     return tracer.device.launch(
         enqueue, queue, waits, kernel.now, sizes, arguments, is_visible=not tracer.in_library
     )

@@ -80,6 +80,8 @@ class Jitted(Lasting):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         traces = self._traces
         self.stats.calls += 1
+        if traces.unprofitable:
+            traces.review(self.stats)
         # A capture has to see each enqueue, and traces within traces would run out of stack.
         is_nested = self._tracing and threading.get_ident() in self._tracing
         if traces.fallback or buffer.enqueue_hook or is_nested:

@@ -30,6 +30,7 @@ from cmdbuf.frontends.jit.values import (
     current,
     is_fixed,
     is_plain,
+    module_of,
 )
 from cmdbuf.opencl import internals
 from cmdbuf.opencl.queues import Queue, queue_of
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 _FOLLOWED = {
     "pyopencl",
     *(f"pyopencl.{name}" for name in ("array", "clmath", "clrandom", "elementwise")),
-    *(f"pyopencl.{name}" for name in ("reduction", "scan")),
+    *(f"pyopencl.{name}" for name in ("reduction", "scan", "algorithm", "bitonic_sort")),
 }
 _HELPERS = ("pyopencl.tools", "pyopencl.characterize", "pyopencl.compyte", "pytools")
 _LAYOUT = "shape", "dtype", "strides", "size", "context", "queue"
@@ -137,7 +138,7 @@ def _by_layout(
         path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {tracer.tape.line}"
         return tracer.tape.load(template, *values, path=path, patience=OBJECT_PATIENCE)
     result = tracer.tape.fold(template, *values)
-    is_generator = result.kind.__module__ == "pyopencl.clrandom"  # cached, but it has a state
+    is_generator = module_of(result.kind) == "pyopencl.clrandom"  # cached, but it has a state
     return tracer.tape.load("{}", result, path="the default generator") if is_generator else result
 
 
@@ -192,6 +193,12 @@ def _memory_property(name: str) -> None:
         if tracer.device.is_fresh(memory):  # which this must not make a replay allocate
             return tracer.tape.fold(f"{{}}.{name}", memory)
         return tracer.tape.load(f"{{}}.{name}", memory, path=f"{memory.path}.{name}")
+
+
+@_models.of(vars(cl.MemoryObjectHolder)["int_ptr"].fget)
+def _handle(tracer: "Tracer", memory: Value, /) -> Value:
+    """For a native call. It is no mere load, since whoever has the handle has the memory."""
+    return tracer.tape.compute("{}.int_ptr", memory, path=f"{memory.path}.int_ptr", is_typed=True)
 
 
 for _name in "type", "size", "flags":

@@ -38,6 +38,7 @@ from cmdbuf.frontends.jit.values import (
     Variable,
     current,
     is_plain,
+    module_of,
 )
 from cmdbuf.opencl.queues import Queue
 
@@ -74,7 +75,7 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
 
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
-    return kind.__module__.partition(".")[0] in _SEALED
+    return module_of(kind).partition(".")[0] in _SEALED
 
 
 class Objects(Heap, ABC):
@@ -144,6 +145,8 @@ class Objects(Heap, ABC):
             return self._member(owner, name, path)
         found, hooks = self._about(kind, name)
         is_hooked = "__getattribute__" in hooks or (found is MISSING and "__getattr__" in hooks)
+        if is_hooked and "__getattribute__" not in hooks and self._has_own(owner, name, path):
+            is_hooked = False
         if kind is cl.Program and isinstance(owner, Constant) and is_hooked:
             self._member(owner, "_prg", path)  # which another build replaces
             return tape.fold(f"{{}}.{name}", owner, path=name)
@@ -166,6 +169,13 @@ class Objects(Heap, ABC):
         elif isinstance(owner, Built) and found is not MISSING and not hasattr(found, "__set__"):
             return self._member(Constant(kind), name, path)
         return self.hand_over(path, f"{{}}.{name}", owner)
+
+    def _has_own(self, owner: Value, name: str, path: str) -> bool:
+        """Whether it is in the instance's dict, so that `__getattr__` is not asked."""
+        if not isinstance(owner, Variable) or not owner.kind.__dictoffset__:
+            return False
+        meaning = f"`{path}` is an ordinary attribute"
+        return bool(self.tape.decide("{} in {}.__dict__", Constant(name), owner, meaning=meaning))
 
     def _is_frozen(self, value: Value) -> bool:
         """Whether its parts are constant too."""

@@ -21,6 +21,7 @@ from cmdbuf.frontends.jit.values import (
     current,
     is_data,
     is_plain,
+    module_of,
     tuple_of,
 )
 
@@ -108,7 +109,7 @@ class Operators(Containers):
             )
             if self.in_library or not (any(hooks) or {left.kind, right.kind} & {list, dict}):
                 return self.tape.fold(template, left, right)
-        elif all(each.kind.__module__ == "pyopencl._cl" for each in (left, right)):
+        elif all(module_of(each.kind) == "pyopencl._cl" for each in (left, right)):
             return self.tape.compute(template, left, right)
         return None
 

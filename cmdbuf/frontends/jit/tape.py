@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 import numpy as np
 
 from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for
+from cmdbuf.frontends.jit.packages import Visits
 from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
 from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
@@ -113,6 +114,7 @@ class Tape:
         """It goes on from the end of `after`, which has run and given those outputs."""
         self.due = due  # for the first new step to raise
         self.has_cleanup = False
+        self.visits = Visits()
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
         self.namespace: dict[str, Any] = {}  # its globals there

@@ -7,8 +7,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
-from cmdbuf.frontends.jit import builtins, library, pure
+from cmdbuf.frontends.jit import builtins, library, packages, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
 from cmdbuf.frontends.jit.heap import Place
@@ -30,6 +31,7 @@ from cmdbuf.frontends.jit.values import (
     Variable,
     current,
     is_fixed,
+    module_of,
     tuple_of,
 )
 from cmdbuf.ir.sourceline import is_library, user_line
@@ -112,7 +114,7 @@ class Tracer(Operators):
                 self.attribute(function, n) for n in ("func", "args", "keywords")
             )
             given = list(self.items(first))
-            if not any(each.kind.__module__ == "functools" for each in given):  # a Placeholder
+            if not any(module_of(each.kind) == "functools" for each in given):  # a Placeholder
                 return self.call(inner, [*given, *args], self.keywords(preset) | keywords)
         if isinstance(function, Constant) and kind is type:
             return self._construct(function.now, args, keywords)
@@ -190,7 +192,8 @@ class Tracer(Operators):
         else:
             namespace = tape.pin(self.attribute(function, "__globals__"))
             is_library = self.in_library and isinstance(function, Built)
-        if not (is_library or self._is_programs(namespace.now)):
+        package = None if is_library else self._installed_package(namespace.now)
+        if package and not self._is_worth_entering(package, args):
             return None
         outer = self.in_library, tape.line, tape.namespace
         try:
@@ -209,7 +212,10 @@ class Tracer(Operators):
             args.clear()  # so that an array lives only as long as it would in Python
             self.frames.append(frame := Frame(self, definition, namespace, bound, closure))
             try:
-                return frame.run()
+                if package is None:
+                    return frame.run()
+                with tape.visits.to(package, lambda: tape.hand_overs):
+                    return frame.run()
             finally:
                 self.frames.pop()
         finally:
@@ -220,13 +226,31 @@ class Tracer(Operators):
         """Whether the program's own function has been entered."""
         return any(each.globals.now.get("__name__") not in _OWN_STEPS for each in self.frames)
 
-    def _is_programs(self, namespace: dict[str, Any]) -> bool:
-        file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
-        if namespace.get("__name__") in _OWN_STEPS:
-            return True
-        if package == self._package or not self._is_inside:
-            return package not in ("pyopencl", "cmdbuf")
-        return package not in sys.stdlib_module_names and not (file and is_library(file))
+    def _installed_package(self, namespace: dict[str, Any]) -> str | None:
+        """None for the program's own code, which is always followed."""
+        file, name = namespace.get("__file__"), str(namespace.get("__name__"))
+        package = name.partition(".")[0]
+        if name in _OWN_STEPS or not (self._is_inside or package in packages.NEVER):
+            return None
+        is_standard = package in sys.stdlib_module_names and package != self._package
+        return (
+            package
+            if is_standard or package in packages.NEVER or (file and is_library(file))
+            else None
+        )
+
+    def _is_worth_entering(self, package: str, args: list[Value]) -> bool:
+        if package in packages.NEVER or package in sys.stdlib_module_names:
+            return False
+        tape, has_queue = self.tape, any(each.kind is cl.CommandQueue for each in args)
+        return bool(
+            tape.fact(
+                lambda: (
+                    package not in tape.habits.left_packages
+                    and (package == self._package or packages.uses_pyopencl(package, has_queue))
+                )
+            )
+        )
 
     @step
     def _definition(self, code: Any, namespace: dict[str, Any]) -> Definition | Remark:

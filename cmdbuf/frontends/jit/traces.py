@@ -10,6 +10,7 @@ from cmdbuf.frontends.jit.tape import Tape
 
 MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
 _REPLAYS_FOR_A_TRACE = 100  # about what one costs
+_TRIALS = 3  # traces in which a package may settle down
 _MAX_FAILURES = 4  # of traces in a row, with no replay in between
 
 
@@ -37,6 +38,8 @@ class Traces:
         self.kept: tuple[Trace, ...] = ()
         self.fallback: Remark | None = None  # why the function is plain Python from now on
         self.has_cleanup = False  # whether one has met a `try` or a `with`
+        self._entered: set[str] = set()  # installed packages
+        self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
         self._credit: float = MAX_TRACES
         self._replays = self._failures = 0
         self._lock = threading.RLock()
@@ -65,7 +68,12 @@ class Traces:
             self._failures += bool(tape.abandoned) and not has_raised
             if self.fallback:
                 return False
-            if tape.is_hopeless or self._failures >= _MAX_FAILURES:
+            self._entered.update(losses := tape.visits.losses)
+            self.unprofitable = set(+losses)
+            is_stuck = tape.is_hopeless or self._failures >= _MAX_FAILURES
+            if self._entered and (is_stuck or self._credit < 1):
+                self._leave(self._entered)  # their code may be what cannot be traced
+            elif is_stuck:
                 self.fallback = tape.abandoned
             elif self._credit < 1:
                 text, line = tape.abandoned or cause or Remark("a call that was new", tape.line)
@@ -75,6 +83,20 @@ class Traces:
             if self.fallback:
                 self.root = Stretch(self.root.outputs)
             return bool(self.fallback)
+
+    def review(self, stats: Stats) -> None:
+        """Not before the latest trace has been replayed: it may only have filled their caches."""
+        with self._lock:
+            if self.unprofitable and (stats.replays > self._replays or len(self.kept) > _TRIALS):
+                self._leave(self.unprofitable)
+
+    def _leave(self, packages: set[str]) -> None:
+        """Start again, and hand their calls over."""
+        self.root = Stretch(self.root.outputs)
+        self.habits = Habits(self.habits.left_packages | packages)
+        self.kept, self._credit, self._failures = (), MAX_TRACES, 0
+        self._entered, self.unprofitable = set(), set()
+        self.has_cleanup = False
 
     def _drop_oldest(self) -> None:
         oldest, self.kept = self.kept[0], self.kept[1:]

@@ -80,6 +80,11 @@ def tuple_of(parts: list[Value]) -> Value:
     return Constant(tuple(constants)) if len(constants) == len(parts) else Built(tuple, parts)
 
 
+def module_of(kind: type) -> str:
+    """A class that ctypes makes for an array may have none."""
+    return str(getattr(kind, "__module__", ""))
+
+
 def is_data(thing: Any) -> bool:
     """Whether it is immutable, and computing with it runs none of the program's code."""
     if (kind := type(thing)) in _DATA:
