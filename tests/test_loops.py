@@ -384,3 +384,15 @@ def test_until_behind_a_gate_and_with_a_series(queue, gate, device):
     assert not done.done
     gate.set_status(cl.command_execution_status.COMPLETE)
     assert done.executions == download(queue, n)[0] == 25
+
+
+@pytest.mark.parametrize(("own", "given"), [(True, None), (True, False), (False, None)])
+def test_a_jitted_body_lends_its_options_and_explains_the_loop(queue, own, given):
+    @cmdbuf.jit(optimize=own)
+    def body(x, _):
+        return (x + 1) * 3, None
+
+    last, _ = cmdbuf.scan(body, cla.zeros(queue, 8, np.int32), length=9, optimize=given)
+    assert last.get().tolist() == [sum(3**n for n in range(1, 10))] * 8
+    assert "Launches 2 command(s)" in body.explain()
+    assert ("merged to 1" in body.explain()) == (own and given is None)

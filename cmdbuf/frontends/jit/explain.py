@@ -8,10 +8,10 @@ from cmdbuf.frontends.jit.stretch import OWN_OBJECT, Stretch
 from cmdbuf.frontends.jit.traces import Stats, Traces
 
 
-def explanation(name: str, stats: Stats, traces: Traces) -> str:
+def explanation(name: str, stats: Stats, all_traces: list[Traces]) -> str:
     lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
-    lines += [f"It runs as plain Python: {traces.fallback}"] * bool(traces.fallback)
-    for trace in traces.kept:
+    lines += (f"It runs as plain Python: {each.fallback}" for each in all_traces if each.fallback)
+    for trace in (trace for traces in all_traces for trace in traces.kept):
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
         lines += "", f"Trace {trace.number}{cause}"
         lines += (f"  {line}" for stretch in trace.stretches for line in _described(stretch))
@@ -27,7 +27,7 @@ def _described(stretch: Stretch) -> Iterator[str]:
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
     if stretch.segment:
-        yield _launches(stretch.segment)
+        yield from _launches(stretch.segment)
     if stretch.stores:
         yield f"Does {stretch.stores} store(s)"
     if stretch.goes_back_to:
@@ -36,10 +36,12 @@ def _described(stretch: Stretch) -> Iterator[str]:
         yield f"Calls Python for {stretch.call}"
 
 
-def _launches(segment: Segment) -> str:
+def _launches(segment: Segment) -> Iterator[str]:
     nodes = segment.recorder.graph.nodes
     counts = Counter(node.command.name for node in nodes)
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
     listed = ", ".join(f"{count} x {name}" for name, count in counts.items())
-    return f"Launches {len(nodes)} command(s){merged}: {listed}"
+    yield f"Launches {len(nodes)} command(s){merged}: {listed}"
+    if optimized and len(optimized.graph.nodes) > 1:
+        yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

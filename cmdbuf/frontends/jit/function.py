@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, update_wrapper
@@ -32,6 +33,10 @@ class Options(NamedTuple):
         if optimize is not None and (optimize := flag(optimize, "optimize")):
             require_compiler("optimize=True")
         return cls(optimize, flag(strict, "strict"))
+
+    def or_else(self, other: "Options") -> "Options":
+        optimize = other.optimize if self.optimize is None else self.optimize
+        return Options(optimize, self.strict or other.strict)
 
 
 @overload
@@ -67,6 +72,7 @@ class Jitted(Lasting):
         self.stats = Stats()
         self._options, self._traces = options, Traces()
         self._tracing: set[int] = set()  # threads
+        self._loops: weakref.WeakSet[Jitted] = weakref.WeakSet()  # the steps that it is the body of
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -170,7 +176,17 @@ class Jitted(Lasting):
 
     def explain(self) -> str:
         """Its traces, their guards and launches, and the line and reason of each use of Python."""
-        return explanation(self._name, self.stats, self._traces)
+        return explanation(self._name, self.stats, [each._traces for each in (self, *self._loops)])
+
+
+def options_of(function: Jitted) -> Options:
+    return function._options
+
+
+def count_as_part_of(body: Jitted, step: Jitted) -> None:
+    """A loop's step shows in the `stats` and the `explain()` of its body."""
+    step.stats = body.stats
+    body._loops.add(step)
 
 
 def traces_of(function: Jitted) -> Traces:

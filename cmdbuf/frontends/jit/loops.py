@@ -12,7 +12,7 @@ from pyopencl.array import Array
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.jit import stacks
 from cmdbuf.frontends.jit.ahead import Ahead
-from cmdbuf.frontends.jit.function import Jitted, Options, traces_of
+from cmdbuf.frontends.jit.function import Jitted, Options, count_as_part_of, options_of, traces_of
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.steps import Body, scan_step, while_step
 from cmdbuf.validation import natural, shown
@@ -84,10 +84,13 @@ def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
         if not callable(each):
             raise Error(Code.INVALID_VALUE, f"a loop takes functions, not {shown(each)}")
     body = functions[0]
+    if isinstance(body, Jitted):
+        options = options.or_else(options_of(body))
     name = getattr(body, "__qualname__", type(body).__name__)
     module = getattr(body, "__module__", "")
     step = _jitted(template, options, name, module, *map(_identity, functions))
-    step.stats = body.stats if isinstance(body, Jitted) else step.stats
+    if isinstance(body, Jitted):
+        count_as_part_of(body, step)
     return step
 
 
