@@ -63,9 +63,20 @@ kernel void busy(global uint *a, global const int *passes) {
     a[get_global_id(0)] = x;
 }
 """
-SIMPLE = (
-    "product scaled sum less mixed crossed literal uniform_part bits skipped ramp on_a_ramp".split()
-)  # noqa: SIM905
+SIMPLE = [
+    "product",
+    "scaled",
+    "sum",
+    "less",
+    "mixed",
+    "crossed",
+    "literal",
+    "uniform_part",
+    "bits",
+    "skipped",
+    "ramp",
+    "on_a_ramp",
+]
 
 
 @pytest.fixture(scope="module")
@@ -371,3 +382,30 @@ def test_a_fill_that_is_rebound_to_less_aligned_host_memory(queue, kernels):
     for _ in range(3):
         run(cb, repeat=20)
     holds(queue, shifted, np.arange(64) % 4 + 1)
+
+
+@pytest.mark.parametrize("rows", [4, 100])
+def test_a_sum_in_a_loop_keeps_its_order(queue, rows):
+    """The check would warn of a difference."""
+    source = """
+    kernel void sums(global float *to, global const float *from, int n) {
+        float sum = 0;
+        for (int k = 0; k < n; k++) sum += from[get_global_id(0) + k];
+        to[get_global_id(0)] = sum / n;
+    }
+    kernel void flip(global float *a) {
+        local float tile[64];
+        tile[get_local_id(0)] = a[get_global_id(0)];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        a[get_global_id(0)] = tile[63 - get_local_id(0)];
+    }"""
+    program = Kernels(queue.context, source)
+
+    def record(cb, a, b, c):
+        cb.nd_range_kernel(program.sums, (rows,), None, a, b, i32(100))
+        cb.nd_range_kernel(program.sums, (rows,), None, c, a, i32(100))
+        cb.nd_range_kernel(program.flip, (64,), (64,), a)
+
+    report = both_ways(queue, noise(400), record)
+    is_refused = is_rusticl(queue) or "Intel" in queue.device.platform.name
+    assert bool(report.merged) != is_refused, str(report)

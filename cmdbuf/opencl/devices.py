@@ -39,6 +39,8 @@ class Quirks:
     understates_local_memory: bool = False
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # A float sum in a loop is reordered, unless the work-items happen to run as vectors.
+    reorders_sums: bool = False
     # A kernel is compiled once, knowing nothing of its launches' sizes.
     compiles_for_any_size: bool = False
     # On a CPU, barriers within a merged kernel's loops compile quickly, and to the right result.
@@ -60,6 +62,7 @@ _QUIRKS = {
         crashes_on_two_failed_waits=True,
         miscompiles_switches=True,
         merges_barriers=True,
+        reorders_sums=True,
         clones_soundly=True,
     ),
     "NVIDIA CUDA": Quirks(

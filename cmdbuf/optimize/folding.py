@@ -115,7 +115,7 @@ class Folding:
             return parts[0 if node.children[0].type.target else -1]
         if operator in ("+", "-", "*") and max(parts) <= Known.IF_ZERO:
             return min(parts)
-        if not any(_is_floating(each.type) for each in node.children):
+        if not any(is_floating(each.type) for each in node.children):
             if operator in ("+", "-", "^") and Known.NEVER in parts:  # no operand settles these
                 return Known.NEVER
             if operator in _KEEP_ZERO and parts == [Known.IF_ZERO, Known.ALWAYS]:
@@ -179,5 +179,5 @@ def _result_of(operands: list[Known]) -> Known:
     return Known.ALWAYS if set(operands) == {Known.ALWAYS} else Known.MAYBE
 
 
-def _is_floating(kind: Type) -> bool:
+def is_floating(kind: Type) -> bool:
     return kind.is_signed is None and not (kind.target or _INTEGERS.search(kind.text))

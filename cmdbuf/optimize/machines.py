@@ -43,6 +43,7 @@ class Machine:
     max_buffers: int
     has_one_math_library: bool
     merges_barriers: bool
+    reorders_sums: bool
     max_loop_passes: float
     is_nvidia: bool  # and new enough for the instructions in teams.py
     may_reside: bool
@@ -60,6 +61,7 @@ class Machine:
             min(64, device.cl.max_parameter_size // 16),
             bool(is_gpu) or device.quirks.has_one_math_library,
             bool(is_gpu) or device.quirks.merges_barriers,
+            not is_gpu and device.quirks.reorders_sums,
             math.inf if is_gpu else device.quirks.max_loop_passes,
             is_nvidia,
             is_nvidia and not may_overlap,
@@ -98,6 +100,9 @@ class Machine:
             )
         if routine.is_cooperative and not self.merges_barriers:
             raise Unproved("it uses barriers or local memory, which this driver cannot merge")
+        is_alike = task.group_size and task.group_size % 64 == 0  # as vectors in both forms
+        if self.reorders_sums and routine.accumulates and not is_alike:
+            raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
             raise Unproved(f"{size} are too many to run as a phase, and {obstacle}")

@@ -15,12 +15,13 @@ from cmdbuf.kernels.source import Kernel, kernel_of
 from cmdbuf.kernels.tree import Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
-from cmdbuf.optimize.folding import Folding
+from cmdbuf.optimize.folding import Folding, is_floating
 from cmdbuf.optimize.fusion import Fusion
 
 Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
 LOCAL_ALIGNMENT = 128
+_UNROLLED_PASSES = 16
 _COMPONENTS = re.compile(r"[xyzw]+|[rgba]+|[sS][0-9a-fA-F]+|lo|hi|even|odd")
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
@@ -61,8 +62,9 @@ class Routine:
         if calls & builtins.BARRIERS:
             Divergence(kernel).check()
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
+        self.accumulates = _accumulates(kernel)
         # Items in one vector would share what is private to each.
-        self.may_be_vectorized = not targets & {Space.PRIVATE, Space.GENERIC}
+        self.may_be_vectorized = not (targets & {Space.PRIVATE, Space.GENERIC} or self.accumulates)
         self.takes_images = any(each.type.is_opaque for each in kernel.parameters)
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
@@ -224,6 +226,25 @@ def _ends(first: Node, last: Node) -> tuple[int, int]:
 
 def _is_local_variable(node: Node) -> bool:
     return node.kind is Kind.DECLARE and node.type.space is Space.LOCAL
+
+
+def _accumulates(kernel: Kernel) -> bool:
+    """Whether it may carry a float from pass to pass of a loop that is too long to unroll."""
+    loops = {loop for nest in kernel.effects.work for loop in nest}
+    short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
+    stride = kernel.effects.stride and kernel.effects.stride[1]
+    for loop in (each for each in kernel.nodes() if each.kind in (Kind.FOR, Kind.LOOP)):
+        inner = list(loop.walk())
+        waits = any(each.name in builtins.BARRIERS for each in inner)
+        if loop is stride or waits or f"pass {loop.span.start}" in short:
+            continue
+        for node in kernel.nodes() if any(each.kind is Kind.CALL for each in inner) else inner:
+            is_float = (
+                node.kind is Kind.ASSIGN and is_floating(node.type) and not node.type.is_record
+            )
+            if is_float and (node.name != "=" or node.children[0].variable() is not None):
+                return True
+    return False
 
 
 def _check(kernel: Kernel, calls: set[str]) -> None:
