@@ -13,7 +13,7 @@ from jit_support import both_ways, floats
 from pyopencl import clmath
 from pyopencl.clrandom import PhiloxGenerator
 from pyopencl.scan import InclusiveScanKernel
-from support import python, script
+from support import ROOT, python, script
 
 import cmdbuf
 
@@ -283,6 +283,12 @@ def test_a_handle_within_a_loops_step(queue):
 
     last, _ = cmdbuf.scan(body, floats(queue), length=200)
     assert (last.get() == np.arange(8) + 200).all()
+
+
+def test_the_split_step_example_with_pyvkfft():
+    pytest.importorskip("pyvkfft")
+    output = python(ROOT / "examples/jit/splitstep.py")
+    assert "agrees with numpy" in output and "499 replays" in output
 
 
 @pytest.mark.parametrize("name", ["pyvkfft", "pyclblast"])
