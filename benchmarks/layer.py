@@ -19,10 +19,14 @@ with tempfile.TemporaryDirectory() as folder:
     )
     arguments = [program, loader, queue.device.platform.version, SOURCE]
     output = subprocess.check_output([sys.executable, "-m", "cmdbuf", "run", "--", *arguments])
-loop, replay, bare, layered = np.loadtxt(output.splitlines()).T
+loop, replay, bare, layered, launch, submit, launch_with_event, submit_with_event = np.loadtxt(
+    output.splitlines()
+).T
 for title, ours, theirs in (
     ("replay, against a plain loop", replay, loop),
     ("three clSetKernelArg and an enqueue, against calling the driver directly", layered, bare),
+    ("submitting one launch, against enqueuing it", submit, launch),
+    ("the same, with an event", submit_with_event, launch_with_event),
 ):
     times = f"{np.median(ours):.2f} and {np.median(theirs):.2f} us"
     print(f"  {title}: {times}, {np.median(ours / theirs):.2f}x")

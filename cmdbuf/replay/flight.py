@@ -49,11 +49,7 @@ class Flight:
     def poll(self) -> bool:
         """Whether it has ended, once it has been given the chance."""
         device = self.queues[0].device
-        if (
-            device.quirks.flush_blocks
-            and not self.has_ended()
-            and not _is_any_gated(device.context)
-        ):
+        if device.quirks.flush_blocks and not self.has_ended() and not is_any_gated(device.context):
             for queue in self.queues:
                 with queue.lock:
                     queue.cl.flush()  # which enqueue left undone
@@ -142,5 +138,5 @@ def _sweep() -> None:
     _sweep_at = 2 * len(in_flight) + _FEW
 
 
-def _is_any_gated(context: cl.Context) -> bool:
+def is_any_gated(context: cl.Context) -> bool:
     return any(e.is_gated() for e in list(_with_gates) if e.queues[0].device.context == context)

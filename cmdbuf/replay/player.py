@@ -214,6 +214,12 @@ class Player:
 
         return enqueue
 
+    def follow(self, event: cl.Event, route: Route) -> Flight:
+        """Make a flight of the latest bare execution, so that others and the exit wait for it."""
+        self._latest, flight = event, Flight(event, event, route.queues, (), self.ledger, ())
+        add(flight, Submission(flight))
+        return flight
+
     def _wait_list(
         self, route: Route, gates: Sequence[cl.Event], before: Flight | None
     ) -> tuple[list[cl.Event], int]:

@@ -341,6 +341,29 @@ static void later_exit_handler(void) {
     EXPECT(0, CL(SetUserEventStatus, gate, 0));
 }
 
+/* After the first, these take the shortcut, which an update or another queue has to end. */
+static void again_and_again(void) {
+    word on = CL(CreateCommandQueue, context, device, 0), other = CL(CreateCommandQueue, context, device, 0);
+    word memory = zeroed(), cb = KHR(CreateCommandBuffer, 1, &on, ((word[]){0x1293, 2, 0})), command, event;
+    unsigned expected = 0, type;
+    EXPECT(0, record(cb, stir_on(memory, 0), &command));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    for (int k = 1; k < 5; k++) {
+        EXPECT(0, update(cb, command, ARGUMENTS, 1, 4, &k));
+        for (int i = 0; i < 51; i++) expected = expected * 3 + k;
+        for (int i = 0; i < 50; i++) {
+            EXPECT(0, KHR(EnqueueCommandBuffer, i % 2, i % 2 ? &on : 0, cb, 0, 0, i % 3 ? 0 : &event));
+            if (i % 3) continue;
+            EXPECT(0, CL(GetEventInfo, event, 0x11D1, sizeof type, &type));
+            EXPECT(0x12A8, type);
+            EXPECT(0, CL(ReleaseEvent, event));
+        }
+        EXPECT(0, KHR(EnqueueCommandBuffer, 1, &other, cb));
+        EXPECT(expected, value_of(other, memory));
+    }
+    for (int i = 0; i < 500; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &last_event));
+}
+
 int main(int count, char **arguments) {
     set_up(arguments[1], arguments[2], source, 1);
     EXPECT(1, FIND(CreateCommandBuffer) != 0);
@@ -349,6 +372,8 @@ int main(int count, char **arguments) {
     sem_init(&called, 0, 0);
 #define SCENARIO(name, call) if (!strcmp(arguments[3], name)) return call, 0;
     SCENARIO("replay", replay(NULL))
+    SCENARIO("again and again", again_and_again())
+    SCENARIO("exit after shortcuts", (again_and_again(), atexit(expect_an_idle_queue)))
     SCENARIO("threads", threads())
     SCENARIO("errors", errors())
     SCENARIO("no global size", no_global_size())

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pyopencl as cl
@@ -100,7 +101,22 @@ def test_work_ends_before_any_exit_handler_runs(client, device):
         pytest.skip("the driver cannot be called from an exit handler")
     if platform.libc_ver()[0] != "glibc":
         pytest.skip("only glibc runs anything before the exit handlers")
-    assert client("later exit handler") == ""
+    assert client("later exit handler") == client("exit after shortcuts") == ""
+
+
+def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(built, device):
+    arguments = [pyopencl_loader(), device.platform.version, "again and again"]
+    body = f"""
+        import ctypes
+        from cmdbuf.frontends.layer.shortcut import Shortcut
+        taken, enqueue = [], Shortcut.enqueue
+        Shortcut.enqueue = lambda self: taken.append(1) or enqueue(self)
+        arguments = [each.encode() for each in ["client", *{arguments}, "in Python"]]
+        ctypes.CDLL("{built}/client.so").main(5, (ctypes.c_char_p * 5)(*arguments))
+        print(len(taken))
+    """
+    result = launch("--", sys.executable, "-c", textwrap.dedent(body))
+    assert result.stdout == f"{4 * 49 + 499}\n", result.stderr
 
 
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 
 import pyopencl as cl
 
-from cmdbuf.buffer import CommandBuffer, Flags
-from cmdbuf.errors import Code
+from cmdbuf.buffer import CommandBuffer, Flags, enqueue_hook
+from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.layer import handles, leftovers, mutable, native, recording
 from cmdbuf.frontends.layer.handles import OPTIONS, buffer_of
 from cmdbuf.frontends.layer.launcher import shim_path
@@ -19,6 +19,7 @@ from cmdbuf.frontends.layer.native import adopt, array, log, require, shim
 from cmdbuf.opencl import driver
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
+from cmdbuf.replay.flight import Flight
 from cmdbuf.replay.submission import flight_of
 
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
@@ -51,6 +52,24 @@ def _finalize(handle: int) -> None:
 
 def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
     entry = buffer_of(handle)
+    shortcut = entry.shortcut
+    if count == 1 and queues and c_size_t.from_address(queues).value == shortcut.queue_handle:
+        count = queues = 0
+    with shortcut.lock:
+        is_usual = not (count or queues or waits or events or enqueue_hook)
+        if is_usual and shortcut.is_open and (not event_out or shortcut.gives_events):
+            first = last = shortcut.enqueue()
+        else:
+            entry.close_shortcut()
+            flight = _submit(entry, count, queues, waits, events)
+            first, last = flight.first, flight.last
+            if is_usual:
+                shortcut.open_after(flight)
+    if event_out and (code := shim.cmdbuf_give_event(first.int_ptr, last.int_ptr, event_out)):
+        raise Error(code, "the layer has no memory for an event's note")
+
+
+def _submit(entry: handles.Buffer, count: int, queues: int, waits: int, events: int) -> Flight:
     substitutes = gates = None
     if count or queues:
         substitutes = _only_queue(count, queues)
@@ -59,8 +78,7 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
         gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     flight = flight_of(entry.buffer.enqueue(substitutes, gates))
     entry.flights.add(flight)
-    if event_out:
-        native.put(c_size_t, event_out, handles.publish(flight))
+    return flight
 
 
 def _get_info(handle: int, name: int, room: int, value: int, size: int) -> None:
@@ -134,14 +152,17 @@ def _wake_loader() -> None:
 def start() -> None:
     _wake_loader()
     shim.cmdbuf_attach(_handler)
+    atexit.register(handles.close_shortcuts)
     atexit.register(shim.cmdbuf_attach, None)
 
 
 def let_work_end() -> None:
     """As the main thread ends. The program's own exit handlers may still call us."""
+    handles.close_shortcuts()
     watcher.let_work_end()
 
 
 def leave() -> None:
     """An interpreter that the shim started is never finalized, so this stands in for atexit."""
+    handles.close_shortcuts()
     watcher.leave()

@@ -4,20 +4,17 @@ import itertools
 import json
 import os
 import threading
-from collections import deque
-from ctypes import c_void_p
 from typing import Any
 
 import attrs
 import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
-from cmdbuf.errors import Code
+from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.layer.leftovers import Flights
-from cmdbuf.frontends.layer.native import Note, adopt, mark, require, shim
-from cmdbuf.opencl.driver import retain_event
+from cmdbuf.frontends.layer.native import adopt, require, shim
+from cmdbuf.frontends.layer.shortcut import Shortcut
 from cmdbuf.record.points import SyncPoint
-from cmdbuf.replay.flight import Flight
 
 OPTIONS: dict[str, Any] = json.loads(os.environ.get("CMDBUF_LAYER_OPTIONS", "{}"))
 
@@ -36,6 +33,12 @@ class Buffer:
     kernels: dict[int, cl.Kernel] = attrs.Factory(dict)  # which are slow to wrap
     commands: list[int] = attrs.Factory(list)
     flights: Flights = attrs.Factory(Flights)
+    shortcut: Shortcut = attrs.Factory(lambda self: Shortcut(self.buffer), takes_self=True)
+
+    def close_shortcut(self) -> None:
+        with self.shortcut.lock:
+            if flight := self.shortcut.close():
+                self.flights.add(flight)
 
     def kernel(self, handle: int) -> cl.Kernel:
         if handle not in self.kernels:
@@ -67,8 +70,15 @@ def register(entry: Buffer) -> int:
 
 
 def buffer_of(handle: int) -> Buffer:
-    require(handle in _buffers, Code.INVALID_COMMAND_BUFFER_KHR)
-    return _buffers[handle]
+    if (entry := _buffers.get(handle)) is None:
+        raise Error(Code.INVALID_COMMAND_BUFFER_KHR, "a handle is not valid")
+    return entry
+
+
+def close_shortcuts() -> None:
+    """At exit, which waits only for flights."""
+    for entry in list(_buffers.values()):
+        entry.close_shortcut()
 
 
 def command_of(handle: int | None) -> MutableCommand:
@@ -85,34 +95,7 @@ def add_references(handle: int, change: int) -> None:
         del _buffers[handle]
         for command in entry.commands:
             del _commands[command]
+    entry.close_shortcut()
     entry.buffer.release()
     entry.flights.free_when_ended()
-    _sweep_events()
-
-
-# The events given to the program, with the first of each submission. Holding an event keeps its
-# address from being reused while the shim has a note on it.
-_events: deque[tuple[cl.Event, cl.Event]] = deque()
-
-
-def publish(flight: Flight) -> int:
-    """The submission's event, with a reference that is the program's."""
-    event, first = flight.last, flight.first
-    mark(event.int_ptr, Note.FIRST_EVENT, bytes(c_void_p(first.int_ptr)))
-    retain_event(event.int_ptr)
-    _sweep_events()
-    _events.append((event, first))
-    return event.int_ptr
-
-
-def _sweep_events() -> None:
-    """Let go of those that only we hold. Each sweep stops at its third live one, to cost O(1)."""
-    live: list[tuple[cl.Event, cl.Event]] = []
-    with _lock:
-        while _events and len(live) < 3:
-            event, _ = pair = _events.popleft()
-            if event.reference_count > 1:
-                live.append(pair)
-            else:
-                shim.cmdbuf_forget(event.int_ptr)
-        _events.extend(live)
+    shim.cmdbuf_sweep_events()

@@ -37,7 +37,8 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
     addresses = array(c_size_t, configs, count)
     require(all(kind == _DISPATCH_CONFIG for kind in array(c_uint32, types, count)))
     require(all(addresses))
-    with recorder_of(entry.buffer).lock:
+    with entry.shortcut.lock:
+        entry.close_shortcut()
         changed = [_changes(entry, _Config.from_address(each)) for each in addresses]
         executable.update([(command.point, changes) for command, changes in changed])
         for command, changes in changed:

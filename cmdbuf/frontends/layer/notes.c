@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { KERNEL_REFERENCE_COUNT = 0x1192, EVENT_COMMAND_TYPE = 0x11D1, EVENT_STATUS = 0x11D3, PROFILING_START = 0x1282 };
+enum { KERNEL_REFERENCE_COUNT = 0x1192, PROFILING_START = 0x1282 };
+enum { EVENT_COMMAND_TYPE = 0x11D1, EVENT_REFERENCE_COUNT = 0x11D2, EVENT_STATUS = 0x11D3 };
 
 struct note { struct note *next; word kind, index, size; char data[]; };
 struct subject { struct subject *next; handle object; struct note *notes; };
@@ -163,6 +164,59 @@ int ReleaseKernel(handle kernel) {
         count == 1)
         cmdbuf_forget(kernel);
     return next.ReleaseKernel(kernel);
+}
+
+/* The events given to the program, oldest first, with the first of each submission. Holding an
+ * event keeps its address from being reused while it has a note. */
+static struct given { struct given *next; handle event, first; } *oldest, *newest;
+
+static void put_last(struct given *given) {
+    pthread_mutex_lock(&lock);
+    given->next = NULL;
+    newest = *(oldest ? &newest->next : &oldest) = given;
+    pthread_mutex_unlock(&lock);
+}
+
+static struct given *take_oldest(void) {
+    pthread_mutex_lock(&lock);
+    struct given *given = oldest;
+    if (given) oldest = given->next;
+    pthread_mutex_unlock(&lock);
+    return given;
+}
+
+/* Lets go of those that only we hold. Each sweep stops at its third live one, to cost O(1). */
+EXPORT void cmdbuf_sweep_events(void) {
+    struct given *given;
+    for (int live = 0; live < 3 && (given = take_oldest());) {
+        unsigned count = 0;
+        next.GetEventInfo(given->event, EVENT_REFERENCE_COUNT, sizeof count, &count, NULL);
+        if (count != 1) {
+            put_last(given);
+            live++;
+            continue;
+        }
+        cmdbuf_forget(given->event);
+        next.ReleaseEvent(given->event);
+        next.ReleaseEvent(given->first);
+        free(given);
+    }
+}
+
+/* Gives the program a reference to the event that ends a submission. */
+EXPORT int cmdbuf_give_event(handle first, handle event, handle *place) {
+    cmdbuf_sweep_events();
+    cmdbuf_forget(event); /* a captured queue may have had its address */
+    struct given *given = malloc(sizeof *given);
+    if (!given || cmdbuf_note(event, FIRST_EVENT, 0, sizeof first, &first)) {
+        free(given);
+        return CL_OUT_OF_HOST_MEMORY;
+    }
+    *given = (struct given){NULL, event, first};
+    next.RetainEvent(first);
+    next.RetainEvent(event);
+    put_last(given);
+    return next.RetainEvent(*place = event);
 }
 
 /* The first event of the submission that `event` ends; NULL for an ordinary event. */
