@@ -48,19 +48,21 @@ class Feed(ctypes.Structure):
     def binds(self, slot: Slot[Any]) -> bool:
         return bool(0 <= slot.address - self.block < self.block_size)
 
-    def column(self, slot: Slot[Any]) -> np.ndarray[Any, Any]:
+    def column(self, slot: Slot[Any]) -> list[int]:
         """Its bits in each row, as a number."""
-        start, size = slot.address - self.block, len(slot.cell)
-        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,))
+        return self._numbers(slot.address - self.block, len(slot.cell))
+
+    def _numbers(self, start: int, size: int) -> list[int]:
+        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,)).tolist()
 
     def bind_next_row(self) -> None:
         row = self.rows + self.executions % self.period * self.stride
         ctypes.memmove(self.block, row, self.block_size)
 
     @property
-    def flag_places(self) -> np.ndarray[Any, Any]:
+    def flag_places(self) -> tuple[list[int], list[int]]:
         """The handle in each row, and the offset in each."""
-        return np.ndarray((2, self.period), "u8", self.kept[0], self.block_size, (8, self.stride))
+        return self._numbers(self.block_size, 8), self._numbers(self.block_size + 8, 8)
 
     @property
     def flag_mask(self) -> bytes:

@@ -39,14 +39,15 @@ class _FedLaunch:
         self.table = Table.of([self.launch, *reading], batch=0)  # the most that has been checked
         self.check: FedCheck | None = None  # that has yet to give its verdict
 
-    def lay(self, menu: Menu, first: int, steps: int, queue: cl.CommandQueue) -> cl.Event | None:
-        """Give it those steps' rows. The upload has to be kept until it has ended."""
+    def lay(self, menu: Menu, feed: Feed, steps: int, queue: cl.CommandQueue) -> cl.Event | None:
+        """Give it the rows of the next steps. The upload has to be kept until it has ended."""
         for at, slot in enumerate(self.pool):
             handle, like = menu.pool[at] if at < len(menu.pool) else (0, slot)
             slot.value, slot.cell.raw = like.value, words(handle)
-        rows = menu.rows.take(np.arange(first, first + steps), axis=0, mode="wrap")
-        if not rows.size:
+        if not (width := len(menu.rows) // feed.period):
             return None
+        first = feed.executions % feed.period
+        rows = (menu.rows * ((first + steps) // feed.period + 1))[first * width :][: steps * width]
         return cl.enqueue_copy(queue, self.rows.value.hold.owner, rows, is_blocking=False)
 
 
@@ -72,7 +73,7 @@ class Feeder:
             return None
         if not (fed := self._launch_for(menu.diet)):
             return None
-        play = partial(play, kept=fed.lay(menu, feed.executions % feed.period, steps, queue))
+        play = partial(play, kept=fed.lay(menu, feed, steps, queue))
         # A loop that has a flag asks for more steps than it will take.
         due = min(steps, feed.executions) if menu.diet.flag else steps
         if due >= 2 * fed.table.batch:

@@ -1,8 +1,10 @@
 """A feed as a merged launch reads it: only what changes, and each buffer as its place in a pool."""
 
+import struct
+from array import array
+from itertools import chain, count
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
 from cmdbuf.ir.slots import Pointer, Slot
@@ -10,17 +12,14 @@ from cmdbuf.opencl.memory import stands_alone
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.straight import Diet, Flag
 from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.rows import words
 
 _TURNS, _LARGEST_POOL = 4, 80  # buffers for each slot that changes, and in all
 _LONGEST_FLAG = 16
 
-Words = np.ndarray[Any, np.dtype[np.uint64]]
-
 
 class Menu(NamedTuple):
     diet: Diet
-    rows: Words  # one for each of the feed's
+    rows: bytes  # one for each of the feed's
     pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
 
 
@@ -35,40 +34,37 @@ class MenuMaker:
         return feed.menus[self]
 
     def _menu(self, feed: Feed) -> Menu | None:
-        slots = [each for each in self._run.slots if feed.binds(each)]
-        columns = np.array(list(map(feed.column, slots)), np.uint64).reshape(-1, feed.period)
-        scalars = [at for at, slot in enumerate(slots) if type(slot.value) is bytes]
-        changing = np.flatnonzero((columns != columns[:, :1]).any(axis=1)).tolist()
-        self._rotating.update(slots[at] for at in changing if at not in scalars)
-        rotating = [at for at, slot in enumerate(slots) if slot in self._rotating]
-        flag = self._flag(feed, slots, columns) if feed.flag_size else None
-        handles, firsts, places = np.unique(columns[rotating], True, True)
+        columns = {slot: feed.column(slot) for slot in self._run.slots if feed.binds(slot)}
+        scalars = tuple(slot for slot in columns if type(slot.value) is bytes)
+        changing = (slot for slot, each in columns.items() if each.count(each[0]) < len(each))
+        self._rotating.update(set(changing) - set(scalars))
+        rotating = tuple(slot for slot in columns if slot in self._rotating)
+        pool = {handle: slot for slot in rotating for handle in dict.fromkeys(columns[slot])}
         pool_size = min(_TURNS * len(rotating), _LARGEST_POOL)
+        flag = self._flag(feed, columns) if feed.flag_size else None
         if (
             (feed.flag_size and not flag)
             or not self._rotating <= self._run.handles.keys()  # an image
-            or len(handles) > pool_size
-            or not all(map(stands_alone, handles.tolist()))
+            or len(pool) > pool_size
+            or not all(map(stands_alone, pool))
         ):
             return None
-        rows = columns[rotating + scalars]
-        rows[: len(rotating)] = places.reshape(-1, feed.period)
-        holders = (slots[rotating[at // feed.period]] for at in firsts.tolist())
-        buffers, changed = (tuple(slots[at] for at in each) for each in (rotating, scalars))
-        pool = list(zip(handles.tolist(), holders, strict=True))
-        return Menu(Diet(buffers, changed, pool_size, flag), rows.T.copy(), pool)
+        place_of = dict(zip(pool, count())).__getitem__
+        fed = [
+            *(map(place_of, columns[slot]) for slot in rotating),
+            *(columns[slot] for slot in scalars),
+        ]
+        rows = array("Q", chain.from_iterable(zip(*fed, strict=True))).tobytes()
+        return Menu(Diet(rotating, scalars, pool_size, flag), rows, list(pool.items()))
 
-    def _flag(self, feed: Feed, slots: list[Slot[Any]], columns: Words) -> Flag | None:
+    def _flag(self, feed: Feed, columns: dict[Slot[Any], list[int]]) -> Flag | None:
         """It has to be at the same place of the same slot at every step."""
         handles, offsets = feed.flag_places
-        holders = [slots[at] for at in np.flatnonzero((columns == handles).all(axis=1)).tolist()]
-        if (handles == handles[0]).all():
-            steady = (each for each in self._run.handles if not feed.binds(each))
-            holders += (each for each in steady if each.cell.raw == words(handles[0]))
-        holder = next((each for each in holders if each in self._run.handles), None)
-        if holder is None or feed.flag_size > _LONGEST_FLAG or (offsets != offsets[0]).any():
-            return None
         # After Ctrl-C, only the C loop's count of executions says where a Series stands.
-        if self._run.has_series or getattr(holder.value, "flags", 0) & cl.mem_flags.WRITE_ONLY:
+        if feed.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:
             return None
-        return Flag(Pointer(holder, int(offsets[0])), feed.flag_mask, bool(feed.goes_on_if))
+        for slot in self._run.handles:
+            held = columns.get(slot) or [*struct.unpack("N", slot.cell.raw)] * feed.period
+            if held == handles and not getattr(slot.value, "flags", 0) & cl.mem_flags.WRITE_ONLY:
+                return Flag(Pointer(slot, offsets[0]), feed.flag_mask, bool(feed.goes_on_if))
+        return None
