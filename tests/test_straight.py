@@ -207,6 +207,19 @@ def test_scan_feeds_its_scalars_and_buffers(queue, program, launches, name, is_l
     assert max(launches) >= 8 if is_nvidia(queue.device) or not is_large else not launches
 
 
+def test_scan_stacks_its_outputs_within_the_launch(queue, launches):
+    def body(x, _):
+        return (x := x * 3 + 1), x[2:22]
+
+    expected = [np.arange(50, dtype=np.uint32)]
+    for _ in range(200):
+        expected.append(expected[-1] * 3 + 1)
+    for _ in range(3):
+        _, rows = cmdbuf.scan(body, cla.to_device(queue, expected[0]), length=200, optimize=True)
+        np.testing.assert_array_equal(rows.get(), np.array(expected)[1:, 2:22])
+    assert max(launches) >= 8
+
+
 def halving(queue):
     def body(state):
         x, steps = state

@@ -153,6 +153,7 @@ def _transfer(
 
 def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
     instance = Instance(routine.kernel, geometry, arguments)
+    has_laps = instance.geometry.items > geometry.items  # a work-item makes several passes
     if routine.is_strided or not routine.sees_groups:
         geometry = instance.geometry._replace(local_size=None)
     needs_groups = routine.is_cooperative or (routine.sees_groups and not routine.is_strided)
@@ -173,7 +174,7 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
                 "its work-items read or overwrite what others write in the same launch. "
                 "Write to a separate buffer"
             )
-    if routine.is_strided and geometry.items > 1 and not is_elementwise:
+    if has_laps and not is_elementwise:
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     work = instance.work(_USUAL_PASSES)
     return Task(routine, geometry, uses, work, work == instance.work(), is_elementwise, cells)
