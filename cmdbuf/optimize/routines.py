@@ -15,13 +15,13 @@ from cmdbuf.kernels.source import Kernel, kernel_of
 from cmdbuf.kernels.tree import Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
-from cmdbuf.optimize.folding import Folding, is_floating
+from cmdbuf.optimize import traits
+from cmdbuf.optimize.folding import Folding
 from cmdbuf.optimize.fusion import Fusion
 
 Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
 LOCAL_ALIGNMENT = 128
-_UNROLLED_PASSES = 16
 _COMPONENTS = re.compile(r"[xyzw]+|[rgba]+|[sS][0-9a-fA-F]+|lo|hi|even|odd")
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
@@ -43,7 +43,7 @@ class Routine:
         self._prefix = f"cmdbuf_{digest[:12]}{'c' * self._takes_constant}_"
         nodes = list(kernel.nodes())
         calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
-        _check(kernel, calls)
+        traits.check(kernel, calls)
         self.hides_ids = False  # from the compiler, which costs some speed
         try:
             Folding(kernel, hides_ids=False).check()
@@ -62,7 +62,7 @@ class Routine:
         if calls & builtins.BARRIERS:
             Divergence(kernel).check()
         self.sees_groups = bool(calls & builtins.GROUP_FUNCTIONS) or self.is_cooperative
-        self.accumulates = _accumulates(kernel)
+        self.accumulates = traits.accumulates(kernel)
         # Items in one vector would share what is private to each.
         self.may_be_vectorized = not (targets & {Space.PRIVATE, Space.GENERIC} or self.accumulates)
         self.takes_images = any(each.type.is_opaque for each in kernel.parameters)
@@ -79,44 +79,8 @@ class Routine:
 
     @cached_property
     def cell_types(self) -> dict[int, str]:
-        """The parameters whose element could be a variable instead, in the order of their use.
-
-        That changes nothing that a compiler may do only if all else is read before one write.
-        """
-        places, touches = self.kernel.effects.places, self.kernel.effects.touches
-        written = {node for node, _, writes in places if writes}
-        is_seen = all(each.spelling and each.parameter >= 0 for each in touches)
-        if not (places and is_seen and written == {places[-1][0]}):
-            return {}
-        if self.has_loops or self.is_cooperative or self.fusion.has_uniform_arithmetic:
-            return {}
-        jumps = (n for n in self.kernel.functions[self.name].body.walk() if n.kind is Kind.JUMP)
-        if (
-            any(each.span.start < places[-1][0].span.start for each in jumps)
-            or self._counts_in_floats()
-        ):
-            return {}
-        types: dict[int, set[str]] = {}
-        for node, parameter, _ in places:
-            has_effects = any(each.kind in (Kind.ASSIGN, Kind.CALL) for each in node.walk())
-            is_plain = node.kind is Kind.DEREFERENCE and not has_effects
-            types.setdefault(parameter, set()).add(node.type.number if is_plain else "")
-        return {index: min(each) for index, each in types.items() if len(each) == 1 and all(each)}
-
-    def _counts_in_floats(self) -> bool:
-        """Whether it may turn an id into a float, whose products its neighbours could share."""
-        given = {each.number for each in self.kernel.parameters}
-        for node in self.kernel.nodes():
-            converts = node.kind is Kind.CAST or node.name.startswith("convert_")
-            if converts and node.children and node.type.is_signed is None and not node.type.target:
-                operand = node.children[0]
-                source = operand.uncast()
-                is_own = (
-                    source.kind in (Kind.CONSTANT, Kind.DEREFERENCE) or source.variable() in given
-                )
-                if operand.type.is_signed is not None and not is_own:
-                    return True
-        return False
+        is_plain = not (self.has_loops or self.is_cooperative or self.fusion.has_uniform_arithmetic)
+        return traits.cell_types(self.kernel) if is_plain else {}
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""
@@ -226,53 +190,6 @@ def _ends(first: Node, last: Node) -> tuple[int, int]:
 
 def _is_local_variable(node: Node) -> bool:
     return node.kind is Kind.DECLARE and node.type.space is Space.LOCAL
-
-
-def _accumulates(kernel: Kernel) -> bool:
-    """Whether it may carry a float from pass to pass of a loop that is too long to unroll."""
-    loops = {loop for nest in kernel.effects.work for loop in nest}
-    short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
-    stride = kernel.effects.stride and kernel.effects.stride[1]
-    for loop in (each for each in kernel.nodes() if each.kind in (Kind.FOR, Kind.LOOP)):
-        inner = list(loop.walk())
-        waits = any(each.name in builtins.BARRIERS for each in inner)
-        if loop is stride or waits or f"pass {loop.span.start}" in short:
-            continue
-        for node in kernel.nodes() if any(each.kind is Kind.CALL for each in inner) else inner:
-            is_float = (
-                node.kind is Kind.ASSIGN and is_floating(node.type) and not node.type.is_record
-            )
-            if is_float and (node.name != "=" or node.children[0].variable() is not None):
-                return True
-    return False
-
-
-def _check(kernel: Kernel, calls: set[str]) -> None:
-    for name in sorted(calls):
-        if name.startswith("atom") and not builtins.COMMUTING.fullmatch(name):
-            raise Unproved(f"the order of its {name} matters, and a merge would change it")
-        if not builtins.is_known(name):
-            raise Unproved(f"it calls {name}, which is not known to be safe to merge")
-    for node in kernel.nodes():
-        for child in node.children:
-            if child.type.is_volatile and node.kind is not Kind.ADDRESS:
-                raise Unproved("it uses volatile memory")
-            is_atomic = child.kind is Kind.BUILTIN and child.name.startswith("atom")
-            if is_atomic and not _is_statement(child, node, kernel.text):
-                raise Unproved(f"it uses what {child.name} returns, which a merge would change")
-    for attributes in re.findall(r"__attribute__ ?\( ?\((.*?)\) ?\)", kernel.text):
-        if shadowed := kernel.names.intersection(re.findall(r"(?:^|,) ?(\w+)", attributes)):
-            raise Unproved(f"its program defines {min(shadowed)}, which is also an attribute")
-    if clash := [n for n in kernel.functions if n != kernel.name and builtins.is_known(n)]:
-        raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
-
-
-def _is_statement(node: Node, parent: Node, text: str) -> bool:
-    """Whether its value is dropped."""
-    is_last = parent.kind in (Kind.FOR, Kind.LOOP, Kind.CASE) and node is parent.children[-1]
-    is_branch = parent.kind is Kind.CHOICE and node is not parent.children[0]
-    is_within = (is_last or is_branch or parent.kind is Kind.SEQUENCE) and not parent.type.text
-    return is_within and text[node.span.stop :][:2].lstrip().startswith(";") and "( {" not in text
 
 
 _routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.WeakKeyDictionary()

@@ -1,0 +1,95 @@
+"""What a kernel's code allows: whether it may be merged at all, and in which ways."""
+
+import re
+
+from cmdbuf.kernels import Unproved, builtins
+from cmdbuf.kernels.source import Kernel
+from cmdbuf.kernels.tree import Kind, Node
+from cmdbuf.optimize.folding import is_floating
+
+_UNROLLED_PASSES = 16
+
+
+def accumulates(kernel: Kernel) -> bool:
+    """Whether it may carry a float from pass to pass of a loop that is too long to unroll."""
+    loops = {loop for nest in kernel.effects.work for loop in nest}
+    short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
+    stride = kernel.effects.stride and kernel.effects.stride[1]
+    for loop in (each for each in kernel.nodes() if each.kind in (Kind.FOR, Kind.LOOP)):
+        inner = list(loop.walk())
+        waits = any(each.name in builtins.BARRIERS for each in inner)
+        if loop is stride or waits or f"pass {loop.span.start}" in short:
+            continue
+        for node in kernel.nodes() if any(each.kind is Kind.CALL for each in inner) else inner:
+            is_float = (
+                node.kind is Kind.ASSIGN and is_floating(node.type) and not node.type.is_record
+            )
+            if is_float and (node.name != "=" or node.children[0].variable() is not None):
+                return True
+    return False
+
+
+def check(kernel: Kernel, calls: set[str]) -> None:
+    """Raise Unproved if it does what no merged kernel may."""
+    for name in sorted(calls):
+        if name.startswith("atom") and not builtins.COMMUTING.fullmatch(name):
+            raise Unproved(f"the order of its {name} matters, and a merge would change it")
+        if not builtins.is_known(name):
+            raise Unproved(f"it calls {name}, which is not known to be safe to merge")
+    for node in kernel.nodes():
+        for child in node.children:
+            if child.type.is_volatile and node.kind is not Kind.ADDRESS:
+                raise Unproved("it uses volatile memory")
+            is_atomic = child.kind is Kind.BUILTIN and child.name.startswith("atom")
+            if is_atomic and not _is_statement(child, node, kernel.text):
+                raise Unproved(f"it uses what {child.name} returns, which a merge would change")
+    for attributes in re.findall(r"__attribute__ ?\( ?\((.*?)\) ?\)", kernel.text):
+        if shadowed := kernel.names.intersection(re.findall(r"(?:^|,) ?(\w+)", attributes)):
+            raise Unproved(f"its program defines {min(shadowed)}, which is also an attribute")
+    if clash := [n for n in kernel.functions if n != kernel.name and builtins.is_known(n)]:
+        raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
+
+
+def _is_statement(node: Node, parent: Node, text: str) -> bool:
+    """Whether its value is dropped."""
+    is_last = parent.kind in (Kind.FOR, Kind.LOOP, Kind.CASE) and node is parent.children[-1]
+    is_branch = parent.kind is Kind.CHOICE and node is not parent.children[0]
+    is_within = (is_last or is_branch or parent.kind is Kind.SEQUENCE) and not parent.type.text
+    return is_within and text[node.span.stop :][:2].lstrip().startswith(";") and "( {" not in text
+
+
+def cell_types(kernel: Kernel) -> dict[int, str]:
+    """The parameters whose element could be a variable instead, in the order of their use.
+
+    That changes nothing that a compiler may do only if all else is read before one write.
+    """
+    places, touches = kernel.effects.places, kernel.effects.touches
+    written = {node for node, _, writes in places if writes}
+    is_seen = all(each.spelling and each.parameter >= 0 for each in touches)
+    if not (places and is_seen and written == {places[-1][0]}):
+        return {}
+    jumps = (n for n in kernel.functions[kernel.name].body.walk() if n.kind is Kind.JUMP)
+    if any(each.span.start < places[-1][0].span.start for each in jumps) or _counts_in_floats(
+        kernel
+    ):
+        return {}
+    types: dict[int, set[str]] = {}
+    for node, parameter, _ in places:
+        has_effects = any(each.kind in (Kind.ASSIGN, Kind.CALL) for each in node.walk())
+        is_plain = node.kind is Kind.DEREFERENCE and not has_effects
+        types.setdefault(parameter, set()).add(node.type.number if is_plain else "")
+    return {index: min(each) for index, each in types.items() if len(each) == 1 and all(each)}
+
+
+def _counts_in_floats(kernel: Kernel) -> bool:
+    """Whether it may turn an id into a float, whose products its neighbours could share."""
+    given = {each.number for each in kernel.parameters}
+    for node in kernel.nodes():
+        converts = node.kind is Kind.CAST or node.name.startswith("convert_")
+        if converts and node.children and node.type.is_signed is None and not node.type.target:
+            operand = node.children[0]
+            source = operand.uncast()
+            is_own = source.kind in (Kind.CONSTANT, Kind.DEREFERENCE) or source.variable() in given
+            if operand.type.is_signed is not None and not is_own:
+                return True
+    return False
