@@ -152,6 +152,35 @@ def test_rectangles_and_live_arrays(queue):
     assert read.tolist() == [3, 4, 9, 9, 0, 0, 0, 0]
 
 
+def test_a_host_write_between_native_transfers_is_refused(queue):
+    x, host = floats(queue), np.zeros(8, np.float32)
+    with (
+        pytest.raises(cmdbuf.CaptureError, match="live array has changed"),
+        cmdbuf.capture(queue, live=[host]),
+    ):
+        enqueue("ReadBuffer", queue, x.data, 0, 0, BYTES, host.ctypes.data)
+        call("Finish", queue)
+        host += 1
+        enqueue("WriteBuffer", queue, x.data, 1, 0, BYTES, host.ctypes.data)
+
+
+def test_images(queue, context):
+    if not queue.device.image_support:
+        pytest.skip("the device has no images")
+    x, y = floats(queue), floats(queue)
+    pixel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+    first, second = (cl.create_image(context, READ_WRITE, pixel, (2, 1)) for _ in range(2))
+    origin, both = sizes(0, 0, 0), sizes(2, 1, 1)
+    with cmdbuf.capture(queue) as cb:
+        enqueue("CopyBufferToImage", queue, x.data, first, 0, origin, both)
+        enqueue("FillImage", queue, first, np.float32([9] * 4).tobytes(), origin, sizes(1, 1, 1))
+        enqueue("CopyImage", queue, first, second, origin, origin, both)
+        enqueue("CopyImageToBuffer", queue, second, y.data, origin, both, 0)
+    x *= 2
+    cb.enqueue().wait()
+    assert y.get().tolist() == [9, 9, 9, 9, 8, 10, 12, 14]
+
+
 def test_a_librarys_changing_state_is_refused(queue, axpb):
     x, counter = floats(queue), iter(range(9))
     with pytest.raises(cmdbuf.CaptureError, match="argument 2 of axpb is a scalar that changes"):

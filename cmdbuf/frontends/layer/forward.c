@@ -159,8 +159,9 @@ static int after_waiting(int code) {
 }
 
 int Finish(handle queue) {
-    tell("Finish", (word[]){(word)queue}, 1, 0, 0);
-    return after_waiting(next.Finish(queue));
+    int code = next.Finish(queue);
+    if (!code) tell("Finish", (word[]){(word)queue}, 1, 0, 0);
+    return after_waiting(code);
 }
 
 int WaitForEvents(unsigned count, const handle *events) {

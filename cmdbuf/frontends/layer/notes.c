@@ -185,10 +185,10 @@ static struct given *take_oldest(void) {
     return given;
 }
 
-/* Lets go of those that only we hold. Each sweep stops at its third live one, to cost O(1). */
+/* Lets go of those that only we hold. Each sweep stops at its second live one, to cost O(1). */
 EXPORT void cmdbuf_sweep_events(void) {
     struct given *given;
-    for (int live = 0; live < 3 && (given = take_oldest());) {
+    for (int live = 0; live < 2 && (given = take_oldest());) {
         unsigned count = 0;
         next.GetEventInfo(given->event, EVENT_REFERENCE_COUNT, sizeof count, &count, NULL);
         if (count != 1) {
