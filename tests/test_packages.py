@@ -204,6 +204,7 @@ def test_a_jitted_step(queue, make, doubles):
     assert np.isfinite(results[0]).all() and results[0].any()
     assert results[0].tobytes() == results[1].tobytes()
     assert step.stats.replays >= 10, step.explain()
+    assert make not in (published.scans, published.sorts) or "Calls Python" not in step.explain()
 
 
 @pytest.fixture
@@ -304,3 +305,30 @@ def test_a_captured_c_library(name):
     """
     track = "import cmdbuf; cmdbuf.track_native_calls()\n"
     assert python("-c", track + script(body)).endswith("True\n")
+
+
+def test_pyopencls_algorithms_on_data_that_changes(queue):
+    from pyopencl import algorithm
+
+    source = """void generate(LIST_ARG_DECL USER_ARG_DECL index_type i) {
+        for (int n = 0; n < keys[i] % 4; n++) APPEND_found(keys[i]);
+    }"""
+    build = algorithm.ListOfListsBuilder(queue.context, [("found", np.int32)], source, "int *keys")
+    sort = algorithm.KeyValueSorter(queue.context)
+
+    def program(jit):
+        @jit
+        def step(keys, least):
+            large, count, _ = algorithm.copy_if(keys, "ary[i] > least", [("least", least)])
+            distinct, kinds, _ = algorithm.unique(keys)
+            lists, _ = build(queue, len(keys), keys.data)
+            starts, values, _ = sort(queue, keys, keys * 2, 50, starts_dtype=np.int32)
+            kept = large[: int(count.get())], distinct[: int(kinds.get())]
+            return kept, lists["found"].lists, starts, values
+
+        for seed in range(40):
+            keys = (published.noise(200, seed=seed) * 50).astype(np.int32)
+            yield step(cl_array.to_device(queue, keys), np.int32(seed))
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 25, step.explain()

@@ -364,6 +364,15 @@ def _pop(tracer: "Tracer", owner: Value, at: Value = _LAST, /) -> Value | None:
     return owner.parts.pop(at.now) if is_known else None  # type: ignore[union-attr]
 
 
+@_model(list.index)
+def _index(tracer: "Tracer", owner: Value, wanted: Value, /) -> Value | None:
+    if owner.kind is not list or not tracer.in_library:  # the program's lists may be long
+        return None
+    items = Built(list, list(tracer.items(owner)))
+    is_pure = is_plain(items) and is_plain(wanted)
+    return tracer.tape.compute("{}.index({})", items, wanted) if is_pure else None
+
+
 @_model(dict.get)
 def _get(tracer: "Tracer", owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
     has_it = tracer.has_key(owner, key) if owner.kind is dict else None

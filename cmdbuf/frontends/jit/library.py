@@ -106,7 +106,7 @@ def call(
 def _is_query(callee: Any, args: Sequence[Value]) -> bool:
     """Whether the answer never changes."""
     name = getattr(callee, "__name__", "")
-    if callee is cl.LocalMemory or callee is cl.get_cl_header_version:
+    if callee is cl.LocalMemory or callee is cl.get_cl_header_version or callee is tools.bitlog2:
         return True
     is_handle = bool(args) and args[0].kind in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
     is_own = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
