@@ -1,96 +1,69 @@
-"""Steps of published packages, captured: how many launches merging leaves, and what it gains."""
+"""Steps of published packages, jitted and captured. It prints the table of docs/benchmarks.md.
 
+The steps are in tests/published.py. Name some to run only those.
+"""
+
+import re
+import sys
 import warnings
+from contextlib import redirect_stdout, suppress
 from functools import partial
-
-import numpy as np
-import pyopencl.array as cla
-from harness import context, queue, race, repeated
+from importlib import metadata
+from pathlib import Path
 
 import cmdbuf
 
-STEPS = 100
+try:
+    cmdbuf.track_native_calls()
+except cmdbuf.Error as error:
+    print(f"C libraries will not be captured: {error}")
+
+from harness import queue, race, repeated
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import published
+
+STEPS = 50
 
 
-def noise(*shape, dtype=np.float32):
-    return np.random.default_rng(0).random(shape).astype(dtype)
-
-
-def scans_and_reductions():
-    from pyopencl.scan import InclusiveScanKernel
-
-    running = InclusiveScanKernel(context, np.float32, "a + b", neutral="0")
-    x, y = (cla.to_device(queue, noise(20_000)) for _ in range(2))
-
-    def step():
-        running(x, y)
-        x[:] = y / cla.max(y) + x / cla.dot(x, x)
-
-    return step, x.get
-
-
-def loopy():
-    import loopy as lp
-
-    kernel = lp.make_kernel(
-        "{[i, j, k]: 0 <= i, j, k < 4096}",
-        """
-        <> flux[i] = 0.25f * (x[(i + 1) % 4096] - x[i]) {id=first}
-        ... gbarrier {id=one, dep=first}
-        x[j] = x[j] + flux[j] - flux[(j + 4095) % 4096] {id=second, dep=one}
-        ... gbarrier {id=two, dep=second}
-        x[k] = 0.999f * x[k] {dep=two}
-        """,
-        [lp.GlobalArg("x", np.float32, shape=(4096,))],
-        lang_version=(2018, 2),
-    )
-    for name in "ijk":
-        kernel = lp.split_iname(kernel, name, 128, outer_tag="g.0", inner_tag="l.0")
-    executor = lp.set_temporary_address_space(kernel, "flux", "global").executor(context)
-    x = cla.to_device(queue, noise(4096))
-    return partial(executor, queue, x=x), x.get
-
-
-def reikna():
-    from reikna.cluda import ocl_api
-    from reikna.fft import FFT
-
-    thread = ocl_api().Thread(queue)
-    x = thread.to_device(noise(64, 64, dtype=np.complex64))
-    fft, spectrum = FFT(x).compile(thread), thread.empty_like(x)
-    return lambda: (fft(spectrum, x), fft(x, spectrum, inverse=True)), x.get
-
-
-def compyle():
-    from compyle import opencl
-    from compyle.api import Elementwise, annotate, wrap
-
-    opencl.set_context(context)
-    opencl.set_queue(queue)
-
-    @annotate(i="int", floatp="x, v", dt="float")
-    def kick(i, x, v, dt):
-        v[i] -= dt * x[i]
-
-    @annotate(i="int", floatp="x, v", dt="float")
-    def drift(i, x, v, dt):
-        x[i] += dt * v[i]
-
-    x, v = wrap(noise(10_000), noise(10_000), backend="opencl")
-    kick, drift = (Elementwise(each, backend="opencl") for each in (kick, drift))
-    return lambda: (kick(x, v, 0.005), drift(x, v, 0.01), kick(x, v, 0.005)), x.get
+def row(make):
+    """Every entrant has made as many steps when their results are compared."""
+    (plain, read_plain), (step, read_jitted) = make(queue), make(queue)
+    jitted = cmdbuf.jit(step, optimize=True, strict=True)
+    entrants = {"eager": repeated(STEPS, plain), "jit": repeated(STEPS, jitted)}
+    readers, cb = {"eager": read_plain, "jit": read_jitted}, None
+    with suppress(cmdbuf.CaptureError):
+        step, read = make(queue)
+        cb = cmdbuf.capture_step(step, queue, optimize=True)
+        entrants["capture"], readers["capture"] = partial(cb.enqueue, repeat=STEPS), read
+        for _ in range(3):
+            plain(), jitted()
+    for work in [*entrants.values()] * 4:  # a merge is checked and timed in its first runs
+        work()
+    assert len({read().tobytes() for read in readers.values()}) == 1
+    # A read waits for a package that has its own queue.
+    timed = {name: lambda name=name: (entrants[name](), readers[name]()) for name in entrants}
+    with redirect_stdout(sys.stderr):
+        times = race(make.__name__, timed, STEPS, rounds=7)
+    latest = jitted.explain().split("\n\n")[-1]
+    segments = re.findall(r"Launches (\d+) command\(s\)(?:, merged to (\d+))?", latest)
+    recorded = sum(int(count) for count, _ in segments)
+    left = sum(int(merged or count) for count, merged in segments)
+    yield f"{times['eager']:,.0f}"
+    yield f"{times['eager'] / times['jit']:.1f}x"
+    yield f"{left} of {recorded}" if recorded else "none"
+    yield str(latest.count("Calls Python"))
+    yield f"{times['eager'] / times['capture']:.1f}x" if cb else "refused"
+    yield f"{cb.optimization_report().launches} of {cb.capacity.used_commands}" if cb else ""
 
 
 warnings.simplefilter("ignore", UserWarning)
-for package in scans_and_reductions, loopy, reikna, compyle:
-    entrants, results = {}, []
-    for name, optimize in ("plain", False), ("merged", True):
-        step, read = package()
-        cb = cmdbuf.capture_step(step, queue, optimize=optimize)
-        for _ in range(4):  # its checks
-            cb.enqueue(repeat=STEPS).wait()
-        entrants = {name: partial(cb.enqueue, repeat=STEPS)} | entrants
-        results.append(read().tobytes())
-    assert results[0] == results[1]
-    entrants["eager"] = repeated(STEPS, step)
-    race(f"{package.__name__}: {cb.optimization_report()}", entrants, STEPS, rounds=7)
+print("| Package | Step | Eager, us | `jit` | Launches left | Calls | Capture | Launches left |")
+print("|---" * 8 + "|")
+for make, package in published.STEPS.items():
+    if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
+        try:
+            cells = f"{package} {metadata.version(package)}", make.__doc__, *row(make)
+        except metadata.PackageNotFoundError:
+            continue
+        print(f"| {' | '.join(cells)} |", flush=True)
