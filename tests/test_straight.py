@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import runpy
 import types
 
 import numpy as np
@@ -422,3 +423,45 @@ def test_a_sum_in_a_loop_keeps_its_order(queue, rows):
     report = both_ways(queue, noise(400), record)
     is_refused = is_rusticl(queue) or "Intel" in queue.device.platform.name
     assert bool(report.merged) != is_refused, str(report)
+
+
+STATEMENTS = [
+    "{a} = {b} * f32(0.3) + {c} * f32(0.6)",
+    "{a} = ({b} * {c} - {a} * {a}) * f32(0.1) + f32(0.01 * k % 1)",
+    "{a}, {b} = {b}, {a}",
+    "{a} = {b} / (cla.max(abs({b})) + f32(1))",
+    "{a} = {c} * (cla.dot({b}, {c}) / (cla.dot({b}, {b}) + cla.dot({c}, {c}) + f32(1)))",
+    "{a}[1:] = {b}[:-1] * f32(0.5) + {c}[1:] * f32(0.4)",
+    "{a} *= f32(0.9)",
+]
+
+
+def test_random_loops(queue, launches, request, tmp_path):
+    for seed in range(60 if request.config.getoption("--long") else 2):
+        choose = random.Random(seed)
+        lines = [
+            choose.choice(STATEMENTS).format(
+                **dict(zip("abc", choose.sample("xyz", 3), strict=True))
+            )
+            for _ in range(choose.randint(2, 5))
+        ]
+        source = (
+            "def body(state, k):\n    x, y, z = state\n    {}\n    return (x, y, z), x[3:5] + y[:2]"
+        )
+        (file := tmp_path / f"body{seed}.py").write_text(source.format("\n    ".join(lines)))
+        body = runpy.run_path(file, {"cla": cla, "f32": f32})["body"]
+        size = choose.choice([70, 3000, 40_000] if is_nvidia(queue.device) else [70, 300])
+
+        def start(seed=seed, size=size):
+            return tuple(cla.to_device(queue, each) for each in noise(size, seed))
+
+        state, rows = start(), []
+        for k in range(150):
+            state, row = body(state, k)
+            rows.append(row.get())
+        expected = [*(each.get().tobytes() for each in state), np.array(rows).tobytes()]
+        for _ in range(2):
+            state, rows = cmdbuf.scan(body, start(), range(150), optimize=True)
+            assert [each.get().tobytes() for each in (*state, rows)] == expected, (seed, lines)
+    print(f"{sum(launches)} steps were fed on the device")
+    assert launches or not is_nvidia(queue.device)
