@@ -33,6 +33,8 @@ enqueue_hook: list[Callable[..., Submission | None]] = []
 
 
 class Flags(IntFlag):
+    """The values of `CommandBuffer.flags`."""
+
     SIMULTANEOUS_USE = 1
     MUTABLE = 2
 
@@ -59,22 +61,27 @@ class CommandBuffer(RecordCalls, Queries):
 
     @property
     def state(self) -> State:
+        """Whether it is still recording, can be enqueued, has failed, or is released."""
         return self._recorder.state
 
     @property
     def queues(self) -> tuple[cl.CommandQueue, ...]:
+        """Those that it was made for."""
         return tuple(queue.cl for queue in self._recorder.queues)
 
     @property
     def context(self) -> cl.Context:
+        """That of its queues."""
         return self._recorder.queues[0].device.context
 
     @property
     def flags(self) -> Flags:
+        """The options that it was made with, as the extension numbers them."""
         return Flags(Flags.MUTABLE * self._recorder.mutable | self._simultaneous_use)
 
     @property
     def capacity(self) -> Capacity:
+        """How much of its limits it has used, and how much is left."""
         return self._recorder.budget.capacity()
 
     @property

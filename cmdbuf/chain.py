@@ -69,6 +69,7 @@ class CommandChain(RecordCalls):
 
     @property
     def buffers(self) -> tuple[CommandBuffer, ...]:
+        """Those that it has recorded into so far, in order."""
         return tuple(self._buffers)
 
     def locate(self, point: SyncPoint) -> tuple[CommandBuffer, SyncPoint]:
@@ -111,10 +112,12 @@ class CommandChain(RecordCalls):
             return submission
 
     def finish(self) -> None:
+        """Wait for every submission of every buffer."""
         for buffer in self._buffers:
             buffer.finish()
 
     def release(self) -> None:
+        """Release every buffer."""
         for buffer in self._buffers:
             buffer.release()
 

@@ -55,14 +55,17 @@ class Error(cl.Error):
 
     @property
     def code(self) -> int:
+        """The OpenCL error code."""
         return int(self.args[0])
 
     @property
     def what(self) -> str:
+        """The message, without the code."""
         return str(self.args[1])
 
     @property
     def routine(self) -> str:
+        """Always "cmdbuf". PyOpenCL's errors name an OpenCL function here."""
         return "cmdbuf"
 
     def __str__(self) -> str:

@@ -47,6 +47,15 @@ def test_the_reference_has_every_public_name():
     assert names - set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text())) == set()
 
 
+def test_help_has_something_for_every_public_name():
+    things = {name: getattr(cmdbuf, name) for name in cmdbuf.__all__}
+    for kind in filter(inspect.isclass, list(things.values())):
+        for base in (each for each in kind.__mro__ if each.__module__.startswith("cmdbuf")):
+            members = {f"{base.__name__}.{k}": v for k, v in vars(base).items() if k[0] != "_"}
+            things |= {k: v for k, v in members.items() if callable(v) or type(v) is property}
+    assert [name for name, thing in things.items() if not thing.__doc__] == []
+
+
 @pytest.mark.parametrize("name", ["heat", "network", "two_devices"])
 def test_an_example_agrees_with_numpy(name, device, monkeypatch):
     if device.platform.name == "rusticl":  # it loses the options of a cached program

@@ -45,6 +45,7 @@ class Queries:
     _executable: Executable | None
 
     def command(self, point: SyncPoint) -> CommandInfo:
+        """What was recorded at a sync point, with any updates."""
         with self._held_still() as recorder:
             index = recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             if index >= len(recorder.graph.nodes):

@@ -18,6 +18,8 @@ from cmdbuf.opencl.parameters import Kind, Parameter
 
 
 class Missing(Enum):
+    """An argument that has no value yet. `cmdbuf.UNSET` is to be given by `update()`."""
+
     UNSET = "UNSET"  # to be given by update()
     CLONED = "CLONED"  # unknown to us, but carried by a clone of the user's kernel
 

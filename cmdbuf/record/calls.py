@@ -103,6 +103,7 @@ class RecordCalls:
         self, mem: BufferLike, pattern: Any, offset: int = 0, size: int | None = None,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record filling `size` bytes from `offset`, or all the rest, with a pattern."""
         window = self._buffer(mem, "mem", queue)
         pattern = snapshot(pattern, "pattern")
         start, count = window.locate(offset, "offset", size, "size")
@@ -140,6 +141,7 @@ class RecordCalls:
         self, mem: cl.Image, color: Any, origin: Sizes, region: Sizes,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record filling a region of an image with a color."""
         image = self._image(mem, "mem", queue)
         command = FillImage(_region(region), image, snapshot(color, "color"), _origin(origin))
         return self._recorder.add(command, queue, wait_for, label)
@@ -148,6 +150,7 @@ class RecordCalls:
         self, dest: cl.Image, src: cl.Image, src_origin: Sizes, dest_origin: Sizes, region: Sizes,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record copying a region from one image to another."""
         images = self._image(dest, "dest", queue), self._image(src, "src", queue)
         origins = _origin(src_origin, "src_origin"), _origin(dest_origin, "dest_origin")
         command = CopyImage(_region(region), *images, *origins)
@@ -157,6 +160,7 @@ class RecordCalls:
         self, dest: cl.Image, src: BufferLike, offset: int, origin: Sizes, region: Sizes,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record copying packed pixels, from byte `offset` of a buffer, into an image."""
         command = self._pixel_copy(dest, src, offset, origin, region, queue, to_image=True)
         return self._recorder.add(command, queue, wait_for, label)
 
@@ -164,6 +168,7 @@ class RecordCalls:
         self, dest: BufferLike, src: cl.Image, origin: Sizes, region: Sizes, offset: int = 0,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record copying a region of an image into a buffer, packed from byte `offset`."""
         command = self._pixel_copy(src, dest, offset, origin, region, queue, to_image=False)
         return self._recorder.add(command, queue, wait_for, label)
 
@@ -171,6 +176,7 @@ class RecordCalls:
         self, dest: SvmLike, pattern: Any, byte_count: int | None = None, offset: int = 0,
         *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
+        """Record filling shared virtual memory with a pattern."""
         window = self._svm(dest, "dest", queue)
         start, count = window.locate(offset, "offset", byte_count, "byte_count")
         pattern, device = snapshot(pattern, "pattern"), self._recorder.device(queue)

@@ -95,6 +95,7 @@ class CommandPool:
 
     @property
     def consumption(self) -> Consumption:
+        """Its limits, and what its buffers have used and reserved."""
         with self._lock:
             return Consumption(
                 self._max_buffers,

@@ -27,6 +27,8 @@ WaitFor = Iterable[SyncPoint] | None
 
 
 class State(IntEnum):
+    """The values of `CommandBuffer.state`."""
+
     RECORDING = 0
     EXECUTABLE = 1
     FINALIZED = 2  # but a kernel argument is still unset

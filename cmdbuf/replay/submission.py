@@ -54,6 +54,7 @@ class Submission:
 
     @property
     def context(self) -> cl.Context:
+        """That of the queues that it runs on."""
         return self._flight.queues[0].device.context
 
     @property
@@ -73,6 +74,7 @@ class Submission:
         return int(count.executions)
 
     def wait(self) -> None:
+        """Block until it has ended, and raise if it failed."""
         flight = self._flight
         flight.settle()
         reap()
@@ -105,6 +107,7 @@ class Submission:
 
     @property
     def profile(self) -> Profile:
+        """Its times in nanoseconds, if its queues profile."""
         if not all(queue.profiles for queue in self._flight.queues):
             raise Error(
                 Code.PROFILING_INFO_NOT_AVAILABLE,

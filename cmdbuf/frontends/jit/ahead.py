@@ -11,7 +11,7 @@ from pyopencl.array import Array
 
 from cmdbuf import buffer
 from cmdbuf.frontends.jit.batch import Batch, batch_of
-from cmdbuf.frontends.jit.function import Jitted, traces_of
+from cmdbuf.frontends.jit.function import AnyJitted, traces_of
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.segment import Allocation, Card, Events, Segment, allocate, card_of
 from cmdbuf.frontends.jit.stretch import Stretch
@@ -40,7 +40,7 @@ class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
 
 
 class Ahead:
-    def __init__(self, step: Jitted, done: int, interrupts: Postponed, bar: Any) -> None:
+    def __init__(self, step: AnyJitted, done: int, interrupts: Postponed, bar: Any) -> None:
         self.done = done  # steps
         self._step, self._traces = step, traces_of(step)
         self._interrupts, self._bar = interrupts, bar

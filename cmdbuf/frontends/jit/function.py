@@ -7,7 +7,17 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
@@ -22,6 +32,11 @@ from cmdbuf.frontends.jit.traces import Stats, Traces
 from cmdbuf.frontends.jit.values import concrete
 from cmdbuf.kernels import require_compiler
 from cmdbuf.validation import flag, shown
+
+P = ParamSpec("P")
+Bound = ParamSpec("Bound")
+R = TypeVar("R")
+AnyJitted: TypeAlias = "Jitted[..., Any]"
 
 
 class Options(NamedTuple):
@@ -41,12 +56,12 @@ class Options(NamedTuple):
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, optimize: bool | None = None, strict: bool = False
-) -> "Jitted": ...
+    function: Callable[P, R], /, *, optimize: bool | None = None, strict: bool = False
+) -> "Jitted[P, R]": ...
 @overload
 def jit(
     *, optimize: bool | None = None, strict: bool = False
-) -> Callable[[Callable[..., Any]], "Jitted"]: ...
+) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
 def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool = False) -> Any:
     """Make a function do what it does, with its host work and its device work replayed.
 
@@ -63,7 +78,9 @@ def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool =
     return Jitted(function, options)
 
 
-class Jitted(Lasting):
+class Jitted(Lasting, Generic[P, R]):
+    """What `jit` returns. It is called like the function, and has `stats` and `explain()`."""
+
     __qualname__: str
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -72,8 +89,16 @@ class Jitted(Lasting):
         self.stats = Stats()
         self._options, self._traces = options, Traces()
         self._tracing: set[int] = set()  # threads
-        self._loops: weakref.WeakSet[Jitted] = weakref.WeakSet()  # the steps that it is the body of
+        self._loops: weakref.WeakSet[AnyJitted] = (
+            weakref.WeakSet()
+        )  # the steps that it is the body of
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Bound], R]", instance: object, owner: Any = None
+    ) -> "Jitted[Bound, R]": ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -83,7 +108,7 @@ class Jitted(Lasting):
     def __reduce__(self) -> str:
         return self.__qualname__
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         traces = self._traces
         self.stats.calls += 1
         if traces.unprofitable:
@@ -176,20 +201,20 @@ class Jitted(Lasting):
 
     def explain(self) -> str:
         """Its traces, their guards and launches, and the line and reason of each use of Python."""
-        return explanation(self._name, self.stats, [each._traces for each in (self, *self._loops)])
+        return explanation(self._name, self.stats, [self._traces, *map(traces_of, self._loops)])
 
 
-def options_of(function: Jitted) -> Options:
+def options_of(function: AnyJitted) -> Options:
     return function._options
 
 
-def count_as_part_of(body: Jitted, step: Jitted) -> None:
+def count_as_part_of(body: AnyJitted, step: AnyJitted) -> None:
     """A loop's step shows in the `stats` and the `explain()` of its body."""
     step.stats = body.stats
     body._loops.add(step)
 
 
-def traces_of(function: Jitted) -> Traces:
+def traces_of(function: AnyJitted) -> Traces:
     return function._traces
 
 

@@ -1,10 +1,10 @@
 """scan and while_loop: Python's loops, with the step jitted and many steps submitted at once."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pyopencl.array import Array
@@ -12,18 +12,27 @@ from pyopencl.array import Array
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.jit import stacks
 from cmdbuf.frontends.jit.ahead import Ahead
-from cmdbuf.frontends.jit.function import Jitted, Options, count_as_part_of, options_of, traces_of
+from cmdbuf.frontends.jit.function import (
+    AnyJitted,
+    Jitted,
+    Options,
+    count_as_part_of,
+    options_of,
+    traces_of,
+)
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.steps import Body, scan_step, while_step
 from cmdbuf.validation import natural, shown
+
+S = TypeVar("S")
 
 _QUIET_SECONDS = 0.5  # a shorter loop shows no bar
 
 
 def scan(
-    body: Body, state: Any, xs: Any = None, length: int | None = None,
+    body: Callable[[S, Any], tuple[S, Any]], state: S, xs: Any = None, length: int | None = None,
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
-) -> tuple[Any, Any]:  # fmt: skip
+) -> tuple[S, Any]:  # fmt: skip
     """`for x in xs: state, y = body(state, x)`. Returns the last state, and the ys stacked."""
     step, length = _step(scan_step, [body], Options.of(optimize, strict)), _length(xs, length)
     if not length:
@@ -37,9 +46,9 @@ def scan(
 
 
 def while_loop(
-    cond: Body, body: Body, state: Any, max_steps: int | None = None,
+    cond: Callable[[S], Any], body: Callable[[S], S], state: S, max_steps: int | None = None,
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
-) -> Any:  # fmt: skip
+) -> S:  # fmt: skip
     """`while cond(state): state = body(state)`, for `max_steps` at most. Returns the last state."""
     step = _step(while_step, [body, cond], Options.of(optimize, strict))
     limit = sys.maxsize if max_steps is None else natural(max_steps, "max_steps")
@@ -79,7 +88,7 @@ def _length(xs: Any, length: Any) -> int:
     return len(xs)
 
 
-def _step(template: Body, functions: list[Body], options: Options) -> Jitted:
+def _step(template: Body, functions: list[Body], options: Options) -> AnyJitted:
     for each in functions:
         if not callable(each):
             raise Error(Code.INVALID_VALUE, f"a loop takes functions, not {shown(each)}")
@@ -103,9 +112,9 @@ def _identity(function: Any) -> Any:
 
 
 @lru_cache(maxsize=16)
-def _jitted(template: Body, options: Options, name: str, module: str, *codes: object) -> Jitted:
+def _jitted(template: Body, options: Options, name: str, module: str, *codes: object) -> AnyJitted:
     """By code, so that a lambda that is made anew for each loop is traced only once."""
-    step = Jitted(template, options)
+    step: AnyJitted = Jitted(template, options)
     for parameter in "body", "cond", "step":
         traces_of(step).habits.expect_change(parameter)
     step.__qualname__, step.__module__ = name, module
@@ -113,7 +122,7 @@ def _jitted(template: Body, options: Options, name: str, module: str, *codes: ob
 
 
 @contextmanager
-def _running(step: Jitted, total: int | None, progress: bool, first: int) -> Iterator[Ahead]:
+def _running(step: AnyJitted, total: int | None, progress: bool, first: int) -> Iterator[Ahead]:
     with Postponed() as interrupts, _bar(total) if progress else nullcontext() as bar:
         yield Ahead(step, first, interrupts, bar)
 
