@@ -276,6 +276,30 @@ def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
     assert step.stats.replays >= 5
 
 
+def test_jit_follows_a_pool_that_takes_memory_back_by_a_finalizer(queue, installed):
+    package = installed("""
+        import weakref
+        class Tensor:
+            def __init__(self, like, free):
+                self.free, self.data = free, free.pop() if free else pyopencl.array.empty_like(like)
+                weakref.finalize(self, free.append, self.data)
+            def __add__(self, other):
+                result = Tensor(self.data, self.free)
+                result.data[:] = 0.5 * self.data + 0.25 * other.data + 1
+                return result
+    """)
+
+    def program(jit):
+        step, x = jit(lambda x: (x + x) + (x + (x + x))), package.Tensor(floats(queue), [])
+        x.data.fill(1)
+        for _ in range(24):
+            x = step(x)
+            yield x.data.get(), len(x.free)
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 16, step.explain()
+
+
 def test_a_handle_within_a_loops_step(queue):
     def body(x, _):
         y = x + 1

@@ -112,10 +112,10 @@ class Heap:
             return False
         return self.tape.decide(f"{a.holder} is not {b.holder}", a.owner, b.owner)
 
-    def watch(self, result: Value) -> Value:
+    def watch(self, result: Value, *, has_callback: bool = False) -> Value:
         """Dropping some results does work: an event waits, and a file is flushed."""
         is_active = issubclass(result.kind, cl.NannyEvent) or hasattr(result.kind, "__del__")
-        if is_active and isinstance(result, Variable):
+        if (is_active or has_callback) and isinstance(result, Variable):
             self._watched.add(result.name)
         return result
 

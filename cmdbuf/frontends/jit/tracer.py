@@ -1,6 +1,7 @@
 """The tracer: it decides, for each call, whether to follow it, compute it, or hand it over."""
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
@@ -37,6 +38,7 @@ from cmdbuf.frontends.jit.values import (
 from cmdbuf.ir.sourceline import is_library, user_line
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is followed takes about twenty of Python's frames
+_WEAK = id(weakref.finalize), id(weakref.ref)
 _OWN_STEPS = ("cmdbuf.frontends.jit.steps", "cmdbuf.frontends.jit.stacks")
 
 
@@ -160,6 +162,8 @@ class Tracer(Operators):
         on = library.queue_in(args) if is_over else None
         give = self.lend if library.only_borrows(function) else self.escape
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
+        if args and isinstance(function, Constant) and id(function.now) in _WEAK:
+            self.watch(args[0], has_callback=True)
         function = self.escape(function)
         if line and self.frames and not self.in_library:
             # So that a warning, a log record or globals() finds the function's own place.
