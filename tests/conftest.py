@@ -1,8 +1,11 @@
 """Fixtures. PYOPENCL_CTX chooses the device, as it does for any PyOpenCL program."""
 
+import ctypes.util
 import math
 import os
 import signal
+import sys
+from pathlib import Path
 
 # Two CPU devices on PoCL, for the tests that need several. Other drivers ignore it.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
@@ -10,7 +13,7 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 import pyopencl as cl
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Kernels, make_queue
+from support import Kernels, make_queue, python
 
 from cmdbuf.optimize import machines, optimizer, teams
 from cmdbuf.replay import timing
@@ -73,6 +76,18 @@ def generator(request, monkeypatch):
 @pytest.fixture(scope="session")
 def context(device):
     return cl.Context([device])
+
+
+@pytest.fixture(scope="session")
+def layered_loaders():
+    """For track_native_calls(), which needs PyOpenCL's loader and the system's to load layers."""
+    if sys.platform != "linux" or not ctypes.util.find_library("OpenCL"):
+        pytest.skip("the system has no OpenCL loader for a C library to link to")
+    body = "import ctypes; ctypes.CDLL('libOpenCL.so.1'); print(open('/proc/self/maps').read())"
+    maps = python("-c", f"import pyopencl; {body}")
+    for loader in {path for path in maps.split() if "libOpenCL" in path}:
+        if b"OPENCL_LAYERS" not in Path(loader).read_bytes():
+            pytest.skip(f"{loader} does not load layers")
 
 
 @pytest.fixture(scope="session")

@@ -317,7 +317,7 @@ def test_the_split_step_example_with_pyvkfft():
 
 
 @pytest.mark.parametrize("name", ["pyvkfft", "pyclblast"])
-def test_a_captured_c_library(name):
+def test_a_captured_c_library(name, layered_loaders):
     pytest.importorskip(name)
     body = f"""
         import published

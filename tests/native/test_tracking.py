@@ -1,6 +1,5 @@
 """track_native_calls() has to come before any OpenCL call, so each test has a process."""
 
-import ctypes.util
 import os
 import shutil
 import sys
@@ -9,10 +8,7 @@ from pathlib import Path
 import pytest
 from support import python, script
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not ctypes.util.find_library("OpenCL"),
-    reason="the system has no OpenCL loader for a C library to link to",
-)
+pytestmark = pytest.mark.usefixtures("layered_loaders")
 TRACK = "import cmdbuf; cmdbuf.track_native_calls()\n"
 
 
