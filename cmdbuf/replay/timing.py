@@ -11,7 +11,7 @@ from cmdbuf.replay.player import Player, Route
 from cmdbuf.replay.table import Table
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5
-_NOISE, _NOISE_SECONDS = 1.1, 20e-6
+_NOISE, _NOISE_SECONDS = 1.1, 5e-6
 
 
 def seconds_if_faster(trial: Trial, device: Device) -> float | None:
