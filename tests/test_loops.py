@@ -147,6 +147,7 @@ def test_while_loop_makes_no_store_of_a_step_that_it_does_not_take(queue):
 
 
 Pair = namedtuple("Pair", "x n")
+SIZES = {(1, 2): 3}
 
 
 class Steps:
@@ -155,6 +156,7 @@ class Steps:
     def __init__(self, queue, rng):
         self.f, self.g, self.t = floats(queue), floats(queue, range(1, 9)), 0.0
         self.table, self.log, self.other = {"n": 0}, [], self
+        self.front, self.back = [0], [1]
         self.rng, rng.counter[:] = rng, [0] * 4
 
     def passes_on(self, x, a, b, n):
@@ -210,6 +212,20 @@ class Steps:
         self.log.append(len(self.log))
         return a, b, n
 
+    def reads_the_other_log(self, x, a, b, n):
+        self.front.append(self.back[-1] + 1)
+        self.front, self.back = self.back, self.front
+        return a, b, n
+
+    def swaps_its_logs(self, x, a, b, n):
+        self.front.append(n)
+        self.front, self.back = self.back, self.front
+        return a, b, n + 1
+
+    def mixes_keys(self, x, a, b, n):
+        self.front[np.int64(0)] = n + SIZES[1, 2]
+        return a, b, n + 1
+
     def keeps_all(self, x, a, b, n):
         return a + x, b, (a, n)
 
@@ -220,8 +236,8 @@ class Steps:
 
 REPEATING = ["passes_on", "counts", "swaps", "leapfrog", "gives_one_array_twice", "nests"]
 REPEATING += ["stores_arrays", "swaps_attributes"]
-CHANGING = ["feeds_the_time", "logs", "draws", "turns_late"]
-IRREGULAR = ["reads_by_another_name", "reads_its_log", "keeps_all", "picks"]
+CHANGING = ["feeds_the_time", "logs", "draws", "turns_late", "swaps_its_logs", "mixes_keys"]
+IRREGULAR = ["reads_by_another_name", "reads_its_log", "reads_the_other_log", "keeps_all", "picks"]
 
 
 @pytest.fixture

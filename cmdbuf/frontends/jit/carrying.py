@@ -31,33 +31,42 @@ class LoopStep:
         stores = [each for each in script.committed if each.role is Role.STORE]
         # Only the last step's are done. The others are logged, and all done in the end.
         self.replaced = {e.spot: e for e in stores if e.spot and not isinstance(e.spot.key, Key)}
+        if any(e.kind is not list and type(e.key) not in (str, int) for e in self.replaced):
+            raise Irregular
         self.logged = [each for each in stores if each.spot not in self.replaced]
         self.stored = {spot: each.target for spot, each in self.replaced.items()}
         self.stored[_STATE] = self.results[0]
         makes = (e for e in script.committed if e.role in _MAKES and e.target != result)
-        self.lines = [*script.guarded, *self._store_guards(stores), *makes]
+        neighbours = list(self._neighbours(stores))
+        self.lines = [*script.guarded, *self._store_guards(neighbours), *makes]
         self.has_flag = len(self.results) > 1 and self._add_answer(self.results[1])
         self._trim_counter(stores)
         self.flow = flow = Flow(self.lines, script.parts, self.stored, COUNTER)
         logs_objects = any(name in flow.made for name in variables(e.code for e in self.logged))
         if logs_objects or not all(flow.is_fixed(spot.owner) for spot in self.replaced):
             raise Irregular
+        # Their guard compares them within a step. If both move, one may be where the other was.
+        if not all(flow.is_fixed(a.owner) or flow.is_fixed(b.owner) for a, b in neighbours):
+            raise Irregular
 
-    def _store_guards(self, stores: list[Line]) -> Iterator[Line]:
-        """A step sees a store only at the very spot that it was made to, and sees no new key."""
-        conditions: dict[str, None] = {}
+    def _neighbours(self, stores: list[Line]) -> Iterator[tuple[Spot, Spot]]:
+        """Each store's spot, with those that may be the same by another name."""
         for store in filter(None, (each.spot for each in stores)):
             is_replaced = store in self.replaced
-            if is_replaced and store.kind is not list:
-                if type(store.key) not in (str, int):
-                    raise Irregular
-                exists = "{1!r} in {0}" if store.kind is dict else "hasattr({0}, {1!r})"
-                conditions[exists.format(store.holder, store.key)] = None
             for other in *self.script.reads, *self.replaced:
-                is_near = not is_replaced or (other != store and other.key in (Key.ANY, store.key))
-                if is_near and other.kind is store.kind:
-                    conditions[f"{other.holder} is not {store.holder}"] = None
-        return (Line(Role.GUARD, each) for each in conditions)
+                if other.kind is store.kind and (
+                    not is_replaced or (other != store and other.key in (Key.ANY, store.key))
+                ):
+                    yield store, other
+
+    def _store_guards(self, neighbours: list[tuple[Spot, Spot]]) -> Iterator[Line]:
+        """A step sees a store only at the very spot that it was made to, and sees no new key."""
+        conditions = [f"{other.holder} is not {store.holder}" for store, other in neighbours]
+        for store in self.replaced:
+            if store.kind is not list:
+                exists = "{1!r} in {0}" if store.kind is dict else "hasattr({0}, {1!r})"
+                conditions.append(exists.format(store.holder, store.key))
+        return (Line(Role.GUARD, each) for each in dict.fromkeys(conditions))
 
     def _add_answer(self, answer: str) -> bool:
         """As a guard if the host has it. Returns whether it is the end of the row instead."""
