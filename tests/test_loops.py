@@ -280,6 +280,16 @@ def test_a_loop_may_end_on_any_step(name, loop, queue, submissions):
         assert submissions[-1] > 1000
 
 
+@pytest.mark.filterwarnings("error:Command queue used after exit")
+def test_a_loop_leaves_the_queue_of_an_earlier_one_alone(context, submissions):
+    for _ in range(2):
+        with cl.CommandQueue(context) as queue:
+            submissions.clear()
+            x, _ = cmdbuf.scan(lambda x, _: (x + f32(1), None), floats(queue), length=99)
+            assert x.get()[0] == 99
+            assert max(submissions) > 16
+
+
 def test_while_loop_is_merged_on_its_way(queue, monkeypatch, submissions):
     monkeypatch.setattr("cmdbuf.frontends.jit.segment.COMMANDS_WORTH_A_MERGE", 90)
     merged, merge = [], Merging.merge

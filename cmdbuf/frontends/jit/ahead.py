@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -76,8 +77,7 @@ class Ahead:
     def _pace(self) -> None:
         """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
-        stretches = (each for trace in self._traces.kept for each in trace.stretches)
-        queues = {each.segment.queue for each in stretches if each.segment}
+        queues = {each.segment.queue for each in _latest_path(self._traces.root) if each.segment}
         for queue in queues:
             self._marks.append(cl.enqueue_marker(queue.cl))
             queue.cl.flush()
@@ -160,6 +160,12 @@ class Ahead:
             if feed.has_stopped:
                 break
         return done, taken
+
+
+def _latest_path(stretch: Stretch) -> Iterator[Stretch]:
+    """The others may be of an earlier loop, whose queue is held up or has been closed."""
+    while stretch.next:
+        yield (stretch := stretch.next[0])
 
 
 def _batch_for(stretch: Stretch) -> Batch | None:
