@@ -146,6 +146,19 @@ def test_while_loop_makes_no_store_of_a_step_that_it_does_not_take(queue):
         cmdbuf.while_loop(lambda x: x, body, x)
 
 
+def test_while_loop_does_little_for_steps_that_it_does_not_take(queue, monkeypatch):
+    def body(state):
+        x, points = state
+        return x + f32(np.ones(points).mean()), min(2 * points, 2**22)
+
+    monkeypatch.setattr("cmdbuf.frontends.jit.batch._SECONDS_TO_GUESS", 0.001)
+    counts, submit = [], Segment.submit_many
+    monkeypatch.setattr(Segment, "submit_many", lambda *a: counts.append(a[2]) or submit(*a))
+    x, points = cmdbuf.while_loop(lambda state: state[0] < f32(10), body, (floats(queue, [0]), 1))
+    assert (x.get()[0], points) == (10, 2**10)
+    assert 0 < max(counts) < 25
+
+
 Pair = namedtuple("Pair", "x n")
 SIZES = {(1, 2): 3}
 
@@ -246,6 +259,7 @@ def submissions(monkeypatch):
     counts, run = [], Segment._run
     monkeypatch.setattr(Segment, "_run", lambda *a: counts.append(a[3]) or run(*a))
     monkeypatch.setattr("cmdbuf.frontends.jit.ahead._SECONDS_AHEAD", 1000)
+    monkeypatch.setattr("cmdbuf.frontends.jit.batch._SECONDS_TO_GUESS", 1000)
     return counts
 
 

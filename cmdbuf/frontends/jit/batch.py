@@ -10,6 +10,7 @@ Once it is known how many were taken, the last one's objects are made, and the s
 
 import math
 import struct
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from textwrap import indent
 from typing import Any, NamedTuple
@@ -18,9 +19,12 @@ from cmdbuf.frontends.jit.carrying import COUNTER, LoopStep, Repetition
 from cmdbuf.frontends.jit.flow import MAX_AGE, Aged, Irregular
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script, variables
 
+# Steps that the device may not take are worked out for this long at most. Each may cost twice the
+# time and memory of the last.
+_SECONDS_TO_GUESS = 0.05
 _SOURCE = """
 def run(args, first, count, rows, awaited, noted, rings, card_of, is_flag):
-    keywords, endings, log = {{}}, [], []
+    keywords, endings, log, deadline = {{}}, [], [], clock() + {seconds}
     {registers} = {done} = None
     try:
         [{ring_names}] = rings
@@ -72,7 +76,7 @@ def batch_of(script: Script, result: str) -> Batch | None:
 
 class _Writer:
     def __init__(self, step: LoopStep) -> None:
-        self._step, self._flow = step, step.flow
+        self._step, self._flow, self._repetition = step, step.flow, step.repetition()
         self._needed: dict[Aged, None] = {}  # to end the loop after a bare step
         for code in step.stored.values():
             self._recalled(code, 0)
@@ -93,13 +97,14 @@ class _Writer:
                 self._ages[code] = max(age, self._ages.get(code, 0))
 
     def batch(self) -> Batch:
-        step, flow, repetition = self._step, self._flow, self._step.repetition()
-        swap, since, tallies = repetition or Repetition(1, 0, set())
+        step, flow = self._step, self._flow
+        swap, since, tallies = self._repetition or Repetition(1, 0, set())
         whole = flow.settled_at + max([1, *(each.age for each in self._needed)])
         lead = max(whole, since + max([0, *self._ages.values()]))
         period = math.lcm(swap, *self._ring_sizes.values())
         saved = [_aged(each) for each in self._needed if each.code in flow.changing]
         source = _SOURCE.format(
+            seconds=_SECONDS_TO_GUESS,
             whole=whole,
             lead=lead,
             period=period,
@@ -119,14 +124,14 @@ class _Writer:
             effects=_block(1, self._effects),
             results=_listed(step.results),
         )
-        names: dict[str, Any] = step.script.names | {"pack_flag": struct.Struct("NN").pack}
+        names = step.script.names | {"pack_flag": struct.Struct("NN").pack, "clock": time.monotonic}
         exec(compile(source, "<cmdbuf.jit batch>", "exec"), names)
         return Batch(
             run=names.pop("run"),
             allocations=[names[code] for code in self._allocations.values()],
             lead=lead,
             period=period,
-            repeats=repetition is not None,
+            repeats=self._repetition is not None,
             has_flag=step.has_flag,
             stores_buffers=any(each.target in flow.made for each in step.replaced.values()),
         )
@@ -168,6 +173,8 @@ class _Writer:
         if step.logged:
             yield f"log.append(({_listed(variables(each.code for each in step.logged))}))"
         yield f"endings.append(({_listed(ending)}))"
+        if step.has_flag and not self._repetition:
+            yield "if clock() > deadline: raise TimeoutError"
 
     def _ring(self, made: Aged) -> str:
         step = f"(step - {made.age})" if made.age else "step"
