@@ -103,6 +103,8 @@ def test_an_error_in_scan_comes_after_the_steps_before_it(queue):
     assert x.get()[0] == 41
     with refused(Code.INVALID_VALUE, "step 5 of scan"):
         cmdbuf.scan(lambda x, n: (x, x[: 2 + n // 5]), x, range(9))
+    with refused(Code.INVALID_VALUE, "xs had 2 items"):
+        cmdbuf.scan(lambda work, _: (work, work.append(0)), work := [1, 2], work)
     for arguments in (None, None), (range(3), 4), (5, None):
         with refused(Code.INVALID_VALUE):
             cmdbuf.scan(body, x, *arguments)

@@ -42,6 +42,12 @@ def scan(
     with _running(step, length, progress, first=1) as ahead:
         while ahead.done < length:
             (state,) = ahead.advance(state, (body, xs, stack), length)
+    if xs is not None and len(xs) != length:
+        raise Error(
+            Code.INVALID_VALUE,
+            f"xs had {length} items when scan began, and now has {len(xs)}. Use while_loop for "
+            "a list that the body changes",
+        )
     return state, stacks.stacked(stack, first)
 
 
