@@ -70,6 +70,17 @@ def test_scan_stacks_each_part_where_it_was_made(queue):
     assert cmdbuf.scan(body, 3, range(0)) == (3, None)
 
 
+def test_scan_stacks_any_array_that_is_in_c_order(queue, submissions):
+    square = floats(queue, range(16)).reshape(4, 4)
+    _, corners = cmdbuf.scan(lambda x, _: (x + f32(1), x[1:2, 0]), square, length=99)
+    assert corners.get().tolist() == [[4 + n] for n in range(99)]
+    _, rows = cmdbuf.scan(lambda x, _: (x + f32(1), x[1]), square, length=99)
+    assert rows.get().tolist() == [list(range(4 + n, 8 + n)) for n in range(99)]
+    assert max(submissions) > 16
+    with refused(Code.INVALID_VALUE, "C order"):
+        cmdbuf.scan(lambda x, n: (x, x.T if n > 5 else x), square, range(9))
+
+
 def test_scan_submits_many_steps_at_once_in_bounded_memory(queue, submissions):
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
     first = cla.to_device(queue, np.zeros(4, i32), allocator=pool)

@@ -14,8 +14,7 @@ from cmdbuf.validation import shown
 
 def stack_for(first: Any, length: int) -> Any:
     if isinstance(first, Array):
-        if not first.flags.c_contiguous:
-            raise Error(Code.INVALID_VALUE, "scan stacks only device arrays that are in C order")
+        _require_c_order(first)
         return Array(first.queue, (length, *first.shape), first.dtype, allocator=first.allocator)
     if isinstance(first, tuple | list):
         return tuple(stack_for(each, length) for each in first)
@@ -30,6 +29,9 @@ def put(stack: Any, at: int, output: Any) -> None:
     if isinstance(stack, Array) and isinstance(output, Array):
         row = stack[at]
         if row.shape == output.shape and row.dtype == output.dtype:
+            if output.strides != row.strides:  # an axis of one item may have any stride
+                _require_c_order(output)
+                output = output.reshape(1, row.size)
             stack.reshape(len(stack), row.size)[at] = output.reshape(row.size)
             return
     elif isinstance(stack, tuple) and isinstance(output, (tuple, list)):
@@ -50,6 +52,11 @@ def put(stack: Any, at: int, output: Any) -> None:
         f"step {at} of scan gave {shown(output)}, which cannot join {shown(stack)}. Each step's "
         "output needs the structure, shapes and dtypes of the first",
     )
+
+
+def _require_c_order(output: Array) -> None:
+    if not output.flags.c_contiguous:
+        raise Error(Code.INVALID_VALUE, "scan stacks only device arrays that are in C order")
 
 
 def stacked(stack: Any, first: Any) -> Any:
