@@ -19,6 +19,7 @@ from cmdbuf.frontends.jit.carrying import COUNTER, LoopStep, Repetition
 from cmdbuf.frontends.jit.flow import MAX_AGE, Aged, Irregular
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script, variables
 
+_HELPERS: dict[str, Any] = {"pack_flag": struct.Struct("NN").pack, "clock": time.monotonic}
 # Steps that the device may not take are worked out for this long at most. Each may cost twice the
 # time and memory of the last.
 _SECONDS_TO_GUESS = 0.05
@@ -124,7 +125,7 @@ class _Writer:
             effects=_block(1, self._effects),
             results=_listed(step.results),
         )
-        names = step.script.names | {"pack_flag": struct.Struct("NN").pack, "clock": time.monotonic}
+        names = step.script.names | _HELPERS
         exec(compile(source, "<cmdbuf.jit batch>", "exec"), names)
         return Batch(
             run=names.pop("run"),
