@@ -119,6 +119,23 @@ def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(built, device):
     assert result.stdout == f"{4 * 49 + 499}\n", result.stderr
 
 
+def test_an_event_that_is_its_submissions_first_and_last_is_freed():
+    body = """
+        import ctypes
+        from cmdbuf.frontends.layer.native import shim
+        event = cl.UserEvent(context)
+        event.set_status(0)
+        handle = event.int_ptr
+        shim.cmdbuf_give_event(handle, handle, ctypes.byref(ctypes.c_void_p()))
+        given = cl.Event.from_int_ptr(handle, False)
+        print(hex(given.command_type))
+        del event, given
+        shim.cmdbuf_sweep_events()
+        print(shim.cmdbuf_notes(handle))
+    """
+    assert python(*RUN, "--", sys.executable, "-c", script(body)) == "0x12a8\nNone\n"
+
+
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):
     installed = Path(cmdbuf.__file__).parent
     shutil.copytree(installed, tmp_path / "cmdbuf")

@@ -198,7 +198,7 @@ EXPORT void cmdbuf_sweep_events(void) {
         }
         cmdbuf_forget(given->event);
         next.ReleaseEvent(given->event);
-        next.ReleaseEvent(given->first);
+        if (given->first != given->event) next.ReleaseEvent(given->first);
         free(given);
     }
 }
@@ -213,7 +213,7 @@ EXPORT int cmdbuf_give_event(handle first, handle event, handle *place) {
         return CL_OUT_OF_HOST_MEMORY;
     }
     *given = (struct given){NULL, event, first};
-    next.RetainEvent(first);
+    if (first != event) next.RetainEvent(first); /* a second reference would look like the program's */
     next.RetainEvent(event);
     put_last(given);
     return next.RetainEvent(*place = event);
