@@ -136,6 +136,25 @@ def test_an_event_that_is_its_submissions_first_and_last_is_freed():
     assert python(*RUN, "--", sys.executable, "-c", script(body)) == "0x12a8\nNone\n"
 
 
+def test_ctrl_c_before_a_call_fails_it_and_reaches_python():
+    body = """
+        import ctypes, functools, operator, signal
+        from ctypes import byref, c_void_p
+        find = ctypes.CDLL(LOADER).clGetExtensionFunctionAddress
+        find.restype = c_void_p
+        def entry(name, result=ctypes.c_int):
+            return ctypes.CFUNCTYPE(result, *[c_void_p] * 4)(find(b"cl%sBufferKHR" % name))
+        cb = entry(b"CreateCommand", c_void_p)(1, byref(c_void_p(queue.int_ptr)), 0, 0)
+        finalize = functools.partial(entry(b"FinalizeCommand"), cb, 0, 0, 0)
+        press, codes = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGINT), []
+        try:
+            codes.extend(map(operator.call, [press, finalize]))  # with no Python in between
+        except KeyboardInterrupt:
+            print(codes[1], finalize())
+    """.replace("LOADER", repr(pyopencl_loader()))
+    assert python(*RUN, "--", sys.executable, "-c", script(body)) == "-6 0\n"
+
+
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):
     installed = Path(cmdbuf.__file__).parent
     shutil.copytree(installed, tmp_path / "cmdbuf")

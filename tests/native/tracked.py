@@ -1,8 +1,11 @@
 """Run by test_tracking.py. Calls on the system's loader stand for those of a C library."""
 
 import ctypes
+import operator
+import signal
 import threading
 from ctypes import byref, c_float, c_size_t, c_void_p
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -203,6 +206,22 @@ def test_what_cannot_be_recorded_is_refused(queue, context, axpb):
             work()
             x.fill(1)
         queue.finish()
+
+
+def test_ctrl_c_within_a_library_is_not_lost(queue):
+    press = partial(ctypes.CDLL(None)["raise"], signal.SIGINT)
+    finish = partial(LOADER.clFinish, c_void_p(queue.int_ptr))
+    with pytest.raises(KeyboardInterrupt), cmdbuf.capture(queue):
+        list(map(operator.call, [press, finish, finish]))  # with no Python in between
+
+
+def test_a_destructor_may_wait_while_an_exception_is_raised(queue):
+    x = floats(queue)
+    with cmdbuf.capture(queue) as cb, pytest.raises(ZeroDivisionError):
+        print(cl.enqueue_copy(queue, x.data, np.ones(8, np.float32), is_blocking=False), 1 / 0)
+    x.fill(0)
+    cb.enqueue().wait()
+    assert (x.get() == 1).all()
 
 
 def test_pyopencls_own_calls_are_recorded_once(queue):

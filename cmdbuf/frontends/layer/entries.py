@@ -1,6 +1,5 @@
 """Where the shim's calls arrive, and the entry points for a buffer as a whole."""
 
-import _thread
 import atexit
 import ctypes
 import logging
@@ -109,31 +108,25 @@ _ENTRIES: dict[str, Callable[..., int | None]] = {
 }
 
 
-def _handle(name: bytes, arguments: "ctypes._Pointer[c_size_t]", count: int) -> int:
-    """No exception leaves here: each becomes an OpenCL code."""
+def _handle(name: str, *words: int) -> int:
+    """Each error becomes an OpenCL code. Ctrl-C is left to the shim."""
     result, code = None, 0
     try:
-        result = _ENTRIES[name.decode()](*arguments[:count])
+        result = _ENTRIES[name](*words)
     except cl.Error as error:
         code = error.code
         # C has only the code, and this one is worth its explanation.
         level = logging.WARNING if code == Code.OUT_OF_RESOURCES else logging.DEBUG
-        log.log(level, "cl%sKHR: %s", name.decode(), error)
+        log.log(level, "cl%sKHR: %s", name, error)
     except (OverflowError, ValueError):
         code = Code.INVALID_VALUE
-    except KeyboardInterrupt:
+    except Exception:
         code = Code.OUT_OF_HOST_MEMORY
-        _thread.interrupt_main()
-    except BaseException:
-        code = Code.OUT_OF_HOST_MEMORY
-        log.exception("cl%sKHR failed", name.decode())
-    if name != b"CreateCommandBuffer":
+        log.exception("cl%sKHR failed", name)
+    if name != "CreateCommandBuffer":
         return code
-    native.put(c_int32, arguments[3], code)
+    native.put(c_int32, words[3], code)
     return result or 0
-
-
-_handler = ctypes.CFUNCTYPE(c_size_t, ctypes.c_char_p, ctypes.POINTER(c_size_t), c_int32)(_handle)
 
 
 def _wake_loader() -> None:
@@ -151,7 +144,7 @@ def _wake_loader() -> None:
 
 def start() -> None:
     _wake_loader()
-    shim.cmdbuf_attach(_handler)
+    shim.cmdbuf_attach(id(_handle))
     atexit.register(handles.close_shortcuts)
     atexit.register(shim.cmdbuf_attach, None)
 

@@ -46,13 +46,13 @@
     RECORD(X, CommandSVMMemcpy, THREE, a, b, c) \
     RECORD(X, CommandSVMMemFill, FOUR, a, b, c, d)
 
-typedef word handler(const char *name, const word *arguments, int count);
-static handler *_Atomic python_handler;
+static void *_Atomic python_handler;
 static _Atomic int has_attached;
-static void *python;
+static void *python = RTLD_DEFAULT;
 static int is_python_ours;
 
-#define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(python, #name))
+#define PYTHON(result, name, ...) \
+    ({ static void *_Atomic found; (result (*)(__VA_ARGS__))(found ?: (found = dlsym(python, #name))); })
 /* The launcher's cmdbuf goes first on the path of its own Python, and last on a program's. */
 #define FIRST "0"
 #define LAST "len(s.path)"
@@ -62,7 +62,7 @@ static int is_python_ours;
     "(__import__('sys'), __import__('os').environ.get('CMDBUF_LAYER_HOME', ''))"
 
 /* entries.py attaches its handler when it starts, and NULL before its interpreter ends. */
-EXPORT void cmdbuf_attach(handler *attached) {
+EXPORT void cmdbuf_attach(void *attached) {
     python_handler = attached;
     has_attached = 1;
 }
@@ -71,6 +71,42 @@ static void run_python(const char *statement) {
     int state = PYTHON(int, PyGILState_Ensure, void)();
     PYTHON(int, PyRun_SimpleStringFlags, const char *, void *)(statement, NULL);
     PYTHON(void, PyGILState_Release, int)(state);
+}
+
+static int raise_again(void *error) {
+    PYTHON(void, PyErr_Restore, void *, void *, void *)(PYTHON(void *, PyObject_Type, void *)(error), error, NULL);
+    return -1;
+}
+
+/* A signal's handler may raise before a function's first line, so only C can catch that. It cannot
+ * pass through our caller's frames, and is raised in the next Python code that runs. */
+static void put_off_exception(void) {
+    void *type, *error, *traceback;
+    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&type, &error, &traceback);
+    PYTHON(void, PyErr_NormalizeException, void **, void **, void **)(&type, &error, &traceback);
+    PYTHON(void, Py_DecRef, void *)(type);
+    PYTHON(void, Py_DecRef, void *)(traceback);
+    PYTHON(int, Py_AddPendingCall, int (*)(void *), void *)(raise_again, error);
+}
+
+int call_python(void *function, const char *name, const word *words, int count, word *result) {
+    int state = PYTHON(int, PyGILState_Ensure, void)();
+    void *type, *error, *traceback; /* a destructor may call OpenCL while one is being raised */
+    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&type, &error, &traceback);
+    void *arguments = PYTHON(void *, PyTuple_New, size_t)(1 + count);
+    for (int i = 0; arguments && i <= count; i++)
+        PYTHON(int, PyTuple_SetItem, void *, size_t, void *)(arguments, i,
+            i ? PYTHON(void *, PyLong_FromSize_t, size_t)(words[i - 1])
+              : PYTHON(void *, PyUnicode_FromString, const char *)(name));
+    void *reply = PYTHON(void *, PyErr_Occurred, void)()
+        ? NULL : PYTHON(void *, PyObject_CallObject, void *, void *)(function, arguments);
+    if (!reply) put_off_exception();
+    else if (result) *result = PYTHON(unsigned long, PyLong_AsUnsignedLongMask, void *)(reply);
+    PYTHON(void, Py_DecRef, void *)(reply);
+    PYTHON(void, Py_DecRef, void *)(arguments);
+    PYTHON(void, PyErr_Restore, void *, void *, void *)(type, error, traceback);
+    PYTHON(void, PyGILState_Release, int)(state);
+    return reply != NULL;
 }
 
 static void leave(void) { run_python(CALL("leave", LAST)); }
@@ -108,7 +144,6 @@ static void initialize_python(void) {
 }
 
 static void start(void) {
-    python = RTLD_DEFAULT;
     if (dlsym(python, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) {
         run_python(CALL("start", LAST));
         if (!has_attached)
@@ -137,11 +172,13 @@ static word forward(const char *name, const word *arguments, int count) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start);
     if (is_python_ours) precede_exit_handlers();
-    handler *attached = python_handler;
-    if (attached) return attached(name, arguments, count);
-    if (strcmp(name, "CreateCommandBuffer"))
-        return has_attached && !strcmp(name, "ReleaseCommandBuffer") ? 0 : (word)CL_INVALID_OPERATION;
-    if (arguments[3]) *(int *)arguments[3] = CL_INVALID_OPERATION;
+    void *attached = python_handler;
+    word result;
+    if (attached && call_python(attached, name, arguments, count, &result)) return result;
+    if (!attached && has_attached && !strcmp(name, "ReleaseCommandBuffer")) return 0;
+    int code = attached ? CL_OUT_OF_HOST_MEMORY : CL_INVALID_OPERATION;
+    if (strcmp(name, "CreateCommandBuffer")) return (word)code;
+    if (arguments[3]) *(int *)arguments[3] = code;
     return 0;
 }
 

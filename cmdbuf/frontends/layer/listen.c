@@ -1,6 +1,7 @@
 /* Tells a capture of the calls that its thread makes, once the driver has accepted them.
  * frontends/native/calls.py has what each one means. */
 #include "shim.h"
+#include <string.h>
 
 /* Each has its true parameters, as in forward.c. */
 #define EVENTS unsigned count, word waits, word event
@@ -53,16 +54,19 @@
     MAP(X, 56, MapBuffer, MAPPING, a, b, flags, d, e) \
     MAP(X, 57, MapImage, ALL(MAPPING, word f, word g), a, b, flags, d, e, f, g)
 
-typedef void listener(const char *name, const word *arguments, int count, int is_work, word result);
-static _Thread_local listener *own_listener;
+static _Thread_local void *own_listener;
 
 /* For this thread only: one that had to wait for the GIL, with a library's lock held, could hang. */
-EXPORT void cmdbuf_listen(listener *function) { own_listener = function; }
+EXPORT void cmdbuf_listen(void *function) { own_listener = function; }
 
 void tell(const char *name, const word *arguments, int count, int is_work, word result) {
     _Atomic word *tally; /* of the work on a captured queue, by which a capture knows that it heard all */
     if (is_work && recall((handle)arguments[0], TALLY, &tally)) ++*tally;
-    if (own_listener) own_listener(name, arguments, count, is_work, result);
+    if (!own_listener) return;
+    word words[2 + count];
+    words[0] = is_work, words[1] = result;
+    memcpy(words + 2, arguments, count * sizeof(word));
+    call_python(own_listener, name, words, 2 + count, NULL);
 }
 
 #define DEFINE(place, type, name, is_work, succeeded, parameters, ...) \

@@ -46,6 +46,9 @@ enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STA
 /* Copies the note of an object that has only one, if it is of that kind. */
 int recall(handle object, enum kind kind, void *data);
 
+/* Calls `function(name, *words)`, and returns whether that ran to its end. */
+int call_python(void *function, const char *name, const word *words, int count, word *result);
+
 void install_listening(void **table, unsigned count);
 void tell(const char *name, const word *arguments, int count, int is_work, word result);
 

@@ -1,12 +1,10 @@
 """Hearing the OpenCL calls of a capturing thread, and making sure that none was missed."""
 
-import _thread
 import ctypes
 import sys
 import threading
 from collections import Counter, defaultdict
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
+from ctypes import c_size_t, c_void_p
 
 import pyopencl as cl
 
@@ -40,7 +38,7 @@ class Listener:
 
     def start(self) -> None:
         _listeners[self._thread] = self
-        shim.cmdbuf_listen(_callback)
+        shim.cmdbuf_listen(id(_hear))
 
     def stop(self) -> None:
         """It may be called twice, or by the collector on another thread."""
@@ -79,27 +77,22 @@ class Listener:
                 line=session.queue_exposed_at[0],
             )
 
-    def hear(self, name: bytes, words: list[int], is_work: bool, result: int, caller: str) -> None:
+    def hear(self, name: str, words: list[int], is_work: bool, result: int, caller: str) -> None:
         session = self._session
         if not session.is_busy and not f"{caller}.".startswith(_NOT_NATIVE):
             self._has_native_work |= is_work
             try:
                 with session.busy():
-                    self._calls.take(name.decode(), words, result)
-            except BaseException as error:  # it cannot pass through the library's frames
+                    self._calls.take(name, words, result)
+            except BaseException as error:
                 code = error.code if isinstance(error, cl.Error) else cl.status_code.INVALID_VALUE
                 session.findings.refuse(f"a native call cannot be recorded: {error!r}", code)
-                if isinstance(error, KeyboardInterrupt):
-                    _thread.interrupt_main()
+                if not isinstance(error, Exception):
+                    raise  # the shim keeps it until the library has returned
         self._heard[words[0]] += is_work  # last, so that a call which Ctrl-C cuts short is missed
 
 
-def _hear(name: bytes, words: Any, count: int, is_work: int, result: int) -> None:
+def _hear(name: str, is_work: int, result: int, *words: int) -> None:
     if listener := _listeners.get(threading.get_ident()):
         caller = str(sys._getframe(1).f_globals.get("__name__"))
-        listener.hear(name, words[:count], bool(is_work), result, caller)
-
-
-_callback = ctypes.CFUNCTYPE(None, c_char_p, ctypes.POINTER(c_size_t), c_int, c_int, c_size_t)(
-    _hear
-)
+        listener.hear(name, list(words), bool(is_work), result, caller)
