@@ -350,7 +350,7 @@ static void again_and_again(void) {
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
     for (int k = 1; k < 5; k++) {
         EXPECT(0, update(cb, command, ARGUMENTS, 1, 4, &k));
-        for (int i = 0; i < 51; i++) expected = expected * 3 + k;
+        for (int i = 0; i < 53; i++) expected = expected * 3 + k;
         for (int i = 0; i < 50; i++) {
             EXPECT(0, KHR(EnqueueCommandBuffer, i % 2, i % 2 ? &on : 0, cb, 0, 0, i % 3 ? 0 : &event));
             if (i % 3) continue;
@@ -358,10 +358,27 @@ static void again_and_again(void) {
             EXPECT(0x12A8, type);
             EXPECT(0, CL(ReleaseEvent, event));
         }
-        EXPECT(0, KHR(EnqueueCommandBuffer, 1, &other, cb));
+        for (int i = 0; i < 3; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 1, &other, cb));
         EXPECT(expected, value_of(other, memory));
     }
     for (int i = 0; i < 500; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &last_event));
+}
+
+/* PoCL aborts unless the events of all commands behind the gate are held. */
+static void failed_gate(void) {
+    word on = CL(CreateCommandQueue, context, device, 0), gate = CL(CreateUserEvent, context), cb[2];
+    word memory = zeroed(), kernel = stir_on(memory, 1);
+    for (int i = 0; i < 2; i++) {
+        cb[i] = KHR(CreateCommandBuffer, 1, &on);
+        for (int n = 0; n < 4; n++) EXPECT(0, record(cb[i], kernel, NULL));
+        EXPECT(0, KHR(FinalizeCommandBuffer, cb[i]));
+    }
+    for (int n = 0; n < 2; n++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[0]));
+    EXPECT(3280, value_of(on, memory));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[1], 1, &gate));
+    for (int n = 0; n < 4; n++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[0]));
+    EXPECT(0, CL(SetUserEventStatus, gate, -1));
+    CL(Finish, on);
 }
 
 int main(int count, char **arguments) {
@@ -374,6 +391,7 @@ int main(int count, char **arguments) {
     SCENARIO("replay", replay(NULL))
     SCENARIO("again and again", again_and_again())
     SCENARIO("exit after shortcuts", (again_and_again(), atexit(expect_an_idle_queue)))
+    SCENARIO("failed gate", failed_gate())
     SCENARIO("threads", threads())
     SCENARIO("errors", errors())
     SCENARIO("no global size", no_global_size())

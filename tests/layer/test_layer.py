@@ -110,13 +110,13 @@ def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(built, device):
         import ctypes
         from cmdbuf.frontends.layer.shortcut import Shortcut
         taken, enqueue = [], Shortcut.enqueue
-        Shortcut.enqueue = lambda self: taken.append(1) or enqueue(self)
+        Shortcut.enqueue = lambda *given: taken.append(enqueue(*given)) or taken[-1]
         arguments = [each.encode() for each in ["client", *{arguments}, "in Python"]]
         ctypes.CDLL("{built}/client.so").main(5, (ctypes.c_char_p * 5)(*arguments))
-        print(len(taken))
+        print(sum(each is not None for each in taken))
     """
     result = launch("--", sys.executable, "-c", textwrap.dedent(body))
-    assert result.stdout == f"{4 * 49 + 499}\n", result.stderr
+    assert result.stdout == f"{4 * (49 + 2) + 499}\n", result.stderr
 
 
 def test_an_event_that_is_its_submissions_first_and_last_is_freed():
@@ -153,6 +153,10 @@ def test_ctrl_c_before_a_call_fails_it_and_reaches_python():
             print(codes[1], finalize())
     """.replace("LOADER", repr(pyopencl_loader()))
     assert python(*RUN, "--", sys.executable, "-c", script(body)) == "-6 0\n"
+
+
+def test_a_gate_may_fail_ahead_of_a_buffer_that_is_enqueued_again(client):
+    assert client("failed gate") == ""
 
 
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):

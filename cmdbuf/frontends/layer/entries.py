@@ -24,13 +24,13 @@ from cmdbuf.replay.submission import flight_of
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
 
 
-def _only_queue(count: int, queues: int) -> cl.CommandQueue:
-    require(count == 1)
-    return adopt(cl.CommandQueue, array(c_size_t, queues, 1)[0], Code.INVALID_COMMAND_QUEUE)
+def _only_handle(count: int, queues: int) -> int:
+    require(count == 1 and queues)
+    return c_size_t.from_address(queues).value
 
 
 def _create(count: int, queues: int, properties: int, _code_out: int) -> int:
-    queue = _only_queue(count, queues)
+    queue = adopt(cl.CommandQueue, _only_handle(count, queues), Code.INVALID_COMMAND_QUEUE)
     found = native.properties(
         properties, {_FLAGS: Flags.MUTABLE | Flags.SIMULTANEOUS_USE, _ASSERTS: 1}
     )
@@ -52,15 +52,13 @@ def _finalize(handle: int) -> None:
 def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, event_out: int) -> None:
     entry = buffer_of(handle)
     shortcut = entry.shortcut
-    if count == 1 and queues and c_size_t.from_address(queues).value == shortcut.queue_handle:
-        count = queues = 0
+    queue = _only_handle(count, queues) if count or queues else shortcut.home
     with shortcut.lock:
-        is_usual = not (count or queues or waits or events or enqueue_hook)
-        if is_usual and shortcut.is_open and (not event_out or shortcut.gives_events):
-            first = last = shortcut.enqueue()
-        else:
+        is_usual = not (waits or events or enqueue_hook)
+        first = last = shortcut.enqueue(queue, bool(event_out)) if is_usual else None
+        if first is None or last is None:
             entry.close_shortcut()
-            flight = _submit(entry, count, queues, waits, events)
+            flight = _submit(entry, queue, waits, events)
             first, last = flight.first, flight.last
             if is_usual:
                 shortcut.open_after(flight)
@@ -68,14 +66,14 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
         raise Error(code, "the layer has no memory for an event's note")
 
 
-def _submit(entry: handles.Buffer, count: int, queues: int, waits: int, events: int) -> Flight:
-    substitutes = gates = None
-    if count or queues:
-        substitutes = _only_queue(count, queues)
+def _submit(entry: handles.Buffer, queue: int, waits: int, events: int) -> Flight:
+    substitute = gates = None
+    if queue != entry.shortcut.home:
+        substitute = adopt(cl.CommandQueue, queue, Code.INVALID_COMMAND_QUEUE)
     if waits or events:
         bad = Code.INVALID_EVENT_WAIT_LIST
         gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
-    flight = flight_of(entry.buffer.enqueue(substitutes, gates))
+    flight = flight_of(entry.buffer.enqueue(substitute, gates))
     entry.flights.add(flight)
     return flight
 

@@ -4,9 +4,12 @@ The driver keeps alive what its commands use, and an in-order queue orders them,
 program's own launches. So only the latest event is kept, for whatever has to follow it.
 """
 
+from collections.abc import Callable
+
 import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer, executable_of
+from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.replay.flight import Flight, is_any_gated
 from cmdbuf.replay.player import Route
@@ -17,36 +20,46 @@ class Shortcut:
 
     def __init__(self, buffer: CommandBuffer) -> None:
         recorder = recorder_of(buffer)
-        self._buffer, self._route, self.lock = buffer, Route(recorder.queues), recorder.lock
-        self._queue = recorder.queues[0]
-        self.queue_handle = self._queue.cl.int_ptr
-        self.gives_events = not self._queue.profiles  # or the first command's is needed too
-        self.is_open = False
+        self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
+        self._queue: Queue | None = None  # that it is open on
+        self._enqueue: Callable[[], cl.Event] | None = None
         self._latest: cl.Event | None = None
 
     def open_after(self, flight: Flight) -> None:
-        """A submission has just put the buffer's earlier ones in order on its own queue."""
-        executable, queue = executable_of(self._buffer, "enqueue"), self._queue
-        table = executable.merging.ready if executable.merging.ready_below > 1 else None
-        # Some drivers crash if a user event fails ahead of commands whose events are not held.
-        is_plain = flight.queues == (queue,) and not is_any_gated(queue.device.context)
-        if table is not None and is_plain and queue.in_order:
-            self._enqueue = executable.player.bare(table, self._route, has_event=True)
-            self.is_open = True
+        """A submission has just put the buffer's earlier ones in order on its queue."""
+        self._queue = flight.queues[0] if flight.queues[0].in_order else None
 
-    def enqueue(self) -> cl.Event:
-        with self._queue.lock:
+    def enqueue(self, handle: int, gives_event: bool) -> cl.Event | None:
+        """None if it has to take the long way."""
+        queue = self._queue
+        # A profile needs the first command's event too.
+        if queue is None or queue.handle != handle or (gives_event and queue.profiles):
+            return None
+        with queue.lock:
+            # Some drivers crash if a user event fails ahead of commands whose events are not held.
+            if is_any_gated(queue.device.context):
+                return None
+            self._enqueue = self._enqueue or self._prepare(queue)
+            if self._enqueue is None:
+                return None
             self._latest = self._enqueue()
         return self._latest
 
+    def _prepare(self, queue: Queue) -> Callable[[], cl.Event] | None:
+        """None while a merge has yet to be checked."""
+        executable = executable_of(self._buffer, "enqueue")
+        merging = executable.merging
+        if merging.ready is None or merging.ready_below <= 1:
+            return None
+        return executable.player.bare(merging.ready, Route((queue,)), has_event=True)
+
     def close(self) -> Flight | None:
         """Returns the flight that now stands for its executions, if there were any."""
-        if self.is_open:
-            self.is_open = False
-            del self._enqueue  # and with it the table's operands
-        latest, self._latest = self._latest, None
-        if latest is None:
+        queue, latest = self._queue, self._latest
+        self._queue = self._enqueue = self._latest = None  # and with them the table's operands
+        if queue is None or latest is None:
             return None
-        with self._queue.lock:
-            self._route.flush(self._queue.cl)  # or work on another queue may wait for it for ever
-        return executable_of(self._buffer, "enqueue").player.follow(latest, self._route)
+        route = Route((queue,))
+        with queue.lock:
+            route.flush(queue.cl)  # or work on another queue may wait for it for ever
+        return executable_of(self._buffer, "enqueue").player.follow(latest, route)
