@@ -352,8 +352,7 @@ def test_a_file_that_was_edited_is_not_trusted(tmp_path):
     (path := tmp_path / "edited.py").write_text("def step(n):\n    return n + 1\n")
     step = cmdbuf.jit(runpy.run_path(str(path))["step"])
     path.write_text("def step(n):\n    return n + 2\n")
-    with pytest.warns(RuntimeWarning, match="edited.py:1"):
-        assert step(1) == 2
+    assert [step(1), step(1)] == [2, 2] and step.stats.replays == 1
 
 
 def test_only_the_functions_own_lines_of_pyopencl_are_parsed(monkeypatch):

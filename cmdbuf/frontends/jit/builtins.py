@@ -12,17 +12,28 @@ import typing
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
-from itertools import chain, takewhile
+from itertools import chain, product, takewhile
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cmdbuf.frontends.jit.containers import is_named_tuple, is_sequence
+from cmdbuf.frontends.jit.containers import (
+    behind,
+    is_iterator,
+    is_named_tuple,
+    is_sequence,
+    view_of,
+    viewed,
+)
 from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.objects import is_ordinary, lookup
 from cmdbuf.frontends.jit.operators import BINARY, Operator
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     NONE,
+    NUMBERS,
+    VIEWS,
     Built,
     Constant,
     Keywords,
@@ -80,16 +91,13 @@ def lazily(
     tracer: "Tracer", function: Value, args: Sequence[Value], keywords: Keywords
 ) -> Iterator[Value] | None:
     """The items of a call such as zip(a, b), where it is gone through at once."""
-    if isinstance(function, Method) and function.owner.kind is dict and not args:
-        owner, name = function.owner, function.function.now.__name__
-        pairs = ([key, tracer.item(owner, key)] for key in tracer.keys(owner))
-        views = {"items": map(tuple_of, pairs), "values": (value for _, value in pairs)}
-        return tracer.items(owner) if name == "keys" else views.get(name)
     if not isinstance(function, Constant) or not all(map(is_fixed, keywords.values())):
         return None
     options = {key: each.now for key, each in keywords.items() if isinstance(each, Constant)}
     if function.now is zip:
         return (tuple_of(list(each)) for each in zip(*map(tracer.items, args), **options))  # noqa: B905
+    if function.now is chain and not keywords:
+        return chain.from_iterable(map(tracer.items, args))
     if function.now is enumerate and args and all(isinstance(e, Constant) for e in args[1:]):
         start = [tracer.tape.pin(each).now for each in args[1:]]
         numbered = enumerate(tracer.items(args[0]), *start, **options)
@@ -247,7 +255,7 @@ def _identifier(tracer: "Tracer", name: Value) -> str:
 
 @_model(len)
 def _len(tracer: "Tracer", value: Value, /) -> Value | None:
-    if not is_sequence(value) and value.kind is not dict:
+    if not is_sequence(value := behind(value)) and value.kind not in DICTS:
         method = None if is_plain(value) else tracer.special_method(value, "__len__")
         return method and tracer.call(method, [value])
     return tracer.size(value)
@@ -277,14 +285,16 @@ def slice_of(parts: list[Value]) -> Value:
 
 def _is_listable(tracer: "Tracer", value: Value) -> bool:
     """Whether it is worth going through it here: one that grows would need a trace each time."""
-    if is_sequence(value) or value.kind is dict:
+    value, _ = viewed(value) or (behind(value), "")
+    if is_sequence(value) or value.kind in DICTS:
         return isinstance(tracer.size(value), Constant) or tracer.in_library
-    return value.kind is range
+    return value.kind is range or is_iterator(value)
 
 
 @_model(list)
 def _list(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
-    return Built(list, list(tracer.items(given))) if _is_listable(tracer, given) else None
+    is_here = tracer.all_events(given) or _is_listable(tracer, given)
+    return Built(list, tracer.contents(given)) if is_here else None
 
 
 @_model(tuple)
@@ -294,9 +304,57 @@ def _tuple(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
     return tuple_of(list(tracer.items(given))) if _is_listable(tracer, given) else None
 
 
-@_model(dict)
-def _dict(tracer: "Tracer", /, *given: Value, **keywords: Value) -> Value | None:
-    return None if given else Built(dict, keywords)
+@_model(set)
+def _set(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
+    """Not of a dict, for which Python sizes the table at once, and so orders it otherwise."""
+    if not (is_sequence(given) or viewed(given)) or not _is_listable(tracer, given):
+        return None
+    members = list(tracer.items(given))
+    is_hashable = all(each.kind in (*NUMBERS, str) for each in members)
+    return Built(set, [tuple_of(members)]) if is_hashable else None
+
+
+def _dict_models(kind: Any) -> None:
+    @_model(kind)
+    def make(tracer: "Tracer", /, *given: Value, **keywords: Value) -> Value | None:
+        return None if given else Built(kind, keywords)
+
+    @_model(kind.pop)
+    def pop(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
+        is_known = isinstance(owner, Built) and owner.kind is kind and isinstance(key, Constant)
+        return owner.parts.pop(key.now, *default) if is_known else None  # type: ignore[union-attr]
+
+
+def _view_model(kind: type, name: str) -> None:
+    @_model(getattr(kind, name))
+    def model(tracer: "Tracer", owner: Value, /) -> Value | None:
+        is_known = owner.kind is kind and behind(owner).kind in DICTS
+        return view_of(behind(owner), name) if is_known else None
+
+
+for _kind in DICTS:
+    _dict_models(_kind)
+for _kind, _name in product((*DICTS, MappingProxyType), set(VIEWS.values())):
+    _view_model(_kind, _name)
+
+
+@_model(MappingProxyType)
+def _proxy(tracer: "Tracer", owner: Value, /) -> Value | None:
+    return Built(MappingProxyType, [owner]) if owner.kind in DICTS else None
+
+
+@_model(iter)
+def _iter(tracer: "Tracer", given: Value, /) -> Value | None:
+    return tracer.iterator(given) if _is_listable(tracer, given) else None
+
+
+@_model(next)
+def _next(tracer: "Tracer", iterator: Value, default: Value | None = None, /) -> Value | None:
+    if not is_iterator(iterator):
+        return None
+    if result := tracer.next(iterator, "next()") or default:
+        return result
+    raise StopIteration
 
 
 @_model(sum)
@@ -353,14 +411,15 @@ def _append(tracer: "Tracer", owner: Value, value: Value, /) -> Value | None:
 def _extend(tracer: "Tracer", owner: Value, given: Value, /) -> Value | None:
     if owner.kind is not list or not is_sequence(given):
         return None
-    for each in list(tracer.items(given)):
+    is_own = isinstance(owner, Built)
+    for each in tracer.contents(given) if is_own else list(tracer.items(given)):
         _append(tracer, current(owner), each)
     return NONE
 
 
 @_model(list.pop)
 def _pop(tracer: "Tracer", owner: Value, at: Value = _LAST, /) -> Value | None:
-    is_known = isinstance(owner, Built) and isinstance(at, Constant)
+    is_known = isinstance(owner := tracer.counted(owner), Built) and isinstance(at, Constant)
     return owner.parts.pop(at.now) if is_known else None  # type: ignore[union-attr]
 
 
@@ -375,11 +434,5 @@ def _index(tracer: "Tracer", owner: Value, wanted: Value, /) -> Value | None:
 
 @_model(dict.get)
 def _get(tracer: "Tracer", owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
-    has_it = tracer.has_key(owner, key) if owner.kind is dict else None
+    has_it = tracer.has_key(owner, key) if owner.kind in DICTS else None
     return None if has_it is None else tracer.item(owner, key) if has_it else default
-
-
-@_model(dict.pop)
-def _pop_key(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
-    is_known = isinstance(owner, Built) and isinstance(key, Constant)
-    return owner.parts.pop(key.now, *default) if is_known else None  # type: ignore[union-attr]

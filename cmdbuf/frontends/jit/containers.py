@@ -2,18 +2,23 @@
 
 import operator
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from cmdbuf.frontends.jit.events import EventLists
 from cmdbuf.frontends.jit.heap import Place
-from cmdbuf.frontends.jit.objects import Objects, lookup
+from cmdbuf.frontends.jit.objects import lookup
 from cmdbuf.frontends.jit.tape import path_of
 from cmdbuf.frontends.jit.values import (
+    DICTS,
+    ITERATORS,
     MISSING,
+    NONE,
+    VIEWS,
     Built,
     Constant,
-    Spread,
     Value,
     Variable,
     current,
@@ -22,6 +27,7 @@ from cmdbuf.frontends.jit.values import (
 )
 
 _END = Constant(MISSING)
+_RESIZED = "OrderedDict mutated during iteration", "dictionary changed size during iteration"
 
 
 def is_sequence(value: Value) -> bool:
@@ -34,11 +40,33 @@ def is_named_tuple(kind: type) -> bool:
     return hasattr(kind, "_fields") and all(lookup(kind, n) is lookup(tuple, n) for n in own)
 
 
-class Containers(Objects):
+def view_of(owner: Value, name: str) -> Built:
+    return Built(type(getattr(owner.kind(), name)()), [owner])
+
+
+def viewed(value: Value) -> tuple[Value, str] | None:
+    """The dict and the method, if the function has made a view such as `d.keys()`."""
+    if isinstance(value := current(value), Built) and value.kind in VIEWS:
+        return current(value.parts[0]), VIEWS[value.kind]
+    return None
+
+
+def is_iterator(value: Value) -> bool:
+    return isinstance(value, Built) and value.kind in ITERATORS.values()
+
+
+def behind(value: Value) -> Value:
+    """The dict, if the function has made a read-only proxy of one."""
+    value = current(value)
+    is_proxy = isinstance(value, Built) and value.kind is MappingProxyType
+    return current(value.parts[0]) if is_proxy else value  # type: ignore[union-attr]
+
+
+class Containers(EventLists):
     def item(self, owner: Value, key: Value) -> Value:
-        tape, owner, key = self.tape, current(owner), self.unpacked(key)
+        tape, owner, key = self.tape, self.counted(behind(owner)), self.unpacked(key)
         if isinstance(owner, Built) and is_plain(key) and key.kind is not np.ndarray:
-            if owner.kind is dict:
+            if owner.kind in DICTS:
                 return owner.parts[tape.pin(key).now]
             if is_sequence(owner) and (isinstance(key, Constant) or not is_plain(owner)):
                 parts = owner.parts if owner.kind is list else tuple(owner.parts)  # for its errors
@@ -53,6 +81,8 @@ class Containers(Objects):
         if is_sequence(owner) and key.kind is slice and is_plain(key):
             return self._part(owner, list(self.items(owner))[tape.pin(key).now], True)
         if place := self._item_place(owner, key):
+            if self.tries and owner.kind in DICTS and not self.has_key(owner, key):
+                self.fail(KeyError, "{}[{}]", owner, key)
             return self.read(place, f"{path_of(owner)}[{path_of(key)}]")
         if method := self.special_method(owner, "__getitem__"):
             return self.call(method, [owner, key])
@@ -67,7 +97,7 @@ class Containers(Objects):
     def _item_place(self, owner: Value, key: Value) -> Place | None:
         if isinstance(owner, Built) or not is_plain(key) or key.kind is np.ndarray:
             return None
-        if owner.kind is dict:
+        if owner.kind in DICTS:
             return Place(owner, key if isinstance(key, Constant) else self.tape.compute("{}", key))
         if not is_sequence(owner) or not issubclass(key.kind, int | np.integer):
             return None
@@ -82,16 +112,16 @@ class Containers(Objects):
         return Place(owner, key)
 
     def set_item(self, owner: Value, key: Value, value: Value) -> None:
-        tape, owner, key = self.tape, current(owner), self.unpacked(key)
+        tape, owner, key = self.tape, self.counted(owner), self.unpacked(key)
         is_simple = is_plain(key) and key.kind not in (slice, np.ndarray)
-        if isinstance(owner, Built) and owner.kind in (list, dict) and is_simple:
+        if isinstance(owner, Built) and owner.kind in (list, *DICTS) and is_simple:
             owner.parts[tape.pin(key).now] = value
             return
-        if owner.kind in (list, dict) and (place := self._item_place(owner, key)):
+        if owner.kind in (list, *DICTS) and (place := self._item_place(owner, key)):
             assert place.key is not None
-            exists = "{0} in {1}" if owner.kind is dict else "-len({1}) <= {0} < len({1})"
+            exists = "{0} in {1}" if owner.kind in DICTS else "-len({1}) <= {0} < len({1})"
             resizes = not tape.decide(exists, place.key, owner)
-            if owner.kind is dict or not resizes:
+            if owner.kind in DICTS or not resizes:
                 self.store(place, value, resizes=resizes)
                 return
         if method := self.special_method(owner, "__setitem__"):
@@ -109,46 +139,30 @@ class Containers(Objects):
             return None
         return bool(self.stored_at(place)) or self.tape.decide("{} in {}", key, owner)
 
-    def keys(self, owner: Value) -> Iterator[Value]:
-        if isinstance(owner := current(owner), Built):
-            keys: list[Value] = list(map(Constant, owner.parts))
-        else:
-            self.before_sizing(owner)
-            keys = list(
-                self.items(self.tape.load("tuple({})", owner, path=f"keys of {owner.path}"))
-            )
-        for key in keys:
-            yield key
-            if self.length(owner) != len(keys):
-                raise RuntimeError("dictionary changed size during iteration")
-
     def size(self, owner: Value) -> Value:
         """Of a sequence or a dict: a Constant, unless it is known to change."""
-        if isinstance(owner := current(owner), Built | Constant):
+        if isinstance(owner := self.counted(owner), Built | Constant):
             return Constant(self.length(owner))
         self.before_sizing(owner)
         return self.tape.load("len({})", owner, path=f"len({owner.path})")
 
     def length(self, owner: Value) -> int:
         """Of a sequence or a dict, as a constant."""
-        if isinstance(owner := current(owner), Built):
+        if isinstance(owner := self.counted(owner), Built):
             return len(owner.parts)
         if self._is_frozen(owner):
             return self.tape.fact(len, owner)
         self.before_sizing(owner)
         return self.tape.decide("len({})", owner)
 
-    def items(self, iterable: Value, *, spreads: bool = False) -> Iterator[Value]:
-        """In PyOpenCL's code, or with `spreads`, an array's events come as one Spread."""
-        iterable = current(iterable)
+    def items(self, iterable: Value) -> Iterator[Value]:
+        """In PyOpenCL's code, an array's events come as one Spread."""
+        iterable = behind(iterable)
         kind = iterable.kind
-        is_events = isinstance(iterable, Variable) and iterable.name in self._event_lists
-        if isinstance(iterable, Variable) and is_events and (spreads or self.in_library):
-            yield Spread(iterable)
+        if self.in_library and (events := self.all_events(iterable)) is not None:
+            yield from events
         elif isinstance(iterable, Constant) and kind in (tuple, range, str):
             yield from map(Constant, iterable.now)
-        elif kind is dict:
-            yield from self.keys(iterable)
         elif is_sequence(iterable) or (kind in (range, str, np.ndarray) and is_plain(iterable)):
             number = 0
             while number < self.length(iterable):
@@ -156,12 +170,55 @@ class Containers(Objects):
                 number += 1
         else:
             what = f"going through {path_of(iterable)}"
-            iterator = self.hand_over(what, "iter({})", iterable)
-            while True:
-                each = self.hand_over(what, "next({}, {})", iterator, _END)
-                if each.kind is object and self.tape.decide("{} is {}", each, _END):
-                    return
+            iterator = self.iterator(iterable) or self.hand_over(what, "iter({})", iterable)
+            while each := self.next(iterator, what):
                 yield each
+
+    def contents(self, sequence: Value) -> list[Value]:
+        """Its items, to be put into another list, where an array's events need not be counted."""
+        events = self.all_events(sequence)
+        if events is None or self.in_library:
+            return list(self.items(sequence))
+        return self.kept(events)
+
+    def iterator(self, iterable: Value) -> Value | None:
+        """Its parts are what it goes through, how many it has given, and a dict's keys."""
+        if is_iterator(iterable := behind(iterable)):
+            return iterable
+        if iterable.kind in (list, tuple):
+            return Built(ITERATORS[iterable.kind], [iterable, Constant(0), NONE])
+        owner, name = viewed(iterable) or (iterable, "keys")
+        if owner.kind not in DICTS:
+            return None
+        if isinstance(owner, Built):
+            keys: Value = Constant(tuple(owner.parts))
+        else:
+            self.before_sizing(owner)
+            keys = self.tape.load("tuple({})", owner, path=f"keys of {path_of(owner)}")
+        view = view_of(owner, name)
+        return Built(ITERATORS[view.kind], [view, Constant(0), keys])
+
+    def next(self, iterator: Value, what: str) -> Value | None:
+        """None at its end."""
+        if not is_iterator(iterator := current(iterator)):
+            each = self.hand_over(what, "next({}, {})", iterator, _END)
+            is_end = each.kind is object and self.tape.decide("{} is {}", each, _END)
+            return None if is_end else each
+        assert isinstance(iterator, Built)
+        source, taken, keys = iterator.parts
+        if taken is NONE:
+            return None
+        owner, name = viewed(source) or (source, "")
+        length = self.length(owner)
+        if name and length != self.length(keys):
+            raise RuntimeError(_RESIZED[owner.kind is dict])
+        iterator.parts[1] = Constant(taken.now + 1) if taken.now < length else NONE
+        if taken.now >= length:
+            return None
+        key = self.item(keys, taken) if name else taken
+        if name == "keys":
+            return key
+        return tuple_of([key, self.item(owner, key)]) if name == "items" else self.item(owner, key)
 
     def unpacked(self, value: Value) -> Value:
         """A tuple of the program's as its items, so that it can be seen to be plain."""

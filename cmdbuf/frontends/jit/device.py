@@ -29,6 +29,7 @@ from cmdbuf.record.recorder import Recorder
 
 # The template and the values of the call that enqueues a command.
 Enqueue = tuple[Any, ...]
+Arguments = dict[int, Constant | Variable]
 
 
 class DeviceWork:
@@ -48,7 +49,10 @@ class DeviceWork:
         self._scalars: dict[str, Slot[bytes]] = {}
         self._awaited: dict[str, None] = {}  # lists of events, as code
         self._noted: dict[str, Variable] = {}  # arrays' lists, which get the segment's event
-        self._left_set: dict[cl.Kernel, list[tuple[int, Constant | str]]] = {}
+        self._copied: dict[str, str] = {}  # the list of which each variable is a copy
+        self._set: dict[cl.Kernel, Arguments] = {}  # for a launch that passes none
+        self._left_set: dict[cl.Kernel, dict[int, tuple[type, Constant | str]]] = {}
+        self._released: list[str] = []
 
     @property
     def has_work(self) -> bool:
@@ -59,9 +63,20 @@ class DeviceWork:
         return self._recorder is not None and self._recorder.queues[0].cl != queue.now
 
     @step
-    def is_ordering(self) -> bool:
-        """Whether an array's list lacks an event that it will get."""
-        return bool(self._noted)
+    def event_due_to(self, events: Variable) -> Variable | None:
+        """The segment's, if an array's list will get it. Views of an array share one list."""
+        is_noted = events.name in self._noted or any(
+            self.tape.decide("{} is {}", each, events) for each in self._noted.values()
+        )
+        return self._done if is_noted else None
+
+    @step
+    def copy_events(self, events: Variable) -> Variable:
+        """A replay copies them only if the copy outlives the stretch, or is looked into."""
+        copy = self.tape.variable(events.now[:], events.path)
+        self.tape.deferred[copy.name] = Line(Role.FRESH, f"{events.name}[:]", copy.name)
+        self._copied[copy.name] = events.name
+        return copy
 
     @step
     def allocate(self, maker: Constant, *arguments: Constant) -> Variable:
@@ -79,7 +94,26 @@ class DeviceWork:
 
     @step
     def is_fresh(self, buffer: Value) -> bool:
-        return isinstance(buffer, Variable) and buffer.name in self._fresh
+        is_new = isinstance(buffer, Variable) and buffer.name in self._fresh
+        return is_new and buffer.name not in self._released  # type: ignore[union-attr]
+
+    @step
+    def release(self, fresh: Variable) -> None:
+        fresh.now.release()
+        self._released.append(fresh.name)
+
+    @step
+    def set_arguments(self, call: Enqueue, kernel: cl.Kernel, arguments: Arguments) -> None:
+        evaluated(call[0], call[1:])
+        self._set.setdefault(kernel, {}).update(arguments)
+        self._leave_set(kernel, arguments)
+
+    def _leave_set(self, kernel: cl.Kernel, arguments: Arguments) -> None:
+        """By name, so as not to keep a buffer alive."""
+        self._left_set.setdefault(kernel, {}).update(
+            (index, (each.kind, each.name if isinstance(each, Variable) else each))
+            for index, each in arguments.items()
+        )
 
     @step
     def launch(
@@ -89,30 +123,34 @@ class DeviceWork:
         waits: list[Value],
         kernel: cl.Kernel,
         sizes: Constant,
-        arguments: list[Constant | Variable],
-        *,
+        passed: Arguments | None,
         is_visible: bool,
     ) -> Variable | None:
-        """None if it cannot be recorded. A kernel that `is_visible` is left with its arguments."""
+        """None if it cannot be recorded. A kernel that `is_visible` is left with its arguments.
+
+        With none `passed`, it takes those that this stretch has set.
+        """
+        arguments = self._set.get(kernel, {}) if passed is None else passed
 
         def command() -> Launch:
             device = queue_of(queue.now).device
             function = function_of(kernel, device)
             geometry = Geometry.of(*sizes.now).completed(function.limits(device))
-            if not geometry.items:
+            if not geometry.items or len(arguments) != function.argument_count:
                 raise _Unrecordable
             converted: list[Argument] = [
                 convert(function, (index, None, each.now), _no_slot)
                 if isinstance(each, Constant)
                 else self._argument(each)
-                for index, each in enumerate(arguments)
+                for index, each in sorted(arguments.items())
             ]
             return Launch(function, geometry, tuple(converted))
 
         done = self._add(command, enqueue, queue, waits)
-        if done and is_visible:
-            left = [each.name if isinstance(each, Variable) else each for each in arguments]
-            self._left_set[kernel] = list(enumerate(left))
+        if done and passed is not None:
+            self._set.pop(kernel, None)
+            if is_visible or kernel in self._left_set:
+                self._leave_set(kernel, passed)
         return done
 
     @step
@@ -152,7 +190,7 @@ class DeviceWork:
         self._done.now = event
         for each in waits:
             if isinstance(each, Spread):
-                self._awaited[each.events.name] = None
+                self._awaited[self._copied.get(each.events.name, each.events.name)] = None
             elif not self._is_own(each):
                 self._awaited[f"[{tape.text(each)}]"] = None
         if not on.profiles:
@@ -179,6 +217,8 @@ class DeviceWork:
     def _argument(self, given: Variable) -> Argument:
         if given.kind is bytes:
             return self._scalars.setdefault(given.name, Slot(given.now))
+        if given.name in self._released:
+            raise _Unrecordable
         self._used.add(given.name)
         if given.name not in self._fresh and given.name not in self._given:
             self._given[given.name] = self._guarded_slot(given)
@@ -219,16 +259,21 @@ class DeviceWork:
                 names = ", ".join(f"{each.name}_{part}" for each in firsts.values())
                 tape.require(f"len({{{names}}}) == {len(firsts)}", "no more buffers share memory")
         given = {f"{each.name}_handle": self._given[each.name] for each in self._by_handle.values()}
-        self._by_handle, self._by_space = {}, {}
+        self._by_handle, self._by_space, self._set = {}, {}, {}
         tape.forget()
         if any(name in tape.alive for name in self._timed):
             tape.abandon("it keeps a command's event, on a queue that profiles", is_hopeless=True)
-        for name in filter(tape.alive.__contains__, self._fresh):
+        for name in filter(tape.alive.__contains__, [*self._fresh, *self._copied]):
             tape.text(tape.alive[name])
         tape.commit()
         if self._recorder and self._done:
             done, event, self._done = self._done.name, self._done.now, None
             self._write_submission(self._recorder, done, event, given)
+        for kernel, arguments in self._left_set.items():
+            self._write_arguments(kernel, arguments)
+        for name in self._released:
+            if name not in tape.deferred:
+                tape.write(Line(Role.OTHER, f"{name}.release()"))
         self._begin()
 
     def _write_submission(
@@ -250,17 +295,16 @@ class DeviceWork:
         for events in self._noted.values():
             tape.write(Line(Role.OTHER, f"note({done}, {events.name})"))
             segment.note(event, events.now)
-        for kernel, arguments in self._left_set.items():
-            self._write_arguments(kernel, arguments)
 
-    def _write_arguments(self, kernel: cl.Kernel, given: list[tuple[int, Constant | str]]) -> None:
+    def _write_arguments(
+        self, kernel: cl.Kernel, given: dict[int, tuple[type, Constant | str]]
+    ) -> None:
         """The program may launch its kernel again without setting them."""
         tape, by_setter = self.tape, dict[bool, list[str]]()
-        for index, each in given:
-            is_bytes = each.kind is bytes if isinstance(each, Constant) else each in self._scalars
+        for index, (kind, each) in given.items():
             if each not in tape.deferred:
                 code = tape.text(each) if isinstance(each, Constant) else each
-                by_setter.setdefault(is_bytes, []).append(f"{index}, {code}, ")
+                by_setter.setdefault(kind is bytes, []).append(f"{index}, {code}, ")
         for is_bytes, pairs in by_setter.items():
             setter = tape.name_of(bulk_setter(kernel, is_bytes))
             tape.write(Line(Role.SET_ARGUMENTS, f"{setter}(({''.join(pairs)}))"))

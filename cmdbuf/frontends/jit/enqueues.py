@@ -1,15 +1,14 @@
-"""Models of PyOpenCL's native calls that become part of a segment: launches, copies and fills.
+"""Models of PyOpenCL's native calls that become part of a segment: allocations, copies and fills.
 
-Any other enqueue, and one whose sizes keep changing, is handed over.
+launches.py has kernels. Any other enqueue, and one whose sizes keep changing, is handed over.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
+from pyopencl import tools
 
 from cmdbuf.frontends.jit.builtins import Models
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
@@ -21,20 +20,19 @@ from cmdbuf.frontends.jit.values import (
     Spread,
     Value,
     Variable,
-    current,
+    is_fixed,
     is_plain,
 )
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.opencl.internals import enqueue_functions
-from cmdbuf.opencl.invokers import Source, invoker_cell, parameter_count, sources_of
 
 if TYPE_CHECKING:
     from cmdbuf.frontends.jit.tracer import Tracer
 
 models = Models()
 NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
-_ZERO, _FALSE, _WHOLE = Constant(0), Constant(False), Constant(-1)
+_ZERO, _WHOLE = Constant(0), Constant(-1)
 
 
 def settled(tracer: "Tracer", value: Value, what: str) -> Value:
@@ -59,52 +57,27 @@ def _buffer(tracer: "Tracer", context: Value, flags: Value, size: Value) -> Valu
     return allocate(tracer, Constant(cl.Buffer), [context, flags, size])
 
 
-@models.of(cl.Kernel)
-def _launch(
-    tracer: "Tracer", kernel: Constant, queue: Value, size: Value, local: Value, /, *args: Value,
-    global_offset: Value = NONE, g_times_l: Value = _FALSE, allow_empty_ndrange: Value = _FALSE,
-    wait_for: Value = NONE,
-) -> Value | None:  # fmt: skip
-    tape = tracer.tape
-    if kernel.kind is not cl.Kernel or not _is_ready(tracer, queue):
-        return None
-    assert isinstance(queue, Constant)
-    geometry = [
-        settled(tracer, e, "launch's size") for e in (size, local, global_offset, g_times_l)
-    ]
-    sizes, waits = tracer.sequence(tuple, geometry), _events(tracer, wait_for)
-    invoker = tape.fact(_invoker_of, kernel)
-    if not tracer.in_library:
-        meaning = f"`{path_of(kernel)}` has the same argument types"
-        guarded = Constant(tape.fact(invoker_cell, kernel)), Constant(invoker), kernel
-        tape.decide(
-            "{}.value is {} and {} is not None", *guarded, meaning=meaning
-        )  # keeps it alive
-    if not isinstance(sizes, Constant) or waits is None or len(args) != parameter_count(invoker):
-        return None
-    sources = sources_of(invoker)
-    operands = (each for source in sources for each in source.operands)
-    for array in (args[each.number] for each in operands if each.attribute == "base_data"):
-        if (events := _events_of(tracer, array, queue)) is None:
-            return None
-        waits += events
-    arguments = [each for source in sources if (each := _argument(tracer, source, args))]
-    if len(arguments) < len(sources):
-        return None
-    keywords = {"global_offset": global_offset, "g_times_l": g_times_l, "wait_for": wait_for}
-    enqueue = call_template(kernel, [queue, size, local, *args], keywords)
-    _keep_apart(tracer, waits)
-    tape.visits.launches += 1
-    return tracer.device.launch(
-        enqueue, queue, waits, kernel.now, sizes, arguments, is_visible=not tracer.in_library
-    )
+def _allocator_model(kind: type) -> None:
+    @models.of(kind)
+    def model(tracer: "Tracer", *args: Value) -> Value | None:
+        """It has no state, so one will do for every call."""
+        given = call_template(Constant(kind), args, {})
+        return tracer.tape.fold(*given, path="an allocator") if all(map(is_fixed, args)) else None
 
 
-def _invoker_of(kernel: cl.Kernel) -> Any:
-    return invoker_cell(kernel).value
+_allocator_model(tools.DeferredAllocator)
+_allocator_model(tools.ImmediateAllocator)
 
 
-def _is_ready(tracer: "Tracer", queue: Value) -> bool:
+@models.of(cl.MemoryObject.release, tools.PooledBuffer.release)
+def _release(tracer: "Tracer", memory: Value, /) -> Value:
+    if isinstance(memory, Variable) and tracer.device.is_fresh(memory):
+        tracer.device.release(memory)
+        return NONE
+    return tracer.hand_over(f"{path_of(memory)}.release()", "{}.release()", memory)
+
+
+def is_ready(tracer: "Tracer", queue: Value) -> bool:
     """A segment has one queue."""
     if not isinstance(queue, Constant) or not issubclass(queue.kind, cl.CommandQueue):
         return False
@@ -113,59 +86,22 @@ def _is_ready(tracer: "Tracer", queue: Value) -> bool:
     return True
 
 
-def _keep_apart(tracer: "Tracer", waits: list[Value]) -> None:
+def keep_apart(tracer: "Tracer", waits: list[Value]) -> None:
     """A segment waits as a whole, but earlier commands must not wait for a user event."""
     if any(issubclass(each.kind, cl.UserEvent) for each in waits):
         tracer.pause()
 
 
-def _events(tracer: "Tracer", given: Value) -> list[Value] | None:
+def awaited(tracer: "Tracer", given: Value) -> list[Value] | None:
+    """None if it is not a list of events."""
     if not is_sequence(given):
         return [] if given.kind is type(None) else None
-    events = list(tracer.items(given, spreads=True))
+    events = tracer.all_events(given) or list(tracer.items(given))
     is_valid = all(isinstance(each, Spread) or issubclass(each.kind, cl.Event) for each in events)
     return events if is_valid else None
 
 
-def _events_of(tracer: "Tracer", array: Value, queue: Value) -> list[Value] | None:
-    """None if the invoker would refuse the array."""
-    if not issubclass(array.kind, Array):
-        return None
-    outer, tracer.in_library = tracer.in_library, True
-    try:
-        own = tracer.attribute(array, "queue")
-        is_its_queue = own.kind is type(None) or tracer.is_same(own, queue)
-        is_usable = tracer.truth(tracer.attribute(tracer.attribute(array, "flags"), "forc"))
-        events = _events(tracer, tracer.attribute(array, "events"))
-        return events if is_its_queue and is_usable else None
-    finally:
-        tracer.in_library = outer
-
-
-def _argument(
-    tracer: "Tracer", source: Source, args: Sequence[Value]
-) -> Constant | Variable | None:
-    given = [tracer.attribute(args[n], name) if name else args[n] for n, name in source.operands]
-    if not source.format:
-        return _operand(tracer, current(given[0]))
-    if not all(issubclass(each.kind, int | float | np.number) for each in given):
-        return None
-    pack = Constant(struct.pack, "pack")
-    template, *values = call_template(pack, [Constant(source.format), *given], {})
-    if not tracer.tape.fact(_can_pack, *values[1:]):
-        return None
-    packed = tracer.tape.compute(template, *values, is_typed=True)
-    return packed if isinstance(packed, Constant | Variable) else None
-
-
-def _can_pack(*args: object) -> bool:
-    try:
-        return bool(struct.pack(*args))  # type: ignore[arg-type]
-    except (struct.error, OverflowError):
-        return False
-
-
-def _operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
+def operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
     """Memory, bytes, or a Constant that a kernel takes as it is."""
     if given.kind is np.void or (
         is_plain(given) and issubclass(given.kind, np.generic | np.ndarray)
@@ -176,6 +112,8 @@ def _operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
         given = tracer.tape.compute("b''.join(({},))", given, path="its bytes", is_typed=True)
         return given if isinstance(given, Constant | Variable) else None
     if isinstance(given, Variable):
+        if given.kind is bytes:
+            return given if tracer.tape.decide("len({})", given) else None
         return given if issubclass(given.kind, cl.MemoryObjectHolder) else None
     is_taken = given.kind in (bytes, type(None), cl.LocalMemory, cl.Sampler)
     return given if isinstance(given, Constant) and is_taken else None
@@ -206,10 +144,10 @@ def _transfer(
     tracer: "Tracer", name: str, command: Callable[..., Command], queue: Value,
     given: list[Value], numbers: Sequence[Value], wait_for: Value,
 ) -> Value | None:  # fmt: skip
-    if not _is_ready(tracer, queue):
+    if not is_ready(tracer, queue):
         return None
     assert isinstance(queue, Constant)
-    operands = [each for value in given if (each := _operand(tracer, value))]
+    operands = [each for value in given if (each := operand(tracer, value))]
     sizes = [settled(tracer, each, "offset or size") for each in numbers]
     constants = [
         Constant(int(each.now))
@@ -217,11 +155,11 @@ def _transfer(
         if isinstance(each, Constant) and isinstance(each.now, int | np.integer)
     ]
     is_memory = [issubclass(each.kind, cl.MemoryObjectHolder) for each in given]
-    waits = _events(tracer, wait_for)
+    waits = awaited(tracer, wait_for)
     if len(operands) + len(constants) < len(given) + len(numbers) or waits is None:
         return None
     if is_memory != [True, name == "copy_buffer"] or not all(c.now >= -1 for c in constants):
         return None
     enqueue = call_template(Constant(NATIVES[name]), [queue, *given, *numbers, wait_for], {})
-    _keep_apart(tracer, waits)
+    keep_apart(tracer, waits)
     return tracer.device.transfer(enqueue, queue, waits, command, *operands, *constants)

@@ -11,6 +11,7 @@ from cmdbuf.frontends.jit import builtins
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
 from cmdbuf.frontends.jit.source import CONSUMERS, Definition, Function
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     MISSING,
     NONE,
     Built,
@@ -77,25 +78,31 @@ class Expressions:
                 owner, key = self.value(target.value, scope), self.value(target.slice, scope)
                 tracer.set_item(owner, key, value)
             case ast.Tuple() | ast.List():
-                if all(
-                    tracer.of_class(value.kind, n) is MISSING for n in ("__iter__", "__getitem__")
-                ):
-                    raise TypeError(f"cannot unpack non-iterable {value.kind.__name__} object")
-                self.unpack(target.elts, tracer.items(value), scope, binds=binds)
+                self.unpack(target.elts, self.unpackable(value), scope, binds=binds)
+
+    def unpackable(self, value: Value) -> Iterator[Value]:
+        if all(self.tracer.of_class(value.kind, n) is MISSING for n in ("__iter__", "__getitem__")):
+            raise TypeError(f"cannot unpack non-iterable {value.kind.__name__} object")
+        return self.tracer.items(value)
+
+    @staticmethod
+    def exactly(wanted: int, items: Iterator[Value], *, or_more: bool = False) -> list[Value]:
+        values = list(items if or_more else islice(items, wanted + 1))
+        if len(values) < wanted:
+            expected = f"at least {wanted}" if or_more else wanted
+            raise ValueError(
+                f"not enough values to unpack (expected {expected}, got {len(values)})"
+            )
+        if len(values) > wanted and not or_more:
+            raise ValueError(f"too many values to unpack (expected {wanted})")
+        return values
 
     def unpack(
         self, targets: list[ast.expr], items: Iterator[Value], scope: Scope, *, binds: bool = False
     ) -> None:
         stars = [at for at, each in enumerate(targets) if isinstance(each, ast.Starred)]
         wanted = len(targets) - len(stars)
-        values = list(items if stars else islice(items, wanted + 1))
-        if len(values) < wanted:
-            expected = f"at least {wanted}" if stars else wanted
-            raise ValueError(
-                f"not enough values to unpack (expected {expected}, got {len(values)})"
-            )
-        if len(values) > wanted and not stars:
-            raise ValueError(f"too many values to unpack (expected {wanted})")
+        values = self.exactly(wanted, items, or_more=bool(stars))
         for at in stars:
             rest = slice(at, at + len(values) - wanted)
             values[rest] = [Built(list, values[rest])]
@@ -216,7 +223,14 @@ class Expressions:
         return tuple_of(self._spread(node.elts, scope))
 
     def _list(self, node: ast.List, scope: Scope) -> Value:
-        return Built(list, self._spread(node.elts, scope))
+        parts: list[Value] = []
+        for each in node.elts:
+            match each:
+                case ast.Starred(value=ast.Name() | ast.Attribute()):
+                    parts += self.tracer.contents(self.value(each.value, scope))
+                case _:
+                    parts += self._spread([each], scope)
+        return Built(list, parts)
 
     def _listcomp(self, node: ast.ListComp | ast.SetComp, scope: Scope) -> Value:
         scopes = self._scopes(node.generators, scope)
@@ -234,9 +248,9 @@ class Expressions:
             if key:
                 tracer.set_item(result, self.value(key, scope), self.value(value, scope))
                 continue
-            if (other := self.value(value, scope)).kind is not dict:
+            if (other := self.value(value, scope)).kind not in DICTS:
                 other = tracer.hand_over("**", "{{**{}}}", other)
-            for each in tracer.keys(other):
+            for each in tracer.items(other):
                 tracer.set_item(result, each, tracer.item(other, each))
         return result
 

@@ -3,9 +3,9 @@
 import ast
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NoReturn
 
 from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
 from cmdbuf.frontends.jit.laps import Laps
@@ -17,6 +17,8 @@ from cmdbuf.ir.sourceline import SourceLine
 
 _FEW_LAPS = 32  # are unrolled, if it is known that there are no more
 _POSITION = "<position>"
+# The tracer raises these itself where a guard says that Python would. No signal or driver does.
+_FORESEEN = KeyError, IndexError, AttributeError, StopIteration
 
 
 class _Jump(Enum):
@@ -46,7 +48,7 @@ class Frame(Expressions):
             except GoBack:
                 raise
             except BaseException as error:
-                self._blame(error, statement)
+                self._blame(error, statement.lineno)
                 raise
         return None
 
@@ -59,24 +61,32 @@ class Frame(Expressions):
             (error,) = stopped.args
         raise error
 
-    def _blame(self, error: BaseException, statement: ast.stmt) -> None:
-        self.tracer.tape.abandon(f"it raised {type(error).__name__}")
+    def _blame(self, error: BaseException, number: int) -> None:
+        if type(error) not in _FORESEEN:
+            self.tracer.tape.abandon_for(error)
         code = self.definition.code
         self.tracer.wreckage.drop_own_frames(error)
         if self._blamed != id(error):
-            self._blamed, line = id(error), SourceLine(code.co_filename, statement.lineno)
+            self._blamed, line = id(error), SourceLine(code.co_filename, number)
             put_at(error, line, code.co_name, self.globals.now)
 
     def _move_to(self, statement: ast.stmt) -> None:
-        tracer = self.tracer
-        if not tracer.in_library:
+        if not self.tracer.in_library:
+            self._move_to_line(statement.lineno)
+            self.tracer.tape.has_cleanup |= _cleans_up(statement)
+            if isinstance(statement, ast.For | ast.While):
+                self._take_signals()
+
+    def _move_to_line(self, number: int) -> None:
+        if not (tracer := self.tracer).in_library:
             tracer.let_go()
-            tracer.tape.line = SourceLine(self.definition.code.co_filename, statement.lineno)
+            tracer.tape.line = SourceLine(self.definition.code.co_filename, number)
             tracer.tape.namespace = self.globals.now
-            tracer.tape.has_cleanup |= isinstance(statement, ast.Try | ast.With)
-            # At the head of a loop, as in Python, and not before the replayed part has been passed.
-            if isinstance(statement, ast.For | ast.While) and not tracer.tape.old_answers:
-                tracer.interrupts.deliver()
+
+    def _take_signals(self) -> None:
+        """At the head of a loop, as in Python, and not before the replayed part has been passed."""
+        if not self.tracer.tape.old_answers:
+            self.tracer.interrupts.deliver()
 
     def _real(self, value: Value) -> Any:
         """The object itself. Only once the trace is abandoned, since a replay would lack it."""
@@ -231,13 +241,16 @@ class Frame(Expressions):
             raise AssertionError(*[self._real(self.value(node.msg, {}))] if node.msg else [])
 
     def _do_raise(self, node: ast.Raise) -> None:
+        self._raise(self.value(each, {}) for each in (node.exc, node.cause) if each)
+
+    def _raise(self, operands: Iterable[Value]) -> NoReturn:
         self.tracer.tape.abandon("it raised an exception")
-        if node.exc is None:
-            raise
-        error = self._real(self.value(node.exc, {}))
-        if node.cause:
-            raise error from self._real(self.value(node.cause, {}))
-        raise error
+        match list(map(self._real, operands)):
+            case [error, cause]:
+                raise error from cause
+            case [error]:
+                raise error
+        raise
 
     def _do_try(self, node: ast.Try) -> Outcome:
         try:
@@ -252,19 +265,31 @@ class Frame(Expressions):
 
     def _handled(self, node: ast.Try) -> Outcome:
         try:
-            outcome = self._block(node.body)
+            outcome = self._tried(node.body)
         except GoBack:
             raise
         except BaseException as error:
             for handler in node.handlers:
-                if not handler.type or isinstance(error, self._real(self.value(handler.type, {}))):
+                if not handler.type or isinstance(error, self._caught(handler.type)):
                     return self._handle(handler, error)
             raise
         return outcome or self._block(node.orelse)
 
+    def _tried(self, body: list[ast.stmt]) -> Outcome:
+        self.tracer.tries += 1
+        try:
+            return self._block(body)
+        finally:
+            self.tracer.tries -= 1
+
+    def _caught(self, kinds: ast.expr) -> Any:
+        value = self.value(kinds, {})
+        return value.now if isinstance(value, Constant) else self._real(value)
+
     def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Outcome:
         if not handler.name:
             return self._block(handler.body)
+        self.tracer.tape.abandon_for(error)
         self.set_name(handler.name, self.tracer.tape.variable(error, handler.name))
         try:
             return self._block(handler.body)
@@ -298,6 +323,15 @@ class Frame(Expressions):
             return None
         tracer.call(leave, [NONE] * 3)
         return outcome
+
+
+def _cleans_up(statement: ast.stmt) -> bool:
+    """Whether it may act on an error from a signal's handler, or from the driver."""
+    if not isinstance(statement, ast.Try):
+        return isinstance(statement, ast.With)
+    kinds = (one for each in statement.handlers for one in getattr(each.type, "elts", [each.type]))
+    names = {getattr(each, "id", None) for each in kinds}
+    return bool(statement.finalbody or names - {each.__name__ for each in _FORESEEN})
 
 
 def _leaves_early(loop: ast.For) -> bool:

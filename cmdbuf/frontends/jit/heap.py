@@ -11,6 +11,8 @@ from cmdbuf.frontends.jit.script import Key, Role, Spot
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.values import (
+    DICTS,
+    MAKERS,
     NONE,
     Built,
     Constant,
@@ -36,7 +38,7 @@ class Place(NamedTuple):
 
     @property
     def holder_kind(self) -> type:
-        return self.owner.kind if self.holder == "{}" else dict
+        return dict if self.holder != "{}" or self.owner.kind in DICTS else self.owner.kind
 
 
 class Store(NamedTuple):
@@ -57,7 +59,7 @@ class Heap:
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
         """It replaces an earlier one to that place, whose value may then never be needed."""
-        if place.is_attribute or place.owner.kind is dict:
+        if place.is_attribute or place.owner.kind in DICTS:
             self.members.clear()
         at = self._latest_near(place) if place.key else None
         if at is not None and _has_same_key(self._stores[at].place, place):
@@ -99,11 +101,14 @@ class Heap:
 
     def before_sizing(self, container: Value) -> None:
         """Ahead of reading its length or its keys."""
+        self.finish_resizing(container)
+        if container.kind in (list, *DICTS):
+            self.tape.script.reads.append(self._spot(Place(container, None), Key.SIZE))
+
+    def finish_resizing(self, container: Value) -> None:
         whole = Place(container, None)
         if any(each.resizes and not self._is_apart(each.place, whole) for each in self._stores):
             self.pause()
-        if container.kind in (list, dict):
-            self.tape.script.reads.append(self._spot(whole, Key.SIZE))
 
     def _is_apart(self, a: Place, b: Place) -> bool:
         if a.holder_kind is not b.holder_kind:
@@ -165,6 +170,9 @@ class Heap:
             if not value.escaped:  # a part may lead back to it
                 value.escaped = self._make("{}", made, role=role)
                 self._note_parts(value.escaped, made)
+        elif kind in MAKERS:
+            made = Built(kind, list(map(self.escape, parts)))
+            value.escaped = value.escaped or self._make("{}", made)
         elif value.is_events:
             value.escaped = self._make("{}", value)
             tape.script.event_lists += [] if tape.old_answers else [value.escaped.name]
@@ -188,7 +196,7 @@ class Heap:
     def _note_parts(self, made: Variable, escaped: Built) -> None:
         if self.tape.old_answers or made.kind is slice:
             return
-        parts, is_attribute = escaped.parts, made.kind is not escaped.kind
+        parts, is_attribute = escaped.parts, made.kind not in (escaped.kind, *DICTS)
         pairs: Any = parts.items() if escaped.kind is dict else enumerate(parts)
         noted = {(is_attribute, key): self.tape.text(each) for key, each in pairs}
         if issubclass(made.kind, tuple):
@@ -199,7 +207,7 @@ class Heap:
     def _make_and_fill(self, value: Built) -> None:
         """In that order, since a part may lead back to it."""
         kind, parts = value.kind, value.parts
-        maker = "{}()" if kind in (list, dict, CellType) else "object.__new__({})"
+        maker = "{}()" if kind in (list, *DICTS, CellType) else "object.__new__({})"
         made = value.escaped = self._make(maker, Constant(kind))
         if issubclass(kind, Array) and isinstance(events := parts.get("events"), Built):
             events.is_events = events.kind is list
@@ -208,7 +216,7 @@ class Heap:
         else:
             filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
         self._note_parts(made, filled)
-        if kind in (list, dict):
+        if kind in (list, *DICTS):
             self._fill(made, "{}.extend({})" if kind is list else "{}.update({})", filled)
         elif kind is not CellType:
             is_frozen = kind.__setattr__ is not object.__setattr__  # type: ignore[comparison-overlap]

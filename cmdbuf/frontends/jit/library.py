@@ -13,7 +13,7 @@ import pyopencl as cl
 from pyopencl import tools
 from pyopencl.array import Array
 
-from cmdbuf.frontends.jit import enqueues
+from cmdbuf.frontends.jit import enqueues, launches
 from cmdbuf.frontends.jit.builtins import Models
 from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE
 from cmdbuf.frontends.jit.operators import TYPES_IGNORE_VALUES
@@ -85,7 +85,7 @@ def call(
     if isinstance(callee, tools.AllocatorBase | tools.MemoryPool) and not keywords:
         return enqueues.allocate(tracer, function, args)
     if isinstance(callee, cl.Kernel):
-        return enqueues.models.call(tracer, cl.Kernel, [function, *args], keywords)
+        return launches.call(tracer, function, args, keywords)
     for models in _models, enqueues.models:
         if result := models.call(tracer, callee, args, keywords):
             return result

@@ -5,6 +5,7 @@ Whatever is not plainly a load or a store is handed over: a replay asks the real
 
 import builtins
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
@@ -18,7 +19,7 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, NoReturn
 from weakref import ProxyTypes
 
 import pyopencl as cl
@@ -26,8 +27,9 @@ from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.heap import Heap, Place
-from cmdbuf.frontends.jit.tape import Tape, path_of
+from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     MISSING,
     NONE,
     Built,
@@ -75,13 +77,14 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
 
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
-    return module_of(kind).partition(".")[0] in _SEALED
+    return kind is OrderedDict or module_of(kind).partition(".")[0] in _SEALED
 
 
 class Objects(Heap, ABC):
     def __init__(self, tape: Tape, optimize: bool | None) -> None:
         super().__init__(tape, optimize)
         self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
+        self.tries = 0  # the `try` blocks around it
         self._event_lists: set[str] = set()  # the variables that are an array's
         self.event_queues: dict[str, Queue | None] = {}  # in order, for events that we know of
         self._library_globals: dict[tuple[int, str], Constant] = {}
@@ -94,6 +97,12 @@ class Objects(Heap, ABC):
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
         return self.watch(self.tape.hand_over(what, template, *map(self.escape, values)))
+
+    def fail(self, kind: type[Exception], template: str, *values: Value) -> NoReturn:
+        """Raise the error of a lookup that a guard has shown to fail."""
+        if not self.tape.old_answers:
+            evaluated(template, values)
+        raise kind  # the first trace caught it, and did not look at it
 
     def notes_on(self, value: Variable | Built) -> tuple[object, ...]:
         """All else that steers the tracer, besides its kind and its parts."""
@@ -129,7 +138,7 @@ class Objects(Heap, ABC):
         if not isinstance(owner, Built):
             if self.in_library and (known := self.members.get((id(owner), name))):
                 return known[1]
-        elif isinstance(owner.parts, dict) and kind is not dict:
+        elif isinstance(owner.parts, dict) and kind not in DICTS:
             if name in owner.parts:
                 return owner.parts[name]
         elif name in getattr(kind, "_fields", ()):
@@ -163,6 +172,8 @@ class Objects(Heap, ABC):
         elif _is_computed(found) and not (issubclass(kind, Enum) and name in ("name", "value")):
             pass
         elif isinstance(owner, Constant | Variable):
+            if self.tries and found is MISSING and self.has_attribute(owner, name) is False:
+                self.fail(AttributeError, f"{{}}.{name}", owner)
             return self._member(owner, name, path)
         elif isinstance(owner, Built) and kind is slice:
             return owner.parts[("start", "stop", "step").index(name)]
@@ -194,8 +205,6 @@ class Objects(Heap, ABC):
         if self._is_frozen(owner):
             return tape.fold(template, owner, path=path)
         is_events = name == "events" and issubclass(owner.kind, Array)
-        if is_events and not self.in_library and self.device.is_ordering():
-            self.pause()
         if name in ("real", "imag", "T", "start", "stop") and is_plain(owner):
             return tape.compute(template, owner)
         loaded = self.read(Place(owner, Constant(name), is_attribute=True), path)
@@ -257,7 +266,7 @@ class Objects(Heap, ABC):
         if _is_computed(found):
             return None
         if isinstance(owner, Built):
-            is_instance = isinstance(owner.parts, dict) and kind is not dict
+            is_instance = isinstance(owner.parts, dict) and kind not in DICTS
             return (is_instance and name in owner.parts) or self.of_class(kind, name) is not MISSING
         if self.stored_at(Place(owner, Constant(name), is_attribute=True)):
             return True
@@ -276,7 +285,7 @@ class Objects(Heap, ABC):
             self.call(Constant(self.of_class(kind, name).fset), [owner, value])
             return
         elif isinstance(owner, Built):
-            if kind is CellType or (is_in_dict and kind is not FunctionType):
+            if kind is CellType or (is_in_dict and kind not in (FunctionType, *DICTS)):
                 owner.parts[name] = value
                 return
         elif (is_slot or is_in_dict or kind is CellType) and not isinstance(owner, Method):

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from pyopencl.array import Array
 
-from cmdbuf.frontends.jit.containers import Containers, is_sequence
+from cmdbuf.frontends.jit.containers import Containers, behind, is_sequence, viewed
 from cmdbuf.frontends.jit.script import Role
 from cmdbuf.frontends.jit.tape import path_of
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     MISSING,
     NUMBERS,
     Built,
@@ -31,6 +32,10 @@ class Operator(NamedTuple):
     name: str
     reflected: str = ""
 
+    @property
+    def compares(self) -> bool:
+        return self.reflected != f"r{self.name}"
+
 
 BINARY: dict[type, Operator] = {
     kind: Operator(symbol, name, reflected or f"r{name}")
@@ -49,6 +54,7 @@ UNARY = {
     ast.UAdd: Operator("+", "pos"),
     ast.Invert: Operator("~", "invert"),
 }
+_SETS = {set, frozenset}  # which only a call that is handed over can change
 # On numpy 1, a result's type can depend on a scalar's value.
 TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
 
@@ -64,7 +70,7 @@ class Operators(Containers):
                 return tape.fold(template, left, right)
         else:
             if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
-                return self.sequence(left.kind, [*self.items(left), *self.items(right)])
+                return self.sequence(left.kind, self.contents(left) + self.contents(right))
             if op.name == "mul" and left.kind in (list, tuple) and right.kind is int:
                 return self.sequence(left.kind, list(self.items(left)) * tape.pin(right).now)
         left, right = self.unpacked(left), self.unpacked(right)
@@ -72,24 +78,24 @@ class Operators(Containers):
             kinds = {left.kind, right.kind}
             is_typed = op.name != "pow" and kinds <= set(NUMBERS)
             is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
-            is_comparison = op.reflected != f"r{op.name}"
-            is_typed |= is_comparison and TYPES_IGNORE_VALUES and kinds <= set(NUMBERS)
+            is_typed |= op.compares and TYPES_IGNORE_VALUES and kinds <= set(NUMBERS)
             is_tally = op.name in ("add", "sub") and kinds in ({int}, {float})
             role = Role.TALLY if is_tally else Role.COMPUTE
             return tape.compute(template, left, right, is_typed=is_typed, role=role)
+        if op.compares and all(self._compares_natively(op, each) for each in (left, right)):
+            return Constant(tape.decide(template, left, right))
         if op.name in ("eq", "ne") and (answer := self._equality(op, template, left, right)):
             return answer
         attempts = [(left, op.name, right), (right, op.reflected, left)]
         is_subclass = right.kind is not left.kind and issubclass(right.kind, left.kind)
         if _gives_way(left, right):
             del attempts[0]
-        elif left.kind is right.kind and op.reflected == f"r{op.name}":
+        elif left.kind is right.kind and not op.compares:
             del attempts[1]
         if is_subclass and self.of_class(right.kind, f"__{op.reflected}__") is not MISSING:
-            is_own = op.reflected != f"r{op.name}"  # a comparison goes to the subclass first
             inherited = self.of_class(left.kind, f"__{op.reflected}__")
-            if is_own or self.of_class(right.kind, f"__{op.reflected}__") is not inherited:
-                attempts.reverse()
+            if op.compares or self.of_class(right.kind, f"__{op.reflected}__") is not inherited:
+                attempts.reverse()  # the subclass goes first
         for owner, name, other in attempts:
             if not (method := self.special_method(owner, f"__{name}__")):
                 if self.of_class(owner.kind, f"__{name}__") is MISSING:
@@ -98,6 +104,14 @@ class Operators(Containers):
             if (result := self.call(method, [owner, other])).kind is not type(NotImplemented):
                 return result
         return self.hand_over(template.format(path_of(left), path_of(right)), template, left, right)
+
+    def _compares_natively(self, op: Operator, value: Value) -> bool:
+        """A set, or a subclass of int or str that leaves comparisons to those."""
+        base = next((each for each in (int, str) if issubclass(value.kind, each)), None)
+        if base is None:
+            return value.kind in _SETS
+        names = f"__{op.name}__", f"__{op.reflected}__"
+        return all(self.of_class(value.kind, name) is vars(base)[name] for name in names)
 
     def _equality(self, op: Operator, template: str, left: Value, right: Value) -> Value | None:
         """Of functions, classes and PyOpenCL's handles, which is by identity."""
@@ -151,12 +165,15 @@ class Operators(Containers):
         )
 
     def contains(self, whole: Value, part: Value) -> bool:
-        whole, part = self.unpacked(whole), self.unpacked(part)
+        owner, view = viewed(whole) or (whole, "")
+        whole, part = self.unpacked(behind(owner if view == "keys" else whole)), self.unpacked(part)
         if is_plain(whole) and is_plain(part):
             return self.truth(self.tape.compute("({} in {})", part, whole))
         if isinstance(whole, Constant) and isinstance(part, Constant) and self.in_library:
             return self.tape.fold("{} in {}", part, whole).now
-        if whole.kind is dict and (answer := self.has_key(whole, part)) is not None:
+        if whole.kind in _SETS and is_plain(part):
+            return bool(self.tape.decide("{} in {}", part, whole))
+        if whole.kind in DICTS and (answer := self.has_key(whole, part)) is not None:
             return answer
         if is_sequence(whole) and isinstance(self.size(whole), Constant):
             return any(
@@ -166,12 +183,14 @@ class Operators(Containers):
         return self.truth(self.hand_over(f"in {path_of(whole)}", "{} in {}", part, whole))
 
     def truth(self, value: Value) -> bool:
-        value = current(value)
-        if isinstance(value, Built) and (is_sequence(value) or value.kind is dict):
+        if not self.in_library and self.is_due_an_event(value := current(value)):
+            return True
+        value = self.counted(value)
+        if isinstance(value, Built) and (is_sequence(value) or value.kind in DICTS):
             return bool(value.parts)
         if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
             return bool(value.now)
-        if is_plain(value) or is_sequence(value) or value.kind is dict:
+        if is_plain(value) or is_sequence(value) or value.kind in (*DICTS, *_SETS):
             self.before_sizing(value)
             return self.tape.decide("bool({})", value)
         for name in "__bool__", "__len__":

@@ -1,6 +1,6 @@
-"""Which installed packages the tracer follows: those that are built on PyOpenCL.
+"""Which installed packages the tracer follows: those built on PyOpenCL, and those that they call.
 
-Any other, such as numpy or a logger, has no launches to find, and is quicker called than traced.
+Any other, such as a logger, has no launches to find, and is quicker called than traced.
 """
 
 import sys
@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from types import ModuleType
 
-NEVER = ("pyopencl", "cmdbuf")  # library.py has the rules for PyOpenCL itself
-_given_a_queue: set[str] = set()  # which may import PyOpenCL only within their functions
+NEVER = ("pyopencl", "numpy", "cmdbuf")  # library.py and pure.py have the rules for the first two
+_given_a_queue = {"pytools"}  # which may import PyOpenCL only within their functions, or serve it
 
 
 class Visits:
@@ -23,19 +23,27 @@ class Visits:
     def __init__(self) -> None:
         self.launches = 0
         self.losses = Counter[str]()
-        self._is_within = False
+        self._within: list[str] = []
+        self._avoidable = 0  # hand-overs that are charged to a package already
+
+    @property
+    def is_within(self) -> bool:
+        return bool(self._within)
 
     @contextmanager
     def to(self, package: str, hand_overs: Callable[[], int]) -> Iterator[None]:
-        """What it calls in other packages counts as its own."""
-        was_within, self._is_within = self._is_within, True
-        before = hand_overs() - self.launches
+        """Another package that it loses by counts as one call."""
+        is_entry = package not in self._within
+        before = hand_overs() - self.launches - self._avoidable
+        self._within.append(package)
         try:
             yield
         finally:
-            self._is_within = was_within
-            if not was_within:
-                self.losses[package] += hand_overs() - self.launches - before - 1
+            self._within.pop()
+            if is_entry:
+                loss = hand_overs() - self.launches - self._avoidable - before - 1
+                self.losses[package] += loss
+                self._avoidable += max(loss, 0)
 
 
 def uses_pyopencl(package: str, is_given_a_queue: bool) -> bool:

@@ -32,7 +32,7 @@ _REFUSED = {
     ast.Match: "it has a match statement",
     ast.TryStar: "it has except*",
 }
-_READ_THE_FRAME = ("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint")
+READ_THE_FRAME = ("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint")
 _MANGLED = re.compile(r"_[A-Z]\w*__")
 _NEWER_SYNTAX = ("TemplateStr", "TypeAlias", "TypeVar", "ParamSpec", "TypeVarTuple")
 
@@ -44,7 +44,7 @@ class Untraceable(Exception):
 @attrs.frozen(eq=False)
 class Definition:
     code: CodeType
-    body: list[ast.stmt]
+    body: list[ast.stmt]  # empty if only its bytecode is known
     locals: frozenset[str]
     cells: frozenset[str]  # the locals that an inner function uses
     inner: dict[ast.AST, CodeType]
@@ -194,7 +194,7 @@ def _definition(code: CodeType, node: Function) -> Definition:
     ]:
         line = SourceLine(code.co_filename, lost[0].lineno)
         raise Untraceable("it passes on an inner function that has annotations", line)
-    bind, parameters = _binder(code)
+    bind, parameters = binder(code)
     names = frozenset((survey.bound | parameters) - survey.outer)
     cells = {name for each in survey.inner.values() for name in each.co_freevars} & names
     return Definition(code, body, names, frozenset(cells), survey.inner, bind)
@@ -249,7 +249,7 @@ class _Survey:
 
 def _objection(node: Any, parent: Any, in_comprehension: bool) -> str | None:
     match node:
-        case ast.Name(id=name) | ast.Attribute(attr=name) if name in _READ_THE_FRAME:
+        case ast.Name(id=name) | ast.Attribute(attr=name) if name in READ_THE_FRAME:
             is_method = isinstance(node, ast.Attribute) and name in ("eval", "exec", "locals")
             return None if is_method else f"it uses {name}()"
         case ast.Call(func=ast.Name(id="vars" | "dir" | "super" as name), args=[]):
@@ -273,7 +273,7 @@ def _is_consumed(generator: ast.GeneratorExp, parent: Any) -> bool:
     return False
 
 
-def _binder(code: CodeType) -> tuple[Callable[..., dict[str, Any]], set[str]]:
+def binder(code: CodeType) -> tuple[Callable[..., dict[str, Any]], set[str]]:
     """A function with the same parameters, so that Python itself matches arguments to them."""
     count, only = code.co_argcount, code.co_kwonlyargcount
     names = iter(code.co_varnames[count + only :])

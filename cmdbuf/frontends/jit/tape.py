@@ -5,6 +5,7 @@ the steps' answers. So when a guard fails after a part of a call has run, the tr
 the top, is served the old answers, and reaches that place with nothing done twice.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
+    MAKERS,
     NUMBERS,
     Built,
     Constant,
@@ -68,10 +70,15 @@ def step(method: _Step) -> _Step:
             return tape.old_answer()
         if tape.due:
             error, tape.due = tape.due, None
+            tape.abandon_for(error)
             raise error
         tape.depth += 1
         try:
             answer = method(self, *args, **keywords)
+        except BaseException as error:  # no guard foresees it
+            if tape.depth == 1:
+                tape.abandon_for(error)
+            raise
         finally:
             tape.depth -= 1
         if not tape.depth:
@@ -114,6 +121,7 @@ class Tape:
         """It goes on from the end of `after`, which has run and given those outputs."""
         self.due = due  # for the first new step to raise
         self.has_cleanup = False
+        self._callers_exception = sys.exception()
         self.visits = Visits()
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
@@ -149,6 +157,9 @@ class Tape:
         if not self.abandoned:
             self.abandoned, self.is_hopeless = Remark(reason, self.line), is_hopeless
             self.forget()
+
+    def abandon_for(self, error: BaseException) -> None:
+        self.abandon(f"it raised {type(error).__name__}")
 
     def has_room_for(self, steps: int) -> bool:
         return self.steps + steps <= MAX_STEPS
@@ -214,13 +225,15 @@ class Tape:
                 self.write(self.deferred.pop(value.name))
             return value.name
         if isinstance(value, Spread):
-            return f"*{value.events.name}"
+            return f"*{self.text(value.events)}"
         assert isinstance(value, Built)
         if value.escaped:
             return value.escaped.name
         if value.kind is dict:
             return self._dict_text(value.parts)
         items = "".join(f"{self.text(each)}, " for each in value.parts)
+        if value.kind in MAKERS:
+            return f"{self.name_of(MAKERS[value.kind])}({items})"
         shapes = {list: "[{}]", tuple: "({})", slice: "slice({})"}
         named_tuple = f"tuple.__new__({self.name_of(value.kind)}, ({{}}))"
         return shapes.get(value.kind, named_tuple).format(items)
@@ -358,8 +371,11 @@ class Tape:
     def hand_over(self, what: str, template: str, *values: Value, on: Queue | None = None) -> Value:
         """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
         self.hand_overs += 1
+        if (handled := sys.exception()) and handled is not self._callers_exception:
+            self.abandon_for(handled)  # a replay would have none for the call to find
         result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
         if type(result.now) is Raised and not self.old_answers:
+            self.abandon_for(result.now.error)
             raise _taken_from(result)
         due, self.due = self.due, None  # not before the function has the result, such as a lock
         checked = self._checked(result)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.frontends.jit import builtins, library, packages, pure
+from cmdbuf.frontends.jit import builtins, bytecode, library, packages, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
 from cmdbuf.frontends.jit.heap import Place
@@ -22,6 +22,7 @@ from cmdbuf.frontends.jit.stretch import Remark
 from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
 from cmdbuf.frontends.jit.tracebacks import Wreckage, caller_at
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     MISSING,
     NUMBERS,
     Built,
@@ -62,7 +63,7 @@ class Tracer(Operators):
 
     def stop(self, error: BaseException) -> None:
         """The call has raised. The stores before that still count."""
-        self.tape.abandon(f"it raised {type(error).__name__}")
+        self.tape.abandon_for(error)
         if not self.tape.old_answers:
             self.pause()
 
@@ -81,7 +82,7 @@ class Tracer(Operators):
         numbers = range(self.length(given))
         args = [loaded(given, n, names[n] if n < len(names) else f"args[{n}]") for n in numbers]
         keys = (
-            [tape.pin(key).now for key in self.keys(by_keyword)] if self.truth(by_keyword) else []
+            [tape.pin(key).now for key in self.items(by_keyword)] if self.truth(by_keyword) else []
         )
         return args, {key: loaded(by_keyword, key, key) for key in keys}
 
@@ -125,9 +126,9 @@ class Tracer(Operators):
         return None
 
     def keywords(self, mapping: Value) -> Keywords:
-        if mapping.kind is not dict:
+        if mapping.kind not in DICTS:
             mapping = self.hand_over(f"**{path_of(mapping)}", "dict(**{})", mapping)
-        return {self.tape.pin(key).now: self.item(mapping, key) for key in self.keys(mapping)}
+        return {self.tape.pin(key).now: self.item(mapping, key) for key in self.items(mapping)}
 
     def compute(self, function: Constant, args: list[Value], keywords: Keywords) -> Value | None:
         if not pure.is_candidate(function.now):
@@ -214,7 +215,8 @@ class Tracer(Operators):
             closure = self._closure(function, definition)
             library.before_entering(self, function, bound)
             args.clear()  # so that an array lives only as long as it would in Python
-            self.frames.append(frame := Frame(self, definition, namespace, bound, closure))
+            kind = Frame if definition.body else bytecode.BytecodeFrame
+            self.frames.append(frame := kind(self, definition, namespace, bound, closure))
             try:
                 if package is None:
                     return frame.run()
@@ -247,11 +249,12 @@ class Tracer(Operators):
         if package in packages.NEVER or package in sys.stdlib_module_names:
             return False
         tape, has_queue = self.tape, any(each.kind is cl.CommandQueue for each in args)
+        is_called_for = package == self._package or tape.visits.is_within
         return bool(
             tape.fact(
                 lambda: (
                     package not in tape.habits.left_packages
-                    and (package == self._package or packages.uses_pyopencl(package, has_queue))
+                    and (is_called_for or packages.uses_pyopencl(package, has_queue))
                 )
             )
         )
@@ -261,7 +264,7 @@ class Tracer(Operators):
         try:
             return definition_of(code, namespace)
         except Untraceable as error:
-            return Remark(*error.args)
+            return bytecode.definition_of(code, code.co_filename) or Remark(*error.args)
 
     def _bound(
         self, function: Value, definition: Definition, args: list[Value], keywords: Keywords

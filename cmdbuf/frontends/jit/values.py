@@ -4,8 +4,12 @@ It may steer by a value's `kind`, and by a Constant's `now`, since guards vouch 
 tape reads a Variable's `now`.
 """
 
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from types import MethodType
+from itertools import chain, islice
+from operator import methodcaller
+from types import MappingProxyType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +17,29 @@ import numpy as np
 MISSING: Any = object()
 NUMBERS = (bool, int, float, complex, *{np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"})
 _DATA = frozenset([*NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)])
+DICTS: tuple[type, ...] = dict, OrderedDict
+_VIEWS = {name: [getattr(kind(), name)() for kind in DICTS] for name in ("keys", "values", "items")}
+VIEWS = {type(view): name for name, views in _VIEWS.items() for view in views}
+# By the kind that each goes through.
+ITERATORS: dict[type, type] = {
+    type(each): type(iter(each)) for each in chain([list[Any](), ()], *_VIEWS.values())
+}
+
+
+def _advanced(source: Iterable[Any], taken: int | None, _keys: object) -> Iterator[Any]:
+    """With None, it is exhausted."""
+    for _ in islice(iterator := iter(source), taken):
+        pass
+    return iterator
+
+
+# The kinds that are built of what they would be made from, with the function that makes each.
+MAKERS: dict[type, Callable[..., Any]] = {
+    **{kind: methodcaller(name) for kind, name in VIEWS.items()},
+    **dict.fromkeys(ITERATORS.values(), _advanced),
+    MappingProxyType: MappingProxyType,
+    set: set,
+}
 
 
 class Constant:
@@ -36,7 +63,8 @@ class Variable:
 class Built:
     """A container or an object that the function has made, and that nobody else has yet.
 
-    A replay makes it only if it escapes. `parts` has its items, or its attributes by name.
+    A replay makes it only if it escapes. `parts` has its items, its attributes by name, or the
+    arguments of its maker.
     """
 
     __slots__ = ("__weakref__", "escaped", "is_events", "kind", "parts")
@@ -136,8 +164,10 @@ def concrete(value: Value) -> Any:
     if value.escaped:
         return value.escaped.now
     kind, parts = value.kind, value.parts
-    if kind is dict:
-        return {key: concrete(each) for key, each in parts.items()}
+    if kind in DICTS:
+        return kind({key: concrete(each) for key, each in parts.items()})
+    if kind in MAKERS:
+        return MAKERS[kind](*map(concrete, parts))
     if isinstance(parts, dict):
         instance: Any = object.__new__(kind)
         vars(instance).update({name: concrete(each) for name, each in parts.items()})
