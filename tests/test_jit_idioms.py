@@ -291,7 +291,26 @@ def test_iterators_views_and_sets(queue, mapping):
             yield step(floats(queue))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 11 and is_one_segment(step), latest(step)
+    assert step.stats.replays >= 11
+    (first,) = (each for each in step.explain().split("\n\n") if each.startswith("Trace 1"))
+    assert "Calls Python" not in first
+
+
+def test_a_loop_that_advances_an_iterator_is_closed(queue):
+    def program(jit):
+        gains = [1 + n / 1000 for n in range(500)]
+
+        @jit
+        def step(x, bound):
+            each = iter(gains)
+            while cla.max(x).get() < bound:
+                x = x * f32(next(each))
+            return x, next(each)
+
+        yield from (step(floats(queue), 8.0 + 3 * n) for n in range(12))
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 8, step.explain()
 
 
 def test_iterators_views_and_sets_that_are_returned():

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.constants import same
+from cmdbuf.frontends.jit.containers import is_iterator
 from cmdbuf.frontends.jit.script import Role
 from cmdbuf.frontends.jit.stretch import Stretch
 from cmdbuf.frontends.jit.values import (
@@ -71,6 +72,7 @@ class Laps:
             return
         tracer.commit()
         self._free_numbers()
+        self._free_iterators()
         state = self._state()
         if closing := tape.fact(lambda: self._closing(state)):
             tape.go_back(*closing)
@@ -99,6 +101,13 @@ class Laps:
             if name not in before or not same(before[name].now, number.now):
                 (variables,) = (each for each in self._variables if name in each)
                 variables[name] = self._tracer.tape.make(Role.COMPUTE, name, "{}", number)
+
+    def _free_iterators(self) -> None:
+        """While one is only built, its position makes each lap's state a new one."""
+        for variables in self._variables:
+            for name, value in variables.items():
+                if is_iterator(value):
+                    variables[name] = self._tracer.escape(value)
 
     def _state(self) -> _State:
         outline: list[Any] = []
