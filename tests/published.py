@@ -106,6 +106,7 @@ def grunnur(queue):
         for k in 3.7, 3.8, 3.9:
             damp(own_queue, [4096], None, x, np.float32(k))
 
+    step.queue = own_queue._queue_adapter._pyopencl_queue
     return step, lambda: x.get(own_queue)
 
 

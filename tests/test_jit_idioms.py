@@ -321,7 +321,7 @@ def test_iterators_views_and_sets_that_are_returned():
         def step(n):
             begun, ended, pairs = iter(items), iter(items), iter(table.items())
             own = OrderedDict(n=n)
-            made = own.values(), MappingProxyType(own), {n, 9, "a"} - {"a"}, set((n, 1))
+            made = own.values(), MappingProxyType(own), {n, 9, "a"} - {"a"}, set((n, 1))  # noqa: C405
             own["m"] = next(begun), list(ended), next(pairs)
             return begun, ended, pairs, *made
 

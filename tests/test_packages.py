@@ -263,8 +263,8 @@ def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
     package = installed("""
         def update(x):
             try:
-                return x.missing
-            except AttributeError:
+                return x + int("one")
+            except ValueError:
                 return x + 1
     """)
 
@@ -274,7 +274,7 @@ def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
             yield (x := step(x))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 5
+    assert step.stats.replays >= 5 and step.explain().count("Calls Python") == 1
 
 
 def test_jit_follows_a_pool_that_takes_memory_back_by_a_finalizer(queue, installed):
