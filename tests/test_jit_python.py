@@ -515,6 +515,10 @@ def test_a_signal_that_raises_is_met_wherever_it_lands(has_cleanup):
         world.has_rung = True
         raise TimeoutError
 
+    def step_until_rung():  # Python 3.13 can leave a `with` from a loop within it, unseen
+        while not world.has_rung:
+            step()
+
     step = cmdbuf.jit(locked if has_cleanup else plain, strict=True)
     for _ in range(3):
         step()
@@ -524,8 +528,7 @@ def test_a_signal_that_raises_is_met_wherever_it_lands(has_cleanup):
             world.has_rung = False
             with pytest.raises(TimeoutError):
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                while not world.has_rung:
-                    step()
+                step_until_rung()
             assert not lock.locked()
             assert signal.getsignal(signal.SIGALRM) is ring
     finally:

@@ -171,11 +171,13 @@ class _Census:
     def allocation_at(self, address: int) -> Any:
         with _lock:
             self._update()
-            for at in reversed(range(bisect_right(self._handles, address))):
-                for owner in self._owners(self._handles[at], optional.SVMPointer):
-                    if owner.svm_ptr and address - owner.svm_ptr < owner.size:
-                        return owner
-            return None
+            holders = (
+                owner
+                for at in reversed(range(bisect_right(self._handles, address)))
+                for owner in self._owners(self._handles[at], optional.SVMPointer)
+                if owner.svm_ptr and address - owner.svm_ptr < owner.size
+            )
+            return next(holders, None)
 
     def _owners(self, handle: int, kind: type) -> list[Any]:
         """The newest first, since a pool gives a released block out again."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import attrs
+import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import JOIN, Barrier, EndRepeat, Repeat
@@ -78,9 +79,13 @@ def nest(
         point = outer.store(nodes)
         if escort := inner.escort:
             outer.escort = escort.copied_to(outer.escort, outer.queues, base)
-        pending = [each for each in inner.preceding if each.command_execution_status > 0]
-        outer.preceding += [each for each in pending if each not in outer.preceding]
+        outer.preceding += _pending_only_in(inner, outer)
         return point
+
+
+def _pending_only_in(inner: Recorder, outer: Recorder) -> list[cl.Event]:
+    pending = (each for each in inner.preceding if each.command_execution_status > 0)
+    return [each for each in pending if each not in outer.preceding]
 
 
 def _moved(source: Recorder, target: Recorder, queue_map: Sequence[int]) -> list[Node]:

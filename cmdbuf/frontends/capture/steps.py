@@ -64,9 +64,7 @@ def capture_step(
             if buffer is not result:
                 buffer.release()
             earlier = current
-        varied = {
-            current.entries[position].name for position, _ in changing if not findings.refusals
-        }
+        varied = set() if findings.refusals else {current.entries[at].name for at, _ in changing}
         for name in (name for name in varying if name not in varied):
             findings.doubt(
                 f"varying names {name!r}, but no scalar of such a kernel changed in {steps} steps, "

@@ -61,14 +61,18 @@ class Tracking(Scope[None]):
     def end(self) -> None:
         with _lock:
             _trackers.pop(self._key, None)
-            while _noted and not _trackers:
-                if not _is_permanent:
-                    vars(_noted[-1]).get(TRACKED, {}).clear()
-                    vars(_noted[-1]).pop(TRACKED, None)
-                _noted.pop()  # last, so that Ctrl-C leaves no stale notes behind
+            _forget_unless_tracked()
         _setters.release(self._key)
 
     abandon = end
+
+
+def _forget_unless_tracked() -> None:
+    while _noted and not _trackers:
+        if not _is_permanent:
+            vars(_noted[-1]).get(TRACKED, {}).clear()
+            vars(_noted[-1]).pop(TRACKED, None)
+        _noted.pop()  # last, so that Ctrl-C leaves no stale notes behind
 
 
 def is_capturing() -> bool:
@@ -102,18 +106,21 @@ def _noting(read: Callable[..., Iterable[Assignment]], original: Native) -> Nati
         notes = notes_of(kernel)
         try:
             original(kernel, *args, **keywords)
-            for assignment in read(*args, **keywords):
-                index, declared, value = notes[assignment[0]] = assignment
-                if not isinstance(value, _UNCHANGING):
-                    notes[index] = index, declared, _snapshot(value, declared)
-                    if session := own_session():
-                        what = f"argument {index} of {kernel.function_name}"
-                        session.live.note_value(value, what)
+            _note(kernel, notes, read(*args, **keywords))
         except BaseException:
             notes.clear()  # there is no telling how many were set, or noted
             raise
 
     return setter
+
+
+def _note(kernel: cl.Kernel, notes: dict[int, Assignment], made: Iterable[Assignment]) -> None:
+    for assignment in made:
+        index, declared, value = notes[assignment[0]] = assignment
+        if not isinstance(value, _UNCHANGING):
+            notes[index] = index, declared, _snapshot(value, declared)
+            if session := own_session():
+                session.live.note_value(value, f"argument {index} of {kernel.function_name}")
 
 
 def _snapshot(value: Any, declared: bytes | None) -> Any:
