@@ -1,6 +1,7 @@
 """Steps of published packages, as their users write them, for tests and for a benchmark.
 
-Each function takes a queue, and returns a step and a function that reads its results.
+Each function takes a queue, and returns a step and a function that reads its results. A step that
+uses another queue has it as `queue`.
 """
 
 from itertools import cycle

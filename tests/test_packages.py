@@ -36,7 +36,8 @@ def check_against_eager(queue, make, optimize):
     assert np.isfinite(expected).all()
     assert not np.array_equal(start, expected)
     step, read = make()
-    cmdbuf.capture_step(step, queue, optimize=optimize).enqueue(repeat=STEPS - 3).wait()
+    cb = cmdbuf.capture_step(step, getattr(step, "queue", queue), optimize=optimize)
+    cb.enqueue(repeat=STEPS - 3).wait()
     assert read().tobytes() == expected.tobytes()
 
 
@@ -148,23 +149,7 @@ def test_reikna(queue, optimize, doubles):
 
 
 def test_grunnur(queue, optimize):
-    import grunnur
-
-    context = grunnur.Context.from_backend_contexts([queue.context])
-    own_queue = grunnur.Queue(context.device)
-    source = """
-    KERNEL void damp(GLOBAL_MEM float *x, float k) {
-        const SIZE_T i = get_global_id(0);
-        x[i] = x[i] * (1 - x[i]) * k;
-    }"""
-    program = grunnur.Program([context.device], source)
-    damp = program.kernel.damp
-
-    def make():
-        x = grunnur.Array.from_host(own_queue, noise(64))
-        return lambda: damp(own_queue, [64], None, x, np.float32(3.7)), lambda: x.get(own_queue)
-
-    check_against_eager(own_queue._queue_adapter._pyopencl_queue, make, optimize)
+    check_against_eager(queue, lambda: published.grunnur(queue), optimize)
 
 
 def test_nengo_ocl(optimize):
