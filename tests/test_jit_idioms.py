@@ -423,3 +423,13 @@ def test_a_sourceless_helper_joins_the_launches(queue):
 
     (step,) = both_ways(program)
     assert step.stats.replays == 2 and is_one_segment(step)
+
+
+@pytest.mark.parametrize("is_hit", [lambda seen: 70 in seen, lambda seen: seen == {70}])
+def test_a_set_that_a_loop_carries(queue, is_hit):
+    def body(state, _):
+        x, seen, n = state
+        return (x + f32(100 if is_hit(seen) else 1), {n}, n + 1), None
+
+    (x, seen, _), _ = cmdbuf.scan(body, (floats(queue), {0}, 0), length=200)
+    assert (x.get() == np.arange(8) + 299).all() and seen == {199}

@@ -172,7 +172,8 @@ class Heap:
                 self._note_parts(value.escaped, made)
         elif kind in MAKERS:
             made = Built(kind, list(map(self.escape, parts)))
-            value.escaped = value.escaped or self._make("{}", made)
+            role = Role.FRESH if kind is set else Role.MAKE  # a loop's guards read a set's members
+            value.escaped = value.escaped or self._make("{}", made, role=role)
         elif value.is_events:
             value.escaped = self._make("{}", value)
             tape.script.event_lists += [] if tape.old_answers else [value.escaped.name]

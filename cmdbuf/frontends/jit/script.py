@@ -28,7 +28,7 @@ class Role(Enum):
     LOAD = auto()
     COMPUTE = auto()  # of something immutable
     TALLY = auto()  # the same, and it cannot fail: `n + 1`
-    FRESH = auto()  # of a new list or numpy array
+    FRESH = auto()  # of a new list, set or numpy array
     MAKE = auto()  # of an object that escapes
     # The code of these is what they are applied to.
     CARD = auto()  # gives its memory `_traits`, a `_handle` and a `_space`
