@@ -152,7 +152,7 @@ def test_an_arrays_events_are_passed_on_uncounted(queue, kernels, waits_of):
     assert step.stats.traces == 1 and is_one_segment(step)
 
 
-@pytest.mark.parametrize("how", ["cleared", "appended"])
+@pytest.mark.parametrize("how", ["cleared", "appended", "replaced"])
 def test_no_event_is_lost(queue, kernels, how):
     """The launch is on another queue than the one that a user event holds up."""
     other, twice = cl.CommandQueue(queue.context), kernels.twice
@@ -161,6 +161,8 @@ def test_no_event_is_lost(queue, kernels, how):
     def step(x, y, filled):
         if how == "appended":
             x.events.append(filled)
+        if how == "replaced":
+            x.events[0] = filled
         waits = list(x.events)
         if how == "cleared":
             x.events.clear()
@@ -169,7 +171,7 @@ def test_no_event_is_lost(queue, kernels, how):
     for n in range(4):
         x, y, gate = floats(queue), floats(queue), cl.UserEvent(queue.context)
         filled = cl.enqueue_fill_buffer(queue, x.data, f32(n), 0, x.nbytes, wait_for=[gate])
-        x.events[:] = [filled] * (how == "cleared")
+        x.events[:] = {"cleared": [filled], "replaced": y.events}.get(how, [])
         done = step(x, y, filled)
         other.flush()
         cla.zeros(cl.CommandQueue(queue.context), 1, f32).get()  # time for it to run too soon

@@ -12,7 +12,7 @@ class EventLists(Objects):
     def all_events(self, sequence: Value) -> list[Value] | None:
         """None unless it is an array's list, or one that has been given the events of some."""
         if isinstance(sequence := current(sequence), Variable) and self._is_events(sequence):
-            self.finish_resizing(sequence)
+            self.finish_stores(sequence)
             return [Spread(sequence)]
         return list(sequence.parts) if _has_spread(sequence) else None  # type: ignore[union-attr]
 

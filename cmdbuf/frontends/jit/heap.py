@@ -101,13 +101,13 @@ class Heap:
 
     def before_sizing(self, container: Value) -> None:
         """Ahead of reading its length or its keys."""
-        self.finish_resizing(container)
+        self.finish_stores(container, only_resizing=True)
         if container.kind in (list, *DICTS):
             self.tape.script.reads.append(self._spot(Place(container, None), Key.SIZE))
 
-    def finish_resizing(self, container: Value) -> None:
-        whole = Place(container, None)
-        if any(each.resizes and not self._is_apart(each.place, whole) for each in self._stores):
+    def finish_stores(self, container: Value, *, only_resizing: bool = False) -> None:
+        places = (each.place for each in self._stores if each.resizes or not only_resizing)
+        if not all(self._is_apart(each, Place(container, None)) for each in places):
             self.pause()
 
     def _is_apart(self, a: Place, b: Place) -> bool:
