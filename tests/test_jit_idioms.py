@@ -435,3 +435,24 @@ def test_a_set_that_a_loop_carries(queue, is_hit):
 
     (x, seen, _), _ = cmdbuf.scan(body, (floats(queue), {0}, 0), length=200)
     assert (x.get() == np.arange(8) + 299).all() and seen == {199}
+
+
+def test_an_array_that_is_only_read_keeps_its_events(queue, kernels):
+    twice = kernels.twice
+
+    def program(jit):
+        @jit
+        def step(x):
+            waits, y = list(x.events), x + 1
+            queue.finish()
+            twice(queue, x.shape, None, y.data, x.data, wait_for=waits)
+            queue.finish()
+            return waits[-1] is x.events[-1]
+
+        for _ in range(3):
+            x = floats(queue) + 1
+            queue.finish()
+            yield step(x), len(x.events)
+
+    (step,) = both_ways(program)
+    assert step.stats.replays == 2

@@ -5,8 +5,8 @@ import warnings
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import attrs
@@ -26,7 +26,7 @@ from cmdbuf.replay.runner import Runner
 
 # Merging takes some tenths of a second, which is what replaying this many has saved by then.
 COMMANDS_WORTH_A_MERGE = 30_000
-_REMEMBERED_EVENTS = 64
+_REMEMBERED_EVENTS, _REMEMBERED_ENDED = 64, 256
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 Events = list[cl.Event]
@@ -76,6 +76,7 @@ class _Shared:
 
     def __init__(self) -> None:
         self.recent = OrderedDict[int, cl.Event]()  # our own, by id: the queue orders them already
+        self.ended = OrderedDict[int, cl.Event]()  # others, so as not to ask the driver each time
         self.scratch: weakref.WeakValueDictionary[object, Storage] = weakref.WeakValueDictionary()
         self.spares: weakref.WeakValueDictionary[str, Spares] = weakref.WeakValueDictionary()
 
@@ -83,6 +84,19 @@ class _Shared:
         self.recent[id(event)] = event
         if len(self.recent) > _REMEMBERED_EVENTS:
             self.recent.popitem(last=False)
+
+    def is_settled(self, event: cl.Event) -> bool:
+        """Whether it is one of our own, or has ended."""
+        if id(event) in self.recent or id(event) in self.ended:
+            return True
+        if event.get_info(_STATUS) != cl.command_execution_status.COMPLETE:
+            return False
+        if type(event) is cl.NannyEvent:
+            event.wait()  # so that it lets go of its host array
+        self.ended[id(event)] = event
+        if len(self.ended) > _REMEMBERED_ENDED:
+            self.ended.popitem(last=False)
+        return True
 
 
 _shared: weakref.WeakKeyDictionary[Queue, _Shared] = weakref.WeakKeyDictionary()
@@ -125,10 +139,10 @@ class Segment:
         self._bare: Callable[[], cl.Event] | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
-        recent = self._shared.recent
+        recent, ended = self._shared.recent, self._shared.ended
         for events in awaited:
             for event in events:
-                if id(event) not in recent:
+                if id(event) not in recent and id(event) not in ended:
                     if self._foreign(events):
                         return self._run(self._route, self._gates(awaited), 1, row)
                     break
@@ -196,12 +210,11 @@ class Segment:
         return done
 
     def note(self, done: cl.Event, events: Events) -> None:
-        """Add it to an array's events, in the place of ours that it follows."""
-        recent = self._shared.recent
-        if len(events) == 1 and id(events[0]) in recent:
+        """Add it to an array's events, in the place of those that it is known to follow."""
+        if len(events) == 1 and id(events[0]) in self._shared.recent:
             events[0] = done
         else:
-            events[:] = [*[each for each in events if id(each) not in recent], done]
+            events[:] = [*filterfalse(self._shared.is_settled, events), done]
 
     def _prepare(self) -> None:
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
@@ -227,12 +240,6 @@ class Segment:
         return gates and gates_of(gates, self._route)
 
     def _foreign(self, events: Events) -> Events:
-        """Those that the queue does not order. Those that have ended are not looked at again."""
-        foreign = []
-        for event in [each for each in events if id(each) not in self._shared.recent]:
-            if event.get_info(_STATUS) == cl.command_execution_status.COMPLETE:
-                with suppress(ValueError):  # another thread was first
-                    events.remove(event)
-            elif event.command_queue != self.queue.cl:
-                foreign.append(event)
-        return foreign
+        """Those that the queue does not order."""
+        pending = filterfalse(self._shared.is_settled, events)
+        return [each for each in pending if each.command_queue != self.queue.cl]
