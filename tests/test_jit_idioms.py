@@ -456,3 +456,20 @@ def test_an_array_that_is_only_read_keeps_its_events(queue, kernels):
 
     (step,) = both_ways(program)
     assert step.stats.replays == 2
+
+
+class Defaults(dict):
+    def __missing__(self, name):
+        return round
+
+
+@pytest.mark.filterwarnings("ignore:.* runs as plain Python")
+@pytest.mark.parametrize(
+    "space", [{"__builtins__": {"abs": round}}, {"__builtins__": {}}, Defaults()]
+)
+def test_a_function_with_a_namespace_of_its_own(space):
+    def program(jit):
+        step = jit(eval("lambda t: abs(t)", space))
+        yield from (attempt(step, -1.25 * n) for n in range(3))
+
+    both_ways(program, strict=False)

@@ -248,7 +248,8 @@ class Objects(Heap, ABC):
                 return stored
             if not self.in_library:
                 tape.decide("{} in {}", key, namespace, meaning=f"`{name}` is not a global")
-            holder = Constant(vars(builtins))
+            given = namespace.now.get("__builtins__", builtins)  # `exec` may be given others
+            holder = Constant(vars(given) if isinstance(given, ModuleType) else given)
             if not tape.fact(lambda: name in holder.now):
                 raise NameError(f"name '{name}' is not defined", name=name)
         found = tape.fold("{}[{}]", holder, key, path=name) if self.in_library else NONE

@@ -36,7 +36,7 @@ from cmdbuf.frontends.jit.values import (
     module_of,
     tuple_of,
 )
-from cmdbuf.ir.sourceline import is_library, user_line
+from cmdbuf.ir.sourceline import SourceLine, is_library, user_line
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is followed takes about twenty of Python's frames
 _WEAK = id(weakref.finalize), id(weakref.ref)
@@ -261,6 +261,9 @@ class Tracer(Operators):
 
     @step
     def _definition(self, code: Any, namespace: dict[str, Any]) -> Definition | Remark:
+        if type(namespace) is not dict:
+            line = SourceLine(code.co_filename, code.co_firstlineno)
+            return Remark(f"its globals are a {type(namespace).__name__}, and no plain dict", line)
         try:
             return definition_of(code, namespace)
         except Untraceable as error:
