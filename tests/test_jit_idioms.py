@@ -473,3 +473,20 @@ def test_a_function_with_a_namespace_of_its_own(space):
         yield from (attempt(step, -1.25 * n) for n in range(3))
 
     both_ways(program, strict=False)
+
+
+@pytest.mark.parametrize("mapping", [dict, OrderedDict])
+@pytest.mark.parametrize(("key", "is_renamed"), [("a", True), ("b", True), ("b", False)])
+def test_a_key_that_goes_while_its_dict_is_gone_through(mapping, key, is_renamed):
+    def program(jit):
+        @jit
+        def step(table):
+            for each in table:
+                if each == key:
+                    del table[key]
+                    table.update({"z": 0} if is_renamed else {})
+
+        for _ in range(2):
+            yield attempt(step, table := mapping(a=1, b=2)), table
+
+    both_ways(program)

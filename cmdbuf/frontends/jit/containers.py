@@ -27,7 +27,7 @@ from cmdbuf.frontends.jit.values import (
 )
 
 _END = Constant(MISSING)
-_RESIZED = "OrderedDict mutated during iteration", "dictionary changed size during iteration"
+_MUTATED, _CHANGED = "OrderedDict mutated during iteration", "dictionary {} during iteration"
 
 
 def is_sequence(value: Value) -> bool:
@@ -190,13 +190,14 @@ class Containers(EventLists):
         owner, name = viewed(iterable) or (iterable, "keys")
         if owner.kind not in DICTS:
             return None
-        if isinstance(owner, Built):
-            keys: Value = Constant(tuple(owner.parts))
-        else:
-            self.before_sizing(owner)
-            keys = self.tape.load("tuple({})", owner, path=f"keys of {path_of(owner)}")
         view = view_of(owner, name)
-        return Built(ITERATORS[view.kind], [view, Constant(0), keys])
+        return Built(ITERATORS[view.kind], [view, Constant(0), self._keys(owner)])
+
+    def _keys(self, owner: Value) -> Value:
+        if isinstance(owner, Built):
+            return Constant(tuple(owner.parts))
+        self.before_sizing(owner)
+        return self.tape.load("tuple({})", owner, path=f"keys of {path_of(owner)}")
 
     def next(self, iterator: Value, what: str) -> Value | None:
         """None at its end."""
@@ -209,9 +210,9 @@ class Containers(EventLists):
         if taken is NONE:
             return None
         owner, name = viewed(source) or (source, "")
-        length = self.length(owner)
-        if name and length != self.length(keys):
-            raise RuntimeError(_RESIZED[owner.kind is dict])
+        length = self.length(keys if name else owner)
+        if name:
+            self._require_keys(owner, keys, length, taken.now)
         iterator.parts[1] = Constant(taken.now + 1) if taken.now < length else NONE
         if taken.now >= length:
             return None
@@ -219,6 +220,17 @@ class Containers(EventLists):
         if name == "keys":
             return key
         return tuple_of([key, self.item(owner, key)]) if name == "items" else self.item(owner, key)
+
+    def _require_keys(self, owner: Value, keys: Value, count: int, taken: int) -> None:
+        """Raises if a dict changes while it is gone through. Only the last look is thorough."""
+        is_ordered = owner.kind is not dict
+        last_look = count - is_ordered  # an OrderedDict takes none after its last item
+        if taken <= last_look and self.length(owner) != count:
+            raise RuntimeError(_MUTATED if is_ordered else _CHANGED.format("changed size"))
+        if taken == last_look and (now := self._keys(owner)) is not keys:
+            differs = self.tape.compute("{} != {}", now, keys, is_typed=True)
+            if self.tape.pin(differs).now:
+                raise RuntimeError(_MUTATED if is_ordered else _CHANGED.format("keys changed"))
 
     def unpacked(self, value: Value) -> Value:
         """A tuple of the program's as its items, so that it can be seen to be plain."""
