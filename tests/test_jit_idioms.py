@@ -490,3 +490,20 @@ def test_a_key_that_goes_while_its_dict_is_gone_through(mapping, key, is_renamed
             yield attempt(step, table := mapping(a=1, b=2)), table
 
     both_ways(program)
+
+
+@pytest.mark.filterwarnings("ignore:.* runs as plain Python")
+def test_a_property_that_fails_is_left_to_getattr():
+    class Settings:
+        gain = property(lambda self: self.chosen.gain)
+
+        def __getattr__(self, name):
+            return 5
+
+    def program(jit):
+        step, settings = jit(lambda settings: settings.gain), Settings()
+        for chosen in None, SimpleNamespace(gain=2), None:
+            settings.chosen = chosen
+            yield step(settings)
+
+    both_ways(program, strict=False)

@@ -168,7 +168,7 @@ class Objects(Heap, ABC):
         elif type(found) is property and found.fget:
             if isinstance(owner, Constant) and kind in _UNCHANGING_HANDLES:
                 return tape.fold(f"{{}}.{name}", owner, path=path)
-            return self.call(Constant(self.of_class(kind, name).fget), [owner])
+            return self._property(owner, name, hooks)
         elif _is_computed(found) and not (issubclass(kind, Enum) and name in ("name", "value")):
             pass
         elif isinstance(owner, Constant | Variable):
@@ -180,6 +180,15 @@ class Objects(Heap, ABC):
         elif isinstance(owner, Built) and found is not MISSING and not hasattr(found, "__set__"):
             return self._member(Constant(kind), name, path)
         return self.hand_over(path, f"{{}}.{name}", owner)
+
+    def _property(self, owner: Value, name: str, hooks: set[str]) -> Value:
+        try:
+            return self.call(Constant(self.of_class(owner.kind, name).fget), [owner])
+        except AttributeError:
+            if "__getattr__" not in hooks:
+                raise
+        fallback = Constant(self.of_class(owner.kind, "__getattr__"))
+        return self.call(fallback, [owner, Constant(name)])
 
     def _has_own(self, owner: Value, name: str, path: str) -> bool:
         """Whether it is in the instance's dict, so that `__getattr__` is not asked."""
