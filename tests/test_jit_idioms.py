@@ -507,3 +507,46 @@ def test_a_property_that_fails_is_left_to_getattr():
             yield step(settings)
 
     both_ways(program, strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:Kernel .* more than once")
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_each_call_keeps_a_kernel_of_its_own(queue, is_typed):
+    built = cl.Program(queue.context, SOURCE).build()
+
+    def program(jit):
+        @jit
+        def step(part):
+            if part.kernel is None:
+                kernel = built.axpy
+                if is_typed:
+                    kernel.set_scalar_arg_dtypes([None, None, f32])
+                kernel.set_args(part.x.data, part.x.data, f32(1))
+                part.kernel = kernel
+            cl.enqueue_nd_range_kernel(queue, part.kernel, (8,), None)
+
+        parts = [SimpleNamespace(x=floats(queue), kernel=None) for _ in range(3)]
+        for part in parts * 4:
+            step(part)
+        yield parts
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 6, step.explain()
+
+
+@pytest.mark.filterwarnings("ignore:Kernel .* more than once")
+def test_a_kernel_that_only_pyopencl_gets_serves_every_call(queue):
+    built = cl.Program(queue.context, SOURCE).build()
+
+    def program(jit):
+        @jit
+        def step(x):
+            kernel = built.axpy
+            for size in 0, 8:  # the first is handed over
+                kernel(queue, (size,), None, x.data, x.data, f32(1), allow_empty_ndrange=True)
+            return x
+
+        yield from (step(floats(queue)) for _ in range(4))
+
+    (step,) = both_ways(program)
+    assert step.stats.replays == 3 and "Launches" in latest(step), step.explain()

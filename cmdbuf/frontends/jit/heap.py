@@ -54,6 +54,7 @@ class Heap:
         self._stores: list[Store] = []
         # What PyOpenCL's code has read since the last store, by the id of its owner and its name.
         self.members: dict[tuple[int, str], tuple[Value, Value]] = {}
+        self.shared_kernels: dict[cl.Kernel, str] = {}  # from `program.name`, each with its site
         self._made = 0
         self._watched: set[str] = set()
 
@@ -156,6 +157,8 @@ class Heap:
         tape = self.tape
         if isinstance(value, Method):
             return self._make("{}.__get__({})", value.function, self.escape(value.owner))
+        if isinstance(value, Constant):
+            self._stop_sharing(value.now)
         if not isinstance(value, Built):
             tape.script.gives_event |= issubclass(value.kind, cl.Event) and not tape.old_answers
             return value
@@ -186,6 +189,16 @@ class Heap:
         if not issubclass(kind, tuple):
             value.parts = None
         return value.escaped
+
+    def _stop_sharing(self, constant: Any) -> None:
+        """Whoever gets a kernel may count on its arguments, so no other call may have that one."""
+        if type(constant) is tuple and self.shared_kernels:
+            for each in constant:
+                self._stop_sharing(each)
+        elif type(constant) is cl.Kernel and (site := self.shared_kernels.get(constant)):
+            self.tape.habits.expect_change(site)
+            self.tape.abandon(f"it keeps a new kernel, {site}")
+            self.tape.voids_others = True
 
     def _make(self, template: str, *values: Value, role: Role = Role.MAKE) -> Variable:
         self._made += 1
@@ -239,7 +252,11 @@ class Heap:
         value = current(value)
         if isinstance(value, Built) and value.kind is list:
             return Built(list, list(map(self.escape, value.parts)))
-        return self.escape(value)
+        return self.show(value)
+
+    def show(self, value: Value) -> Value:
+        """As `escape`, for a callee that keeps no kernel."""
+        return value if isinstance(value, Constant) else self.escape(value)
 
 
 def _has_same_key(a: Place, b: Place) -> bool:

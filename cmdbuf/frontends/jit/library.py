@@ -74,6 +74,11 @@ def queue_in(args: Sequence[Value]) -> Queue | None:
     return queue_of(concrete(args[0])) if is_known else None
 
 
+def is_own(function: Value) -> bool:
+    module = getattr(function.now, "__module__", "") if isinstance(function, Constant) else ""
+    return str(module).partition(".")[0] == "pyopencl"
+
+
 def only_borrows(function: Value) -> bool:
     return isinstance(function, Constant) and id(function.now) in _NATIVE_ENQUEUES
 
@@ -94,9 +99,10 @@ def call(
     if not tracer.in_library:
         return None
     is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _FOLLOWED
-    is_own = str(getattr(callee, "__module__", "")).startswith("pyopencl")
-    is_getter = is_own and internals.picks_kernel(tracer.frames[-1].definition.code, callee)
-    if (is_cached and is_own) or is_getter or id(callee) in internals.BY_LAYOUT:
+    is_getter = is_own(function) and internals.picks_kernel(
+        tracer.frames[-1].definition.code, callee
+    )
+    if (is_cached and is_own(function)) or is_getter or id(callee) in internals.BY_LAYOUT:
         return _by_layout(tracer, function, args, keywords)
     if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
         return tracer.tape.compute(*call_template(function, args, keywords))
@@ -109,8 +115,8 @@ def _is_query(callee: Any, args: Sequence[Value]) -> bool:
     if callee is cl.LocalMemory or callee is cl.get_cl_header_version or callee is tools.bitlog2:
         return True
     is_handle = bool(args) and args[0].kind in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
-    is_own = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
-    return is_handle and is_own and any(part in name for part in ("get_", "has_"))
+    is_known = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
+    return is_handle and is_known and any(part in name for part in ("get_", "has_"))
 
 
 def _by_layout(

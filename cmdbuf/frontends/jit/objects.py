@@ -157,8 +157,7 @@ class Objects(Heap, ABC):
         if is_hooked and "__getattribute__" not in hooks and self._has_own(owner, name, path):
             is_hooked = False
         if kind is cl.Program and isinstance(owner, Constant) and is_hooked:
-            self._member(owner, "_prg", path)  # which another build replaces
-            return tape.fold(f"{{}}.{name}", owner, path=name)
+            return self._kernel_of(owner, name, path)
         if is_hooked or name == "__dict__":
             pass
         elif isinstance(found, _METHODS):
@@ -180,6 +179,17 @@ class Objects(Heap, ABC):
         elif isinstance(owner, Built) and found is not MISSING and not hasattr(found, "__set__"):
             return self._member(Constant(kind), name, path)
         return self.hand_over(path, f"{{}}.{name}", owner)
+
+    def _kernel_of(self, program: Constant, name: str, path: str) -> Value:
+        """Each is a new one. One will do for every call, unless the function lets it out."""
+        tape, site = self.tape, f"{path} at {self.tape.line}"
+        if not tape.fact(lambda: tape.habits.is_steady(site, None, 1)):
+            return self.hand_over(path, f"{{}}.{name}", program)
+        self._member(program, "_prg", path)  # which another build replaces
+        kernel = tape.fold(f"{{}}.{name}", program, path=name)
+        if kernel.kind is cl.Kernel:
+            self.shared_kernels[kernel.now] = site
+        return kernel
 
     def _property(self, owner: Value, name: str, hooks: set[str]) -> Value:
         try:

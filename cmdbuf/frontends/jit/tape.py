@@ -128,6 +128,7 @@ class Tape:
         self.namespace: dict[str, Any] = {}  # its globals there
         self.abandoned: Remark | None = None  # why the rest of this call is not written down
         self.is_hopeless = False  # whether the next trace would end the same way
+        self.voids_others = False  # whether it has shown a constant of theirs to be none
         self.written: list[Stretch] = []
         self.depth = self.hand_overs = self.pinned_numbers = 0
         self.alive: weakref.WeakValueDictionary[str, Variable] = weakref.WeakValueDictionary()

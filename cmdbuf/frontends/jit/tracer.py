@@ -161,11 +161,12 @@ class Tracer(Operators):
         self.commit()
         is_over = library.blocks(function, keywords)
         on = library.queue_in(args) if is_over else None
-        give = self.lend if library.only_borrows(function) else self.escape
+        give = self.show if library.is_own(function) else self.escape
+        give = self.lend if library.only_borrows(function) else give
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
         if args and isinstance(function, Constant) and id(function.now) in _WEAK:
             self.watch(args[0], has_callback=True)
-        function = self.escape(function)
+        function = self.show(function)
         if line and self.frames and not self.in_library:
             # So that a warning, a log record or globals() finds the function's own place.
             frame = self.frames[-1]

@@ -63,6 +63,8 @@ class Traces:
                 assert stretch.before is not None
                 stretch.before.next = [stretch, *stretch.before.next]
             self.kept += (Trace(number, cause, tape.written, tape.abandoned),)
+            if tape.voids_others:
+                self.root, self.kept = Stretch(self.root.outputs), ()
             if len(self.kept) > MAX_TRACES:
                 self._drop_oldest()
             self._failures += bool(tape.abandoned) and not has_raised
