@@ -20,7 +20,7 @@ LOADER = ctypes.CDLL("libOpenCL.so.1")
 SOURCE = b"""kernel void axpb(global float *out, global float *x, float a) {
     out[get_global_id(0)] = a * x[get_global_id(0)] + 1;
 }"""
-READ_WRITE, COPY_HOST_PTR, BYTES = 1, 32, 32
+READ_WRITE, COPY_HOST_PTR, REGION, BYTES = 1, 32, 0x1220, 32
 
 
 def call(name, *arguments):
@@ -115,6 +115,20 @@ def test_a_pools_block_stays_with_the_recording(queue, axpb):
     cb.enqueue(repeat=2).wait()
     assert (x.get() == np.arange(8) + 10).all()
     assert not any(each.get().any() for each in others)
+
+
+def test_a_pools_block_stays_with_a_native_sub_buffer(queue, axpb):
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    x, block = floats(queue), pool(2 * BYTES)
+    with cmdbuf.capture(queue) as cb:
+        part = call("CreateSubBuffer", block, 0, REGION, sizes(0, BYTES), 0)
+        axpb(queue, part, x.data, 1)
+        axpb(queue, x.data, part, 1)
+        call("ReleaseMemObject", part)
+        del block
+    other = cla.zeros(queue, 16, np.float32, allocator=pool)
+    cb.enqueue(repeat=2).wait()
+    assert (x.get() == np.arange(8) + 6).all() and not other.get().any()
 
 
 def test_handles_from_before_the_capture_can_be_rebound(queue, axpb):

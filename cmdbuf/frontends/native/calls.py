@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_size_t
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from cmdbuf.ir.images import color_bytes
 from cmdbuf.ir.regions import Box
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.functions import function_of
+from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.internals import WeakObject, is_released
 from cmdbuf.opencl.memory import Memory
 
@@ -58,7 +60,7 @@ class Calls:
             case "MapBuffer" | "MapImage", [*operands, _]:
                 self._enqueue(name, *operands)
             case _, [*_, host, _] if name.startswith("Create"):
-                self._note_new(native.memory(result), host)
+                self._note_new(self._adopt(result), host)
             case _:
                 self._enqueue(name, *words)
 
@@ -84,7 +86,7 @@ class Calls:
         if temporary := self._session.temporaries.find(memory):
             self._session.temporaries.pin(temporary)
 
-    def _memory(self, handle: int) -> Any:
+    def _owner(self, handle: int) -> Any:
         """The program's own object if it has one, since only that keeps a pool's block ours."""
         known = self._session.exposed
         if handle not in known and not self._has_searched:
@@ -92,16 +94,27 @@ class Calls:
             for each in living(lambda kind: issubclass(kind, cl.MemoryObjectHolder)):
                 if not is_released(each, self._session.recorder.queues[0].device.side_queue):
                     known.setdefault(each.int_ptr, WeakObject(each))
-        if (owner := known[handle]() if handle in known else None) is not None:
+        return known[handle]() if handle in known else None
+
+    def _memory(self, handle: int) -> Any:
+        if (owner := self._owner(handle)) is not None:
             return owner
-        owner = native.memory(handle)
+        owner = self._adopt(handle)
         if owner.flags & cl.mem_flags.USE_HOST_PTR:
             raise Error(
                 Code.INVALID_MEM_OBJECT,
                 "native code uses a buffer on host memory of its own, which it may free",
             )
-        known[handle] = WeakObject(owner)
+        self._session.exposed[handle] = WeakObject(owner)
         return owner
+
+    def _adopt(self, handle: int) -> Any:
+        """A sub-buffer keeps its parent from the driver, but not from a pool."""
+        memory = native.memory(handle)
+        if (root := Memory(memory).root) != handle and (parent := self._owner(root)) is not None:
+            with suppress(Error):  # the program has released it
+                memory._cmdbuf_parent = hold(parent, self._session.recorder.queues[0].device)
+        return memory
 
     def _refuse(self, name: str, order: Order, *_: int) -> Point:
         raise Error(Code.INVALID_OPERATION, f"native code calls clEnqueue{name}")
