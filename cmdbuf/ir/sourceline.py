@@ -48,14 +48,20 @@ def is_own(file: str) -> bool:
 
 
 def user_line() -> SourceLine | None:
-    """The innermost caller that is not an installed library; failing that, not cmdbuf."""
+    """The innermost caller that is not an installed library; failing that, not cmdbuf.
+
+    Code in a string may be a library's, so it comes between the two.
+    """
     frame: FrameType | None = sys._getframe(1)
-    library = None
+    library = string = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if not is_library(file):
+        if file == "<string>":
+            string = string or frame
+        elif not is_library(file):
             return _shared_line(file, frame.f_lineno)
-        if library is None and not is_own(file):
+        elif library is None and not is_own(file):
             library = frame
         frame = frame.f_back
-    return library and _shared_line(library.f_code.co_filename, library.f_lineno)
+    frame = string or library
+    return frame and _shared_line(frame.f_code.co_filename, frame.f_lineno)

@@ -131,6 +131,66 @@ def test_a_pools_block_stays_with_a_native_sub_buffer(queue, axpb):
     assert (x.get() == np.arange(8) + 6).all() and not other.get().any()
 
 
+@pytest.fixture(params=[int, c_void_p, partial(ctypes.cast, typ=ctypes.POINTER(c_float))])
+def tensor(request, queue, context, axpb):
+    """As in tinygrad, a pool of raw handles, and memory that is taken only when it is needed."""
+    free = []
+
+    class Tensor:
+        def allocate(self):
+            new = partial(call, "CreateBuffer", context, READ_WRITE, BYTES, 0, 0)
+            self.handles = {"device": free.pop() if free else request.param(new())}
+            return self
+
+        def __del__(self):
+            free.append(self.handles["device"])
+
+        @property
+        def int_ptr(self):
+            return ctypes.cast(self.handles["device"], c_void_p).value
+
+        def plus_one(self, out=None):
+            axpb(queue, out := out or Tensor().allocate(), self, 1)
+            return out
+
+        def first(self):
+            enqueue("ReadBuffer", queue, self, 1, 0, 4, byref(value := c_float()))
+            return value.value
+
+    def filled(value):
+        made = Tensor().allocate()
+        enqueue("FillBuffer", queue, made, byref(c_float(value)), 4, 0, BYTES)
+        return made
+
+    return filled
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+def test_a_pool_of_raw_handles_does_not_get_recorded_memory_back(queue, tensor, spare):
+    x = [tensor(0) for _ in range(1 + spare)][-1]
+    cb = cmdbuf.capture_step(lambda: x.plus_one().plus_one(out=x), queue)
+    others = [tensor(-1) for _ in range(8)]
+    cb.enqueue(repeat=2).wait()
+    assert x.first() == 10 and {each.first() for each in others} == {-1}
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+def test_a_block_that_rebinds_a_raw_handle_is_doubted(queue, tensor, spare):
+    x = [tensor(0) for _ in range(1 + spare)][-1]
+    with cmdbuf.capture(queue):
+        result = x.plus_one().plus_one()
+    assert result.first() == 2
+    state = tensor(0)
+    with pytest.warns(cmdbuf.CaptureWarning, match="update it in place"), cmdbuf.capture(queue):
+        state = state.plus_one()
+
+
+def test_a_refusal_names_the_caller_of_generated_code(queue):
+    x, generated = floats(queue), eval("lambda x: x.get()")
+    with pytest.raises(cmdbuf.CaptureError, match=r"^\S*tracked.py:"), cmdbuf.capture(queue):
+        generated(x)
+
+
 def test_handles_from_before_the_capture_can_be_rebound(queue, axpb):
     x, y = floats(queue), floats(queue)
     handles = queue.int_ptr, x.data.int_ptr, x.data.int_ptr

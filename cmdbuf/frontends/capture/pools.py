@@ -4,6 +4,7 @@ Such a pool takes a block back when the object that wraps it dies, so the wrappe
 Wrappers are looked for as they are made, in the calls that enqueue, and on the heap.
 """
 
+import ctypes
 import sys
 import weakref
 from collections import Counter, deque
@@ -21,13 +22,14 @@ from cmdbuf.frontends.capture.heap import attributes, is_ours, variables
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine, user_line
 from cmdbuf.opencl import optional
-from cmdbuf.opencl.memory import Memory, SharedMemory
+from cmdbuf.opencl.memory import Memory, SharedMemory, Storage
 from cmdbuf.record.temporaries import Temporaries
 
 _ITEMS_SEARCHED = 64  # of one container
 _USES_SEARCHED = 4  # memory may be used before its wrapper is complete
 _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at each change
 _MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
+_LOWEST_ADDRESS = 1 << 22
 
 
 def has_destructor(kind: type) -> bool:
@@ -36,8 +38,12 @@ def has_destructor(kind: type) -> bool:
 
 class PoolGuard:
     def __init__(self, temporaries: Temporaries, findings: Findings) -> None:
-        self.kept: dict[int, list[object]] = {}  # wrappers, by the id of their memory
+        self.kept: dict[int, list[object]] = {}  # wrappers, by the id of their new memory
+        # Memory whose wrapper is older than the capture and died in it; or is new, and lives on.
+        self.given_back, self.taken = set[Storage](), set[Storage]()
+        self._older: set[int] = set()  # the ids of those wrappers
         self._temporaries, self._findings = temporaries, findings
+        self._spares: list[tuple[list[object], object]] = []  # a hold's keepers, and one of them
         self._is_paused = False
         self._uses: Counter[Slot[Any]] = Counter()
         self._by_handle: dict[int, Slot[Any]] = {}
@@ -81,18 +87,22 @@ class PoolGuard:
 
     def watch_among(self, living: Iterable[Any]) -> None:
         """For wrappers that the program has now, and may drop before the capture ends."""
-        for each in living:
-            if type(each) is not weakref.ref:
-                self._consider([each])
-            elif each.__callback__ is not None:
-                self._consider([each()])
+        self._consider(_targets(living))
+        self._older = set(self._wrappers)
 
     def keep_among(self, living: list[Any]) -> None:
         """For wrappers that the program still has, and may drop while the buffer lives."""
-        self.watch_among(living)
+        self._consider(_targets(living))
         # One of these may be recorded through a sub-buffer only.
         self._wrappers |= {id(e): (e, [e]) for e in living if type(e) is PooledBuffer}
         self._keep_wrappers()
+
+    def return_spares(self) -> None:
+        """Of a step that will not be replayed, the last first, so that the next gets the same."""
+        while self._spares:
+            keepers, wrapper = self._spares.pop()
+            del keepers[list(map(id, keepers)).index(id(wrapper))]
+            del wrapper
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "return":
@@ -112,11 +122,19 @@ class PoolGuard:
                 self._wrappers[id(candidate)] = candidate, memory
 
     def _keep_wrappers(self) -> None:
-        for wrapper, blocks in self._wrappers.values():
-            for memory in blocks:
+        for key, entry in self._wrappers.items():
+            is_dropped = sys.getrefcount(entry[0]) == 2  # the entry, and this call
+            for memory in entry[1]:
                 if slot := self._recorded(memory):
-                    slot.value.hold.keepers.append(wrapper)
-                    self.kept.setdefault(id(memory), []).append(wrapper)
+                    hold = slot.value.hold
+                    hold.keepers.append(entry[0])
+                    owner = hold.owner if type(memory) is int else memory
+                    if self._temporaries.behind(slot.value):
+                        self.kept.setdefault(id(owner), []).append(entry[0])
+                    else:
+                        self._spares.append((hold.keepers, entry[0]))
+                    if is_dropped == (key in self._older):
+                        (self.given_back if is_dropped else self.taken).add(slot.value)
         self._wrappers.clear()
 
     def _doubt_free_lists(self) -> None:
@@ -132,11 +150,24 @@ class PoolGuard:
 
     def _recorded(self, memory: Any) -> Slot[Any] | None:
         """The slot that holds this memory or a part of it."""
-        is_svm = isinstance(memory, optional.SVMPointer)
-        slot = self._by_handle.get(memory.svm_ptr if is_svm else memory.int_ptr)
+        slot = self._by_handle.get(_handle_of(memory))
         if slot and slot.value.hold is None and (temporary := self._temporaries.find(memory)):
             self._temporaries.pin(temporary)
         return slot if slot and slot.value.hold else None
+
+
+def _handle_of(memory: Any) -> int:
+    if type(memory) is int:
+        return memory
+    return int(memory.svm_ptr if isinstance(memory, optional.SVMPointer) else memory.int_ptr)
+
+
+def _targets(living: Iterable[Any]) -> Iterator[object]:
+    for each in living:
+        if type(each) is not weakref.ref:
+            yield each
+        elif each.__callback__ is not None:
+            yield each()
 
 
 def _recycled_by(candidate: object) -> list[Any]:
@@ -154,9 +185,15 @@ def _weak_references(target: object) -> list[Any]:
     return [each for each in weakref.getweakrefs(target) if type(each) is weakref.ref]
 
 
-def _memory_in(holder: object, depth: int = 2) -> Iterator[Any]:
+def _memory_in(holder: Any, depth: int = 2) -> Iterator[Any]:
+    """PyOpenCL's objects, and numbers that may be the handles of a library that does without."""
     if issubclass(type(holder), _MEMORY):
         yield holder
+    elif issubclass(type(holder), ctypes._Pointer | ctypes.c_void_p):
+        yield from _memory_in(ctypes.c_void_p.from_buffer(holder).value)
+    elif type(holder) is int:
+        if holder > _LOWEST_ADDRESS:
+            yield holder
     elif issubclass(type(holder), Array) and not depth:
         yield from _memory_in(vars(holder).get("base_data"), 0)
     elif depth:

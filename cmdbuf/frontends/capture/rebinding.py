@@ -6,7 +6,7 @@ A second pass over the block would read the new memory, but a replay reads the o
 import sys
 from collections import deque
 from contextlib import suppress
-from itertools import islice
+from itertools import filterfalse, islice
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -31,15 +31,18 @@ _PLAIN = (int, float, str, bytes, type(None))
 class Rebinding:
     def __init__(self, frame: FrameType) -> None:
         self._frame, self._names = frame, dict[str, WeakObject]()
-        self._first_uses: dict[Storage, SourceLine | None] = {}  # of the program's older memory
+        self._first_uses: dict[Storage, SourceLine | None] = {}  # of older memory
+        self._programs: set[Storage] = set()  # what the program itself had of that
 
     def note_names(self) -> None:
         self._names = _named_memory(self._frame)
 
     def note_use(self, session: Session, node: Node) -> None:
         for memory in (slot.value for slot in node.command.slots()):
-            if _is_programs(memory) and not session.temporaries.behind(memory):
+            if isinstance(memory, Storage) and not session.temporaries.behind(memory):
                 self._first_uses.setdefault(memory, node.line)
+                if _is_programs(memory):
+                    self._programs.add(memory)
 
     def check(self, session: Session) -> None:
         if not _tell_of_names(session, self._names, self._frame):
@@ -49,8 +52,10 @@ class Rebinding:
         """Wherever the variable is, its old memory is left to us, and new memory outlives it."""
         recorded = memory_of(session.recorder.graph)
         kept_sizes = {memory.size for memory in recorded if session.temporaries.behind(memory)}
+        kept_sizes |= {memory.size for memory in session.pools.taken}
+        dropped = session.pools.given_back | set(filterfalse(_is_programs, self._programs))
         for memory, line in self._first_uses.items():
-            if memory.size in kept_sizes and not _is_programs(memory):
+            if memory.size in kept_sizes and memory in dropped:
                 session.findings.doubt(
                     "the block uses memory here, then drops it and keeps new memory of its size, "
                     "but every replay uses the old memory. If it is state, update it in place",
@@ -59,9 +64,9 @@ class Rebinding:
                 return
 
 
-def _is_programs(memory: object) -> bool:
+def _is_programs(memory: Storage) -> bool:
     """Whether it is a whole allocation, and more than recordings have it."""
-    if not isinstance(memory, Storage) or not memory.hold or memory.root != memory.handle:
+    if not memory.hold or memory.root != memory.handle:
         return False
     is_wrapper = isinstance(memory.hold.owner, optional.SVM)
     return not is_wrapper and sys.getrefcount(memory.hold.owner) > 2  # the hold, and this call

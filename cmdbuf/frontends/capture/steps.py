@@ -63,6 +63,7 @@ def capture_step(
                 break
             if buffer is not result:
                 buffer.release()
+                session.pools.return_spares()
             earlier = current
         varied = set() if findings.refusals else {current.entries[at].name for at, _ in changing}
         for name in (name for name in varying if name not in varied):

@@ -38,7 +38,8 @@ def put_layer_in() -> None:
         raise Error(
             Code.INVALID_OPERATION,
             "track_native_calls() came too late, or PyOpenCL's loader has no driver or does not "
-            "load layers. Call it before the first OpenCL call, such as making a context",
+            "load layers. Call it before the first OpenCL call, such as making a context, or "
+            "importing a package that looks for devices",
         )
     with suppress(OSError):  # then no library can be linked to it
         ctypes.CDLL("libOpenCL.so.1")
@@ -65,7 +66,8 @@ def deaf_loader() -> str | None:
     if not os.path.exists(deaf) or b"OPENCL_LAYERS" in Path(deaf).read_bytes():
         return (
             f"{deaf} was in use before the layer could join it, or has no driver. Import the "
-            "library that brings it, and then call track_native_calls() before any OpenCL call"
+            "library that brings it, and then call track_native_calls() before any OpenCL call. "
+            "If the import itself makes one, start with `python -m cmdbuf run -- python ...`"
         )
     return (
         f"{deaf} does not load layers. Put the Khronos loader, or ocl-icd 2.3 or later, first in "
