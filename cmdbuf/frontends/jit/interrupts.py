@@ -61,14 +61,17 @@ class Postponed:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) == self._arrive:
-                    _signal.signal(number, handler)
+            self._put_back()
         except BaseException:  # from one that is back in its place
             self.__exit__()
             raise
         self._is_open = False
         self.deliver()
+
+    def _put_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._arrive:
+                _signal.signal(number, handler)
 
 
 def _is_in_cmdbuf(frame: FrameType | None) -> bool:

@@ -7,6 +7,7 @@ shim tells us of clFinish and clWaitForEvents, and the watcher covers every othe
 import ctypes
 import threading
 from collections import deque
+from collections.abc import Iterator
 
 from cmdbuf.frontends.layer.native import shim
 from cmdbuf.opencl.queues import Queue
@@ -26,9 +27,12 @@ class Flights:
 
     def add(self, flight: Flight) -> None:
         with _lock:
-            while self._flights and self._flights[0].kept is None:
-                self._flights.popleft()
+            self._forget_settled()
             self._flights.append(flight)
+
+    def _forget_settled(self) -> None:
+        while self._flights and self._flights[0].kept is None:
+            self._flights.popleft()
 
     def free_when_ended(self) -> None:
         with _lock:
@@ -42,14 +46,17 @@ class Flights:
                 watcher.watch(flight, free_ended)
 
 
+def _take_ended() -> Iterator[Flight]:
+    for queue, flights in list(_by_queue.items()):
+        while flights and flights[0].has_ended():
+            yield flights.popleft()
+        if not flights:
+            del _by_queue[queue]
+
+
 def free_ended() -> None:
-    ended = []
     with _lock:
-        for queue, flights in list(_by_queue.items()):
-            while flights and flights[0].has_ended():
-                ended.append(flights.popleft())
-            if not flights:
-                del _by_queue[queue]
+        ended = list(_take_ended())
         _shim_reports_waits.value = bool(_by_queue)
     for flight in ended:  # outside the lock, since this runs the program's destructor callbacks
         watcher.unwatch(flight, free_ended)
