@@ -550,3 +550,25 @@ def test_a_kernel_that_only_pyopencl_gets_serves_every_call(queue):
 
     (step,) = both_ways(program)
     assert step.stats.replays == 3 and "Launches" in latest(step), step.explain()
+
+
+def test_a_set_of_literals_keeps_pythons_order():
+    def program(jit):
+        listed, tested = jit(lambda: [*{8, 0, 16, 24, 32, 1, 9}]), jit(lambda n: n in {8, 0, 16})
+        for _ in range(3):
+            yield listed(), tested(8)
+
+    with pytest.warns(RuntimeWarning, match="a set of literals"):
+        _, tested = both_ways(program, strict=False)
+    assert tested.stats.replays == 2
+
+
+def test_a_size_that_keeps_changing_settles_in_few_traces(queue):
+    def program(jit):
+        x = floats(queue, range(60))
+        step = jit(lambda n: cla.sum(x[:n] * 2))
+        for n in range(1, 60):
+            yield step(n)
+
+    (step,) = both_ways(program)
+    assert step.stats.traces <= 18

@@ -242,6 +242,7 @@ def test_jit_calls_a_package_that_is_slower_followed(queue, installed):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 5 and step.explain().count("Calls Python") == 1
+    assert f"It calls {package.__name__}, which" in step.explain()
 
 
 def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):

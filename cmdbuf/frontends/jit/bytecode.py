@@ -55,7 +55,7 @@ class BytecodeFrame(Frame):
         places = {each.offset: at for at, each in enumerate(instructions)}
         self._stack: list[Any] = []
         self._names: tuple[str, ...] = ()  # of the next call's last arguments
-        at, line = 0, self.definition.code.co_firstlineno
+        at, line = 0, 0
         try:
             while True:
                 it = instructions[at]

@@ -81,6 +81,7 @@ class Habits:
         self.left_packages = left_packages  # whose calls are handed over
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
+        self._early: set[str] | None = None  # the places from before a size proved to change
 
     def is_steady(self, path: str, thing: Any, patience: int) -> bool:
         if path in self._changing or not patience:
@@ -88,7 +89,12 @@ class Habits:
         seen = self._seen[path]
         if not any(same(thing, each) for each in seen):
             seen.append(thing)
-        if len(seen) > patience:
+        is_size = patience == SIZE_PATIENCE
+        # Later ones are mostly computed from that, and each would take as many traces again.
+        is_suspect = is_size and self._early is not None and path not in self._early
+        if len(seen) > (NUMBER_PATIENCE if is_suspect else patience):
+            if is_size and self._early is None:
+                self._early = set(self._seen)
             self.expect_change(path)
         return path not in self._changing
 

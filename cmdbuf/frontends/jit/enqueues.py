@@ -41,7 +41,7 @@ def settled(tracer: "Tracer", value: Value, what: str) -> Value:
     if isinstance(value, Constant) or not is_plain(value):
         return value
     parts = ", ".join(map(path_of, getattr(value, "parts", [value])))
-    path = f"({parts}), the {what} at {tracer.tape.line}"
+    path = f"({parts}), the {what} at line {tracer.tape.line and tracer.tape.line.number}"
     return tracer.tape.load("{}", value, path=path, patience=SIZE_PATIENCE)
 
 

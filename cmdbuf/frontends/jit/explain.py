@@ -11,6 +11,8 @@ from cmdbuf.frontends.jit.traces import Stats, Traces
 def explanation(name: str, stats: Stats, all_traces: list[Traces]) -> str:
     lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
     lines += (f"It runs as plain Python: {each.fallback}" for each in all_traces if each.fallback)
+    if left := sorted({name for each in all_traces for name in each.habits.left_packages}):
+        lines.append(f"It calls {', '.join(left)}, which earlier traces followed to no gain")
     for trace in (trace for traces in all_traces for trace in traces.kept):
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
         lines += "", f"Trace {trace.number}{cause}"

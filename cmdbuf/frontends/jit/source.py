@@ -256,6 +256,9 @@ def _objection(node: Any, parent: Any, in_comprehension: bool) -> str | None:
             return f"it uses {name}()"
         case ast.Lambda() if in_comprehension:
             return "it has a lambda in a comprehension"
+        case ast.Set(elts=[_, _, *_]) if not isinstance(parent, ast.Compare):
+            is_folded = not any(isinstance(each, ast.Name) for each in ast.walk(node))
+            return "it has a set of literals, whose order is the compiler's" if is_folded else None
         case ast.GeneratorExp() if not _is_consumed(node, parent):
             return "it has a generator expression that is not used up at once"
     is_newer = type(node).__name__ in _NEWER_SYNTAX or getattr(node, "type_params", None)

@@ -160,7 +160,7 @@ class Tape:
             self.forget()
 
     def abandon_for(self, error: BaseException) -> None:
-        self.abandon(f"it raised {type(error).__name__}")
+        self.abandon(f"{type(error).__name__} was raised within it")
 
     def has_room_for(self, steps: int) -> bool:
         return self.steps + steps <= MAX_STEPS
