@@ -572,3 +572,13 @@ def test_a_size_that_keeps_changing_settles_in_few_traces(queue):
 
     (step,) = both_ways(program)
     assert step.stats.traces <= 18
+
+
+def test_a_built_in_class_method_needs_one_trace():
+    def program(jit):
+        step = jit(lambda: dict.fromkeys("ab", int.from_bytes(b"ab")))
+        for _ in range(4):
+            yield step()
+
+    (step,) = both_ways(program)
+    assert step.stats.traces == 1

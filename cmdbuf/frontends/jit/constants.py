@@ -57,7 +57,8 @@ def same(a: Any, b: Any) -> bool:
         return np.array(a).tobytes() == np.array(b).tobytes()
     if type(a) is slice:
         return same((a.start, a.stop, a.step), (b.start, b.stop, b.step))
-    return (isinstance(a, _HANDLES) or is_data(a)) and bool(a == b)
+    is_made_anew = isinstance(a, (*_HANDLES, BuiltinFunctionType))  # as `dict.fromkeys` is
+    return (is_made_anew or is_data(a)) and bool(a == b)
 
 
 def guard_for(thing: Any, path: str) -> str:
