@@ -4,9 +4,11 @@ Each function takes a queue, and returns a step and a function that reads its re
 uses another queue has it as `queue`.
 """
 
+from ctypes import c_void_p, cast
 from itertools import cycle
 
 import numpy as np
+import pyopencl as cl
 import pyopencl.array as cla
 
 
@@ -197,6 +199,20 @@ def pyclblast(queue):
     return step, x.get
 
 
+def tinygrad(queue):
+    """Two products of 16 x 16 matrices, on its own queue"""
+    from tinygrad import Device, Tensor
+
+    w, x = (Tensor(noise(16, 16, seed=seed), device="CL").realize() for seed in (0, 1))
+
+    def step():
+        hidden = (x @ w).tanh().realize()
+        w.assign(0.9 * w + 0.01 * (hidden @ x)).realize()
+
+    step.queue = cl.CommandQueue.from_int_ptr(cast(Device["CL"].queue, c_void_p).value)
+    return step, w.numpy
+
+
 def pyFAI(queue):
     """`integrate1d` of new 128 x 128 frames, on its own queue"""
     import pyFAI as fai
@@ -220,5 +236,5 @@ STEPS = {
     **dict.fromkeys([scans, sorts, bitonic_sorts], "pyopencl"),
     **{each: each.__name__ for each in (loopy, reikna, grunnur, compyle)},
     compyle_reduction: "compyle",
-    **{each: each.__name__ for each in (nengo_ocl, pyvkfft, pyclblast, pyFAI)},
+    **{each: each.__name__ for each in (nengo_ocl, pyvkfft, pyclblast, tinygrad, pyFAI)},
 }

@@ -303,7 +303,7 @@ def test_the_split_step_example_with_pyvkfft():
     assert "agrees with numpy" in output and "499 replays" in output
 
 
-@pytest.mark.parametrize("name", ["pyvkfft", "pyclblast"])
+@pytest.mark.parametrize("name", ["pyvkfft", "pyclblast", "tinygrad"])
 def test_a_captured_c_library(name, layered_loaders):
     pytest.importorskip(name)
     body = f"""
@@ -311,7 +311,7 @@ def test_a_captured_c_library(name, layered_loaders):
         (eager, expected), (step, read) = (published.{name}(queue) for _ in range(2))
         for _ in range(8):
             eager()
-        cmdbuf.capture_step(step, queue).enqueue(repeat=5).wait()
+        cmdbuf.capture_step(step, getattr(step, 'queue', queue)).enqueue(repeat=5).wait()
         print(read().tobytes() == expected().tobytes())
     """
     track = "import cmdbuf; cmdbuf.track_native_calls()\n"
