@@ -64,9 +64,10 @@ def scanned_rk4(steps=4000):
 
 def fall_back():
     x = cla.zeros(queue, 64, "f")
-    step = eval("lambda x: x + x")  # which has no source
+    step = lambda x: x + x if x is not None else locals()  # noqa: E731
     with warnings.catch_warnings(action="ignore"):
         (jitted := cmdbuf.jit(step))(x)
+    assert not jitted.stats.replays and "plain Python" in jitted.explain()
     entrants = {"undecorated": partial(step, x), "jit": partial(jitted, x)}
     race("One launch that falls back", {k: repeated(500, v) for k, v in entrants.items()}, 500)
 

@@ -85,7 +85,7 @@ def _unordered_conflicts(
     ranks = {edge: rank for rank, edge in enumerate(edges)}
     starts = np.array([ranks[each.space, each.start] for each in flat], np.int32)
     stops = np.array([ranks[each.space, each.stop] for each in flat], np.int32)
-    writes = np.array([each.writes for each in flat], bool)
+    write_stops = stops * np.array([each.writes for each in flat], np.int32)  # a read has no bytes
 
     for node, ordered in enumerate(_ancestors(graph, firsts)):
         end = firsts[node]
@@ -94,10 +94,11 @@ def _unordered_conflicts(
         skipped = int(np.argmin(ordered == 0xFF))  # whole bytes of ancestors need no test
         window = slice(8 * skipped, end)
         found: dict[int, tuple[Access, Access]] = {}
-        before = Access(0, starts[window], stops[window], writes[window])
         for number, access in enumerate(accesses[node], end):
-            ranked = Access(0, starts[number], stops[number], writes[number])
-            conflicts = np.packbits(before.conflicts(ranked), bitorder="little")
+            ends = stops if access.writes else write_stops
+            rivals = Access(0, starts[window], ends[window], True)
+            ranked = Access(0, starts[number], stops[number], True)
+            conflicts = np.packbits(rivals.overlaps(ranked), bitorder="little")
             conflicts &= ~ordered[skipped : skipped + len(conflicts)]
             if not conflicts.any():
                 continue

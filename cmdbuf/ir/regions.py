@@ -32,13 +32,13 @@ class Element(NamedTuple):
 class Access(NamedTuple):
     """A use of bytes `start` to `stop` of a Storage's space.
 
-    With arrays for the first four fields, `overlaps` and `conflicts` test many at once.
+    With arrays for `start` and `stop`, `overlaps` tests many at once.
     """
 
     space: Any
     start: Any
     stop: Any
-    writes: Any
+    writes: bool
     is_certain: bool = True  # all of the bytes are touched, whatever the data
     element: Element | None = None
 
@@ -52,11 +52,11 @@ class Access(NamedTuple):
 
     def overlaps(self, other: "Access") -> Any:
         """Neither may be empty."""
-        return (self.start < other.stop) & (other.start < self.stop) & (self.space == other.space)
+        return self.space == other.space and (self.start < other.stop) & (other.start < self.stop)
 
-    def conflicts(self, other: "Access") -> Any:
+    def conflicts(self, other: "Access") -> bool:
         """Whether the order of the two matters."""
-        return (self.writes | other.writes) & self.overlaps(other)
+        return (self.writes or other.writes) and self.overlaps(other)
 
     def crosses(self, other: "Access") -> bool:
         """Whether it matters for a work-item of one and a different work-item of the other."""

@@ -141,13 +141,19 @@ class AccessFinder:
     def __call__(self, command: Command, device: Device) -> Iterable[Access]:
         if type(command) is not Launch or command.exec_info or command.clone:
             return command.accesses()
-        key = (command.function, command.geometry, command.arguments)
+        try:
+            return self._proved(kernel_of(command.function, device), command)
+        except Unproved:
+            return command.accesses()
+
+    def _proved(self, kernel: Kernel, launch: Launch) -> Iterable[Access]:
+        given = zip(kernel.parameters, launch.arguments, strict=True)
+        # Of the scalars, only integers can say where it reads and writes.
+        steering = [a for p, a in given if type(a) is not bytes or p.type.is_signed is not None]
+        key = launch.function, launch.geometry, tuple(map(type, launch.arguments)), *steering
         if key not in self._known:
-            try:
-                instance = Instance(kernel_of(command.function, device), *key[1:])
-                found = sorted((each.access for each in instance.footprints()), key=lambda a: a[:5])
-                # Of those with the same bytes, the last writes if any does.
-                self._known[key] = {a[:3]: a for a in found if instance.geometry.items}.values()
-            except Unproved:
-                self._known[key] = list(command.accesses())
+            instance = Instance(kernel, launch.geometry, launch.arguments)
+            found = sorted((each.access for each in instance.footprints()), key=lambda a: a[:5])
+            # Of those with the same bytes, the last writes if any does.
+            self._known[key] = {a[:3]: a for a in found if instance.geometry.items}.values()
         return self._known[key]
