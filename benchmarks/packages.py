@@ -1,4 +1,4 @@
-"""Steps of published packages, jitted and captured. It prints the table of docs/benchmarks.md.
+"""Steps of published packages, jitted and captured. It prints rows for docs/benchmarks.md.
 
 The steps are in tests/published.py. Name some to run only those.
 """

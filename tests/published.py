@@ -200,7 +200,7 @@ def pyclblast(queue):
 
 
 def tinygrad(queue):
-    """Two products of 16 x 16 matrices, on its own queue"""
+    """Two products of 16 x 16 matrices, without `TinyJit`"""
     from tinygrad import Device, Tensor
 
     w, x = (Tensor(noise(16, 16, seed=seed), device="CL").realize() for seed in (0, 1))
