@@ -38,7 +38,7 @@ def has_destructor(kind: type) -> bool:
 
 class PoolGuard:
     def __init__(self, temporaries: Temporaries, findings: Findings) -> None:
-        self.kept: dict[int, list[object]] = {}  # wrappers, by the id of their new memory
+        self.kept: dict[int, list[object]] = {}  # new memory and its wrappers, by its id
         # Memory whose wrapper is older than the capture and died in it; or is new, and lives on.
         self.given_back, self.taken = set[Storage](), set[Storage]()
         self._older: set[int] = set()  # the ids of those wrappers
@@ -130,7 +130,7 @@ class PoolGuard:
                     hold.keepers.append(entry[0])
                     owner = hold.owner if type(memory) is int else memory
                     if self._temporaries.behind(slot.value):
-                        self.kept.setdefault(id(owner), []).append(entry[0])
+                        self.kept.setdefault(id(owner), [owner]).append(entry[0])
                     else:
                         self._spares.append((hold.keepers, entry[0]))
                     if is_dropped == (key in self._older):
