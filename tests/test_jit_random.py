@@ -104,7 +104,7 @@ class Writer:
             f"{a} = {tame}",
             f"{a} += {tame}",
             f"{a}, {b} = {b}, {a}",
-            f"{a}[n % 4 : n % 4 + 3] = @[1:4]",
+            f"{a}[n % 4 : n % 4 + 3] = @.copy()[1:4]",  # or it could race with itself
         ]
         forms += [f"{number} = math.cos(#)", f"{number} += 1", "LOG.append(#)", "LOG.append(@)"]
         forms += ["w.table['z'] = #", "WEIGHTS[1] = math.sin(#)", "t = t + 1 / (n % 11)"]
