@@ -10,9 +10,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
-from cmdbuf.frontends.jit.builtins import Models
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.containers import is_sequence
+from cmdbuf.frontends.jit.models import Models
 from cmdbuf.frontends.jit.tape import call_template, path_of
 from cmdbuf.frontends.jit.values import (
     NONE,

@@ -7,7 +7,7 @@ from itertools import islice
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from cmdbuf.frontends.jit import builtins
+from cmdbuf.frontends.jit import builtins, iterables
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
 from cmdbuf.frontends.jit.source import CONSUMERS, Definition, Function
 from cmdbuf.frontends.jit.values import (
@@ -135,7 +135,9 @@ class Expressions:
             self._keywords(node, scope),
         )
         try:
-            return builtins.lazily(self.tracer, *call) or self.tracer.items(self.tracer.call(*call))
+            return iterables.lazily(self.tracer, *call) or self.tracer.items(
+                self.tracer.call(*call)
+            )
         except StopIteration as error:
             raise Stopped(error) from None
 
@@ -273,7 +275,7 @@ class Expressions:
     ) -> Value:
         """A list takes the place of the generator that is its first argument."""
         tracer, items = self.tracer, self.items(node.args[0], scope)
-        if len(node.args) == 1 and (result := builtins.consumed(tracer, function, items)):
+        if len(node.args) == 1 and (result := iterables.consumed(tracer, function, items)):
             return result
         first: Value = Built(list, list(items))
         is_consumer |= isinstance(function, Method) and function.owner.kind in (str, list)

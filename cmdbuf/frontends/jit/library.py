@@ -14,8 +14,8 @@ from pyopencl import tools
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit import enqueues, launches
-from cmdbuf.frontends.jit.builtins import Models
 from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE
+from cmdbuf.frontends.jit.models import Models
 from cmdbuf.frontends.jit.operators import TYPES_IGNORE_VALUES
 from cmdbuf.frontends.jit.tape import call_template, path_of
 from cmdbuf.frontends.jit.values import (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.frontends.jit import builtins, bytecode, library, packages, pure
+from cmdbuf.frontends.jit import builtins, bytecode, iterables, library, packages, pure
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
 from cmdbuf.frontends.jit.heap import Place
@@ -101,8 +101,9 @@ class Tracer(Operators):
         if isinstance(function, Constant):
             if result := library.call(self, function, args, keywords):
                 return result
-            if result := builtins.call(self, function.now, args, keywords):
-                return result
+            for models in builtins, iterables:
+                if result := models.call(self, function.now, args, keywords):
+                    return result
             if result := self.compute(function, args, keywords):
                 return result
         if issubclass(kind, Lasting):
