@@ -64,7 +64,10 @@ def scanned_rk4(steps=4000):
 
 def fall_back():
     x = cla.zeros(queue, 64, "f")
-    step = lambda x: x + x if x is not None else locals()  # noqa: E731
+
+    def step(x):
+        return locals() if x is None else x + x  # which cannot be traced
+
     with warnings.catch_warnings(action="ignore"):
         (jitted := cmdbuf.jit(step))(x)
     assert not jitted.stats.replays and "plain Python" in jitted.explain()

@@ -149,8 +149,8 @@ class AccessFinder:
     def _proved(self, kernel: Kernel, launch: Launch) -> Iterable[Access]:
         given = zip(kernel.parameters, launch.arguments, strict=True)
         # Of the scalars, only integers can say where it reads and writes.
-        steering = [a for p, a in given if type(a) is not bytes or p.type.is_signed is not None]
-        key = launch.function, launch.geometry, tuple(map(type, launch.arguments)), *steering
+        steering = (None if type(a) is bytes and p.type.is_signed is None else a for p, a in given)
+        key = launch.function, launch.geometry, *steering
         if key not in self._known:
             instance = Instance(kernel, launch.geometry, launch.arguments)
             found = sorted((each.access for each in instance.footprints()), key=lambda a: a[:5])

@@ -29,7 +29,7 @@ _ITEMS_SEARCHED = 64  # of one container
 _USES_SEARCHED = 4  # memory may be used before its wrapper is complete
 _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at each change
 _MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
-_LOWEST_ADDRESS = 1 << 22
+_LOWEST_ADDRESS = 1 << 22  # no heap begins below it
 
 
 def has_destructor(kind: type) -> bool:
@@ -102,7 +102,6 @@ class PoolGuard:
         while self._spares:
             keepers, wrapper = self._spares.pop()
             del keepers[list(map(id, keepers)).index(id(wrapper))]
-            del wrapper
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "return":
@@ -124,18 +123,25 @@ class PoolGuard:
     def _keep_wrappers(self) -> None:
         for key, entry in self._wrappers.items():
             is_dropped = sys.getrefcount(entry[0]) == 2  # the entry, and this call
-            for memory in entry[1]:
-                if slot := self._recorded(memory):
-                    hold = slot.value.hold
-                    hold.keepers.append(entry[0])
-                    owner = hold.owner if type(memory) is int else memory
-                    if self._temporaries.behind(slot.value):
-                        self.kept.setdefault(id(owner), [owner]).append(entry[0])
-                    else:
-                        self._spares.append((hold.keepers, entry[0]))
-                    if is_dropped == (key in self._older):
-                        (self.given_back if is_dropped else self.taken).add(slot.value)
+            kept = filter(None, [self._keep(entry[0], memory) for memory in entry[1]])
+            if is_dropped and key in self._older:
+                self.given_back.update(kept)
+            elif not is_dropped and key not in self._older:
+                self.taken.update(kept)
         self._wrappers.clear()
+
+    def _keep(self, wrapper: object, memory: Any) -> Storage | None:
+        """None if the memory is not recorded."""
+        if not (slot := self._recorded(memory)):
+            return None
+        storage, hold = slot.value, slot.value.hold
+        hold.keepers.append(wrapper)
+        if self._temporaries.behind(storage):
+            owner = hold.owner if type(memory) is int else memory
+            self.kept.setdefault(id(owner), [owner]).append(wrapper)
+        else:
+            self._spares.append((hold.keepers, wrapper))
+        return storage
 
     def _doubt_free_lists(self) -> None:
         for items, line in self._free_lists.values():
