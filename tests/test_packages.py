@@ -189,7 +189,8 @@ def test_a_jitted_step(queue, make, doubles):
     assert np.isfinite(results[0]).all() and results[0].any()
     assert results[0].tobytes() == results[1].tobytes()
     assert step.stats.replays >= 10, step.explain()
-    if make in (published.scans, published.sorts, published.loopy, published.reikna):
+    assert make not in (published.scans, published.sorts) or "Calls Python" not in step.explain()
+    if make in (published.loopy, published.reikna):  # their first trace fills their caches
         assert "Calls Python" not in step.explain().split("\n\n")[-1], step.explain()
 
 
