@@ -582,3 +582,19 @@ def test_a_built_in_class_method_needs_one_trace():
 
     (step,) = both_ways(program)
     assert step.stats.traces == 1
+
+
+@pytest.mark.parametrize("look", [list, len, bool, lambda events: events[-1:]])
+def test_an_arrays_events_under_another_name(queue, look):
+    def program(jit):
+        @jit
+        def step(x, events):
+            x += 1
+            return bool(look(events))
+
+        for is_its_own in True, True, False, False, True:
+            (x := floats(queue)).finish()
+            yield step(x, x.events if is_its_own else [])
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 2

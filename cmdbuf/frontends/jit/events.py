@@ -28,8 +28,8 @@ class EventLists(Objects):
         return kept
 
     def is_due_an_event(self, value: Value) -> bool:
-        """Whether it is an array's list, and will get the event of the stretch's launches."""
-        if not isinstance(value, Variable) or not self._is_events(value):
+        """Whether it is an array's list, by any name, and will get the stretch's event."""
+        if not isinstance(value, Variable) or value.kind is not list:
             return False
         return self.device.event_due_to(value) is not None
 
