@@ -38,6 +38,7 @@ class Program:
             cl_array.to_device(queues[0], self.noise(choices), allocator=self.pool)
             for _ in range(STATES)
         ]
+        finish(queues[0])  # a blocking write may return before another queue sees its data
         self.temporaries, self.latest = {}, None
         self.batch, self.result = np.zeros((2, N), u32), np.zeros(N, u32)
         self.blend, self.inner = kernels.blend, cmdbuf.CommandBuffer(queues[0])
