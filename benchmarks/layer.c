@@ -2,9 +2,9 @@
 #include "../tests/layer/opencl.h"
 #include <time.h>
 
-enum { LAUNCHES = 1000, ROUNDS = 201, SET_KERNEL_ARG = 38, ENQUEUE_ND_RANGE_KERNEL = 59 };
+enum { LAUNCHES = 1000, ROUNDS = 51, SET_KERNEL_ARG = 38, ENQUEUE_ND_RANGE_KERNEL = 59 };
 static const size_t items = 256;
-static word kernel, memory, cb, one, enqueue_cb;
+static word kernel, dawdle, memory, cb, enqueue_cb;
 
 static double microseconds(struct timespec start, struct timespec end) {
     return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
@@ -35,43 +35,69 @@ static double time_of(int entrant) {
     return microseconds(start, end) / LAUNCHES;
 }
 
-/* The host's time to enqueue one launch, with the device held up so that it does not disturb. */
-static double time_of_one(int entrant) {
-    enum { TIMES = 200 };
+/* As in layer.py. */
+enum way { ALONE, WITH_EVENT, AFTER_EVENT, PROFILED, OUT_OF_ORDER, ON_TWO_QUEUES, UPDATED, GATED, WAYS };
+static struct { word queues[2], cb, command; } ways[WAYS];
+
+static void prepare(enum way way) {
+    word properties = way == PROFILED ? 2 : way == OUT_OF_ORDER, *on = ways[way].queues;
+    on[0] = CL(CreateCommandQueue, context, device, properties);
+    on[1] = way == ON_TWO_QUEUES ? CL(CreateCommandQueue, context, device, 0) : on[0];
+    word cb = ways[way].cb = KHR(CreateCommandBuffer, 1, on, ((word[]){0x1293, 2, 0}));
+    EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &items, 0, 0, 0, 0, &ways[way].command));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+}
+
+static void update(enum way way, float b) {
+    struct { word command; uint32_t counts[4]; word lists[6]; } config = {
+        ways[way].command, {1}, {(word)(word[]){2, sizeof b, (word)&b}}};
+    EXPECT(0, KHR(UpdateMutableCommands, ways[way].cb, 1, &(uint32_t){0}, &(void *){&config}));
+}
+
+/* The host's time to enqueue one launch. They all wait behind a slow one, so as not to disturb. */
+static double time_of_one(enum way way, int is_submitted) {
+    enum { TIMES = 100 };
     void *launch = dlsym(loader, "clEnqueueNDRangeKernel"), *release = dlsym(loader, "clReleaseEvent");
-    word gate = CL(CreateUserEvent, context, 0), event, *wanted = entrant & 2 ? &event : NULL;
-    struct timespec start, end;
-    EXPECT(0, CL(EnqueueMarkerWithWaitList, queue, 1, &gate, 0));
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    word *on = ways[way].queues, slow, event, *wanted = way == WITH_EVENT || way == PROFILED ? &event : NULL;
+    word gate = way == GATED ? CL(CreateUserEvent, context, 0) : 0;
+    word *waits = gate ? &gate : way == AFTER_EVENT ? &slow : NULL;
+    double total = 0;
+    EXPECT(0, CALL(launch, queue, dawdle, 1, 0, &(size_t){1}, 0, 0, 0, &slow));
+    EXPECT(0, CL(Flush, queue));
+    for (int i = 0; i < 2; i++) EXPECT(0, CL(EnqueueBarrierWithWaitList, on[i], 1, &slow, 0));
     for (int i = 0; i < TIMES; i++) {
-        EXPECT(0, entrant & 1 ? CALL(enqueue_cb, 0, 0, one, 0, 0, wanted)
-                              : CALL(launch, queue, kernel, 1, 0, &items, 0, 0, 0, wanted));
+        struct timespec start, end;
+        if (way == UPDATED && is_submitted) update(way, (float)i);
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        EXPECT(0, is_submitted ? CALL(enqueue_cb, 1, &on[i % 2], ways[way].cb, !!waits, waits, wanted)
+                               : CALL(launch, on[i % 2], kernel, 1, 0, &items, 0, !!waits, waits, wanted));
         if (wanted) CALL(release, event);
+        clock_gettime(CLOCK_MONOTONIC, &end);
+        total += microseconds(start, end);
     }
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    EXPECT(0, CL(SetUserEventStatus, gate, 0));
-    EXPECT(0, CL(Finish, queue));
-    CALL(release, gate);
-    return microseconds(start, end) / TIMES;
+    if (gate) EXPECT(0, CL(SetUserEventStatus, gate, 0) | CALL(release, gate));
+    for (int i = 0; i < 2; i++) EXPECT(0, CL(Finish, on[i]));
+    CALL(release, slow);
+    return total / TIMES;
 }
 
 int main(int count, char **arguments) {
     set_up(arguments[1], arguments[2], arguments[3], 0);
     kernel = CL(CreateKernel, program, "axpb");
     memory = CL(CreateBuffer, context, 1 | 32, 4 * items, (float[256]){0});
+    dawdle = CL(CreateKernel, program, "dawdle");
+    EXPECT(0, CL(SetKernelArg, dawdle, 0, sizeof memory, &memory));
     time_of(3);
     cb = KHR(CreateCommandBuffer, 1, &queue);
     for (int i = 0; i < LAUNCHES; i++) EXPECT(0, KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &items));
     EXPECT(0, KHR(FinalizeCommandBuffer, cb));
-    one = KHR(CreateCommandBuffer, 1, &queue);
-    EXPECT(0, KHR(CommandNDRangeKernel, one, 0, 0, kernel, 1, 0, &items));
-    EXPECT(0, KHR(FinalizeCommandBuffer, one));
+    for (int way = 0; way < WAYS; way++) prepare(way);
     enqueue_cb = FIND(EnqueueCommandBuffer);
     for (int round = 0; round < ROUNDS; round++) {
         double times[4];
         for (int i = 0; i < 4; i++) times[i ^ round % 4] = time_of(i ^ round % 4);
         for (int i = 0; i < 4; i++) printf("%f ", times[i]);
-        for (int i = 0; i < 4; i++) printf("%f ", time_of_one(i));
+        for (int i = 0; i < 2 * WAYS; i++) printf("%f ", time_of_one(i / 2, i % 2));
         printf("\n");
     }
     return 0;

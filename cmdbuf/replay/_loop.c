@@ -35,7 +35,7 @@ enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
-                NO_HEAD = 32, NO_TAIL = 64, HAS_ARGUMENTS = 128 };
+                NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64, HAS_ARGUMENTS = 128 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -208,7 +208,7 @@ static int take_step(struct run *run, size_t at, int signals) {
     const struct step *step = &run->steps[at];
     handle event = NULL;
     signals |= step->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS);
-    signals |= !run->head && !(run->flags & NO_HEAD);
+    signals |= !run->head && !(run->flags & NO_FIRST_EVENT);
     int code = issue(run, step, gather_waits(run, step), signals ? &event : NULL);
     run->failed_step = at;
     run->issued++;
@@ -365,10 +365,10 @@ static PyObject *run(PyObject *module, PyObject *args) {
     size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
     Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
     if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
-    run.rows = (sizes *)PyByteArray_AsString(scratch);
+    run.arguments = (void *)PyByteArray_AsString(scratch);
+    run.rows = (void *)(run.arguments + run.kernel_count);
     run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
     run.waits = run.events + run.step_count;
-    run.arguments = (void *)(run.rows + words);
     if (run.flags & HAS_ARGUMENTS) forget_slots(&run); /* the scratch is as this table's last run left it */
     else memset(run.arguments, 0, kernel_bytes);
     for (size_t i = 0; i < row_count; i++)
@@ -376,7 +376,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
     run.python = PyEval_SaveThread();
     handle tail = NULL;
-    int code = repeat(&run, 0, run.step_count - 1, count, batch, !(run.flags & NO_TAIL));
+    int code = repeat(&run, 0, run.step_count - 1, count, batch, !(run.flags & NO_LAST_EVENT));
     flush(&run, 0, run.queue_count);
     if (!code && run.events[run.step_count - 1] != run.head)
         replace_event(&tail, run.events[run.step_count - 1]);

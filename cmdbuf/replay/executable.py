@@ -48,8 +48,11 @@ class Executable:
         self._is_busy = False
         self._note(range(len(graph.nodes)))
 
-    def update(self, changes: Iterable[tuple[Any, Any]]) -> None:
-        """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none."""
+    def update(self, changes: Iterable[tuple[Any, Any]]) -> bool:
+        """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none.
+
+        Returns whether it has replaced a command, and not only bound slots.
+        """
         nodes, updated = self._graph.nodes, dict[int, Any]()
         for point, change in changes:
             index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
@@ -74,6 +77,7 @@ class Executable:
                 slot.bind(value)
 
         self._change(apply, values, commands)
+        return bool(commands)
 
     def rebind(self, old: Any, new: Any) -> None:
         if self._swap is not None and not self._is_busy and self._swap.repeat(old, new):

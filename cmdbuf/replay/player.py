@@ -21,7 +21,7 @@ from cmdbuf.validation import listed, shown
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
 _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
-_NO_HEAD, _NO_TAIL, _HAS_ARGUMENTS = 32, 64, 128
+NO_FIRST_EVENT, NO_LAST_EVENT, _HAS_ARGUMENTS = 32, 64, 128
 _adopt = cl.Event.from_int_ptr
 
 
@@ -63,6 +63,10 @@ class Route:
         """Our flush must not make the user's `queue.finish()` return early."""
         if self.quirks.finish_needs_unflushed_work:
             cl.enqueue_marker(queue)
+
+
+# Takes the handles of a wait list, and flags for the events that are not wanted. Gives both events.
+Bare = Callable[[Route, bytes, int], tuple[Any, Any]]
 
 
 def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
@@ -189,34 +193,34 @@ class Player:
             events += _events_by_node(schedule, held)
         return submission
 
-    def bare(self, table: Table, route: Route, *, has_event: bool) -> Callable[[], Any]:
+    def bare(self, table: Table) -> Bare:
         """Enqueues one execution as PyOpenCL would its commands: with no flush and no flight.
 
-        Only for one in-order queue, and for memory that the driver itself keeps alive. It holds
-        until the table is played or changed, since it relies on the arguments that it has set.
+        Only for one queue, and for memory that the driver itself keeps alive. It holds until the
+        table is played or changed, since it relies on the arguments that it has set.
         """
-        schedule = table.schedules[route.in_order, False]
-        work = table.rows, schedule.steps, schedule.waits, table.kernel_handles, route.encoded
-        once = b"", 0, self._counter_address, 0, 1, 1, table.commands
-        given: tuple[Any, ...] = (*work, *once)
-        run: Callable[..., Any] = partial(_loop.run, *given)
-        flags = first_flags = _NO_HEAD if has_event else _NO_HEAD | _NO_TAIL
-        scratch = bytearray()
+        rows, schedules, kernels = table.rows, table.schedules, table.kernel_handles
+        counter, commands, scratch, known = self._counter_address, table.commands, bytearray(), 0
 
-        def enqueue() -> cl.Event | None:
-            nonlocal flags
-            code, failed_step, head, tail, _, _ = run(flags, 0, scratch)
-            flags = first_flags if code else first_flags | _HAS_ARGUMENTS
+        def enqueue(route: Route, gates: bytes, unwanted: int) -> tuple[Any, Any]:
+            nonlocal known
+            steps, waits = schedule = schedules[route.in_order, False]
+            code, failed_step, head, tail, _, _ = _loop.run(
+                rows, steps, waits, kernels, route.encoded, gates, 0, counter, 0, 1, 1, commands,
+                unwanted | known, 0, scratch,
+            )  # fmt: skip
+            known = 0 if code else _HAS_ARGUMENTS
             first = _adopt(head, False) if head else None
             if code:
                 raise _refusal(code, table, schedule.nodes()[failed_step])
-            return _adopt(tail, False) if tail else first
+            return first, _adopt(tail, False) if tail else first
 
         return enqueue
 
     def follow(self, event: cl.Event, route: Route) -> Flight:
         """Make a flight of the latest bare execution, so that others and the exit wait for it."""
-        self._latest, flight = event, Flight(event, event, route.queues, (), self.ledger, ())
+        self._latest, self._ordered_route = event, None
+        flight = Flight(event, event, route.queues, (), self.ledger, ())
         add(flight, Submission(flight))
         return flight
 

@@ -1,42 +1,8 @@
 /* A C program that uses cl_khr_command_buffer: client LOADER PLATFORM_VERSION SCENARIO. */
-#include "opencl.h"
+#include "stir.h"
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
-
-static const char *source = "kernel void stir(global int *a, int k) { a[0] = a[0] * 3 + k; }"
-                            "__attribute__((reqd_work_group_size(1, 1, 1))) kernel void alone() {}";
-static const size_t one = 1;
-
-static word zeroed(void) { return CL(CreateBuffer, context, 1 | 32, 4, &(int){0}); }
-
-static int value_of(word on, word memory) {
-    int value;
-    EXPECT(0, CL(EnqueueReadBuffer, on, memory, 1, 0, 4, &value));
-    return value;
-}
-
-static word stir_on(word memory, int k) {
-    word kernel = CL(CreateKernel, program, "stir");
-    EXPECT(0, CL(SetKernelArg, kernel, 0, sizeof memory, &memory));
-    EXPECT(0, CL(SetKernelArg, kernel, 1, sizeof k, &k));
-    return kernel;
-}
-
-static word new_mutable(void) { return KHR(CreateCommandBuffer, 1, &queue, ((word[]){0x1293, 2, 0})); }
-
-static int record(word cb, word kernel, word *command) {
-    return KHR(CommandNDRangeKernel, cb, 0, 0, kernel, 1, 0, &one, 0, 0, 0, 0, command);
-}
-
-enum list { ARGUMENTS, SVM_ARGUMENTS, EXEC_INFO };
-
-static int update(word cb, word command, enum list list, word index, size_t size, const void *value) {
-    struct { word command; uint32_t counts[4]; word lists[6]; } config = {command};
-    config.counts[list] = 1;
-    config.lists[list] = (word)(word[]){index, size, (word)value};
-    return KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config});
-}
 
 static void *replay(void *unused) {
     word on = CL(CreateCommandQueue, context, device, 2), memory = zeroed(), event, command;
@@ -113,12 +79,6 @@ static size_t size_of(word command, word name) {
     size_t size;
     EXPECT(0, KHR(GetMutableCommandInfo, command, name, sizeof size, &size));
     return size;
-}
-
-static int resize(word cb, word command, const size_t *global, const size_t *local) {
-    struct { word command; uint32_t counts[4]; const void *lists[4], *global, *local; } config = {
-        command, .global = global, .local = local};
-    return KHR(UpdateMutableCommands, cb, 1, &(uint32_t){0}, &(void *){&config});
 }
 
 /* Prints what recording returns. If that is success, it runs nothing until it is given a size. */
@@ -322,14 +282,6 @@ static void release_at_exit(void) {
     late_buffer = KHR(CreateCommandBuffer, 1, &queue);
 }
 
-static word last_event;
-static void expect_an_idle_queue(void) {
-    enum { EVENT_STATUS = 0x11D3 };
-    int status = -1;
-    EXPECT(0, CL(GetEventInfo, last_event, EVENT_STATUS, sizeof status, &status, NULL));
-    if (status) printf("status %d at exit\n", status);
-}
-
 /* The handler stands for those that a driver's compiler adds during a first launch. */
 static void later_exit_handler(void) {
     word cb = KHR(CreateCommandBuffer, 1, &queue), gate = CL(CreateUserEvent, context);
@@ -341,57 +293,13 @@ static void later_exit_handler(void) {
     EXPECT(0, CL(SetUserEventStatus, gate, 0));
 }
 
-/* After the first, these take the shortcut, which an update or another queue has to end. */
-static void again_and_again(void) {
-    word on = CL(CreateCommandQueue, context, device, 0), other = CL(CreateCommandQueue, context, device, 0);
-    word memory = zeroed(), cb = KHR(CreateCommandBuffer, 1, &on, ((word[]){0x1293, 2, 0})), command, event;
-    unsigned expected = 0, type;
-    EXPECT(0, record(cb, stir_on(memory, 0), &command));
-    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
-    for (int k = 1; k < 5; k++) {
-        EXPECT(0, update(cb, command, ARGUMENTS, 1, 4, &k));
-        for (int i = 0; i < 53; i++) expected = expected * 3 + k;
-        for (int i = 0; i < 50; i++) {
-            EXPECT(0, KHR(EnqueueCommandBuffer, i % 2, i % 2 ? &on : 0, cb, 0, 0, i % 3 ? 0 : &event));
-            if (i % 3) continue;
-            EXPECT(0, CL(GetEventInfo, event, 0x11D1, sizeof type, &type));
-            EXPECT(0x12A8, type);
-            EXPECT(0, CL(ReleaseEvent, event));
-        }
-        for (int i = 0; i < 3; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 1, &other, cb));
-        EXPECT(expected, value_of(other, memory));
-    }
-    for (int i = 0; i < 500; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &last_event));
-}
-
-/* PoCL aborts unless the events of all commands behind the gate are held. */
-static void failed_gate(void) {
-    word on = CL(CreateCommandQueue, context, device, 0), gate = CL(CreateUserEvent, context), cb[2];
-    word memory = zeroed(), kernel = stir_on(memory, 1);
-    for (int i = 0; i < 2; i++) {
-        cb[i] = KHR(CreateCommandBuffer, 1, &on);
-        for (int n = 0; n < 4; n++) EXPECT(0, record(cb[i], kernel, NULL));
-        EXPECT(0, KHR(FinalizeCommandBuffer, cb[i]));
-    }
-    for (int n = 0; n < 2; n++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[0]));
-    EXPECT(3280, value_of(on, memory));
-    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[1], 1, &gate));
-    for (int n = 0; n < 4; n++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb[0]));
-    EXPECT(0, CL(SetUserEventStatus, gate, -1));
-    CL(Finish, on);
-}
-
 int main(int count, char **arguments) {
     set_up(arguments[1], arguments[2], source, 1);
     EXPECT(1, FIND(CreateCommandBuffer) != 0);
     /* Ordinary calls start no Python. With a fifth argument, Python is our host. */
     if (count == 4) EXPECT(0, dlopen(getenv("CMDBUF_LAYER_LIBPYTHON"), RTLD_NOW | RTLD_NOLOAD) != NULL);
     sem_init(&called, 0, 0);
-#define SCENARIO(name, call) if (!strcmp(arguments[3], name)) return call, 0;
     SCENARIO("replay", replay(NULL))
-    SCENARIO("again and again", again_and_again())
-    SCENARIO("exit after shortcuts", (again_and_again(), atexit(expect_an_idle_queue)))
-    SCENARIO("failed gate", failed_gate())
     SCENARIO("threads", threads())
     SCENARIO("errors", errors())
     SCENARIO("no global size", no_global_size())

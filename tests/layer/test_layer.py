@@ -57,7 +57,8 @@ def built(tmp_path_factory):
     if shutil.which("cc") is None:
         pytest.skip("the machine has no C compiler")
     folder = tmp_path_factory.mktemp("client")
-    for target in folder / "client", folder / "client.so", folder / "vendor.so":
+    for name in "client", "client.so", "again", "again.so", "vendor.so":
+        target = folder / name
         source = Path(__file__).with_name(f"{target.stem}.c")
         flags = ["-shared", "-fPIC"] if target.suffix else []
         subprocess.run(["cc", *flags, source, "-o", target, "-ldl", "-lpthread"], check=True)
@@ -69,9 +70,9 @@ def launch_client(built, device):
     if not libpython().exists():
         pytest.skip("this Python has no shared libpython")
 
-    def run(scenario, *options, loader=None):
+    def run(scenario, *options, loader=None, program="client"):
         arguments = [loader or pyopencl_loader(), device.platform.version, scenario]
-        return launch(*options, "--", built / "client", *arguments)
+        return launch(*options, "--", built / program, *arguments)
 
     return run
 
@@ -101,22 +102,49 @@ def test_work_ends_before_any_exit_handler_runs(client, device):
         pytest.skip("the driver cannot be called from an exit handler")
     if platform.libc_ver()[0] != "glibc":
         pytest.skip("only glibc runs anything before the exit handlers")
-    assert client("later exit handler") == client("exit after shortcuts") == ""
+    assert client("later exit handler") == client("leave", program="again") == ""
 
 
-def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(built, device):
-    arguments = [pyopencl_loader(), device.platform.version, "again and again"]
-    body = f"""
-        import ctypes
-        from cmdbuf.frontends.layer.shortcut import Shortcut
-        taken, enqueue = [], Shortcut.enqueue
-        Shortcut.enqueue = lambda *given: taken.append(enqueue(*given)) or taken[-1]
-        arguments = [each.encode() for each in ["client", *{arguments}, "in Python"]]
-        ctypes.CDLL("{built}/client.so").main(5, (ctypes.c_char_p * 5)(*arguments))
-        print(sum(each is not None for each in taken))
-    """
-    result = launch("--", sys.executable, "-c", textwrap.dedent(body))
-    assert result.stdout == f"{4 * (49 + 2) + 499}\n", result.stderr
+@pytest.fixture
+def shortcuts(built, device):
+    """A word for each submission of a scenario of again.c that takes the shortcut."""
+
+    def run(scenario, *options):
+        arguments = ["again", pyopencl_loader(), device.platform.version, scenario]
+        body = f"""
+            import ctypes
+            from cmdbuf.frontends.layer.shortcut import Shortcut
+            taken, enqueue = [], Shortcut.enqueue
+            Shortcut.enqueue = lambda *given: (ends := enqueue(*given), taken.append(ends))[0]
+            arguments = (ctypes.c_char_p * 4)(*map(str.encode, {arguments}))
+            assert ctypes.CDLL("{built}/again.so").main(4, arguments) == 0
+            for first, last in filter(None, taken):
+                print("one-event" if first == last else "two-events")
+        """
+        result = launch(*options, "--", sys.executable, "-c", textwrap.dedent(body))
+        assert result.returncode == 0, result.stderr
+        return result.stdout.split()
+
+    return run
+
+
+@pytest.mark.parametrize("options", [[], ["--optimize"]])
+def test_the_shortcut_keeps_order_across_queues_wait_lists_and_updates(shortcuts, options):
+    """Of 400. Those that make or check a merge go the long way, as do wait lists on rusticl."""
+    assert len(shortcuts("wander", *options)) > 250
+
+
+def test_a_shortcuts_profile_starts_with_its_first_launch(shortcuts):
+    assert shortcuts("profile") == ["two-events"] * 2
+
+
+@pytest.mark.parametrize(
+    ("scenario", "least"), [("refusals", 1), ("opened gate", 2), ("threads", 599)]
+)
+def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(shortcuts, device, scenario, least):
+    if scenario == "threads" and device.platform.name == "Oclgrind":
+        pytest.skip("the driver is not thread-safe")
+    assert len(shortcuts(scenario)) >= least
 
 
 def test_an_event_that_is_its_submissions_first_and_last_is_freed():
@@ -156,7 +184,7 @@ def test_ctrl_c_before_a_call_fails_it_and_reaches_python():
 
 
 def test_a_gate_may_fail_ahead_of_a_buffer_that_is_enqueued_again(client):
-    assert client("failed gate") == ""
+    assert client("failed gate", program="again") == ""
 
 
 def test_a_launcher_in_a_checkout_beside_an_installed_copy(client, tmp_path, monkeypatch):

@@ -21,12 +21,13 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Ledger
-from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Bare, Player, Route, gates_of
 from cmdbuf.replay.runner import Runner
 
 # Merging takes some tenths of a second, which is what replaying this many has saved by then.
 COMMANDS_WORTH_A_MERGE = 30_000
 _REMEMBERED_EVENTS, _REMEMBERED_ENDED = 64, 256
+_NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 Events = list[cl.Event]
@@ -136,7 +137,7 @@ class Segment:
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
-        self._bare: Callable[[], cl.Event] | None = None  # once nothing is left to merge or check
+        self._bare: Bare | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
         recent, ended = self._shared.recent, self._shared.ended
@@ -149,9 +150,10 @@ class Segment:
         with self.queue.lock:
             if self._bare is None or self._executions >= self._prepare_at or self._is_busy:
                 return self._run(self._route, [], 1, row)
+            unwanted = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
             try:
                 self._is_busy, self._row.raw = True, row
-                done = self._bare()
+                _, done = self._bare(self._route, b"", unwanted)
             finally:
                 self._is_busy = False
             self._executions += 1
@@ -203,7 +205,7 @@ class Segment:
             self._shared.remember(done)
             table = runner.merging.ready if runner.merging.ready_below > 1 else None
             if table is not None:
-                self._bare = self._player.bare(table, self._route, has_event=self.has_event)
+                self._bare = self._player.bare(table)
         if complaint := runner.merging.complaint:
             runner.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=5)

@@ -18,7 +18,6 @@ from cmdbuf.frontends.layer.native import adopt, array, log, require, shim
 from cmdbuf.opencl import driver
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
-from cmdbuf.replay.flight import Flight
 from cmdbuf.replay.submission import flight_of
 
 _FLAGS, _ASSERTS = 0x1293, 0x12B7
@@ -53,29 +52,29 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
     entry = buffer_of(handle)
     shortcut = entry.shortcut
     queue = _only_handle(count, queues) if count or queues else shortcut.home
+    gates = _wait_list(waits, events) if waits or events else []
     with shortcut.lock:
-        is_usual = not (waits or events or enqueue_hook)
-        first = last = shortcut.enqueue(queue, bool(event_out)) if is_usual else None
-        if first is None or last is None:
-            entry.close_shortcut()
-            flight = _submit(entry, queue, waits, events)
-            first, last = flight.first, flight.last
-            if is_usual:
-                shortcut.open_after(flight)
+        ends = None if enqueue_hook else shortcut.enqueue(queue, gates, bool(event_out))
+        first, last = ends or _submit(entry, queue, gates)
     if event_out and (code := shim.cmdbuf_give_event(first.int_ptr, last.int_ptr, event_out)):
         raise Error(code, "the layer has no memory for an event's note")
 
 
-def _submit(entry: handles.Buffer, queue: int, waits: int, events: int) -> Flight:
-    substitute = gates = None
+def _wait_list(count: int, events: int) -> list[cl.Event]:
+    bad = Code.INVALID_EVENT_WAIT_LIST
+    return [adopt(cl.Event, each, bad) for each in array(c_size_t, events, count, bad)]
+
+
+def _submit(entry: handles.Buffer, queue: int, gates: list[cl.Event]) -> tuple[cl.Event, cl.Event]:
+    entry.close_shortcut()
+    substitute = None
     if queue != entry.shortcut.home:
         substitute = adopt(cl.CommandQueue, queue, Code.INVALID_COMMAND_QUEUE)
-    if waits or events:
-        bad = Code.INVALID_EVENT_WAIT_LIST
-        gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
-    flight = flight_of(entry.buffer.enqueue(substitute, gates))
+    flight = flight_of(entry.buffer.enqueue(substitute, gates or None))
     entry.flights.add(flight)
-    return flight
+    if not enqueue_hook:
+        entry.shortcut.open_after(flight)
+    return flight.first, flight.last
 
 
 def _get_info(handle: int, name: int, room: int, value: int, size: int) -> None:

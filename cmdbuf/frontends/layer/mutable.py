@@ -38,13 +38,16 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
     require(all(kind == _DISPATCH_CONFIG for kind in array(c_uint32, types, count)))
     require(all(addresses))
     with entry.shortcut.lock:
-        entry.close_shortcut()
         changed = [_changes(entry, _Config.from_address(each)) for each in addresses]
-        executable.update([(command.point, changes) for command, changes in changed])
+        has_replaced = True
+        try:
+            has_replaced = executable.update([(each.point, changes) for each, changes in changed])
+        finally:
+            if has_replaced:
+                entry.shortcut.forget_table()
         for command, changes in changed:
             command.has_local_size |= "local_size" in changes
-    arguments = (each for _, changes in changed for each in (changes["args"] or {}).values())
-    if any(type(each) is not bytes for each in arguments):  # which may have replaced memory
+    if has_replaced:
         entry.flights.free_when_ended()
 
 

@@ -240,6 +240,21 @@ int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
     return code || !first ? code : next.GetEventProfilingInfo(first, name, room, value, size);
 }
 
+/* Those that are unset or have failed: see shortcut.py. */
+EXPORT _Atomic int cmdbuf_doubtful_user_events;
+
+handle CreateUserEvent(handle context, int *code) {
+    handle event = next.CreateUserEvent(context, code);
+    cmdbuf_doubtful_user_events += event != NULL;
+    return event;
+}
+
+int SetUserEventStatus(handle event, int status) {
+    int code = next.SetUserEventStatus(event, status);
+    cmdbuf_doubtful_user_events -= !code && !status;
+    return code;
+}
+
 struct callback { event_callback *function; void *data; };
 
 static void call_back(handle event, int status, void *data) {

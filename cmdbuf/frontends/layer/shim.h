@@ -26,6 +26,8 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(47, int, Finish, handle queue) \
     X(65, void *, GetExtensionFunctionAddress, const char *name) \
     X(81, int, SetEventCallback, handle event, int status, event_callback *function, void *data) \
+    X(84, handle, CreateUserEvent, handle context, int *code) \
+    X(85, int, SetUserEventStatus, handle event, int status) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
     X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
     X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \

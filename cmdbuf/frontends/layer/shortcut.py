@@ -1,65 +1,100 @@
-"""Enqueuing a buffer again as it was just enqueued, with none of a submission's bookkeeping.
+"""Enqueuing a buffer again, with none of a submission's bookkeeping.
 
-The driver keeps alive what its commands use, and an in-order queue orders them, as it does for a
-program's own launches. So only the latest event is kept, for whatever has to follow it.
+The driver keeps alive what its commands use, as it does for a program's own launches, and each
+execution follows the one before. So only the latest event is kept, for whatever has to follow it.
 """
 
-from collections.abc import Callable
+import ctypes
+from functools import lru_cache
 
 import pyopencl as cl
 
-from cmdbuf.buffer import CommandBuffer, executable_of
-from cmdbuf.opencl.queues import Queue
+from cmdbuf.buffer import CommandBuffer, Flags, executable_of
+from cmdbuf.errors import Code
+from cmdbuf.frontends.layer.native import adopt, shim
+from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record.calls import recorder_of
-from cmdbuf.replay.flight import Flight, is_any_gated
-from cmdbuf.replay.player import Route
+from cmdbuf.record.recorder import State
+from cmdbuf.replay.flight import Flight
+from cmdbuf.replay.player import NO_FIRST_EVENT, Bare, Route
+from cmdbuf.replay.rows import words
+
+_REMEMBERED_QUEUES = 4
+# Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
+_doubtful_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
 
 
 class Shortcut:
-    """Hold the `lock` around each call, and `close` it before any other use of the buffer."""
+    """Hold the `lock` around each call, and `close` it before any other submission."""
 
     def __init__(self, buffer: CommandBuffer) -> None:
         recorder = recorder_of(buffer)
         self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
-        self._queue: Queue | None = None  # that it is open on
-        self._enqueue: Callable[[], cl.Event] | None = None
+        self._may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
+        self._route: Route | None = None  # of the latest execution, while it is open
         self._latest: cl.Event | None = None
+        self._has_flight = True  # for the latest
+        self._bare: Bare | None = None
+
+        @lru_cache(_REMEMBERED_QUEUES)
+        def route_on(handle: int) -> Route:
+            queue = adopt(cl.CommandQueue, handle, Code.INVALID_COMMAND_QUEUE)
+            return Route(substitutes(queue, recorder.queues))
+
+        self._route_on = route_on
 
     def open_after(self, flight: Flight) -> None:
-        """A submission has just put the buffer's earlier ones in order on its queue."""
-        self._queue = flight.queues[0] if flight.queues[0].in_order else None
+        self._route, self._latest = self._route_on(flight.queues[0].handle), flight.last
 
-    def enqueue(self, handle: int, gives_event: bool) -> cl.Event | None:
-        """None if it has to take the long way."""
-        queue = self._queue
-        # A profile needs the first command's event too.
-        if queue is None or queue.handle != handle or (gives_event and queue.profiles):
+    def enqueue(
+        self, handle: int, gates: list[cl.Event], gives_event: bool
+    ) -> tuple[cl.Event, cl.Event] | None:
+        """Its first event, as far as a profile can tell, and its last. None to go the long way."""
+        if (before := self._route) is None or self._latest is None:
             return None
+        route = before if before.queues[0].handle == handle else self._route_on(handle)
+        queue, quirks = route.queues[0], route.quirks
+        if gates and quirks.needs_every_queue_flushed:
+            return None
+        waits = b""
+        for gate in gates:
+            queue.device.require_context(gate.context.int_ptr, "an event in the wait list")
+            waits += words(gate.int_ptr)
+        if route is not before or not queue.in_order:
+            if self._may_overlap:
+                return None
+            waits += words(self._latest.int_ptr)
+        if _doubtful_user_events.value and (waits or quirks.needs_gated_events_held):
+            return None
+        if (bare := self._bare or self._prepare()) is None:
+            return None
+        if route is not before:
+            before.flush(before.queues[0].cl)
+        unwanted = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
         with queue.lock:
-            # Some drivers crash if a user event fails ahead of commands whose events are not held.
-            if is_any_gated(queue.device.context):
-                return None
-            self._enqueue = self._enqueue or self._prepare(queue)
-            if self._enqueue is None:
-                return None
-            self._latest = self._enqueue()
-        return self._latest
+            first, last = bare(route, waits, unwanted)
+            self._route, self._latest, self._has_flight = route, last, False
+        return first, last
 
-    def _prepare(self, queue: Queue) -> Callable[[], cl.Event] | None:
-        """None while a merge has yet to be checked."""
+    def _prepare(self) -> Bare | None:
+        """None while a merge has yet to be checked, or an argument to be set."""
         executable = executable_of(self._buffer, "enqueue")
         merging = executable.merging
-        if merging.ready is None or merging.ready_below <= 1:
-            return None
-        return executable.player.bare(merging.ready, Route((queue,)), has_event=True)
+        if merging.ready and merging.ready_below > 1 and self._buffer.state is State.EXECUTABLE:
+            self._bare = executable.player.bare(merging.ready)
+        return self._bare
+
+    def forget_table(self) -> None:
+        """An update has changed its rows, and may have let go of operands."""
+        self._bare = None
 
     def close(self) -> Flight | None:
         """Returns the flight that now stands for its executions, if there were any."""
-        queue, latest = self._queue, self._latest
-        self._queue = self._enqueue = self._latest = None  # and with them the table's operands
-        if queue is None or latest is None:
+        route, latest, has_flight = self._route, self._latest, self._has_flight
+        self._route = self._latest = self._bare = None
+        self._has_flight = True
+        if route is None or latest is None or has_flight:
             return None
-        route = Route((queue,))
-        with queue.lock:
-            route.flush(queue.cl)  # or work on another queue may wait for it for ever
+        with route.locks[0]:
+            route.flush(route.queues[0].cl)  # or work on another queue may wait for it for ever
         return executable_of(self._buffer, "enqueue").player.follow(latest, route)
