@@ -64,12 +64,13 @@ class BytecodeFrame(Frame):
                 jumps = _RULES[it.opname](self, it)
                 if it.opname.startswith("RETURN_"):
                     return self._stack.pop()
+                self.tracer.let_go()
                 at = places[it.argval] if jumps else at + 1
         except BaseException as error:
             self._blame(error, line)
             raise
         finally:
-            self.locals.clear()
+            self.clear()
             self._stack.clear()
 
     def _take(self, count: int | None) -> list[Any]:
@@ -244,8 +245,8 @@ class BytecodeFrame(Frame):
     def _call_function(self, it: dis.Instruction) -> None:
         names, self._names = self._stack.pop().now if it.opname == "CALL_KW" else self._names, ()
         keywords = dict(zip(names, self._take(len(names)), strict=True))
-        function, *args = (e for e in self._take(it.argval - len(names) + 2) if e is not _NULL)
-        self._stack.append(self.tracer.call(function, args, keywords))
+        parts = [each for each in self._take(it.argval - len(names) + 2) if each is not _NULL]
+        self._stack.append(self.call_giving_up(parts, keywords))
 
     @_rule("RAISE_VARARGS")
     def _raise_error(self, it: dis.Instruction) -> None:

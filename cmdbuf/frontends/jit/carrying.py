@@ -24,7 +24,8 @@ class LoopStep:
     """A script's lines that change nothing, made fit to run again before its stores are done."""
 
     def __init__(self, script: Script, result: str) -> None:
-        if script.submit is None or script.gives_event:
+        drops = any(each.role is Role.DROP for each in script.committed)
+        if script.submit is None or script.gives_event or drops:
             raise Irregular
         self.script, self.submit = script, script.submit
         self.results = list(script.parts[result].values())

@@ -122,7 +122,8 @@ class Containers(EventLists):
             exists = "{0} in {1}" if owner.kind in DICTS else "-len({1}) <= {0} < len({1})"
             resizes = not tape.decide(exists, place.key, owner)
             if owner.kind in DICTS or not resizes:
-                self.store(place, value, resizes=resizes)
+                peek = "{0}.get({1})" if owner.kind in DICTS else "{0}[{1}]"
+                self.replace(place, value, peek, resizes=resizes)
                 return
         if method := self.special_method(owner, "__setitem__"):
             self.call(method, [owner, key, value])

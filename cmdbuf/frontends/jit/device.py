@@ -234,7 +234,7 @@ class DeviceWork:
         meaning = f"`{memory.path}` has {memory.now.size:,} bytes, and the same flags"
         tape.require(f"{name}_traits == {tape.name_of(traits)}", meaning)
         for part, first in (
-            ("handle", self._by_handle.setdefault(handle, memory)),
+            ("handle", self._by_handle.setdefault(handle, memory := memory.twin())),
             ("space", self._by_space.setdefault(space, memory)),
         ):
             if first is not memory:

@@ -56,6 +56,13 @@ class Expressions:
             )
         return tracer.global_named(self.globals, name)
 
+    def clear(self) -> None:
+        """In Python's order, which finalizers show."""
+        for name in *self.definition.code.co_varnames, *self.definition.code.co_cellvars:
+            self.locals.pop(name, None)
+            self.cells.pop(name, None)
+        self.locals.clear()
+
     def set_name(self, name: str, value: Value) -> None:
         if name in self.cells:
             self.tracer.set_attribute(self.cells[name], "cell_contents", value)
@@ -112,9 +119,11 @@ class Expressions:
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
         try:
-            return _RULES[type(node)](self, node, scope)
+            value = _RULES[type(node)](self, node, scope)
         except StopIteration as error:
             raise Stopped(error) from None
+        self.tracer.let_go()
+        return value
 
     def test(self, node: ast.expr, scope: Scope) -> bool:
         """Without asking anything for its truth twice."""
@@ -267,8 +276,19 @@ class Expressions:
         is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
         if _has_generator(node) or (is_consumer and _has_iterator(node)):
             return self._call_on_items(function, node, scope, is_consumer=is_consumer)
-        args = self._spread(node.args, scope)
-        return self.tracer.call(function, args, self._keywords(node, scope))
+        parts, keywords = [function, *self._spread(node.args, scope)], self._keywords(node, scope)
+        if _has_star(node):
+            return self.tracer.call(function, parts[1:], keywords)
+        del function
+        return self.call_giving_up(parts, keywords)
+
+    def call_giving_up(self, parts: list[Value], keywords: Keywords) -> Value:
+        """The callee, then its arguments. As in Python, a function may free them before it ends."""
+        if isinstance(parts[0], Method):
+            parts[:1] = parts[0][:2]
+        function = parts.pop(0)
+        call = self.tracer.call_giving_up if function.kind is FunctionType else self.tracer.call
+        return call(function, parts, keywords)
 
     def _call_on_items(
         self, function: Value, node: ast.Call, scope: Scope, *, is_consumer: bool
@@ -341,6 +361,11 @@ _CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
 
 def _has_generator(node: ast.Call) -> bool:
     return bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
+
+
+def _has_star(node: ast.Call) -> bool:
+    is_spread = any(isinstance(each, ast.Starred) for each in node.args)
+    return is_spread or any(each.arg is None for each in node.keywords)
 
 
 def _has_iterator(node: ast.Call) -> bool:

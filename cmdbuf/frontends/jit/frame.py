@@ -37,7 +37,7 @@ class Frame(Expressions):
         try:
             outcome = self._block(self.definition.body)
         finally:
-            self.locals.clear()
+            self.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
 
     def _block(self, statements: Sequence[ast.stmt]) -> Outcome:
@@ -255,6 +255,7 @@ class Frame(Expressions):
     def _do_try(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._handled(node)
+            self.tracer.wreckage.clear()
         except GoBack:
             raise
         except BaseException:
@@ -312,6 +313,7 @@ class Frame(Expressions):
         try:
             if item.optional_vars:
                 self.assign(item.optional_vars, entered, {})
+            del entered
             outcome = self._do_with(node, at + 1)
         except GoBack:
             raise
@@ -320,9 +322,12 @@ class Frame(Expressions):
             details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
             if not tracer.truth(tracer.call(leave, details)):
                 raise
-            return None
-        tracer.call(leave, [NONE] * 3)
-        return outcome
+        else:
+            tracer.call(leave, [NONE] * 3)
+            return outcome
+        del details
+        tracer.wreckage.clear()
+        return None
 
 
 def _cleans_up(statement: ast.stmt) -> bool:

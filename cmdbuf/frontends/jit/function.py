@@ -175,6 +175,7 @@ class Jitted(Lasting, Generic[P, R]):
         finally:
             self._tracing.discard(thread)
             tracer.wreckage.clear()
+            tape.watch.release_all()
         falls_back = traces.add(number, cause, tape, has_raised=False)
         if falls_back and not self._options.strict:
             self._warn()

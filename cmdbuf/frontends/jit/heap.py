@@ -7,9 +7,10 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.device import DeviceWork
+from cmdbuf.frontends.jit.finalizers import may_finalize
 from cmdbuf.frontends.jit.script import Key, Role, Spot
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT
-from cmdbuf.frontends.jit.tape import Tape
+from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of, step
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MAKERS,
@@ -19,8 +20,11 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     Variable,
+    concrete,
     current,
     is_plain,
+    is_plain_kind,
+    variables_in,
 )
 
 
@@ -35,6 +39,13 @@ class Place(NamedTuple):
     def holder(self) -> str:
         """A template for what has the place. A module's attributes are also a dict's items."""
         return "{}.__dict__" if self.is_attribute and self.owner.kind.__dictoffset__ else "{}"
+
+    @property
+    def load(self) -> tuple[Any, ...]:
+        """The template and the values that read it."""
+        if self.is_attribute:
+            return f"{{}}.{concrete(self.key or NONE)}", self.owner
+        return "{}[{}]", self.owner, self.key
 
     @property
     def holder_kind(self) -> type:
@@ -55,18 +66,64 @@ class Heap:
         # What PyOpenCL's code has read since the last store, by the id of its owner and its name.
         self.members: dict[tuple[int, str], tuple[Value, Value]] = {}
         self.shared_kernels: dict[cl.Kernel, str] = {}  # from `program.name`, each with its site
+        self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
         self._made = 0
-        self._watched: set[str] = set()
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
         """It replaces an earlier one to that place, whose value may then never be needed."""
         if place.is_attribute or place.owner.kind in DICTS:
             self.members.clear()
+        if isinstance(place.owner, Variable) and not self.in_library:
+            place = place._replace(owner=place.owner.twin())
         at = self._latest_near(place) if place.key else None
         if at is not None and _has_same_key(self._stores[at].place, place):
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
         else:
             self._stores.append(Store(place, value, resizes))
+
+    def replace(self, place: Place, value: Value, peek: str, *, resizes: bool) -> None:
+        """A store that may run the finalizer of what was there.
+
+        `peek` is a template of the owner and the key, which reads that, or None, and runs no code.
+        """
+        tape, owner = self.tape, place.owner
+        if not self.in_library:
+            self.let_go()
+            given = (each for each in variables_in(value) if not is_plain_kind(each.kind))
+            kept = [each for each in given if tape.fact(may_finalize, each)]
+            for each in *kept, self._doomed_at(place, peek, value.kind, kept):
+                if each:
+                    tape.look_after(each)
+            if kept and isinstance(owner, Variable) and self._may_be_last(owner):
+                tape.look_after(owner)
+        self.store(place, value, resizes=resizes)
+
+    @step
+    def _may_be_last(self, reference: Variable) -> bool:
+        return reference.name in self.tape.watch.examined
+
+    @step
+    def _doomed_at(
+        self, place: Place, peek: str, new_kind: type, kept: list[Variable]
+    ) -> Variable | None:
+        """What is there, if its finalizer may run. If not, a guard says so of later calls."""
+        tape, owner, key = self.tape, place.owner, place.key or NONE
+        old, spared, gaining = evaluated(peek, (owner, key)), Built(tuple, [*kept]), set()
+        for store in self._stores if tape.watch.names else ():
+            if watched := [e for e in variables_in(store.value) if e.name in tape.watch.names]:
+                spared.parts += watched
+                gaining.add(id(concrete(store.place.owner)))
+        path = path_of(owner) + (f".{concrete(key)}" if place.is_attribute else f"[{path_of(key)}]")
+        if may_finalize(old, concrete(spared), gaining):
+            loaded = tape.load(*place.load, path=path, patience=0, spot=self._spot(place))
+            return loaded if isinstance(loaded, Variable) else None
+        meaning = f"to replace `{path}` runs no finalizer"
+        if kept or may_finalize(old):
+            tape.decide(f"not may_finalize({peek}, {{2}})", owner, key, spared, meaning=meaning)
+        elif not tape.has_loaded(*place.load):  # or else its type is guarded
+            condition = f"type({peek}) in {{2}} or not may_finalize({peek})"
+            tape.decide(condition, owner, key, Constant({type(old), new_kind}), meaning=meaning)
+        return None
 
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
@@ -81,11 +138,7 @@ class Heap:
     def read(self, place: Place, path: str) -> Value:
         if stored := self.stored_at(place):
             return stored
-        owner, key, spot = place.owner, place.key, self._spot(place)
-        assert key is not None
-        if place.is_attribute:
-            return self.tape.load(f"{{}}.{spot.key}", owner, path=path, spot=spot)
-        return self.tape.load("{}[{}]", owner, key, path=path, spot=spot)
+        return self.tape.load(*place.load, path=path, spot=self._spot(place))
 
     def _spot(self, place: Place, otherwise: Key = Key.ANY) -> Spot:
         owner = "" if self.tape.old_answers else self.tape.text(place.owner)
@@ -114,22 +167,18 @@ class Heap:
     def _is_apart(self, a: Place, b: Place) -> bool:
         if a.holder_kind is not b.holder_kind:
             return True
-        if a.owner is b.owner and a.holder == b.holder:
+        if _is_one(a.owner, b.owner) and a.holder == b.holder:
             return False
         return self.tape.decide(f"{a.holder} is not {b.holder}", a.owner, b.owner)
 
-    def watch(self, result: Value, *, has_callback: bool = False) -> Value:
-        """Dropping some results does work: an event waits, and a file is flushed."""
-        is_active = issubclass(result.kind, cl.NannyEvent) or hasattr(result.kind, "__del__")
-        if (is_active or has_callback) and isinstance(result, Variable):
-            self._watched.add(result.name)
-        return result
-
     def let_go(self) -> None:
-        """Between two statements: if such a result is gone, a replay has to drop it here too."""
-        if self._watched and self.tape.fact(lambda: self._watched.difference(self.tape.alive)):
-            self.pause()
-            self._watched = set(self.tape.fact(lambda: self._watched.intersection(self.tape.alive)))
+        """If the function has dropped what may have a finalizer, that has to run now."""
+        tape = self.tape
+        is_due = tape.due and not tape.old_answers  # which is for a step of the function's to raise
+        if tape.watch.names and not (is_due or self.in_library):
+            self.members.clear()
+            if tape.fact(tape.watch.dead):
+                self.pause()
 
     def pause(self) -> None:
         """End the stretch, so that the world is up to date."""
@@ -140,6 +189,7 @@ class Heap:
         tape = self.tape
         self.members.clear()
         self.device.submit()
+        dead = tape.fact(tape.watch.dead) if tape.watch.names else ()
         stores, self._stores = self._stores, []
         values = [self.escape(store.value) for store in stores]
         tape.stretch.stores = 0 if tape.old_answers else len(stores)
@@ -151,6 +201,10 @@ class Heap:
                 tape.do(Role.STORE, value, f"{{}}.{spot.key} = {{}}", owner, value, spot=spot)
             else:
                 tape.do(Role.STORE, value, "{}[{}] = {}", owner, key, value, spot=spot)
+        if dead:
+            tape.drop(dead)
+            tape.watch.names.difference_update(dead)
+            tape.watch.release_dead()
 
     def escape(self, value: Value) -> Value:
         """Make what has only been built so far, since others are about to have it."""
@@ -257,6 +311,10 @@ class Heap:
     def show(self, value: Value) -> Value:
         """As `escape`, for a callee that keeps no kernel."""
         return value if isinstance(value, Constant) else self.escape(value)
+
+
+def _is_one(a: Value, b: Value) -> bool:
+    return a.name == b.name if isinstance(a, Variable) and isinstance(b, Variable) else a is b
 
 
 def _has_same_key(a: Place, b: Place) -> bool:

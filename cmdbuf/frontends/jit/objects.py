@@ -83,7 +83,6 @@ def _is_sealed(kind: type) -> bool:
 class Objects(Heap, ABC):
     def __init__(self, tape: Tape, optimize: bool | None) -> None:
         super().__init__(tape, optimize)
-        self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
         self.tries = 0  # the `try` blocks around it
         self._event_lists: set[str] = set()  # the variables that are an array's
         self.event_queues: dict[str, Queue | None] = {}  # in order, for events that we know of
@@ -96,7 +95,7 @@ class Objects(Heap, ABC):
 
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
-        return self.watch(self.tape.hand_over(what, template, *map(self.escape, values)))
+        return self.tape.hand_over(what, template, *map(self.escape, values))
 
     def fail(self, kind: type[Exception], template: str, *values: Value) -> NoReturn:
         """Raise the error of a lookup that a guard has shown to fail."""
@@ -109,7 +108,7 @@ class Objects(Heap, ABC):
         if isinstance(value, Built):
             return (value.is_events,)
         name, queue = value.name, self.event_queues.get(value.name)
-        return value.is_plain, name in self._event_lists, name in self._watched, queue
+        return value.is_plain, name in self._event_lists, name in self.tape.watch.names, queue
 
     def of_class(self, kind: type, name: str) -> Any:
         found, _ = self._about(kind, name)
@@ -309,7 +308,10 @@ class Objects(Heap, ABC):
                 owner.parts[name] = value
                 return
         elif (is_slot or is_in_dict or kind is CellType) and not isinstance(owner, Method):
-            self.store(Place(owner, Constant(name), is_attribute=True), value, resizes=True)
+            peek = (
+                "slot_value({0}, {1})" if is_slot or kind is CellType else "{0}.__dict__.get({1})"
+            )
+            self.replace(Place(owner, Constant(name), is_attribute=True), value, peek, resizes=True)
             return
         what = f"a store to {path_of(owner)}.{name}"
         self.hand_over(what, "setattr({}, {}, {})", owner, Constant(name), value)

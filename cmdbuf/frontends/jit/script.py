@@ -37,6 +37,7 @@ class Role(Enum):
     FILL = auto()  # of its target, which has just been made
     STORE = auto()  # of its target, at its spot
     SET_ARGUMENTS = auto()
+    DROP = auto()  # the last use of a variable, whose finalizer may then run
     DEVICE = auto()  # hands its variables to the driver alone, on the queues that are noted
     OTHER = auto()
 

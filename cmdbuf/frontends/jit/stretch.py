@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from cmdbuf.frontends.jit.constants import same
+from cmdbuf.frontends.jit.finalizers import may_finalize, slot_value
 from cmdbuf.frontends.jit.interrupts import is_from_handler
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
 from cmdbuf.frontends.jit.segment import Segment, allocate, card_of
@@ -32,7 +33,10 @@ class Raised(NamedTuple):
 
 
 # What generated code may name.
-BUILTINS = {each.__name__: each for each in (same, Raised, card_of, allocate, is_from_handler)}
+BUILTINS = {
+    each.__name__: each
+    for each in (same, Raised, card_of, allocate, is_from_handler, may_finalize, slot_value)
+}
 
 
 class Remark(NamedTuple):

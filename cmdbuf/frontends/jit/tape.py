@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 import numpy as np
 
 from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for
+from cmdbuf.frontends.jit.finalizers import Watch
 from cmdbuf.frontends.jit.packages import Visits
 from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
 from cmdbuf.frontends.jit.spares import unseen_after
@@ -34,6 +35,7 @@ from cmdbuf.frontends.jit.values import (
     is_fixed,
     is_host_array,
     is_plain_kind,
+    variables_in,
 )
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.queues import Queue
@@ -122,7 +124,7 @@ class Tape:
         self.due = due  # for the first new step to raise
         self.has_cleanup = False
         self._callers_exception = sys.exception()
-        self.visits = Visits()
+        self.visits, self.watch = Visits(), Watch()
         self.habits = habits
         self.line: SourceLine | None = None  # where the program is
         self.namespace: dict[str, Any] = {}  # its globals there
@@ -258,6 +260,9 @@ class Tape:
         meaning = f"`{variable.path}` is of type {variable.kind.__name__}"
         self.require(condition, meaning, Role.KIND, variable.name)
 
+    def has_loaded(self, template: str, *values: Value) -> bool:
+        return self._code(template, values) in self._known
+
     def _remember(self, code: str, answer: Any) -> Any:
         if not self.abandoned:
             self._known[code] = answer
@@ -354,6 +359,11 @@ class Tape:
         self._known.clear()
 
     @step
+    def drop(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.write(Line(Role.DROP, name))
+
+    @step
     def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
         code = self._code(template, values)
         result = self.variable(evaluated(template, values), path)
@@ -372,6 +382,7 @@ class Tape:
     def hand_over(self, what: str, template: str, *values: Value, on: Queue | None = None) -> Value:
         """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
         self.hand_overs += 1
+        self.watch.release_dead()  # those that it has since put into other objects
         if (handled := sys.exception()) and handled is not self._callers_exception:
             self.abandon_for(handled)  # a replay would have none for the call to find
         result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
@@ -380,8 +391,23 @@ class Tape:
             raise _taken_from(result)
         due, self.due = self.due, None  # not before the function has the result, such as a lock
         checked = self._checked(result)
+        del result
+        self._watch_survivors(variables_in(*values))
         self.due = due
         return checked
+
+    def look_after(self, variable: Variable) -> None:
+        """Watch it, and let it die as soon as the function has no more use for it."""
+        self._known = {code: each for code, each in self._known.items() if each is not variable}
+        self.watch.add(variable)
+
+    def _watch_survivors(self, given: list[Variable]) -> None:
+        """After a call, the function may have the last reference to anything that it still has."""
+        watch = self.watch
+        watch.examined.difference_update(each.name for each in given)
+        watch.names = set(self.fact(lambda: watch.found_in(self.alive)))
+        for variable in filter(None, map(self.alive.get, watch.names)):
+            watch.add(variable)
 
     @step
     def _checked(self, result: Variable) -> Constant | Variable:

@@ -1,7 +1,6 @@
 """The tracer: it decides, for each call, whether to follow it, compute it, or hand it over."""
 
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
@@ -39,7 +38,6 @@ from cmdbuf.frontends.jit.values import (
 from cmdbuf.ir.sourceline import SourceLine, is_library, user_line
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is followed takes about twenty of Python's frames
-_WEAK = id(weakref.finalize), id(weakref.ref)
 _OWN_STEPS = ("cmdbuf.frontends.jit.steps", "cmdbuf.frontends.jit.stacks")
 
 
@@ -89,8 +87,14 @@ class Tracer(Operators):
     def call(
         self, function: Value, args: Sequence[Value], keywords: Keywords | None = None
     ) -> Value:
-        """A model, or `_follow`, returns None for a call that it leaves to the next."""
-        function, args, keywords = current(function), [*map(current, args)], keywords or {}
+        return self.call_giving_up(function, [*args], dict(keywords or {}))
+
+    def call_giving_up(self, function: Value, args: list[Value], keywords: Keywords) -> Value:
+        """A function that is followed takes the arguments out of their list and their dict.
+
+        A model, or `_follow`, returns None for a call that it leaves to the next.
+        """
+        function, args[:] = current(function), map(current, args)
         if isinstance(function, Method):
             return self.call(function.function, [function.owner, *args], keywords)
         result = None if self.tape.abandoned else self._traced(function, args, keywords)
@@ -165,8 +169,6 @@ class Tracer(Operators):
         give = self.show if library.is_own(function) else self.escape
         give = self.lend if library.only_borrows(function) else give
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
-        if args and isinstance(function, Constant) and id(function.now) in _WEAK:
-            self.watch(args[0], has_callback=True)
         function = self.show(function)
         if line and self.frames and not self.in_library:
             # So that a warning, a log record or globals() finds the function's own place.
@@ -176,7 +178,7 @@ class Tracer(Operators):
         result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
         if on and on.in_order and isinstance(result, Variable):
             self.event_queues[result.name] = on
-        return result if is_over else self.watch(result)
+        return result
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
         """An instance of an ordinary class is only built."""
@@ -216,7 +218,8 @@ class Tracer(Operators):
                 return None
             closure = self._closure(function, definition)
             library.before_entering(self, function, bound)
-            args.clear()  # so that an array lives only as long as it would in Python
+            args.clear()
+            keywords.clear()
             kind = Frame if definition.body else bytecode.BytecodeFrame
             self.frames.append(frame := kind(self, definition, namespace, bound, closure))
             try:

@@ -59,6 +59,10 @@ class Variable:
     def __init__(self, name: str, kind: type, path: str, is_plain: bool, now: Any) -> None:
         self.name, self.kind, self.path, self.is_plain, self.now = name, kind, path, is_plain, now
 
+    def twin(self) -> "Variable":
+        """For our own notes, which must not hide that the function has let go of it."""
+        return Variable(self.name, self.kind, self.path, self.is_plain, self.now)
+
 
 class Built:
     """A container or an object that the function has made, and that nobody else has yet.
@@ -101,6 +105,22 @@ def current(value: Value) -> Value:
     if type(value) is Built and value.escaped and not issubclass(value.kind, tuple):
         return value.escaped
     return value
+
+
+def variables_in(*values: Value) -> list[Variable]:
+    """Those that they are, or are built of."""
+    waiting, seen, found = list(values), set[Built](), []
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Variable):
+            found.append(value)
+        elif isinstance(value, Method):
+            waiting.append(value.owner)
+        elif isinstance(value, Built) and value not in seen:
+            seen.add(value)
+            parts = [value.escaped] if value.escaped else value.parts
+            waiting += parts.values() if isinstance(parts, dict) else parts
+    return found
 
 
 def tuple_of(parts: list[Value]) -> Value:
