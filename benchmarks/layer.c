@@ -67,7 +67,7 @@ static double time_of_one(enum way way, int is_submitted) {
     for (int i = 0; i < 2; i++) EXPECT(0, CL(EnqueueBarrierWithWaitList, on[i], 1, &slow, 0));
     for (int i = 0; i < TIMES; i++) {
         struct timespec start, end;
-        if (way == UPDATED && is_submitted) update(way, (float)i);
+        if (way == UPDATED) update(way, (float)i);
         clock_gettime(CLOCK_MONOTONIC, &start);
         EXPECT(0, is_submitted ? CALL(enqueue_cb, 1, &on[i % 2], ways[way].cb, !!waits, waits, wanted)
                                : CALL(launch, on[i % 2], kernel, 1, 0, &items, 0, !!waits, waits, wanted));

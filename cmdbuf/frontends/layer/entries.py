@@ -52,24 +52,22 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
     entry = buffer_of(handle)
     shortcut = entry.shortcut
     queue = _only_handle(count, queues) if count or queues else shortcut.home
-    gates = _wait_list(waits, events) if waits or events else []
     with shortcut.lock:
-        ends = None if enqueue_hook else shortcut.enqueue(queue, gates, bool(event_out))
-        first, last = ends or _submit(entry, queue, gates)
+        ends = None if enqueue_hook else shortcut.enqueue(queue, waits, events, bool(event_out))
+        first, last = ends or _submit(entry, queue, waits, events)
     if event_out and (code := shim.cmdbuf_give_event(first.int_ptr, last.int_ptr, event_out)):
         raise Error(code, "the layer has no memory for an event's note")
 
 
-def _wait_list(count: int, events: int) -> list[cl.Event]:
-    bad = Code.INVALID_EVENT_WAIT_LIST
-    return [adopt(cl.Event, each, bad) for each in array(c_size_t, events, count, bad)]
-
-
-def _submit(entry: handles.Buffer, queue: int, gates: list[cl.Event]) -> tuple[cl.Event, cl.Event]:
+def _submit(
+    entry: handles.Buffer, queue: int, waits: int, events: int
+) -> tuple[cl.Event, cl.Event]:
     entry.close_shortcut()
     substitute = None
     if queue != entry.shortcut.home:
         substitute = adopt(cl.CommandQueue, queue, Code.INVALID_COMMAND_QUEUE)
+    bad = Code.INVALID_EVENT_WAIT_LIST
+    gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     flight = flight_of(entry.buffer.enqueue(substitute, gates or None))
     entry.flights.add(flight)
     if not enqueue_hook:

@@ -19,6 +19,7 @@ shim.cmdbuf_note.argtypes = [c_void_p, c_size_t, c_size_t, c_size_t, c_void_p]
 shim.cmdbuf_notes.argtypes = shim.cmdbuf_forget.argtypes = shim.cmdbuf_attach.argtypes = [c_void_p]
 shim.cmdbuf_listen.argtypes = [c_void_p]
 shim.cmdbuf_give_event.argtypes = [c_void_p] * 3
+shim.cmdbuf_are_of_context.argtypes = [c_void_p, ctypes.c_uint, c_void_p]
 shim.cmdbuf_notes.restype = c_void_p
 
 

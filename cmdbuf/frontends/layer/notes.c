@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { KERNEL_REFERENCE_COUNT = 0x1192, PROFILING_START = 0x1282 };
-enum { EVENT_COMMAND_TYPE = 0x11D1, EVENT_REFERENCE_COUNT = 0x11D2, EVENT_STATUS = 0x11D3 };
+enum { EVENT_COMMAND_TYPE = 0x11D1, EVENT_REFERENCE_COUNT = 0x11D2, EVENT_STATUS = 0x11D3, EVENT_CONTEXT = 0x11D4 };
 
 struct note { struct note *next; word kind, index, size; char data[]; };
 struct subject { struct subject *next; handle object; struct note *notes; };
@@ -238,6 +238,16 @@ int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
     handle first = name <= PROFILING_START ? first_event(event) : NULL;
     int code = next.GetEventProfilingInfo(event, name, room, value, size);
     return code || !first ? code : next.GetEventProfilingInfo(first, name, room, value, size);
+}
+
+/* Not every driver checks this of a wait list, and in Python it takes 2 us for each event. */
+EXPORT int cmdbuf_are_of_context(handle context, unsigned count, const handle *events) {
+    handle found = events && count ? context : NULL;
+    while (found == context && count--) {
+        found = NULL;
+        if (events[count]) next.GetEventInfo(events[count], EVENT_CONTEXT, sizeof found, &found, NULL);
+    }
+    return found == context;
 }
 
 /* Those that are unset or have failed: see shortcut.py. */

@@ -19,7 +19,7 @@ from cmdbuf.replay.flight import Flight
 from cmdbuf.replay.player import NO_FIRST_EVENT, Bare, Route
 from cmdbuf.replay.rows import words
 
-_REMEMBERED_QUEUES = 4
+_REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
 # Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
 _doubtful_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
 
@@ -47,19 +47,21 @@ class Shortcut:
         self._route, self._latest = self._route_on(flight.queues[0].handle), flight.last
 
     def enqueue(
-        self, handle: int, gates: list[cl.Event], gives_event: bool
+        self, handle: int, wait_count: int, wait_list: int, gives_event: bool
     ) -> tuple[cl.Event, cl.Event] | None:
         """Its first event, as far as a profile can tell, and its last. None to go the long way."""
         if (before := self._route) is None or self._latest is None:
             return None
         route = before if before.queues[0].handle == handle else self._route_on(handle)
         queue, quirks = route.queues[0], route.quirks
-        if gates and quirks.needs_every_queue_flushed:
-            return None
         waits = b""
-        for gate in gates:
-            queue.device.require_context(gate.context.int_ptr, "an event in the wait list")
-            waits += words(gate.int_ptr)
+        if wait_count or wait_list:
+            is_valid = shim.cmdbuf_are_of_context(
+                queue.device.context_handle, wait_count, wait_list
+            )
+            if not is_valid or quirks.needs_every_queue_flushed:
+                return None
+            waits = ctypes.string_at(wait_list, wait_count * _HANDLE_SIZE)
         if route is not before or not queue.in_order:
             if self._may_overlap:
                 return None
