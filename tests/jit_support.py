@@ -38,7 +38,7 @@ def observed(thing, seen=None):
     if isinstance(thing, list):
         return kind, [observed(each, seen) for each in thing]
     items = thing if isinstance(thing, dict) else vars(thing)
-    return kind, [(key, observed(each, seen)) for key, each in items.items()]
+    return kind, [observed(pair, seen) for pair in items.items()]
 
 
 def both_ways(program, **options):

@@ -1,7 +1,7 @@
 """What libraries' code does on its way to a launch, with none of it handed to Python."""
 
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from itertools import chain
 from types import MappingProxyType, SimpleNamespace
 
@@ -337,7 +337,7 @@ def test_iterators_views_and_sets_that_are_returned():
     assert step.stats.replays == 3
 
 
-@pytest.mark.parametrize("mapping", [dict, OrderedDict])
+@pytest.mark.parametrize("mapping", [dict, OrderedDict, defaultdict])
 def test_a_dict_that_grows_while_it_is_gone_through(mapping):
     def program(jit):
         @jit
@@ -475,7 +475,7 @@ def test_a_function_with_a_namespace_of_its_own(space):
     both_ways(program, strict=False)
 
 
-@pytest.mark.parametrize("mapping", [dict, OrderedDict])
+@pytest.mark.parametrize("mapping", [dict, OrderedDict, defaultdict])
 @pytest.mark.parametrize(("key", "is_renamed"), [("a", True), ("b", True), ("b", False)])
 def test_a_key_that_goes_while_its_dict_is_gone_through(mapping, key, is_renamed):
     def program(jit):
@@ -488,6 +488,57 @@ def test_a_key_that_goes_while_its_dict_is_gone_through(mapping, key, is_renamed
 
         for _ in range(2):
             yield attempt(step, table := mapping(a=1, b=2)), table
+
+    both_ways(program)
+
+
+class Parameter:
+    def __init__(self, data):
+        self.data = data
+
+
+@pytest.mark.parametrize("mapping", [dict, OrderedDict, lambda: defaultdict(dict)])
+def test_an_optimizers_state_by_parameter(queue, mapping):
+    def program(jit):
+        parameters = [Parameter(floats(queue) + f32(n)) for n in range(3)]
+        state, speed, chosen = mapping(), {}, parameters[:2]
+
+        @jit
+        def step():
+            for each in chosen:
+                if not isinstance(state, defaultdict) and each not in state:
+                    state[each] = {}
+                own = state[each]
+                own["steps"] = own.get("steps", 0) + 1
+                speed[each] = speed.get(each, each.data) * f32(0.5) + f32(own["steps"])
+                each.data = each.data - speed[each] * f32(0.125)
+            return sum(own["steps"] for _, own in state.items())
+
+        for n in range(40):
+            chosen[1] = parameters[{1: 0, 2: 2}.get(n // 8, 1)]  # the same twice, and a new one
+            if n == 26:
+                del state[parameters[0]]
+            yield step(), parameters, [*state.values()], [*speed.values()]
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 28
+    assert any("Calls Python" not in each for each in step.explain().split("\n\n")[1:])
+
+
+def test_a_key_that_comes_to_compare_by_value():
+    def program(jit):
+        class Key:
+            pass
+
+        @jit
+        def step(table, a, b):
+            table[a] = 1
+            table[b] = 2
+            return table[a]
+
+        yield from (step({}, Key(), Key()) for _ in range(3))
+        Key.__hash__, Key.__eq__ = lambda self: 0, lambda self, other: True
+        yield from (step({}, Key(), Key()) for _ in range(3))
 
     both_ways(program)
 

@@ -12,6 +12,7 @@ from cmdbuf.frontends.jit.segment import Segment
 
 PRELUDE = """
 import math, types
+from collections import defaultdict
 import numpy as np, pyopencl.array as cla
 from pyopencl import clmath, clrandom
 f32, RATE, TABLE, WEIGHTS, LOG = np.float32, 0.5, [1.0, 2, 0.25], np.ones(3), []
@@ -23,6 +24,7 @@ class World:
     def __init__(self, queue):
         self.f, self.g, self.h = (cla.to_device(queue, np.linspace(n, 1, 8, dtype=f32)) for n in range(3))
         self.items, self.table = [self.f + self.g, self.h], {"k": 1, "x": self.g}
+        self.state = defaultdict(self.h.copy, {self: self.f})
         self.t, self.count, self.queue, self.other = 0.0, 0, queue, self
         self.rng = clrandom.PhiloxGenerator(queue.context, seed=1)
 
@@ -34,7 +36,18 @@ class World:
         self.count += 1
         return x - self.other.g
 """
-ARRAYS = ["x", "y", "w.f", "w.g", "w.other.f", "w.items[0]", "w.items[-1]", "w.table['x']"]
+ARRAYS = [
+    "x",
+    "y",
+    "w.f",
+    "w.g",
+    "w.other.f",
+    "w.items[0]",
+    "w.items[-1]",
+    "w.table['x']",
+    "w.state[w]",
+    "w.state[w.other]",
+]
 NUMBERS = ["RATE", "w.t", "w.other.t", "w.count", "w.table['k']", "TABLE[1]", "t"]
 CHANGES = [
     "RATE = RATE * -0.5",
@@ -50,6 +63,7 @@ CHANGES = [
     "w.table = dict(w.table, k=0)",
     "w.other = World(w.queue)",
     "w.other = w",
+    "w.state.clear()",
     "w.t = f32(w.t)",
     "w.rng.counter[0] = w.rng.counter_max - 12",
     "w.rng.uniform(w.queue, 3, f32)",

@@ -1,6 +1,7 @@
 """Python's rules for items and iteration, on the tracer's values."""
 
 import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
@@ -80,7 +81,8 @@ class Containers(EventLists):
             return tape.compute("{}[{}]", owner, key, path=f"{path_of(owner)}[...]")
         if is_sequence(owner) and key.kind is slice and is_plain(key):
             return self._part(owner, list(self.items(owner))[tape.pin(key).now], True)
-        if place := self._item_place(owner, key):
+        is_made = owner.kind is defaultdict and not self.has_key(owner, key)
+        if not is_made and (place := self._item_place(owner, key)):
             if self.tries and owner.kind in DICTS and not self.has_key(owner, key):
                 self.fail(KeyError, "{}[{}]", owner, key)
             return self.read(place, f"{path_of(owner)}[{path_of(key)}]")
@@ -95,8 +97,10 @@ class Containers(EventLists):
         return Built(list, part) if whole.kind is list else tuple_of(list(part))
 
     def _item_place(self, owner: Value, key: Value) -> Place | None:
-        if isinstance(owner, Built) or not is_plain(key) or key.kind is np.ndarray:
+        if isinstance(owner, Built) or key.kind is np.ndarray:
             return None
+        if not is_plain(key):
+            return Place(owner, key) if owner.kind in DICTS and self._is_unique(key) else None
         if owner.kind in DICTS:
             return Place(owner, key if isinstance(key, Constant) else self.tape.compute("{}", key))
         if not is_sequence(owner) or not issubclass(key.kind, int | np.integer):
@@ -110,6 +114,12 @@ class Containers(EventLists):
                 return None
             key = self.tape.compute("len({}) + {}", owner, key, is_typed=True)
         return Place(owner, key)
+
+    def _is_unique(self, key: Value) -> bool:
+        """Whether it is a key by its identity, as a parameter is in an optimizer's state."""
+        return isinstance(key, Constant | Variable) and all(
+            self.of_class(key.kind, name) is lookup(object, name) for name in ("__hash__", "__eq__")
+        )
 
     def set_item(self, owner: Value, key: Value, value: Value) -> None:
         tape, owner, key = self.tape, self.counted(owner), self.unpacked(key)
@@ -224,7 +234,7 @@ class Containers(EventLists):
 
     def _require_keys(self, owner: Value, keys: Value, count: int, taken: int) -> None:
         """Raises if a dict changes while it is gone through. Only the last look is thorough."""
-        is_ordered = owner.kind is not dict
+        is_ordered = owner.kind is OrderedDict
         last_look = count - is_ordered  # an OrderedDict takes none after its last item
         if taken <= last_look and self.length(owner) != count:
             raise RuntimeError(_MUTATED if is_ordered else _CHANGED.format("changed size"))

@@ -76,7 +76,7 @@ class Heap:
         if isinstance(place.owner, Variable) and not self.in_library:
             place = place._replace(owner=place.owner.twin())
         at = self._latest_near(place) if place.key else None
-        if at is not None and _has_same_key(self._stores[at].place, place):
+        if at is not None and self._is_same_key(self._stores[at].place.key, place.key):
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
         else:
             self._stores.append(Store(place, value, resizes))
@@ -130,7 +130,7 @@ class Heap:
         if (at := self._latest_near(place)) is None:
             self.tape.script.reads.append(self._spot(place))
             return None
-        if _has_same_key(self._stores[at].place, place):
+        if self._is_same_key(self._stores[at].place.key, place.key):
             return self._stores[at].value
         self.pause()
         return None
@@ -149,9 +149,23 @@ class Heap:
         """The last waiting store that may be to that place."""
         for at in reversed(range(len(self._stores))):
             other = self._stores[at].place
-            if not (_has_other_key(other, place) or self._is_apart(other, place)):
+            keys = other.key, place.key
+            is_fixed = all(isinstance(each, Constant) for each in keys)  # so it needs no guard
+            if is_fixed and not self._is_same_key(*keys):
+                continue
+            if not self._is_apart(other, place) and self._is_same_key(*keys) is not False:
                 return at
         return None
+
+    def _is_same_key(self, a: Value | None, b: Value | None) -> bool | None:
+        """None if that is unclear. A list's constant keys are never negative."""
+        if a is None or b is None:
+            return None
+        if isinstance(a, Constant) and isinstance(b, Constant):
+            return bool(a.now == b.now)
+        if a is b or (is_plain(a) and is_plain(b)):
+            return a is b or None
+        return a.kind is b.kind and bool(self.tape.decide("{} is {}", a, b))
 
     def before_sizing(self, container: Value) -> None:
         """Ahead of reading its length or its keys."""
@@ -315,14 +329,3 @@ class Heap:
 
 def _is_one(a: Value, b: Value) -> bool:
     return a.name == b.name if isinstance(a, Variable) and isinstance(b, Variable) else a is b
-
-
-def _has_same_key(a: Place, b: Place) -> bool:
-    if isinstance(a.key, Constant) and isinstance(b.key, Constant):
-        return bool(a.key.now == b.key.now)
-    return a.key is b.key and a.key is not None
-
-
-def _has_other_key(a: Place, b: Place) -> bool:
-    """A list's constant keys are never negative."""
-    return isinstance(a.key, Constant) and isinstance(b.key, Constant) and a.key.now != b.key.now

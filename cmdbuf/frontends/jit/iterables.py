@@ -1,6 +1,7 @@
 """Models of the built-ins that make, change or go through lists, dicts, sets and iterators."""
 
 import ast
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import chain, product, takewhile
@@ -128,14 +129,14 @@ def _dict_models(kind: Any) -> None:
 
 
 def _view_model(kind: type, name: str) -> None:
-    @_model(getattr(kind, name))
+    @_model(method := getattr(kind, name))
     def model(tracer: "Tracer", owner: Value, /) -> Value | None:
-        is_known = owner.kind is kind and behind(owner).kind in DICTS
+        is_known = getattr(owner.kind, name, None) is method and behind(owner).kind in DICTS
         return view_of(behind(owner), name) if is_known else None
 
 
-for _kind in DICTS:
-    _dict_models(_kind)
+_dict_models(dict)
+_dict_models(OrderedDict)
 for _kind, _name in product((*DICTS, MappingProxyType), set(VIEWS.values())):
     _view_model(_kind, _name)
 

@@ -5,7 +5,6 @@ Whatever is not plainly a load or a store is handed over: a replay asks the real
 
 import builtins
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
@@ -77,7 +76,7 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
 
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
-    return kind is OrderedDict or module_of(kind).partition(".")[0] in _SEALED
+    return kind in DICTS or module_of(kind).partition(".")[0] in _SEALED
 
 
 class Objects(Heap, ABC):

@@ -4,7 +4,7 @@ It may steer by a value's `kind`, and by a Constant's `now`, since guards vouch 
 tape reads a Variable's `now`.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from itertools import chain, islice
@@ -17,7 +17,7 @@ import numpy as np
 MISSING: Any = object()
 NUMBERS = (bool, int, float, complex, *{np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"})
 _DATA = frozenset([*NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)])
-DICTS: tuple[type, ...] = dict, OrderedDict
+DICTS: tuple[type, ...] = dict, OrderedDict, defaultdict
 _VIEWS = {name: [getattr(kind(), name)() for kind in DICTS] for name in ("keys", "values", "items")}
 VIEWS = {type(view): name for name, views in _VIEWS.items() for view in views}
 # By the kind that each goes through.
