@@ -1,5 +1,6 @@
 """Descriptions of the memory that commands work on."""
 
+import ctypes
 import mmap
 import struct
 from typing import Any, NamedTuple, Self
@@ -68,12 +69,13 @@ class Memory(Storage):
         if not self.is_buffer and self.type != optional.MEM_OBJECT_PIPE:
             image = cl.MemoryObject.from_int_ptr(handle)
             self.image = ImageLayout.of(image, is_view=bool(self.parent))
-        root, self.origin = handle, 0
-        while parent := _number(root, cl.mem_info.ASSOCIATED_MEMOBJECT):
+        root, parent, self.origin = handle, self.parent, 0
+        while parent:
             part, root = root, parent
             if _number(part, cl.mem_info.TYPE) == cl.mem_object_type.BUFFER:
                 self.origin = _number(part, cl.mem_info.OFFSET)
                 break  # its parent has none, and Intel cannot be asked once that is released
+            parent = _number(root, cl.mem_info.ASSOCIATED_MEMOBJECT)
         space, start = root, self.origin
         if self.flags & cl.mem_flags.USE_HOST_PTR and (self.is_buffer or self.parent):
             # Two of these may cover the same host memory.
@@ -146,8 +148,9 @@ def stands_alone(handle: int) -> bool:
 
 
 def _number(handle: int, name: int) -> int:
-    try:
-        return driver.query_number(driver.get_mem_info, handle, name)
-    except Error as error:
+    """In one call, since jit asks this of each buffer that is new to it."""
+    answer = ctypes.c_uint32() if name == cl.mem_info.TYPE else ctypes.c_uint64()
+    if code := driver.get_mem_info(handle, name, ctypes.sizeof(answer), ctypes.byref(answer), None):
         fault = "the driver no longer knows the buffer that it was made from. Keep that alive"
-        raise Error(error.code, fault) from None
+        raise Error(code, fault)
+    return answer.value
