@@ -78,6 +78,10 @@ def careful(block):
         pass
     return mix(block, block)
 
+def fail(block):
+    own = mix(block, block)
+    return w.table[own.number]
+
 def several(block):
     for _ in range(2):
         yield (block := mix(block, block))
@@ -95,7 +99,7 @@ PLACES = [
 BLOCKS = [
     *("mix(@, @)", "mix(@, @)", "Block()", "@.twice()", "first(@, @)", "first(@, dropped=@)"),
     *("(@, @)[n % 2]", "[@, @][1]", "{1: @, 2: @}[2]", "Box(@).block", "boxed(@).block"),
-    *("(lambda z: mix(z, z))(@)", "(@ if w.dropped % 3 else @)", "careful(@)"),
+    *("(lambda z: mix(z, z))(@)", "(@ if w.dropped % 3 else @)", "careful(@)", "(@ and @)"),
 ]
 STATEMENTS = [
     *("$ = @", "$ = @", "$ = @", "@", "$, $ = @, @", "w.f, w.g = w.g, w.f", "w.box = Box(@)"),
@@ -104,6 +108,7 @@ STATEMENTS = [
     *("h = @; x = x - TOTAL; del h; x = x + TOTAL", "w.items.append(@); w.items.pop(0)"),
     *("h = boxed(@); h.block = @; w.count += 1; h = None", "@.data.get()"),
     *("for t in several(@): $ = mix(t, t)", "with Box(@) as t: t = mix(t, t)"),
+    "try: fail(@)\nexcept KeyError: w.count += w.dropped",
     *("for i in range(n % 3 + 1): $ = @", "i = 0\nwhile i < n % 5 + 1: $ = mix(@, @); i += 1"),
 ]
 CHANGES = ["w.spare = Block()", "w.spare = Box(Block())", "w.f = w.g", "w.items[0] = w.box.block"]
@@ -245,10 +250,26 @@ def renew(world):
         world.f = Field(world.f.plan, world.f.data + world.g.data)
 
 
+def go_through(world):
+    for each in world.all:
+        if each is world.all[0]:
+            each.data.get()
+        world.f.data += each.data
+
+
 @pytest.mark.parametrize(("step", "kind"), [(swap, Owned), (renew, Field)])
 def test_a_finalizer_that_cannot_run_costs_no_submission(queue, monkeypatch, step, kind):
+    assert submissions_of(step, kind, queue, monkeypatch) == 1
+
+
+def test_one_that_might_run_costs_none_for_the_objects_after_it(queue, monkeypatch):
+    assert submissions_of(go_through, Owned, queue, monkeypatch) <= 2
+
+
+def submissions_of(step, kind, queue, monkeypatch):
     def world():
-        return SimpleNamespace(f=kind(Plan(), floats(queue)), g=kind(Plan(), floats(queue)))
+        f, g, *rest = (kind(Plan(), floats(queue)) for _ in range(12))
+        return SimpleNamespace(f=f, g=g, all=rest)
 
     ours, theirs, jitted = world(), world(), cmdbuf.jit(step, strict=True)
     jitted(ours)
@@ -256,5 +277,49 @@ def test_a_finalizer_that_cannot_run_costs_no_submission(queue, monkeypatch, ste
     monkeypatch.setattr(Segment, "_run", lambda *given: submissions.append(1) or run(*given))
     jitted(ours)
     step(theirs), step(theirs)
-    assert len(submissions) == 1
     assert np.array_equal(ours.f.data.get(), theirs.f.data.get())
+    return len(submissions)
+
+
+@pytest.mark.parametrize("attach", [weakref.finalize, weakref.proxy])
+def test_a_callback_that_only_later_objects_have(attach):
+    def program(jit):
+        world, kept = SimpleNamespace(field=None, deaths=[]), []
+
+        @jit
+        def step():
+            world.field = Field(None, None)
+            return len(world.deaths)
+
+        for n in range(8):
+            if n % 4 == 3:
+                kept.append(attach(world.field, lambda *_: world.deaths.append(1)))
+            yield step()
+
+    both_ways(program)
+
+
+def test_the_search_for_finalizers_runs_none_of_the_programs_code():
+    class Touchy(type):
+        def __getattr__(cls, name):
+            raise KeyError(name)
+
+        def __eq__(cls, other):
+            raise KeyError(other)
+
+    class Settings(dict):
+        def __init__(self, **given):
+            self.__dict__ = self
+            self.update(given)
+
+    def program(jit):
+        @jit
+        def step(settings):
+            settings.held = [Touchy]
+            print(end="")
+            return len(settings)
+
+        for _ in range(3):
+            yield step(Settings(get=1, held=[Touchy("Odd", (), {})(), np.empty([1] * 32, object)]))
+
+    assert both_ways(program)[0].stats.replays == 2

@@ -59,6 +59,15 @@ class Route:
             queue.flush()
             self.let_finish_wait(queue)
 
+    def flush_queue_of(self, event: cl.Event) -> None:
+        """The marker goes by the handle, since to release a queue's wrapper flushes it again."""
+        if (queue := event.command_queue) is not None:
+            queue.flush()
+            handle = queue.int_ptr
+            del queue
+            if self.quirks.finish_needs_unflushed_work:
+                driver.enqueue_marker(handle, 0, None, None)
+
     def let_finish_wait(self, queue: cl.CommandQueue) -> None:
         """Our flush must not make the user's `queue.finish()` return early."""
         if self.quirks.finish_needs_unflushed_work:
@@ -89,8 +98,8 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
             )
-        if status and route.quirks.needs_every_queue_flushed and gate.command_queue is not None:
-            route.flush(gate.command_queue)
+        if status and route.quirks.needs_every_queue_flushed:
+            route.flush_queue_of(gate)
     return gates
 
 

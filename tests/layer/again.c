@@ -109,6 +109,20 @@ static void threads(void) {
     EXPECT(expected, value_of(queue, memory));
 }
 
+/* On rusticl, a stray flush lets clFinish return early. */
+static void finish(void) {
+    word memory = zeroed(), on[] = {new_queue(0), new_queue(0)}, cb = finalized(on[0], memory, 300, NULL);
+    unsigned expected = 0;
+    for (int i = 0; i < 6; i++) {
+        word gate = 0;
+        if (i > 3) EXPECT(0, CL(EnqueueMarkerWithWaitList, on[i % 2], 0, 0, &gate));
+        EXPECT(0, KHR(EnqueueCommandBuffer, 1, &on[i % 2], cb, !!gate, gate ? &gate : NULL));
+        EXPECT(0, CL(Finish, on[i % 2]));
+        for (int n = 0; n < 300; n++) expected = expected * 3 + 1;
+        EXPECT(expected, value_of(queue, memory));
+    }
+}
+
 static void leave(void) {
     word cb = finalized(new_queue(0), zeroed(), 1, NULL);
     for (int i = 0; i < 500; i++) EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb, 0, 0, &last_event));
@@ -143,6 +157,7 @@ int main(int count, char **arguments) {
     SCENARIO("profile", profile())
     SCENARIO("refusals", refusals())
     SCENARIO("threads", threads())
+    SCENARIO("finish", finish())
     SCENARIO("leave", leave())
     SCENARIO("failed gate", failed_gate())
     SCENARIO("opened gate", opened_gate())

@@ -129,9 +129,14 @@ def shortcuts(built, device):
 
 
 @pytest.mark.parametrize("options", [[], ["--optimize"]])
-def test_the_shortcut_keeps_order_across_queues_wait_lists_and_updates(shortcuts, options):
-    """Of 400. Those that make or check a merge go the long way, as do wait lists on rusticl."""
-    assert len(shortcuts("wander", *options)) > 250
+def test_the_shortcut_keeps_order_across_queues_wait_lists_and_updates(shortcuts, device, options):
+    """Of 400. Those that make or check a merge go the long way."""
+    least = 100 if device.platform.name == "rusticl" else 300
+    assert len(shortcuts("wander", *options)) > least
+
+
+def test_clfinish_waits_for_a_submission(client):
+    assert client("finish", program="again") == ""
 
 
 def test_a_shortcuts_profile_starts_with_its_first_launch(shortcuts):
@@ -144,6 +149,8 @@ def test_a_shortcuts_profile_starts_with_its_first_launch(shortcuts):
 def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(shortcuts, device, scenario, least):
     if scenario == "threads" and device.platform.name == "Oclgrind":
         pytest.skip("the driver is not thread-safe")
+    if scenario == "threads" and device.platform.name == "rusticl":
+        least = 0  # each change of queue goes the long way
     assert len(shortcuts(scenario)) >= least
 
 

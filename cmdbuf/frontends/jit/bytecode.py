@@ -63,14 +63,15 @@ class BytecodeFrame(Frame):
                     self._move_to_line(line := it.positions.lineno or line)
                 jumps = _RULES[it.opname](self, it)
                 if it.opname.startswith("RETURN_"):
+                    self.clear()
                     return self._stack.pop()
                 self.tracer.let_go()
                 at = places[it.argval] if jumps else at + 1
         except BaseException as error:
             self._blame(error, line)
+            self.tracer.wreckage.clean_ups.append(self.clear)
             raise
         finally:
-            self.clear()
             self._stack.clear()
 
     def _take(self, count: int | None) -> list[Any]:

@@ -132,7 +132,7 @@ class Containers(EventLists):
             exists = "{0} in {1}" if owner.kind in DICTS else "-len({1}) <= {0} < len({1})"
             resizes = not tape.decide(exists, place.key, owner)
             if owner.kind in DICTS or not resizes:
-                peek = "{0}.get({1})" if owner.kind in DICTS else "{0}[{1}]"
+                peek = "dict.get({0}, {1})" if owner.kind in DICTS else "{0}[{1}]"
                 self.replace(place, value, peek, resizes=resizes)
                 return
         if method := self.special_method(owner, "__setitem__"):

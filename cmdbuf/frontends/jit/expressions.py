@@ -317,6 +317,8 @@ class Expressions:
         for each in node.values[:-1]:
             if self.tracer.truth(value := self.value(each, scope)) == isinstance(node.op, ast.Or):
                 return value
+            del value
+            self.tracer.let_go()
         return self.value(node.values[-1], scope)
 
     def _ifexp(self, node: ast.IfExp, scope: Scope) -> Value:

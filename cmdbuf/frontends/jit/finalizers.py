@@ -6,7 +6,10 @@ such an object alive, ends the stretch where the function lets go of it, and dro
 
 import gc
 import weakref
+from collections import deque
 from collections.abc import Container, Iterable, Mapping
+from itertools import chain, islice
+from logging import Logger
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,25 +17,29 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.frontends.jit.values import Variable, is_plain_kind, module_of
+from cmdbuf.frontends.jit.values import Variable, module_of
 
-_MOST_LOOKED_AT = 256  # what holds more objects is taken to hold a finalizer
-_OUTLIVE_CALLS = type, ModuleType, CodeType, FrameType, cl.Context, cl.CommandQueue, cl.Device
+_MOST_OBJECTS, _MOST_ITEMS = 2048, 256  # that one search looks at, in all and in each container
+_OUTLIVE_CALLS = (
+    *(type, ModuleType, CodeType, FrameType, Logger),
+    *(cl.Context, cl.Device, cl.CommandQueue),
+)
+_PLAIN = (int, float, complex, str, bytes, np.number, np.dtype, type(None))
+_SEQUENCES = {id(each) for each in (list, tuple, set, deque)}
 
 
 def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int] = ()) -> bool:
-    """Whether to drop an object may run code, if some others live on.
+    """Whether to drop an object may run code, if some others live on. This itself runs none.
 
     `gaining` has the ids of objects that are about to be given one with a finalizer.
     """
     waiting, seen = list[Iterable[Any]]([[dropped]]), set(map(id, kept))
-    for things in waiting:
-        for thing in things:
-            if id(thing) not in seen and _is_mortal(thing):
-                seen.add(id(thing))
-                if len(seen) > _MOST_LOOKED_AT or id(thing) in gaining or _has_finalizer(thing):
-                    return True
-                waiting.append(_parts(thing))
+    for thing in islice(chain.from_iterable(waiting), _MOST_OBJECTS):
+        if id(thing) not in seen and _is_mortal(type(thing)):
+            seen.add(id(thing))
+            if id(thing) in gaining or _has_finalizer(thing):
+                return True
+            waiting.append(list(islice(_parts(thing), _MOST_ITEMS)))
     return False
 
 
@@ -44,30 +51,32 @@ def slot_value(owner: Any, name: str) -> Any:
         return None
 
 
-def _is_mortal(thing: Any) -> bool:
-    if is_plain_kind(kind := type(thing)):
-        return False
-    return not (issubclass(kind, _OUTLIVE_CALLS) or module_of(kind).startswith("cmdbuf."))
+def _is_mortal(kind: type) -> bool:
+    is_plain = issubclass(kind, _PLAIN) and not kind.__dictoffset__
+    return not (
+        is_plain or issubclass(kind, _OUTLIVE_CALLS) or module_of(kind).startswith("cmdbuf.")
+    )
 
 
 def _parts(thing: Any) -> Iterable[Any]:
     kind = type(thing)
+    if id(kind) in _SEQUENCES:
+        return thing
+    if kind is dict:
+        return chain.from_iterable(thing.items())
     if kind is FunctionType:
         return thing.__closure__, thing.__defaults__
     if kind is np.ndarray:
-        return thing.base, *(thing.flat[:_MOST_LOOKED_AT] if thing.dtype.hasobject else ())
+        return chain([thing.base], thing.reshape(-1) if thing.dtype.kind == "O" else ())
     if issubclass(kind, Array):
         return (part for name, part in vars(thing).items() if name not in ("allocator", "events"))
     return gc.get_referents(thing)
 
 
 def _has_finalizer(thing: Any) -> bool:
-    if hasattr(type(thing), "__del__") or type(thing) is cl.NannyEvent:
-        return True
-    references = (
-        each for each in weakref.getweakrefs(thing) if type(each) not in weakref.ProxyTypes
-    )
-    return any(each.__callback__ for each in references)
+    has_callback = any(map(gc.get_referents, weakref.getweakrefs(thing)))
+    kind = type(thing)
+    return has_callback or kind is cl.NannyEvent or any("__del__" in vars(k) for k in kind.__mro__)
 
 
 class Watch:
@@ -87,8 +96,9 @@ class Watch:
         self.names.add(name)
         self._held[name] = variable.now, weakref.ref(variable, lambda _: deaths.append(name))
 
-    def found_in(self, alive: Mapping[str, Variable]) -> frozenset[str]:
-        new = {name: each for name, each in alive.items() if name not in self.examined}
+    def found_in(self, alive: Mapping[str, Variable], held: Container[str]) -> frozenset[str]:
+        """Something else is known to have those that are `held`."""
+        new = {n: each for n, each in alive.items() if n not in self.examined and n not in held}
         self.examined.update(new)
         known = self.names.intersection(alive)
         return frozenset({*known, *(n for n in new if n in known or may_finalize(new[n].now))})

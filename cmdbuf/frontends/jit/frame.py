@@ -36,8 +36,10 @@ class Frame(Expressions):
     def run(self) -> Value:
         try:
             outcome = self._block(self.definition.body)
-        finally:
-            self.clear()
+        except BaseException:
+            self.tracer.wreckage.clean_ups.append(self.clear)  # a traceback keeps them until then
+            raise
+        self.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
 
     def _block(self, statements: Sequence[ast.stmt]) -> Outcome:

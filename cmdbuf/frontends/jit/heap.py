@@ -1,5 +1,6 @@
 """The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
 
+from collections.abc import Container, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from cmdbuf.frontends.jit.values import (
     DICTS,
     MAKERS,
     NONE,
+    NUMBERS,
     Built,
     Constant,
     Method,
@@ -106,24 +108,34 @@ class Heap:
     def _doomed_at(
         self, place: Place, peek: str, new_kind: type, kept: list[Variable]
     ) -> Variable | None:
-        """What is there, if its finalizer may run. If not, a guard says so of later calls."""
+        """What is there, if its finalizer may run. If not, its type is guarded."""
         tape, owner, key = self.tape, place.owner, place.key or NONE
-        old, spared, gaining = evaluated(peek, (owner, key)), Built(tuple, [*kept]), set()
+        old, gaining, stored = evaluated(peek, (owner, key)), set(), [*kept]
         for store in self._stores if tape.watch.names else ():
             if watched := [e for e in variables_in(store.value) if e.name in tape.watch.names]:
-                spared.parts += watched
+                stored += watched
                 gaining.add(id(concrete(store.place.owner)))
         path = path_of(owner) + (f".{concrete(key)}" if place.is_attribute else f"[{path_of(key)}]")
-        if may_finalize(old, concrete(spared), gaining):
-            loaded = tape.load(*place.load, path=path, patience=0, spot=self._spot(place))
-            return loaded if isinstance(loaded, Variable) else None
-        meaning = f"to replace `{path}` runs no finalizer"
-        if kept or may_finalize(old):
-            tape.decide(f"not may_finalize({peek}, {{2}})", owner, key, spared, meaning=meaning)
-        elif not tape.has_loaded(*place.load):  # or else its type is guarded
-            condition = f"type({peek}) in {{2}} or not may_finalize({peek})"
-            tape.decide(condition, owner, key, Constant({type(old), new_kind}), meaning=meaning)
-        return None
+        if not (kept or may_finalize(old, (), gaining)):
+            if not tape.has_loaded(*place.load):
+                kinds = Constant(frozenset({type(old), new_kind, type(None), *NUMBERS}))
+                meaning = f"`{path}` was of a type with no finalizer"
+                tape.decide(f"type({peek}) in {{2}}", owner, key, kinds, meaning=meaning)
+            if type(old).__weakrefoffset__ or new_kind.__weakrefoffset__:
+                meaning = f"`{path}` had as many weak references"
+                tape.decide(f"getweakrefcount({peek})", owner, key, meaning=meaning)
+            return None
+        # What was taken from it and stored again lives on, in every call, as it does in a swap.
+        code = tape.code(*place.load)
+        own = tape.script.derived_from(n for n, each in tape.script.loads().items() if each == code)
+        spared = [each.now for each in stored if each.name in own]
+        if spared and not may_finalize(old, spared, gaining):
+            return None
+        if old is None:  # as if it is missing
+            tape.decide(f"{peek} is None", owner, key, meaning=f"`{path}` was not set")
+            return None
+        loaded = tape.load(*place.load, path=path, patience=0, spot=self._spot(place))
+        return loaded if isinstance(loaded, Variable) and not is_plain_kind(loaded.kind) else None
 
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
@@ -191,13 +203,20 @@ class Heap:
         is_due = tape.due and not tape.old_answers  # which is for a step of the function's to raise
         if tape.watch.names and not (is_due or self.in_library):
             self.members.clear()
-            if tape.fact(tape.watch.dead):
-                self.pause()
+            if dead := tape.fact(tape.watch.dead):
+                self.pause(self._held_without(dead))
 
-    def pause(self) -> None:
+    @step
+    def _held_without(self, dead: Sequence[str]) -> frozenset[str]:
+        """The variables that stay where they were read from. Each would cost a stretch to watch."""
+        script = self.tape.script
+        is_replaced = not script.loads().keys().isdisjoint(dead)
+        return frozenset(() if is_replaced else script.loads().keys() - script.derived_from(dead))
+
+    def pause(self, held: Container[str] = ()) -> None:
         """End the stretch, so that the world is up to date."""
         self.commit()
-        self.tape.hand_over("", "None")
+        self.tape.hand_over("", "None", held=held)
 
     def commit(self) -> None:
         tape = self.tape

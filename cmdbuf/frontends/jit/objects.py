@@ -27,6 +27,7 @@ from pyopencl.array import Array
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.heap import Heap, Place
 from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of
+from cmdbuf.frontends.jit.tracebacks import Wreckage
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MISSING,
@@ -82,6 +83,7 @@ def _is_sealed(kind: type) -> bool:
 class Objects(Heap, ABC):
     def __init__(self, tape: Tape, optimize: bool | None) -> None:
         super().__init__(tape, optimize)
+        self.wreckage = Wreckage()
         self.tries = 0  # the `try` blocks around it
         self._event_lists: set[str] = set()  # the variables that are an array's
         self.event_queues: dict[str, Queue | None] = {}  # in order, for events that we know of
@@ -195,6 +197,7 @@ class Objects(Heap, ABC):
         except AttributeError:
             if "__getattr__" not in hooks:
                 raise
+        self.wreckage.clear()
         fallback = Constant(self.of_class(owner.kind, "__getattr__"))
         return self.call(fallback, [owner, Constant(name)])
 
@@ -308,7 +311,9 @@ class Objects(Heap, ABC):
                 return
         elif (is_slot or is_in_dict or kind is CellType) and not isinstance(owner, Method):
             peek = (
-                "slot_value({0}, {1})" if is_slot or kind is CellType else "{0}.__dict__.get({1})"
+                "slot_value({0}, {1})"
+                if is_slot or kind is CellType
+                else "dict.get({0}.__dict__, {1})"
             )
             self.replace(Place(owner, Constant(name), is_attribute=True), value, peek, resizes=True)
             return

@@ -105,3 +105,15 @@ class Script:
     submit: Submit | None = None
     calls_out: bool = False  # it ends with a call that may do anything
     gives_event: bool = False  # to the program
+
+    def loads(self) -> dict[str, str]:
+        """The code of each variable that is read from an attribute or an item."""
+        return {each.target: each.code for each in self.guarded if each.spot}
+
+    def derived_from(self, names: Iterable[str]) -> set[str]:
+        """Those variables, and all that are loaded or computed from them."""
+        found = set(names)
+        for line in self.guarded:
+            if line.role in EXPRESSIONS and found.intersection(VARIABLE.findall(line.code)):
+                found.add(line.target)
+        return found

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 import attrs
 
 from cmdbuf.frontends.jit.constants import same
-from cmdbuf.frontends.jit.finalizers import may_finalize, slot_value
+from cmdbuf.frontends.jit.finalizers import slot_value
 from cmdbuf.frontends.jit.interrupts import is_from_handler
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
 from cmdbuf.frontends.jit.segment import Segment, allocate, card_of
@@ -35,7 +36,7 @@ class Raised(NamedTuple):
 # What generated code may name.
 BUILTINS = {
     each.__name__: each
-    for each in (same, Raised, card_of, allocate, is_from_handler, may_finalize, slot_value)
+    for each in (same, Raised, card_of, allocate, is_from_handler, slot_value, getweakrefcount)
 }
 
 
@@ -103,7 +104,9 @@ def _called(line: Line, guard_numbers: Iterator[int]) -> str:
 
 def _with_deletions(guarded: list[str], committed: list[str], script: Script) -> Iterator[str]:
     """The committed lines. Nothing may linger through a call that is handed over after them."""
-    last_use = dict.fromkeys(VARIABLE.findall("\n".join(guarded)), 0)
+    # None dies before the device has its work, whatever that would set off.
+    submitted = next((at for at, each in enumerate(committed) if " = submit(" in each), 0)
+    last_use = dict.fromkeys(VARIABLE.findall("\n".join(guarded)), submitted)
     last_use |= {name: at for at, each in enumerate(committed) for name in VARIABLE.findall(each)}
     dead = defaultdict[int, list[str]](list)
     for name, at in last_use.items():

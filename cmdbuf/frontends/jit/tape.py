@@ -8,7 +8,7 @@ the top, is served the old answers, and reaches that place with nothing done twi
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -250,7 +250,7 @@ class Tape:
             pairs.insert(0, f"**{self.name_of(constant)}")
         return f"{{{', '.join(pairs)}}}"
 
-    def _code(self, template: str, values: Sequence[Value]) -> str:
+    def code(self, template: str, *values: Value) -> str:
         return template.format(*map(self.text, values))
 
     def _require_kind(self, variable: Variable) -> None:
@@ -261,7 +261,7 @@ class Tape:
         self.require(condition, meaning, Role.KIND, variable.name)
 
     def has_loaded(self, template: str, *values: Value) -> bool:
-        return self._code(template, values) in self._known
+        return self.code(template, *values) in self._known
 
     def _remember(self, code: str, answer: Any) -> Any:
         if not self.abandoned:
@@ -285,7 +285,7 @@ class Tape:
         role: Role = Role.COMPUTE,
     ) -> Value:  # fmt: skip
         """With `is_typed`, the types of the values settle that of the result."""
-        if (code := self._code(template, values)) in self._known:
+        if (code := self.code(template, *values)) in self._known:
             return self._known[code]
         function = _function_for(template, len(values))
         if self.line:
@@ -308,7 +308,7 @@ class Tape:
         spot: Spot | None = None,
     ) -> Constant | Variable:  # fmt: skip
         """Read from the world: a guarded Constant, unless that place is known to change."""
-        if (code := self._code(template, values)) in self._known:
+        if (code := self.code(template, *values)) in self._known:
             return self._known[code]
         now = evaluated(template, values)
         result = self.variable(now, path)
@@ -341,7 +341,7 @@ class Tape:
         """The value of an expression that steers the function: a bool or an int."""
         answer = evaluated(template, values)
         meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
-        code = self._code("{}" if template == "bool({})" else template, values)
+        code = self.code("{}" if template == "bool({})" else template, *values)
         if type(answer) is bool:
             self.require(code if answer else f"not ({code})", meaning)
         else:
@@ -365,7 +365,7 @@ class Tape:
 
     @step
     def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
-        code = self._code(template, values)
+        code = self.code(template, *values)
         result = self.variable(evaluated(template, values), path)
         self.write(Line(role, code, result.name))
         return result
@@ -375,11 +375,14 @@ class Tape:
         self, role: Role, target: Value, template: str, *values: Value, spot: Spot | None = None
     ) -> None:
         """A statement."""
-        self.write(Line(role, self._code(template, values), self.text(target), spot))
+        self.write(Line(role, self.code(template, *values), self.text(target), spot))
         names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
         exec(_statement_for(template, len(values)), names)
 
-    def hand_over(self, what: str, template: str, *values: Value, on: Queue | None = None) -> Value:
+    def hand_over(
+        self, what: str, template: str, *values: Value, on: Queue | None = None,
+        held: Container[str] = (),
+    ) -> Value:  # fmt: skip
         """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
         self.hand_overs += 1
         self.watch.release_dead()  # those that it has since put into other objects
@@ -392,7 +395,7 @@ class Tape:
         due, self.due = self.due, None  # not before the function has the result, such as a lock
         checked = self._checked(result)
         del result
-        self._watch_survivors(variables_in(*values))
+        self._watch_survivors(variables_in(*values), held)
         self.due = due
         return checked
 
@@ -401,11 +404,11 @@ class Tape:
         self._known = {code: each for code, each in self._known.items() if each is not variable}
         self.watch.add(variable)
 
-    def _watch_survivors(self, given: list[Variable]) -> None:
+    def _watch_survivors(self, given: list[Variable], held: Container[str]) -> None:
         """After a call, the function may have the last reference to anything that it still has."""
         watch = self.watch
         watch.examined.difference_update(each.name for each in given)
-        watch.names = set(self.fact(lambda: watch.found_in(self.alive)))
+        watch.names = set(self.fact(lambda: watch.found_in(self.alive, held)))
         for variable in filter(None, map(self.alive.get, watch.names)):
             watch.add(variable)
 
@@ -418,7 +421,7 @@ class Tape:
     def _seal(
         self, what: str, template: str, values: Sequence[Value], on: Queue | None
     ) -> Variable:
-        code, result = self._code(template, values), self.variable(None, what)
+        code, result = self.code(template, *values), self.variable(None, what)
         failure = f"except BaseException as error: {result.name} = Raised(error)"
         del self.script.kinds[result.name]  # which is not known yet
         self.write(

@@ -62,6 +62,7 @@ class Wreckage:
     def __init__(self) -> None:
         self._errors: dict[int, BaseException] = {}
         self._frames: list[FrameType] = []
+        self.clean_ups: list[Callable[[], None]] = []
 
     def drop_own_frames(self, error: BaseException) -> None:
         self._errors[id(error)] = error
@@ -80,6 +81,8 @@ class Wreckage:
         for error in list(self._errors.values()):
             self.drop_own_frames(error)
         self._errors.clear()
+        while self.clean_ups:
+            self.clean_ups.pop(0)()
         while self._frames:
             with suppress(RuntimeError):  # it is still running
                 self._frames.pop().clear()

@@ -19,7 +19,7 @@ from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
 from cmdbuf.frontends.jit.stretch import Remark
 from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
-from cmdbuf.frontends.jit.tracebacks import Wreckage, caller_at
+from cmdbuf.frontends.jit.tracebacks import caller_at
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MISSING,
@@ -49,7 +49,7 @@ class Tracer(Operators):
         super().__init__(tape, optimize)
         self.frames: list[Frame] = []
         self.refusal: Remark | None = None  # why the latest function was not followed
-        self.interrupts, self.wreckage = interrupts, Wreckage()
+        self.interrupts = interrupts
         self._package = package
 
     def run(self, function: Callable[..., Any]) -> Value:

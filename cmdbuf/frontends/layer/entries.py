@@ -63,9 +63,8 @@ def _submit(
     entry: handles.Buffer, queue: int, waits: int, events: int
 ) -> tuple[cl.Event, cl.Event]:
     entry.close_shortcut()
-    substitute = None
-    if queue != entry.shortcut.home:
-        substitute = adopt(cl.CommandQueue, queue, Code.INVALID_COMMAND_QUEUE)
+    route = entry.shortcut.route_on(queue)
+    substitute = None if queue == entry.shortcut.home else route.queues[0].cl
     bad = Code.INVALID_EVENT_WAIT_LIST
     gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     flight = flight_of(entry.buffer.enqueue(substitute, gates or None))

@@ -41,10 +41,10 @@ class Shortcut:
             queue = adopt(cl.CommandQueue, handle, Code.INVALID_COMMAND_QUEUE)
             return Route(substitutes(queue, recorder.queues))
 
-        self._route_on = route_on
+        self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
 
     def open_after(self, flight: Flight) -> None:
-        self._route, self._latest = self._route_on(flight.queues[0].handle), flight.last
+        self._route, self._latest = self.route_on(flight.queues[0].handle), flight.last
 
     def enqueue(
         self, handle: int, wait_count: int, wait_list: int, gives_event: bool
@@ -52,14 +52,16 @@ class Shortcut:
         """Its first event, as far as a profile can tell, and its last. None to go the long way."""
         if (before := self._route) is None or self._latest is None:
             return None
-        route = before if before.queues[0].handle == handle else self._route_on(handle)
+        route = before if before.queues[0].handle == handle else self.route_on(handle)
         queue, quirks = route.queues[0], route.quirks
+        if quirks.needs_every_queue_flushed and (wait_list or route is not before):
+            return None
         waits = b""
         if wait_count or wait_list:
             is_valid = shim.cmdbuf_are_of_context(
                 queue.device.context_handle, wait_count, wait_list
             )
-            if not is_valid or quirks.needs_every_queue_flushed:
+            if not is_valid:
                 return None
             waits = ctypes.string_at(wait_list, wait_count * _HANDLE_SIZE)
         if route is not before or not queue.in_order:
