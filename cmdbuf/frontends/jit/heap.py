@@ -1,6 +1,6 @@
 """The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -8,15 +8,13 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.device import DeviceWork
-from cmdbuf.frontends.jit.finalizers import may_finalize
 from cmdbuf.frontends.jit.script import Key, Role, Spot
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT
-from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of, step
+from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MAKERS,
     NONE,
-    NUMBERS,
     Built,
     Constant,
     Method,
@@ -25,8 +23,6 @@ from cmdbuf.frontends.jit.values import (
     concrete,
     current,
     is_plain,
-    is_plain_kind,
-    variables_in,
 )
 
 
@@ -82,60 +78,6 @@ class Heap:
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
         else:
             self._stores.append(Store(place, value, resizes))
-
-    def replace(self, place: Place, value: Value, peek: str, *, resizes: bool) -> None:
-        """A store that may run the finalizer of what was there.
-
-        `peek` is a template of the owner and the key, which reads that, or None, and runs no code.
-        """
-        tape, owner = self.tape, place.owner
-        if not self.in_library:
-            self.let_go()
-            given = (each for each in variables_in(value) if not is_plain_kind(each.kind))
-            kept = [each for each in given if tape.fact(may_finalize, each)]
-            for each in *kept, self._doomed_at(place, peek, value.kind, kept):
-                if each:
-                    tape.look_after(each)
-            if kept and isinstance(owner, Variable) and self._may_be_last(owner):
-                tape.look_after(owner)
-        self.store(place, value, resizes=resizes)
-
-    @step
-    def _may_be_last(self, reference: Variable) -> bool:
-        return reference.name in self.tape.watch.examined
-
-    @step
-    def _doomed_at(
-        self, place: Place, peek: str, new_kind: type, kept: list[Variable]
-    ) -> Variable | None:
-        """What is there, if its finalizer may run. If not, its type is guarded."""
-        tape, owner, key = self.tape, place.owner, place.key or NONE
-        old, gaining, stored = evaluated(peek, (owner, key)), set(), [*kept]
-        for store in self._stores if tape.watch.names else ():
-            if watched := [e for e in variables_in(store.value) if e.name in tape.watch.names]:
-                stored += watched
-                gaining.add(id(concrete(store.place.owner)))
-        path = path_of(owner) + (f".{concrete(key)}" if place.is_attribute else f"[{path_of(key)}]")
-        if not (kept or may_finalize(old, (), gaining)):
-            if not tape.has_loaded(*place.load):
-                kinds = Constant(frozenset({type(old), new_kind, type(None), *NUMBERS}))
-                meaning = f"`{path}` was of a type with no finalizer"
-                tape.decide(f"type({peek}) in {{2}}", owner, key, kinds, meaning=meaning)
-            if type(old).__weakrefoffset__ or new_kind.__weakrefoffset__:
-                meaning = f"`{path}` had as many weak references"
-                tape.decide(f"getweakrefcount({peek})", owner, key, meaning=meaning)
-            return None
-        # What was taken from it and stored again lives on, in every call, as it does in a swap.
-        code = tape.code(*place.load)
-        own = tape.script.derived_from(n for n, each in tape.script.loads().items() if each == code)
-        spared = [each.now for each in stored if each.name in own]
-        if spared and not may_finalize(old, spared, gaining):
-            return None
-        if old is None:  # as if it is missing
-            tape.decide(f"{peek} is None", owner, key, meaning=f"`{path}` was not set")
-            return None
-        loaded = tape.load(*place.load, path=path, patience=0, spot=self._spot(place))
-        return loaded if isinstance(loaded, Variable) and not is_plain_kind(loaded.kind) else None
 
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
@@ -196,22 +138,6 @@ class Heap:
         if _is_one(a.owner, b.owner) and a.holder == b.holder:
             return False
         return self.tape.decide(f"{a.holder} is not {b.holder}", a.owner, b.owner)
-
-    def let_go(self) -> None:
-        """If the function has dropped what may have a finalizer, that has to run now."""
-        tape = self.tape
-        is_due = tape.due and not tape.old_answers  # which is for a step of the function's to raise
-        if tape.watch.names and not (is_due or self.in_library):
-            self.members.clear()
-            if dead := tape.fact(tape.watch.dead):
-                self.pause(self._held_without(dead))
-
-    @step
-    def _held_without(self, dead: Sequence[str]) -> frozenset[str]:
-        """The variables that stay where they were read from. Each would cost a stretch to watch."""
-        script = self.tape.script
-        is_replaced = not script.loads().keys().isdisjoint(dead)
-        return frozenset(() if is_replaced else script.loads().keys() - script.derived_from(dead))
 
     def pause(self, held: Container[str] = ()) -> None:
         """End the stretch, so that the world is up to date."""

@@ -25,7 +25,8 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.constants import Lasting
-from cmdbuf.frontends.jit.heap import Heap, Place
+from cmdbuf.frontends.jit.heap import Place
+from cmdbuf.frontends.jit.lifetimes import Lifetimes
 from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of
 from cmdbuf.frontends.jit.tracebacks import Wreckage
 from cmdbuf.frontends.jit.values import (
@@ -80,7 +81,7 @@ def _is_sealed(kind: type) -> bool:
     return kind in DICTS or module_of(kind).partition(".")[0] in _SEALED
 
 
-class Objects(Heap, ABC):
+class Objects(Lifetimes, ABC):
     def __init__(self, tape: Tape, optimize: bool | None) -> None:
         super().__init__(tape, optimize)
         self.wreckage = Wreckage()
