@@ -2,6 +2,7 @@
 
 import ast
 import builtins as python
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from types import CellType, FunctionType
@@ -58,7 +59,9 @@ class Expressions:
 
     def clear(self) -> None:
         """In Python's order, which finalizers show."""
-        for name in *self.definition.code.co_varnames, *self.definition.code.co_cellvars:
+        code = self.definition.code
+        names = dict.fromkeys(code.co_varnames + code.co_cellvars)
+        for name in reversed(names) if sys.version_info >= (3, 14) else names:
             self.locals.pop(name, None)
             self.cells.pop(name, None)
         self.locals.clear()
