@@ -49,19 +49,30 @@ def is_pocl(device: Any) -> bool:
     return bool(device.platform.name == "Portable Computing Language")
 
 
+class _Number(ctypes.Union):
+    _fields_ = ("narrow", ctypes.c_uint32), ("wide", ctypes.c_uint64)
+
+
+def _refusal(code: int, subject: Sequence[int]) -> Error:
+    return Error(code, f"the driver refused query {subject[-1]:#x}")
+
+
 def query(function: Callable[..., int], *subject: int) -> bytes:
     """The answer of a clGet*Info function."""
     size = c_size_t()
     code = function(*subject, 0, None, ctypes.byref(size))
     answer = ctypes.create_string_buffer(size.value)
     if code := code or function(*subject, size, answer, None):
-        raise Error(code, f"the driver refused query {subject[-1]:#x}")
+        raise _refusal(code, subject)
     return answer.raw
 
 
 def query_number(function: Callable[..., int], *subject: int) -> int:
-    answer = query(function, *subject)
-    return memoryview(answer).cast("I" if len(answer) == 4 else "Q")[0]
+    """In one call, since jit asks about each buffer that is new to it."""
+    answer, size = _Number(), c_size_t()
+    if code := function(*subject, 8, ctypes.byref(answer), ctypes.byref(size)):
+        raise _refusal(code, subject)
+    return answer.narrow if size.value == 4 else answer.wide
 
 
 def query_text(function: Callable[..., int], *subject: int) -> str:

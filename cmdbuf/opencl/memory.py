@@ -1,6 +1,5 @@
 """Descriptions of the memory that commands work on."""
 
-import ctypes
 import mmap
 import struct
 from typing import Any, NamedTuple, Self
@@ -148,9 +147,8 @@ def stands_alone(handle: int) -> bool:
 
 
 def _number(handle: int, name: int) -> int:
-    """In one call, since jit asks this of each buffer that is new to it."""
-    answer = ctypes.c_uint32() if name == cl.mem_info.TYPE else ctypes.c_uint64()
-    if code := driver.get_mem_info(handle, name, ctypes.sizeof(answer), ctypes.byref(answer), None):
+    try:
+        return driver.query_number(driver.get_mem_info, handle, name)
+    except Error as error:
         fault = "the driver no longer knows the buffer that it was made from. Keep that alive"
-        raise Error(code, fault)
-    return answer.value
+        raise Error(error.code, fault) from None
