@@ -57,21 +57,20 @@ class Route:
     def flush(self, queue: cl.CommandQueue) -> None:
         if self.flags & _MAY_FLUSH:
             queue.flush()
-            self.let_finish_wait(queue)
+            self.let_finish_wait(queue.int_ptr)
 
     def flush_queue_of(self, event: cl.Event) -> None:
-        """The marker goes by the handle, since to release a queue's wrapper flushes it again."""
         if (queue := event.command_queue) is not None:
             queue.flush()
             handle = queue.int_ptr
-            del queue
-            if self.quirks.finish_needs_unflushed_work:
-                driver.enqueue_marker(handle, 0, None, None)
+            del queue  # ahead of the marker, since to release a wrapper flushes again
+            self.let_finish_wait(handle)
 
-    def let_finish_wait(self, queue: cl.CommandQueue) -> None:
+    def let_finish_wait(self, handle: int) -> None:
         """Our flush must not make the user's `queue.finish()` return early."""
-        if self.quirks.finish_needs_unflushed_work:
-            cl.enqueue_marker(queue)
+        is_needed = self.quirks.finish_needs_unflushed_work
+        if is_needed and (code := driver.enqueue_marker(handle, 0, None, None)):
+            raise Error(code, "the driver refused a marker")
 
 
 # Takes the handles of a wait list, and flags for the events that are not wanted. Gives both events.
@@ -187,7 +186,7 @@ class Player:
             for queue in route.other_in_order:
                 keep.append(route.mark(queue, [last]))
             for each in route.queues if route.quirks.finish_needs_unflushed_work else ():
-                route.let_finish_wait(each.cl)
+                route.let_finish_wait(each.handle)
             start = before.first if before else first
             flight = Flight(start, last, route.queues, gates, self.ledger, keep)
             add(flight, submission := Submission(flight))

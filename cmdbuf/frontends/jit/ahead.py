@@ -85,7 +85,7 @@ class Ahead:
             mark.wait()
         self._marked, self._in_use = self._in_use, []
         for queue in queues:
-            Route((queue,)).let_finish_wait(queue.cl)
+            Route((queue,)).let_finish_wait(queue.handle)
         start, self._paced_at = self._paced_at, time.monotonic()
         steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
         growth = _SECONDS_AHEAD / max(self._paced_at - start, _SECONDS_AHEAD / _MAX_GROWTH)
