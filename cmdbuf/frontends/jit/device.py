@@ -291,7 +291,7 @@ class DeviceWork:
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
         tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
         tape.script.queues |= {name: [segment.queue] for name in self._used}
-        tape.write(Line(Role.DEVICE, f"{done} = submit({', '.join([row, *self._awaited])})"))
+        tape.write(Line(Role.DEVICE, tape.script.submit.statement))
         for events in self._noted.values():
             tape.write(Line(Role.OTHER, f"note({done}, {events.name})"))
             segment.note(event, events.now)

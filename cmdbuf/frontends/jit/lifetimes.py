@@ -31,8 +31,9 @@ class Lifetimes(Heap):
     def _held_without(self, dead: Sequence[str]) -> frozenset[str]:
         """The variables that stay where they were read from. Each would cost a stretch to watch."""
         script = self.tape.script
-        is_replaced = not script.loads().keys().isdisjoint(dead)
-        return frozenset(() if is_replaced else script.loads().keys() - script.derived_from(dead))
+        loaded = frozenset(script.loads())
+        is_replaced = not loaded.isdisjoint(dead)
+        return frozenset() if is_replaced else loaded - script.derived_from(dead)
 
     def replace(self, place: Place, value: Value, peek: str, *, resizes: bool) -> None:
         """A store that may run the finalizer of what was there.

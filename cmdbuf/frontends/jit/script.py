@@ -90,6 +90,10 @@ class Submit(NamedTuple):
     done: str
     noted: list[str]  # arrays' lists of events, which get it
 
+    @property
+    def statement(self) -> str:
+        return f"{self.done} = submit({', '.join([self.row, *self.awaited])})"
+
 
 @attrs.define(eq=False)
 class Script:

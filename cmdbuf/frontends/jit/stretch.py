@@ -105,7 +105,7 @@ def _called(line: Line, guard_numbers: Iterator[int]) -> str:
 def _with_deletions(guarded: list[str], committed: list[str], script: Script) -> Iterator[str]:
     """The committed lines. Nothing may linger through a call that is handed over after them."""
     # None dies before the device has its work, whatever that would set off.
-    submitted = next((at for at, each in enumerate(committed) if " = submit(" in each), 0)
+    submitted = committed.index(script.submit.statement) if script.submit else 0
     last_use = dict.fromkeys(VARIABLE.findall("\n".join(guarded)), submitted)
     last_use |= {name: at for at, each in enumerate(committed) for name in VARIABLE.findall(each)}
     dead = defaultdict[int, list[str]](list)
