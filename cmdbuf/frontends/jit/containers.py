@@ -11,7 +11,7 @@ import numpy as np
 from cmdbuf.frontends.jit.events import EventLists
 from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.objects import lookup
-from cmdbuf.frontends.jit.tape import path_of
+from cmdbuf.frontends.jit.templates import path_of
 from cmdbuf.frontends.jit.values import (
     DICTS,
     ITERATORS,

@@ -11,7 +11,8 @@ from cmdbuf.errors import Error
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.script import Line, Role, Submit
 from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of
-from cmdbuf.frontends.jit.tape import Tape, evaluated, step
+from cmdbuf.frontends.jit.tape import Tape, step
+from cmdbuf.frontends.jit.templates import evaluated
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
 from cmdbuf.ir.arguments import Argument
 from cmdbuf.ir.command import Command

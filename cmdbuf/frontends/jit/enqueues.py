@@ -13,7 +13,7 @@ from pyopencl import tools
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.containers import is_sequence
 from cmdbuf.frontends.jit.models import Models
-from cmdbuf.frontends.jit.tape import call_template, path_of
+from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.values import (
     NONE,
     Constant,

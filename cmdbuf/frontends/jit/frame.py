@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
 from cmdbuf.frontends.jit.laps import Laps
 from cmdbuf.frontends.jit.operators import BINARY
-from cmdbuf.frontends.jit.tape import GoBack, path_of
+from cmdbuf.frontends.jit.tape import GoBack
+from cmdbuf.frontends.jit.templates import path_of
 from cmdbuf.frontends.jit.tracebacks import put_at
 from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Keywords, Value, concrete
 from cmdbuf.ir.sourceline import SourceLine

@@ -20,7 +20,7 @@ from cmdbuf.frontends.jit.enqueues import (
     operand,
     settled,
 )
-from cmdbuf.frontends.jit.tape import call_template, path_of
+from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.values import NONE, Constant, Value, Variable, current
 from cmdbuf.opencl.internals import BULK_SETTERS
 from cmdbuf.opencl.invokers import Source, invoker_cell, parameter_count, sources_of

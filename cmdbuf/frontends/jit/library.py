@@ -17,7 +17,7 @@ from cmdbuf.frontends.jit import enqueues, launches
 from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE
 from cmdbuf.frontends.jit.models import Models
 from cmdbuf.frontends.jit.operators import TYPES_IGNORE_VALUES
-from cmdbuf.frontends.jit.tape import call_template, path_of
+from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.values import (
     NONE,
     NUMBERS,

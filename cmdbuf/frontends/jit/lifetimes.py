@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from cmdbuf.frontends.jit.finalizers import may_finalize
 from cmdbuf.frontends.jit.heap import Heap, Place
-from cmdbuf.frontends.jit.tape import evaluated, path_of, step
+from cmdbuf.frontends.jit.tape import step
+from cmdbuf.frontends.jit.templates import evaluated, path_of
 from cmdbuf.frontends.jit.values import (
     NONE,
     NUMBERS,

@@ -27,7 +27,8 @@ from pyopencl.array import Array
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.lifetimes import Lifetimes
-from cmdbuf.frontends.jit.tape import Tape, evaluated, path_of
+from cmdbuf.frontends.jit.tape import Tape
+from cmdbuf.frontends.jit.templates import evaluated, path_of
 from cmdbuf.frontends.jit.tracebacks import Wreckage
 from cmdbuf.frontends.jit.values import (
     DICTS,

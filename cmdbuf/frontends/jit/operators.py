@@ -10,7 +10,7 @@ from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.containers import Containers, behind, is_sequence, viewed
 from cmdbuf.frontends.jit.script import Role
-from cmdbuf.frontends.jit.tape import path_of
+from cmdbuf.frontends.jit.templates import path_of
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MISSING,

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -20,13 +20,13 @@ from cmdbuf.frontends.jit.packages import Visits
 from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
 from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
+from cmdbuf.frontends.jit.templates import evaluated, execute, function_for, path_of
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
     MAKERS,
     NUMBERS,
     Built,
     Constant,
-    Keywords,
     Spread,
     Value,
     Variable,
@@ -88,32 +88,6 @@ def step(method: _Step) -> _Step:
         return answer
 
     return cast(_Step, answered)
-
-
-@lru_cache(maxsize=4096)
-def _function_for(template: str, count: int) -> Callable[..., Any]:
-    names = [f"a{number}" for number in range(count)]
-    source = f"lambda {', '.join(names)}: {template.format(*names)}"
-    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(BUILTINS))
-
-
-def evaluated(template: str, values: Sequence[Value]) -> Any:
-    return _function_for(template, len(values))(*map(concrete, values))
-
-
-def call_template(function: Value, args: Sequence[Value], keywords: Keywords) -> tuple[Any, ...]:
-    """With its values."""
-    mapping = [Built(dict, keywords)] if keywords else []
-    spelled = ", ".join(["{}"] * len(args) + ["**{}"] * len(mapping))
-    return f"{{}}({spelled})", function, *args, *mapping
-
-
-def path_of(value: Value) -> str:
-    if type(value) is Constant and not value.path:
-        if type(value.now) is int and abs(value.now) >= 2**64:
-            return "a large int"
-        return repr(value.now) if is_data(value.now) else getattr(value.now, "__name__", "...")
-    return value.path
 
 
 class Tape:
@@ -287,7 +261,7 @@ class Tape:
         """With `is_typed`, the types of the values settle that of the result."""
         if (code := self.code(template, *values)) in self._known:
             return self._known[code]
-        function = _function_for(template, len(values))
+        function = function_for(template, len(values))
         if self.line:
             function = moved_to(self.line, self.namespace, function.__code__)
         now = function(*map(concrete, values))
@@ -376,8 +350,7 @@ class Tape:
     ) -> None:
         """A statement."""
         self.write(Line(role, self.code(template, *values), self.text(target), spot))
-        names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
-        exec(_statement_for(template, len(values)), names)
+        execute(template, values)
 
     def hand_over(
         self, what: str, template: str, *values: Value, on: Queue | None = None,
@@ -479,8 +452,3 @@ def _taken_from(result: Variable) -> BaseException:
     """With no cycle left through the frame that raises it."""
     error, result.now = result.now.error, None
     return error
-
-
-@lru_cache(maxsize=1024)
-def _statement_for(template: str, count: int) -> Any:
-    return compile(template.format(*(f"a{n}" for n in range(count))), "<cmdbuf.jit>", "exec")

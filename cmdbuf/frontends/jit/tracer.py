@@ -18,7 +18,8 @@ from cmdbuf.frontends.jit.objects import is_ordinary
 from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
 from cmdbuf.frontends.jit.stretch import Remark
-from cmdbuf.frontends.jit.tape import Tape, call_template, path_of, step
+from cmdbuf.frontends.jit.tape import Tape, step
+from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.tracebacks import caller_at
 from cmdbuf.frontends.jit.values import (
     DICTS,

@@ -1,0 +1,44 @@
+"""Python with a `{}` for each value: how it is run at once, and how a value is shown in it."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from cmdbuf.frontends.jit.stretch import BUILTINS
+from cmdbuf.frontends.jit.values import Built, Constant, Keywords, Value, concrete, is_data
+
+
+@lru_cache(maxsize=4096)
+def function_for(template: str, count: int) -> Callable[..., Any]:
+    names = [f"a{number}" for number in range(count)]
+    source = f"lambda {', '.join(names)}: {template.format(*names)}"
+    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(BUILTINS))
+
+
+def evaluated(template: str, values: Sequence[Value]) -> Any:
+    return function_for(template, len(values))(*map(concrete, values))
+
+
+@lru_cache(maxsize=1024)
+def _statement_for(template: str, count: int) -> Any:
+    return compile(template.format(*(f"a{n}" for n in range(count))), "<cmdbuf.jit>", "exec")
+
+
+def execute(template: str, values: Sequence[Value]) -> None:
+    names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
+    exec(_statement_for(template, len(values)), names)
+
+
+def call_template(function: Value, args: Sequence[Value], keywords: Keywords) -> tuple[Any, ...]:
+    """With its values."""
+    mapping = [Built(dict, keywords)] if keywords else []
+    spelled = ", ".join(["{}"] * len(args) + ["**{}"] * len(mapping))
+    return f"{{}}({spelled})", function, *args, *mapping
+
+
+def path_of(value: Value) -> str:
+    if type(value) is Constant and not value.path:
+        if type(value.now) is int and abs(value.now) >= 2**64:
+            return "a large int"
+        return repr(value.now) if is_data(value.now) else getattr(value.now, "__name__", "...")
+    return value.path
