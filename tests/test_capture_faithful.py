@@ -1,10 +1,7 @@
 """A capture accounts for all that the program does: it replays it, refuses it or warns of it."""
 
-import cProfile
-import gc
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -599,112 +596,6 @@ def test_arrays_forget_a_replay_that_failed(queue, x, gate):
     x.fill(5)
     run(cb)
     assert (x.get() == 6).all()
-
-
-# Pools
-
-
-class Library:
-    """It has a pool of its own, which takes a block back when its tensor dies."""
-
-    def __init__(self, queue, kind):
-        self.queue, self.kind, self.free, self.watches = queue, kind, [], []
-
-    def full(self, value):
-        memory = self.free.pop() if self.free else cl.Buffer(self.queue.context, 1, 4 * N)
-        cl.enqueue_fill_buffer(self.queue, memory, i32(value), 0, 4 * N)
-        tensor = (SlottedTensor if self.kind == "__del__" else Tensor)(memory, self.free)
-        if self.kind == "finalize":
-            weakref.finalize(tensor, self.free.append, memory)
-        elif self.kind == "callback":
-            self.watches.append(weakref.ref(tensor, lambda _: self.free.append(memory)))
-        return tensor
-
-
-class Tensor:
-    def __init__(self, memory, free):
-        self.memory = memory
-
-
-class SlottedTensor:
-    __slots__ = ("free", "memory")
-
-    def __init__(self, memory, free):
-        self.memory, self.free = memory, free
-
-    def __del__(self):
-        self.free.append(self.memory)
-
-
-@pytest.mark.parametrize("kind", ["__del__", "finalize", "callback"])
-@pytest.mark.parametrize("made", ["after its last use", "before the capture", "before the block"])
-def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
-    library = Library(queue, kind)
-    if made == "before the capture":
-        tensors = {"old": library.full(0)}
-        cb = capture_step(
-            lambda: cl.enqueue_fill_buffer(queue, tensors["old"].memory, i32(1), 0, 4), queue
-        )
-        tensors.clear()
-    elif made == "before the block":
-        old = library.full(0)
-        with capture(queue) as cb:
-            cl.enqueue_fill_buffer(queue, old.memory, i32(1), 0, 4)
-            del old
-    else:
-        cb = capture_step(lambda: library.full(1) and None, queue)
-    later = [library.full(7) for _ in range(4)]
-    run(cb)
-    for tensor in later:
-        holds(queue, tensor.memory, 7)
-    cb.release()
-    gc.collect()
-    assert len(library.free) == 1
-
-
-@pytest.mark.parametrize("container", [list, lambda parts: dict(enumerate(parts))])
-def test_a_wrapper_may_have_its_arrays_in_a_container(queue, container):
-    class Vector:
-        def __del__(self):
-            free.append(self.parts[0])
-
-    free, vectors = [], [Vector()]
-    vectors[0].parts = container([cl_array.zeros(queue, N, i32)])
-    cb = capture_step(lambda: vectors[0].parts[0].fill(1), queue)
-    vectors.clear()
-    assert not free
-    cb.release()
-    gc.collect()
-    assert len(free) == 1
-
-
-def test_a_pooled_block_that_is_recorded_through_a_sub_buffer_is_kept(queue):
-    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
-    block = pool.allocate(4 * N)
-    part = cl.Buffer.from_int_ptr(block.int_ptr).get_sub_region(0, 4 * N)
-    cb = capture_step(lambda: cl.enqueue_fill_buffer(queue, part, i32(1), 0, 4 * N), queue)
-    del block
-    later = cl_array.empty(queue, N, i32, allocator=pool).fill(7)
-    run(cb)
-    assert (later.get() == 7).all()
-
-
-def test_a_pool_that_is_given_blocks_by_a_call_is_doubted(queue):
-    library = Library(queue, "by a call")
-    with doubted("If that is a pool"):
-        capture_step(lambda: library.free.append(library.full(1).memory), queue)
-
-
-def test_a_profiler_keeps_running_through_a_capture(queue, x):
-    def afterwards():
-        pass
-
-    with cProfile.Profile() as profile:
-        cb = capture_step(lambda: x.__iadd__(1), queue)
-        afterwards()
-    assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
-    run(cb)
-    assert (x.get() == 4).all()
 
 
 # varying

@@ -192,6 +192,7 @@ def test_events_that_are_counted(queue):
         for n in 0, 1, 1, 0, 1:
             x = floats(queue)
             x.events[:] = [cl.enqueue_marker(queue)] * n
+            queue.finish()  # or how many are left after the call would be a matter of timing
             yield str(step(x))
 
     (step,) = both_ways(program)

@@ -1,17 +1,15 @@
 """`cb.find_races()`: commands that touch the same bytes with no path between them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, islice
 from typing import Any
 
 import attrs
 import numpy as np
 
-from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.regions import Access
-from cmdbuf.kernels import has_compiler
-from cmdbuf.opencl.devices import Device
+from cmdbuf.kernels import access_finder
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder
 
@@ -37,7 +35,7 @@ def find_races(recorder: Recorder, limit: int) -> list[Race]:
     graph, devices = recorder.settled_graph(), [queue.device for queue in recorder.queues]
     if graph.in_order == (True,):
         return []
-    accesses_of = _access_finder()
+    accesses_of = access_finder()
     accesses = [
         [each for each in accesses_of(node.command, devices[node.queue]) if each.start < each.stop]
         for node in graph.nodes
@@ -63,15 +61,6 @@ def _surely_writes(access: Access) -> bool:
 
 def _verb(access: Access) -> str:
     return "writes" if _surely_writes(access) else "may write" if access.writes else "reads"
-
-
-def _access_finder() -> Callable[[Command, Device], Iterable[Access]]:
-    """With the optimize extra, a kernel's source tells what it touches."""
-    if not has_compiler():
-        return lambda command, _: command.accesses()
-    from cmdbuf.kernels.footprints import AccessFinder
-
-    return AccessFinder()
 
 
 def _unordered_conflicts(

@@ -150,6 +150,7 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
             *("ImageDescriptor.buffer.fset", "SVMPointer.svm_ptr.fget", "SVMPointer.buf.fget"),
         ],
         "expose raw": ["MemoryObjectHolder.int_ptr.fget"],
+        "adopt": ["MemoryObject.from_int_ptr"],
         "construct": ["Buffer.__init__", "Image._custom_init", "SVMAllocation.__init__"],
     }
     for role, paths in roles.items():

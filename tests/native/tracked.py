@@ -185,6 +185,19 @@ def test_a_block_that_rebinds_a_raw_handle_is_doubted(queue, tensor, spare):
         state = state.plus_one()
 
 
+@pytest.mark.parametrize("made", ["before", "within"])
+def test_memory_that_the_library_keeps_is_doubted_if_it_is_written(queue, context, axpb, made):
+    x, new = floats(queue), partial(call, "CreateBuffer", context, READ_WRITE, BYTES, 0, 0)
+    block = new() if made == "before" else None
+    with pytest.warns(cmdbuf.CaptureWarning, match="C code keeps"), cmdbuf.capture(queue):
+        axpb(queue, block := block or new(), x.data, 1)
+    with cmdbuf.capture(queue) as cb:
+        axpb(queue, x.data, block, 2)
+    x.fill(0)
+    cb.enqueue().wait()
+    assert (x.get() == 2 * np.arange(8) + 3).all()
+
+
 def test_a_refusal_names_the_caller_of_generated_code(queue):
     x, generated = floats(queue), eval("lambda x: x.get()")
     with pytest.raises(cmdbuf.CaptureError, match=r"^\S*tracked.py:"), cmdbuf.capture(queue):

@@ -126,6 +126,11 @@ def _allocate(session: Session, call: Native, allocator: Any, size: int) -> Any:
     return memory
 
 
+def _adopt(session: Session, call: Native, *_: Any, **__: Any) -> Any:
+    session.pools.note_adopted(memory := call())
+    return memory
+
+
 def _construct(session: Session, call: Native, memory: Any, *args: Any, **named: Any) -> None:
     call()
     note_constructed(session, memory, named.get("hostbuf", args[-1] if args else None))
@@ -160,6 +165,7 @@ OBSERVERS: dict[str, Wrapper] = {
     "callback": partial(_observing, _set_callback),
     "handle": _taking_handle,
     "allocate": partial(_observing, _allocate),
+    "adopt": partial(_observing, _adopt),
     "construct": partial(_observing, _construct),
     "expose": _exposing,
     "expose raw": partial(_exposing, is_raw=True),

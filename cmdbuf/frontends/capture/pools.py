@@ -1,35 +1,42 @@
 """Keeping recorded memory out of a library's own pool.
 
-Such a pool takes a block back when the object that wraps it dies, so the wrapper is kept alive.
-Wrappers are looked for as they are made, in the calls that enqueue, and on the heap.
+Most pools take a block back when the object that wraps it dies, so the wrapper is kept alive.
+Wrappers are looked for as they are made, in the calls that enqueue, and on the heap. Other pools
+cannot be stopped, and are warned of: those that books.py finds, and whatever C code may keep.
 """
 
-import ctypes
 import sys
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from functools import cache
+from itertools import chain
 from types import FrameType, FunctionType
 from typing import Any
 
 import pyopencl as cl
-from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
+from cmdbuf.frontends.capture.books import Books
 from cmdbuf.frontends.capture.findings import Findings
-from cmdbuf.frontends.capture.heap import attributes, is_ours, variables
+from cmdbuf.frontends.capture.heap import (
+    ITEMS_SEARCHED,
+    handle_of,
+    is_ours,
+    living,
+    memory_in,
+    variables,
+)
+from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine, user_line
-from cmdbuf.opencl import optional
+from cmdbuf.kernels import access_finder
 from cmdbuf.opencl.memory import Memory, SharedMemory, Storage
+from cmdbuf.record.recorder import Recorder
 from cmdbuf.record.temporaries import Temporaries
 
-_ITEMS_SEARCHED = 64  # of one container
 _USES_SEARCHED = 4  # memory may be used before its wrapper is complete
 _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at each change
-_MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
-_LOWEST_ADDRESS = 1 << 22  # no heap begins below it
 
 
 def has_destructor(kind: type) -> bool:
@@ -42,27 +49,48 @@ class PoolGuard:
         # Memory whose wrapper is older than the capture and died in it; or is new, and lives on.
         self.given_back, self.taken = set[Storage](), set[Storage]()
         self._older: set[int] = set()  # the ids of those wrappers
+        self.books = Books()
+        self._of_c: dict[int, SourceLine | None] = {}  # handles that may have no owner in Python
         self._temporaries, self._findings = temporaries, findings
         self._spares: list[tuple[list[object], object]] = []  # a hold's keepers, and one of them
         self._is_paused = False
         self._uses: Counter[Slot[Any]] = Counter()
         self._by_handle: dict[int, Slot[Any]] = {}
         self._wrappers: dict[int, tuple[object, list[Any]]] = {}  # each with its memory
-        self._free_lists: dict[int, tuple[Iterable[object], SourceLine | None]] = {}
 
     def watch(self) -> None:
         """A wrapper may come and go between two enqueues, which only a profile function sees."""
         if sys.getprofile() is None:
             sys.setprofile(self._on_event)
+        elif sys.gettrace() is None:
+            sys.settrace(self._on_trace)
+        else:
+            self._findings.doubt(
+                "under both a profiler and a tracer, a library's own pool cannot be watched, and a "
+                "replay may overwrite memory that it hands out later. Stop one of them to capture"
+            )
 
     def stop_watching(self) -> None:
         self._is_paused = False
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
+        if sys.gettrace() == self._on_trace:
+            sys.settrace(None)
 
-    def check(self) -> None:
+    def check(self, recorder: Recorder, *, trusts_c: bool) -> None:
+        self._doubt_loans(recorder)
         self._keep_wrappers()
-        self._doubt_free_lists()
+        if not trusts_c:
+            self._doubt_memory_of_c(recorder)
+
+    def note_adopted(self, memory: cl.MemoryObjectHolder) -> None:
+        """It has been made from a handle, so it is not what owns that memory."""
+        memory._cmdbuf_is_adopted = True
+        self._of_c.setdefault(Memory(memory).root, user_line())
+
+    def note_released(self, handle: int) -> None:
+        if handle in self._by_handle and self._temporaries.behind(self._by_handle[handle].value):
+            self._of_c.pop(handle, None)  # it was a call's scratch memory
 
     def pause(self) -> None:
         """While cmdbuf records, which the profile function would slow down twofold."""
@@ -85,16 +113,16 @@ class PoolGuard:
     def is_wanted(kind: type) -> bool:
         return kind in (weakref.ref, PooledBuffer) or has_destructor(kind)
 
-    def watch_among(self, living: Iterable[Any]) -> None:
+    def watch_among(self, objects: Iterable[Any]) -> None:
         """For wrappers that the program has now, and may drop before the capture ends."""
-        self._consider(_targets(living))
+        self._consider(_targets(objects))
         self._older = set(self._wrappers)
 
-    def keep_among(self, living: list[Any]) -> None:
+    def keep_among(self, objects: list[Any]) -> None:
         """For wrappers that the program still has, and may drop while the buffer lives."""
-        self._consider(_targets(living))
+        self._consider(_targets(objects))
         # One of these may be recorded through a sub-buffer only.
-        self._wrappers |= {id(e): (e, [e]) for e in living if type(e) is PooledBuffer}
+        self._wrappers |= {id(e): (e, [e]) for e in objects if type(e) is PooledBuffer}
         self._keep_wrappers()
 
     def return_spares(self) -> None:
@@ -103,17 +131,22 @@ class PoolGuard:
             keepers, wrapper = self._spares.pop()
             del keepers[list(map(id, keepers)).index(id(wrapper))]
 
+    def _on_trace(self, frame: FrameType, event: str, value: Any) -> Any:
+        frame.f_trace_lines = False
+        self._on_event(frame, event, value)
+        return self._on_trace
+
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        if event == "return":
+        if event == "call":
+            self.books.on_call(frame)
+        elif event == "return":
+            self.books.on_return(frame, value)
             if frame.f_code.co_name == "__init__" and not is_ours(frame.f_globals.get("__name__")):
-                self._consider(list(frame.f_locals.values()))
+                self._consider(variables(frame).values())
             elif weakref.getweakrefcount(value):
                 self._consider([value])
         elif event == "c_call" and value.__name__ in ("pop", "popleft"):
-            items = value.__self__
-            is_new = isinstance(items, list | deque | set) and id(items) not in self._free_lists
-            if is_new and not is_ours(frame.f_globals.get("__name__")):
-                self._free_lists[id(items)] = items, user_line()
+            self.books.on_pop(frame, value.__self__)
 
     def _consider(self, candidates: Iterable[object]) -> None:
         for candidate in candidates:
@@ -143,33 +176,57 @@ class PoolGuard:
             self._spares.append((hold.keepers, wrapper))
         return storage
 
-    def _doubt_free_lists(self) -> None:
-        for items, line in self._free_lists.values():
-            if any(self._recorded(each) for item in list(items) for each in _memory_in(item)):
+    def _doubt_loans(self, recorder: Recorder) -> None:
+        for line, handles in self.books.close().items():
+            if any(_written_among(handles, recorder)):
                 self._findings.doubt(
-                    "recorded memory has been put back where this line takes memory from. If that "
-                    "is a pool, a replay will overwrite whatever gets the block next. Allocate "
-                    "the block before the capture, and keep it",
+                    "this seems to take memory from a pool, which has since got it back. If that "
+                    "is a pool, a replay will overwrite whatever gets the memory next. Allocate it "
+                    "before the capture, and keep it",
                     line,
                 )
-        self._free_lists.clear()
+
+    def _doubt_memory_of_c(self, recorder: Recorder) -> None:
+        doubted = dict(self._of_c)
+        for each in living(_may_own) if doubted else ():
+            if not issubclass(type(each), cl.MemoryObjectHolder):
+                owned = [memory for target in _targets([each]) for memory in _recycled_by(target)]
+            else:
+                owned = [] if hasattr(each, "_cmdbuf_is_adopted") else [each]
+            for memory in owned:
+                doubted.pop(handle_of(memory), None)
+        for handle in _written_among(set(doubted), recorder):
+            self._findings.doubt(
+                "a replay writes memory that C code keeps for itself. If that is a block of a "
+                "pool, it will overwrite whatever gets the block next. Pass "
+                "allow_queue_handle=True if it stays with one owner, as a plan's workspace does",
+                doubted[handle],
+            )
 
     def _recorded(self, memory: Any) -> Slot[Any] | None:
         """The slot that holds this memory or a part of it."""
-        slot = self._by_handle.get(_handle_of(memory))
+        slot = self._by_handle.get(handle_of(memory))
         if slot and slot.value.hold is None and (temporary := self._temporaries.find(memory)):
             self._temporaries.pin(temporary)
         return slot if slot and slot.value.hold else None
 
 
-def _handle_of(memory: Any) -> int:
-    if type(memory) is int:
-        return memory
-    return int(memory.svm_ptr if isinstance(memory, optional.SVMPointer) else memory.int_ptr)
+def _written_among(handles: set[int], recorder: Recorder) -> Iterator[int]:
+    accesses_of = cache(access_finder)
+    for node in recorder.graph.nodes if handles else ():
+        for memory in (slot.value for slot in node.command.slots()):
+            if isinstance(memory, Storage) and (found := handles & {memory.handle, memory.root}):
+                accesses = accesses_of()(node.command, recorder.queues[node.queue].device)
+                if any(map(Access.anywhere_in(memory, writes=False).conflicts, accesses)):
+                    yield from found
 
 
-def _targets(living: Iterable[Any]) -> Iterator[object]:
-    for each in living:
+def _may_own(kind: type) -> bool:
+    return issubclass(kind, cl.MemoryObjectHolder) or PoolGuard.is_wanted(kind)
+
+
+def _targets(objects: Iterable[Any]) -> Iterator[object]:
+    for each in objects:
         if type(each) is not weakref.ref:
             yield each
         elif each.__callback__ is not None:
@@ -184,33 +241,11 @@ def _recycled_by(candidate: object) -> list[Any]:
         return []
     finalizers = [each.peek() for each in callbacks if isinstance(each, weakref.finalize)]
     holders = chain([candidate], *(each[2] for each in finalizers if each))
-    return [memory for holder in holders for memory in _memory_in(holder)]
+    return [memory for holder in holders for memory in memory_in(holder)]
 
 
 def _weak_references(target: object) -> list[Any]:
     return [each for each in weakref.getweakrefs(target) if type(each) is weakref.ref]
-
-
-def _memory_in(holder: Any, depth: int = 2) -> Iterator[Any]:
-    """PyOpenCL's objects, and numbers that may be the handles of a library that does without."""
-    if issubclass(type(holder), _MEMORY):
-        yield holder
-    elif issubclass(type(holder), ctypes._Pointer | ctypes.c_void_p):
-        yield from _memory_in(ctypes.c_void_p.from_buffer(holder).value)
-    elif type(holder) is int:
-        if holder > _LOWEST_ADDRESS:
-            yield holder
-    elif issubclass(type(holder), Array) and not depth:
-        yield from _memory_in(vars(holder).get("base_data"), 0)
-    elif depth:
-        for field in _fields(holder):
-            yield from _memory_in(field, depth - 1)
-
-
-def _fields(holder: Any) -> Iterable[object]:
-    if type(holder) in (tuple, list, dict):
-        return list(islice(holder.values() if type(holder) is dict else holder, _ITEMS_SEARCHED))
-    return attributes(holder).values()
 
 
 def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
@@ -218,5 +253,5 @@ def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
     while frame is not None and frame is not outermost:
         if not is_ours(frame.f_globals.get("__name__")):
             for value in variables(frame).values():
-                yield from value[:_ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)
+                yield from value[:ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)
         frame = frame.f_back

@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.frontends.capture.heap import attributes, is_ours, variables
+from cmdbuf.frontends.capture.heap import ITEMS_SEARCHED, attributes, is_ours, variables
 from cmdbuf.frontends.capture.session import Session, memory_of
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.sourceline import SourceLine
@@ -24,7 +24,6 @@ from cmdbuf.opencl.internals import WeakObject
 from cmdbuf.opencl.memory import Storage
 
 _OBJECTS_SEARCHED = 2000
-_ITEMS_SEARCHED = 64  # of one container
 _PLAIN = (int, float, str, bytes, type(None))
 
 
@@ -112,12 +111,12 @@ def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: Frame
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        items = list(islice(dict.items(value), _ITEMS_SEARCHED))
+        items = list(islice(dict.items(value), ITEMS_SEARCHED))
         return [(f"{name}[{key!r}]", item) for key, item in items if type(key) in _PLAIN]
     if kind in (list, deque) or issubclass(kind, tuple):
-        return [(f"{name}[{at}]", item) for at, item in enumerate(islice(value, _ITEMS_SEARCHED))]
+        return [(f"{name}[{at}]", item) for at, item in enumerate(islice(value, ITEMS_SEARCHED))]
     if kind is np.ndarray and value.dtype == object:  # as pytools' vectors of arrays
-        items = list(enumerate(value.flat[:_ITEMS_SEARCHED]))
+        items = list(enumerate(value.flat[:ITEMS_SEARCHED]))
         return [(f"{name}.flat[{at}]", item) for at, item in items]
     if kind is MethodType:
         return [(f"{name}.__self__", value.__self__)]

@@ -217,7 +217,7 @@ class Session:
                 escort.follow(id(memory), [Operand(events, has_our_event or self._has_waited)])
 
     def check(self) -> None:
-        self.pools.check()
+        self.pools.check(self.recorder, trusts_c=self.permissions.allow_queue_handle)
         is_empty = all(isinstance(node.command, Barrier) for node in self.recorder.graph.nodes)
         if is_empty and not self.recorder.overflow and not self.findings.refusals:
             self.findings.refuse(
@@ -258,6 +258,7 @@ class Session:
     def _inspect_new_commands(self) -> None:
         nodes = self.recorder.graph.nodes
         for index, node in enumerate(nodes[self._inspected :], self._inspected):
+            self.pools.books.launches += type(node.command) is Launch
             if type(node.command) is Launch and node.command.clone:
                 self.temporaries.pin_all()  # any of them may be an argument that we did not see
             for slot in node.command.slots():

@@ -23,6 +23,7 @@
     X(16, word, CreateImage3D, 0, result, (word a, uint64_t flags, word c, word d, word e, word f, word g, word h, word i, word j), a, flags, c, d, e, f, g, h, i, j) \
     X(146, word, CreateBufferWithProperties, 0, result, (word a, word b, uint64_t flags, word d, word e, word f), a, b, flags, d, e, f) \
     X(147, word, CreateImageWithProperties, 0, result, (word a, word b, uint64_t flags, word d, word e, word f, word g), a, b, flags, d, e, f, g) \
+    X(18, int, ReleaseMemObject, 0, !result, (word memory), memory) \
     X(62, int, Marker, 0, !result, (word queue, word event), queue, event) \
     X(63, int, WaitInQueue, 0, !result, (word queue, unsigned count, word waits), queue, count, waits) \
     X(64, int, Barrier, 0, !result, (word queue), queue) \

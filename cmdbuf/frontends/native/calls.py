@@ -47,6 +47,8 @@ class Calls:
                 session.note_wait(None)
             case "WaitForEvents", [count, events]:
                 session.note_wait(_events(count, events))
+            case "ReleaseMemObject", [memory]:
+                session.pools.note_released(memory)
             case "SetEventCallback", _:
                 session.findings.refuse(
                     "native code sets a callback, which a replay would not call"
@@ -110,7 +112,7 @@ class Calls:
 
     def _adopt(self, handle: int) -> Any:
         """A sub-buffer keeps its parent from the driver, but not from a pool."""
-        memory = native.memory(handle)
+        self._session.pools.note_adopted(memory := native.memory(handle))
         if (root := Memory(memory).root) != handle and (parent := self._owner(root)) is not None:
             with suppress(Error):  # the program has released it
                 memory._cmdbuf_parent = hold(parent, self._session.recorder.queues[0].device)

@@ -1,0 +1,356 @@
+"""A replay never silently overwrites memory that a library's own pool has handed out again."""
+
+import cProfile
+import gc
+import sys
+import weakref
+from collections import deque
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pyopencl.tools
+import pytest
+from support import N, holds, i32, run
+
+from cmdbuf import CaptureWarning, capture, capture_step
+from cmdbuf.opencl import driver
+
+pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
+
+
+def doubted(match):
+    return pytest.warns(CaptureWarning, match=match)
+
+
+@pytest.fixture
+def x(queue):
+    return cl_array.zeros(queue, N, i32)
+
+
+class Library:
+    """It has a pool of its own, which takes a block back when its tensor dies."""
+
+    def __init__(self, queue, kind):
+        self.queue, self.kind, self.free, self.watches = queue, kind, [], []
+
+    def full(self, value):
+        memory = self.free.pop() if self.free else cl.Buffer(self.queue.context, 1, 4 * N)
+        cl.enqueue_fill_buffer(self.queue, memory, i32(value), 0, 4 * N)
+        tensor = (SlottedTensor if self.kind == "__del__" else Tensor)(memory, self.free)
+        if self.kind == "finalize":
+            weakref.finalize(tensor, self.free.append, memory)
+        elif self.kind == "callback":
+            self.watches.append(weakref.ref(tensor, lambda _: self.free.append(memory)))
+        return tensor
+
+
+class Tensor:
+    def __init__(self, memory, free):
+        self.memory = memory
+
+
+class SlottedTensor:
+    __slots__ = ("free", "memory")
+
+    def __init__(self, memory, free):
+        self.memory, self.free = memory, free
+
+    def __del__(self):
+        self.free.append(self.memory)
+
+
+@pytest.mark.parametrize("kind", ["__del__", "finalize", "callback"])
+@pytest.mark.parametrize("made", ["after its last use", "before the capture", "before the block"])
+def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
+    library = Library(queue, kind)
+    if made == "before the capture":
+        tensors = {"old": library.full(0)}
+        cb = capture_step(
+            lambda: cl.enqueue_fill_buffer(queue, tensors["old"].memory, i32(1), 0, 4), queue
+        )
+        tensors.clear()
+    elif made == "before the block":
+        old = library.full(0)
+        with capture(queue) as cb:
+            cl.enqueue_fill_buffer(queue, old.memory, i32(1), 0, 4)
+            del old
+    else:
+        cb = capture_step(lambda: library.full(1) and None, queue)
+    later = [library.full(7) for _ in range(4)]
+    run(cb)
+    for tensor in later:
+        holds(queue, tensor.memory, 7)
+    cb.release()
+    gc.collect()
+    assert len(library.free) == 1
+
+
+@pytest.mark.parametrize("container", [list, lambda parts: dict(enumerate(parts))])
+def test_a_wrapper_may_have_its_arrays_in_a_container(queue, container):
+    class Vector:
+        def __del__(self):
+            free.append(self.parts[0])
+
+    free, vectors = [], [Vector()]
+    vectors[0].parts = container([cl_array.zeros(queue, N, i32)])
+    cb = capture_step(lambda: vectors[0].parts[0].fill(1), queue)
+    vectors.clear()
+    assert not free
+    cb.release()
+    gc.collect()
+    assert len(free) == 1
+
+
+def test_a_pooled_block_that_is_recorded_through_a_sub_buffer_is_kept(queue):
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    block = pool.allocate(4 * N)
+    part = cl.Buffer.from_int_ptr(block.int_ptr).get_sub_region(0, 4 * N)
+    cb = capture_step(lambda: cl.enqueue_fill_buffer(queue, part, i32(1), 0, 4 * N), queue)
+    del block
+    later = cl_array.empty(queue, N, i32, allocator=pool).fill(7)
+    run(cb)
+    assert (later.get() == 7).all()
+
+
+def test_a_pool_that_is_given_blocks_by_a_call_is_doubted(queue):
+    library = Library(queue, "by a call")
+    with doubted("If that is a pool"):
+        capture_step(lambda: library.free.append(library.full(1).memory), queue)
+
+
+def test_a_profiler_keeps_running_through_a_capture(queue, x):
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profile:
+        cb = capture_step(lambda: x.__iadd__(1), queue)
+        afterwards()
+    assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
+    run(cb)
+    assert (x.get() == 4).all()
+
+
+# Each of these takes an array, and gives functions that lend a part of it and take that back.
+
+
+class Chunk:
+    def __init__(self, start, stop):
+        self.start, self.stop = start, stop
+
+
+class FreeRanges:
+    """As in xobjects, but it does not join them."""
+
+    def __init__(self, arena):
+        self.arena, self.chunks = arena, [Chunk(0, len(arena))]
+
+    def take(self):
+        chunk = next(each for each in self.chunks if each.start + N <= each.stop)
+        chunk.start += N
+        self.chunks = [each for each in self.chunks if each.start < each.stop]
+        return chunk.start - N
+
+    def give(self, start):
+        self.chunks.insert(0, Chunk(start, start + N))
+        return True
+
+
+class UsedRanges:
+    def __init__(self, arena):
+        self.arena, self.books = arena, SimpleNamespace(used={})
+
+    def take(self):
+        start = next(at for at in range(0, len(self.arena), N) if at not in self.books.used)
+        self.books.used[start] = N
+        return start
+
+    def give(self, start):
+        del self.books.used[start]
+
+
+class Bitmap:
+    __slots__ = ("arena", "is_used")
+
+    def __init__(self, arena):
+        self.arena, self.is_used = arena, np.zeros(len(arena) // N, bool)
+
+    def take(self):
+        self.is_used[at := self.is_used.argmin()] = True
+        return at * N
+
+    def give(self, start):
+        self.is_used[start // N] = False
+
+
+def stack_in_a_closure(arena):
+    top = 0
+
+    def take():
+        nonlocal top
+        top += N
+        assert top <= len(arena)
+        return top - N
+
+    def give(start):
+        nonlocal top
+        top = start
+
+    return SimpleNamespace(take=take, give=give)
+
+
+def stack_in_a_module(arena):
+    source = """if True:
+        def take(): global top; top += N; return (top - N) % len(arena)
+        def give(start): global top; top = start
+    """
+    exec(source, module := {"arena": arena, "top": 0, "N": N})
+    return SimpleNamespace(**module)
+
+
+def ranges_in_a_class(arena):
+    class Pool:
+        memory, starts = arena, deque(range(0, len(arena), N))
+
+        def take(self):
+            return Pool.starts.popleft()
+
+        def give(self, start):
+            self.starts.appendleft(start)
+
+    return Pool()
+
+
+ARENAS = [FreeRanges, UsedRanges, Bitmap, stack_in_a_closure, stack_in_a_module, ranges_in_a_class]
+
+
+def as_a_block(step, queue):
+    with capture(queue) as cb:
+        step()
+    return cb
+
+
+@pytest.mark.parametrize("record", [capture_step, as_a_block])
+@pytest.mark.parametrize("make_pool", ARENAS)
+def test_a_range_of_one_large_buffer_is_doubted_once_it_is_given_back(queue, make_pool, record):
+    pool = make_pool(arena := cl_array.zeros(queue, 8 * N, i32))
+
+    def step():
+        start = pool.take()
+        arena[start : start + N].fill(1)
+        pool.give(start)
+
+    with doubted("If that is a pool") as caught:
+        record(step, queue)
+    assert caught[0].filename == __file__
+
+    start = pool.take()
+    cb = record(lambda: arena[start : start + N].__iadd__(1), queue)
+    other, before = pool.take(), arena.get()
+    run(cb)
+    assert other != start and (arena.get() - before).nonzero()[0].tolist() == [
+        *range(start, start + N)
+    ]
+
+
+def test_a_scope_that_lends_is_doubted(queue):
+    class Scratch:
+        top, arena = 0, cl_array.zeros(queue, 2 * N, i32)
+
+        @contextmanager
+        def borrowed(self):
+            self.top += N
+            yield self.arena[self.top - N : self.top]
+            self.top -= N
+
+    def step():
+        with scratch.borrowed() as part:
+            part.fill(1)
+
+    (scratch := Scratch()).top = 0
+    with doubted("If that is a pool"):
+        capture_step(step, queue)
+
+
+def test_an_empty_pool_that_is_given_its_first_block_is_doubted(queue):
+    library = Library(queue, "by a call")
+    with doubted("If that is a pool"), capture(queue):
+        library.free.append(library.full(1).memory)
+
+
+def test_a_pool_within_the_step_is_doubted(queue, x):
+    def step():
+        free.append(free.pop().fill(1))
+
+    free = [x]
+    with doubted("If that is a pool"):
+        capture_step(step, queue)
+
+
+def test_books_of_other_things_are_not_doubted(queue, x):
+    class Solver:
+        def __init__(self):
+            self.fields, self.turn, self.calls, self.stage, self.saved = [x, x + 0], 0, 0, 0, []
+
+        def other(self):
+            self.turn, self.calls = 1 - self.turn, self.calls + 1
+            return self.fields[self.turn]
+
+        def save(self, field):
+            self.saved.append(field)
+            return field
+
+        def advance(self):
+            self.stage += 1
+            old = self.save(self.fields[self.turn])
+            (new := self.other())[:] = old + 1
+            return new
+
+        def step(self):
+            self.advance(), self.advance()
+            self.stage, self.saved = 0, []
+
+    run(capture_step(Solver().step, queue))
+    assert (x.get() == 8).all()
+
+
+def test_memory_that_c_owns_is_doubted(queue, x):
+    driver._retain_memory(of_c := (block := cl.Buffer(queue.context, 1, 4 * N)).int_ptr)
+    of_python = x.data.int_ptr
+    del block
+
+    def fill(handle):
+        cl.enqueue_fill_buffer(queue, cl.Buffer.from_int_ptr(handle), i32(1), 0, 4 * N)
+
+    with doubted("memory that C code keeps"):
+        capture_step(lambda: fill(of_c), queue)
+    capture_step(lambda: fill(of_c), queue, allow_queue_handle=True)
+    capture_step(lambda: fill(of_python), queue)
+    run(capture_step(lambda: cl.enqueue_copy(queue, x.data, cl.Buffer.from_int_ptr(of_c)), queue))
+    holds(queue, x.data, 1)
+    driver._release_memory(of_c)
+
+
+def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
+    pool = FreeRanges(arena := cl_array.zeros(queue, N, i32))
+
+    def step():
+        arena[(start := pool.take()) :].fill(1)
+        pool.give(start)
+
+    def ignore(*_):
+        pass
+
+    try:
+        sys.setprofile(ignore)
+        with doubted("If that is a pool"):
+            capture_step(step, queue)
+        assert (sys.getprofile(), sys.gettrace()) == (ignore, None)
+        sys.settrace(ignore)
+        with doubted("both a profiler and a tracer"):
+            capture_step(lambda: arena.fill(1), queue)
+    finally:
+        sys.setprofile(None)
+        sys.settrace(None)
