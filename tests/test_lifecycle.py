@@ -1,13 +1,17 @@
 """Signals, forks, failed events and long waits leave the library usable, and truthful."""
 
 import asyncio
+import dis
+import inspect
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 import pytest
 from support import N, counter, holds, i32, make_queue, python, refused, run, script, zeros
 
+import cmdbuf
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.replay import _loop, player
@@ -316,3 +320,36 @@ def test_exit_waits_for_a_long_run_only_if_its_gate_is_open(backlog):
         gates[0].set_status(0)
     """
     assert python("-c", script(body)) == "1\n"
+
+
+def unprotected_jumps(code):
+    """Functions with a loop in a `with` or a `try`, whose jump, where signals land, is not."""
+    handlers = dis.Bytecode(code).exception_entries
+    steps = {each.offset: each for each in dis.get_instructions(code)}
+
+    def is_protected(offset):
+        caught = [steps[each.target] for each in handlers if each.start <= offset < each.end]
+        return any(each.opname == "PUSH_EXC_INFO" for each in caught)
+
+    for step in steps.values():
+        if step.opname == "JUMP_BACKWARD" and is_protected(step.argval):
+            yield from [] if is_protected(step.offset) else [code.co_name]
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from unprotected_jumps(inner)
+
+
+def test_no_loop_lets_a_signal_skip_a_clean_up():
+    def sample(lock, items):
+        with lock:
+            for item in items:
+                if item:
+                    print(item)
+
+    if not any(unprotected_jumps(sample.__code__)):
+        pytest.skip("this Python keeps every loop's jump within its handler")
+    # jit puts signals off; reap has nothing to clean up; the jump in __await__ is no loop's.
+    files = [
+        each for each in Path(cmdbuf.__file__).parent.rglob("*.py") if each.parent.name != "jit"
+    ]
+    found = {e for f in files for e in unprotected_jumps(compile(f.read_text(), f, "exec"))}
+    assert found <= {"reap", "__await__"}
