@@ -2,6 +2,7 @@
  * The rows come from rows.py, the schedule from table.py. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#undef Py_RETURN_NONE /* that of 3.12 takes no reference, and so a wheel built there would crash 3.11 */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -327,7 +328,7 @@ static int repeat(struct run *run, size_t first, size_t last, uint64_t count, ui
 static PyObject *take_exception(void) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (!type) Py_RETURN_NONE;
+    if (!type) return Py_NewRef(Py_None);
     PyErr_NormalizeException(&type, &value, &traceback);
     Py_DECREF(type);
     Py_XDECREF(traceback);
@@ -400,7 +401,7 @@ static PyObject *release_events(PyObject *module, PyObject *packed) {
     if (!events) return NULL;
     for (size_t i = 0; i < (size_t)PyBytes_Size(packed) / sizeof(handle); i++)
         cl.ReleaseEvent(events[i]);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static void *look_up(PyObject *address_of, const char *name) {
