@@ -323,3 +323,23 @@ def test_the_search_for_finalizers_runs_none_of_the_programs_code():
             yield step(Settings(get=1, held=[Touchy("Odd", (), {})(), np.empty([1] * 32, object)]))
 
     assert both_ways(program)[0].stats.replays == 2
+
+
+def test_a_mapping_that_is_dropped_is_unmapped_before_the_next_launch(queue):
+    """Only where a map is a copy, as on a GPU, would the numbers show it."""
+
+    def program(jit):
+        @jit
+        def step(x, value):
+            x.map_to_host()[:] = value
+            x *= f32(2)
+
+        x = floats(queue)
+        for n in range(6):
+            step(x, float(n))
+            yield x.get()
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 4
+    last = step._traces.kept[-1].stretches
+    assert [each.call and each.call.text for each in last[-2:]] == [None, None] and last[-1].segment

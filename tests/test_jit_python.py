@@ -559,3 +559,62 @@ def test_a_closed_loop_runs_its_cleanup_once_and_can_be_stopped():
     assert log[:2] == [20, 50] and len(log) == 3 and log[2] > 0
     assert not lock.locked()
     assert "Goes back" in spin.explain()
+
+
+def halved(x):
+    while cla.max(x).get() > 1:
+        x = x * np.float32(0.5)
+    return x * np.float32(100)
+
+
+def test_a_function_with_no_source_may_call_loops_that_are_closed(queue):
+    def program(jit):
+        step = jit(eval("lambda x: halved(halved(halved(halved(halved(x)))))"))
+        for _ in range(4):
+            yield step(floats(queue) * 100)
+
+    assert both_ways(program)[0].stats.replays >= 1
+
+
+def test_a_loop_that_keeps_a_history_is_closed(queue):
+    def program(jit):
+        @jit
+        def solve(x):
+            history = []
+            while (largest := cla.max(x).get()) > 1:
+                history.append(largest)
+                x = x * np.float32(0.97)
+            return x, history
+
+        for scale in range(100, 1000, 100):
+            yield solve(floats(queue) * scale)
+
+    (solve,) = both_ways(program)
+    assert solve.stats.replays >= 5 and max(len(e.stretches) for e in solve._traces.kept) < 20
+
+
+def test_many_stores_take_no_guard_for_each_pair(queue):
+    def program(jit):
+        @jit
+        def step(particles):
+            for each in particles:
+                each.x += each.v
+
+        particles = [types.SimpleNamespace(x=0.5, v=n / 4) for n in range(500)]
+        for _ in range(5):
+            step([*particles, particles[3]])
+            yield particles
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 2
+    assert sum(len(each.guards) for each in step._traces.kept[-1].stretches) < 50 * 500
+
+
+def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
+    def program(jit):
+        rng = np.random.default_rng(0)
+        yield jit(lambda: sum([rng.normal() for _ in range(5000)]))()
+
+    with pytest.warns(RuntimeWarning, match="200,000 operations"):
+        (step,) = both_ways(program, strict=False)
+    assert len(step._traces.kept[0].stretches) < 1000

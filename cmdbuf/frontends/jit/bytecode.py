@@ -17,6 +17,7 @@ from cmdbuf.frontends.jit import builtins
 from cmdbuf.frontends.jit.frame import Frame
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
 from cmdbuf.frontends.jit.source import READ_THE_FRAME, Definition, binder
+from cmdbuf.frontends.jit.tape import GoBack
 from cmdbuf.frontends.jit.values import NONE, Built, Constant, Value, tuple_of
 
 _NEWEST = 3, 15  # a later Python may give an instruction another meaning
@@ -67,6 +68,8 @@ class BytecodeFrame(Frame):
                     return self._stack.pop()
                 self.tracer.let_go()
                 at = places[it.argval] if jumps else at + 1
+        except GoBack:
+            raise
         except BaseException as error:
             self._blame(error, line)
             self.tracer.wreckage.clean_ups.append(self.clear)

@@ -1,4 +1,4 @@
-"""Objects whose death runs code: a `__del__`, a weak reference's callback, or an event's wait.
+"""Objects whose death runs code: a `__del__`, a weak reference's callback, a wait or an unmap.
 
 That code may read or change anything, so it is like a call that is handed over. The tracer keeps
 such an object alive, ends the stretch where the function lets go of it, and drops it only then.
@@ -24,6 +24,7 @@ _OUTLIVE_CALLS = (
     *(type, ModuleType, CodeType, FrameType, Logger),
     *(cl.Context, cl.Device, cl.CommandQueue),
 )
+_NATIVE = {id(cl.NannyEvent), id(cl.MemoryMap)}  # whose destructors wait, and unmap
 _PLAIN = (int, float, complex, str, bytes, np.number, np.dtype, type(None))
 _SEQUENCES = {id(each) for each in (list, tuple, set, deque)}
 
@@ -76,7 +77,7 @@ def _parts(thing: Any) -> Iterable[Any]:
 def _has_finalizer(thing: Any) -> bool:
     has_callback = any(map(gc.get_referents, weakref.getweakrefs(thing)))
     kind = type(thing)
-    return has_callback or kind is cl.NannyEvent or any("__del__" in vars(k) for k in kind.__mro__)
+    return has_callback or id(kind) in _NATIVE or any("__del__" in vars(k) for k in kind.__mro__)
 
 
 class Watch:

@@ -25,6 +25,9 @@ from cmdbuf.frontends.jit.values import (
     is_plain,
 )
 
+# That may wait. A read looks through them all, and needs a guard against each with its key.
+_MOST_STORES, _MOST_RIVALS = 512, 64
+
 
 class Place(NamedTuple):
     """An attribute, an item, or with no key the end of a list."""
@@ -78,6 +81,9 @@ class Heap:
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
         else:
             self._stores.append(Store(place, value, resizes))
+            rivals = self._rivals(place) if place.key else ()
+            if len(self._stores) >= _MOST_STORES or len(rivals) >= _MOST_RIVALS:
+                self.pause()
 
     def stored_at(self, place: Place) -> Value | None:
         """What a waiting store has put there. If that is unclear, the stores are done first."""
@@ -101,15 +107,21 @@ class Heap:
 
     def _latest_near(self, place: Place) -> int | None:
         """The last waiting store that may be to that place."""
-        for at in reversed(range(len(self._stores))):
+        for at in reversed(self._rivals(place)):
             other = self._stores[at].place
-            keys = other.key, place.key
-            is_fixed = all(isinstance(each, Constant) for each in keys)  # so it needs no guard
-            if is_fixed and not self._is_same_key(*keys):
-                continue
-            if not self._is_apart(other, place) and self._is_same_key(*keys) is not False:
+            if (
+                not self._is_apart(other, place)
+                and self._is_same_key(other.key, place.key) is not False
+            ):
                 return at
         return None
+
+    def _rivals(self, place: Place) -> list[int]:
+        """The waiting stores that no constant key tells from that place."""
+        if not isinstance(key := place.key, Constant):
+            return list(range(len(self._stores)))
+        keys = enumerate(each.place.key for each in self._stores)
+        return [at for at, each in keys if not isinstance(each, Constant) or each.now == key.now]
 
     def _is_same_key(self, a: Value | None, b: Value | None) -> bool | None:
         """None if that is unclear. A list's constant keys are never negative."""

@@ -54,7 +54,7 @@ class Laps:
         self._tracer, self._variables, self._cells = tracer, variables, cells
         self._length, self._may_stop = length, may_stop  # after any number of laps
         self._heads: list[tuple[Stretch, _State]] = []
-        self._numbers = self._constant_numbers()
+        self._numbers, self._lengths = self._constant_numbers(), dict[str, int]()
         self._hand_overs, self._line = tracer.tape.hand_overs, tracer.tape.line
         self._steps = tracer.tape.fact(lambda: tracer.tape.steps)
         self._count = self._pinned_numbers = 0
@@ -72,7 +72,7 @@ class Laps:
             return
         tracer.commit()
         self._free_numbers()
-        self._free_iterators()
+        self._free_containers()
         state = self._state()
         if closing := tape.fact(lambda: self._closing(state)):
             tape.go_back(*closing)
@@ -102,12 +102,20 @@ class Laps:
                 (variables,) = (each for each in self._variables if name in each)
                 variables[name] = self._tracer.tape.make(Role.COMPUTE, name, "{}", number)
 
-    def _free_iterators(self) -> None:
-        """While one is only built, its position makes each lap's state a new one."""
+    def _free_containers(self) -> None:
+        """While it is only built, an iterator or a list that grows makes each lap's state new."""
         for variables in self._variables:
             for name, value in variables.items():
-                if is_iterator(value):
+                if is_iterator(value) or self._has_grown(name, value):
                     variables[name] = self._tracer.escape(value)
+
+    def _has_grown(self, name: str, value: Value) -> bool:
+        if not isinstance(value, Built) or value.kind is not list or value.escaped:
+            return False
+        has_events = value.is_events or Spread in map(type, value.parts)
+        return not has_events and len(value.parts) > self._lengths.setdefault(
+            name, len(value.parts)
+        )
 
     def _state(self) -> _State:
         outline: list[Any] = []

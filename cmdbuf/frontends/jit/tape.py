@@ -41,6 +41,7 @@ from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.queues import Queue
 
 MAX_STEPS = 200_000
+_STEPS_TO_PASS_ON = 3  # what a variable costs in each stretch that it lives through
 _LONGEST_PATH = 80
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
@@ -445,6 +446,7 @@ class Tape:
             stretch.script = self.script if stretch.is_last and not before.before else None
             stretch.outputs, stretch.variables = outputs, self._variables
             self.written.append(stretch)
+            self.steps += len(outputs) * _STEPS_TO_PASS_ON
         self._begin(before if self.abandoned else stretch)
 
 
