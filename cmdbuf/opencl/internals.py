@@ -292,6 +292,14 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
     return not ctypes.c_bool.from_address(fields_of(owner) + _flag_offsets[family]).value
 
 
+def swap_events(a: cl.Event, b: cl.Event) -> None:
+    """Make each wrapper stand for the other's event. Its handle follows its table of methods."""
+    first, second = (ctypes.c_size_t.from_address(fields_of(each) + _WORD) for each in (a, b))
+    if (first.value, second.value) != (a.int_ptr, b.int_ptr):
+        raise unrecognised("the layout of Event")
+    first.value, second.value = second.value, first.value
+
+
 def fields_of(instance: Any) -> int:
     """The address of the C++ object in a nanobind instance: inline, or behind a pointer."""
     header = id(instance) + object.__basicsize__

@@ -12,8 +12,9 @@ pytestmark = pytest.mark.usefixtures("layered_loaders")
 TRACK = "import cmdbuf; cmdbuf.track_native_calls()\n"
 
 
-def test_captures_of_native_calls():
-    arguments = [str(Path(__file__).with_name("tracked.py")), "-q", "-p", "no:cacheprovider"]
+@pytest.mark.parametrize("tests", ["tracked.py", "jitted.py"])
+def test_native_calls(tests):
+    arguments = [str(Path(__file__).with_name(tests)), "-q", "-p", "no:cacheprovider"]
     python("-c", f"{TRACK}import pytest; raise SystemExit(pytest.main({arguments}))")
 
 

@@ -1,10 +1,10 @@
-"""Run by test_tracking.py. Calls on the system's loader stand for those of a C library."""
+"""Captures of native calls. Run by test_tracking.py."""
 
 import ctypes
 import operator
 import signal
 import threading
-from ctypes import byref, c_float, c_size_t, c_void_p
+from ctypes import byref, c_float, c_void_p
 from functools import partial
 
 import numpy as np
@@ -12,35 +12,21 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pytest
 from jit_support import floats
+from native_support import (
+    BYTES,
+    COPY_HOST_PTR,
+    LOADER,
+    READ_WRITE,
+    REGION,
+    SOURCE,
+    call,
+    enqueue,
+    sizes,
+)
 
 import cmdbuf
 
 pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
-LOADER = ctypes.CDLL("libOpenCL.so.1")
-SOURCE = b"""kernel void axpb(global float *out, global float *x, float a) {
-    out[get_global_id(0)] = a * x[get_global_id(0)] + 1;
-}"""
-READ_WRITE, COPY_HOST_PTR, REGION, BYTES = 1, 32, 0x1220, 32
-
-
-def call(name, *arguments):
-    """Returns the handle that a clCreate function makes."""
-    function = getattr(LOADER, f"cl{name}")
-    function.restype = c_void_p if name.startswith("Create") else ctypes.c_int
-    handles = (getattr(each, "int_ptr", each) for each in arguments)
-    result = function(*(c_void_p(each) if type(each) is int else each for each in handles))
-    assert bool(result) == name.startswith("Create"), (name, result)
-    return result
-
-
-def enqueue(name, queue, *operands, after=None):
-    waits = (1, byref(c_void_p(after))) if after else (0, 0)
-    call(f"Enqueue{name}", queue, *operands, *waits, byref(event := c_void_p()))
-    return event.value
-
-
-def sizes(*numbers):
-    return (c_size_t * len(numbers))(*numbers)
 
 
 @pytest.fixture
@@ -320,19 +306,3 @@ def test_pyopencls_own_calls_are_recorded_once(queue):
         inner.enqueue()
     outer.enqueue().wait()
     assert (x.get() == 4 * np.arange(8) + 7).all()
-
-
-def test_jit_makes_a_native_call_since_its_state_is_hidden(queue, axpb):
-    x, factor = floats(queue), c_float(1)
-
-    @cmdbuf.jit(strict=True)
-    def step(x):
-        y = x + 1
-        axpb(queue, y.data, y.data, factor.value)
-        return y - 1
-
-    for number in range(8):
-        factor.value = 1 + (number == 6)
-        x = step(x)
-    assert (x.get() == 2 * (np.arange(8) + 7) + 1).all()
-    assert step.stats.replays >= 4

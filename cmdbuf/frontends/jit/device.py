@@ -1,5 +1,6 @@
 """The device work of the stretch that is being traced: it runs now, and is recorded as well."""
 
+import ctypes
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ import pyopencl as cl
 from cmdbuf.errors import Error
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.script import Line, Role, Submit
-from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of
+from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of, recorder_for
 from cmdbuf.frontends.jit.tape import Tape, step
 from cmdbuf.frontends.jit.templates import evaluated
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
@@ -20,17 +21,21 @@ from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
-from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
+
+_FOREIGN, _KEEPS_GIL = ctypes.CFUNCTYPE(None).__bases__, 4  # the latter is among its flags
 
 # The template and the values of the call that enqueues a command.
 Enqueue = tuple[Any, ...]
 Arguments = dict[int, Constant | Variable]
+# Makes a site for a call into a C library, once track_native_calls() has been called.
+native_site: Callable[[bool | None, SourceLine | None], Any] | None = None
 
 
 class DeviceWork:
@@ -183,9 +188,7 @@ class DeviceWork:
         except (Error, _Unrecordable):
             return None  # so it is handed over, and PyOpenCL has the last word
         event = evaluated(enqueue[0], enqueue[1:])
-        self._recorder = self._recorder or Recorder(
-            (on,), Budget(None, None, 32, None), mutable=False
-        )
+        self._recorder = self._recorder or recorder_for(on)
         self._recorder.store([Node(command, line=tape.line)])
         self._done = self._done or tape.variable(event, "an event")
         self._done.now = event
@@ -252,6 +255,19 @@ class DeviceWork:
         return Slot(about)
 
     @step
+    def site_for(self, function: Value) -> Constant | None:
+        """Ahead of a call that ends the stretch, if it is one whose commands may be recorded."""
+        tape = self.tape
+        if native_site and _lets_go_of_the_gil(function.kind) and not tape.abandoned:
+            tape.stretch.site = native_site(self._optimize, tape.line)
+        return tape.stretch.site and Constant(tape.stretch.site)
+
+    @step
+    def keep_site(self) -> None:
+        """Ahead of a pause, through which commands that are held back may go on waiting."""
+        self.tape.stretch.site = self.tape.stretch.site_before
+
+    @step
     def submit(self) -> None:
         """End the guarded part of the stretch, and enqueue its commands."""
         tape = self.tape
@@ -270,6 +286,8 @@ class DeviceWork:
         if self._recorder and self._done:
             done, event, self._done = self._done.name, self._done.now, None
             self._write_submission(self._recorder, done, event, given)
+        elif not tape.stretch.site and (earlier := tape.stretch.site_before):
+            tape.write(Line(Role.OTHER, f"{tape.name_of(earlier.depart)}()"))
         for kernel, arguments in self._left_set.items():
             self._write_arguments(kernel, arguments)
         for name in self._released:
@@ -288,7 +306,11 @@ class DeviceWork:
         segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
         segment.has_event = done in tape.alive or bool(self._noted)
         tape.stretch.segment = segment
-        tape.script.names |= {"submit": segment.submit, "note": segment.note}
+        site = tape.stretch.site or tape.stretch.site_before
+        submit = (
+            site.submitter(segment, precedes=site is tape.stretch.site) if site else segment.submit
+        )
+        tape.script.names |= {"submit": submit, "note": segment.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
         tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
         tape.script.queues |= {name: [segment.queue] for name in self._used}
@@ -309,6 +331,11 @@ class DeviceWork:
         for is_bytes, pairs in by_setter.items():
             setter = tape.name_of(bulk_setter(kernel, is_bytes))
             tape.write(Line(Role.SET_ARGUMENTS, f"{setter}(({''.join(pairs)}))"))
+
+
+def _lets_go_of_the_gil(kind: Any) -> bool:
+    """As ctypes does. A library's own thread would need it, to have held commands submitted."""
+    return issubclass(kind, _FOREIGN) and not vars(kind).get("_flags_", _KEEPS_GIL) & _KEEPS_GIL
 
 
 class _Unrecordable(Exception):

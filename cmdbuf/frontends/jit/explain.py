@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT, Stretch
 from cmdbuf.frontends.jit.traces import Stats, Traces
+from cmdbuf.ir.graph import Node
 
 
 def explanation(name: str, stats: Stats, all_traces: list[Traces]) -> str:
@@ -36,14 +37,22 @@ def _described(stretch: Stretch) -> Iterator[str]:
         yield "Goes back to the head of its loop"
     if stretch.call:
         yield f"Calls Python for {stretch.call}"
+    nodes, together = stretch.site.recorded() if stretch.site and stretch.call else ([], None)
+    if nodes:
+        yield f"  Records its {len(nodes)} command(s): {_listed(nodes)}"
+    if together:
+        yield from (f"  {line}" for line in _launches(together, "With those around it, they are"))
 
 
-def _launches(segment: Segment) -> Iterator[str]:
-    nodes = segment.recorder.graph.nodes
+def _listed(nodes: list[Node]) -> str:
     counts = Counter(node.command.name for node in nodes)
+    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+
+
+def _launches(segment: Segment, lead: str = "Launches") -> Iterator[str]:
+    nodes = segment.recorder.graph.nodes
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
-    listed = ", ".join(f"{count} x {name}" for name, count in counts.items())
-    yield f"Launches {len(nodes)} command(s){merged}: {listed}"
+    yield f"{lead} {len(nodes)} command(s){merged}: {_listed(nodes)}"
     if optimized and len(optimized.graph.nodes) > 1:
         yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

@@ -158,6 +158,8 @@ class Jitted(Lasting, Generic[P, R]):
         interrupts: Postponed,
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer, which meets the `due` error at once."""
+        if after.site:
+            after.site.depart()
         traces, thread, closed_loop = self._traces, threading.get_ident(), None
         tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
         package = str(self.__module__).partition(".")[0]

@@ -18,6 +18,7 @@ from cmdbuf.kernels import has_compiler
 from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.feed import Feed
 from cmdbuf.replay.flight import Ledger
@@ -107,6 +108,10 @@ def spares_of(queue: Queue, traits: str) -> Spares:
     return _shared.setdefault(queue, _Shared()).spares.setdefault(traits, Spares())
 
 
+def recorder_for(queue: Queue) -> Recorder:
+    return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
+
+
 class Segment:
     """A row is the bytes of all its slots, one after another."""
 
@@ -130,7 +135,8 @@ class Segment:
         for slot in slots:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
-        self._temporaries = temporaries
+        self.slots, self.temporaries = slots, temporaries
+        self.remember = self._shared.remember
         self._merge_at: float = float("inf")  # an execution count
         if optimize or (optimize is None and has_compiler()):
             self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
@@ -160,6 +166,14 @@ class Segment:
             if self.has_event:
                 self._shared.remember(done)
         return done
+
+    def is_gated(self, awaited: Iterable[Events]) -> bool:
+        return any(map(self._foreign, awaited))
+
+    @property
+    def executions(self) -> int:
+        """That the driver has been given, even if Ctrl-C came just afterwards."""
+        return self._player.executions
 
     @property
     def executions_to_merge(self) -> float:
@@ -221,12 +235,12 @@ class Segment:
     def _prepare(self) -> None:
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
         take = partial(self._scratch, Counter[int](), [])
-        for slot in self._temporaries:
+        for slot in self.temporaries:
             recorder.temporaries.note_dropped(slot, take)
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
         if self._merge_at:  # it takes another compilation, and saves a launch at each step
             self.runner.merging.feeds_from = COMMANDS_WORTH_A_MERGE
-        self._temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at
+        self.temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at
 
     def _scratch(self, taken: Counter[int], kept: list[Storage], size: int) -> cl.Buffer:
         device, key = self.queue.device, (size, taken[size])

@@ -164,6 +164,7 @@ class Tracer(Operators):
             self.tape.abandon(reason.text, is_hopeless=bool(self.refusal))
         if self.refusal:
             what, self.refusal = f"{what}, since {self.refusal}", None
+        site = self.device.site_for(function)
         self.commit()
         is_over = library.blocks(function, keywords)
         on = library.queue_in(args) if is_over else None
@@ -176,6 +177,8 @@ class Tracer(Operators):
             frame = self.frames[-1]
             caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
             function, args = Constant(caller), [function, *args]
+        if site:
+            function, args = site, [function, *args]
         result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
         if on and on.in_order and isinstance(result, Variable):
             self.event_queues[result.name] = on

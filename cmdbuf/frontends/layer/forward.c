@@ -196,13 +196,13 @@ static int after_waiting(int code) {
 }
 
 int Finish(handle queue) {
-    int code = next.Finish(queue);
+    int code = makes_way((word)queue, 0, 0) ? next.Finish(queue) : CL_OUT_OF_HOST_MEMORY;
     if (!code) tell("Finish", (word[]){(word)queue}, 1, 0, 0);
     return after_waiting(code);
 }
 
 int WaitForEvents(unsigned count, const handle *events) {
-    int code = next.WaitForEvents(count, events);
+    int code = makes_way(0, count, (word)events) ? next.WaitForEvents(count, events) : CL_OUT_OF_HOST_MEMORY;
     if (!code) tell("WaitForEvents", (word[]){count, (word)events}, 2, 0, 0);
     return after_waiting(code);
 }

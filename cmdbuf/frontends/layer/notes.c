@@ -8,7 +8,6 @@
 enum { KERNEL_REFERENCE_COUNT = 0x1192, PROFILING_START = 0x1282 };
 enum { EVENT_COMMAND_TYPE = 0x11D1, EVENT_REFERENCE_COUNT = 0x11D2, EVENT_STATUS = 0x11D3, EVENT_CONTEXT = 0x11D4 };
 
-struct note { struct note *next; word kind, index, size; char data[]; };
 struct subject { struct subject *next; handle object; struct note *notes; };
 
 enum { BUCKETS = 16381 };
@@ -229,6 +228,7 @@ int GetEventInfo(handle event, unsigned name, ANSWER) {
     static const uint32_t command_buffer = 0x12A8;
     if (name == EVENT_COMMAND_TYPE && first_event(event))
         return answer(&command_buffer, sizeof command_buffer, room, value, size);
+    if (!makes_way(0, 1, (word)&event)) return CL_OUT_OF_HOST_MEMORY;
     int code = next.GetEventInfo(event, name, room, value, size);
     if (!code && name == EVENT_STATUS) tell("WaitForEvents", (word[]){1, (word)&event}, 2, 0, 0); /* it may be polling */
     return code;
@@ -277,6 +277,7 @@ static void call_back(handle event, int status, void *data) {
 /* An event keeps its note while its reference count shows that the program may still ask about it.
  * Not every driver counts a pending callback, so we do. */
 int SetEventCallback(handle event, int status, event_callback *function, void *data) {
+    if (!makes_way(0, 1, (word)&event)) return CL_OUT_OF_HOST_MEMORY;
     tell("SetEventCallback", (word[]){(word)event}, 1, 0, 0);
     if (!function || !first_event(event)) return next.SetEventCallback(event, status, function, data);
     struct callback *callback = malloc(sizeof *callback);

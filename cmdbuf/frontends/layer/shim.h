@@ -34,6 +34,9 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(137, handle, CloneKernel, handle kernel, int *code)
 #define ALSO_CALLED(X) \
     X(2, int, GetDeviceIDs, handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count) \
+    X(17, int, RetainMemObject, handle memory) \
+    X(18, int, ReleaseMemObject, handle memory) \
+    X(20, int, GetMemObjectInfo, handle memory, unsigned name, ANSWER) \
     X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER) \
     X(43, int, RetainEvent, handle event) \
     X(44, int, ReleaseEvent, handle event)
@@ -45,6 +48,8 @@ extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 
 /* As in native.py. */
 enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY };
+struct note { struct note *next; word kind, index, size; char data[]; };
+EXPORT const struct note *cmdbuf_notes(handle object);
 /* Copies the note of an object that has only one, if it is of that kind. */
 int recall(handle object, enum kind kind, void *data);
 
@@ -53,6 +58,11 @@ int call_python(void *function, const char *name, const word *words, int count, 
 
 void install_listening(void **table, unsigned count);
 void tell(const char *name, const word *arguments, int count, int is_work, word result);
+
+/* Whether a convoy has taken this command, which has no events, in the driver's place. */
+int holds_back(const char *name, const word *arguments);
+/* Has the convoy depart if a call on that queue, or with those events, could notice it. 0 if it fails. */
+int makes_way(word queue, word count, word events);
 
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */

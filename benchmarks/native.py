@@ -1,0 +1,65 @@
+"""Jitted steps that call a C library, with its commands recorded and not."""
+
+import importlib
+import importlib.util
+import runpy
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+
+import cmdbuf
+
+cmdbuf.track_native_calls()
+harness = importlib.import_module("harness")  # which makes a context
+STEPS = 200
+
+
+def updates():
+    """Ten element-wise launches from C, between two of pyopencl.array's"""
+    x = cla.zeros(harness.queue, harness.ITEMS, np.float32)
+    kernel = cl.Kernel(harness.program, "axpb")
+    kernel.set_args(x.data, harness.A, harness.B)
+    launch_all = harness.c_loop([(kernel, harness.ITEMS, 0)] * 10)
+
+    def step(x):
+        x += 1
+        launch_all()
+        x *= np.float32(0.5)
+        return x
+
+    return step, x, harness.queue
+
+
+def split_step():
+    """examples/jit/splitstep.py"""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/jit/splitstep.py"))
+    start = cla.to_device(example["queue"], example["u0"].astype(np.complex64))
+    return example["step"].__wrapped__, start, example["queue"]
+
+
+def solver(make, decorate, results):
+    step, x, queue = make()
+    step = decorate(step)
+
+    def solve():
+        state = x
+        for _ in range(STEPS):
+            state = step(state)
+        queue.finish()
+        return state
+
+    results.add(b"".join(solve().get().tobytes() for _ in range(5)))  # a merge is checked early
+    return solve
+
+
+for make in [updates, split_step][: 1 + bool(importlib.util.find_spec("pyvkfft"))]:
+    results, jit = set(), cmdbuf.jit(optimize=True, strict=True)
+    entrants = {"jit, recorded": solver(make, jit, results)}
+    with patch("cmdbuf.frontends.jit.device.native_site", None):
+        entrants["jit, between segments"] = solver(make, jit, results)
+    entrants["PyOpenCL"] = solver(make, lambda step: step, results)
+    assert len(results) == 1
+    harness.race(make.__doc__, entrants, STEPS, rounds=15)

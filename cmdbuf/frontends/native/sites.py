@@ -1,0 +1,123 @@
+"""A place where a jitted function calls a C library, and what the library enqueues there.
+
+Each replay makes the call, since no guard can read a library's state. Its commands are guarded
+instead, as they come: those that are as they were join a convoy, and any other goes to the driver.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import c_char_p, c_size_t
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.frontends.jit.segment import Segment
+from cmdbuf.frontends.layer.native import packed, shim
+from cmdbuf.frontends.native import convoy, listener
+from cmdbuf.frontends.native.convoy import Expectation, Part
+from cmdbuf.frontends.native.lessons import Heard, Lesson
+from cmdbuf.ir.arguments import Local
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.sourceline import SourceLine
+from cmdbuf.opencl.memory import Memory
+from cmdbuf.opencl.queues import Queue
+
+_LESSONS = 8  # calls that are listened to, and then misses in a row, before a site gives up
+_CONSTANT, _SCALAR, _LOCAL, _MEMORY = range(4)  # these are as in convoy.c
+
+
+class _Operand(ctypes.Structure):
+    _fields_ = (*((name, c_size_t) for name in ("role", "size", "flags")), ("constant", c_char_p))
+
+
+class _Command(ctypes.Structure):
+    _fields_ = (
+        *(("part", c_size_t), ("call", c_size_t * 12), ("name", c_char_p)),
+        *(("count", c_size_t), ("operands", ctypes.POINTER(_Operand))),
+    )
+
+
+class Site:
+    def __init__(self, optimize: bool | None, line: SourceLine | None) -> None:
+        self._optimize, self._line = optimize, line
+        self._expectation: Expectation | None = None
+        self._heard: list[Heard] = []
+        self._changing: set[tuple[int, int]] = set()  # scalars, by command and operand
+        self._lessons = self._misses = 0
+        self._is_learning = True
+
+    depart = staticmethod(convoy.depart)
+
+    def __call__(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        make = partial(function, *args, **keywords)
+        if not (expectation := self._expected()):
+            convoy.depart()
+            return self._learn(make) if self._is_learning else make()
+        result, has_missed = convoy.call_within(expectation, make)
+        self._misses = self._misses + 1 if has_missed else 0
+        self._is_learning = bool(self._misses) and self._lessons < _LESSONS
+        return result
+
+    def submitter(self, segment: Segment, *, precedes: bool) -> Callable[..., Any]:
+        """For a segment that precedes this call, or else follows it."""
+        return convoy.submitter(segment, self._expected if precedes else lambda: None)
+
+    def recorded(self) -> tuple[list[Node], Segment | None]:
+        """Its commands, and the segment of a convoy in which they were the last native ones."""
+        known = self._expectation if self._misses < _LESSONS else None
+        return ([e.nodes[0] for e in known.parts.values()], known.segment) if known else ([], None)
+
+    def _expected(self) -> Expectation | None:
+        is_hopeless = self._misses >= _LESSONS or listener.vendors_enqueue.value
+        return None if self._is_learning or is_hopeless else self._expectation
+
+    def _learn(self, call: Callable[[], Any]) -> Any:
+        lesson = Lesson()
+        try:
+            shim.cmdbuf_listen(id(hear := lesson.hear))
+            return call()
+        finally:
+            shim.cmdbuf_listen(None)
+            del hear
+            self._lessons += 1
+            self._is_learning = not lesson.heard and self._lessons < _LESSONS
+            if lesson.queue and lesson.heard:
+                self._changing.update(_differences(self._heard, lesson.heard))
+                self._heard, self._misses = lesson.heard, 0
+                self._expectation = self._expectation_on(lesson.queue)
+
+    def _expectation_on(self, queue: Queue) -> Expectation:
+        parts, commands = zip(*starmap(self._prepared, enumerate(self._heard)), strict=True)
+        stand_in = cl.UserEvent(queue.cl.context)
+        stand_in.set_status(cl.command_execution_status.COMPLETE)
+        by_number = {part.number: part for part in parts}
+        return Expectation(queue, packed(_Command, commands), by_number, self._optimize, stand_in)
+
+    def _prepared(self, number: int, heard: Heard) -> tuple[Part, _Command]:
+        part, given, wanted = Part([], [], []), list[Any](heard.operands), []
+        for index, each in enumerate(heard.operands):
+            if isinstance(each, Memory):
+                given[index] = Slot(each)
+                part.memory.append(given[index])
+                wanted.append(_Operand(_MEMORY, each.size, each.flags))
+            elif isinstance(each, Local):
+                wanted.append(_Operand(_LOCAL, each.size))
+            elif (number, index) in self._changing:
+                given[index] = Slot(each)
+                part.scalars.append(given[index])
+                wanted.append(_Operand(_SCALAR, len(each)))
+            else:
+                wanted.append(_Operand(_CONSTANT, len(each), 0, each))
+        part.nodes.append(Node(heard.command(*given), line=self._line))
+        operands = len(wanted), packed(_Operand, wanted)
+        return part, _Command(part.number, heard.call, heard.name.encode(), *operands)
+
+
+def _differences(before: list[Heard], now: list[Heard]) -> Iterator[tuple[int, int]]:
+    for number, (old, new) in enumerate(zip(before, now, strict=False)):
+        for index, (a, b) in enumerate(zip(old.operands, new.operands, strict=False)):
+            if old[:2] == new[:2] and type(a) is bytes and a != b:
+                yield number, index
