@@ -3,6 +3,7 @@
 import cProfile
 import gc
 import sys
+import threading
 import weakref
 from collections import deque
 from contextlib import contextmanager
@@ -115,10 +116,28 @@ def test_a_pooled_block_that_is_recorded_through_a_sub_buffer_is_kept(queue):
     assert (later.get() == 7).all()
 
 
-def test_a_pool_that_is_given_blocks_by_a_call_is_doubted(queue):
+def as_a_block(step, queue):
+    with capture(queue) as cb:
+        step()
+    return cb
+
+
+def is_doubted_only_while_lent(cb, take, give):
+    run(cb)
+    give(take())
+    run(cb)
+    take()
+    with doubted("as from a pool") as caught:
+        run(cb)
+    run(cb)
+    return len(caught) == 1
+
+
+@pytest.mark.parametrize("record", [capture_step, as_a_block])
+def test_a_pool_that_is_given_blocks_by_a_call(queue, record):
     library = Library(queue, "by a call")
-    with doubted("If that is a pool"):
-        capture_step(lambda: library.free.append(library.full(1).memory), queue)
+    cb = record(lambda: library.free.append(library.full(1).memory), queue)
+    assert is_doubted_only_while_lent(cb, library.free.pop, library.free.append)
 
 
 def test_a_profiler_keeps_running_through_a_capture(queue, x):
@@ -223,18 +242,45 @@ def ranges_in_a_class(arena):
     return Pool()
 
 
-ARENAS = [FreeRanges, UsedRanges, Bitmap, stack_in_a_closure, stack_in_a_module, ranges_in_a_class]
+class Tags:
+    """With many that are taken already."""
+
+    def __init__(self, arena):
+        self.arena, self.local = arena, threading.local()
+        self.local.parts = [SimpleNamespace(start=0, owner="another") for _ in range(500)]
+        self.local.parts += [SimpleNamespace(start=at, owner=None) for at in range(0, 8 * N, N)]
+
+    def take(self):
+        (part := next(each for each in self.local.parts if each.owner is None)).owner = "me"
+        return part.start
+
+    def give(self, start):
+        self.local.parts[500 + start // N].owner = None
 
 
-def as_a_block(step, queue):
-    with capture(queue) as cb:
-        step()
-    return cb
+class Links:
+    """It knows nothing of the memory."""
+
+    def __init__(self, arena):
+        self.head, self.nodes = None, {}
+        for start in range(0, len(arena), N):
+            self.head = self.nodes[start] = SimpleNamespace(start=start, next=self.head)
+
+    def take(self):
+        node, self.head = self.head, self.head.next
+        return node.start
+
+    def give(self, start):
+        self.nodes[start].next, self.head = self.head, self.nodes[start]
+
+
+ARENAS = [FreeRanges, UsedRanges, Bitmap, Tags, Links]
+ARENAS += [stack_in_a_closure, stack_in_a_module, ranges_in_a_class]
 
 
 @pytest.mark.parametrize("record", [capture_step, as_a_block])
 @pytest.mark.parametrize("make_pool", ARENAS)
-def test_a_range_of_one_large_buffer_is_doubted_once_it_is_given_back(queue, make_pool, record):
+def test_a_range_of_one_large_buffer(queue, make_pool, record):
     pool = make_pool(arena := cl_array.zeros(queue, 8 * N, i32))
 
     def step():
@@ -242,51 +288,40 @@ def test_a_range_of_one_large_buffer_is_doubted_once_it_is_given_back(queue, mak
         arena[start : start + N].fill(1)
         pool.give(start)
 
-    with doubted("If that is a pool") as caught:
-        record(step, queue)
-    assert caught[0].filename == __file__
+    assert is_doubted_only_while_lent(record(step, queue), pool.take, pool.give)
 
     start = pool.take()
     cb = record(lambda: arena[start : start + N].__iadd__(1), queue)
     other, before = pool.take(), arena.get()
     run(cb)
-    assert other != start and (arena.get() - before).nonzero()[0].tolist() == [
-        *range(start, start + N)
-    ]
+    assert other != start
+    assert (arena.get() - before).nonzero()[0].tolist() == [*range(start, start + N)]
 
 
-def test_a_scope_that_lends_is_doubted(queue):
+def test_a_scope_that_lends_and_a_buffer_that_is_nested(queue):
     class Scratch:
         top, arena = 0, cl_array.zeros(queue, 2 * N, i32)
 
         @contextmanager
         def borrowed(self):
             self.top += N
-            yield self.arena[self.top - N : self.top]
+            yield self.arena[self.top - N : self.top].fill(0)
             self.top -= N
 
-    def step():
-        with scratch.borrowed() as part:
-            part.fill(1)
-
-    (scratch := Scratch()).top = 0
-    with doubted("If that is a pool"):
-        capture_step(step, queue)
-
-
-def test_an_empty_pool_that_is_given_its_first_block_is_doubted(queue):
-    library = Library(queue, "by a call")
-    with doubted("If that is a pool"), capture(queue):
-        library.free.append(library.full(1).memory)
+    scratch = Scratch()
+    with capture(queue) as inner, scratch.borrowed() as part:
+        part += 1
+    with capture(queue) as outer:
+        inner.enqueue()
+    run(outer)
+    with scratch.borrowed(), doubted("`Scratch.top`"):
+        run(outer)
 
 
-def test_a_pool_within_the_step_is_doubted(queue, x):
-    def step():
-        free.append(free.pop().fill(1))
-
+def test_a_pool_within_the_step(queue, x):
     free = [x]
-    with doubted("If that is a pool"):
-        capture_step(step, queue)
+    cb = capture_step(lambda: free.append(free.pop().fill(1)), queue)
+    assert is_doubted_only_while_lent(cb, free.pop, free.append)
 
 
 def test_books_of_other_things_are_not_doubted(queue, x):
@@ -312,8 +347,13 @@ def test_books_of_other_things_are_not_doubted(queue, x):
             self.advance(), self.advance()
             self.stage, self.saved = 0, []
 
-    run(capture_step(Solver().step, queue))
-    assert (x.get() == 8).all()
+    cb = capture_step((solver := Solver()).step, queue)
+    solver.step()
+    run(cb)
+    del solver
+    gc.collect()
+    run(cb)
+    assert (x.get() == 12).all()
 
 
 def test_memory_that_c_owns_is_doubted(queue, x):
@@ -345,8 +385,7 @@ def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
 
     try:
         sys.setprofile(ignore)
-        with doubted("If that is a pool"):
-            capture_step(step, queue)
+        assert is_doubted_only_while_lent(capture_step(step, queue), pool.take, pool.give)
         assert (sys.getprofile(), sys.gettrace()) == (ignore, None)
         sys.settrace(ignore)
         with doubted("both a profiler and a tracer"):

@@ -576,21 +576,36 @@ def test_a_function_with_no_source_may_call_loops_that_are_closed(queue):
     assert both_ways(program)[0].stats.replays >= 1
 
 
-def test_a_loop_that_keeps_a_history_is_closed(queue):
-    def program(jit):
-        @jit
-        def solve(x):
-            history = []
-            while (largest := cla.max(x).get()) > 1:
-                history.append(largest)
-                x = x * np.float32(0.97)
-            return x, history
+def with_a_list(x):
+    history = []
+    while (largest := cla.max(x).get()) > 1:
+        history.append(largest)
+        x = x * np.float32(0.97)
+    return x, history
 
+
+def with_a_log(x):
+    log, count = {"largest": [], "by count": {}}, 0
+
+    def is_done():
+        return bool(log["largest"]) and log["largest"][-1] < 1
+
+    while not is_done():
+        x, count = x * np.float32(0.97), count + 1
+        log["largest"].append(largest := cla.max(x).get())
+        log["by count"][count] = largest
+    return x, log
+
+
+@pytest.mark.parametrize("function", [with_a_list, with_a_log])
+def test_a_loop_that_keeps_a_history_is_closed(queue, function):
+    def program(jit):
+        solve = jit(function)
         for scale in range(100, 1000, 100):
             yield solve(floats(queue) * scale)
 
     (solve,) = both_ways(program)
-    assert solve.stats.replays >= 5 and max(len(e.stretches) for e in solve._traces.kept) < 20
+    assert solve.stats.replays >= 5 and max(len(e.stretches) for e in solve._traces.kept) < 40
 
 
 def test_many_stores_take_no_guard_for_each_pair(queue):

@@ -75,6 +75,7 @@ class _Block(Scope[CommandBuffer]):
         selftest.require(self._session.recorder.queues[0].device)
         self._rebinding.note_names()
         self._session.pools.watch_among(living(self._session.pools.is_wanted))
+        self._session.look_at_books()
         self._listening.begin()
         return self._session.buffer
 

@@ -1,14 +1,17 @@
 """Pools that take memory back by a call, which show in the books that they keep.
 
-A function *lends* if it launches nothing, changes numbers that lie near device memory, and returns
-a number or memory. The loan has been *returned* once one of those numbers is back, as the start of
-a free range is.
+Books are a variable near recorded memory, from which the captured code takes something and puts it
+back: a block, the start of a free range, a flag. A count of depth looks the same, but only a pool's
+books lack something between two replays. So that is when they are read again.
 """
 
+import dis
 import gc
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -17,175 +20,211 @@ import attrs
 import numpy as np
 
 from cmdbuf.frontends.capture.heap import (
-    ITEMS_SEARCHED,
     MEMORY_HOLDERS,
     attributes,
     handle_of,
-    is_ours,
     memory_in,
     variables,
 )
-from cmdbuf.ir.sourceline import SourceLine, user_line
 
-_CALLS_WATCHED = 4  # of a function that has not lent
-_OWNERS_SEARCHED, _PARTS_SEARCHED = 16, 256
-_LARGEST_BITMAP = 1 << 16
+# Each function is looked at for so many calls and commands, or until so many entries were read.
+_CALLS, _COMMANDS, _ENTRIES_READ = 3, 64, 20_000
+_OWNERS_SEARCHED, _PARTS_SEARCHED = 16, 1 << 14
 _CONTAINERS = (list, tuple, dict, set, deque)
-_LEAVES = (*MEMORY_HOLDERS, int, np.integer)
-_ENTERED = (*_CONTAINERS, *_LEAVES, bytearray, np.ndarray)
+_BITMAPS = (bytearray, np.ndarray)
+_GONE = object()
 
-Entries = Counter[object]  # the numbers, lengths and handles in one variable
-Field = tuple[int, str]  # a variable, with its owner's id
-
-
-class _Handle(NamedTuple):
-    value: int
+Entries = Counter[object]  # of one variable: its numbers, names, lengths and blocks
 
 
-class _Call(NamedTuple):
-    launches: int
-    books: dict[Field, Entries]
-
-
-@attrs.define
-class _Loan:
-    owner: object
-    line: SourceLine | None
-    taken: set[object] = attrs.Factory(set)
-    left: Entries = attrs.Factory(Counter)  # by the latest call that lent
+@attrs.define(eq=False)
+class Book:
+    name: str
+    first: Entries
+    lacked: Entries = attrs.Factory(Counter)  # of those, at one time or another
     near: set[int] = attrs.Factory(set)  # handles
-    is_returned: bool = False
+    read: Callable[[], object] | None = None  # once it matters, since this may keep it alive
+    at_rest: Entries = attrs.Factory(Counter)
 
-    def compare(self, now: Entries) -> None:
-        self.is_returned |= any(now[each] > self.left[each] for each in self.taken)
+    def is_short(self) -> bool:
+        """Whether it lacks something that it had as the capture ended."""
+        value = self.read() if self.read else _GONE
+        return value is not _GONE and not self.at_rest <= _entries(value)
+
+
+class _Sight(NamedTuple):
+    owner: Any  # an object, a container, a module's globals, or the code of a closure
+    name: str
+    value: object
 
 
 class Books:
     def __init__(self) -> None:
-        self.launches = 0  # that have been recorded
-        self._idle_calls = Counter[CodeType]()
-        self._calls: dict[int, _Call] = {}  # by the id of their frames
-        self._loans: dict[Field, _Loan] = {}
-        self._popped: dict[int, tuple[Iterable[object], SourceLine | None]] = {}
+        self.are_watched = True
+        self._books: dict[tuple[int, str], Book] = {}
+        self._calls, self._commands, self._effort = (Counter[CodeType]() for _ in range(3))
+        self._watched: set[int] = set()  # the ids of frames
 
     def on_call(self, frame: FrameType) -> None:
-        if self._idle_calls[frame.f_code] < _CALLS_WATCHED and _may_lend(frame):
-            books = {field: entries for field, _, entries in _books_near(frame)}
-            self._calls[id(frame)] = _Call(self.launches, books)
+        if self._calls[frame.f_code] < _CALLS and _may_keep_books(frame.f_globals.get("__name__")):
+            self._calls[frame.f_code] += 1
+            self._watched.add(id(frame))
+            self.look(frame)
 
     def on_return(self, frame: FrameType, value: object) -> None:
-        if (call := self._calls.pop(id(frame), None)) and not self._lends(call, frame, value):
-            self._idle_calls[frame.f_code] += 1
+        if id(frame) in self._watched:
+            self._watched.remove(id(frame))
+            self.look(frame, value)
 
-    def on_pop(self, frame: FrameType, items: object) -> None:
-        """For a pool that has no function of its own."""
-        if isinstance(items, list | deque | set) and id(items) not in self._popped:
-            self._popped |= {id(items): (items, user_line())} if _may_lend(frame) else {}
+    def on_command(self, frame: FrameType) -> None:
+        """For each frame on the stack, which may keep a pool's books with no call."""
+        if self._commands[frame.f_code] < _COMMANDS and _may_keep_books(
+            frame.f_globals.get("__name__")
+        ):
+            self._commands[frame.f_code] += 1
+            self.look(frame)
 
-    def close(self) -> dict[SourceLine | None, set[int]]:
-        """The handles of what may have been lent and returned, by the line that took it."""
-        found = defaultdict[SourceLine | None, set[int]](set)
-        for (_, name), loan in self._loans.items():
-            for value in _values_now(loan.owner, name):
-                loan.compare(_entries(value))
-            found[loan.line] |= loan.near if loan.is_returned else set()
-        for items, line in self._popped.values():
-            found[line] |= {handle_of(each) for item in list(items) for each in memory_in(item)}
-        self._calls, self._loans, self._popped = {}, {}, {}
+    def look(self, frame: FrameType, returned: object = None) -> None:
+        if not self.are_watched or self._effort[frame.f_code] > _ENTRIES_READ:
+            return
+        near = set[int]()
+        lends_memory = "memory" in _entries([returned], near)
+        seen = [(each, _entries(each.value, near)) for each in _sights_near(frame)]
+        self._effort[frame.f_code] += sum(entries.total() for _, entries in seen)
+        for sight, now in seen:
+            key = id(sight.owner), sight.name
+            if (book := self._books.get(key)) is None:
+                book = self._books[key] = Book(_name_of(sight), now)
+            lacks = Counter[object]() if now == book.first else book.first - now
+            if lends_memory and ("length", 0) in now:  # an empty pool lends what it never had
+                lacks["memory"] = 1
+            if lacks:
+                book.lacked |= lacks
+                book.read = book.read or _reader(sight)
+            if book.read:
+                book.near |= near
+
+    def close(self) -> list[Book]:
+        """Those to which something has been put back."""
+        books, self._books, found = self._books, {}, []
+        for book in books.values():
+            if book.read and book.near:
+                book.at_rest = now = _entries(book.read())
+                lowest = ((each, book.first[each] - count) for each, count in book.lacked.items())
+                found += [book] * any(now[each] > max(least, 0) for each, least in lowest)
         return found
 
-    def _lends(self, call: _Call, frame: FrameType, value: object) -> bool:
-        is_passed_on = not isinstance(value, int) and id(value) in map(id, _arguments(frame))
-        if call.launches != self.launches or is_passed_on or type(value) is bool:
-            return False
-        if not (lent := _entries(value)):
-            return False
-        books, has_lent = list(_books_near(frame)), False
-        near = _handles(lent) or _handles(*(entries for _, _, entries in books))
-        new = _handles(lent) - _handles(*call.books.values())  # as an empty pool lends
-        for field, owner, now in books if near else ():
-            before = call.books.get(field, now)
-            if taken := set(before - now) | (new if ("length", 0) in now else set()):
-                loan = self._loans.setdefault(field, _Loan(owner, user_line()))
-                loan.compare(before)
-                loan.taken |= taken
-                loan.near |= {each.value for each in near}
-                loan.left, has_lent = now, True
-        return has_lent
+
+def _may_keep_books(module: object) -> bool:
+    return str(module).partition(".")[0] not in ("cmdbuf", "pyopencl", "numpy", "builtins")
 
 
-def _may_lend(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
-    return not is_ours(module) and module.partition(".")[0] not in ("pyopencl", "numpy")
-
-
-def _arguments(frame: FrameType) -> list[object]:
-    code, found = frame.f_code, variables(frame)
-    return [found.get(name) for name in code.co_varnames[: code.co_argcount]]
-
-
-def _books_near(frame: FrameType) -> Iterator[tuple[Field, object, Entries]]:
-    """The variables that a function names, and those of the objects nearest to it."""
+def _sights_near(frame: FrameType) -> Iterator[_Sight]:
+    """The variables that outlast a function and that it can reach, the nearest first."""
     code, own, outer = frame.f_code, variables(frame), frame.f_globals
-    owners: list[tuple[object, dict[str, Any]]] = [
-        *((each, _fields(each)) for each in _arguments(frame)),
-        (code, {name: own.get(name) for name in code.co_freevars}),
-        (outer, {name: outer[name] for name in code.co_names if name in outer}),
-    ]
-    seen = set[int]()
-    for owner, fields in owners:  # which grows
-        if fields and id(owner) not in seen and len(seen) < _OWNERS_SEARCHED:
-            seen.add(id(owner))
-            owners.append((type(owner), _fields(type(owner))))
-            for name, value in fields.items():
-                if not issubclass(type(value), _ENTERED):
-                    owners.append((value, _fields(value)))
-                elif entries := _entries(value):
-                    yield (id(owner), name), owner, entries
+    named = {name: outer[name] for name in code.co_names if name in outer}
+    named = named if own.keys() == outer.keys() else named | own
+    for name in _assigned(code) & named.keys():
+        yield _Sight(code if name in code.co_freevars else outer, name, named[name])
+    owners, seen = list(named.values()), set[int]()
+    for owner in owners:  # which grows
+        if id(owner) in seen or len(seen) >= _OWNERS_SEARCHED or not (fields := _fields(owner)):
+            continue
+        seen.add(id(owner))
+        for name, value in fields.items():
+            yield _Sight(owner, name, value)
+        owners += [*(e for e in fields.values() if not _is_read_whole(e)), type(owner)]
 
 
-def _fields(owner: object) -> dict[str, Any]:
-    """A container is its own one field, which has no name."""
-    if issubclass(type(owner), _ENTERED):
+@lru_cache(maxsize=4096)
+def _assigned(code: CodeType) -> frozenset[str]:
+    """Its `global` and `nonlocal` names."""
+    return frozenset(
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+    )
+
+
+def _is_read_whole(value: object) -> bool:
+    return issubclass(type(value), (*_CONTAINERS, *_BITMAPS, *MEMORY_HOLDERS))
+
+
+def _fields(owner: Any) -> dict[str, Any]:
+    """A container or an array is its own one field, which has no name."""
+    if _is_read_whole(owner):
         return {"": owner}
-    if type(owner) is type:
-        is_foreign = owner.__module__ != "builtins" and not is_ours(owner.__module__)
-        return {k: v for k, v in vars(owner).items() if k[:2] != "__"} if is_foreign else {}
-    return {} if is_ours(type(owner).__module__) else attributes(owner)
+    if not _may_keep_books(_class_of(owner).__module__):
+        return {}
+    if not issubclass(type(owner), type):
+        return _fields(type(owner)) | attributes(owner)
+    return {
+        k: v for k, v in vars(owner).items() if k[:2] != "__" and not hasattr(type(v), "__get__")
+    }
 
 
-def _values_now(owner: Any, name: str) -> Iterator[object]:
-    if type(owner) is not CodeType:
-        yield (owner if name and type(owner) is dict else _fields(owner)).get(name)
-        return
-    for function in gc.get_referrers(owner):
-        if type(function) is FunctionType and function.__closure__:
-            with suppress(ValueError):  # it is unset
-                yield function.__closure__[owner.co_freevars.index(name)].cell_contents
+def _class_of(owner: Any) -> type:
+    return owner if issubclass(type(owner), type) else type(owner)
 
 
-def _entries(value: object) -> Entries:
-    """Books are flat: of an object within them, only its own numbers and memory count."""
+def _name_of(sight: _Sight) -> str:
+    owner, name, _ = sight
+    if not name:
+        return f"a {type(owner).__name__}"
+    if type(owner) in (dict, CodeType):
+        return f"`{name}`"
+    return f"`{_class_of(owner).__name__}.{name}`"
+
+
+def _reader(sight: _Sight) -> Callable[[], object]:
+    owner, name, value = sight
+    if type(owner) is CodeType:
+        functions = (each for each in gc.get_referrers(owner) if type(each) is FunctionType)
+        cells = [(each.__closure__ or ())[owner.co_freevars.index(name)] for each in functions]
+        cells = [each for each in cells if any(held is value for held in gc.get_referents(each))]
+        return lambda: next(iter(gc.get_referents(*cells[:1])), None)
+    if name and type(owner) is dict:
+        return lambda: owner.get(name)
+    if type(owner).__weakrefoffset__:
+        reference, owner = weakref.ref(owner), None
+        return lambda: _fields(reference()).get(name, _GONE)
+    return lambda: _fields(owner).get(name, _GONE)
+
+
+def _entries(value: object, near: set[int] | None = None) -> Entries:
+    """Books are flat: an object within them counts with its own fields, and no further.
+
+    The handles of its memory are added to `near`.
+    """
     parts: list[Any] = [value]
-    found: list[object] = []
+    fields: list[object] = []
     for part in islice(parts, _PARTS_SEARCHED):  # which grows
-        kind = type(part)
-        if issubclass(kind, int | np.integer):
-            found.append(int(part))
-        elif issubclass(kind, MEMORY_HOLDERS):
-            found += (_Handle(handle_of(each)) for each in memory_in(part, 0))
-        elif issubclass(kind, bytearray | np.ndarray):
-            is_bitmap = (bits := np.asarray(part)).dtype.kind in "biu"
-            found += [hash(bits.tobytes())] if is_bitmap and bits.size <= _LARGEST_BITMAP else []
-        elif issubclass(kind, _CONTAINERS):
-            found += [] if issubclass(kind, tuple) else [("length", len(part))]
-            parts += islice(dict.items(part) if issubclass(kind, dict) else part, ITEMS_SEARCHED)
-        elif kind in (slice, range):
-            parts.append(part.start)
-        elif not issubclass(kind, str | float | type):
-            parts += (each for each in attributes(part).values() if issubclass(type(each), _LEAVES))
-    return Counter(found)
+        if issubclass(kind := type(part), _CONTAINERS):
+            parts += islice(dict.items(part) if issubclass(kind, dict) else part, _PARTS_SEARCHED)
+        elif part is not value and _entry(part) == "object":
+            fields += attributes(part).values()
+    parts[_PARTS_SEARCHED:] = fields
+    entries = Counter(map(_entry, parts))
+    if near is not None and "memory" in entries:
+        holders = (each for each in parts if issubclass(type(each), MEMORY_HOLDERS))
+        near.update(handle_of(each) for holder in holders for each in memory_in(holder, 0))
+    if "object" in entries and len(parts) == 1:  # as the head of a linked list is
+        return Counter([("object", id(value))])
+    return entries
 
 
-def _handles(*books: Entries) -> set[_Handle]:
-    return {each for entries in books for each in entries if type(each) is _Handle}
+def _entry(thing: Any) -> object:
+    kind = type(thing)
+    if kind in (int, bool, str, type(None)) or issubclass(kind, np.integer):
+        return "plain", thing
+    if issubclass(kind, float | complex | np.inexact | tuple):
+        return None
+    if issubclass(kind, _CONTAINERS):
+        return "length", len(thing)
+    if issubclass(kind, _BITMAPS):
+        is_bitmap = (bits := np.asarray(thing)).itemsize == 1 and bits.size <= _PARTS_SEARCHED
+        return ("bits", hash(bits.tobytes())) if is_bitmap else None
+    if issubclass(kind, Enum):
+        return "member", id(thing)
+    return "memory" if issubclass(kind, MEMORY_HOLDERS) else "object"

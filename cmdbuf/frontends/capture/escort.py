@@ -7,6 +7,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.errors import Code
+from cmdbuf.frontends.capture.books import Book
 from cmdbuf.frontends.capture.findings import warn
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.flight import is_unset_user_event
@@ -24,11 +25,12 @@ class Operand(NamedTuple):
 
 
 class Escort:
-    """It keeps `Array.events` true, waits where the code waited, and misses no update."""
+    """It keeps `Array.events` true, waits where the code waited, and warns of what is stale."""
 
     def __init__(self, queues: tuple[Queue, ...]) -> None:
         self.blocks = False  # the code waited for a transfer of a live array
         self.stale: dict[tuple[int, int], str] = {}  # varying scalars, by sync point and number
+        self.books: list[Book] = []
         self._operands: dict[object, list[Operand]] = {}
         self._inputs: list[Events] = []
         self._outputs: list[Events] = []
@@ -50,6 +52,7 @@ class Escort:
     def copied_to(self, other: Any, queues: tuple[Queue, ...], shift: int) -> "Escort":
         copy: Escort = other or Escort(queues)
         copy.blocks |= self.blocks
+        copy.books = list(dict.fromkeys([*copy.books, *self.books]))
         copy.stale |= {(at + shift, number): name for (at, number), name in self.stale.items()}
         # On another queue, only events order the replay and an array's own queue.
         is_moved = copy._queues != self._queues
@@ -84,6 +87,13 @@ class Escort:
                 "its values with update()"
             )
             self.stale = {}
+        if self.books and (short := next(filter(Book.is_short, self.books), None)):
+            warn(
+                f"the captured code took something from {short.name} and put it back, as from a "
+                "pool, and now it is taken again. If that is memory, this replay overwrites it. "
+                "Have the step's memory allocated before the capture, and keep it"
+            )
+            self.books = []
         if not self._is_sorted:
             self._sort()
         if self._outputs.count(self._latest) == len(self._outputs) and not any(self._inputs):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import compress, islice
@@ -39,8 +40,9 @@ def attributes(holder: object) -> dict[str, Any]:
     kind, found = type(holder), {}
     if issubclass(kind, type | ModuleType):
         return {}
+    base: Any = threading.local if issubclass(kind, threading.local) else object
     with suppress(AttributeError):
-        found.update(object.__getattribute__(holder, "__dict__"))
+        found.update(base.__getattribute__(holder, "__dict__"))
     for base in kind.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if type(member) is MemberDescriptorType:

@@ -17,7 +17,7 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.tools import PooledBuffer
 
-from cmdbuf.frontends.capture.books import Books
+from cmdbuf.frontends.capture.books import Book, Books
 from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.heap import (
     ITEMS_SEARCHED,
@@ -50,6 +50,7 @@ class PoolGuard:
         self.given_back, self.taken = set[Storage](), set[Storage]()
         self._older: set[int] = set()  # the ids of those wrappers
         self.books = Books()
+        self.suspects: list[Book] = []  # of pools that may have got written memory back
         self._of_c: dict[int, SourceLine | None] = {}  # handles that may have no owner in Python
         self._temporaries, self._findings = temporaries, findings
         self._spares: list[tuple[list[object], object]] = []  # a hold's keepers, and one of them
@@ -78,7 +79,9 @@ class PoolGuard:
             sys.settrace(None)
 
     def check(self, recorder: Recorder, *, trusts_c: bool) -> None:
-        self._doubt_loans(recorder)
+        books = self.books.close()
+        written = set(_written_among({handle for e in books for handle in e.near}, recorder))
+        self.suspects = [each for each in books if each.near & written]
         self._keep_wrappers()
         if not trusts_c:
             self._doubt_memory_of_c(recorder)
@@ -101,6 +104,10 @@ class PoolGuard:
     def resume(self) -> None:
         if self._is_paused:
             sys.setprofile(self._on_event)
+
+    def look_around(self, outermost: FrameType | None) -> None:
+        for frame in _frames_inside(outermost and outermost.f_back):
+            self.books.on_command(frame)
 
     def note_use(self, slot: Slot[Any], outermost: FrameType | None) -> None:
         if type(slot.value) in (Memory, SharedMemory):
@@ -145,8 +152,6 @@ class PoolGuard:
                 self._consider(variables(frame).values())
             elif weakref.getweakrefcount(value):
                 self._consider([value])
-        elif event == "c_call" and value.__name__ in ("pop", "popleft"):
-            self.books.on_pop(frame, value.__self__)
 
     def _consider(self, candidates: Iterable[object]) -> None:
         for candidate in candidates:
@@ -175,16 +180,6 @@ class PoolGuard:
         else:
             self._spares.append((hold.keepers, wrapper))
         return storage
-
-    def _doubt_loans(self, recorder: Recorder) -> None:
-        for line, handles in self.books.close().items():
-            if any(_written_among(handles, recorder)):
-                self._findings.doubt(
-                    "this seems to take memory from a pool, which has since got it back. If that "
-                    "is a pool, a replay will overwrite whatever gets the memory next. Allocate it "
-                    "before the capture, and keep it",
-                    line,
-                )
 
     def _doubt_memory_of_c(self, recorder: Recorder) -> None:
         doubted = dict(self._of_c)
@@ -248,10 +243,15 @@ def _weak_references(target: object) -> list[Any]:
     return [each for each in weakref.getweakrefs(target) if type(each) is weakref.ref]
 
 
-def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
+def _frames_inside(outermost: FrameType | None) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame is not outermost:
         if not is_ours(frame.f_globals.get("__name__")):
-            for value in variables(frame).values():
-                yield from value[:ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)
+            yield frame
         frame = frame.f_back
+
+
+def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
+    for frame in _frames_inside(outermost):
+        for value in variables(frame).values():
+            yield from value[:ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)

@@ -116,6 +116,9 @@ class Session:
             self.is_busy = False
             self.pools.resume()
 
+    def look_at_books(self) -> None:
+        self.pools.look_around(self._frame)
+
     def captures(self, queue: Any) -> bool:
         return isinstance(queue, cl.CommandQueue) and queue in self.buffer.queues
 
@@ -199,6 +202,7 @@ class Session:
         objects = living(lambda kind: issubclass(kind, Array) or self.pools.is_wanted(kind))
         self.pools.keep_among(objects)
         escort = Escort(recorder.queues)
+        escort.books = self.pools.suspects
         escort.blocks = self.live.is_awaited()
         self._follow(escort, (each for each in objects if issubclass(type(each), Array)))
         if recorder.escort:  # from the buffers that were enqueued inside
@@ -258,7 +262,7 @@ class Session:
     def _inspect_new_commands(self) -> None:
         nodes = self.recorder.graph.nodes
         for index, node in enumerate(nodes[self._inspected :], self._inspected):
-            self.pools.books.launches += type(node.command) is Launch
+            self.look_at_books()
             if type(node.command) is Launch and node.command.clone:
                 self.temporaries.pin_all()  # any of them may be an argument that we did not see
             for slot in node.command.slots():

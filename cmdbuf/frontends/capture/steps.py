@@ -51,7 +51,7 @@ def capture_step(
             buffer, current = result if number == steps else CommandBuffer(result.queues), Step()
             own_findings = Findings() if number == 1 else findings
             session = Session(buffer, permissions, own_findings, sys._getframe(), current.note)
-            session.lasting_findings = findings
+            session.lasting_findings, session.pools.books.are_watched = findings, buffer is result
             with hooks.listening(session):
                 step()
             session.doubt_live_reads()  # the next step's commands follow them

@@ -18,6 +18,7 @@ from cmdbuf.frontends.jit.containers import is_iterator
 from cmdbuf.frontends.jit.script import Role
 from cmdbuf.frontends.jit.stretch import Stretch
 from cmdbuf.frontends.jit.values import (
+    DICTS,
     NUMBERS,
     Built,
     Constant,
@@ -54,7 +55,8 @@ class Laps:
         self._tracer, self._variables, self._cells = tracer, variables, cells
         self._length, self._may_stop = length, may_stop  # after any number of laps
         self._heads: list[tuple[Stretch, _State]] = []
-        self._numbers, self._lengths = self._constant_numbers(), dict[str, int]()
+        self._numbers = self._constant_numbers()
+        self._lengths = weakref.WeakKeyDictionary[Built, int]()
         self._hand_overs, self._line = tracer.tape.hand_overs, tracer.tape.line
         self._steps = tracer.tape.fact(lambda: tracer.tape.steps)
         self._count = self._pinned_numbers = 0
@@ -103,18 +105,21 @@ class Laps:
                 variables[name] = self._tracer.tape.make(Role.COMPUTE, name, "{}", number)
 
     def _free_containers(self) -> None:
-        """While it is only built, an iterator or a list that grows makes each lap's state new."""
+        """While only built, an iterator or a container that grows makes each lap's state new."""
         for variables in self._variables:
             for name, value in variables.items():
-                if is_iterator(value) or self._has_grown(name, value):
+                if is_iterator(value):
                     variables[name] = self._tracer.escape(value)
+        for member in (each() for each in self._state().members):
+            if isinstance(member, Built) and self._has_grown(member):
+                self._tracer.escape(member)
 
-    def _has_grown(self, name: str, value: Value) -> bool:
-        if not isinstance(value, Built) or value.kind is not list or value.escaped:
+    def _has_grown(self, built: Built) -> bool:
+        if built.kind not in (list, *DICTS) or built.escaped or built.is_events:
             return False
-        has_events = value.is_events or Spread in map(type, value.parts)
-        return not has_events and len(value.parts) > self._lengths.setdefault(
-            name, len(value.parts)
+        length = len(built.parts)
+        return length > self._lengths.setdefault(built, length) and Spread not in map(
+            type, built.parts
         )
 
     def _state(self) -> _State:
