@@ -68,10 +68,10 @@ def c_loop(launches):
         loop = ctypes.CDLL(str(library)).launch_all
     loop.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_size_t]
     table = np.array([(kernel.int_ptr, size, local) for kernel, size, local in launches], np.uintp)
-    enqueue = address_of("clEnqueueNDRangeKernel")
+    given = address_of("clEnqueueNDRangeKernel"), queue.int_ptr, table.ctypes.data, len(table)
 
-    def run(_kernels=launches):
-        assert loop(enqueue, queue.int_ptr, table.ctypes.data, len(table)) == 0
+    def run(_kept=(launches, table)):
+        assert loop(*given) == 0
 
     return run
 

@@ -11,6 +11,8 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 import cmdbuf
+from cmdbuf.opencl import programs
+from cmdbuf.opencl.queues import queue_of
 
 cmdbuf.track_native_calls()
 harness = importlib.import_module("harness")  # which makes a context
@@ -20,7 +22,9 @@ STEPS = 200
 def updates():
     """Ten element-wise launches from C, between two of pyopencl.array's"""
     x = cla.zeros(harness.queue, harness.ITEMS, np.float32)
-    kernel = cl.Kernel(harness.program, "axpb")
+    # From source, as a C library's is. PyOpenCL's cache would make it from a binary.
+    program = programs.build(queue_of(harness.queue).device, harness.SOURCE, [], cached=False)
+    kernel = cl.Kernel(program, "axpb")
     kernel.set_args(x.data, harness.A, harness.B)
     launch_all = harness.c_loop([(kernel, harness.ITEMS, 0)] * 10)
 
