@@ -28,7 +28,7 @@ def updates():
     kernel.set_args(x.data, harness.A, harness.B)
     launch_all = harness.c_loop([(kernel, harness.ITEMS, 0)] * 10)
 
-    def step(x):
+    def step(x, _kept=program):
         x += 1
         launch_all()
         x *= np.float32(0.5)
