@@ -292,12 +292,12 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
     return not ctypes.c_bool.from_address(fields_of(owner) + _flag_offsets[family]).value
 
 
-def swap_events(a: cl.Event, b: cl.Event) -> None:
-    """Make each wrapper stand for the other's event. Its handle follows its table of methods."""
-    first, second = (ctypes.c_size_t.from_address(fields_of(each) + _WORD) for each in (a, b))
-    if (first.value, second.value) != (a.int_ptr, b.int_ptr):
+def place_of_handle(event: cl.Event) -> int:
+    """The address at which a wrapper has it, after its table of methods."""
+    place = fields_of(event) + _WORD
+    if ctypes.c_size_t.from_address(place).value != event.int_ptr:
         raise unrecognised("the layout of Event")
-    first.value, second.value = second.value, first.value
+    return place
 
 
 def fields_of(instance: Any) -> int:

@@ -18,7 +18,7 @@ from support import make_queue
 
 import cmdbuf
 from cmdbuf.frontends.jit.segment import Segment
-from cmdbuf.frontends.native import convoy
+from cmdbuf.frontends.native import convoy, sites
 
 f32 = np.float32
 WAYS = "twice", "once", "idle", "scratch", "half", "steered", "waited", "by a worker", "refused"
@@ -82,8 +82,7 @@ def together(step):
 
 
 @pytest.mark.parametrize(("way", "commands"), [("twice", 7), ("scratch", 9)])
-@pytest.mark.parametrize("optimize", [False, True])
-def test_native_commands_join_the_launches_around_them(queue, way, commands, optimize):
+def test_native_commands_join_the_launches_around_them(queue, way, commands):
     def program(jit):
         library, x = Library(queue, way), floats(queue)
         apply = library.apply
@@ -96,21 +95,40 @@ def test_native_commands_join_the_launches_around_them(queue, way, commands, opt
             apply(y.data.int_ptr, y.data.int_ptr)
             return y - x
 
-        for number in range(12):
+        for number in range(30):
             library.factor = 0.5 + number / 8 * (number > 3)
             yield (x := step(x)), library.calls
 
-    (step,) = both_ways(program, optimize=optimize)
-    assert step.stats.replays == 11
+    (step,) = both_ways(program, optimize=True)
+    assert step.stats.replays == 29 and step.explain().count("Records its") == 2
     recorded, merged = together(step)
-    assert recorded == commands
-    assert merged == optimize if way == "twice" else merged <= commands
+    assert recorded == commands and merged <= (1 if way == "twice" else 4)
+
+
+def test_by_default_they_join_once_the_function_is_hot(queue, monkeypatch):
+    monkeypatch.setattr(sites, "_CALLS_WORTH_A_MERGE", 5)
+    apply, x = Library(queue).apply, floats(queue)
+    step = cmdbuf.jit(lambda: apply(x.data.int_ptr, x.data.int_ptr))
+    for number in range(8):
+        step()
+        assert ("Records its 2" in step.explain()) == (number >= 5)
+    assert together(step) == (2, 1) and np.allclose(x.get(), 2, atol=1e-3)
+
+
+def test_commands_that_do_not_merge_are_left_to_the_library(queue):
+    def program(jit):
+        apply, x = Library(queue, "once").apply, floats(queue)
+        step = jit(lambda: apply(x.data.int_ptr, x.data.int_ptr))
+        for _ in range(20):
+            yield step(), x
+
+    assert "Merged none of its 1" in both_ways(program, optimize=True)[0].explain()
 
 
 def test_one_submission_does_it_all(queue, monkeypatch):
     apply, x, submitted = Library(queue).apply, floats(queue), []
 
-    @cmdbuf.jit(strict=True)
+    @cmdbuf.jit(optimize=True)
     def step():
         x.__iadd__(1)
         apply(x.data.int_ptr, x.data.int_ptr)
@@ -131,7 +149,7 @@ def test_a_launch_that_is_refused_gives_the_library_its_code(queue):
         for library.way in "twice", "twice", "twice", "refused", "twice":
             yield step(library.apply, x), x
 
-    assert both_ways(program)[0].stats.replays == 4
+    assert both_ways(program, optimize=True)[0].stats.replays == 4
 
 
 def test_a_result_from_before_the_call_is_right_on_another_queue(queue):
@@ -159,13 +177,16 @@ def test_a_result_from_before_the_call_is_right_on_another_queue(queue):
             queue.flush()
             yield made.get(other)[-1], large.get(other)[-1], seen
 
-    assert together(both_ways(program)[0])[0] == 4
+    assert together(both_ways(program, optimize=True)[0])[0] == 4
 
 
-@pytest.mark.parametrize("optimize", [False, True])
-def test_random_steps_of_a_library_that_changes_its_ways(queue, optimize, request):
+@pytest.mark.parametrize("merges", [False, True])
+def test_random_steps_of_a_library_that_changes_its_ways(queue, merges, request, monkeypatch):
+    if not merges:  # which is quicker
+        monkeypatch.setattr("cmdbuf.frontends.jit.segment.may_merge", lambda optimize: False)
+    monkeypatch.setattr(convoy, "_REVIEWED_AFTER", -1)
     joined = 0
-    for seed in range(300 if request.config.getoption("--long") else 3 if optimize else 15):
+    for seed in range(300 if request.config.getoption("--long") else 3 if merges else 15):
 
         def program(jit, seed=seed):
             chance, library = random.Random(seed), Library(queue)
@@ -206,7 +227,7 @@ def test_random_steps_of_a_library_that_changes_its_ways(queue, optimize, reques
                         fields[chance.randrange(3)] = chance.choice([new(), fields[0]])
                 yield step(fields, number % 8 / 8), [each.get() for each in fields], library.calls
 
-        joined += "they are" in both_ways(program, optimize=optimize)[0].explain()
+        joined += "they are" in both_ways(program, optimize=True)[0].explain()
     assert joined >= 2
 
 
@@ -221,20 +242,20 @@ def test_threads_share_a_queue(queue):
 
     expected = solve(lambda function: function)()
     with ThreadPoolExecutor(3) as threads:
-        for each in [threads.submit(solve(cmdbuf.jit)) for _ in range(3)]:
+        for each in [threads.submit(solve(cmdbuf.jit(optimize=True))) for _ in range(3)]:
             assert (each.result() == expected).all()
 
 
 def test_ctrl_c_loses_no_command_that_was_held_back(queue, monkeypatch):
-    apply, x, joined = Library(queue, "once").apply, floats(queue), convoy._joined
-    step = cmdbuf.jit(lambda: apply(x.__iadd__(2).data.int_ptr, x.data.int_ptr))
+    apply, x, joined = Library(queue, "once").apply, floats(queue), convoy.joined
+    step = cmdbuf.jit(lambda: apply(x.__iadd__(2).data.int_ptr, x.data.int_ptr), optimize=True)
     step()
 
     def interrupted(*given):
-        monkeypatch.setattr(convoy, "_joined", joined)
+        monkeypatch.setattr(convoy, "joined", joined)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(convoy, "_joined", interrupted)
+    monkeypatch.setattr(convoy, "joined", interrupted)
     with pytest.raises(KeyboardInterrupt):
         step()
     assert (x.get() == (np.arange(8) / 2 + 4) / 2 + 1).all()

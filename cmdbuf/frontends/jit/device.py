@@ -11,7 +11,7 @@ import pyopencl as cl
 from cmdbuf.errors import Error
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.script import Line, Role, Submit
-from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of, recorder_for
+from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of, may_merge, recorder_for
 from cmdbuf.frontends.jit.tape import Tape, step
 from cmdbuf.frontends.jit.templates import evaluated
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
@@ -256,9 +256,10 @@ class DeviceWork:
 
     @step
     def site_for(self, function: Value) -> Constant | None:
-        """Ahead of a call that ends the stretch, if it is one whose commands may be recorded."""
+        """Ahead of a call that ends the stretch, if it is one whose commands may merge."""
         tape = self.tape
-        if native_site and _lets_go_of_the_gil(function.kind) and not tape.abandoned:
+        is_wanted = _lets_go_of_the_gil(function.kind) and may_merge(self._optimize)
+        if native_site and is_wanted and not tape.abandoned:
             tape.stretch.site = native_site(self._optimize, tape.line)
         return tape.stretch.site and Constant(tape.stretch.site)
 

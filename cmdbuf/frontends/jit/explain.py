@@ -30,29 +30,25 @@ def _described(stretch: Stretch) -> Iterator[str]:
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
     if stretch.segment:
-        yield from _launches(stretch.segment)
+        yield from launches(stretch.segment)
     if stretch.stores:
         yield f"Does {stretch.stores} store(s)"
     if stretch.goes_back_to:
         yield "Goes back to the head of its loop"
     if stretch.call:
         yield f"Calls Python for {stretch.call}"
-    nodes, together = stretch.site.recorded() if stretch.site and stretch.call else ([], None)
-    if nodes:
-        yield f"  Records its {len(nodes)} command(s): {_listed(nodes)}"
-    if together:
-        yield from (f"  {line}" for line in _launches(together, "With those around it, they are"))
+        yield from (f"  {line}" for line in stretch.site.explained()) if stretch.site else ()
 
 
-def _listed(nodes: list[Node]) -> str:
+def listed(nodes: list[Node]) -> str:
     counts = Counter(node.command.name for node in nodes)
     return ", ".join(f"{count} x {name}" for name, count in counts.items())
 
 
-def _launches(segment: Segment, lead: str = "Launches") -> Iterator[str]:
+def launches(segment: Segment, lead: str = "Launches") -> Iterator[str]:
     nodes = segment.recorder.graph.nodes
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
-    yield f"{lead} {len(nodes)} command(s){merged}: {_listed(nodes)}"
+    yield f"{lead} {len(nodes)} command(s){merged}: {listed(nodes)}"
     if optimized and len(optimized.graph.nodes) > 1:
         yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

@@ -108,6 +108,10 @@ def spares_of(queue: Queue, traits: str) -> Spares:
     return _shared.setdefault(queue, _Shared()).spares.setdefault(traits, Spares())
 
 
+def may_merge(optimize: bool | None) -> bool:
+    return has_compiler() if optimize is None else optimize
+
+
 def recorder_for(queue: Queue) -> Recorder:
     return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
 
@@ -138,7 +142,7 @@ class Segment:
         self.slots, self.temporaries = slots, temporaries
         self.remember = self._shared.remember
         self._merge_at: float = float("inf")  # an execution count
-        if optimize or (optimize is None and has_compiler()):
+        if may_merge(optimize):
             self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
         self._prepare_at: float = 0
         self._executions = 0

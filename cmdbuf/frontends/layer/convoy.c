@@ -10,14 +10,14 @@ enum { KERNEL_NAME = 0x1190, KERNEL_PROGRAM = 0x1194 };
 /* These are as in sites.py and convoy.py. */
 enum { LAUNCH, COPY, FILL };
 enum { CONSTANT, SCALAR, LOCAL, MEMORY };
-enum { CALL_WORDS = 12, MOST_OPERANDS = 256, MOST_PARTS = 1024, MOST_HANDLES = 4096, MOST_BYTES = 65536 };
+enum { CALL_WORDS = 12, MOST_OPERANDS = 256, MOST_KEYS = 4096, MOST_HANDLES = 512, MOST_BYTES = 65536 };
 struct operand { word role, size, flags; const char *constant; };
 struct command { word part, call[CALL_WORDS]; const char *name; word count; const struct operand *operands; };
 EXPORT struct {
     _Atomic word queue, stand_in, departing_thread;
     void *depart;
-    word part_count, handle_count, byte_count;
-    word parts[MOST_PARTS];
+    word key_count, handle_count, byte_count;
+    word key[MOST_KEYS]; /* each part's number, and then the place in `handles` of each of its own */
     handle handles[MOST_HANDLES];
     char scalars[MOST_BYTES];
 } cmdbuf_convoy;
@@ -39,11 +39,16 @@ static int stands_alone(handle memory) {
 }
 
 static int has_room(word handles, word bytes) {
-    return convoy.part_count < MOST_PARTS && convoy.handle_count + handles <= MOST_HANDLES &&
+    return convoy.key_count + handles < MOST_KEYS && convoy.handle_count + handles <= MOST_HANDLES &&
            convoy.byte_count + bytes <= MOST_BYTES;
 }
 
-static void add_memory(handle memory) { next.RetainMemObject(convoy.handles[convoy.handle_count++] = memory); }
+static void add_memory(handle memory) {
+    word at = 0;
+    while (at < convoy.handle_count && convoy.handles[at] != memory) at++;
+    if (at == convoy.handle_count) next.RetainMemObject(convoy.handles[convoy.handle_count++] = memory);
+    convoy.key[convoy.key_count++] = at;
+}
 
 static void add_bytes(const void *data, word size) {
     memcpy(convoy.scalars + convoy.byte_count, data, size);
@@ -72,11 +77,10 @@ static int take(word queue, const word call[CALL_WORDS], const char *name, word 
     int is_it = wanted && wanted->count == count && !memcmp(call, wanted->call, sizeof wanted->call) && !strcmp(name, wanted->name);
     word bytes = 0;
     for (word i = 0; is_it && i < count; i++) is_it = fits(&wanted->operands[i], given[i]), bytes += given[i].size;
-    is_it = is_it && has_room(count, bytes);
+    if ((is_it = is_it && has_room(count, bytes))) convoy.key[convoy.key_count++] = wanted->part, expected.taken++;
     for (word i = 0; is_it && i < count; i++)
         if (wanted->operands[i].role == MEMORY) add_memory(handle_at(given[i].data));
         else if (wanted->operands[i].role == SCALAR) add_bytes(given[i].data, given[i].size);
-    if (is_it) convoy.parts[convoy.part_count++] = wanted->part, expected.taken++;
     pthread_mutex_unlock(&lock);
     return is_it;
 }
@@ -120,13 +124,14 @@ int makes_way(word queue, word count, word events) {
     return queue == held || !next.Finish((handle)held); /* since the stand-in has ended already */
 }
 
-EXPORT int cmdbuf_hold_row(word queue, word part, const char *row, word handles, word size) {
+EXPORT word cmdbuf_hold_row(word queue, word part, const char *row, word handles, word size) {
     word bytes = size - handles * sizeof(handle);
     pthread_mutex_lock(&lock);
     int may = queue == convoy.queue && !convoy.departing_thread && has_room(handles, bytes);
     for (word i = 0; may && i < handles; i++) may = stands_alone(handle_at(row + i * sizeof(handle)));
+    if (may) convoy.key[convoy.key_count++] = part;
     for (word i = 0; may && i < handles; i++) add_memory(handle_at(row + i * sizeof(handle)));
-    if (may) add_bytes(row + size - bytes, bytes), convoy.parts[convoy.part_count++] = part;
+    if (may) add_bytes(row + size - bytes, bytes);
     pthread_mutex_unlock(&lock);
     return may;
 }
@@ -140,7 +145,9 @@ EXPORT word cmdbuf_expect(const struct command *commands, word count) {
     return taken;
 }
 
-EXPORT void cmdbuf_let_go(void) {
+/* `wrapped` is where a wrapper of the stand-in has its handle, which becomes that of `done`. */
+EXPORT void cmdbuf_close_convoy(handle *wrapped, handle done) {
+    if (wrapped && done) next.RetainEvent(done), next.ReleaseEvent(*wrapped), *wrapped = done;
     while (convoy.handle_count) next.ReleaseMemObject(convoy.handles[--convoy.handle_count]);
-    convoy.queue = convoy.part_count = convoy.byte_count = 0;
+    convoy.queue = convoy.key_count = convoy.byte_count = 0;
 }

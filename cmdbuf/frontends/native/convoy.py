@@ -4,58 +4,47 @@ There is one at a time. It departs when the next stretch makes no such call, or 
 uses its queue or its event in another way, which layer/convoy.c sees to.
 """
 
-import copy
 import ctypes
-import itertools
-import struct
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from ctypes import c_char_p, c_size_t, c_void_p
 from functools import partial
+from itertools import compress, islice
 from typing import Any
 
 import attrs
 import pyopencl as cl
 
-from cmdbuf.frontends.jit.segment import Events, Segment, recorder_for
+from cmdbuf.frontends.jit.segment import Events, Segment
 from cmdbuf.frontends.layer.native import shim
-from cmdbuf.ir.graph import Node
-from cmdbuf.ir.slots import Slot
-from cmdbuf.opencl.internals import swap_events
-from cmdbuf.opencl.memory import Memory
+from cmdbuf.frontends.native.parts import Part, joined
+from cmdbuf.opencl.internals import place_of_handle
 from cmdbuf.opencl.queues import Queue
 
-_KEPT_SEGMENTS = 16  # for convoys that end alike
+_KEPT_SEGMENTS = 16  # for convoys that begin alike
+_REVIEWED_AFTER = 16  # executions, by when a merge has been checked and timed
 
 
 class _Held(ctypes.Structure):
     _fields_ = (
         *((name, c_size_t) for name in ("queue", "stand_in", "departing_thread", "depart")),
-        *((name, c_size_t) for name in ("part_count", "handle_count", "byte_count")),
-        ("parts", c_size_t * 1024),
-        ("handles", c_size_t * 4096),
+        *((name, c_size_t) for name in ("key_count", "handle_count", "byte_count")),
+        ("key", c_size_t * 4096),
+        ("handles", c_size_t * 512),
         ("scalars", ctypes.c_ubyte * 65536),
     )
 
 
+def _function(name: str, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(c_size_t, *parameters)((f"cmdbuf_{name}", shim))
+
+
 _held = _Held.in_dll(shim, "cmdbuf_convoy")
-_scalars = memoryview(_held.scalars)
-_hold_row = ctypes.PYFUNCTYPE(ctypes.c_int, c_size_t, c_size_t, c_char_p, c_size_t, c_size_t)(
-    ("cmdbuf_hold_row", shim)
-)
-_expect = ctypes.PYFUNCTYPE(c_size_t, c_void_p, c_size_t)(("cmdbuf_expect", shim))
-
-
-@attrs.define(eq=False)
-class Part:
-    """Commands whose slots are given anew each time: first those of memory, then the scalars."""
-
-    nodes: list[Node]
-    memory: list[Slot[Any]]
-    scalars: list[Slot[Any]]
-    temporaries: dict[Slot[Any], Memory] = attrs.Factory(dict)
-    number: int = attrs.Factory(itertools.count().__next__)  # by which the shim knows it
-    segments: dict[object, Segment] = attrs.Factory(dict)  # of the convoys that end with it
+_key, _handles, _scalars = (memoryview(each) for each in (_held.key, _held.handles, _held.scalars))
+_hold_row = _function("hold_row", c_size_t, c_size_t, c_char_p, c_size_t, c_size_t)
+_expect = _function("expect", c_void_p, c_size_t)
+_close = ctypes.CFUNCTYPE(None, c_size_t, c_size_t)(("cmdbuf_close_convoy", shim))
 
 
 @attrs.define(eq=False)
@@ -65,42 +54,45 @@ class Expectation:
     queue: Queue
     commands: Any  # for convoy.c
     parts: dict[int, Part]  # one for each, by number
-    optimize: bool | None
     stand_in: cl.Event  # which has ended
-    segment: Segment | None = None  # of the latest convoy in which these were the last
+    segments: dict[bytes, Segment] = attrs.Factory(dict)  # of the convoys that it began, by key
+    latest: Segment | None = None  # if it began the latest that it was in
+    pays: bool = True
 
 
 class _Convoy:
     """The shim adds a part and its row in one call, so no signal can come between them."""
 
     def __init__(self, first: Expectation) -> None:
-        self.queue, self.latest = first.queue, first
-        self.parts: dict[int, Part] = {}  # all that it may have
+        self.queue, self._first = first.queue, first
+        self.expectations: list[Expectation] = []
+        self._parts: list[Part] = []  # of segments
         self._event: cl.Event | None = None
+        self._wrapped = 0
 
     def event(self, segment: Segment) -> cl.Event:
         """It becomes the real one as the convoy departs."""
         if self._event is None:
-            _held.stand_in = self.latest.stand_in.int_ptr
-            segment.remember(event := cl.Event.from_int_ptr(_held.stand_in))
-            self._event = event
+            _held.stand_in = handle = self._first.stand_in.int_ptr
+            segment.remember(event := cl.Event.from_int_ptr(handle))
+            self._event, self._wrapped = event, place_of_handle(event)
         return self._event
 
     def add(self, part: Part, row: bytes) -> bool:
-        self.parts[part.number] = part
+        self._parts.append(part)
         return bool(_hold_row(self.queue.handle, part.number, row, len(part.memory), len(row)))
 
     def depart(self, *, gives_event: bool = False) -> Any:
         """If Ctrl-C comes before the driver has its work, it stays until the next chance."""
-        segment, executions = None, 0
+        segment, executions, done = None, 0, None
         try:
             _held.departing_thread = threading.get_ident()
             _expect(None, 0)
-            if _held.part_count:
-                segment, row = self._segment_and_row()
-                executions = segment.executions
-                segment.has_event = gives_event or self._event is not None
-            done = segment and segment.submit(row)
+            if key := _key[: _held.key_count].tobytes():
+                segment = self._first.latest = self._first.segments.get(key) or self._segment(key)
+                executions, segment.has_event = segment.executions, gives_event or bool(self._event)
+                row = b"".join((_handles[: _held.handle_count], _scalars[: _held.byte_count]))
+                done = segment.submit(row)
             self._close(done)
         except BaseException as error:
             if isinstance(error, cl.Error) or (segment and segment.executions != executions):
@@ -108,27 +100,34 @@ class _Convoy:
             raise
         finally:
             _held.departing_thread = 0
+        if segment and executions == _REVIEWED_AFTER:
+            self._review(segment, key)
         return done
 
     def _close(self, done: cl.Event | None) -> None:
-        if self._event is not None and done is not None:
-            swap_events(self._event, cl.Event.from_int_ptr(done.int_ptr))
-        shim.cmdbuf_let_go()
+        _close(self._wrapped, done.int_ptr if done and self._wrapped else 0)
         _open.clear()
 
-    def _segment_and_row(self) -> tuple[Segment, bytes]:
-        numbers, distinct = _held.parts[: _held.part_count], dict[int, int]()
-        sharing = [
-            distinct.setdefault(e, len(distinct)) for e in _held.handles[: _held.handle_count]
-        ]
-        known, key = self.parts[numbers[-1]].segments, (*numbers, None, *sharing)
-        if (segment := known.get(key)) is None:
-            if len(known) >= _KEPT_SEGMENTS:
-                del known[next(iter(known))]
-            parts = [self.parts[number] for number in numbers]
-            segment = known[key] = _joined(parts, sharing, self.queue, self.latest.optimize)
-        self.latest.segment = segment
-        return segment, struct.pack(f"{len(distinct)}N", *distinct) + _scalars[: _held.byte_count]
+    def _members(self, key: bytes) -> Iterator[tuple[Part, list[int]]]:
+        """Each part, with a number for the memory in each of its slots."""
+        parts = {part.number: part for part in self._parts}
+        parts |= (pair for each in self.expectations for pair in each.parts.items())
+        for number in (words := iter(memoryview(key).cast("P"))):
+            yield parts[number], list(islice(words, len(parts[number].memory)))
+
+    def _segment(self, key: bytes) -> Segment:
+        if len(known := self._first.segments) >= _KEPT_SEGMENTS:
+            del known[next(iter(known))]
+        return known.setdefault(key, joined(self._members(key), self.queue))
+
+    def _review(self, segment: Segment, key: bytes) -> None:
+        """To hold commands back costs as much as a few launches, so some have to have merged."""
+        optimized = segment.runner and segment.runner.merging.optimized
+        is_native = [part not in self._parts for part, _ in self._members(key) for _ in part.nodes]
+        sizes = Counter(launches := optimized.node_of if optimized else ())
+        if all(sizes[each] == 1 for each in compress(launches, is_native)):
+            for each in self.expectations:
+                each.pays = False
 
 
 _open: dict[None, _Convoy] = {}  # a dict, so that one thread's setdefault wins
@@ -153,28 +152,26 @@ def depart(*_: object) -> None:
 _held.depart = id(depart)
 
 
-def call_within(expectation: Expectation, call: Callable[[], Any]) -> tuple[Any, bool]:
+def call_within(
+    expectation: Expectation, function: Any, args: Any, keywords: Any
+) -> tuple[Any, bool]:
     """Make a native call. Also returns whether it failed to enqueue all that was expected."""
     lock, count = expectation.queue.lock, len(expectation.parts)
     with lock:
         if convoy := _convoy_for(expectation):
-            convoy.latest.segment, convoy.latest = None, expectation
-            convoy.parts |= expectation.parts
+            expectation.latest = None
+            convoy.expectations.append(expectation)
             _expect(expectation.commands, count)
     try:
-        result = call()
+        result = function(*args, **keywords)
     finally:
         taken = _expect(None, 0) if convoy else count
     return result, taken < count
 
 
 def submitter(segment: Segment, next_call: Callable[[], Expectation | None]) -> Callable[..., Any]:
-    """In the place of `segment.submit`, next to a native call. Make it before any replay."""
-    scalars = [slot for slot in segment.slots if type(slot.value) is bytes]
-    memory = segment.slots[: len(segment.slots) - len(scalars)]
-    temporaries = {slot: slot.value for slot in segment.temporaries}
-    part = Part(list(segment.recorder.graph.nodes), memory, scalars, temporaries)
-    return partial(_submit, segment, part, next_call)
+    """In the place of `segment.submit`, next to a native call."""
+    return partial(_submit, segment, Part.of(segment), next_call)
 
 
 def _submit(
@@ -192,27 +189,3 @@ def _submit(
                     return event if stays else convoy.depart(gives_event=segment.has_event)
     depart()
     return segment.submit(row, *awaited)
-
-
-def _joined(parts: list[Part], sharing: list[int], queue: Queue, optimize: bool | None) -> Segment:
-    """`sharing` numbers the memory in each of the parts' slots."""
-    recorder, numbers = recorder_for(queue), iter(sharing)
-    memory: dict[int, Slot[Any]] = {}
-    scalars: list[Slot[Any]] = []
-    temporaries: list[Slot[Any]] = []
-
-    def slot_for(about: Memory) -> Slot[Any]:
-        about = copy.copy(about)
-        about.handle = about.root = about.space = 2 * (len(memory) + len(temporaries)) + 1
-        return Slot(about)
-
-    for part in parts:
-        own = {slot: Slot(slot.value) for slot in part.scalars}
-        scalars += own.values()
-        for slot, number in zip(part.memory, numbers, strict=False):
-            own[slot] = memory[number] = memory.get(number) or slot_for(slot.value)
-        for slot, about in part.temporaries.items():
-            temporaries.append(own.setdefault(slot, slot_for(about)))
-        for node in part.nodes:
-            recorder.store([Node(node.command.with_slots(own.__getitem__), line=node.line)])
-    return Segment(recorder, [*memory.values(), *scalars], temporaries, optimize)

@@ -13,11 +13,13 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.frontends.jit.segment import Segment
+from cmdbuf.frontends.jit.explain import launches, listed
+from cmdbuf.frontends.jit.segment import COMMANDS_WORTH_A_MERGE, Segment
 from cmdbuf.frontends.layer.native import packed, shim
 from cmdbuf.frontends.native import convoy, listener
-from cmdbuf.frontends.native.convoy import Expectation, Part
+from cmdbuf.frontends.native.convoy import Expectation
 from cmdbuf.frontends.native.lessons import Heard, Lesson
+from cmdbuf.frontends.native.parts import Part
 from cmdbuf.ir.arguments import Local
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.slots import Slot
@@ -25,6 +27,7 @@ from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.opencl.queues import Queue
 
+_CALLS_WORTH_A_MERGE = COMMANDS_WORTH_A_MERGE // 10
 _LESSONS = 8  # calls that are listened to, and then misses in a row, before a site gives up
 _CONSTANT, _SCALAR, _LOCAL, _MEMORY = range(4)  # these are as in convoy.c
 
@@ -42,7 +45,8 @@ class _Command(ctypes.Structure):
 
 class Site:
     def __init__(self, optimize: bool | None, line: SourceLine | None) -> None:
-        self._optimize, self._line = optimize, line
+        self._line = line
+        self._calls_to_wait = 0 if optimize else _CALLS_WORTH_A_MERGE
         self._expectation: Expectation | None = None
         self._heard: list[Heard] = []
         self._changing: set[tuple[int, int]] = set()  # scalars, by command and operand
@@ -52,27 +56,34 @@ class Site:
     depart = staticmethod(convoy.depart)
 
     def __call__(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        make = partial(function, *args, **keywords)
-        if not (expectation := self._expected()):
-            convoy.depart()
-            return self._learn(make) if self._is_learning else make()
-        result, has_missed = convoy.call_within(expectation, make)
-        self._misses = self._misses + 1 if has_missed else 0
-        self._is_learning = bool(self._misses) and self._lessons < _LESSONS
-        return result
+        if expectation := self._expected():
+            result, has_missed = convoy.call_within(expectation, function, args, keywords)
+            self._misses = self._misses + 1 if has_missed else 0
+            self._is_learning = has_missed and self._lessons < _LESSONS
+            return result
+        convoy.depart()
+        self._calls_to_wait -= 1
+        if self._is_learning and self._calls_to_wait < 0:
+            return self._learn(partial(function, *args, **keywords))
+        return function(*args, **keywords)
 
     def submitter(self, segment: Segment, *, precedes: bool) -> Callable[..., Any]:
         """For a segment that precedes this call, or else follows it."""
         return convoy.submitter(segment, self._expected if precedes else lambda: None)
 
-    def recorded(self) -> tuple[list[Node], Segment | None]:
-        """Its commands, and the segment of a convoy in which they were the last native ones."""
-        known = self._expectation if self._misses < _LESSONS else None
-        return ([e.nodes[0] for e in known.parts.values()], known.segment) if known else ([], None)
+    def explained(self) -> Iterator[str]:
+        if (known := self._expectation) and self._misses < _LESSONS:
+            nodes = [node for part in known.parts.values() for node in part.nodes]
+            verb = "Records" if known.pays else "Merged none of"
+            yield f"{verb} its {len(nodes)} command(s): {listed(nodes)}"
+            if known.latest:
+                yield from launches(known.latest, "With those around it, they are")
 
     def _expected(self) -> Expectation | None:
-        is_hopeless = self._misses >= _LESSONS or listener.vendors_enqueue.value
-        return None if self._is_learning or is_hopeless else self._expectation
+        known = self._expectation
+        if known is None or self._is_learning or not known.pays or self._misses >= _LESSONS:
+            return None
+        return None if listener.vendors_enqueue.value else known
 
     def _learn(self, call: Callable[[], Any]) -> Any:
         lesson = Lesson()
@@ -94,7 +105,7 @@ class Site:
         stand_in = cl.UserEvent(queue.cl.context)
         stand_in.set_status(cl.command_execution_status.COMPLETE)
         by_number = {part.number: part for part in parts}
-        return Expectation(queue, packed(_Command, commands), by_number, self._optimize, stand_in)
+        return Expectation(queue, packed(_Command, commands), by_number, stand_in)
 
     def _prepared(self, number: int, heard: Heard) -> tuple[Part, _Command]:
         part, given, wanted = Part([], [], []), list[Any](heard.operands), []
