@@ -60,6 +60,20 @@ def repeated(count, work):
     return loop
 
 
+def stepping(count, step, start, results):
+    """Takes an array through so many steps. The bytes that it ends with are added to `results`."""
+
+    def solve():
+        state = start
+        for _ in range(count):
+            state = step(state)
+        start.queue.finish()
+        return state
+
+    results.add(b"".join(solve().get().tobytes() for _ in range(5)))  # a merge is checked early
+    return solve
+
+
 def c_loop(launches):
     """A plain C loop of clEnqueueNDRangeKernel over (kernel, global size, local size) triples."""
     with tempfile.TemporaryDirectory() as folder:

@@ -34,29 +34,19 @@ def updates():
         x *= np.float32(0.5)
         return x
 
-    return step, x, harness.queue
+    return step, x
 
 
 def split_step():
     """examples/jit/splitstep.py"""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/jit/splitstep.py"))
     start = cla.to_device(example["queue"], example["u0"].astype(np.complex64))
-    return example["step"].__wrapped__, start, example["queue"]
+    return example["step"].__wrapped__, start
 
 
 def solver(make, decorate, results):
-    step, x, queue = make()
-    step = decorate(step)
-
-    def solve():
-        state = x
-        for _ in range(STEPS):
-            state = step(state)
-        queue.finish()
-        return state
-
-    results.add(b"".join(solve().get().tobytes() for _ in range(5)))  # a merge is checked early
-    return solve
+    step, start = make()
+    return harness.stepping(STEPS, decorate(step), start, results)
 
 
 for make in [updates, split_step][: 1 + bool(importlib.util.find_spec("pyvkfft"))]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
-from harness import race
+from harness import race, stepping
 
 import cmdbuf
 
@@ -18,17 +18,7 @@ pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
 
 def solver(step, allocator=None):
     start = cla.to_device(queue, example["u0"].astype(np.complex64), allocator=allocator)
-
-    def solve():
-        u = start
-        for _ in range(STEPS):
-            u = step(u)
-        queue.finish()
-        return u
-
-    for _ in range(5):  # a merge is checked and timed in its first runs
-        results.add(solve().get().tobytes())
-    return solve
+    return stepping(STEPS, step, start, results)
 
 
 entrants = {

@@ -66,7 +66,7 @@ class Books:
         self._watched: set[int] = set()  # the ids of frames
 
     def on_call(self, frame: FrameType) -> None:
-        if self._calls[frame.f_code] < _CALLS and _may_keep_books(frame.f_globals.get("__name__")):
+        if self._calls[frame.f_code] < _CALLS and _is_watchable(frame):
             self._calls[frame.f_code] += 1
             self._watched.add(id(frame))
             self.look(frame)
@@ -78,9 +78,7 @@ class Books:
 
     def on_command(self, frame: FrameType) -> None:
         """For each frame on the stack, which may keep a pool's books with no call."""
-        if self._commands[frame.f_code] < _COMMANDS and _may_keep_books(
-            frame.f_globals.get("__name__")
-        ):
+        if self._commands[frame.f_code] < _COMMANDS and _is_watchable(frame):
             self._commands[frame.f_code] += 1
             self.look(frame)
 
@@ -113,6 +111,10 @@ class Books:
                 lowest = ((each, book.first[each] - count) for each, count in book.lacked.items())
                 found += [book] * any(now[each] > max(least, 0) for each, least in lowest)
         return found
+
+
+def _is_watchable(frame: FrameType) -> bool:
+    return _may_keep_books(frame.f_globals.get("__name__"))
 
 
 def _may_keep_books(module: object) -> bool:
