@@ -353,3 +353,24 @@ def test_no_loop_lets_a_signal_skip_a_clean_up():
     ]
     found = {e for f in files for e in unprotected_jumps(compile(f.read_text(), f, "exec"))}
     assert found <= {"reap", "__await__"}
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()",
+        "atexit.register(work)",
+    ],
+    ids=["in a thread", "in an exit handler"],
+)
+def test_a_function_first_merges_after_the_main_thread_has_ended(start):
+    body = f"""
+        import atexit, threading, pyopencl.array
+        x = pyopencl.array.zeros(queue, 4, np.float32)
+        step = cmdbuf.jit(lambda x: (x + 1) * 2, optimize=True)
+        step(x)
+        def work():
+            print(step(step(x)).get()[0], step.stats.replays)
+        {start}
+    """
+    assert python("-c", script(body)) == "6.0 2\n"

@@ -1,14 +1,17 @@
 """libclang, with the few calls that its Python binding leaves out."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
 import clang
 from clang import cindex
+
+from cmdbuf.kernels import Unproved
 
 HEADER = Path(clang.__file__).parent / "native/resource/include/opencl-c-base.h"
 MAIN = "/<program>/main.cl"  # in a folder that holds no header
@@ -24,15 +27,24 @@ _library.clang_EvalResult_getAsLongLong.restype = ctypes.c_longlong
 
 def isolated(read: Callable[[], Result]) -> Result:
     """libclang calls back into Python, where a RecursionError or a Ctrl-C would be lost, and a part
-    of the tree with it. A new thread has neither.
+    of the tree with it. A new thread has neither. An executor would refuse once the main one ends.
     """
+    outcome = Future[Result]()
 
-    def alone() -> Result:
-        with _lock:
-            return read()
+    def alone() -> None:
+        try:
+            with _lock:
+                outcome.set_result(read())
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(alone).result()
+    if sys.is_finalizing():
+        raise Unproved("Python is ending")
+    try:
+        threading.Thread(target=alone, name="cmdbuf reader").start()
+    except RuntimeError as error:
+        raise Unproved(f"it cannot be read: {error}") from None
+    return outcome.result()
 
 
 def parse(text: str, flags: Sequence[str], files: Mapping[str, str] = {}) -> Any:
