@@ -393,3 +393,20 @@ def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
     finally:
         sys.setprofile(None)
         sys.settrace(None)
+
+
+def test_looking_for_pools_runs_none_of_the_programs_code(queue, x, tmp_path):
+    def refuse(*_):
+        raise AssertionError
+
+    def odd(base, *names):
+        return type("Odd", (base,), dict.fromkeys(names, refuse))
+
+    (unmapped := np.memmap(tmp_path / "bytes", np.uint8, "w+", shape=4096))._mmap.close()
+    things = [odd(base, "__iter__", "__len__")() for base in (list, dict, set, deque)]
+    things += type("Proxy", (), {"__dict__": property(refuse)})(), np.timedelta64(5), unmapped
+    default = odd(type, "__getattr__")("Registered", (), {})()
+    owner = type("Owner", (), {"default": default})()
+    vars(owner).update(zip("abcdefg", things, strict=True), x=x)
+    capture_step(lambda: owner.x.__iadd__(1), queue).enqueue()
+    assert (x.get() == 4).all()

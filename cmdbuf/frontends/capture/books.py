@@ -32,6 +32,8 @@ _CALLS, _COMMANDS, _ENTRIES_READ = 3, 64, 20_000
 _OWNERS_SEARCHED, _PARTS_SEARCHED = 16, 1 << 14
 _CONTAINERS = (list, tuple, dict, set, deque)
 _BITMAPS = (bytearray, np.ndarray)
+_INTEGERS = (np.dtype(code).type for code in np.typecodes["AllInteger"])
+_PLAIN = set(map(id, (int, bool, str, type(None), *_INTEGERS)))
 _GONE = object()
 
 Entries = Counter[object]  # of one variable: its numbers, names, lengths and blocks
@@ -161,9 +163,11 @@ def _fields(owner: Any) -> dict[str, Any]:
         return {}
     if not issubclass(type(owner), type):
         return _fields(type(owner)) | attributes(owner)
-    return {
-        k: v for k, v in vars(owner).items() if k[:2] != "__" and not hasattr(type(v), "__get__")
-    }
+    return {k: v for k, v in vars(owner).items() if k[:2] != "__" and not _is_descriptor(v)}
+
+
+def _is_descriptor(value: object) -> bool:
+    return any("__get__" in vars(each) for each in type(value).__mro__)
 
 
 def _class_of(owner: Any) -> type:
@@ -202,8 +206,10 @@ def _entries(value: object, near: set[int] | None = None) -> Entries:
     parts: list[Any] = [value]
     fields: list[object] = []
     for part in islice(parts, _PARTS_SEARCHED):  # which grows
-        if issubclass(kind := type(part), _CONTAINERS):
-            parts += islice(dict.items(part) if issubclass(kind, dict) else part, _PARTS_SEARCHED)
+        if base := _container_of(type(part)):
+            parts += islice(
+                dict.items(part) if base is dict else base.__iter__(part), _PARTS_SEARCHED
+            )
         elif part is not value and _entry(part) == "object":
             fields += attributes(part).values()
     parts[_PARTS_SEARCHED:] = fields
@@ -216,17 +222,30 @@ def _entries(value: object, near: set[int] | None = None) -> Entries:
     return entries
 
 
+def _container_of(kind: type) -> Any:
+    """The built-in type, whose methods are not the program's."""
+    return issubclass(kind, _CONTAINERS) and next(e for e in _CONTAINERS if issubclass(kind, e))
+
+
 def _entry(thing: Any) -> object:
     kind = type(thing)
-    if kind in (int, bool, str, type(None)) or issubclass(kind, np.integer):
+    if id(kind) in _PLAIN:
         return "plain", thing
     if issubclass(kind, float | complex | np.inexact | tuple):
         return None
-    if issubclass(kind, _CONTAINERS):
-        return "length", len(thing)
+    if base := _container_of(kind):
+        return "length", base.__len__(thing)
     if issubclass(kind, _BITMAPS):
-        is_bitmap = (bits := np.asarray(thing)).itemsize == 1 and bits.size <= _PARTS_SEARCHED
-        return ("bits", hash(bits.tobytes())) if is_bitmap else None
+        return _bits(thing)
     if issubclass(kind, Enum):
         return "member", id(thing)
     return "memory" if issubclass(kind, MEMORY_HOLDERS) else "object"
+
+
+def _bits(thing: Any) -> object:
+    """Not those of a mapping, which may have been closed."""
+    array = np.asarray(thing)
+    owner = array.base if type(array.base) is np.ndarray else array
+    is_own = issubclass(type(thing), bytearray) or owner.flags.owndata
+    is_bitmap = is_own and array.itemsize == 1 and array.size <= _PARTS_SEARCHED
+    return ("bits", hash(array.tobytes())) if is_bitmap else None

@@ -21,6 +21,9 @@ _MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p)
 MEMORY_HOLDERS = (*_MEMORY, *_POINTERS, Array)
 _LOWEST_ADDRESS = 1 << 22  # no heap begins below it
+_dict_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)  # whatever a class makes of `__dict__`
+)
 
 
 def is_ours(module: object) -> bool:
@@ -40,9 +43,10 @@ def attributes(holder: object) -> dict[str, Any]:
     kind, found = type(holder), {}
     if issubclass(kind, type | ModuleType):
         return {}
-    base: Any = threading.local if issubclass(kind, threading.local) else object
-    with suppress(AttributeError):
-        found.update(base.__getattribute__(holder, "__dict__"))
+    if issubclass(kind, threading.local):
+        found.update(threading.local.__getattribute__(holder, "__dict__"))  # type: ignore[arg-type]
+    elif kind.__dictoffset__:
+        found.update(dict.items(_dict_of(ctypes.py_object(holder), None)))
     for base in kind.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if type(member) is MemberDescriptorType:

@@ -40,7 +40,8 @@ _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at e
 
 
 def has_destructor(kind: type) -> bool:
-    return isinstance(getattr(kind, "__del__", None), FunctionType) and not is_ours(kind.__module__)
+    found = next((vars(each)["__del__"] for each in kind.__mro__ if "__del__" in vars(each)), None)
+    return type(found) is FunctionType and not is_ours(kind.__module__)
 
 
 class PoolGuard:
