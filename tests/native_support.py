@@ -4,8 +4,11 @@ import ctypes
 from ctypes import byref, c_size_t, c_void_p
 
 LOADER = ctypes.CDLL("libOpenCL.so.1")
-SOURCE = b"""kernel void axpb(global float *out, global float *x, float a) {
-    out[get_global_id(0)] = a * x[get_global_id(0)] + 1;
+SOURCE = b"""#ifndef OFFSET
+#define OFFSET 1
+#endif
+kernel void axpb(global float *out, global float *x, float a) {
+    out[get_global_id(0)] = a * x[get_global_id(0)] + OFFSET;
 }"""
 READ_WRITE, COPY_HOST_PTR, REGION, BYTES = 1, 32, 0x1220, 32
 

@@ -292,14 +292,6 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
     return not ctypes.c_bool.from_address(fields_of(owner) + _flag_offsets[family]).value
 
 
-def place_of_handle(event: cl.Event) -> int:
-    """The address at which a wrapper has it, after its table of methods."""
-    place = fields_of(event) + _WORD
-    if ctypes.c_size_t.from_address(place).value != event.int_ptr:
-        raise unrecognised("the layout of Event")
-    return place
-
-
 def fields_of(instance: Any) -> int:
     """The address of the C++ object in a nanobind instance: inline, or behind a pointer."""
     header = id(instance) + object.__basicsize__

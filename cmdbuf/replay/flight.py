@@ -92,7 +92,7 @@ def add(flight: Flight, submission: object) -> None:
     if flight.gates:
         _with_gates.add(flight)
     if len(in_flight) >= _sweep_at:
-        _sweep()
+        sweep()
 
 
 def reap() -> None:
@@ -125,7 +125,7 @@ def status_of(event: cl.Event, quirks: Quirks) -> int:
     return status
 
 
-def _sweep() -> None:
+def sweep() -> None:
     """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
     global _sweep_at
     for flight in list(in_flight):

@@ -1,6 +1,7 @@
 """Native calls within jitted functions. Run by test_tracking.py."""
 
 import ctypes
+import gc
 import random
 import re
 import signal
@@ -19,6 +20,8 @@ from support import make_queue
 import cmdbuf
 from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.native import convoy, sites
+from cmdbuf.frontends.native.lessons import Lesson
+from cmdbuf.frontends.native.parts import joined
 
 f32 = np.float32
 WAYS = "twice", "once", "idle", "scratch", "half", "steered", "waited", "by a worker", "refused"
@@ -31,9 +34,12 @@ class Library:
         self.way, self.factor, self.calls, self.queue = way, 0.5, 0, queue.int_ptr
         source = byref(ctypes.c_char_p(SOURCE))
         self.program = call("CreateProgramWithSource", queue.context, 1, source, 0, 0)
-        call("BuildProgram", self.program, 0, 0, b"", 0, 0)
+        self.build()
         self.context = queue.context.int_ptr
         self.apply = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(self._apply)
+
+    def build(self, options=b""):
+        call("BuildProgram", self.program, 0, 0, options, 0, 0)
 
     def meanwhile(self):
         pass
@@ -81,7 +87,7 @@ def together(step):
     return tuple(int(each or 0) for each in found[-1])
 
 
-@pytest.mark.parametrize(("way", "commands"), [("twice", 7), ("scratch", 9)])
+@pytest.mark.parametrize(("way", "commands"), [("twice", 3), ("scratch", 4)])
 def test_native_commands_join_the_launches_around_them(queue, way, commands):
     def program(jit):
         library, x = Library(queue, way), floats(queue)
@@ -102,7 +108,7 @@ def test_native_commands_join_the_launches_around_them(queue, way, commands):
     (step,) = both_ways(program, optimize=True)
     assert step.stats.replays == 29 and step.explain().count("Records its") == 2
     recorded, merged = together(step)
-    assert recorded == commands and merged <= (1 if way == "twice" else 4)
+    assert recorded == commands and merged <= (1 if way == "twice" else 3)
 
 
 def test_by_default_they_join_once_the_function_is_hot(queue, monkeypatch):
@@ -127,10 +133,12 @@ def test_commands_that_do_not_merge_are_left_to_the_library(queue):
 
 def test_one_submission_does_it_all(queue, monkeypatch):
     apply, x, submitted = Library(queue).apply, floats(queue), []
+    source = "kernel void up(global float *x) { x[get_global_id(0)] += 1; }"
+    up = cl.Program(queue.context, source).build().up
 
     @cmdbuf.jit(optimize=True)
     def step():
-        x.__iadd__(1)
+        up(queue, x.shape, None, x.data)
         apply(x.data.int_ptr, x.data.int_ptr)
         x.__isub__(1)
 
@@ -177,7 +185,7 @@ def test_a_result_from_before_the_call_is_right_on_another_queue(queue):
             queue.flush()
             yield made.get(other)[-1], large.get(other)[-1], seen
 
-    assert together(both_ways(program, optimize=True)[0])[0] == 4
+    assert together(both_ways(program, optimize=True)[0])[0] == 2
 
 
 @pytest.mark.parametrize("merges", [False, True])
@@ -246,16 +254,115 @@ def test_threads_share_a_queue(queue):
             assert (each.result() == expected).all()
 
 
-def test_ctrl_c_loses_no_command_that_was_held_back(queue, monkeypatch):
-    apply, x, joined = Library(queue, "once").apply, floats(queue), convoy.joined
-    step = cmdbuf.jit(lambda: apply(x.__iadd__(2).data.int_ptr, x.data.int_ptr), optimize=True)
-    step()
+def interrupt_departures(monkeypatch, count):
+    """As Ctrl-C does when it is pressed again, and so is not put off. Two leave a convoy open."""
+    left = list(range(count))
 
     def interrupted(*given):
-        monkeypatch.setattr(convoy, "joined", joined)
-        signal.raise_signal(signal.SIGINT)
+        if not left:
+            return joined(*given)
+        raise KeyboardInterrupt(left.pop())
 
     monkeypatch.setattr(convoy, "joined", interrupted)
+
+
+def test_ctrl_c_loses_no_command_that_was_held_back(queue, monkeypatch):
+    apply, x = Library(queue, "once").apply, floats(queue)
+    step = cmdbuf.jit(lambda: apply(x.__iadd__(2).data.int_ptr, x.data.int_ptr), optimize=True)
+    step()
+    interrupt_departures(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         step()
     assert (x.get() == (np.arange(8) / 2 + 4) / 2 + 1).all()
+
+
+def test_ctrl_c_fails_no_call_of_the_library(queue, monkeypatch):
+    apply, x, first = Library(queue, "once").apply, floats(queue), c_float()
+    step = cmdbuf.jit(lambda: apply(x.data.int_ptr, x.data.int_ptr), optimize=True)
+    step()
+    interrupt_departures(monkeypatch, 3)
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    with pytest.raises(KeyboardInterrupt):
+        call("EnqueueReadBuffer", queue, x.data, 1, 0, 4, byref(first), 0, 0, 0)
+    assert first.value == x.get()[0] == 1.5
+
+
+def test_an_event_that_the_library_is_given_is_a_real_one(queue):
+    class Handle:
+        from_param = staticmethod(lambda event: c_void_p(event.int_ptr))
+
+    apply, x, statuses = Library(queue).apply, floats(queue), []
+
+    def apply_and_ask(event):
+        apply(x.data.int_ptr, x.data.int_ptr)
+        statuses.append(cl.Event.from_int_ptr(event).command_execution_status)
+
+    kept = ctypes.CFUNCTYPE(None, c_void_p)(apply_and_ask)
+    (native := ctypes.CFUNCTYPE(None)(ctypes.cast(kept, c_void_p).value)).argtypes = [Handle]
+    step = cmdbuf.jit(lambda: native(x.__iadd__(1).events[-1]), optimize=True)
+    for _ in range(4):
+        step(), queue.finish()
+    cl.enqueue_barrier(queue, [gate := cl.UserEvent(queue.context)])
+    step()
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    queue.finish()
+    assert statuses[-1] > 0 and "Records its 2" in step.explain()
+
+
+@pytest.mark.parametrize("way", ["once", "twice"])
+@pytest.mark.parametrize("within_its_call", [False, True])
+def test_a_library_builds_its_program_again(queue, way, within_its_call):
+    def program(jit):
+        library, x = Library(queue, way), floats(queue)
+        step = jit(lambda apply: apply(x.data.int_ptr, x.data.int_ptr) or x.copy())
+
+        def rebuild():
+            cl.enqueue_marker(queue).wait()
+            library.build(b"-DOFFSET=%d" % number)
+
+        for number in range(12):
+            library.meanwhile = rebuild if within_its_call and number in (5, 7) else tuple
+            if not within_its_call and number in (5, 7):
+                rebuild()
+            yield step(library.apply)
+
+    assert "Records its" in both_ways(program, optimize=True)[0].explain()
+
+
+def test_the_collector_runs_no_finalizer_within_a_call_of_the_library(queue, monkeypatch):
+    library, x, was_collecting = Library(queue, "steered"), floats(queue), []
+    for owner, name in (convoy._Convoy, "depart"), (Lesson, "hear"):
+        inner = getattr(owner, name)
+
+        def spy(*given, inner=inner, name=name):
+            was_collecting.append((name, gc.isenabled()))
+            return inner(*given)
+
+        monkeypatch.setattr(owner, name, spy)
+    step = cmdbuf.jit(lambda apply: apply(x.data.int_ptr, x.data.int_ptr), optimize=True)
+    for _ in range(3):
+        step(library.apply)
+    assert set(was_collecting) == {("hear", False), ("depart", False)} and gc.isenabled()
+
+
+@pytest.mark.parametrize("way", ["twice", "steered"])
+def test_a_signals_handler_finds_all_that_the_library_has_enqueued(queue, way, monkeypatch):
+    def program(jit):
+        library, x, seen = Library(queue, way), floats(queue), []
+        step = jit(lambda apply: apply(x.data.int_ptr, x.data.int_ptr))
+        step(library.apply)
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(x.get()))
+        step(library.apply)
+        if not seen:  # nothing departs without the decorator
+            signalled()
+        yield seen
+
+    def signalled(*given):
+        signal.raise_signal(signal.SIGUSR1)
+        return given and joined(*given)
+
+    signalled.__code__ = signalled.__code__.replace(co_filename=convoy.__file__)  # as if ours
+    monkeypatch.setattr(convoy, "joined", signalled)
+    assert "they are" in both_ways(program, optimize=True)[0].explain()
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)

@@ -63,3 +63,23 @@ def test_it_works_under_the_launcher():
     assert (
         python("-m", "cmdbuf", "run", "--", sys.executable, "-c", TRACK + script(body)) == "True\n"
     )
+
+
+def test_what_ctrl_c_left_held_back_goes_before_a_librarys_exit_handler(device):
+    if device.platform.name == "Oclgrind":
+        pytest.skip("the driver cannot be called from an exit handler")
+    body = f"""
+        import ctypes, sys, pytest
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from jitted import LOADER, Library, convoy, floats, interrupt_departures
+        apply, x = Library(queue).apply, floats(queue)
+        step = cmdbuf.jit(lambda: apply(x.data.int_ptr, x.data.int_ptr), optimize=True)
+        step()
+        LOADER.clRetainCommandQueue(handle := ctypes.c_void_p(queue.int_ptr))
+        ctypes.CDLL(None)["__cxa_atexit"](LOADER.clFinish, handle, None)
+        interrupt_departures(pytest.MonkeyPatch(), 2)
+        with pytest.raises(KeyboardInterrupt):
+            step()
+        print(len(convoy._open))
+    """
+    assert python("-c", TRACK + script(body)) == "1\n"

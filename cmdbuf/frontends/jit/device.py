@@ -261,6 +261,7 @@ class DeviceWork:
         is_wanted = _lets_go_of_the_gil(function.kind) and may_merge(self._optimize)
         if native_site and is_wanted and not tape.abandoned:
             tape.stretch.site = native_site(self._optimize, tape.line)
+            tape.puts_signals_off = True  # a handler must not run while its commands depart
         return tape.stretch.site and Constant(tape.stretch.site)
 
     @step

@@ -140,7 +140,6 @@ class Segment:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
         self.slots, self.temporaries = slots, temporaries
-        self.remember = self._shared.remember
         self._merge_at: float = float("inf")  # an execution count
         if may_merge(optimize):
             self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)

@@ -14,8 +14,8 @@ enum { CALL_WORDS = 12, MOST_OPERANDS = 256, MOST_KEYS = 4096, MOST_HANDLES = 51
 struct operand { word role, size, flags; const char *constant; };
 struct command { word part, call[CALL_WORDS]; const char *name; word count; const struct operand *operands; };
 EXPORT struct {
-    _Atomic word queue, stand_in, departing_thread;
-    void *depart;
+    _Atomic word queue, departing_thread;
+    void *depart, *give_back;
     word key_count, handle_count, byte_count;
     word key[MOST_KEYS]; /* each part's number, and then the place in `handles` of each of its own */
     handle handles[MOST_HANDLES];
@@ -114,14 +114,25 @@ int holds_back(const char *name, const word *a) {
     return 0;
 }
 
-int makes_way(word queue, word count, word events) {
-    word held = convoy.queue;
-    if (!held || convoy.departing_thread == (word)pthread_self()) return 1;
-    int is_awaited = 0;
-    while (events && count--) is_awaited |= ((word *)events)[count] == convoy.stand_in;
-    if (queue != held && !is_awaited) return 1;
-    if (!call_python(convoy.depart, "", NULL, 0, NULL)) return 0;
-    return queue == held || !next.Finish((handle)held); /* since the stand-in has ended already */
+int makes_way(word queue) {
+    int is_clear = !queue || queue != convoy.queue || convoy.departing_thread == (word)pthread_self();
+    return is_clear || insist_on(convoy.depart);
+}
+
+/* A program cannot be built again while a site has kernels of it. */
+static void reclaim(handle program) {
+    char nothing;
+    if (recall(program, BORROWED, &nothing) && insist_on(convoy.give_back)) cmdbuf_forget(program);
+}
+
+int BuildProgram(handle program, BUILD, NOTIFY) {
+    reclaim(program);
+    return next.BuildProgram(program, count, devices, options, notify, data);
+}
+
+int CompileProgram(handle program, BUILD, HEADERS, NOTIFY) {
+    reclaim(program);
+    return next.CompileProgram(program, count, devices, options, header_count, headers, names, notify, data);
 }
 
 EXPORT word cmdbuf_hold_row(word queue, word part, const char *row, word handles, word size) {
@@ -145,9 +156,7 @@ EXPORT word cmdbuf_expect(const struct command *commands, word count) {
     return taken;
 }
 
-/* `wrapped` is where a wrapper of the stand-in has its handle, which becomes that of `done`. */
-EXPORT void cmdbuf_close_convoy(handle *wrapped, handle done) {
-    if (wrapped && done) next.RetainEvent(done), next.ReleaseEvent(*wrapped), *wrapped = done;
+EXPORT void cmdbuf_close_convoy(void) {
     while (convoy.handle_count) next.ReleaseMemObject(convoy.handles[--convoy.handle_count]);
     convoy.queue = convoy.key_count = convoy.byte_count = 0;
 }

@@ -89,10 +89,27 @@ static void put_off_exception(void) {
     PYTHON(int, Py_AddPendingCall, int (*)(void *), void *)(raise_again, error);
 }
 
+/* A destructor may call OpenCL while an exception is being raised. And the collector is paused, as
+ * it could run a finalizer that wants a lock which our caller holds. */
+struct visit { int state, was_collecting; void *type, *error, *traceback; };
+
+static struct visit enter_python(void) {
+    struct visit v = {PYTHON(int, PyGILState_Ensure, void)()};
+    v.was_collecting = !is_python_ours && PYTHON(int, PyGC_Disable, void)();
+    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&v.type, &v.error, &v.traceback);
+    return v;
+}
+
+static int leave_python(struct visit v, void *reply) {
+    PYTHON(void, Py_DecRef, void *)(reply);
+    PYTHON(void, PyErr_Restore, void *, void *, void *)(v.type, v.error, v.traceback);
+    if (v.was_collecting) PYTHON(int, PyGC_Enable, void)();
+    PYTHON(void, PyGILState_Release, int)(v.state);
+    return reply != NULL;
+}
+
 int call_python(void *function, const char *name, const word *words, int count, word *result) {
-    int state = PYTHON(int, PyGILState_Ensure, void)();
-    void *type, *error, *traceback; /* a destructor may call OpenCL while one is being raised */
-    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&type, &error, &traceback);
+    struct visit visit = enter_python();
     void *arguments = PYTHON(void *, PyTuple_New, size_t)(1 + count);
     for (int i = 0; arguments && i <= count; i++)
         PYTHON(int, PyTuple_SetItem, void *, size_t, void *)(arguments, i,
@@ -102,11 +119,20 @@ int call_python(void *function, const char *name, const word *words, int count, 
         ? NULL : PYTHON(void *, PyObject_CallObject, void *, void *)(function, arguments);
     if (!reply) put_off_exception();
     else if (result) *result = PYTHON(unsigned long, PyLong_AsUnsignedLongMask, void *)(reply);
-    PYTHON(void, Py_DecRef, void *)(reply);
     PYTHON(void, Py_DecRef, void *)(arguments);
-    PYTHON(void, PyErr_Restore, void *, void *, void *)(type, error, traceback);
-    PYTHON(void, PyGILState_Release, int)(state);
-    return reply != NULL;
+    return leave_python(visit, reply);
+}
+
+int insist_on(void *function) {
+    enum { ATTEMPTS = 8 };
+    if (!PYTHON(int, Py_IsInitialized, void)()) return 1;
+    struct visit visit = enter_python();
+    void *raised[3] = {0}, *reply = NULL;
+    for (int i = 0; i < ATTEMPTS && !(reply = PYTHON(void *, PyObject_CallNoArgs, void *)(function)); i++)
+        if (*raised) PYTHON(void, PyErr_Clear, void)();
+        else PYTHON(void, PyErr_Fetch, void **, void **, void **)(raised, raised + 1, raised + 2);
+    if (*raised) PYTHON(void, PyErr_Restore, void *, void *, void *)(raised[0], raised[1], raised[2]), put_off_exception();
+    return leave_python(visit, reply);
 }
 
 static void leave(void) { run_python(CALL("leave", LAST)); }
@@ -196,13 +222,13 @@ static int after_waiting(int code) {
 }
 
 int Finish(handle queue) {
-    int code = makes_way((word)queue, 0, 0) ? next.Finish(queue) : CL_OUT_OF_HOST_MEMORY;
+    int code = makes_way((word)queue) ? next.Finish(queue) : CL_OUT_OF_HOST_MEMORY;
     if (!code) tell("Finish", (word[]){(word)queue}, 1, 0, 0);
     return after_waiting(code);
 }
 
 int WaitForEvents(unsigned count, const handle *events) {
-    int code = makes_way(0, count, (word)events) ? next.WaitForEvents(count, events) : CL_OUT_OF_HOST_MEMORY;
+    int code = next.WaitForEvents(count, events);
     if (!code) tell("WaitForEvents", (word[]){count, (word)events}, 2, 0, 0);
     return after_waiting(code);
 }

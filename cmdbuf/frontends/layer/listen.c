@@ -90,7 +90,7 @@ static const word queue, count, waits, event, code; /* zero, for a call that has
     static type heard_##name parameters { \
         const word arguments[] = {__VA_ARGS__}; \
         if (is_work && !count && !waits && !event && holds_back(#name, arguments)) return 0; \
-        if (!makes_way(queue, count, waits)) return sizeof(type) == sizeof(int) ? CL_OUT_OF_HOST_MEMORY : refuse_map(code); \
+        if (!makes_way(queue)) return sizeof(type) == sizeof(int) ? CL_OUT_OF_HOST_MEMORY : refuse_map(code); \
         type result = next_##name(__VA_ARGS__); \
         if (succeeded) tell(#name, arguments, sizeof arguments / sizeof *arguments, is_work, (word)result); \
         return result; \

@@ -228,7 +228,6 @@ int GetEventInfo(handle event, unsigned name, ANSWER) {
     static const uint32_t command_buffer = 0x12A8;
     if (name == EVENT_COMMAND_TYPE && first_event(event))
         return answer(&command_buffer, sizeof command_buffer, room, value, size);
-    if (!makes_way(0, 1, (word)&event)) return CL_OUT_OF_HOST_MEMORY;
     int code = next.GetEventInfo(event, name, room, value, size);
     if (!code && name == EVENT_STATUS) tell("WaitForEvents", (word[]){1, (word)&event}, 2, 0, 0); /* it may be polling */
     return code;
@@ -277,7 +276,6 @@ static void call_back(handle event, int status, void *data) {
 /* An event keeps its note while its reference count shows that the program may still ask about it.
  * Not every driver counts a pending callback, so we do. */
 int SetEventCallback(handle event, int status, event_callback *function, void *data) {
-    if (!makes_way(0, 1, (word)&event)) return CL_OUT_OF_HOST_MEMORY;
     tell("SetEventCallback", (word[]){(word)event}, 1, 0, 0);
     if (!function || !first_event(event)) return next.SetEventCallback(event, status, function, data);
     struct callback *callback = malloc(sizeof *callback);

@@ -12,10 +12,14 @@ typedef void event_callback(handle event, int status, void *data);
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION = -59 };
 
 #define ANSWER size_t room, void *value, size_t *size
+#define BUILD unsigned count, const handle *devices, const char *options
+#define HEADERS unsigned header_count, const handle *headers, const char **names
+#define NOTIFY void *notify, void *data
 /* The calls that we take over, with their places in the loader's dispatch table. */
 #define HOOKS(X) \
     X(1, int, GetPlatformInfo, handle platform, unsigned name, ANSWER) \
     X(3, int, GetDeviceInfo, handle device, unsigned name, ANSWER) \
+    X(30, int, BuildProgram, handle program, BUILD, NOTIFY) \
     X(34, handle, CreateKernel, handle program, const char *name, int *code) \
     X(35, int, CreateKernelsInProgram, handle program, unsigned room, handle *kernels, unsigned *count) \
     X(37, int, ReleaseKernel, handle kernel) \
@@ -28,6 +32,7 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(81, int, SetEventCallback, handle event, int status, event_callback *function, void *data) \
     X(84, handle, CreateUserEvent, handle context, int *code) \
     X(85, int, SetUserEventStatus, handle event, int status) \
+    X(99, int, CompileProgram, handle program, BUILD, HEADERS, NOTIFY) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
     X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
     X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \
@@ -47,22 +52,25 @@ HOOKS(DECLARE)
 extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 
 /* As in native.py. */
-enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY };
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY, BORROWED };
 struct note { struct note *next; word kind, index, size; char data[]; };
 EXPORT const struct note *cmdbuf_notes(handle object);
+EXPORT void cmdbuf_forget(handle object);
 /* Copies the note of an object that has only one, if it is of that kind. */
 int recall(handle object, enum kind kind, void *data);
 
 /* Calls `function(name, *words)`, and returns whether that ran to its end. */
 int call_python(void *function, const char *name, const word *words, int count, word *result);
+/* The same for `function()`, which is called again if it raises: Ctrl-C must not fail a library's call. */
+int insist_on(void *function);
 
 void install_listening(void **table, unsigned count);
 void tell(const char *name, const word *arguments, int count, int is_work, word result);
 
 /* Whether a convoy has taken this command, which has no events, in the driver's place. */
 int holds_back(const char *name, const word *arguments);
-/* Has the convoy depart if a call on that queue, or with those events, could notice it. 0 if it fails. */
-int makes_way(word queue, word count, word events);
+/* Has the convoy depart if it is for that queue. 0 if that fails. */
+int makes_way(word queue);
 
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */

@@ -1,10 +1,13 @@
 """A convoy: a jitted call's segments and its native calls' commands, held back to go as one.
 
-There is one at a time. It departs when the next stretch makes no such call, or as soon as any code
-uses its queue or its event in another way, which layer/convoy.c sees to.
+There is one at a time. It departs when the next stretch makes no such call, when the program gets
+an event, or as soon as any code uses its queue in another way, which layer/convoy.c sees to. So no
+event ever stands for work that the driver does not have.
 """
 
+import atexit
 import ctypes
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,7 +22,6 @@ import pyopencl as cl
 from cmdbuf.frontends.jit.segment import Events, Segment
 from cmdbuf.frontends.layer.native import shim
 from cmdbuf.frontends.native.parts import Part, joined
-from cmdbuf.opencl.internals import place_of_handle
 from cmdbuf.opencl.queues import Queue
 
 _KEPT_SEGMENTS = 16  # for convoys that begin alike
@@ -28,7 +30,7 @@ _REVIEWED_AFTER = 16  # executions, by when a merge has been checked and timed
 
 class _Held(ctypes.Structure):
     _fields_ = (
-        *((name, c_size_t) for name in ("queue", "stand_in", "departing_thread", "depart")),
+        *((name, c_size_t) for name in ("queue", "departing_thread", "depart", "give_back")),
         *((name, c_size_t) for name in ("key_count", "handle_count", "byte_count")),
         ("key", c_size_t * 4096),
         ("handles", c_size_t * 512),
@@ -44,7 +46,7 @@ _held = _Held.in_dll(shim, "cmdbuf_convoy")
 _key, _handles, _scalars = (memoryview(each) for each in (_held.key, _held.handles, _held.scalars))
 _hold_row = _function("hold_row", c_size_t, c_size_t, c_char_p, c_size_t, c_size_t)
 _expect = _function("expect", c_void_p, c_size_t)
-_close = ctypes.CFUNCTYPE(None, c_size_t, c_size_t)(("cmdbuf_close_convoy", shim))
+_close = shim.cmdbuf_close_convoy
 
 
 @attrs.define(eq=False)
@@ -54,10 +56,13 @@ class Expectation:
     queue: Queue
     commands: Any  # for convoy.c
     parts: dict[int, Part]  # one for each, by number
-    stand_in: cl.Event  # which has ended
     segments: dict[bytes, Segment] = attrs.Factory(dict)  # of the convoys that it began, by key
     latest: Segment | None = None  # if it began the latest that it was in
     pays: bool = True
+
+    def give_up(self) -> None:
+        """Let go of its kernels, even within its call."""
+        self.parts, self.segments, self.latest = {}, {}, None
 
 
 class _Convoy:
@@ -67,16 +72,6 @@ class _Convoy:
         self.queue, self._first = first.queue, first
         self.expectations: list[Expectation] = []
         self._parts: list[Part] = []  # of segments
-        self._event: cl.Event | None = None
-        self._wrapped = 0
-
-    def event(self, segment: Segment) -> cl.Event:
-        """It becomes the real one as the convoy departs."""
-        if self._event is None:
-            _held.stand_in = handle = self._first.stand_in.int_ptr
-            segment.remember(event := cl.Event.from_int_ptr(handle))
-            self._event, self._wrapped = event, place_of_handle(event)
-        return self._event
 
     def add(self, part: Part, row: bytes) -> bool:
         self._parts.append(part)
@@ -90,13 +85,13 @@ class _Convoy:
             _expect(None, 0)
             if key := _key[: _held.key_count].tobytes():
                 segment = self._first.latest = self._first.segments.get(key) or self._segment(key)
-                executions, segment.has_event = segment.executions, gives_event or bool(self._event)
+                executions, segment.has_event = segment.executions, gives_event
                 row = b"".join((_handles[: _held.handle_count], _scalars[: _held.byte_count]))
                 done = segment.submit(row)
-            self._close(done)
+            self._close()
         except BaseException as error:
             if isinstance(error, cl.Error) or (segment and segment.executions != executions):
-                self._close(cl.enqueue_marker(self.queue.cl))
+                self._close()
             raise
         finally:
             _held.departing_thread = 0
@@ -104,8 +99,8 @@ class _Convoy:
             self._review(segment, key)
         return done
 
-    def _close(self, done: cl.Event | None) -> None:
-        _close(self._wrapped, done.int_ptr if done and self._wrapped else 0)
+    def _close(self) -> None:
+        _close()
         _open.clear()
 
     def _members(self, key: bytes) -> Iterator[tuple[Part, list[int]]]:
@@ -142,14 +137,26 @@ def _convoy_for(expectation: Expectation) -> _Convoy | None:
     return convoy
 
 
-def depart(*_: object) -> None:
+def depart() -> None:
     if convoy := _open.get(None):
         with convoy.queue.lock:
             if convoy is _open.get(None) and not _held.departing_thread:
                 convoy.depart()
 
 
+def _leave_to_the_parent() -> None:
+    _held.queue = _held.key_count = _held.handle_count = _held.byte_count = 0
+    _open.clear()
+
+
+def on_rebuilding(give_back: Callable[[], None]) -> None:
+    """It must outlive every program that is noted as borrowed."""
+    _held.give_back = id(give_back)
+
+
 _held.depart = id(depart)
+atexit.register(depart)  # Ctrl-C may have left one open
+os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def call_within(
@@ -179,13 +186,12 @@ def _submit(
     *awaited: Events,
 ) -> Any:  # fmt: skip
     expectation, queue = next_call(), segment.queue
-    stays = expectation is not None and expectation.queue is queue
-    if (stays or _open) and not segment.is_gated(awaited):
+    if segment.has_event or (expectation and expectation.queue is not queue):
+        expectation = None
+    if (expectation or _open) and not segment.is_gated(awaited):
         with queue.lock:
-            convoy = _convoy_for(expectation) if expectation and stays else _open.get(None)
-            if convoy and convoy.queue is queue:
-                event = convoy.event(segment) if stays and segment.has_event else None
-                if convoy.add(part, row):
-                    return event if stays else convoy.depart(gives_event=segment.has_event)
+            convoy = _convoy_for(expectation) if expectation else _open.get(None)
+            if convoy and convoy.queue is queue and convoy.add(part, row):
+                return None if expectation else convoy.depart(gives_event=segment.has_event)
     depart()
     return segment.submit(row, *awaited)

@@ -49,6 +49,9 @@ class Lesson:
                 with suppress(cl.Error):
                     self._add(_READERS[name], words[0], words[1:-3])
 
+    def give_up(self) -> None:
+        self.heard, self._is_open = [], False
+
     def _add(self, read: Callable[..., Heard], handle: int, operands: tuple[int, ...]) -> None:
         queue = self.queue or queue_of(native.adopt(cl.CommandQueue, handle, Code.INVALID_VALUE))
         _require(queue.handle == handle and queue.in_order and not queue.profiles)
@@ -80,8 +83,10 @@ def _launch(queue: Queue, handle: int, dimensions: int, *addresses: int) -> Hear
         _require(isinstance(each, Operand))
         _require(parameter.kind is not Kind.OPAQUE or len(each) != HANDLE_BYTES)
     geometry = Geometry.of(size, local, offset).completed(function.limits(queue.device))
+    program = function.program.int_ptr  # type: ignore[union-attr]
+    native.mark(program, native.Note.BORROWED, b"")
     rows = [(*(each or [-1] * dimensions), 0, 0)[:3] for each in (offset, size, local)]
-    call = _LAUNCH, function.program.int_ptr, dimensions, *rows[0], *rows[1], *rows[2]  # type: ignore[union-attr]
+    call = _LAUNCH, program, dimensions, *rows[0], *rows[1], *rows[2]
     return Heard(call, function.name, operands, partial(_launch_of, function, geometry))
 
 

@@ -5,13 +5,13 @@ instead, as they come: those that are as they were join a convoy, and any other 
 """
 
 import ctypes
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from ctypes import c_char_p, c_size_t
 from functools import partial
 from itertools import starmap
 from typing import Any
-
-import pyopencl as cl
 
 from cmdbuf.frontends.jit.explain import launches, listed
 from cmdbuf.frontends.jit.segment import COMMANDS_WORTH_A_MERGE, Segment
@@ -26,6 +26,7 @@ from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay import flight
 
 _CALLS_WORTH_A_MERGE = COMMANDS_WORTH_A_MERGE // 10
 _LESSONS = 8  # calls that are listened to, and then misses in a row, before a site gives up
@@ -48,10 +49,12 @@ class Site:
         self._line = line
         self._calls_to_wait = 0 if optimize else _CALLS_WORTH_A_MERGE
         self._expectation: Expectation | None = None
+        self._lesson = Lesson()  # the latest
         self._heard: list[Heard] = []
         self._changing: set[tuple[int, int]] = set()  # scalars, by command and operand
         self._lessons = self._misses = 0
         self._is_learning = True
+        _sites.add(self)
 
     depart = staticmethod(convoy.depart)
 
@@ -59,7 +62,7 @@ class Site:
         if expectation := self._expected():
             result, has_missed = convoy.call_within(expectation, function, args, keywords)
             self._misses = self._misses + 1 if has_missed else 0
-            self._is_learning = has_missed and self._lessons < _LESSONS
+            self._is_learning |= has_missed and self._lessons < _LESSONS
             return result
         convoy.depart()
         self._calls_to_wait -= 1
@@ -79,14 +82,20 @@ class Site:
             if known.latest:
                 yield from launches(known.latest, "With those around it, they are")
 
+    def forget(self) -> None:
+        self._lesson.give_up()
+        if self._expectation:
+            self._expectation.give_up()
+        self._expectation, self._heard, self._is_learning = None, [], self._lessons < _LESSONS
+
     def _expected(self) -> Expectation | None:
         known = self._expectation
         if known is None or self._is_learning or not known.pays or self._misses >= _LESSONS:
             return None
-        return None if listener.vendors_enqueue.value else known
+        return None if listener.vendors_enqueue.value or sys.is_finalizing() else known
 
     def _learn(self, call: Callable[[], Any]) -> Any:
-        lesson = Lesson()
+        lesson = self._lesson = Lesson()
         try:
             shim.cmdbuf_listen(id(hear := lesson.hear))
             return call()
@@ -102,10 +111,8 @@ class Site:
 
     def _expectation_on(self, queue: Queue) -> Expectation:
         parts, commands = zip(*starmap(self._prepared, enumerate(self._heard)), strict=True)
-        stand_in = cl.UserEvent(queue.cl.context)
-        stand_in.set_status(cl.command_execution_status.COMPLETE)
         by_number = {part.number: part for part in parts}
-        return Expectation(queue, packed(_Command, commands), by_number, stand_in)
+        return Expectation(queue, packed(_Command, commands), by_number)
 
     def _prepared(self, number: int, heard: Heard) -> tuple[Part, _Command]:
         part, given, wanted = Part([], [], []), list[Any](heard.operands), []
@@ -125,6 +132,20 @@ class Site:
         part.nodes.append(Node(heard.command(*given), line=self._line))
         operands = len(wanted), packed(_Operand, wanted)
         return part, _Command(part.number, heard.call, heard.name.encode(), *operands)
+
+
+_sites = weakref.WeakSet[Site]()
+
+
+def _give_back() -> None:
+    """All libraries' kernels, since one is about to build a program again."""
+    convoy.depart()
+    for site in list(_sites):
+        site.forget()
+    flight.sweep()
+
+
+convoy.on_rebuilding(_give_back)
 
 
 def _differences(before: list[Heard], now: list[Heard]) -> Iterator[tuple[int, int]]:
