@@ -395,6 +395,8 @@ def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
         sys.settrace(None)
 
 
+@pytest.mark.filterwarnings("ignore:The .generic. unit")
+@pytest.mark.filterwarnings("ignore:The .generic. unit")
 def test_looking_for_pools_runs_none_of_the_programs_code(queue, x, tmp_path):
     def refuse(*_):
         raise AssertionError

@@ -55,7 +55,7 @@ class PoolGuard:
         self._of_c: dict[int, SourceLine | None] = {}  # handles that may have no owner in Python
         self._temporaries, self._findings = temporaries, findings
         self._spares: list[tuple[list[object], object]] = []  # a hold's keepers, and one of them
-        self._is_paused = False
+        self._is_paused = self._is_off = False
         self._uses: Counter[Slot[Any]] = Counter()
         self._by_handle: dict[int, Slot[Any]] = {}
         self._wrappers: dict[int, tuple[object, list[Any]]] = {}  # each with its memory
@@ -73,7 +73,7 @@ class PoolGuard:
             )
 
     def stop_watching(self) -> None:
-        self._is_paused = False
+        self._is_off = False
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
         if sys.gettrace() == self._on_trace:
@@ -98,12 +98,14 @@ class PoolGuard:
 
     def pause(self) -> None:
         """While cmdbuf records, which the profile function would slow down twofold."""
-        self._is_paused = _PAUSES_CHEAPLY and sys.getprofile() == self._on_event
-        if self._is_paused:
+        self._is_paused = True
+        self._is_off = _PAUSES_CHEAPLY and sys.getprofile() == self._on_event
+        if self._is_off:
             sys.setprofile(None)
 
     def resume(self) -> None:
-        if self._is_paused:
+        self._is_paused = False
+        if self._is_off:
             sys.setprofile(self._on_event)
 
     def look_around(self, outermost: FrameType | None) -> None:
@@ -145,6 +147,8 @@ class PoolGuard:
         return self._on_trace
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
+        if self._is_paused:
+            return
         if event == "call":
             self.books.on_call(frame)
         elif event == "return":
