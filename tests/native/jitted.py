@@ -18,6 +18,7 @@ from native_support import BYTES, LOADER, READ_WRITE, SOURCE, call, enqueue, siz
 from support import make_queue
 
 import cmdbuf
+from cmdbuf.frontends.jit.function import traces_of
 from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.native import convoy, sites
 from cmdbuf.frontends.native.lessons import Lesson
@@ -128,7 +129,8 @@ def test_commands_that_do_not_merge_are_left_to_the_library(queue):
         for _ in range(20):
             yield step(), x
 
-    assert "Merged none of its 1" in both_ways(program, optimize=True)[0].explain()
+    (step,) = both_ways(program, optimize=True)
+    assert "Merged none of its 1" in step.explain() and not traces_of(step).habits.live_sites
 
 
 def test_one_submission_does_it_all(queue, monkeypatch):
@@ -255,7 +257,7 @@ def test_threads_share_a_queue(queue):
 
 
 def interrupt_departures(monkeypatch, count):
-    """As Ctrl-C does when it is pressed again, and so is not put off. Two leave a convoy open."""
+    """As Ctrl-C does when it is pressed again, and so is not put off. The convoy stays open."""
     left = list(range(count))
 
     def interrupted(*given):
@@ -270,7 +272,7 @@ def test_ctrl_c_loses_no_command_that_was_held_back(queue, monkeypatch):
     apply, x = Library(queue, "once").apply, floats(queue)
     step = cmdbuf.jit(lambda: apply(x.__iadd__(2).data.int_ptr, x.data.int_ptr), optimize=True)
     step()
-    interrupt_departures(monkeypatch, 2)
+    interrupt_departures(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt):
         step()
     assert (x.get() == (np.arange(8) / 2 + 4) / 2 + 1).all()
@@ -280,7 +282,7 @@ def test_ctrl_c_fails_no_call_of_the_library(queue, monkeypatch):
     apply, x, first = Library(queue, "once").apply, floats(queue), c_float()
     step = cmdbuf.jit(lambda: apply(x.data.int_ptr, x.data.int_ptr), optimize=True)
     step()
-    interrupt_departures(monkeypatch, 3)
+    interrupt_departures(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         step()
     with pytest.raises(KeyboardInterrupt):

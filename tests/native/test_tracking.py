@@ -77,7 +77,7 @@ def test_what_ctrl_c_left_held_back_goes_before_a_librarys_exit_handler(device):
         step()
         LOADER.clRetainCommandQueue(handle := ctypes.c_void_p(queue.int_ptr))
         ctypes.CDLL(None)["__cxa_atexit"](LOADER.clFinish, handle, None)
-        interrupt_departures(pytest.MonkeyPatch(), 2)
+        interrupt_departures(pytest.MonkeyPatch(), 1)
         with pytest.raises(KeyboardInterrupt):
             step()
         print(len(convoy._open))

@@ -80,6 +80,7 @@ class Habits:
 
     def __init__(self, left_packages: frozenset[str] = frozenset()) -> None:
         self.left_packages = left_packages  # whose calls are handed over
+        self.live_sites: set[Any] = set()  # native calls whose commands may be held back
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
         self._early: set[str] | None = None  # the places from before a size proved to change

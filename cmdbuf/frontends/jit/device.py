@@ -35,7 +35,7 @@ _FOREIGN, _KEEPS_GIL = ctypes.CFUNCTYPE(None).__bases__, 4  # the latter is amon
 Enqueue = tuple[Any, ...]
 Arguments = dict[int, Constant | Variable]
 # Makes a site for a call into a C library, once track_native_calls() has been called.
-native_site: Callable[[bool | None, SourceLine | None], Any] | None = None
+native_site: Callable[[bool | None, SourceLine | None, set[Any]], Any] | None = None
 
 
 class DeviceWork:
@@ -260,8 +260,7 @@ class DeviceWork:
         tape = self.tape
         is_wanted = _lets_go_of_the_gil(function.kind) and may_merge(self._optimize)
         if native_site and is_wanted and not tape.abandoned:
-            tape.stretch.site = native_site(self._optimize, tape.line)
-            tape.puts_signals_off = True  # a handler must not run while its commands depart
+            tape.stretch.site = native_site(self._optimize, tape.line, tape.habits.live_sites)
         return tape.stretch.site and Constant(tape.stretch.site)
 
     @step

@@ -76,7 +76,7 @@ class Frame(Expressions):
     def _move_to(self, statement: ast.stmt) -> None:
         if not self.tracer.in_library:
             self._move_to_line(statement.lineno)
-            self.tracer.tape.puts_signals_off |= _cleans_up(statement)
+            self.tracer.tape.has_cleanup |= _cleans_up(statement)
             if isinstance(statement, ast.For | ast.While):
                 self._take_signals()
 

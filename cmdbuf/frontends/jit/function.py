@@ -119,7 +119,7 @@ class Jitted(Lasting, Generic[P, R]):
             if traces.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
-        if traces.puts_signals_off:
+        if traces.has_cleanup or traces.habits.live_sites:
             with Postponed() as interrupts:
                 return self._replay(traces.root, [args, keywords], interrupts)
         return self._replay(traces.root, [args, keywords], None)
@@ -147,7 +147,7 @@ class Jitted(Lasting, Generic[P, R]):
                 if interrupts and (following.goes_back_to or (following.site and following.call)):
                     interrupts.deliver()
         except BaseException as error:  # from the driver or a signal handler
-            if not self._traces.puts_signals_off or not stretch.before:
+            if not self._traces.has_cleanup or not stretch.before:
                 raise
             outputs, due = outputs or outputs_left(stretch, error), error
         with nullcontext(interrupts) if interrupts else Postponed() as interrupts:

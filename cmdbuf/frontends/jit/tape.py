@@ -97,7 +97,7 @@ class Tape:
     ) -> None:
         """It goes on from the end of `after`, which has run and given those outputs."""
         self.due = due  # for the first new step to raise
-        self.puts_signals_off = False
+        self.has_cleanup = False
         self._callers_exception = sys.exception()
         self.visits, self.watch = Visits(), Watch()
         self.habits = habits

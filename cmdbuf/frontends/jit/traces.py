@@ -37,7 +37,7 @@ class Traces:
         self.habits = Habits()
         self.kept: tuple[Trace, ...] = ()
         self.fallback: Remark | None = None  # why the function is plain Python from now on
-        self.puts_signals_off = False  # whether one has met a `try`, a `with` or a native site
+        self.has_cleanup = False  # whether one has met a `try` or a `with`
         self._entered: set[str] = set()  # installed packages
         self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
         self._credit: float = MAX_TRACES
@@ -58,7 +58,7 @@ class Traces:
     def add(self, number: int, cause: Remark | None, tape: Tape, *, has_raised: bool) -> bool:
         """Returns whether it is the one that makes the function fall back."""
         with self._lock:
-            self.puts_signals_off |= tape.puts_signals_off
+            self.has_cleanup |= tape.has_cleanup
             for stretch in tape.written:
                 assert stretch.before is not None
                 stretch.before.next = [stretch, *stretch.before.next]
@@ -98,7 +98,7 @@ class Traces:
         self.habits = Habits(self.habits.left_packages | packages)
         self.kept, self._credit, self._failures = (), MAX_TRACES, 0
         self._entered, self.unprofitable = set(), set()
-        self.puts_signals_off = False
+        self.has_cleanup = False
 
     def _drop_oldest(self) -> None:
         oldest, self.kept = self.kept[0], self.kept[1:]

@@ -45,8 +45,9 @@ class _Command(ctypes.Structure):
 
 
 class Site:
-    def __init__(self, optimize: bool | None, line: SourceLine | None) -> None:
-        self._line = line
+    def __init__(self, optimize: bool | None, line: SourceLine | None, live: set["Site"]) -> None:
+        """It is among the `live` until it gives up. Meanwhile its function puts signals off."""
+        self._line, self._live = line, live
         self._calls_to_wait = 0 if optimize else _CALLS_WORTH_A_MERGE
         self._expectation: Expectation | None = None
         self._lesson = Lesson()  # the latest
@@ -55,6 +56,7 @@ class Site:
         self._lessons = self._misses = 0
         self._is_learning = True
         _sites.add(self)
+        live.add(self)
 
     depart = staticmethod(convoy.depart)
 
@@ -66,7 +68,9 @@ class Site:
             return result
         convoy.depart()
         self._calls_to_wait -= 1
-        if self._is_learning and self._calls_to_wait < 0:
+        if not self._is_learning:
+            self._live.discard(self)
+        elif self._calls_to_wait < 0:
             return self._learn(partial(function, *args, **keywords))
         return function(*args, **keywords)
 
@@ -86,7 +90,8 @@ class Site:
         self._lesson.give_up()
         if self._expectation:
             self._expectation.give_up()
-        self._expectation, self._heard, self._is_learning = None, [], self._lessons < _LESSONS
+        self._expectation, self._heard = None, []
+        self._is_learning = self in self._live and self._lessons < _LESSONS
 
     def _expected(self) -> Expectation | None:
         known = self._expectation
