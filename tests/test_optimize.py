@@ -260,6 +260,24 @@ def test_random_array_expressions(queue, seed, doubles):
     assert report.merged and "lost its build options" not in str(report)
 
 
+@pytest.mark.parametrize(("half", "merges"), [("0.5f", True), ("0.5", False)])
+def test_kernels_of_opencl_c_1_1(queue, half, merges):
+    source = f"""inline float halved(float x) {{ return x * {half}; }}
+        kernel void old(global float *a) {{ a[get_global_id(0)] = halved(a[get_global_id(0)]); }}"""
+    kernels, start = (
+        Kernels(queue.context, source, ["-cl-std=CL1.1", "-w"]),
+        np.arange(N, dtype=f32),
+    )
+    x, cb = cl_array.to_device(queue, start), CommandBuffer(queue)
+    for _ in range(3):
+        cb.nd_range_kernel(kernels.old, (N,), None, x)
+    cb.finalize(optimize=True)
+    cb.enqueue().wait()
+    assert np.array_equal(x.get(), start / 8)
+    assert [each.commands for each in cb.optimization_report().merged] == [3] * merges
+    assert ("with no f" in str(cb.optimization_report())) != merges
+
+
 def test_only_the_options_of_array_kernels_are_taken_for_granted(queue, monkeypatch):
     def report_of(kernel, *arguments):
         cb = CommandBuffer(queue)

@@ -11,6 +11,7 @@ _CARRIED = (
     *("-cl-std=", "-cl-denorms-are-zero", "-cl-single-precision-constant", "-cl-opt-disable"),
     "-cl-fp32-correctly-rounded-divide-sqrt",
 )
+BEFORE_1_2 = frozenset({"-cl-std=CL1.0", "-cl-std=CL1.1"})
 _IDLE = ("-w", "-Werror", "-g", "-cl-kernel-arg-info", "-cl-uniform-work-group-size")
 
 

@@ -15,6 +15,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.transfers import Copy
 from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.options import BEFORE_1_2
 from cmdbuf.opencl import programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function, function_of
@@ -31,6 +32,7 @@ from cmdbuf.optimize.teams import OUTCOME_OFFSET, STATE_BYTES
 
 _COMMON_PARAMETERS = 7
 _NOTHING = Diet()
+_PLAIN_FUNCTIONS = "#define static\n#define inline\n"
 
 # Merging again after an update or a rebind finds the program that is in use.
 _in_use: weakref.WeakValueDictionary[object, Function] = weakref.WeakValueDictionary()
@@ -113,6 +115,8 @@ def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:
 def built(source: str, name: str, options: tuple[str, ...], device: Device) -> Function:
     key = (source, options, device.context_handle, device.handle)
     if (function := _in_use.get(key)) is None:
-        program = programs.build(device, source, [*options, "-w"])
+        # OpenCL C 1.1 has no `static`, and `inline` alone would leave a function undefined.
+        head = "" if BEFORE_1_2.isdisjoint(options) else _PLAIN_FUNCTIONS
+        program = programs.build(device, head + source, [*options, "-w"])
         function = _in_use[key] = function_of(cl.Kernel(program, name), device)
     return function

@@ -3,6 +3,7 @@
 import re
 
 from cmdbuf.kernels import Unproved, builtins
+from cmdbuf.kernels.options import BEFORE_1_2
 from cmdbuf.kernels.source import Kernel
 from cmdbuf.kernels.tree import Kind, Node
 from cmdbuf.optimize.folding import is_floating
@@ -36,7 +37,11 @@ def check(kernel: Kernel, calls: set[str]) -> None:
             raise Unproved(f"the order of its {name} matters, and a merge would change it")
         if not builtins.is_known(name):
             raise Unproved(f"it calls {name}, which is not known to be safe to merge")
+    is_old = not BEFORE_1_2.isdisjoint(kernel.options.carried)
     for node in kernel.nodes():
+        if is_old and node.kind is Kind.CONSTANT and node.type.number == "double":
+            # Whether it is a float depends on a pragma, which another merged program may have.
+            raise Unproved("it has a number such as 0.1 with no f, before OpenCL C 1.2")
         for child in node.children:
             if child.type.is_volatile and node.kind is not Kind.ADDRESS:
                 raise Unproved("it uses volatile memory")
