@@ -130,7 +130,7 @@ def test_commands_that_do_not_merge_are_left_to_the_library(queue):
             yield step(), x
 
     (step,) = both_ways(program, optimize=True)
-    assert "Merged none of its 1" in step.explain() and not traces_of(step).habits.live_sites
+    assert "none of them merged" in step.explain() and not traces_of(step).habits.live_sites
 
 
 def test_one_submission_does_it_all(queue, monkeypatch):
@@ -330,6 +330,19 @@ def test_a_library_builds_its_program_again(queue, way, within_its_call):
             yield step(library.apply)
 
     assert "Records its" in both_ways(program, optimize=True)[0].explain()
+
+
+def test_a_library_that_keeps_building_its_program_is_left_alone(queue):
+    def program(jit):
+        library, x = Library(queue), floats(queue)
+        apply = library.apply
+        step = jit(lambda: apply(x.data.int_ptr, x.data.int_ptr))
+        for number in range(20):
+            yield step(), x
+            cl.enqueue_marker(queue).wait()
+            library.build(b"-DOFFSET=%d" % (number % 2))
+
+    assert "programs keep changing" in both_ways(program, optimize=True)[0].explain()
 
 
 def test_the_collector_runs_no_finalizer_within_a_call_of_the_library(queue, monkeypatch):

@@ -54,7 +54,7 @@ class Site:
         self._heard: list[Heard] = []
         self._changing: set[tuple[int, int]] = set()  # scalars, by command and operand
         self._lessons = self._misses = 0
-        self._is_learning = True
+        self._is_learning, self._heard_any = True, False
         _sites.add(self)
         live.add(self)
 
@@ -79,10 +79,14 @@ class Site:
         return convoy.submitter(segment, self._expected if precedes else lambda: None)
 
     def explained(self) -> Iterator[str]:
-        if (known := self._expectation) and self._misses < _LESSONS:
-            nodes = [node for part in known.parts.values() for node in part.nodes]
-            verb = "Records" if known.pays else "Merged none of"
-            yield f"{verb} its {len(nodes)} command(s): {listed(nodes)}"
+        known, left = self._expectation, "Leaves its commands to the library, since"
+        nodes = [node for part in known.parts.values() for node in part.nodes] if known else []
+        if self._misses >= _LESSONS or (self._heard_any and not known and not self._is_learning):
+            yield f"{left} they or their programs keep changing"
+        elif known and not known.pays:
+            yield f"{left} none of them merged: {listed(nodes)}"
+        elif known:
+            yield f"Records its {len(nodes)} command(s): {listed(nodes)}"
             if known.latest:
                 yield from launches(known.latest, "With those around it, they are")
 
@@ -111,7 +115,7 @@ class Site:
             self._is_learning = not lesson.heard and self._lessons < _LESSONS
             if lesson.queue and lesson.heard:
                 self._changing.update(_differences(self._heard, lesson.heard))
-                self._heard, self._misses = lesson.heard, 0
+                self._heard, self._heard_any, self._misses = lesson.heard, True, 0
                 self._expectation = self._expectation_on(lesson.queue)
 
     def _expectation_on(self, queue: Queue) -> Expectation:
