@@ -19,15 +19,13 @@ from cmdbuf.frontends.jit.finalizers import Watch
 from cmdbuf.frontends.jit.packages import Visits
 from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
 from cmdbuf.frontends.jit.spares import unseen_after
+from cmdbuf.frontends.jit.spelling import spelled
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
 from cmdbuf.frontends.jit.templates import evaluated, execute, function_for, path_of
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
-    MAKERS,
     NUMBERS,
-    Built,
     Constant,
-    Spread,
     Value,
     Variable,
     concrete,
@@ -195,35 +193,13 @@ class Tape:
         self.script.names[name] = thing
         return name
 
-    def text(self, value: Value) -> str:
-        if isinstance(value, Constant):
-            return self.name_of(value.now)
-        if isinstance(value, Variable):
-            if value.name in self.deferred:
-                self.write(self.deferred.pop(value.name))
-            return value.name
-        if isinstance(value, Spread):
-            return f"*{self.text(value.events)}"
-        assert isinstance(value, Built)
-        if value.escaped:
-            return value.escaped.name
-        if value.kind is dict:
-            return self._dict_text(value.parts)
-        items = "".join(f"{self.text(each)}, " for each in value.parts)
-        if value.kind in MAKERS:
-            return f"{self.name_of(MAKERS[value.kind])}({items})"
-        shapes = {list: "[{}]", tuple: "({})", slice: "slice({})"}
-        named_tuple = f"tuple.__new__({self.name_of(value.kind)}, ({{}}))"
-        return shapes.get(value.kind, named_tuple).format(items)
+    def use(self, variable: Variable) -> str:
+        if variable.name in self.deferred:
+            self.write(self.deferred.pop(variable.name))
+        return variable.name
 
-    def _dict_text(self, parts: dict[Any, Value]) -> str:
-        """To copy the constant items is quicker than to insert them. Most of an array's are."""
-        rest = {key: each for key, each in parts.items() if not isinstance(each, Constant)}
-        pairs = [f"{self.name_of(key)}: {self.text(each)}" for key, each in rest.items()]
-        if len(rest) < len(parts):
-            constant = {key: None if key in rest else concrete(each) for key, each in parts.items()}
-            pairs.insert(0, f"**{self.name_of(constant)}")
-        return f"{{{', '.join(pairs)}}}"
+    def text(self, value: Value) -> str:
+        return spelled(value, self)
 
     def code(self, template: str, *values: Value) -> str:
         return template.format(*map(self.text, values))
