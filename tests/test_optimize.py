@@ -264,10 +264,8 @@ def test_random_array_expressions(queue, seed, doubles):
 def test_kernels_of_opencl_c_1_1(queue, half, merges):
     source = f"""inline float halved(float x) {{ return x * {half}; }}
         kernel void old(global float *a) {{ a[get_global_id(0)] = halved(a[get_global_id(0)]); }}"""
-    kernels, start = (
-        Kernels(queue.context, source, ["-cl-std=CL1.1", "-w"]),
-        np.arange(N, dtype=f32),
-    )
+    kernels = Kernels(queue.context, source, ["-cl-std=CL1.1", "-w"])
+    start = np.arange(N, dtype=f32)
     x, cb = cl_array.to_device(queue, start), CommandBuffer(queue)
     for _ in range(3):
         cb.nd_range_kernel(kernels.old, (N,), None, x)

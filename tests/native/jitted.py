@@ -130,7 +130,8 @@ def test_commands_that_do_not_merge_are_left_to_the_library(queue):
             yield step(), x
 
     (step,) = both_ways(program, optimize=True)
-    assert "none of them merged" in step.explain() and not traces_of(step).habits.live_sites
+    assert "none of them merged: 1 x axpb" in step.explain()
+    assert not traces_of(step).habits.live_sites
 
 
 def test_one_submission_does_it_all(queue, monkeypatch):
