@@ -1,10 +1,12 @@
 """libclang, with the few calls that its Python binding leaves out."""
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ HEADER = Path(clang.__file__).parent / "native/resource/include/opencl-c-base.h"
 MAIN = "/<program>/main.cl"  # in a folder that holds no header
 _FLAGS = ["-x", "cl", "-nostdinc", "-cl-no-stdinc", "-ferror-limit=0", "-Wno-everything"]
 _INTEGER = 1  # CXEval_Int
+_NO_HANDLERS = "LIBCLANG_DISABLE_CRASH_RECOVERY"
 
 Result = TypeVar("Result")
 _lock = threading.Lock()
@@ -50,8 +53,24 @@ def isolated(read: Callable[[], Result]) -> Result:
 def parse(text: str, flags: Sequence[str], files: Mapping[str, str] = {}) -> Any:
     """`files` stand in for those of the same names on disk."""
     return cindex.TranslationUnit.from_source(
-        MAIN, [*_FLAGS, *flags], [(MAIN, text), *files.items()]
+        MAIN, [*_FLAGS, *flags], [(MAIN, text), *files.items()], index=_index()
     )
+
+
+@cache
+def _index() -> Any:
+    """Create the index that all parses share, without libclang's signal handlers.
+
+    They would replace the program's, and the one by which PoCL survives a division by zero. To put
+    those back afterwards would be too late for a kernel that is running meanwhile.
+    """
+    if _NO_HANDLERS in os.environ:
+        return cindex.Index.create()
+    try:
+        os.putenv(_NO_HANDLERS, "1")
+        return cindex.Index.create()
+    finally:
+        os.unsetenv(_NO_HANDLERS)
 
 
 def errors(unit: Any) -> list[Any]:
