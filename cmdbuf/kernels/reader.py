@@ -20,15 +20,25 @@ _PLAIN = {
     **dict.fromkeys(["FOR_STMT", "WHILE_STMT", "DO_STMT"], Kind.LOOP),
     **dict.fromkeys(["CASE_STMT", "DEFAULT_STMT"], Kind.CASE),
     **dict.fromkeys(["BREAK_STMT", "CONTINUE_STMT", "RETURN_STMT"], Kind.JUMP),
-    **dict.fromkeys(["COMPOUND_STMT", "NULL_STMT", "UNEXPOSED_STMT", "StmtExpr"], Kind.SEQUENCE),
+    **dict.fromkeys(["COMPOUND_STMT", "NULL_STMT", "StmtExpr"], Kind.SEQUENCE),
     **dict.fromkeys(["INIT_LIST_EXPR", "COMPOUND_LITERAL_EXPR"], Kind.SEQUENCE),
 }
 _SIGNED = {TypeKind.CHAR_S, TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG}
 _UNSIGNED = {TypeKind.CHAR_U, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG}
 _INTEGERS = [sign + name for sign in ("", "u") for name in ("char", "short", "int", "long")]
-_NUMBERS = {name.upper(): name for name in (*_INTEGERS, "float", "double")}
+_NUMBERS = {name.upper(): name for name in (*_INTEGERS, "float", "double")} | {"CHAR_S": "char"}
 _READABLE = re.compile(r"OCL(SAMPLER|IMAGE\dD(ARRAY|BUFFER)?RO)")
+_KNOWN_TYPES = re.compile(
+    r"VOID|BOOL|HALF|ENUM|POINTER|RECORD|EXTVECTOR|(CONSTANT|INCOMPLETE)ARRAY|U?LONGLONG"
+)
+_ARITHMETIC = ("+", "-", "*", "/", "%", "<<", ">>", "&", "|", "^")
+_BINARY = {
+    **dict.fromkeys([*_ARITHMETIC, "<", "<=", ">", ">=", "==", "!=", ","], Kind.OPERATOR),
+    **dict.fromkeys(["=", *(f"{each}=" for each in _ARITHMETIC)], Kind.ASSIGN),
+    **dict.fromkeys(["&&", "||"], Kind.CHOICE),
+}
 _SWIZZLE = re.compile(r"(\.|->)\w+")
+_DESIGNATOR = re.compile(r"\[|\. ?[A-Za-z_]")
 _NO_TYPE = Type("", -1, Space.NONE, None, False, False, False, None)
 
 
@@ -51,7 +61,9 @@ class Reader:
         if given.data[0] not in self._types:
             plain = given.get_canonical()
             kind = plain.kind
-            if kind.name.startswith("OCL") and not _READABLE.fullmatch(kind.name):
+            is_opaque = bool(_READABLE.fullmatch(kind.name))
+            is_number = kind in _SIGNED | _UNSIGNED or kind.name in _NUMBERS
+            if not (is_number or is_opaque or _KNOWN_TYPES.fullmatch(kind.name)):
                 raise Unproved(f"it uses the type {given.spelling}")
             self._types[given.data[0]] = Type(
                 given.spelling,
@@ -63,8 +75,9 @@ class Reader:
                 plain.is_volatile_qualified(),
                 self._type(plain.get_pointee()) if kind == TypeKind.POINTER else None,
                 kind == TypeKind.RECORD,
-                _NUMBERS.get(kind.name.removesuffix("_S"), ""),
-                kind.name.startswith("OCL"),
+                _NUMBERS.get(kind.name, ""),
+                is_opaque,
+                _scalars(plain),
             )
         return self._types[given.data[0]]
 
@@ -121,12 +134,9 @@ class Reader:
         match kind, children:
             case "PAREN_EXPR", [inner]:
                 return inner
-            case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR", _:
-                operator = cursor.spelling
-                if operator == "=" or kind != "BINARY_OPERATOR":
-                    return made(Kind.ASSIGN, children, operator)
-                is_choice = operator in ("&&", "||")
-                return made(Kind.CHOICE if is_choice else Kind.OPERATOR, children, operator)
+            case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR", [_, _]:
+                if (operator := cursor.spelling) in _BINARY:
+                    return made(_BINARY[operator], children, operator)
             case "UNARY_OPERATOR", [operand]:
                 operator = self._around(span, parts[0])
                 if operator in ("++", "--"):
@@ -148,11 +158,15 @@ class Reader:
             case "FOR_STMT", [_, _, _, _]:
                 return made(Kind.FOR, children)
             case "UNEXPOSED_EXPR", [_] if not self._around(span, parts[0]):
-                return made(Kind.CAST, children)
+                # as_int(x) is a macro, which puts parentheses of its own around x.
+                keeps_bits = text.startswith("as_") and parts[0].kind == CursorKind.PAREN_EXPR
+                return made(Kind.CAST, children, "as" * keeps_bits)
             case "UNEXPOSED_EXPR", [inner] if _SWIZZLE.fullmatch(self._around(span, parts[0])):
                 return made(Kind.COMPONENT, [_object(inner)])
-            case "UNEXPOSED_EXPR", _ if text.startswith(("as_", ".", "[")):  # or a designator
+            case "UNEXPOSED_EXPR", _ if _DESIGNATOR.match(text):
                 return made(Kind.SEQUENCE, children)
+            case "UNEXPOSED_STMT", [inner] if inner.kind in (Kind.FOR, Kind.LOOP):
+                return made(Kind.SEQUENCE, children)  # with a hint to unroll it
             case _ if kind in _PLAIN:
                 return made(_PLAIN[kind], children, "return" * (kind == "RETURN_STMT"))
         raise Unproved(f"cmdbuf does not follow `{text}` in its source")
@@ -164,8 +178,21 @@ class Reader:
 
 
 def _is_code(cursor: Any) -> bool:
+    """Say whether a cursor may run. One of an unknown kind may, and so is refused later."""
     kind = cursor.kind
-    return bool(kind.is_expression() or kind.is_statement() or kind == CursorKind.VAR_DECL)
+    is_passive = kind.is_reference() or kind.is_attribute() or kind.is_declaration()
+    return kind == CursorKind.VAR_DECL or not is_passive
+
+
+def _scalars(given: Any) -> frozenset[str]:
+    """Name the scalar types within a type."""
+    plain = given.get_canonical()
+    name = plain.kind.name
+    if name == "RECORD":
+        return frozenset[str]().union(*(_scalars(field.type) for field in plain.get_fields()))
+    if name.endswith(("ARRAY", "VECTOR")):
+        return _scalars(plain.element_type)
+    return frozenset([_NUMBERS.get(name, name.lower())])
 
 
 def _object(node: Node) -> Node:

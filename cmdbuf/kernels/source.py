@@ -119,6 +119,8 @@ def kernel_of(function: Function, device: Device) -> Kernel:
             by_device[device.handle] = str(reason)
         except RecursionError:
             by_device[device.handle] = "its source is nested too deeply to follow"
+        except Exception as error:  # the binding raises on a kind of node that it does not know
+            by_device[device.handle] = f"its source cannot be read: {error!r}"
     if isinstance(kernel := by_device[device.handle], str):
         raise Unproved(kernel)
     return kernel

@@ -30,6 +30,7 @@ class Type(NamedTuple):
     is_record: bool = False  # a struct or a union
     number: str = ""  # if it is one, its type's name in the standard
     is_opaque: bool = False  # a sampler, or an image that is only read
+    scalars: frozenset[str] = frozenset()  # the types of the numbers that it is made of
 
 
 class Kind(Enum):
@@ -37,7 +38,7 @@ class Kind(Enum):
     VARIABLE = auto()  # `number` tells it from others of the same name
     DECLARE = auto()  # numbered likewise; its child is the initial value
     ASSIGN = auto()  # i++ is i += 1
-    CAST = auto()  # implicit ones too
+    CAST = auto()  # implicit ones too; its name is "as" if it keeps the bits
     OPERATOR = auto()
     ADDRESS = auto()
     DEREFERENCE = auto()  # a[i] is *(a + i), and p->x is (*p).x

@@ -10,7 +10,7 @@ import pyopencl as cl
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
-from cmdbuf.kernels import Unproved, require_compiler
+from cmdbuf.kernels import Unproved, compiler_fault, require_compiler
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.table import Table
 
@@ -30,20 +30,22 @@ _ANY_REPEAT = 2**62
 _EXECUTIONS_WORTH_FEEDING = 64  # which takes another compilation
 
 
-def _optimizer_for(queues: tuple[Queue, ...], may_overlap: bool) -> "Optimizer":
-    require_compiler("optimize=True")
-    from cmdbuf.optimize.optimizer import Optimizer
-
-    return Optimizer([queue.device for queue in queues], may_overlap=may_overlap)
-
-
 class Merging:
     """A merge is proved, then checked. A change to a merged command voids both."""
 
     def __init__(
-        self, graph: Graph, queues: tuple[Queue, ...], optimize: bool, *, may_overlap: bool
+        self, graph: Graph, queues: tuple[Queue, ...], optimize: bool | None, *, may_overlap: bool
     ) -> None:
-        self.optimizer = _optimizer_for(queues, may_overlap) if optimize else None
+        """If `optimize` is None, nobody has asked for a merge, so it is no fault to do without."""
+        self.optimize = optimize
+        self.optimizer: Optimizer | None = None
+        self.compiler_fault = compiler_fault() if optimize is None else None
+        if optimize is not False and not self.compiler_fault:
+            require_compiler("optimize=True")
+            from cmdbuf.optimize import optimizer
+
+            devices = [queue.device for queue in queues]
+            self.optimizer = optimizer.Optimizer(devices, may_overlap=may_overlap)
         self.changes: Counter[int] = Counter()  # by command
         self.complaint: str | None = None  # for a warning, once the enqueue is done
         self.feeds_from = _EXECUTIONS_WORTH_FEEDING
@@ -160,7 +162,8 @@ class Merging:
 
     def _give_up(self, reason: str) -> None:
         self._distrust = reason
-        self.complaint = f"optimize=True has no effect on this command buffer: {reason}"
+        if self.optimize:
+            self.complaint = f"optimize=True has no effect on this command buffer: {reason}"
         self._void()
 
     def replace(self, commands: Mapping[int, Command], execution: int) -> None:

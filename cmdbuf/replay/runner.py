@@ -27,7 +27,7 @@ _PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on 
 
 class Runner:
     def __init__(
-        self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool
+        self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool | None
     ) -> None:
         self.player = player
         self.merging = Merging(graph, queues, optimize, may_overlap=player.simultaneous_use)
@@ -137,7 +137,7 @@ class Runner:
         A thread will run it on queues of its own. An event keeps its place on the user's.
         """
         graph, start = _frozen(self._graph), self.player.executions
-        optimize = self.merging.optimizer is not None
+        optimize = self.merging.optimize
         done = cl.UserEvent(route.queues[0].device.context)
         awaited = attrs.evolve(before, ledger=Ledger())
 
@@ -162,7 +162,7 @@ class Runner:
 
 
 def _run_alone(
-    graph: Graph, like: Route, start: int, end: int, optimize: bool, feed: Feed | None
+    graph: Graph, like: Route, start: int, end: int, optimize: bool | None, feed: Feed | None
 ) -> None:
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
