@@ -50,5 +50,7 @@ def launches(segment: Segment, lead: str = "Launches") -> Iterator[str]:
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
     yield f"{lead} {len(nodes)} command(s){merged}: {listed(nodes)}"
+    if fault := segment.runner and segment.runner.merging.compiler_fault:
+        yield f"  Not merged: {fault}"
     if optimized and len(optimized.graph.nodes) > 1:
         yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

@@ -14,7 +14,6 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
-from cmdbuf.kernels import has_compiler
 from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.opencl.queues import Queue
@@ -109,7 +108,7 @@ def spares_of(queue: Queue, traits: str) -> Spares:
 
 
 def may_merge(optimize: bool | None) -> bool:
-    return has_compiler() if optimize is None else optimize
+    return optimize is not False
 
 
 def recorder_for(queue: Queue) -> Recorder:
@@ -125,6 +124,8 @@ class Segment:
         slots: list[Slot[Any]],
         temporaries: list[Slot[Any]],
         optimize: bool | None,
+        *,
+        is_hot: bool = False,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
         self.has_event = True  # whether anyone gets it: it costs as much as a launch
@@ -140,9 +141,11 @@ class Segment:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
         self.slots, self.temporaries = slots, temporaries
+        self._optimize = optimize
         self._merge_at: float = float("inf")  # an execution count
         if may_merge(optimize):
-            self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
+            wait = COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
+            self._merge_at = 0 if optimize or is_hot else wait
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
@@ -240,7 +243,8 @@ class Segment:
         take = partial(self._scratch, Counter[int](), [])
         for slot in self.temporaries:
             recorder.temporaries.note_dropped(slot, take)
-        self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, is_hot)
+        optimize = self._optimize if is_hot else False
+        self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
         if self._merge_at:  # it takes another compilation, and saves a launch at each step
             self.runner.merging.feeds_from = COMMANDS_WORTH_A_MERGE
         self.temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at

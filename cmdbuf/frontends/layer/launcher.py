@@ -80,8 +80,6 @@ def run(options: argparse.Namespace) -> None:
         environment["CMDBUF_LAYER_VERSION"] = str(options.report_version)
     if options.keep_native:
         environment["CMDBUF_LAYER_KEEP_NATIVE"] = "1"
-    if options.optimize:  # or libclang takes SIGSEGV and five others from the program
-        environment["LIBCLANG_DISABLE_CRASH_RECOVERY"] = "1"
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -54,4 +54,4 @@ def joined(parts: Iterable[tuple[Part, list[int]]], queue: Queue) -> Segment:
             temporaries.append(own.setdefault(slot, slot_for(about)))
         for node in part.nodes:
             recorder.store([Node(node.command.with_slots(own.__getitem__), line=node.line)])
-    return Segment(recorder, [*memory.values(), *scalars], temporaries, optimize=True)
+    return Segment(recorder, [*memory.values(), *scalars], temporaries, optimize=None, is_hot=True)
