@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 import types
+from itertools import pairwise
 
 import numpy as np
 import pyopencl as cl
@@ -17,7 +18,7 @@ from pyopencl.scan import InclusiveScanKernel
 from support import N, download, i32, make_queue, zeros
 
 import cmdbuf
-from cmdbuf.frontends.jit.segment import card_of, spares_of
+from cmdbuf.frontends.jit.memory import _free_lists, card_of
 from cmdbuf.opencl.queues import queue_of
 
 f32 = np.float32
@@ -265,7 +266,7 @@ def test_only_memory_that_nobody_has_seen_is_used_again(queue, context):
 
     (step,) = both_ways(program)
     assert len({each.data.int_ptr for each in kept}) == len(kept)
-    spares = spares_of(queue_of(queue), card_of(kept[0].data)[0])
+    spares = _free_lists[queue_of(queue), card_of(kept[0].data)[0]].blocks()
     step(floats(queue), 30)
     (spare,) = spares
     assert step(floats(queue), 31).get()[1] == 58
@@ -370,14 +371,14 @@ def test_an_event_that_is_profiled_is_the_commands_own(context, kernels):
     queue, add = make_queue(context, profiling=True), kernels.add
     a = zeros(queue)
 
-    @cmdbuf.jit
+    @cmdbuf.jit(strict=True, optimize=True)
     def step():
         return [add(queue, (N,), None, a, i32(1)) for _ in range(2)]
 
-    with pytest.warns(RuntimeWarning, match="profiles"):
-        events = [step() for _ in range(3)]
-    queue.finish()
-    assert len({each.int_ptr for pair in events for each in pair}) == 6
+    events = [each for _ in range(4) for each in step()]
+    cl.wait_for_events(events)
+    assert len({each.int_ptr for each in events}) == 8 and step.stats.replays == 3
+    assert all(one.profile.end <= other.profile.start for one, other in pairwise(events))
     arithmetic = cmdbuf.jit(lambda x: x + x, strict=True)
     assert [arithmetic(floats(queue)).get()[1] for _ in range(9)] == [2] * 9
     assert is_all_recorded(arithmetic)

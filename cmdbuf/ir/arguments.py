@@ -10,7 +10,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl import optional
-from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.devices import Device, opencl_version
 from cmdbuf.opencl.driver import is_pocl
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.memory import Memory
@@ -87,7 +87,7 @@ def check_argument(function: Function, index: int, argument: Argument, device: D
                 _check_image(name, parameter, memory)
         case Pointer():
             device.require(device.svm_capabilities, "shared virtual memory")
-        case Local(size=0):
+        case Local(size=0) if opencl_version(device.cl) < (3, 1):
             raise Error(Code.INVALID_ARG_SIZE, f"{name} is empty LocalMemory")
         case cl.CommandQueue() if not argument.properties & optional.QUEUE_ON_DEVICE:
             raise Error(Code.INVALID_DEVICE_QUEUE, f"{name} is a host queue")

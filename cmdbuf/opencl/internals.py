@@ -11,11 +11,10 @@ from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import pyopencl as cl
-from pyopencl import _cl, array, elementwise, tools
+from pyopencl import _cl, elementwise, tools
 
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.opencl import optional
@@ -224,20 +223,9 @@ def assignments_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Assignment]:
     return assignments
 
 
-# The ids of the helpers that read no more of an array than its layout, or of a number its type.
-BY_LAYOUT = {
-    *map(id, (array._get_common_dtype, array._get_truedivide_dtype)),
-    *map(id, (array.Array._get_sizes, array.Array.flags.fget)),
-}
-_RUNNER = array.elwise_kernel_runner(len).__code__
-
-
-def picks_kernel(caller: CodeType, callee: Any) -> bool:
-    """Whether it is one of those that give pyopencl.array a kernel for its arguments' types."""
-    return caller is _RUNNER and getattr(callee, "__globals__", {}).get("__name__") in (
-        "pyopencl.array",
-        "pyopencl.clmath",
-    )
+def program_builders() -> list[Any]:
+    """Return the native functions that build a program."""
+    return [_native("_Program._build"), _native("_Program.compile")]
 
 
 class _Mark:

@@ -14,7 +14,9 @@ from cmdbuf import buffer
 from cmdbuf.frontends.jit.batch import Batch, batch_of
 from cmdbuf.frontends.jit.function import AnyJitted, traces_of
 from cmdbuf.frontends.jit.interrupts import Postponed
-from cmdbuf.frontends.jit.segment import Allocation, Card, Events, Segment, allocate, card_of
+from cmdbuf.frontends.jit.memory import Allocation, Card, allocate, card_of
+from cmdbuf.frontends.jit.ordering import Events
+from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.jit.stretch import Stretch
 from cmdbuf.replay.feed import mask_for
 from cmdbuf.replay.player import Route
@@ -35,9 +37,10 @@ class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
 
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
+        self.maker: Any = None
 
     def __missing__(self, turn: int) -> tuple[cl.MemoryObjectHolder, int]:
-        return self.setdefault(turn, allocate(self._allocation))
+        return self.setdefault(turn, allocate(self._allocation, self.maker))
 
 
 class Ahead:
@@ -95,6 +98,7 @@ class Ahead:
         self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
     ) -> list[Any] | None:
         """By the trace that ran last. None if not one step can be taken so."""
+        self._traces.drop_if_patched()
         stretch = next(iter(self._traces.root.next), None)
         if buffer.enqueue_hook or not stretch or not (batch := _batch_for(stretch)):
             return None
@@ -127,7 +131,7 @@ class Ahead:
         done, taken = self._submit(segment, _parts(rows, batch, total), _distinct(awaited), mask)
         self._in_use += rings, held
         for events in noted:
-            segment.note(done, events)
+            segment.order.note(done, events)
         self.done += taken
         self._step.stats.calls += taken
         self._step.stats.replays += taken

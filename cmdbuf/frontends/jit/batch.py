@@ -26,7 +26,7 @@ _SECONDS_TO_GUESS = 0.05
 _SOURCE = """
 def run(args, first, count, rows, awaited, noted, rings, card_of, is_flag):
     keywords, endings, log, deadline = {{}}, [], [], clock() + {seconds}
-    {registers} = {done} = None
+    {registers} = {events} = None
     try:
         [{ring_names}] = rings
         for step in range(first, first + min(count, {whole})):
@@ -35,7 +35,8 @@ def run(args, first, count, rows, awaited, noted, rings, card_of, is_flag):
 {bare_step}
     except Exception:  # that step will be called, and meet it again
         pass
-    taken, {done} = yield
+    taken, done = yield
+    {events} = done
     for [{logged}] in log[:taken]:
 {logged_stores}
     if taken <= {whole}:
@@ -82,7 +83,9 @@ class _Writer:
         for code in step.stored.values():
             self._recalled(code, 0)
         # A buffer is free again once neither the last state nor the next has it.
-        self._allocations = {e.target: e.code for e in step.lines if e.role is Role.ALLOCATE}
+        self._allocations = {
+            e.target: e.allocation[0] for e in step.lines if e.role is Role.ALLOCATE
+        }
         self._ring_sizes = {
             name: max((age + 2 for code, age in self._needed if code == name), default=1)
             for name in self._allocations
@@ -109,7 +112,7 @@ class _Writer:
             whole=whole,
             lead=lead,
             period=period,
-            done=step.submit.done,
+            events=" = ".join(step.submit.done),
             registers=" = ".join(["_", *self._with_history(self._ages)]),
             ring_names=_listed(f"{name}_ring" for name in self._allocations),
             whole_step=_block(3, self._whole_step(), self._end(self._ending, is_whole=True)),
@@ -146,6 +149,7 @@ class _Writer:
             if line.role is Role.LOAD and line.spot in places:
                 yield f"{line.target} = {places[line.spot]} if step > first else {line.code}"
             elif line.role is Role.ALLOCATE:
+                yield f"{line.target}_ring.maker = {line.allocation[1]}"
                 yield f"{line.target}, {line.target}_handle = {self._ring(Aged(line.target, 0))}"
             else:
                 yield _statement(line)
@@ -220,7 +224,7 @@ class _Writer:
                 elif line.role in (Role.MAKE, Role.FILL):
                     yield self._recalled_in(line.statement, age)
                 if line.target in step.script.event_lists:
-                    yield f"note({step.submit.done}, {_aged(made)})"
+                    yield f"note(done, {_aged(made)})"
         yield f"[{_listed(self._ending)}] = [{_listed(self._recalled_ending)}]"
 
 

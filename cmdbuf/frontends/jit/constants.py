@@ -4,6 +4,7 @@ A wrong guess costs one more trace, and never a wrong result.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -12,38 +13,52 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
+from cmdbuf.frontends.jit.patches import Originals
 from cmdbuf.frontends.jit.values import is_data, module_of
 
 # How many values a place may be seen with before it is traced as changing.
 NUMBER_PATIENCE, SIZE_PATIENCE, OBJECT_PATIENCE = 1, 4, 8
+_LONGEST_CONSTANT = 4096
 _SIZES = (".shape", ".strides", ".size", ".nbytes", ".ndim", ".itemsize")
 _HANDLES = (cl.Context, cl.Device, cl.Platform)  # PyOpenCL wraps these anew at each query
 _LASTING = (
     *(type, ModuleType, FunctionType, CodeType, Enum, np.ufunc),
     *(type(np.sum), type(cl.wait_for_events)),  # native functions
     *(*_HANDLES, cl.CommandQueue, cl.Program, cl.Kernel, cl.Sampler, cl.LocalMemory),
-    *(tools.AllocatorBase, tools.MemoryPool),
+    tools.AllocatorBase,
 )  # fmt: skip
 _KERNEL_MAKERS = ("pyopencl.elementwise", "pyopencl.reduction", "pyopencl.scan")
 
 
 class Lasting:
-    """A base for those of our own objects that are taken as constant."""
+    """A base for those of our own objects that stand for the function in `__wrapped__`."""
+
+    __wrapped__: Callable[..., Any]
 
 
 def patience_for(thing: Any, path: str) -> int:
-    """0 for what is never constant: anything that the program can change in place."""
-    if isinstance(thing, np.dtype | type | Enum):
+    """Return how many values a place may be seen with, and still be taken as constant.
+
+    That is 0 for what the program can change in place, and for what may keep much memory alive.
+    """
+    kind = type(thing)
+    if issubclass(kind, np.dtype | type | Enum):
         return OBJECT_PATIENCE
+    if kind in (str, bytes, tuple) and len(thing) > _LONGEST_CONSTANT:
+        return 0
     if is_data(thing):
         return SIZE_PATIENCE if path.endswith(_SIZES) else NUMBER_PATIENCE
-    if type(thing) is tuple:
+    if kind is tuple:
         return min(patience_for(each, path) for each in thing) and OBJECT_PATIENCE
-    if type(thing) is FunctionType and thing.__closure__:  # a trace must not keep its cells alive
-        return OBJECT_PATIENCE * str(thing.__globals__.get("__name__")).startswith("pyopencl")
+    if issubclass(kind, Lasting):
+        return patience_for(thing.__wrapped__, path)
+    if kind is FunctionType and not str(thing.__globals__.get("__name__")).startswith("pyopencl"):
+        defaults = *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()
+        is_bare = not thing.__closure__ and all(patience_for(each, path) for each in defaults)
+        return OBJECT_PATIENCE * is_bare
     if type(thing) is BuiltinFunctionType:
         return OBJECT_PATIENCE * isinstance(thing.__self__, ModuleType | type | None)
-    is_lasting = isinstance(thing, (Lasting, *_LASTING)) or module_of(type(thing)) in _KERNEL_MAKERS
+    is_lasting = issubclass(kind, _LASTING) or module_of(kind) in _KERNEL_MAKERS
     return OBJECT_PATIENCE * is_lasting
 
 
@@ -81,15 +96,20 @@ class Habits:
     def __init__(self, left_packages: frozenset[str] = frozenset()) -> None:
         self.left_packages = left_packages  # whose calls are handed over
         self.live_sites: set[Any] = set()  # native calls whose commands may be held back
+        self.keeps_events = False  # whether the program has got one that a segment would share
+        self.originals = Originals()
+        self.programs: set[int] = set()  # the handles of those whose kernels the traces have
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
         self._early: set[str] | None = None  # the places from before a size proved to change
 
-    def is_steady(self, path: str, thing: Any, patience: int) -> bool:
+    def is_steady(
+        self, path: str, thing: Any, patience: int, is_same: Callable[[Any, Any], bool] = same
+    ) -> bool:
         if path in self._changing or not patience:
             return False
         seen = self._seen[path]
-        if not any(same(thing, each) for each in seen):
+        if not any(is_same(thing, each) for each in seen):
             seen.append(thing)
         is_size = patience == SIZE_PATIENCE
         # Later ones are mostly computed from that, and each would take as many traces again.

@@ -1,7 +1,8 @@
 """Python's rules for items and iteration, on the tracer's values."""
 
 import operator
-from collections import OrderedDict, defaultdict
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
@@ -28,7 +29,6 @@ from cmdbuf.frontends.jit.values import (
 )
 
 _END = Constant(MISSING)
-_MUTATED, _CHANGED = "OrderedDict mutated during iteration", "dictionary {} during iteration"
 
 
 def is_sequence(value: Value) -> bool:
@@ -124,6 +124,9 @@ class Containers(EventLists):
     def set_item(self, owner: Value, key: Value, value: Value) -> None:
         tape, owner, key = self.tape, self.counted(owner), self.unpacked(key)
         is_simple = is_plain(key) and key.kind not in (slice, np.ndarray)
+        is_own_dict = isinstance(owner, Built) and owner.kind in DICTS
+        if is_own_dict and is_simple and not self.has_key(owner, key):
+            owner = self.resizable(owner)
         if isinstance(owner, Built) and owner.kind in (list, *DICTS) and is_simple:
             owner.parts[tape.pin(key).now] = value
             return
@@ -202,7 +205,9 @@ class Containers(EventLists):
         if owner.kind not in DICTS:
             return None
         view = view_of(owner, name)
-        return Built(ITERATORS[view.kind], [view, Constant(0), self._keys(owner)])
+        iterator = Built(ITERATORS[view.kind], [view, Constant(0), self._keys(owner)])
+        self.dict_iterators.append(weakref.ref(iterator))
+        return iterator
 
     def _keys(self, owner: Value) -> Value:
         if isinstance(owner, Built):
@@ -221,9 +226,11 @@ class Containers(EventLists):
         if taken is NONE:
             return None
         owner, name = viewed(source) or (source, "")
+        if name and not isinstance(owner, Built):
+            self.before_sizing(owner)
+            if iterator.escaped:  # since a store has changed the dict's size
+                return self.next(iterator, what)
         length = self.length(keys if name else owner)
-        if name:
-            self._require_keys(owner, keys, length, taken.now)
         iterator.parts[1] = Constant(taken.now + 1) if taken.now < length else NONE
         if taken.now >= length:
             return None
@@ -232,16 +239,13 @@ class Containers(EventLists):
             return key
         return tuple_of([key, self.item(owner, key)]) if name == "items" else self.item(owner, key)
 
-    def _require_keys(self, owner: Value, keys: Value, count: int, taken: int) -> None:
-        """Raises if a dict changes while it is gone through. Only the last look is thorough."""
-        is_ordered = owner.kind is OrderedDict
-        last_look = count - is_ordered  # an OrderedDict takes none after its last item
-        if taken <= last_look and self.length(owner) != count:
-            raise RuntimeError(_MUTATED if is_ordered else _CHANGED.format("changed size"))
-        if taken == last_look and (now := self._keys(owner)) is not keys:
-            differs = self.tape.compute("{} != {}", now, keys, is_typed=True)
-            if self.tape.pin(differs).now:
-                raise RuntimeError(_MUTATED if is_ordered else _CHANGED.format("keys changed"))
+    def resizable(self, owner: Value) -> Value:
+        """Return a dict whose keys are about to change: the real one, if it is being iterated."""
+        if isinstance(owner := current(owner), Built):
+            sources = (viewed(each.parts[0]) for each in self.open_dict_iterators())
+            if any(source and source[0] is owner for source in sources):
+                self.pause()
+        return current(owner)
 
     def unpacked(self, value: Value) -> Value:
         """A tuple of the program's as its items, so that it can be seen to be plain."""

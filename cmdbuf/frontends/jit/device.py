@@ -2,16 +2,16 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.errors import Error
 from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
+from cmdbuf.frontends.jit.memory import Allocation, card_of
+from cmdbuf.frontends.jit.ordering import OwnEvents, WaitGuard, order_of
 from cmdbuf.frontends.jit.script import Line, Role, Submit
-from cmdbuf.frontends.jit.segment import Allocation, Segment, card_of, may_merge, recorder_for
+from cmdbuf.frontends.jit.segment import Segment, may_merge, recorder_for
 from cmdbuf.frontends.jit.tape import Tape, step
 from cmdbuf.frontends.jit.templates import evaluated
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
@@ -45,16 +45,16 @@ class DeviceWork:
 
     def _begin(self) -> None:
         self._recorder: Recorder | None = None
-        self._done: Variable | None = None  # the segment's event, which stands for each command's
-        self._timed: list[str] = []  # events for which it cannot stand: their profile would differ
+        self._events: dict[str, int] = {}  # the position of each one's command, by variable
         self._fresh: dict[str, Slot[Any]] = {}  # buffers allocated in this stretch, by variable
         self._given: dict[str, Slot[Any]] = {}  # the others
         self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
         self._by_space: dict[int, Variable] = {}
         self._used: set[str] = set()  # of both
         self._scalars: dict[str, Slot[bytes]] = {}
-        self._awaited: dict[str, None] = {}  # lists of events, as code
-        self._noted: dict[str, Variable] = {}  # arrays' lists, which get the segment's event
+        self._awaited: dict[str, None] = {}  # the first command's lists of events, as code
+        self._awaited_later: dict[str, str] = {}  # the others', each with its place in the program
+        self._noted: dict[str, tuple[Variable, Variable]] = {}  # arrays' lists, and their new event
         self._copied: dict[str, str] = {}  # the list of which each variable is a copy
         self._set: dict[cl.Kernel, Arguments] = {}  # for a launch that passes none
         self._left_set: dict[cl.Kernel, dict[int, tuple[type, Constant | str]]] = {}
@@ -70,11 +70,40 @@ class DeviceWork:
 
     @step
     def event_due_to(self, events: Variable) -> Variable | None:
-        """The segment's, if an array's list will get it. Views of an array share one list."""
-        is_noted = events.name in self._noted or any(
-            self.tape.decide("{} is {}", each, events) for each in self._noted.values()
-        )
-        return self._done if is_noted else None
+        """Return the event that an array's list will get. Views of an array share one list."""
+        if events.name in self._noted:
+            return self._noted[events.name][1]
+        noted = reversed(self._noted.values())
+        return next((e for each, e in noted if self.tape.decide("{} is {}", each, events)), None)
+
+    @step
+    def would_hold_up(self, waits: list[Value]) -> bool:
+        """Return whether a command with these waits needs a segment that starts with it.
+
+        A segment waits as a whole, but its earlier commands must not wait for another queue or for
+        a user event. Where that has not been seen, a guard looks for it.
+        """
+        if self._recorder is None:
+            return False
+        queue, habits, places = self._recorder.queues[0], self.tape.habits, {}
+        for code, events in self._lists_in(waits):
+            place = f"the wait for {events.path} at {self.tape.line}"
+            if code not in self._awaited and code not in self._awaited_later:
+                if order_of(queue).unordered(events.now if events.kind is list else [events.now]):
+                    habits.expect_change(place)
+                if not habits.is_steady(place, None, 1):
+                    return True
+                places[code] = place
+        self._awaited_later |= places
+        return False
+
+    def _lists_in(self, waits: list[Value]) -> Iterator[tuple[str, Variable]]:
+        """Yield the code for a list of each wait's events, but for those of this segment."""
+        for each in waits:
+            if isinstance(each, Spread):
+                yield self._copied.get(each.events.name, each.events.name), each.events
+            elif isinstance(each, Variable) and each.name not in self._events:
+                yield f"[{self.tape.text(each)}]", each
 
     @step
     def copy_events(self, events: Variable) -> Variable:
@@ -85,13 +114,21 @@ class DeviceWork:
         return copy
 
     @step
-    def allocate(self, maker: Constant, *arguments: Constant) -> Variable:
-        """A replay allocates it only if it outlives the stretch."""
-        make = partial(maker.now, *(each.now for each in arguments))
-        buffer = self.tape.variable(make(), "a new buffer")
-        about = Memory(buffer.now)
-        allocation = Allocation(make, card_of(buffer.now)[0], maker.now is cl.Buffer)
-        line = Line(Role.ALLOCATE, self.tape.name_of(allocation), buffer.name)
+    def allocate(self, maker: Constant | Variable, *arguments: Constant) -> Variable:
+        """Allocate a buffer. A replay does so only if it outlives the stretch.
+
+        A `maker` that is a Variable is a pool, which the trace must not keep alive.
+        """
+        given = tuple(each.now for each in arguments)
+        buffer = self.tape.variable(maker.now(*given), "a new buffer")
+        try:
+            about = Memory(buffer.now)
+        except cl.Error:  # Intel's driver disowns a context that the program has dropped
+            self.tape.abandon("its queue's context has been released", is_hopeless=True)
+            return buffer
+        allocation = Allocation.of(buffer.now, given, maker.now)
+        code = f"{self.tape.name_of(allocation)}, {self.tape.text(maker)}"
+        line = Line(Role.ALLOCATE, code, buffer.name)
         self.tape.deferred[buffer.name] = line
         self._fresh[buffer.name] = self._slot(about, None)
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
@@ -185,38 +222,29 @@ class DeviceWork:
             if not on.in_order:
                 raise _Unrecordable
             (command := make()).check(on.device)
-        except (Error, _Unrecordable):
-            return None  # so it is handed over, and PyOpenCL has the last word
-        event = evaluated(enqueue[0], enqueue[1:])
-        self._recorder = self._recorder or recorder_for(on)
+        except Exception:  # so it is handed over, and PyOpenCL has the last word
+            return None
+        event = tape.variable(evaluated(enqueue[0], enqueue[1:]), "an event")
+        if self._recorder is None:
+            self._recorder = recorder_for(on)
+            self._awaited = dict.fromkeys(code for code, _ in self._lists_in(waits))
+        self._events[event.name] = len(self._events)
         self._recorder.store([Node(command, line=tape.line)])
-        self._done = self._done or tape.variable(event, "an event")
-        self._done.now = event
-        for each in waits:
-            if isinstance(each, Spread):
-                self._awaited[self._copied.get(each.events.name, each.events.name)] = None
-            elif not self._is_own(each):
-                self._awaited[f"[{tape.text(each)}]"] = None
-        if not on.profiles:
-            return self._done
-        self._timed.append((timed := tape.variable(event, "an event")).name)
-        return timed
-
-    def _is_own(self, event: Value) -> bool:
-        return isinstance(event, Variable) and (event is self._done or event.name in self._timed)
+        return event
 
     @step
-    def standing_for(self, event: Value) -> Variable | None:
-        """The segment's event, if this one is of a command in the segment."""
-        return self._done if self._is_own(event) else None
+    def is_own(self, event: Value) -> bool:
+        """Return whether it is the event of a command in the segment."""
+        return isinstance(event, Variable) and event.name in self._events
 
     @step
     def queue(self) -> Queue | None:
         return self._recorder.queues[0] if self._recorder else None
 
     @step
-    def note_event(self, events: Variable) -> None:
-        self._awaited[events.name], self._noted[events.name] = None, events
+    def note_event(self, events: Variable, event: Variable) -> None:
+        self._noted.pop(events.name, None)
+        self._noted[events.name] = events, event
 
     def _argument(self, given: Variable) -> Argument:
         if given.kind is bytes:
@@ -269,9 +297,16 @@ class DeviceWork:
         self.tape.stretch.site = self.tape.stretch.site_before
 
     @step
-    def submit(self) -> None:
-        """End the guarded part of the stretch, and enqueue its commands."""
-        tape = self.tape
+    def submit(self) -> tuple[str, ...]:
+        """End the guarded part of the stretch, and enqueue its commands.
+
+        Returns the events for which a replay may give another, that of the segment's end.
+        """
+        tape, shared = self.tape, tuple[str, ...]()
+        if self._recorder and self._awaited_later:
+            guard = WaitGuard(self._recorder.queues[0], self._awaited_later.values(), tape.habits)
+            condition = f"{tape.name_of(guard.passes)}({', '.join(self._awaited_later)})"
+            tape.require(condition, "only its first command waits for another queue")
         for part, firsts in ("handle", self._by_handle), ("space", self._by_space):
             if len(firsts) > 1 and (part == "space" or len(firsts) > len(self._by_space)):
                 names = ", ".join(f"{each.name}_{part}" for each in firsts.values())
@@ -279,14 +314,11 @@ class DeviceWork:
         given = {f"{each.name}_handle": self._given[each.name] for each in self._by_handle.values()}
         self._by_handle, self._by_space, self._set = {}, {}, {}
         tape.forget()
-        if any(name in tape.alive for name in self._timed):
-            tape.abandon("it keeps a command's event, on a queue that profiles", is_hopeless=True)
         for name in filter(tape.alive.__contains__, [*self._fresh, *self._copied]):
             tape.text(tape.alive[name])
         tape.commit()
-        if self._recorder and self._done:
-            done, event, self._done = self._done.name, self._done.now, None
-            self._write_submission(self._recorder, done, event, given)
+        if self._recorder:
+            shared = self._write_submission(self._recorder, given)
         elif not tape.stretch.site and (earlier := tape.stretch.site_before):
             tape.write(Line(Role.OTHER, f"{tape.name_of(earlier.depart)}()"))
         for kernel, arguments in self._left_set.items():
@@ -295,30 +327,42 @@ class DeviceWork:
             if name not in tape.deferred:
                 tape.write(Line(Role.OTHER, f"{name}.release()"))
         self._begin()
+        return shared
 
-    def _write_submission(
-        self, recorder: Recorder, done: str, event: cl.Event, given: dict[str, Slot[Any]]
-    ) -> None:
+    def _write_submission(self, recorder: Recorder, given: dict[str, Slot[Any]]) -> tuple[str, ...]:
         tape, fresh = self.tape, self._fresh.items()
         kept = {f"{name}_handle": s for name, s in fresh if name not in tape.deferred}
         slots = given | kept | self._scalars
         formats = ["N" * len(given | kept), *(f"{len(s.cell)}s" for s in self._scalars.values())]
         temporaries = [slot for name, slot in fresh if name in tape.deferred]
         segment = Segment(recorder, list(slots.values()), temporaries, self._optimize)
-        segment.has_event = done in tape.alive or bool(self._noted)
+        events = {name: at for name, at in self._events.items() if name in tape.alive}
+        own = (name for name, at in events.items() if at == len(self._events) - 1)
+        shared = events.keys() - (() if segment.queue.profiles else set(own))
+        segment.has_event = bool(events)
+        if shared:
+            segment.events = OwnEvents(list(events.values()), tape.habits)
         tape.stretch.segment = segment
         site = tape.stretch.site or tape.stretch.site_before
         submit = (
             site.submitter(segment, precedes=site is tape.stretch.site) if site else segment.submit
         )
-        tape.script.names |= {"submit": submit, "note": segment.note}
+        tape.script.names |= {"submit": submit, "note": segment.order.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
+        done = list(events) or ["_"]
         tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
         tape.script.queues |= {name: [segment.queue] for name in self._used}
         tape.write(Line(Role.DEVICE, tape.script.submit.statement))
-        for events in self._noted.values():
-            tape.write(Line(Role.OTHER, f"note({done}, {events.name})"))
-            segment.note(event, events.now)
+        if segment.events:
+            taken = f"{tape.name_of(segment.events.taken)}"
+            code = (
+                f"if {taken}: [{', '.join(done)}] = {taken}.pop(id({done[0]}), [{', '.join(done)}])"
+            )
+            tape.write(Line(Role.OTHER, code))
+        for array_events, event in self._noted.values():
+            tape.write(Line(Role.OTHER, f"note({event.name}, {array_events.name})"))
+            segment.order.note(event.now, array_events.now)
+        return tuple(shared)
 
     def _write_arguments(
         self, kernel: cl.Kernel, given: dict[int, tuple[type, Constant | str]]

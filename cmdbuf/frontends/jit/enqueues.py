@@ -45,7 +45,7 @@ def settled(tracer: "Tracer", value: Value, what: str) -> Value:
     return tracer.tape.load("{}", value, path=path, patience=SIZE_PATIENCE)
 
 
-def allocate(tracer: "Tracer", maker: Constant, args: Sequence[Value]) -> Value | None:
+def allocate(tracer: "Tracer", maker: Constant | Variable, args: Sequence[Value]) -> Value | None:
     given = [settled(tracer, each, "size") for each in args]
     constants = [each for each in given if isinstance(each, Constant)]
     is_known = given and len(constants) == len(given) and constants[-1].now
@@ -87,8 +87,9 @@ def is_ready(tracer: "Tracer", queue: Value) -> bool:
 
 
 def keep_apart(tracer: "Tracer", waits: list[Value]) -> None:
-    """A segment waits as a whole, but earlier commands must not wait for a user event."""
-    if any(issubclass(each.kind, cl.UserEvent) for each in waits):
+    """Start a new segment, if the commands so far must not share these waits."""
+    is_gate = any(issubclass(each.kind, cl.UserEvent) for each in waits)
+    if is_gate or (waits and tracer.device.would_hold_up(waits)):
         tracer.pause()
 
 

@@ -27,6 +27,11 @@ class EventLists(Objects):
                 kept.append(each)
         return kept
 
+    def name_event(self, event: Value) -> None:
+        """Note that the program has an event in a variable, so that it may read its profile."""
+        if self.device.is_own(event) and (queue := self.device.queue()) and queue.profiles:
+            self.tape.habits.keeps_events = True
+
     def is_due_an_event(self, value: Value) -> bool:
         """Whether it is an array's list, by any name, and will get the stretch's event."""
         if not isinstance(value, Variable) or value.kind is not list:
@@ -38,8 +43,9 @@ class EventLists(Objects):
         value = current(value)
         if self.in_library or value.kind is not list:
             return value
-        if self.is_due_an_event(value):
+        if isinstance(value, Variable) and (event := self.device.event_due_to(value)):
             self.pause()
+            self.show_event(event)
         elif isinstance(value, Built) and _has_spread(value):
             value.parts[:] = [one for each in value.parts for one in self._one_by_one(each)]
         return value

@@ -4,13 +4,19 @@ import ast
 import builtins as python
 import sys
 from collections.abc import Iterator
-from itertools import islice
-from types import CellType, FunctionType
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice, starmap
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
+import pyopencl as cl
+
 from cmdbuf.frontends.jit import builtins, iterables
+from cmdbuf.frontends.jit.objects import lookup
 from cmdbuf.frontends.jit.operators import BINARY, UNARY
 from cmdbuf.frontends.jit.source import CONSUMERS, Definition, Function
+from cmdbuf.frontends.jit.templates import path_of
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MISSING,
@@ -20,6 +26,9 @@ from cmdbuf.frontends.jit.values import (
     Keywords,
     Method,
     Value,
+    Variable,
+    concrete,
+    current,
     tuple_of,
 )
 
@@ -41,6 +50,8 @@ class Expressions:
     ) -> None:  # fmt: skip
         self.tracer, self.definition, self.globals = tracer, definition, namespace
         self.locals: Keywords = {}
+        self.scope: Scope = {}  # of the call that it is making
+        self.is_kept = False  # by a generator, which may outlive the call
         self.cells = closure | {name: Built(CellType, {}) for name in definition.cells}
         while bound:
             self.set_name(*bound.popitem())
@@ -57,8 +68,21 @@ class Expressions:
             )
         return tracer.global_named(self.globals, name)
 
+    def variables(self) -> Keywords:
+        """Return what `locals()` would hold."""
+        found = dict(self.locals)
+        for name, cell in self.cells.items():
+            if not isinstance(cell := current(cell), Built):
+                with suppress(ValueError):  # it is empty
+                    found[name] = Constant(concrete(cell).cell_contents)
+            elif cell.parts:
+                found[name] = cell.parts["cell_contents"]
+        return found | self.scope
+
     def clear(self) -> None:
         """In Python's order, which finalizers show."""
+        if self.is_kept:
+            return
         code = self.definition.code
         names = dict.fromkeys(code.co_varnames + code.co_cellvars)
         for name in reversed(names) if sys.version_info >= (3, 14) else names:
@@ -67,6 +91,8 @@ class Expressions:
         self.locals.clear()
 
     def set_name(self, name: str, value: Value) -> None:
+        if value.kind is cl.Event and not self.tracer.in_library:
+            self.tracer.name_event(value)
         if name in self.cells:
             self.tracer.set_attribute(self.cells[name], "cell_contents", value)
         elif name in self.definition.locals:
@@ -138,7 +164,7 @@ class Expressions:
     def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
         """Where the value is only gone through, so that no generator or zip need be made."""
         if isinstance(node, ast.GeneratorExp):
-            return (self.value(node.elt, inner) for inner in self._scopes(node.generators, scope))
+            return self._generated(node, self._scopes(node.generators, scope))
         if not isinstance(node, ast.Call) or _has_generator(node):
             return self.tracer.items(self.value(node, scope))
         call = (
@@ -153,12 +179,24 @@ class Expressions:
         except StopIteration as error:
             raise Stopped(error) from None
 
+    def _generated(self, node: ast.GeneratorExp, scopes: Iterator[Scope]) -> Iterator[Value]:
+        try:
+            for scope in scopes:
+                yield self.value(node.elt, scope)
+        except Stopped as stopped:
+            raise RuntimeError("generator raised StopIteration") from stopped.args[0]
+
     def _scopes(self, loops: list[ast.comprehension], outer: Scope) -> Iterator[Scope]:
-        scope = dict(outer)
-        for each in self.items(loops[0].iter, outer):
-            self.assign(loops[0].target, each, scope, binds=True)
-            if all(self.test(condition, scope) for condition in loops[0].ifs):
-                yield from self._scopes(loops[1:], scope) if loops[1:] else [scope]
+        """Return the scope of each pass. As in Python, the first iterable is evaluated at once."""
+        first, scope = self.items(loops[0].iter, outer), dict(outer)
+
+        def passes() -> Iterator[Scope]:
+            for each in first:
+                self.assign(loops[0].target, each, scope, binds=True)
+                if all(self.test(condition, scope) for condition in loops[0].ifs):
+                    yield from self._scopes(loops[1:], scope) if loops[1:] else [scope]
+
+        return passes()
 
     def _spread(self, nodes: list[ast.expr], scope: Scope) -> list[Value]:
         values: list[Value] = []
@@ -278,12 +316,21 @@ class Expressions:
         function = self.value(node.func, scope)
         is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
         if _has_generator(node) or (is_consumer and _has_iterator(node)):
-            return self._call_on_items(function, node, scope, is_consumer=is_consumer)
+            return self._call_on_items(function, node, scope)
+        if (spread := _only_starred(node)) and _is_native_object(function):
+            # It may keep the very tuple. And no trace is then needed for each length.
+            given = Constant(starmap), function, self.value(spread, scope)
+            function = self.tracer.hand_over("*", "{}({}, [{}]).__next__", *given)
+            return self.tracer.call(function, [])
         parts, keywords = [function, *self._spread(node.args, scope)], self._keywords(node, scope)
         if _has_star(node):
             return self.tracer.call(function, parts[1:], keywords)
         del function
-        return self.call_giving_up(parts, keywords)
+        self.scope = scope
+        try:
+            return self.call_giving_up(parts, keywords)
+        finally:
+            self.scope = {}
 
     def call_giving_up(self, parts: list[Value], keywords: Keywords) -> Value:
         """The callee, then its arguments. As in Python, a function may free them before it ends."""
@@ -293,19 +340,35 @@ class Expressions:
         call = self.tracer.call_giving_up if function.kind is FunctionType else self.tracer.call
         return call(function, parts, keywords)
 
-    def _call_on_items(
-        self, function: Value, node: ast.Call, scope: Scope, *, is_consumer: bool
-    ) -> Value:
-        """A list takes the place of the generator that is its first argument."""
+    def _call_on_items(self, function: Value, node: ast.Call, scope: Scope) -> Value:
+        """Make a call whose first argument is a generator or an iterator that is not yet made."""
         tracer, items = self.tracer, self.items(node.args[0], scope)
-        if len(node.args) == 1 and (result := iterables.consumed(tracer, function, items)):
+        rest, keywords = self._spread(node.args[1:], scope), self._keywords(node, scope)
+        if result := iterables.consumed(tracer, function, items, rest, keywords):
             return result
-        first: Value = Built(list, list(items))
-        is_consumer |= isinstance(function, Method) and function.owner.kind in (str, list)
-        if not is_consumer and not tracer.in_library:  # it only has the name of one
-            first = tracer.hand_over("a generator", "(each for each in {})", first)
-        args = [first, *self._spread(node.args[1:], scope)]
-        return tracer.call(function, args, self._keywords(node, scope))
+        is_listed = tracer.in_library or not _has_generator(node)
+        taken = list[Value]()
+        if not is_listed and not iterables.take_all(function, items, keywords, taken):
+            first = self._real_generator(chain(taken, items), path_of(function))
+        else:
+            first = Built(list, [*taken, *items])
+        return tracer.call(function, [first, *rest], keywords)
+
+    def _real_generator(self, items: Iterator[Value], callee: str) -> Value:
+        """Return a generator that evaluates each item when it is asked. No replay can have one."""
+        tracer, self.is_kept = self.tracer, True
+        tracer.tape.abandon(f"it passes a generator expression to {callee}()", is_hopeless=True)
+
+        def generate() -> Iterator[Any]:
+            yield from map(self.real, items)
+            tracer.pause()
+
+        return tracer.tape.variable(generate(), "a generator")
+
+    def real(self, value: Value) -> Any:
+        """Return the object itself. Only once the trace is abandoned, since a replay lacks it."""
+        self.tracer.pause()
+        return concrete(self.tracer.escape(value))
 
     def _binop(self, node: ast.BinOp, scope: Scope) -> Value:
         left, right = self.value(node.left, scope), self.value(node.right, scope)
@@ -368,13 +431,27 @@ def _has_generator(node: ast.Call) -> bool:
     return bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
 
 
+def _only_starred(node: ast.Call) -> ast.expr | None:
+    match [*node.args, *node.keywords]:
+        case [ast.Starred(value=ast.Name() as name)]:
+            return name
+    return None
+
+
+def _is_native_object(function: Value) -> bool:
+    """Return whether it is a callable of an extension module's own type."""
+    is_native = type(lookup(function.kind, "__call__")) is WrapperDescriptorType
+    is_known = function.kind in (FunctionType, MethodType, BuiltinFunctionType, partial)
+    return isinstance(function, Variable) and is_native and not is_known
+
+
 def _has_star(node: ast.Call) -> bool:
     is_spread = any(isinstance(each, ast.Starred) for each in node.args)
     return is_spread or any(each.arg is None for each in node.keywords)
 
 
 def _has_iterator(node: ast.Call) -> bool:
-    match node.args:
+    match [*node.args, *node.keywords]:
         case [ast.Call(func=ast.Name(id="zip" | "enumerate" | "reversed"))]:
             return True
         case [ast.Call(func=ast.Attribute(attr="keys" | "values" | "items"))]:

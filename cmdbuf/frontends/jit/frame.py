@@ -12,8 +12,8 @@ from cmdbuf.frontends.jit.laps import Laps
 from cmdbuf.frontends.jit.operators import BINARY
 from cmdbuf.frontends.jit.tape import GoBack
 from cmdbuf.frontends.jit.templates import path_of
-from cmdbuf.frontends.jit.tracebacks import put_at
-from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Keywords, Value, concrete
+from cmdbuf.frontends.jit.tracebacks import put_at, raise_again
+from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Keywords, Value
 from cmdbuf.ir.sourceline import SourceLine
 
 _FEW_LAPS = 32  # are unrolled, if it is known that there are no more
@@ -62,7 +62,7 @@ class Frame(Expressions):
             return _RULES[type(statement)](self, statement)
         except Stopped as stopped:
             (error,) = stopped.args
-        raise error
+        return raise_again(error)
 
     def _blame(self, error: BaseException, number: int) -> None:
         if type(error) not in _FORESEEN:
@@ -90,11 +90,6 @@ class Frame(Expressions):
         """At the head of a loop, as in Python, and not before the replayed part has been passed."""
         if not self.tracer.tape.old_answers:
             self.tracer.interrupts.deliver()
-
-    def _real(self, value: Value) -> Any:
-        """The object itself. Only once the trace is abandoned, since a replay would lack it."""
-        self.tracer.pause()
-        return concrete(self.tracer.escape(value))
 
     def _do_pass(self, node: ast.stmt) -> Outcome:
         return None
@@ -241,14 +236,14 @@ class Frame(Expressions):
     def _do_assert(self, node: ast.Assert) -> None:
         if __debug__ and not self.test(node.test, {}):
             self.tracer.tape.abandon("an assertion failed")
-            raise AssertionError(*[self._real(self.value(node.msg, {}))] if node.msg else [])
+            raise AssertionError(*[self.real(self.value(node.msg, {}))] if node.msg else [])
 
     def _do_raise(self, node: ast.Raise) -> None:
         self._raise(self.value(each, {}) for each in (node.exc, node.cause) if each)
 
     def _raise(self, operands: Iterable[Value]) -> NoReturn:
         self.tracer.tape.abandon("it raised an exception")
-        match list(map(self._real, operands)):
+        match list(map(self.real, operands)):
             case [error, cause]:
                 raise error from cause
             case [error]:
@@ -288,7 +283,7 @@ class Frame(Expressions):
 
     def _caught(self, kinds: ast.expr) -> Any:
         value = self.value(kinds, {})
-        return value.now if isinstance(value, Constant) else self._real(value)
+        return value.now if isinstance(value, Constant) else self.real(value)
 
     def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Outcome:
         if not handler.name:

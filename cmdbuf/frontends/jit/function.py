@@ -1,5 +1,6 @@
 """cmdbuf.jit: a function that replays its traces, traces anew, or runs as plain Python."""
 
+import copy
 import threading
 import warnings
 import weakref
@@ -21,17 +22,26 @@ from typing import (
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.frontends.jit.callers import READS_LOCALS, Variables
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.explain import explanation
 from cmdbuf.frontends.jit.interrupts import Postponed
-from cmdbuf.frontends.jit.stretch import Remark, Stretch, outputs_left
+from cmdbuf.frontends.jit.pickling import STAND_IN, reduced, stand_in_for
+from cmdbuf.frontends.jit.stretch import Remark, Stretch, outputs_left, running
 from cmdbuf.frontends.jit.tape import GoBack, Tape
 from cmdbuf.frontends.jit.tracebacks import own_depth
-from cmdbuf.frontends.jit.tracer import Tracer
 from cmdbuf.frontends.jit.traces import Stats, Traces
 from cmdbuf.frontends.jit.values import concrete
 from cmdbuf.kernels import require_compiler
+from cmdbuf.opencl.internals import unrecognised
 from cmdbuf.validation import flag, shown
+
+try:
+    from cmdbuf.frontends.jit.tracer import Tracer, has_stack_to_trace
+except Exception as error:  # its models name what another PyOpenCL may have changed
+    TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
+else:
+    TRACER_FAULT = None
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")
@@ -89,9 +99,7 @@ class Jitted(Lasting, Generic[P, R]):
         self.stats = Stats()
         self._options, self._traces = options, Traces()
         self._tracing: set[int] = set()  # threads
-        self._loops: weakref.WeakSet[AnyJitted] = (
-            weakref.WeakSet()
-        )  # the steps that it is the body of
+        self._loops: dict[object, AnyJitted] = {}  # the steps that it is the body of
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Self: ...
@@ -103,10 +111,31 @@ class Jitted(Lasting, Generic[P, R]):
         return self if instance is None else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
+        if name == STAND_IN:
+            return stand_in_for(self)
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return reduced(self, partial(jit, **self._options._asdict()), self._attributes())
+
+    def __copy__(self) -> Any:
+        return self._around(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        function = copy.deepcopy(self.__wrapped__, memo)
+        return memo.get(id(self)) or self._around(function)  # it may lead back to this
+
+    def _around(self, function: Callable[..., Any]) -> "AnyJitted":
+        if function is self.__wrapped__:
+            return self
+        twin: AnyJitted = Jitted(function, self._options)
+        vars(twin).update(self._attributes())
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """Return those that the program has given it."""
+        own = vars(Jitted(self.__wrapped__, self._options))
+        return {k: v for k, v in vars(self).items() if k not in own and k != STAND_IN}
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         traces = self._traces
@@ -119,6 +148,7 @@ class Jitted(Lasting, Generic[P, R]):
             if traces.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
+        traces.drop_if_patched()
         if traces.has_cleanup or traces.habits.live_sites:
             with Postponed() as interrupts:
                 return self._replay(traces.root, [args, keywords], interrupts)
@@ -133,8 +163,8 @@ class Jitted(Lasting, Generic[P, R]):
     ) -> Any:
         cause = due = None
         try:
-            while stretch.next:
-                following = stretch.next[0]
+            while choices := stretch.next:
+                following = choices[0]
                 if type(result := following.run(outputs)) is int:
                     following, result = _try_others(stretch, following, outputs, result)
                     if type(result) is int:
@@ -150,8 +180,22 @@ class Jitted(Lasting, Generic[P, R]):
             if not self._traces.has_cleanup or not stretch.before:
                 raise
             outputs, due = outputs or outputs_left(stretch, error), error
+        if stretch.before is None and (TRACER_FAULT or not has_stack_to_trace()):
+            return self._call_untraced(*outputs)
         with nullcontext(interrupts) if interrupts else Postponed() as interrupts:
             return self._trace(stretch, outputs, cause, due, interrupts)
+
+    def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if TRACER_FAULT:
+            self._fall_back(TRACER_FAULT)
+            if self._options.strict:
+                raise self._refusal("Nothing of this call has run")
+        return self.__wrapped__(*args, **keywords)
+
+    def _fall_back(self, reason: str) -> None:
+        self._traces.fall_back(Remark(reason, None))
+        if not self._options.strict:
+            self._warn()
 
     def _trace(
         self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None,
@@ -162,8 +206,8 @@ class Jitted(Lasting, Generic[P, R]):
             after.site.depart()
         traces, thread, closed_loop = self._traces, threading.get_ident(), None
         tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
-        package = str(self.__module__).partition(".")[0]
-        tracer = Tracer(tape, self._options.optimize, package, interrupts)
+        find_locals = partial(_locals_in_replay, weakref.ref(self))
+        tracer = Tracer(tape, self._options.optimize, self._package, interrupts, find_locals)
         self._tracing.add(thread)
         try:
             result = concrete(tracer.run(self.__wrapped__))
@@ -188,6 +232,10 @@ class Jitted(Lasting, Generic[P, R]):
         return result
 
     @property
+    def _package(self) -> str:
+        return str(self.__module__).partition(".")[0]
+
+    @property
     def _name(self) -> str:
         return getattr(self, "__qualname__", None) or type(self.__wrapped__).__name__
 
@@ -204,17 +252,40 @@ class Jitted(Lasting, Generic[P, R]):
 
     def explain(self) -> str:
         """Its traces, their guards and launches, and the line and reason of each use of Python."""
-        return explanation(self._name, self.stats, [self._traces, *map(traces_of, self._loops)])
+        of_loops = map(traces_of, list(self._loops.values()))
+        return explanation(self._name, self.stats, [self._traces, *of_loops])
+
+
+def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:
+    """Return a function's variables, for a callee that had not read them when it was traced.
+
+    A replay does not have them by name, so the tracer is led to that call by its old answers.
+    """
+    if (function := reference()) is None or (place := running()) is None:
+        return {}
+    tape = Tape(function._traces.habits, *place, None)
+    tracer = Tracer(tape, False, function._package, Postponed())
+    tracer.stops_for_locals = True
+    try:
+        tracer.run(function.__wrapped__)
+    except GoBack as stop:
+        function._fall_back(READS_LOCALS)
+        return stop.args[0]
+    finally:
+        tracer.wreckage.clear()
+    raise AssertionError("the tracer has passed the call")
 
 
 def options_of(function: AnyJitted) -> Options:
     return function._options
 
 
-def count_as_part_of(body: AnyJitted, step: AnyJitted) -> None:
-    """A loop's step shows in the `stats` and the `explain()` of its body."""
-    step.stats = body.stats
-    body._loops.add(step)
+def step_of(body: AnyJitted, key: object, make: Callable[[], AnyJitted]) -> AnyJitted:
+    """Return the step of a loop over a jitted body. It shows in its `stats` and `explain()`."""
+    if (step := body._loops.get(key)) is None:
+        step = body._loops[key] = make()
+        step.stats = body.stats
+    return step
 
 
 def traces_of(function: AnyJitted) -> Traces:

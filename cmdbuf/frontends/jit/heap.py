@@ -1,5 +1,6 @@
 """The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
 
+import weakref
 from collections.abc import Container
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -68,6 +69,8 @@ class Heap:
         self.members: dict[tuple[int, str], tuple[Value, Value]] = {}
         self.shared_kernels: dict[cl.Kernel, str] = {}  # from `program.name`, each with its site
         self.in_library = False  # whether the code is PyOpenCL's, whose constants need no guards
+        self.dict_iterators: list[weakref.ref[Built]] = []
+        self.shared_events: set[str] = set()  # for which a replay may give its segment's last
         self._made = 0
 
     def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
@@ -98,7 +101,8 @@ class Heap:
     def read(self, place: Place, path: str) -> Value:
         if stored := self.stored_at(place):
             return stored
-        return self.tape.load(*place.load, path=path, spot=self._spot(place))
+        spot, is_programs = self._spot(place), not self.in_library
+        return self.tape.load(*place.load, path=path, spot=spot, by_identity=is_programs)
 
     def _spot(self, place: Place, otherwise: Key = Key.ANY) -> Spot:
         owner = "" if self.tape.old_answers else self.tape.text(place.owner)
@@ -160,8 +164,11 @@ class Heap:
     def commit(self) -> None:
         tape = self.tape
         self.members.clear()
-        self.device.submit()
+        self.shared_events.update(self.device.submit())
         dead = tape.fact(tape.watch.dead) if tape.watch.names else ()
+        # What these give once their dict has changed depends on CPython's table, so it has to tell.
+        for iterator in self.open_dict_iterators():
+            self.escape(iterator)
         stores, self._stores = self._stores, []
         values = [self.escape(store.value) for store in stores]
         tape.stretch.stores = 0 if tape.old_answers else len(stores)
@@ -178,6 +185,13 @@ class Heap:
             tape.watch.names.difference_update(dead)
             tape.watch.release_dead()
 
+    def open_dict_iterators(self) -> list[Built]:
+        """Return the iterators over dicts that are still only modelled, and have not ended."""
+        living = (each() for each in self.dict_iterators)
+        found = [e for e in living if e and not e.escaped and e.parts[1] is not NONE]
+        self.dict_iterators = list(map(weakref.ref, found))
+        return found
+
     def escape(self, value: Value) -> Value:
         """Make what has only been built so far, since others are about to have it."""
         tape = self.tape
@@ -186,7 +200,8 @@ class Heap:
         if isinstance(value, Constant):
             self._stop_sharing(value.now)
         if not isinstance(value, Built):
-            tape.script.gives_event |= issubclass(value.kind, cl.Event) and not tape.old_answers
+            if issubclass(value.kind, cl.Event):
+                self.show_event(value)
             return value
         kind, parts = value.kind, value.parts
         if value.escaped:
@@ -215,6 +230,17 @@ class Heap:
         if not issubclass(kind, tuple):
             value.parts = None
         return value.escaped
+
+    def show_event(self, event: Value) -> None:
+        """Note that the program gets an event, which therefore has to be its command's own."""
+        tape = self.tape
+        tape.script.gives_event |= not tape.old_answers
+        if isinstance(event, Variable) and event.name in self.shared_events:
+            tape.habits.keeps_events = True
+            if event.name in tape.replayed and event.now is not None:
+                # A replay has lost its own. This one is at least distinct, and ends no sooner.
+                tape.replayed.remove(event.name)
+                event.now = cl.enqueue_marker(event.now.command_queue, [event.now])
 
     def _stop_sharing(self, constant: Any) -> None:
         """Whoever gets a kernel may count on its arguments, so no other call may have that one."""
@@ -266,7 +292,8 @@ class Heap:
 
     def _make_function(self, value: Built) -> None:
         names = "__code__", "__globals__", "__defaults__", "__closure__", "__kwdefaults__"
-        *given, keyword_defaults = [self.escape(value.parts[name]) for name in names]
+        parts = [value.parts[name] for name in names]  # first, since escaping it clears them
+        *given, keyword_defaults = map(self.escape, parts)
         if not value.escaped:  # it may be in a cell of its own
             made = self._make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
             value.escaped = made
@@ -274,11 +301,13 @@ class Heap:
                 self._fill(made, "{}.__kwdefaults__ = {}", keyword_defaults)
 
     def lend(self, value: Value) -> Value:
-        """As `escape`, for a callee that neither keeps nor changes a list."""
+        """As `escape`, for a callee that keeps nothing, and changes no list."""
         value = current(value)
         if isinstance(value, Built) and value.kind is list:
-            return Built(list, list(map(self.escape, value.parts)))
-        return self.show(value)
+            return Built(
+                list, [e if isinstance(e, Variable) else self.escape(e) for e in value.parts]
+            )
+        return value if isinstance(value, Variable) else self.show(value)
 
     def show(self, value: Value) -> Value:
         """As `escape`, for a callee that keeps no kernel."""

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from cmdbuf.frontends.jit.tracer import Tracer
 
 _ZERO, _LAST, _EMPTY = Constant(0), Constant(-1), Constant(())
+_TAKERS = {id(e): e.__name__ for e in (dict, list, max, min, set, sorted, str.join, tuple)}
 _models = Models()
 _model, call = _models.of, _models.call
 
@@ -65,17 +66,45 @@ def lazily(
     return None
 
 
-def consumed(tracer: "Tracer", function: Value, items: Iterator[Value]) -> Value | None:
-    """For the built-ins that act on each item before they ask for the next."""
-    if isinstance(function, Method) and function.function.now is list.extend:
+def consumed(
+    tracer: "Tracer", function: Value, items: Iterator[Value], rest: Sequence[Value] = (),
+    keywords: Keywords | None = None,
+) -> Value | None:  # fmt: skip
+    """Model the built-ins that act on each item before they ask for the next."""
+    others = [*rest, *(keywords or {}).values()]
+    if isinstance(function, Method) and function.function.now is list.extend and not others:
         for each in items:
             tracer.call(Constant(list.append), [function.owner, each])
         return NONE
     if not isinstance(function, Constant):
         return None
-    if function.now is any or function.now is all:
+    if (function.now is any or function.now is all) and not others:
         return Constant(function.now(map(tracer.truth, items)))
-    return _summed(tracer, items, _ZERO) if function.now is sum else None
+    if function.now is sum and len(others) <= 1 and {*(keywords or ())} <= {"start"}:
+        return _summed(tracer, items, *others or [_ZERO])
+    return None
+
+
+def take_all(
+    function: Value, items: Iterator[Value], keywords: Keywords, taken: list[Value]
+) -> bool:
+    """Move a generator's items into `taken`, for as long as the callee could not tell.
+
+    Returns whether that is all of them, so that a list can stand for the generator. It can if the
+    callee makes one first, or only compares and hashes plain values, which runs no other code.
+    """
+    is_method = isinstance(function, Method)
+    callee = function.function if isinstance(function, Method) else function
+    name = _TAKERS.get(id(callee.now)) if isinstance(callee, Constant) else None
+    if name is None or (name == "join") != is_method or (name != "sorted" and "key" in keywords):
+        return False
+    for each in items:
+        taken.append(each)
+        is_pair = name == "dict" and isinstance(each, Built) and each.kind is tuple
+        compared = each.parts[0] if is_pair else each  # type: ignore[union-attr]
+        if name in ("dict", "max", "min", "set") and not is_plain(compared):
+            return False
+    return True
 
 
 @_model(len)
@@ -124,6 +153,7 @@ def _dict_models(kind: Any) -> None:
 
     @_model(kind.pop)
     def pop(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
+        owner = tracer.resizable(owner)
         is_known = isinstance(owner, Built) and owner.kind is kind and isinstance(key, Constant)
         return owner.parts.pop(key.now, *default) if is_known else None  # type: ignore[union-attr]
 
@@ -168,6 +198,8 @@ def _sum(tracer: "Tracer", given: Value, /, start: Value = _ZERO) -> Value | Non
 
 def _summed(tracer: "Tracer", terms: Iterator[Value], start: Value) -> Value:
     """Python sums a run of its own numbers with extra care, so those go to it together."""
+    if issubclass(start.kind, str | bytes | bytearray):
+        return tracer.hand_over("sum()", "sum((), {})", start)  # which raises
     numbers: list[Value] = []
     for term in terms:
         if not {term.kind, start.kind} <= {bool, int, float, complex}:

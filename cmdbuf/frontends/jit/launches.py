@@ -22,7 +22,7 @@ from cmdbuf.frontends.jit.enqueues import (
 )
 from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.values import NONE, Constant, Value, Variable, current
-from cmdbuf.opencl.internals import BULK_SETTERS
+from cmdbuf.opencl.internals import BULK_SETTERS, unrecognised
 from cmdbuf.opencl.invokers import Source, invoker_cell, parameter_count, sources_of
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ _FALSE = Constant(False)
 def call(
     tracer: "Tracer", kernel: Constant, args: Sequence[Value], keywords: dict[str, Value]
 ) -> Value | None:
+    if not tracer.rely_on(cl.Kernel, "__call__"):
+        return None
     return models.call(tracer, cl.Kernel, [kernel, *args], keywords)
 
 
@@ -130,15 +132,29 @@ def _is_kernel(value: Value) -> bool:
 
 
 def _sources(tracer: "Tracer", kernel: Value, args: Sequence[Value]) -> tuple[Source, ...] | None:
-    """None if the arguments are too few or too many."""
+    """Return where each argument comes from. None if they are too few or too many."""
     tape = tracer.tape
-    invoker = tape.fact(lambda each: invoker_cell(each).value, kernel)
+    is_usual = tracer.rely_on(cl.Kernel, *BULK_SETTERS)
+    if not (is_usual and tracer.rely_on(vars(cl._cl), "enqueue_nd_range_kernel")):
+        return None
+    if (invoker := tape.fact(_invoker_of, kernel)) is None:
+        tape.abandon(unrecognised("how kernels are called").what, is_hopeless=True)
+        return None
     if not tracer.in_library:
         meaning = f"`{path_of(kernel)}` has the same argument types"
         cell = Constant(tape.fact(invoker_cell, kernel))
         guard = "{}.value is {} and {} is not None"  # the last keeps the kernel alive
         tape.decide(guard, cell, Constant(invoker), kernel, meaning=meaning)
     return sources_of(invoker) if len(args) == parameter_count(invoker) else None
+
+
+def _invoker_of(kernel: cl.Kernel) -> Any:
+    """Return None if it does not work as the invokers that cmdbuf knows do."""
+    try:
+        sources_of(invoker := invoker_cell(kernel).value)
+    except Exception:
+        return None
+    return invoker
 
 
 def _arrays(sources: Sequence[Source], args: Sequence[Value]) -> list[Value]:

@@ -4,12 +4,14 @@ Nothing of pyopencl.array is written again here. Only what would make a poor tra
 its caches, which go by shapes and types, and its lists of events.
 """
 
+import inspect
 from collections.abc import Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import array as cl_array
 from pyopencl import tools
 from pyopencl.array import Array
 
@@ -32,7 +34,6 @@ from cmdbuf.frontends.jit.values import (
     is_plain,
     module_of,
 )
-from cmdbuf.opencl import internals
 from cmdbuf.opencl.queues import Queue, queue_of
 
 if TYPE_CHECKING:
@@ -44,9 +45,19 @@ _FOLLOWED = {
     *(f"pyopencl.{name}" for name in ("reduction", "scan", "algorithm", "bitonic_sort")),
 }
 _HELPERS = ("pyopencl.tools", "pyopencl.characterize", "pyopencl.compyte", "pytools")
+_GETTERS = ("pyopencl.array", "pyopencl.clmath")
 _LAYOUT = "shape", "dtype", "strides", "size", "context", "queue"
+_ALLOCATORS = tools.DeferredAllocator, tools.ImmediateAllocator, tools.MemoryPool
+# The ids of the helpers that read no more of an array than its layout, or of a number its type.
+_BY_LAYOUT = {
+    *map(id, (cl_array._get_common_dtype, cl_array._get_truedivide_dtype)),
+    *map(id, (Array._get_sizes, Array.flags.fget)),
+}
+_RUNNER = cl_array.elwise_kernel_runner(len).__code__  # which calls a getter for its kernel
+if not {"shape", "strides"} <= {*inspect.signature(Array.__init__).parameters}:
+    raise TypeError("the parameters of Array have changed")
 _models = Models()
-_NATIVE_ENQUEUES = set(map(id, enqueues.NATIVES.values()))
+_BORROWERS = set(map(id, [*enqueues.NATIVES.values(), cl.Event.wait, cl.wait_for_events]))
 _TRANSFERS = {id(enqueues.NATIVES[name]) for name in ("read_buffer", "write_buffer")}
 
 
@@ -71,7 +82,10 @@ def blocks(function: Value, keywords: Keywords) -> bool:
 def queue_in(args: Sequence[Value]) -> Queue | None:
     """That of an enqueue, if it is constant."""
     is_known = args and isinstance(args[0], Constant) and issubclass(args[0].kind, cl.CommandQueue)
-    return queue_of(concrete(args[0])) if is_known else None
+    try:
+        return queue_of(concrete(args[0])) if is_known else None
+    except cl.Error:  # PyOpenCL has the last word
+        return None
 
 
 def is_own(function: Value) -> bool:
@@ -80,17 +94,28 @@ def is_own(function: Value) -> bool:
 
 
 def only_borrows(function: Value) -> bool:
-    return isinstance(function, Constant) and id(function.now) in _NATIVE_ENQUEUES
+    """Return whether it keeps no list that it is given, and only waits for any event."""
+    return isinstance(function, Constant) and id(function.now) in _BORROWERS
+
+
+def allocate(
+    tracer: "Tracer", allocator: Value, args: list[Value], keywords: Keywords
+) -> Value | None:
+    """Model a call of one of PyOpenCL's allocators. A subclass may do more, so it is not one."""
+    if not isinstance(allocator, Constant | Variable) or allocator.kind not in _ALLOCATORS:
+        return None
+    is_usual = not keywords and tracer.rely_on(allocator.kind, "__call__")
+    return enqueues.allocate(tracer, allocator, args) if is_usual else None
 
 
 def call(
     tracer: "Tracer", function: Constant, args: list[Value], keywords: Keywords
 ) -> Value | None:
     callee = function.now
-    if isinstance(callee, tools.AllocatorBase | tools.MemoryPool) and not keywords:
-        return enqueues.allocate(tracer, function, args)
-    if isinstance(callee, cl.Kernel):
+    if function.kind is cl.Kernel:
         return launches.call(tracer, function, args, keywords)
+    if callee is cl.Buffer and not tracer.rely_on(cl.Buffer, "__init__"):
+        return None
     for models in _models, enqueues.models:
         if result := models.call(tracer, callee, args, keywords):
             return result
@@ -99,10 +124,10 @@ def call(
     if not tracer.in_library:
         return None
     is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _FOLLOWED
-    is_getter = is_own(function) and internals.picks_kernel(
-        tracer.frames[-1].definition.code, callee
-    )
-    if (is_cached and is_own(function)) or is_getter or id(callee) in internals.BY_LAYOUT:
+    is_getter = tracer.frames[-1].definition.code is _RUNNER and _module_of(callee) in _GETTERS
+    if (is_cached and is_own(function)) or is_getter or id(callee) in _BY_LAYOUT:
+        if not tracer.tape.old_answers and tracer.tape.habits.originals.note_callees(callee):
+            tracer.tape.abandon(f"what {path_of(function)} calls is patched", is_hopeless=True)
         return _by_layout(tracer, function, args, keywords)
     if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
         return tracer.tape.compute(*call_template(function, args, keywords))
@@ -165,14 +190,14 @@ def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
 
 @_models.of(Array.add_event)
 def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
-    events, done = current(tracer.attribute(array, "events")), tracer.device.standing_for(event)
+    events, is_own = current(tracer.attribute(array, "events")), tracer.device.is_own(event)
     if isinstance(events, Built):
         events.is_events = True
-        if done:
-            tracer.event_queues[done.name] = tracer.device.queue()
-        events.parts[:] = [*_not_before(tracer, events.parts, done or event), done or event]
-    elif isinstance(events, Variable) and done:
-        tracer.device.note_event(events)
+        if is_own and isinstance(event, Variable):
+            tracer.event_queues[event.name] = tracer.device.queue()
+        events.parts[:] = [*_not_before(tracer, events.parts, event), event]
+    elif isinstance(events, Variable) and is_own and isinstance(event, Variable):
+        tracer.device.note_event(events, event)
     else:
         tracer.call_out(Constant(Array.add_event), [array, event], {})
     return NONE

@@ -27,6 +27,7 @@ from pyopencl.array import Array
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.lifetimes import Lifetimes
+from cmdbuf.frontends.jit.patches import is_pyopencls
 from cmdbuf.frontends.jit.tape import Tape
 from cmdbuf.frontends.jit.templates import evaluated, path_of
 from cmdbuf.frontends.jit.tracebacks import Wreckage
@@ -40,6 +41,7 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     Variable,
+    concrete,
     current,
     is_plain,
     module_of,
@@ -111,7 +113,8 @@ class Objects(Lifetimes, ABC):
         if isinstance(value, Built):
             return (value.is_events,)
         name, queue = value.name, self.event_queues.get(value.name)
-        return value.is_plain, name in self._event_lists, name in self.tape.watch.names, queue
+        named = self._event_lists, self.shared_events, self.tape.watch.names
+        return value.is_plain, queue, *(name in each for each in named)
 
     def of_class(self, kind: type, name: str) -> Any:
         found, _ = self._about(kind, name)
@@ -123,9 +126,24 @@ class Objects(Lifetimes, ABC):
 
     def _about(self, kind: Any, name: str) -> tuple[Any, set[str]]:
         """The class's attribute, and which of __getattr__ and its like the class has."""
-        if _is_sealed(kind):
+        if is_pyopencls(module_of(kind)):
+            self.rely_on(kind, name)
+        elif _is_sealed(kind):
             return _about_sealed(kind, name)
         return self.tape.fact(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+
+    def rely_on(self, owner: type | dict[str, Any], *names: str) -> bool:
+        """Take members of a class or a module of PyOpenCL's as constant, unless one is patched."""
+        tape = self.tape
+        note = (
+            tape.habits.originals.note
+            if type(owner) is dict
+            else tape.habits.originals.note_attribute
+        )
+        for name in () if tape.old_answers else names:
+            if note(owner, name):  # type: ignore[arg-type]
+                tape.abandon(f"PyOpenCL's `{name}` has been patched", is_hopeless=True)
+        return not tape.abandoned
 
     def special_method(self, owner: Value, name: str) -> Constant | None:
         """Such as __add__, if it is written in Python."""
@@ -187,6 +205,7 @@ class Objects(Lifetimes, ABC):
         tape, site = self.tape, f"{path} at {self.tape.line}"
         if not tape.fact(lambda: tape.habits.is_steady(site, None, 1)):
             return self.hand_over(path, f"{{}}.{name}", program)
+        self.rely_on(cl.Program, "__getattr__")
         self._member(program, "_prg", path)  # which another build replaces
         kernel = tape.fold(f"{{}}.{name}", program, path=name)
         if kernel.kind is cl.Kernel:
@@ -225,6 +244,11 @@ class Objects(Lifetimes, ABC):
     def _loaded_member(self, owner: Value, name: str, path: str) -> Value:
         tape, template = self.tape, f"{{}}.{name}"
         if self._is_frozen(owner):
+            space = concrete(owner)
+            if owner.kind is ModuleType and is_pyopencls(space.__name__):
+                self.rely_on(vars(space), name)
+            elif issubclass(owner.kind, type):
+                self.rely_on(space, name)
             return tape.fold(template, owner, path=path)
         is_events = name == "events" and issubclass(owner.kind, Array)
         if name in ("real", "imag", "T", "start", "stop") and is_plain(owner):
@@ -277,6 +301,8 @@ class Objects(Lifetimes, ABC):
         found = tape.fold("{}[{}]", holder, key, path=name) if self.in_library else NONE
         if found.now is None:  # in PyOpenCL that is a hook, which the program may set
             return self.read(Place(holder, key), name)
+        if holder is namespace:
+            self.rely_on(namespace.now, name)
         return self._library_globals.setdefault((id(namespace.now), name), found)
 
     def has_attribute(self, owner: Value, name: str) -> bool | None:

@@ -2,10 +2,10 @@
 
 import ast
 import operator
-from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.frontends.jit.containers import Containers, behind, is_sequence, viewed
@@ -20,7 +20,6 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     current,
-    is_data,
     is_plain,
     module_of,
     tuple_of,
@@ -54,6 +53,7 @@ UNARY = {
     ast.UAdd: Operator("+", "pos"),
     ast.Invert: Operator("~", "invert"),
 }
+_EXACT = {bool, int, str}  # whose operators neither warn nor give a NaN
 _SETS = {set, frozenset}  # which only a call that is handed over can change
 # On numpy 1, a result's type can depend on a scalar's value.
 TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
@@ -64,9 +64,9 @@ class Operators(Containers):
         tape, template = self.tape, f"({{}} {op.symbol} {{}})"
         left, right = current(left), current(right)
         if isinstance(left, Constant) and isinstance(right, Constant):
-            if is_data(left.now) and is_data(right.now) and not issubclass(left.kind, Enum):
+            if {left.kind, right.kind} <= _EXACT:
                 return Constant(getattr(operator, f"__{op.name}__")(left.now, right.now))
-            if self.in_library and is_plain(left) and is_plain(right):
+            if self.in_library and np.ndarray in (left.kind, right.kind):
                 return tape.fold(template, left, right)
         else:
             if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
@@ -86,6 +86,10 @@ class Operators(Containers):
             return Constant(tape.decide(template, left, right))
         if op.name in ("eq", "ne") and (answer := self._equality(op, template, left, right)):
             return answer
+        return self._dispatch(op, template, left, right)
+
+    def _dispatch(self, op: Operator, template: str, left: Value, right: Value) -> Value:
+        """Ask each operand's special method in Python's order, and none of them twice."""
         attempts = [(left, op.name, right), (right, op.reflected, left)]
         is_subclass = right.kind is not left.kind and issubclass(right.kind, left.kind)
         if _gives_way(left, right):
@@ -96,14 +100,25 @@ class Operators(Containers):
             inherited = self.of_class(left.kind, f"__{op.reflected}__")
             if op.compares or self.of_class(right.kind, f"__{op.reflected}__") is not inherited:
                 attempts.reverse()  # the subclass goes first
+        what, has_declined = template.format(path_of(left), path_of(right)), False
         for owner, name, other in attempts:
-            if not (method := self.special_method(owner, f"__{name}__")):
-                if self.of_class(owner.kind, f"__{name}__") is MISSING:
-                    continue
+            if method := self.special_method(owner, f"__{name}__"):
+                result = self.call(method, [owner, other])
+            elif (found := self.of_class(owner.kind, f"__{name}__")) is MISSING:
+                continue
+            elif has_declined:
+                given = Constant(_call_special), Constant(found), owner, other
+                result = self.hand_over(what, "{}({}, {}, {})", *given)
+            else:
                 break
-            if (result := self.call(method, [owner, other])).kind is not type(NotImplemented):
+            if result.kind is not type(NotImplemented):
                 return result
-        return self.hand_over(template.format(path_of(left), path_of(right)), template, left, right)
+            has_declined = True
+        if not has_declined:
+            return self.hand_over(what, template, left, right)
+        if op.name in ("eq", "ne"):
+            return Constant(self.is_same(left, right) == (op.name == "eq"))
+        raise _unsupported(op, left.kind, right.kind)
 
     def _compares_natively(self, op: Operator, value: Value) -> bool:
         """A set, or a subclass of int or str that leaves comparisons to those."""
@@ -123,7 +138,7 @@ class Operators(Containers):
             )
             if self.in_library or not (any(hooks) or {left.kind, right.kind} & {list, dict}):
                 return self.tape.fold(template, left, right)
-        elif all(module_of(each.kind) == "pyopencl._cl" for each in (left, right)):
+        elif all(_is_handle(each.kind) for each in (left, right)):
             return self.tape.compute(template, left, right)
         return None
 
@@ -160,6 +175,8 @@ class Operators(Containers):
             return left.now is right.now
         if left is right or any(isinstance(e, Built) and not e.escaped for e in (left, right)):
             return left is right
+        if issubclass(left.kind, cl.Event):  # which a replay has only once it has submitted
+            return self.truth(self.hand_over("a comparison of events", "{} is {}", left, right))
         return self.tape.decide(
             "id({}) == id({})" if left.kind in NUMBERS else "{} is {}", left, right
         )
@@ -188,6 +205,8 @@ class Operators(Containers):
         value = self.counted(value)
         if isinstance(value, Built) and (is_sequence(value) or value.kind in DICTS):
             return bool(value.parts)
+        if value.kind is type(NotImplemented):  # which warns, or raises
+            return self.truth(self.hand_over("bool(NotImplemented)", "bool({})", value))
         if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
             return bool(value.now)
         if is_plain(value) or is_sequence(value) or value.kind in (*DICTS, *_SETS):
@@ -199,6 +218,25 @@ class Operators(Containers):
             if self.of_class(value.kind, name) is not MISSING:
                 return self.truth(self.hand_over(f"bool({path_of(value)})", "bool({})", value))
         return True
+
+
+def _call_special(method: Any, owner: Any, other: Any) -> Any:
+    """Call an attribute of the owner's class, bound as an operator would bind it."""
+    bind = getattr(type(method), "__get__", None)
+    return (bind(method, owner, type(owner)) if bind else method)(other)
+
+
+def _unsupported(op: Operator, left: type, right: type) -> TypeError:
+    """Return the error that Python raises when both operands decline."""
+    kinds = f"{left.__name__!r} and {right.__name__!r}"
+    if op.compares:
+        return TypeError(f"{op.symbol!r} not supported between instances of {kinds}")
+    symbol = "** or pow()" if op.name == "pow" else op.symbol
+    return TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
+
+
+def _is_handle(kind: type) -> bool:
+    return module_of(kind) == "pyopencl._cl" and not issubclass(kind, cl.Event)
 
 
 def _gives_way(left: Value, right: Value) -> bool:

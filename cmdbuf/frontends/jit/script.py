@@ -71,6 +71,12 @@ class Line(NamedTuple):
     placed: str = ""  # the same code, run from the program's line so that a warning names that
 
     @property
+    def allocation(self) -> tuple[str, str]:
+        """The code for the Allocation of an ALLOCATE line, and for what makes its buffer."""
+        allocation, _, maker = self.code.partition(", ")
+        return allocation, maker
+
+    @property
     def statement(self) -> str:
         """Of any but a guard."""
         if self.role is Role.CARD:
@@ -87,12 +93,12 @@ class Submit(NamedTuple):
 
     row: str
     awaited: list[str]  # lists of events
-    done: str
+    done: list[str]  # the events of those commands that anyone gets
     noted: list[str]  # arrays' lists of events, which get it
 
     @property
     def statement(self) -> str:
-        return f"{self.done} = submit({', '.join([self.row, *self.awaited])})"
+        return f"{' = '.join(self.done)} = submit({', '.join([self.row, *self.awaited])})"
 
 
 @attrs.define(eq=False)

@@ -1,21 +1,21 @@
 """A segment: the device work of one stretch, as a recording whose slots each replay binds."""
 
+import copy
 import ctypes
+import struct
 import warnings
-import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import filterfalse
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.frontends.jit.memory import Blocks, Scratch, scratch_block
+from cmdbuf.frontends.jit.ordering import Events, OwnEvents, order_of
 from cmdbuf.ir.slots import Slot
-from cmdbuf.opencl.holds import hold
-from cmdbuf.opencl.memory import Memory, Storage
+from cmdbuf.ir.transfers import Fill
+from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
@@ -26,85 +26,8 @@ from cmdbuf.replay.runner import Runner
 
 # Merging takes some tenths of a second, which is what replaying this many has saved by then.
 COMMANDS_WORTH_A_MERGE = 30_000
-_REMEMBERED_EVENTS, _REMEMBERED_ENDED = 64, 256
 _NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
-
-Events = list[cl.Event]
-# All that a command's checks and a merge's proof read of a memory object; its handle; its space.
-Card = tuple[str, int, int]
-
-
-def card_of(memory: cl.MemoryObjectHolder) -> Card:
-    try:
-        return memory._cmdbuf_card
-    except AttributeError:
-        about = Memory(memory)
-        traits = repr((about.traits, about.size, about.start))  # which is quick to compare
-        memory._cmdbuf_card = traits, about.handle, about.space
-        return memory._cmdbuf_card
-
-
-class Spares(list[cl.MemoryObjectHolder]):
-    """Buffers of one kind that calls have finished with, on one queue. See spares.py."""
-
-
-@attrs.define(eq=False)
-class Allocation:
-    """A buffer that the function asks for, and that outlives the segment."""
-
-    make: Callable[[], cl.MemoryObjectHolder]
-    traits: str
-    is_plain: bool  # it is not from an allocator, which would miss it
-    spares: Spares | None = None
-
-
-def allocate(allocation: Allocation) -> tuple[cl.MemoryObjectHolder, int]:
-    """With its handle."""
-    if allocation.spares:
-        try:
-            return (memory := allocation.spares.pop()), memory._cmdbuf_card[1]
-        except IndexError:  # another thread was first
-            pass
-    memory = allocation.make()
-    handle = memory.int_ptr
-    memory._cmdbuf_card = allocation.traits, handle, handle
-    return memory, handle
-
-
-class _Shared:
-    """Among the segments of one in-order queue, which never overlap in time."""
-
-    def __init__(self) -> None:
-        self.recent = OrderedDict[int, cl.Event]()  # our own, by id: the queue orders them already
-        self.ended = OrderedDict[int, cl.Event]()  # others, so as not to ask the driver each time
-        self.scratch: weakref.WeakValueDictionary[object, Storage] = weakref.WeakValueDictionary()
-        self.spares: weakref.WeakValueDictionary[str, Spares] = weakref.WeakValueDictionary()
-
-    def remember(self, event: cl.Event) -> None:
-        self.recent[id(event)] = event
-        if len(self.recent) > _REMEMBERED_EVENTS:
-            self.recent.popitem(last=False)
-
-    def is_settled(self, event: cl.Event) -> bool:
-        """Whether it is one of our own, or has ended."""
-        if id(event) in self.recent or id(event) in self.ended:
-            return True
-        if event.get_info(_STATUS) != cl.command_execution_status.COMPLETE:
-            return False
-        if type(event) is cl.NannyEvent:
-            event.wait()  # so that it lets go of its host array
-        self.ended[id(event)] = event
-        if len(self.ended) > _REMEMBERED_ENDED:
-            self.ended.popitem(last=False)
-        return True
-
-
-_shared: weakref.WeakKeyDictionary[Queue, _Shared] = weakref.WeakKeyDictionary()
-
-
-def spares_of(queue: Queue, traits: str) -> Spares:
-    return _shared.setdefault(queue, _Shared()).spares.setdefault(traits, Spares())
+_NEVER = float("inf")
 
 
 def may_merge(optimize: bool | None) -> bool:
@@ -130,7 +53,9 @@ class Segment:
         self.recorder, self.queue = recorder, recorder.queues[0]
         self.has_event = True  # whether anyone gets it: it costs as much as a launch
         self.runner: Runner | None = None  # made at the first replay, if there is one
-        self._shared = _shared.setdefault(self.queue, _Shared())
+        self.events: OwnEvents | None = None  # unless only the last command's can be kept
+        self.order = order_of(self.queue)
+        self._remembers = type(recorder.graph.nodes[-1].command) is not Fill  # its event
         self._route = Route(recorder.queues)
         # A loop waits for a device that is held up, since no thread could take its feed over.
         self._patient_route = Route(recorder.queues, is_private=True)
@@ -141,8 +66,10 @@ class Segment:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
         self.slots, self.temporaries = slots, temporaries
+        self._scratch = Scratch(self.queue, 0, ())
+        self._tenants: list[list[Slot[Any]]] = []  # the temporaries in each of its blocks
         self._optimize = optimize
-        self._merge_at: float = float("inf")  # an execution count
+        self._merge_at: float = _NEVER  # an execution count
         if may_merge(optimize):
             wait = COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
             self._merge_at = 0 if optimize or is_hot else wait
@@ -152,15 +79,19 @@ class Segment:
         self._bare: Bare | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
-        recent, ended = self._shared.recent, self._shared.ended
+        """Enqueue one execution. The first command waits for the lists of events."""
+        order = self.order
+        recent, ended = order.recent, order.ended
         for events in awaited:
             for event in events:
                 if id(event) not in recent and id(event) not in ended:
-                    if self._foreign(events):
+                    if order.unordered(events):
                         return self._run(self._route, self._gates(awaited), 1, row)
                     break
         with self.queue.lock:
-            if self._bare is None or self._executions >= self._prepare_at or self._is_busy:
+            blocks = self._scratch.blocks()  # kept until the driver has the commands
+            is_ready = blocks is not None and self._executions < self._prepare_at
+            if self._bare is None or not is_ready or self._is_busy or self._gives_own_events():
                 return self._run(self._route, [], 1, row)
             unwanted = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
             try:
@@ -169,12 +100,15 @@ class Segment:
             finally:
                 self._is_busy = False
             self._executions += 1
-            if self.has_event:
-                self._shared.remember(done)
+            if self.has_event and self._remembers:
+                order.remember(done)
         return done
 
-    def is_gated(self, awaited: Iterable[Events]) -> bool:
-        return any(map(self._foreign, awaited))
+    def _gives_own_events(self) -> bool:
+        return self.events is not None and self.events.habits.keeps_events
+
+    def can_be_held_back(self, awaited: Iterable[Events]) -> bool:
+        return not self._gives_own_events() and not any(map(self.order.unordered, awaited))
 
     @property
     def executions(self) -> int:
@@ -184,7 +118,7 @@ class Segment:
     @property
     def executions_to_merge(self) -> float:
         left = self._merge_at - self._executions
-        return left if left > 0 else float("inf")
+        return left if left > 0 else _NEVER
 
     def feed_of(self, rows: list[bytes], mask: bytes) -> Feed:
         """With a mask, each row ends with a flag, and the run stops once that is clear."""
@@ -213,16 +147,24 @@ class Segment:
                 )
             try:
                 self._is_busy, self._bare = True, None
-                if self._executions >= self._prepare_at:
-                    self._prepare()
-                runner = self.runner
+                is_call = route is self._route and self._gives_own_events()
+                by_command = list[Any]() if is_call else None
+                if by_command is not None and self._optimize is not False:
+                    self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
+                blocks = self._prepare() if self._executions >= self._prepare_at else []
+                runner, blocks = self.runner, self._bind_scratch()  # which may be the same
                 assert runner is not None
                 self._row.raw = row
                 self._executions += count
-                done = runner.run(route, gates, count, self, None, feed).event
+                # Behind a gate, the rest of a long submission may be enqueued later.
+                kept = (self, blocks) if gates else None
+                done = runner.run(route, gates, count, kept, by_command, feed).event
             finally:
                 self._is_busy = False
-            self._shared.remember(done)
+            if self._remembers:
+                self.order.remember(done)
+            if by_command and self.events:
+                self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
             table = runner.merging.ready if runner.merging.ready_below > 1 else None
             if table is not None:
                 self._bare = self._player.bare(table)
@@ -231,38 +173,51 @@ class Segment:
             warnings.warn(complaint, RuntimeWarning, stacklevel=5)
         return done
 
-    def note(self, done: cl.Event, events: Events) -> None:
-        """Add it to an array's events, in the place of those that it is known to follow."""
-        if len(events) == 1 and id(events[0]) in self._shared.recent:
-            events[0] = done
-        else:
-            events[:] = [*filterfalse(self._shared.is_settled, events), done]
-
-    def _prepare(self) -> None:
+    def _prepare(self) -> list[cl.Buffer]:
+        """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
-        take = partial(self._scratch, Counter[int](), [])
-        for slot in self.temporaries:
-            recorder.temporaries.note_dropped(slot, take)
+        blocks = self._share_out_scratch() if self.temporaries else []
         optimize = self._optimize if is_hot else False
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
         if self._merge_at:  # it takes another compilation, and saves a launch at each step
             self.runner.merging.feeds_from = COMMANDS_WORTH_A_MERGE
-        self.temporaries, self._prepare_at = [], float("inf") if is_hot else self._merge_at
+        self._prepare_at = _NEVER if is_hot else self._merge_at
+        return blocks
 
-    def _scratch(self, taken: Counter[int], kept: list[Storage], size: int) -> cl.Buffer:
-        device, key = self.queue.device, (size, taken[size])
-        if (block := self._shared.scratch.get(key)) is None:
-            block = hold(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size), device)
-        self._shared.scratch[key] = block
-        taken[size] += 1
-        kept.append(block)
-        return block.hold.owner
+    def _share_out_scratch(self) -> list[cl.Buffer]:
+        """Give each temporary a block, and leave it to `Scratch` how long that is kept."""
+        places, blocks, counts = list[tuple[int, int]](), list[cl.Buffer](), Counter[int]()
+
+        def take(size: int) -> cl.Buffer:
+            places.append((size, counts[size]))
+            counts[size] += 1
+            blocks.append(scratch_block(self.queue, *places[-1]))
+            return blocks[-1]
+
+        for slot in self.temporaries:
+            self.recorder.temporaries.note_dropped(slot, take)
+        self.recorder.settled_graph()
+        tenants: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks}
+        for slot in self.temporaries:
+            tenants.get(slot.value.handle, []).append(slot)
+        for slots in tenants.values():
+            described = copy.copy(slots[0].value)
+            described.hold = None
+            for slot in slots:
+                slot.value = described
+        sizes = (slot.value.size for slot in self.slots if isinstance(slot.value, Storage))
+        self._scratch = Scratch(self.queue, max(sizes, default=0), places)
+        self.temporaries, self._tenants = [], list(tenants.values())
+        return blocks
+
+    def _bind_scratch(self) -> Blocks:
+        if (blocks := self._scratch.blocks()) is None:
+            blocks = self._scratch.take()
+        for block, slots in zip(blocks, self._tenants, strict=True):
+            for slot in slots:
+                slot.cell.raw = struct.pack("N", block.int_ptr)
+        return blocks
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
-        gates = [gate for events in awaited for gate in self._foreign(events)]
+        gates = [gate for events in awaited for gate in self.order.unordered(events)]
         return gates and gates_of(gates, self._route)
-
-    def _foreign(self, events: Events) -> Events:
-        """Those that the queue does not order."""
-        pending = filterfalse(self._shared.is_settled, events)
-        return [each for each in pending if each.command_queue != self.queue.cl]

@@ -6,8 +6,8 @@ But these have only been in our own commands and in blocking transfers, all on o
 
 from typing import NamedTuple
 
+from cmdbuf.frontends.jit.memory import Allocation, free_list_of
 from cmdbuf.frontends.jit.script import GUARDS, Line, Role, Script, variables
-from cmdbuf.frontends.jit.segment import Allocation, spares_of
 from cmdbuf.frontends.jit.values import is_plain_kind
 from cmdbuf.opencl.queues import Queue
 
@@ -25,7 +25,7 @@ class Unseen(NamedTuple):
 def unseen_after(script: Script, before: dict[str, Unseen]) -> dict[str, Unseen]:
     """By variable: those that the stretch is given or allocates, and keeps hidden."""
     allocated = {
-        line.target: Unseen(script.names[line.code], script.queues[line.target][0])
+        line.target: Unseen(script.names[line.allocation[0]], script.queues[line.target][0])
         for line in script.guarded
         if line.role is Role.ALLOCATE and line.target in script.queues
     }
@@ -44,7 +44,7 @@ def unseen_after(script: Script, before: dict[str, Unseen]) -> dict[str, Unseen]
             and not (name in seen or (is_set and script.calls_out))
         ):
             unseen[name] = Unseen(allocation, queue, is_set)
-            allocation.spares = spares_of(queue, allocation.traits)
+            allocation.free_list = free_list_of(queue, allocation)
     return unseen
 
 

@@ -1,6 +1,6 @@
 """Where `scan` collects its outputs. `put` is traced as a part of each step.
 
-A stack is a device array, a list of host values, None, or a tuple or a dict of stacks.
+A stack is a device array, a HostStack, None, or a tuple or a dict of stacks.
 """
 
 from typing import Any
@@ -12,6 +12,30 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.validation import shown
 
 
+class HostStack:
+    """Outputs that were made on the host. All have the first one's type, shape and dtype."""
+
+    def __init__(self, first: Any) -> None:
+        self.kind, self.values = type(first), list[Any]()
+        self.shape, self.dtype = getattr(first, "shape", None), getattr(first, "dtype", None)
+
+    def __repr__(self) -> str:
+        of_array = f" of shape {self.shape} and dtype {self.dtype}"
+        return f"outputs of type {self.kind.__name__}{of_array * issubclass(self.kind, np.ndarray)}"
+
+    def as_array(self) -> Any:
+        """Return the values in a numpy array: of objects, unless a dtype holds them exactly."""
+        if self.kind is np.ndarray or issubclass(self.kind, np.generic):
+            return np.array(self.values)
+        if self.kind in (bool, int, float, complex, str, bytes):
+            array = np.array(self.values)
+            if self.kind in (float, complex) or (
+                array.dtype.kind != "f" and array.tolist() == self.values
+            ):
+                return array
+        return np.fromiter(self.values, object, len(self.values))
+
+
 def stack_for(first: Any, length: int) -> Any:
     if isinstance(first, Array):
         _require_c_order(first)
@@ -20,7 +44,7 @@ def stack_for(first: Any, length: int) -> Any:
         return tuple(stack_for(each, length) for each in first)
     if isinstance(first, dict):
         return {key: stack_for(each, length) for key, each in first.items()}
-    return None if first is None else []
+    return None if first is None else HostStack(first)
 
 
 def put(stack: Any, at: int, output: Any) -> None:
@@ -44,13 +68,15 @@ def put(stack: Any, at: int, output: Any) -> None:
             for key in stack:
                 put(stack[key], at, output[key])
             return
-    elif isinstance(stack, list) and output is not None and not isinstance(output, Array):
-        stack.append(output.copy() if isinstance(output, np.ndarray) else output)
-        return
+    elif isinstance(stack, HostStack) and type(output) is stack.kind:
+        is_array = isinstance(output, np.ndarray)
+        if not is_array or (output.shape == stack.shape and output.dtype == stack.dtype):
+            stack.values.append(output.copy() if is_array else output)
+            return
     raise Error(
         Code.INVALID_VALUE,
         f"step {at} of scan gave {shown(output)}, which cannot join {shown(stack)}. Each step's "
-        "output needs the structure, shapes and dtypes of the first",
+        "output needs the structure, types, shapes and dtypes of the first",
     )
 
 
@@ -66,4 +92,4 @@ def stacked(stack: Any, first: Any) -> Any:
         return first._make(parts) if hasattr(first, "_make") else type(first)(parts)
     if isinstance(stack, dict):
         return {key: stacked(each, first[key]) for key, each in stack.items()}
-    return np.array(stack) if isinstance(stack, list) else stack
+    return stack.as_array() if isinstance(stack, HostStack) else stack

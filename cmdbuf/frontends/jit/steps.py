@@ -6,13 +6,25 @@ Each takes the state first, and returns a list that begins with the next state.
 from collections.abc import Callable
 from typing import Any
 
+from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.jit.stacks import put
+from cmdbuf.validation import shown
 
 Body = Callable[..., Any]
 
 
+def pair_from(result: Any) -> Any:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise Error(
+            Code.INVALID_VALUE,
+            f"scan's body gave {shown(result)}, but has to return a pair: the next state, and an "
+            "output or None",
+        )
+    return result
+
+
 def scan_step(state: Any, step: int, body: Body, xs: Any, stack: Any) -> list[Any]:
-    state, output = body(state, None if xs is None else xs[step])
+    state, output = pair_from(body(state, None if xs is None else xs[step]))
     put(stack, step, output)
     return [state]
 

@@ -16,9 +16,10 @@ import attrs
 
 from cmdbuf.frontends.jit.constants import same
 from cmdbuf.frontends.jit.finalizers import slot_value
-from cmdbuf.frontends.jit.interrupts import is_from_handler
+from cmdbuf.frontends.jit.interrupts import Postponed, is_from_handler
+from cmdbuf.frontends.jit.memory import allocate, card_of
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
-from cmdbuf.frontends.jit.segment import Segment, allocate, card_of
+from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.jit.spares import Unseen
 from cmdbuf.frontends.jit.values import is_plain_kind
 from cmdbuf.ir.sourceline import SourceLine
@@ -36,7 +37,10 @@ class Raised(NamedTuple):
 # What generated code may name.
 BUILTINS = {
     each.__name__: each
-    for each in (same, Raised, card_of, allocate, is_from_handler, slot_value, getweakrefcount)
+    for each in (
+        *(same, Raised, card_of, allocate, slot_value, getweakrefcount),
+        *(is_from_handler, Postponed),
+    )
 }
 
 
@@ -85,6 +89,7 @@ def compiled(inputs: tuple[str, ...], script: Script) -> Callable[..., Any]:
     numbers = count()
     guarded = [f"[{', '.join(inputs)}] = inputs", *(_called(e, numbers) for e in script.guarded)]
     committed = ["inputs.clear()", *(each.statement for each in script.committed)]
+    together = _submission_and_stores(script)
     lines = [
         "def run(inputs):",
         "    try:",
@@ -92,10 +97,25 @@ def compiled(inputs: tuple[str, ...], script: Script) -> Callable[..., Any]:
         "    except Exception as error:",
         "        if is_from_handler(error): raise",
         "        return -1",  # the tracer will meet it again, where the function can catch it
-        *(f"    {line}" for line in _with_deletions(guarded, committed, script)),
     ]
+    for at, statements in enumerate(_with_deletions(guarded, committed, script), -1):
+        lines += ["    with Postponed():"] * (at in together[:1])
+        lines += (f"    {'    ' * (at in together)}{each}" for each in statements)
     exec(compile("\n".join(lines), _FILE, "exec"), script.names)
     return script.names.pop("run")
+
+
+def _submission_and_stores(script: Script) -> range:
+    """Return the committed lines between which no signal's handler may run.
+
+    They are not in the program's order, so it would find the host and the device at odds.
+    """
+    stores = [at for at, each in enumerate(script.committed) if each.role is Role.STORE]
+    if not (stores and script.submit):
+        return range(0)
+    return range(
+        [each.code for each in script.committed].index(script.submit.statement), stores[-1] + 1
+    )
 
 
 def _called(line: Line, guard_numbers: Iterator[int]) -> str:
@@ -107,8 +127,13 @@ def _called(line: Line, guard_numbers: Iterator[int]) -> str:
     return f"{line.target} = {line.placed}" if line.placed else line.statement
 
 
-def _with_deletions(guarded: list[str], committed: list[str], script: Script) -> Iterator[str]:
-    """The committed lines. Nothing may linger through a call that is handed over after them."""
+def _with_deletions(
+    guarded: list[str], committed: list[str], script: Script
+) -> Iterator[list[str]]:
+    """Yield each committed line, with a `del` of the variables that it is the last to use.
+
+    None may linger through a call that is handed over after them.
+    """
     # None dies before the device has its work, whatever that would set off.
     submitted = committed.index(script.submit.statement) if script.submit else 0
     last_use = dict.fromkeys(VARIABLE.findall("\n".join(guarded)), submitted)
@@ -118,9 +143,16 @@ def _with_deletions(guarded: list[str], committed: list[str], script: Script) ->
         if not is_plain_kind(script.kinds.get(name, object)):
             dead[at].append(name)
     for at, each in enumerate(committed):
-        yield from each.split("\n")
-        if dead[at] and at < len(committed) - 1:
-            yield f"del {', '.join(dead[at])}"
+        deletes = dead[at] and at < len(committed) - 1
+        yield [*each.split("\n"), *[f"del {', '.join(dead[at])}"] * bool(deletes)]
+
+
+def running() -> tuple["Stretch", list[Any]] | None:
+    """Return the innermost stretch that is being replayed, and its outputs so far."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_filename == _FILE and (stretch := frame.f_globals["stretch"]()):
+            return stretch, [frame.f_locals.get(name) for name in stretch.outputs]
+    return None
 
 
 def outputs_left(before: Stretch, error: BaseException) -> list[Any]:

@@ -5,24 +5,27 @@ the steps' answers. So when a guard fails after a part of a call has run, the tr
 the top, is served the old answers, and reaches that place with nothing done twice.
 """
 
+import operator
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
+import pyopencl as cl
 
-from cmdbuf.frontends.jit.constants import Habits, guard_for, patience_for
+from cmdbuf.frontends.jit.constants import NUMBER_PATIENCE, Habits, guard_for, patience_for, same
 from cmdbuf.frontends.jit.finalizers import Watch
 from cmdbuf.frontends.jit.packages import Visits
 from cmdbuf.frontends.jit.script import VARIABLE, Line, Role, Script, Spot
 from cmdbuf.frontends.jit.spares import unseen_after
 from cmdbuf.frontends.jit.spelling import spelled
 from cmdbuf.frontends.jit.stretch import BUILTINS, Raised, Remark, Stretch, compiled
-from cmdbuf.frontends.jit.templates import evaluated, execute, function_for, path_of
-from cmdbuf.frontends.jit.tracebacks import moved_to
+from cmdbuf.frontends.jit.templates import can_fold, evaluated, execute, function_for, path_of
+from cmdbuf.frontends.jit.tracebacks import moved_to, raise_again
 from cmdbuf.frontends.jit.values import (
     NUMBERS,
     Constant,
@@ -113,6 +116,8 @@ class Tape:
             self.old_answers.extendleft(reversed(earlier.answers))
             earlier = earlier.before
         self._resumed = dict(zip(after.outputs, outputs, strict=True))
+        # The variables that a replay has made, unless each command had an event of its own.
+        self.replayed = set(() if habits.keeps_events else after.outputs)
         outputs.clear()
         self.steps, self._variables = len(self.old_answers), after.variables
         self._begin(after)
@@ -158,6 +163,9 @@ class Tape:
             return
         if type(answer) is Variable:
             answer = _Named(answer.name, answer.kind, answer.path, answer.is_plain)
+        elif type(answer) is Constant and answer.kind is cl.Kernel:
+            with suppress(cl.LogicError):  # Intel's driver forgets a program that is released
+                self.habits.programs.add(answer.now.program.int_ptr)
         self.stretch.answers.append(answer)
         self.steps += 1
         if self.steps > MAX_STEPS and self._lines is self.script.guarded:
@@ -186,8 +194,7 @@ class Tape:
     def name_of(self, thing: Any) -> str:
         if self.abandoned:
             return "None"
-        is_small = type(thing) in (int, float) and abs(thing) < 2**63
-        if is_small or thing is None or type(thing) is bool:
+        if thing is None or type(thing) is bool:
             return f"({thing!r})"
         name = self._constant_names.setdefault(id(thing), f"k{len(self._constant_names)}")
         self.script.names[name] = thing
@@ -242,7 +249,7 @@ class Tape:
         if self.line:
             function = moved_to(self.line, self.namespace, function.__code__)
         now = function(*map(concrete, values))
-        if is_data(now) and all(map(is_fixed, values)):
+        if is_data(now) and all(map(is_fixed, values)) and can_fold(template, values):
             return Constant(now)
         result, placed = self.variable(now, path or template.format(*map(path_of, values))), ""
         if isinstance(now, np.number | np.ndarray) and template != "{}[{}]":  # numpy may warn
@@ -256,9 +263,12 @@ class Tape:
     @step
     def load(
         self, template: str, *values: Value, path: str, patience: int | None = None,
-        spot: Spot | None = None,
+        spot: Spot | None = None, by_identity: bool = False,
     ) -> Constant | Variable:  # fmt: skip
-        """Read from the world: a guarded Constant, unless that place is known to change."""
+        """Read from the world: a guarded Constant, unless that place is known to change.
+
+        With `by_identity`, an equal number, string or tuple does not count as the same.
+        """
         if (code := self.code(template, *values)) in self._known:
             return self._known[code]
         now = evaluated(template, values)
@@ -267,8 +277,12 @@ class Tape:
         natural = patience_for(now, path)
         patience = natural if patience is None or not natural else patience
         is_sole = now is None or now is NotImplemented
-        if is_sole or (not self.abandoned and self.habits.is_steady(result.path, now, patience)):
-            self.pin(result)
+        by_identity &= patience == NUMBER_PATIENCE
+        is_same = operator.is_ if by_identity else same
+        if is_sole or (
+            not self.abandoned and self.habits.is_steady(result.path, now, patience, is_same)
+        ):
+            self._pin(result, by_identity=by_identity)
             return self._remember(code, Constant(now, result.path))
         self._require_kind(result)
         return self._remember(code, result)
@@ -278,10 +292,11 @@ class Tape:
         return value if isinstance(value, Constant) else self._pin(value)
 
     @step
-    def _pin(self, value: Value) -> Constant:
+    def _pin(self, value: Value, *, by_identity: bool = False) -> Constant:
         now, path = concrete(value), path_of(value)
         self.pinned_numbers += self.depth == 1 and value.kind in NUMBERS  # and not by a load
-        condition = guard_for(now, path).format(self.text(value), self.name_of(now))
+        guard = "{} is {}" if by_identity else guard_for(now, path)
+        condition = guard.format(self.text(value), self.name_of(now))
         shown = path_of(Constant(now)) if patience_for(now, path) else "..."
         meaning = f"`{path}` is {'the same' if shown == '...' else shown[:40]}"
         self.require(condition, meaning, Role.PIN)
@@ -341,7 +356,7 @@ class Tape:
         result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
         if type(result.now) is Raised and not self.old_answers:
             self.abandon_for(result.now.error)
-            raise _taken_from(result)
+            raise_again(_taken_from(result))
         due, self.due = self.due, None  # not before the function has the result, such as a lock
         checked = self._checked(result)
         del result
@@ -364,6 +379,8 @@ class Tape:
 
     @step
     def _checked(self, result: Variable) -> Constant | Variable:
+        if self.habits.originals.have_changed():
+            self.abandon("it patches PyOpenCL", is_hopeless=True)
         checked = self.load("{}", result, path=result.path, patience=0)
         self._known.pop(result.name, None)  # so that it is seen to die, if the function drops it
         return checked
@@ -413,11 +430,12 @@ class Tape:
         if not self.abandoned:
             for name, unseen in unseen_after(self.script, before.unseen).items():
                 if name not in outputs:
-                    spares = self.name_of(unseen.allocation.spares)
-                    self.write(Line(Role.OTHER, f"{spares}.append({name})"))
+                    free_list = self.name_of(unseen.allocation.free_list)
+                    self.write(Line(Role.OTHER, f"{free_list}.give_back({name})"))
                 else:
                     stretch.unseen[name] = unseen
             self.write(Line(Role.OTHER, f"return [{', '.join(outputs)}]"))
+            self.script.names["stretch"] = weakref.ref(stretch)
             stretch.run = compiled(before.outputs, self.script)
             stretch.script = self.script if stretch.is_last and not before.before else None
             stretch.outputs, stretch.variables = outputs, self._variables

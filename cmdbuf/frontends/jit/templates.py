@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from cmdbuf.frontends.jit.stretch import BUILTINS
 from cmdbuf.frontends.jit.values import Built, Constant, Keywords, Value, concrete, is_data
 
@@ -17,6 +19,20 @@ def function_for(template: str, count: int) -> Callable[..., Any]:
 
 def evaluated(template: str, values: Sequence[Value]) -> Any:
     return function_for(template, len(values))(*map(concrete, values))
+
+
+def can_fold(template: str, values: Sequence[Value]) -> bool:
+    """Return whether one result of a computation on constants can serve every call.
+
+    It cannot if numpy flags it, since `np.errstate` decides anew each time whether that raises or
+    warns. Nor can a NaN, which containers find by its identity alone.
+    """
+    try:
+        with np.errstate(all="raise"):
+            result = evaluated(template, values)
+    except FloatingPointError:
+        return False
+    return not isinstance(result, float | complex | np.inexact) or bool(result == result)
 
 
 @lru_cache(maxsize=1024)

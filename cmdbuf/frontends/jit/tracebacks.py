@@ -1,38 +1,23 @@
 """Frames that stand at the program's own lines, though the tracer or a replay is what runs."""
 
-import operator
 import sys
 import traceback
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from cmdbuf.ir.sourceline import SourceLine, is_own
 
-# Python looks for signals after a call, but not after a subscript. So if one finds this frame
-# begun, the call is under way, and its result cannot be lost.
-_CALLER = eval("lambda call: call[0]").__code__
 _WAITER = eval("lambda: (yield)").__code__
 _OURS = "<cmdbuf.jit>"
 
 
-def caller_at(line: SourceLine, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
-    """`caller(function, *args)` calls it from that line."""
-    placed = FunctionType(_placed(_CALLER, line, name), namespace)
-
-    def caller(*call: Any, **keywords: Any) -> Any:
-        return placed(defaultdict(partial(operator.call, *call, **keywords)))
-
-    return caller
-
-
 def moved_to(line: SourceLine, namespace: dict[str, Any], code: CodeType) -> Callable[..., Any]:
     """Code of ours that uses no globals, so that its warnings come from that line."""
-    return FunctionType(_placed(code, line, _OURS), namespace)
+    return FunctionType(placed(code, line, _OURS), namespace)
 
 
 def is_ours(code: CodeType) -> bool:
@@ -46,7 +31,8 @@ def own_depth() -> int:
 
 
 @lru_cache(maxsize=4096)
-def _placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
+def placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
+    """Return a copy of one-line code that says it is from that line of that function."""
     no_columns = b"\xe8\x00" * (len(code.co_code) // 2)  # see locations.md in CPython's source
     return code.replace(
         co_filename=line.file, co_firstlineno=line.number, co_name=name, co_linetable=no_columns
@@ -88,11 +74,21 @@ class Wreckage:
                 self._frames.pop().clear()
 
 
+def raise_again(error: BaseException) -> NoReturn:
+    """Raise an error that has been raised before, and leave its `__context__` as it is."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context  # or this frame and the traceback would keep each other alive
+
+
 def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[str, Any]) -> None:
     """Begin its traceback at that line."""
     first = error.__traceback__
     if not first or (first.tb_frame.f_code.co_filename, first.tb_lineno) != line:
         # A generator's frame leads back to none of ours, which would keep the call's values alive.
-        code = _placed(_WAITER, line, name)
+        code = placed(_WAITER, line, name)
         frame = FunctionType(code, namespace)().gi_frame
         error.__traceback__ = TracebackType(first, frame, 0, line.number)

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.frontends.jit import builtins, bytecode, iterables, library, packages, pure
+from cmdbuf.frontends.jit.callers import READS_LOCALS, Caller, Variables
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.frame import Frame
 from cmdbuf.frontends.jit.heap import Place
@@ -18,9 +19,8 @@ from cmdbuf.frontends.jit.objects import is_ordinary
 from cmdbuf.frontends.jit.operators import Operators
 from cmdbuf.frontends.jit.source import Definition, Untraceable, definition_of
 from cmdbuf.frontends.jit.stretch import Remark
-from cmdbuf.frontends.jit.tape import Tape, step
-from cmdbuf.frontends.jit.templates import call_template, path_of
-from cmdbuf.frontends.jit.tracebacks import caller_at
+from cmdbuf.frontends.jit.tape import GoBack, Tape, step
+from cmdbuf.frontends.jit.templates import call_template, can_fold, path_of
 from cmdbuf.frontends.jit.values import (
     DICTS,
     MISSING,
@@ -31,6 +31,7 @@ from cmdbuf.frontends.jit.values import (
     Method,
     Value,
     Variable,
+    concrete,
     current,
     is_fixed,
     module_of,
@@ -39,19 +40,34 @@ from cmdbuf.frontends.jit.values import (
 from cmdbuf.ir.sourceline import SourceLine, is_library, user_line
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is followed takes about twenty of Python's frames
+_FRAMES_TO_SPARE = 150
 _OWN_STEPS = ("cmdbuf.frontends.jit.steps", "cmdbuf.frontends.jit.stacks")
+
+
+def has_stack_to_trace() -> bool:
+    """Return whether one more function can be followed without reaching the recursion limit."""
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - _FRAMES_TO_SPARE, 0))
+    except ValueError:
+        return True
+    return False
 
 
 class Tracer(Operators):
     def __init__(
-        self, tape: Tape, optimize: bool | None, package: str, interrupts: Postponed
-    ) -> None:
-        """Functions of `package` are followed even if it is installed."""
+        self, tape: Tape, optimize: bool | None, package: str, interrupts: Postponed,
+        find_locals: Callable[[], Variables] = dict,
+    ) -> None:  # fmt: skip
+        """Functions of `package` are followed even if it is installed.
+
+        A replay calls `find_locals` if a call that it hands over reads its caller's variables.
+        """
         super().__init__(tape, optimize)
         self.frames: list[Frame] = []
         self.refusal: Remark | None = None  # why the latest function was not followed
         self.interrupts = interrupts
-        self._package = package
+        self.stops_for_locals = False  # at the last call among the old answers
+        self._package, self._find_locals = package, find_locals
 
     def run(self, function: Callable[..., Any]) -> Value:
         """Trace a whole call, and return its result."""
@@ -103,6 +119,8 @@ class Tracer(Operators):
 
     def _traced(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
         kind = function.kind
+        if result := library.allocate(self, function, args, keywords):
+            return result
         if isinstance(function, Constant):
             if result := library.call(self, function, args, keywords):
                 return result
@@ -144,7 +162,10 @@ class Tracer(Operators):
         if not pure.is_pure(function.now, args, keywords):
             return None
         template, *values = call_template(function, args, keywords)
-        if self.in_library and function.now is not np.empty and all(map(is_fixed, values)):
+        is_constant = (
+            self.in_library and function.now is not np.empty and all(map(is_fixed, values))
+        )
+        if is_constant and self.tape.fact(lambda: can_fold(template, values)):
             return self.tape.fold(template, *values)  # PyOpenCL writes to no other array it makes
         path = f"{path_of(function)}({', '.join(map(path_of, args))})"
         if self.in_library and function.now is np.empty and self.tape.line:
@@ -171,18 +192,32 @@ class Tracer(Operators):
         give = self.show if library.is_own(function) else self.escape
         give = self.lend if library.only_borrows(function) else give
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
-        function = self.show(function)
+        function, caller = self.show(function), None
         if line and self.frames and not self.in_library:
-            # So that a warning, a log record or globals() finds the function's own place.
-            frame = self.frames[-1]
-            caller = caller_at(line, frame.definition.code.co_name, frame.globals.now)
+            caller = self._caller_at(line)
             function, args = Constant(caller), [function, *args]
         if site:
             function, args = site, [function, *args]
-        result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
+        try:
+            result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
+        finally:
+            if caller:
+                caller.find_locals = self._find_locals
         if on and on.in_order and isinstance(result, Variable):
             self.event_queues[result.name] = on
         return result
+
+    def _caller_at(self, line: SourceLine) -> Caller:
+        """Return the frame for a call that is about to be handed over."""
+        frame = self.frames[-1]
+        if self.stops_for_locals and len(self.tape.old_answers) == 1:
+            raise GoBack({name: concrete(each) for name, each in frame.variables().items()})
+
+        def real_locals() -> Variables:
+            self.tape.abandon(READS_LOCALS, is_hopeless=True)
+            return {name: frame.real(each) for name, each in frame.variables().items()}
+
+        return Caller(line, frame.definition.code.co_name, frame.globals.now, real_locals)
 
     def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
         """An instance of an ordinary class is only built."""
@@ -197,7 +232,7 @@ class Tracer(Operators):
 
     def _follow(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
         tape = self.tape
-        if len(self.frames) >= _MAX_DEPTH:
+        if len(self.frames) >= _MAX_DEPTH or not tape.fact(has_stack_to_trace):
             return None
         is_library = isinstance(function, Constant) and library.is_followed(function.now)
         if isinstance(function, Constant):

@@ -1,12 +1,21 @@
 """A function's traces: the tree that they form, and when to stop making them."""
 
+import gc
 import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 import attrs
 
+from cmdbuf.errors import CaptureError
+from cmdbuf.frontends.capture.diversion import Diversion, Native
 from cmdbuf.frontends.jit.constants import Habits
 from cmdbuf.frontends.jit.stretch import Remark, Stretch
 from cmdbuf.frontends.jit.tape import Tape
+from cmdbuf.opencl.internals import program_builders
+from cmdbuf.replay import flight
 
 MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
 _REPLAYS_FOR_A_TRACE = 100  # about what one costs
@@ -59,12 +68,17 @@ class Traces:
         """Returns whether it is the one that makes the function fall back."""
         with self._lock:
             self.has_cleanup |= tape.has_cleanup
+            if tape.habits.programs:
+                _all.add(self)
+                with suppress(CaptureError):  # another tool has patched them
+                    _builds.hold(Traces)
             for stretch in tape.written:
                 assert stretch.before is not None
                 stretch.before.next = [stretch, *stretch.before.next]
             self.kept += (Trace(number, cause, tape.written, tape.abandoned),)
             if tape.voids_others:
-                self.root, self.kept = Stretch(self.root.outputs), ()
+                self._drop_all()
+                self.kept = ()
             if len(self.kept) > MAX_TRACES:
                 self._drop_oldest()
             self._failures += bool(tape.abandoned) and not has_raised
@@ -74,7 +88,7 @@ class Traces:
             self.unprofitable = set(+losses)
             is_stuck = tape.is_hopeless or self._failures >= _MAX_FAILURES
             if self._entered and (is_stuck or self._credit < 1):
-                self._leave(self._entered)  # their code may be what cannot be traced
+                self.start_again(self._entered)  # their code may be what cannot be traced
             elif is_stuck:
                 self.fallback = tape.abandoned
             elif self._credit < 1:
@@ -83,25 +97,73 @@ class Traces:
                 reason = f"it needs over {MAX_TRACES} traces. In the last, {last}"
                 self.fallback = Remark(reason, line)
             if self.fallback:
-                self.root = Stretch(self.root.outputs)
+                self._drop_all()
             return bool(self.fallback)
 
     def review(self, stats: Stats) -> None:
         """Not before the latest trace has been replayed: it may only have filled their caches."""
         with self._lock:
             if self.unprofitable and (stats.replays > self._replays or len(self.kept) > _TRIALS):
-                self._leave(self.unprofitable)
+                self.start_again(self.unprofitable)
 
-    def _leave(self, packages: set[str]) -> None:
-        """Start again, and hand their calls over."""
-        self.root = Stretch(self.root.outputs)
-        self.habits = Habits(self.habits.left_packages | packages)
-        self.kept, self._credit, self._failures = (), MAX_TRACES, 0
-        self._entered, self.unprofitable = set(), set()
-        self.has_cleanup = False
+    def drop_if_patched(self) -> None:
+        """Start again if PyOpenCL has changed. The next trace finds out whether it can go on."""
+        if self.habits.originals.have_changed():
+            self.start_again()
+
+    def fall_back(self, reason: Remark) -> None:
+        with self._lock:
+            self.fallback = reason
+            self._drop_all()
+
+    def start_again(self, left_packages: Iterable[str] = ()) -> None:
+        """Drop every trace, and all that they have seen."""
+        with self._lock:
+            self._drop_all()
+            self.habits = Habits(self.habits.left_packages.union(left_packages))
+            self.kept, self._credit, self._failures = (), MAX_TRACES, 0
+            self._entered, self.unprofitable = set(), set()
+            self.has_cleanup = False
+
+    def _drop_all(self) -> None:
+        root, self.root = self.root, Stretch(self.root.outputs)
+        _unlink(root)
 
     def _drop_oldest(self) -> None:
         oldest, self.kept = self.kept[0], self.kept[1:]
         for first in oldest.stretches[:1]:
             assert first.before is not None
             first.before.next = [each for each in first.before.next if each is not first]
+            _unlink(first)
+
+    def __del__(self) -> None:
+        _unlink(self.root)
+
+
+def _unlink(stretch: Stretch) -> None:
+    """Break the cycles of a tree of stretches, so that its memory is freed at once."""
+    waiting = [stretch]
+    while waiting:
+        stretch = waiting.pop()
+        waiting += stretch.next
+        stretch.next = []
+
+
+_all = weakref.WeakSet[Traces]()
+
+
+def _releasing_kernels(build: Native) -> Native:
+    """Wrap a program's build, which drivers refuse while any of its kernels lives."""
+
+    def handler(program: Any, *args: Any, **keywords: Any) -> Any:
+        if holders := [each for each in list(_all) if program.int_ptr in each.habits.programs]:
+            for each in holders:
+                each.start_again()
+            flight.sweep()
+            gc.collect()
+        return build(program, *args, **keywords)
+
+    return handler
+
+
+_builds = Diversion(lambda: ((each, _releasing_kernels) for each in program_builders()))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from itertools import chain, islice
 from operator import methodcaller
-from types import MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -143,7 +143,18 @@ def is_data(thing: Any) -> bool:
         return is_data((thing.start, thing.stop, thing.step))
     if kind is type:
         return thing in _DATA or thing is object or issubclass(thing, np.generic)
-    return isinstance(thing, (np.dtype, Enum))
+    return issubclass(kind, np.dtype) or (issubclass(kind, Enum) and _is_plain_member(thing))
+
+
+def _is_plain_member(member: Enum) -> bool:
+    """Return whether an enum's member holds data, and has no operator of the program's."""
+    operators = (
+        method
+        for base in type(member).__mro__
+        for name, method in vars(base).items()
+        if name.startswith("__") and name != "__init__" and type(method) is FunctionType
+    )
+    return is_data(member._value_) and all(each.__module__ == "enum" for each in operators)
 
 
 def is_host_array(thing: Any) -> bool:

@@ -19,7 +19,8 @@ from typing import Any
 import attrs
 import pyopencl as cl
 
-from cmdbuf.frontends.jit.segment import Events, Segment
+from cmdbuf.frontends.jit.ordering import Events
+from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.layer.native import shim
 from cmdbuf.frontends.native.parts import Part, joined
 from cmdbuf.opencl.queues import Queue
@@ -188,7 +189,7 @@ def _submit(
     expectation, queue = next_call(), segment.queue
     if segment.has_event or (expectation and expectation.queue is not queue):
         expectation = None
-    if (expectation or _open) and not segment.is_gated(awaited):
+    if (expectation or _open) and segment.can_be_held_back(awaited):
         with queue.lock:
             convoy = _convoy_for(expectation) if expectation else _open.get(None)
             if convoy and convoy.queue is queue and convoy.add(part, row):
