@@ -1,4 +1,4 @@
-"""libclang: it is trusted only once it has read a known kernel, and leaves the process as it was."""
+"""libclang is trusted only once it has read a known kernel, and leaves the process as it was."""
 
 import os
 import sys

@@ -2,12 +2,37 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import cached_property
 
 import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+
+
+@attrs.frozen
+class CompilerQuirks:
+    """What a driver's compiler may do to a merged kernel. The defaults are the strictest."""
+
+    # The vectorizer makes wrong results and wild accesses of a switch within a loop.
+    miscompiles_switches: bool = True
+    # The compiler crashes on a copy of a struct from behind a cast pointer.
+    crashes_on_struct_copies: bool = True
+    # A float sum in a loop is reordered, unless the work-items happen to run as vectors.
+    reorders_sums: bool = True
+    # Of two products in a sum, it chooses the one to fuse by where their factors come from.
+    fuses_either_product: bool = True
+    # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
+    has_one_math_library: bool = False
+    # A kernel is compiled once, knowing nothing of its launches' sizes.
+    compiles_for_any_size: bool = False
+    # Barriers within a merged kernel's loops compile quickly, and to the right result.
+    merges_barriers: bool = False
+    # A loop is vectorized only under `assume_safety`, and then keeps each pass's accesses in order.
+    needs_assume_safety: bool = False
+    # A work-item's loops end without an error after this many passes in all.
+    max_loop_passes: float = 60_000
 
 
 @attrs.frozen
@@ -20,10 +45,6 @@ class Quirks:
     needs_gate_on_every_command: bool = False
     # A command is freed twice if two events in its wait list fail.
     crashes_on_two_failed_waits: bool = False
-    # The vectorizer makes wrong results and wild accesses of a switch within a loop.
-    miscompiles_switches: bool = False
-    # The compiler crashes on a copy of a struct from behind a cast pointer.
-    crashes_on_struct_copies: bool = False
     # clFlush runs the queue in the calling thread, so it blocks on an unset user event.
     flush_blocks: bool = False
     # Nothing starts until its own queue is flushed, even if a flushed command waits for it.
@@ -37,51 +58,79 @@ class Quirks:
     understates_work_group_size: bool = False
     # CL_DEVICE_LOCAL_MEM_SIZE is less than what kernels launch with.
     understates_local_memory: bool = False
-    # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
-    has_one_math_library: bool = False
-    # A float sum in a loop is reordered, unless the work-items happen to run as vectors.
-    reorders_sums: bool = False
-    # A kernel is compiled once, knowing nothing of its launches' sizes.
-    compiles_for_any_size: bool = False
-    # On a CPU, barriers within a merged kernel's loops compile quickly, and to the right result.
-    merges_barriers: bool = False
-    # On a CPU, a work-item's loops end without an error after this many passes in all.
-    max_loop_passes: float = math.inf
     # From this status on, nothing can hold a command back any more.
     begun_status: int = cl.command_execution_status.RUNNING
+    # By the type of device that we have run it on. Any other type has another code generator.
+    compilers: Mapping[int, CompilerQuirks] = attrs.field(factory=dict, hash=False)
 
 
+_CPU, _GPU = cl.device_type.CPU, cl.device_type.GPU
+_FAULTLESS = CompilerQuirks(
+    miscompiles_switches=False,
+    crashes_on_struct_copies=False,
+    reorders_sums=False,
+    fuses_either_product=False,
+    has_one_math_library=True,
+    merges_barriers=True,
+    max_loop_passes=math.inf,
+)
 _QUIRKS = {
     "Portable Computing Language": Quirks(
         needs_gated_events_held=True,
-        has_one_math_library=True,
         begun_status=cl.command_execution_status.SUBMITTED,
+        compilers={_CPU: attrs.evolve(_FAULTLESS, merges_barriers=False)},
     ),
     "Intel(R) OpenCL": Quirks(
         needs_gate_on_every_command=True,
         crashes_on_two_failed_waits=True,
-        miscompiles_switches=True,
-        merges_barriers=True,
-        reorders_sums=True,
         clones_soundly=True,
+        compilers={
+            _CPU: attrs.evolve(
+                _FAULTLESS,
+                miscompiles_switches=True,
+                reorders_sums=True,
+                has_one_math_library=False,
+                needs_assume_safety=True,
+            )
+        },
     ),
     "NVIDIA CUDA": Quirks(
-        clones_soundly=True, understates_work_group_size=True, compiles_for_any_size=True
+        clones_soundly=True,
+        understates_work_group_size=True,
+        compilers={
+            _GPU: attrs.evolve(_FAULTLESS, fuses_either_product=True, compiles_for_any_size=True)
+        },
     ),
     "rusticl": Quirks(
-        max_loop_passes=60_000,
-        crashes_on_struct_copies=True,
         understates_local_memory=True,
         understates_work_group_size=True,
         needs_gate_on_every_command=True,
         needs_every_queue_flushed=True,
         finish_needs_unflushed_work=True,
         clones_soundly=True,
-        has_one_math_library=True,
         begun_status=cl.command_execution_status.SUBMITTED,
+        compilers={
+            _CPU: attrs.evolve(
+                _FAULTLESS,
+                crashes_on_struct_copies=True,
+                merges_barriers=False,
+                max_loop_passes=60_000,
+            )
+        },
     ),
-    "Oclgrind": Quirks(needs_gate_on_every_command=True, flush_blocks=True),
+    "Oclgrind": Quirks(
+        needs_gate_on_every_command=True,
+        flush_blocks=True,
+        compilers={_GPU: attrs.evolve(_FAULTLESS, fuses_either_product=True)},
+    ),
 }
+# Every workaround that is also right for a driver without the fault.
+_UNKNOWN = Quirks(
+    needs_gated_events_held=True,
+    needs_gate_on_every_command=True,
+    crashes_on_two_failed_waits=True,
+    needs_every_queue_flushed=True,
+)
 
 
 def opencl_version(subject: cl.Platform | cl.Device) -> tuple[int, int]:
@@ -102,7 +151,10 @@ class Device:
         self.cl = device
         self.handle = device.int_ptr
         self.name = device.name
-        self.quirks = _QUIRKS.get(device.platform.name, Quirks())
+        self.quirks = _QUIRKS.get(device.platform.name, _UNKNOWN)
+        self.is_gpu = bool(device.type & _GPU)
+        kind = _GPU if self.is_gpu else device.type & _CPU
+        self.compiler = self.quirks.compilers.get(kind) or CompilerQuirks()
         self.version = min(
             opencl_version(device.platform), opencl_version(device), cl.get_cl_header_version()
         )

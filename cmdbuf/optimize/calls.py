@@ -58,10 +58,9 @@ _AXIS = """
 ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
 ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
 ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
-# OpenCL forbids a launch to race with itself.
-_INDEPENDENT = (
-    "\n#pragma clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(2)\n"
-)
+# `assume_safety` is true, since OpenCL forbids a launch to race with itself. But under it, LLVM's
+# own vectorizer may move a work-item's load ahead of its store to the same place.
+_AS_VECTORS = "\n#pragma clang loop vectorize({}) vectorize_width(16) interleave_count(2)\n"
 _IDS = re.findall(r"ids\.(\w+)", _AXIS)
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
@@ -109,7 +108,7 @@ def for_each_item(
         place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
         loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += leap)"
         return f"{end} {loop} {{ {_blind('v')} {arguments} {place} {body} }}"
-    hint = _INDEPENDENT * as_vectors
+    hint = _AS_VECTORS.format("assume_safety" if team.assumes_safety else "enable") * as_vectors
     loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
     if dimensions > 1:
         loop = (

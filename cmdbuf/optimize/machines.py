@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
-import pyopencl as cl
 
 from cmdbuf.kernels import Unproved
-from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.devices import CompilerQuirks, Device
 from cmdbuf.optimize.tasks import Task
 from cmdbuf.optimize.teams import WARP, Team
 
@@ -41,28 +40,21 @@ class Machine:
     max_lanes: int
     compute_units: int
     max_buffers: int
-    has_one_math_library: bool
-    merges_barriers: bool
-    reorders_sums: bool
-    max_loop_passes: float
+    compiler: CompilerQuirks
     is_nvidia: bool  # and new enough for the instructions in teams.py
     may_reside: bool
 
     @classmethod
     def of(cls, device: Device, *, may_overlap: bool) -> "Machine":
         """Launches that `may_overlap` with themselves would share a resident team's counters."""
-        is_gpu = device.cl.type & cl.device_type.GPU
         widest = min(device.cl.max_work_group_size, device.cl.max_work_item_sizes[0], 1024)
         is_nvidia = device.cl.platform.name == "NVIDIA CUDA" and device.cl.address_bits == 64
         is_nvidia = is_nvidia and device.cl.compute_capability_major_nv >= 7
         return cls(
-            widest if is_gpu else 1,
+            widest if device.is_gpu else 1,
             device.cl.max_compute_units,
             min(64, device.cl.max_parameter_size // 16),
-            bool(is_gpu) or device.quirks.has_one_math_library,
-            bool(is_gpu) or device.quirks.merges_barriers,
-            not is_gpu and device.quirks.reorders_sums,
-            math.inf if is_gpu else device.quirks.max_loop_passes,
+            device.compiler,
             is_nvidia,
             is_nvidia and not may_overlap,
         )
@@ -70,7 +62,7 @@ class Machine:
     @property
     def takes_straight_code(self) -> bool:
         """Where loops are cut short, only the interpreter's have been counted."""
-        return self.max_loop_passes == math.inf
+        return self.compiler.max_loop_passes == math.inf
 
     def needs_straight_code(self, task: Task) -> bool:
         """No table can hold an image, and a CPU's compiler is lost among barriers in a switch."""
@@ -82,26 +74,26 @@ class Machine:
         return self.is_nvidia or self.max_lanes == 1
 
     def admit(self, task: Task) -> None:
-        routine = task.routine
-        if routine.library_calls and not self.has_one_math_library:
+        routine, compiler = task.routine, self.compiler
+        if routine.library_calls and not compiler.has_one_math_library:
             raise Unproved(
                 f"it calls {routine.library_calls[0]}, which this driver may round differently "
                 "once merged"
             )
-        if self.max_loop_passes < math.inf and (routine.has_loops or routine.library_calls):
+        if compiler.max_loop_passes < math.inf and (routine.has_loops or routine.library_calls):
             raise Unproved(
-                "it has a loop, or calls a math function that may, and this driver would cut a "
+                "it has a loop, or calls a math function that may, and this driver may cut a "
                 "merged kernel's loops short"
             )
-        if self.max_lanes > 1 and routine.fusion.ambiguous:
+        if compiler.fuses_either_product and routine.fusion.ambiguous:
             raise Unproved(
                 f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
                 "since it adds a product of scalar arguments. Pass that product as one argument"
             )
-        if routine.is_cooperative and not self.merges_barriers:
+        if routine.is_cooperative and not compiler.merges_barriers:
             raise Unproved("it uses barriers or local memory, which this driver cannot merge")
         is_alike = task.group_size and task.group_size % 64 == 0  # as vectors in both forms
-        if self.reorders_sums and routine.accumulates and not is_alike:
+        if compiler.reorders_sums and routine.accumulates and not is_alike:
             raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
@@ -138,6 +130,7 @@ class Machine:
         ended, and one even in a case that is not taken. A case is at most two loops deep.
         """
         items = task.geometry.items if self.is_small(task) else _LARGEST_TILE
+        items = -(-items // min(self.max_lanes, _NARROWEST))
         idle = 2 + 2 * cases
         return 3 * items + 2 * idle  # for its own step, and for the one after the last
 
@@ -166,7 +159,8 @@ class Machine:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
             tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
-        return Grid(Team(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
+        team = Team(lanes, True, False, self.is_nvidia, self.compiler.needs_assume_safety)
+        return Grid(team, -(-items // tile), tile)
 
     def fits_a_bay(self, group_size: int) -> bool:
         """Whether such a work-group can have barriers of its own, within a larger one."""
@@ -180,7 +174,8 @@ class Machine:
         def grid(lanes: int, most_groups: int) -> Grid:
             lanes = min(lanes, self.max_lanes) if has_bays or not group_size else group_size
             groups = min(-(-items // lanes), most_groups)
-            return Grid(Team(lanes, False, groups > 1, self.is_nvidia, has_bays), groups, items)
+            dialect = self.is_nvidia, self.compiler.needs_assume_safety
+            return Grid(Team(lanes, False, groups > 1, *dialect, has_bays), groups, items)
 
         alone = grid(1024 if items > _NARROWEST else _NARROWEST, 1)
         if not self.may_reside:

@@ -199,12 +199,13 @@ def routine_of(function: Function, device: Device) -> Routine:
     by_device = _routines.setdefault(function, {})
     if device.handle not in by_device:
         kernel = kernel_of(function, device)
-        if device.quirks.miscompiles_switches and Kind.SWITCH in kernel.kinds:
-            raise Unproved("it has a switch, which this driver miscompiles in a merged kernel")
+        if device.compiler.miscompiles_switches and Kind.SWITCH in kernel.kinds:
+            raise Unproved("it has a switch, which this driver may miscompile in a merged kernel")
         copied = [*kernel.parameters, *(n for n in kernel.nodes() if n.kind is Kind.CAST)]
-        if device.quirks.crashes_on_struct_copies and any(each.type.is_record for each in copied):
-            raise Unproved("it copies a struct, which this driver cannot build in a merged kernel")
-        by_device[device.handle] = Routine(kernel, may_hide_ids=device.quirks.compiles_for_any_size)
+        if device.compiler.crashes_on_struct_copies and any(each.type.is_record for each in copied):
+            raise Unproved("it copies a struct, which this driver may crash on in a merged kernel")
+        may_hide_ids = device.compiler.compiles_for_any_size
+        by_device[device.handle] = Routine(kernel, may_hide_ids=may_hide_ids)
     return by_device[device.handle]
 
 

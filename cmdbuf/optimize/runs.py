@@ -129,7 +129,8 @@ class Run:
         """How many passes one launch may stand for, if it is to have no more tasks than that."""
         units = min(self.grid().groups, self.machine.compute_units)
         limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
-        limits += units * _BATCH_WORK / self._work, self.machine.max_loop_passes / self._loop_passes
+        limits.append(units * _BATCH_WORK / self._work)
+        limits.append(self.machine.compiler.max_loop_passes / self._loop_passes)
         if self.seconds is not None:
             limits.append(_BATCH_SECONDS / self.seconds)
         elif self._is_guessed:
@@ -186,8 +187,8 @@ class Run:
                 f"{max(items, self.items):,} work-items"
             )
         loop_passes = self._loop_passes + self.machine.loop_passes(task, MAX_CASES)
-        if loop_passes > self.machine.max_loop_passes:
-            return "this driver would cut the merged kernel's loops short"
+        if loop_passes > self.machine.compiler.max_loop_passes:
+            return "this driver may cut the merged kernel's loops short"
         if (
             len(self.tasks) == _MAX_TASKS
             or len(pairs) > _MAX_COMPARISONS
