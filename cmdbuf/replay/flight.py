@@ -38,6 +38,7 @@ class Flight:
     command_events: Any = None  # after enqueue(events=True)
 
     def has_ended(self) -> bool:
+        """Poll it. Its results are sure to be visible only after `settle`."""
         return self.last.get_info(_STATUS) <= 0
 
     def has_begun(self) -> bool:
@@ -110,12 +111,12 @@ def is_unset_user_event(event: cl.Event) -> bool:
     return event.command_type == cl.command_type.USER and event.command_execution_status > 0
 
 
-def is_pending(event: cl.Event) -> bool:
-    return bool(event.get_info(_STATUS) > 0)
-
-
 def status_of(event: cl.Event, quirks: Quirks) -> int:
-    """On Intel's driver, an event behind a failed one reads as complete, but a wait tells."""
+    """Return an event's status. If it is complete, what its command wrote is then visible.
+
+    To ask for the status is no synchronization point, so this also waits. That shows a failure too:
+    on Intel's driver, an event behind a failed one reads as complete.
+    """
     status: int = event.get_info(_STATUS)
     try:
         if status == 0 and not quirks.finish_needs_unflushed_work:
@@ -129,11 +130,7 @@ def sweep() -> None:
     """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
     global _sweep_at
     for flight in list(in_flight):
-        status = flight.last.get_info(_STATUS)
-        if status == 0 and not flight.gates:  # the common case, with no failure to look for
-            in_flight.pop(flight, None)
-            flight.kept = None
-        elif status <= 0:
+        if flight.has_ended():
             flight.settle()
     _sweep_at = 2 * len(in_flight) + _FEW
 

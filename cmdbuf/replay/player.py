@@ -12,7 +12,7 @@ from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay import _loop
 from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, is_pending, status_of
+from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, status_of
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.replay.table import Schedule, Table
@@ -238,13 +238,14 @@ class Player:
         """All that the first command waits for, and how many of those the others list too."""
         guards = []
         if route.quirks.needs_gate_on_every_command:
-            guards = list(filter(is_pending, gates))  # any of them may be behind a user event
+            # Any of them may be behind a user event.
+            guards = [gate for gate in gates if gate.command_execution_status > 0]
         waits = [*guards, *(gate for gate in gates if gate not in guards)]
         latest = None if self.simultaneous_use or route is self._ordered_route else self._latest
         earlier = self._preceding if latest is None else [latest]
         if before:
             earlier = [] if route.in_order == (True,) else [before.last]
-        waits += [event for event in earlier if event.command_execution_status > 0]
+        waits += [event for event in earlier if status_of(event, route.quirks) > 0]
         self._ordered_route = route if route.in_order == (True,) else None
         return [*waits, *map(route.mark, route.other_in_order)], len(guards)
 
