@@ -7,7 +7,7 @@ from support import Kernels, N, both_ways, holds, i32, is_rusticl, large, run, u
 
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
-from cmdbuf.optimize import calls, check
+from cmdbuf.optimize import calls, copies
 
 # What each does to the source of a merged kernel.
 SABOTAGE = {
@@ -114,7 +114,7 @@ def test_the_check_sees_the_data_of_the_run_and_not_of_finalize(queue, gate):
 
 
 def test_without_room_for_the_copies_it_runs_plain(queue, kernels, monkeypatch):
-    monkeypatch.setattr(check, "_SHARE_OF_MEMORY", queue.device.global_mem_size)
+    monkeypatch.setattr(copies, "_SHARE_OF_MEMORY", queue.device.global_mem_size)
     data = zeros(queue)
     cb = adding(queue, kernels, data)
     with pytest.warns(RuntimeWarning, match="no room for the 256 bytes"):

@@ -14,15 +14,15 @@ EXACT = re.compile(
     r"convert_(u?(char|short|int|long)|half|float|double)\d*(_sat)?(_rt.)?|shuffle2?"
     r"|v(load|store)a?(_half)?\d*(_rt.)?|f?(abs|min|max)|abs_diff|clamp|(read_|write_)?mem_fence"
     r"|is((not)?equal|(greater|less)(equal)?|lessgreater|finite|inf|nan|normal|(un)?ordered)"
-    r"|fma|copysign|floor|ceil|trunc|rint|round|sign(bit)?|step|(bit)?select|any|all"
+    r"|fma|copysign|floor|ceil|trunc|rint|round|sign(bit)?|(bit)?select|any|all"
     r"|(add|sub|mad)_sat|r?hadd|clz|ctz|popcount|rotate|upsample|(mul|mad)(24|_hi)"
     r"|get_image_\w+|read_imageu?i"
 )
-# Each driver rounds these in its own way.
+# Each driver rounds these in its own way. Intel's `step` treats a NaN in two ways.
 LIBRARY = re.compile(
     r"(native_|half_|fast_)?(a?(sin|cos|tan)(h|pi)?|atan2(pi)?|sincos|exp(2|10|m1)?|r?sqrt|cbrt"
     r"|log(2|10|1p|b)?|pow[nr]?|rootn|hypot|erfc?|[lt]gamma|fmod|remainder|fdim|fract|frexp|ldexp"
-    r"|modf|ilogb|nextafter|m(ax|in)mag|mad|mix|smoothstep|degrees|radians|dot|cross|length"
+    r"|modf|ilogb|nextafter|m(ax|in)mag|mad|mix|(smooth)?step|degrees|radians|dot|cross|length"
     r"|distance|normalize)|(native|half)_(recip|divide)|read_image[fh]"
 )
 # In whatever order these are done, memory ends up the same.

@@ -75,6 +75,19 @@ class Instance:
                     if access.start < access.stop:
                         yield Footprint(index, access)
 
+    def stays_in_bounds(self) -> bool:
+        """Say whether every access is within its buffer, whichever branches are taken."""
+        for touch in self._kernel.effects.touches:
+            pointer = None if touch.parameter == ANY else self._arguments[touch.parameter]
+            if type(pointer) is not Pointer or touch.offset is None:
+                return False
+            ranges, _ = self._within(touch.loops)
+            reach = range_of(touch.offset.given(ranges), ranges)
+            room = min(pointer.slot.value.size, MAX_INDEX) - pointer.offset - touch.size
+            if reach is None or reach[0] < -pointer.offset or reach[1] > room:
+                return False
+        return True
+
     def _unrolled(self, geometry: Geometry) -> Geometry:
         assert self._kernel.effects.stride
         loop, size = self._kernel.effects.stride[0], geometry.items

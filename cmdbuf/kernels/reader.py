@@ -159,7 +159,7 @@ class Reader:
                 return made(Kind.FOR, children)
             case "UNEXPOSED_EXPR", [_] if not self._around(span, parts[0]):
                 # as_int(x) is a macro, which puts parentheses of its own around x.
-                keeps_bits = text.startswith("as_") and parts[0].kind == CursorKind.PAREN_EXPR
+                keeps_bits = parts[0].kind == CursorKind.PAREN_EXPR and not text.startswith("(")
                 return made(Kind.CAST, children, "as" * keeps_bits)
             case "UNEXPOSED_EXPR", [inner] if _SWIZZLE.fullmatch(self._around(span, parts[0])):
                 return made(Kind.COMPONENT, [_object(inner)])

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import attrs
 
+FLOATS = frozenset({"half", "float", "double"})
+
 
 class Space(IntEnum):
     """As clang numbers them."""

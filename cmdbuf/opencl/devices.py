@@ -25,6 +25,8 @@ class CompilerQuirks:
     fuses_either_product: bool = True
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # An integer division by zero, and a float out of an int's or a long's range, have one result.
+    specifies_wide_results: bool = False
     # A kernel is compiled once, knowing nothing of its launches' sizes.
     compiles_for_any_size: bool = False
     # Barriers within a merged kernel's loops compile quickly, and to the right result.
@@ -98,7 +100,12 @@ _QUIRKS = {
         clones_soundly=True,
         understates_work_group_size=True,
         compilers={
-            _GPU: attrs.evolve(_FAULTLESS, fuses_either_product=True, compiles_for_any_size=True)
+            _GPU: attrs.evolve(
+                _FAULTLESS,
+                fuses_either_product=True,
+                specifies_wide_results=True,
+                compiles_for_any_size=True,
+            )
         },
     ),
     "rusticl": Quirks(

@@ -1,15 +1,15 @@
 """The check of a merge: a proof cannot cover the driver's compiler.
 
-It is a graph that stands for the first executions. The recorded commands give the real results.
-Each merged launch runs beside them on copies of its buffers, and a kernel compares the bits. So
-nothing is ever run on data that the program would not have run it on.
+It is a graph that stands for the first executions. The recorded commands give the real results, and
+each merged launch runs beside them on copies of its buffers. Zeros would hide most faults, so both
+forms also run on made-up values, in the copies where those can steer no address and no loop. Hashes
+of the results are compared, so that one set of copies serves both forms.
 """
 
 import struct
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -17,77 +17,95 @@ import pyopencl as cl
 
 from cmdbuf.ir import arguments
 from cmdbuf.ir.command import Command, EndRepeat, Repeat
-from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
-from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import HostMemory, Memory
-from cmdbuf.optimize.merged import built, outcome_of, with_own_state
+from cmdbuf.optimize import copies, probes
+from cmdbuf.optimize.copies import Part
+from cmdbuf.optimize.merged import outcome_of, with_own_state
 from cmdbuf.optimize.optimizer import Optimized
+from cmdbuf.optimize.probes import Data
 from cmdbuf.optimize.runs import Run
 
-_Copies = dict[Slot[Memory], Slot[Memory]]
+Slots = Mapping[Slot[Any], Slot[Any]]  # what takes the place of each
+Form = Callable[[int, Slots], list[Command]]  # the commands of that many passes, on those slots
+_Command = TypeVar("_Command", bound=Command)
 
-_SAME, _DIFFERENT = 1, 2  # the result stays 0 if the check is skipped behind a failed event
 EXECUTION, BATCH = arguments.Counter.EXECUTION, arguments.Counter.BATCH
 _TIMED_PASSES = 64
-_SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
-_COPIED_WHOLE = 2**20  # bytes; of a larger buffer, only the part that the run is known to touch
-_COPY_FROM_SVM = """
-kernel void copy(global uchar *to, global const uchar *from) {
-    to[get_global_id(0)] = from[get_global_id(0)];
-}
-"""
-_COMPARISON = """
-kernel void compare(global const uchar *a, global const uchar *b, ulong start, ulong stop,
-                    global int *verdict) {
-    ulong at = start + 256 * (ulong)get_global_id(0), end = min(at + 256, stop);
-    int differs = 0;
-    for (; at + 16 <= end; at += 16) differs |= any(vload16(0, a + at) != vload16(0, b + at));
-    for (; at < end; at++) differs |= a[at] != b[at];
-    if (differs) atomic_max(verdict, 2);
-}
-"""
+_MADE_UP_PASSES = {Data.ORDINARY: 2, Data.EXTREME: 1}  # two show what a pass hands to the next
+
+
+class _Copy(NamedTuple):
+    slot: Slot[Memory]
+    part: Part  # of the original
+    steers: bool  # and so always holds the original's values
 
 
 class Verdict:
+    """One form adds the hashes of its results to a sum, and the other subtracts its own."""
+
     def __init__(self, executions: int, device: Device) -> None:
         self.executions = executions
-        self.end: cl.Event | None = None  # once it has been enqueued
-        self._result = np.zeros(1, np.int32)
-        self._flag = _buffer(4, device)
-
-    def has_ended(self) -> bool:
-        return self.end is not None and self.end.command_execution_status <= 0
+        self.end: cl.Event | None = None  # once it has been enqueued. Wait for it before asking
+        self._result = np.zeros(2, np.uint32)  # 1, unless a failed event skips the check; the sum
+        self._total = copies.new_buffer(self._result.nbytes, device)
+        self._seeds = count()
 
     def has_passed(self) -> bool:
         return bool(self._result[0]) and not self.found_difference()
 
     def found_difference(self) -> bool:
-        return bool(self._result[0] == _DIFFERENT)
+        return bool(self._result.all())
 
     def _opening(self) -> Command:
-        return Fill(self._flag, struct.pack("i", _SAME), 0, 4)
+        return Fill(self._total, struct.pack("II", 1, 0), 0, self._result.nbytes)
 
     def _closing(self) -> Command:
-        return Copy(Slot(HostMemory(self._result, "")), self._flag, 4, 0, 0)
+        return Copy(Slot(HostMemory(self._result, "")), self._total, self._result.nbytes, 0, 0)
 
-    def _comparing(
-        self, real: Slot[Memory], copy: Slot[Memory], start: int, stop: int, device: Device
+    def _digests(self, kept: Sequence[_Copy], device: Device) -> tuple[list[Command], ...]:
+        """Return the commands that add the copies' hashes, and those that subtract them."""
+        compared = [(each, next(self._seeds)) for each in kept if each.part.is_compared]
+        return tuple(
+            [
+                probes.digesting(*each[:2], seed, sign, self._total, device)
+                for each, seed in compared
+            ]
+            for sign in (1, -1)
+        )
+
+    def _on_real_data(
+        self, kept: Sequence[_Copy], merged: Command, device: Device
+    ) -> tuple[list[Command], list[Command]]:
+        """Return what goes before the real executions, and what goes after them."""
+        adding, subtracting = self._digests(kept, device)
+        results = _copying([each for each in kept if each.part.is_compared], device)
+        return _copying(kept, device), [merged, *adding, *results, *subtracting]
+
+    def _on_made_up_data(
+        self,
+        kept: Sequence[_Copy],
+        scalars: Collection[Slot[bytes]],
+        passes: int,
+        forms: tuple[Form, Form],
+        device: Device,
     ) -> Iterator[Command]:
-        if (
-            type(real.value) is Memory and real.value.flags & cl.mem_flags.WRITE_ONLY
-        ):  # no kernel may read it
-            hidden, real = real, _buffer(real.value.size, device)
-            yield Copy(real, hidden, stop - start, start, start)
-        ends = struct.pack("Q", start), struct.pack("Q", stop)
-        operands = Pointer(real), Pointer(copy), *ends, Pointer(self._flag)
-        compare = built(_COMPARISON, "compare", (), device)
-        yield Launch(compare, Geometry(((stop - start) // 256 + 1,)), operands)
+        """Yield the rounds that go before the real executions, of which there are `passes`.
+
+        They take no more, so what steers goes only through values that the program gives it.
+        """
+        free = [each for each in kept if not each.steers]
+        for data, most in _MADE_UP_PASSES.items() if passes and (free or scalars) else ():
+            filling = _copying([each for each in kept if each.steers], device)
+            filling += (probes.making_up(*e[:2], data, next(self._seeds), device) for e in free)
+            values = {slot: probes.made_up_scalar(slot, next(self._seeds)) for slot in scalars}
+            for form, digests in zip(forms, self._digests(kept, device), strict=True):
+                yield from (*filling, *form(min(passes, most), values), *digests)
 
 
 class Trial(NamedTuple):
@@ -117,7 +135,13 @@ class Check(Verdict):
         self.trials: list[Trial] = []
         self._recorded, self._devices, self._execution = recorded, devices, executions.start
         self._is_peeled = False  # within a body whose first passes have been checked already
-        self._copies = _allocated(optimized.merged, devices)
+        self._parts = {
+            number: copies.copied(copies.parts_of(run, devices[run.queue]))
+            for number, run in optimized.merged.items()
+        }
+        timed = (self._parts[n] for n, run in optimized.merged.items() if run.is_doubtful)
+        extra = sum(part.slot.value.size for parts in timed for part in parts.values())
+        self._copies = copies.allocated(self._parts, extra, devices)
         self._add(self._opening(), 0)
         for number, origin in enumerate(optimized.origins):
             self._add_node(optimized, number, origin)
@@ -157,21 +181,39 @@ class Check(Verdict):
     def _add_checked(self, optimized: Optimized, number: int, passes: int) -> int:
         run, launch = optimized.merged[number], optimized.graph.nodes[number].command
         assert isinstance(launch, Launch)
-        origin, copies = run.indices[0], self._copies[number]
-        spans = _spans(run)
-        for slot, (start, stop) in spans.items():
-            self._add(_copying(copies[slot], slot, start, stop, self._devices[run.queue]), origin)
-        has_images = any(task.routine.takes_images for task in run.tasks)  # which have no copies
-        if passes and run.is_doubtful and self._surely_runs(origin) and not has_images:
-            self._add_trial(run, launch, min(passes, _TIMED_PASSES), copies)
+        origin, device, steering = run.indices[0], self._devices[run.queue], copies.steering(run)
+        by_handle = self._copies[number]
+        kept = [_Copy(by_handle[h], p, h in steering) for h, p in self._parts[number].items()]
+        on_copies = _replacing(run, by_handle)
+
+        def plain(passes: int, scalars: Slots) -> list[Command]:
+            slots = {**on_copies, **scalars}
+            once = [_on(self._recorded.nodes[index].command, slots) for index in run.indices]
+            return [_later(each, execution) for execution in range(passes) for each in once]
+
+        def merged(passes: int, scalars: Slots) -> list[Command]:
+            return [_counting(_on(launch, {**on_copies, **scalars}), {BATCH: passes})]
+
+        scalars = _free_scalars(run, steering)
+        commands = list(self._on_made_up_data(kept, scalars, passes, (plain, merged), device))
+        # A trial runs later, when the originals may have changed or gone. An image has no copy.
+        has_copies = all(type(slot.value) is bytes or slot in on_copies for slot in run.slots)
+        if passes and run.is_doubtful and self._surely_runs(origin) and has_copies:
+            timed = min(passes, _TIMED_PASSES)
+            frozen = {slot: on_copies.get(slot) or slot.snapshot() for slot in run.slots}
+            apart = _counting(_on(with_own_state(launch, device), frozen), {BATCH: timed})
+            saving, restoring = _saving(kept, device)
+            commands += saving
+            trial = Trial(run, self._execution, timed, restoring, [apart], plain(timed, frozen))
+            self.trials.append(trial)
+        before, after = self._on_real_data(kept, merged(passes, {})[0], device)
+        for command in (*commands, *before):
+            self._add(command, origin)
         for execution in range(passes):
             self._add_plain(run, execution)
-        merged = self._add(_on_copies(launch, copies, {BATCH: passes}), origin)
-        for slot, span in spans.items():
-            if slot not in run.temporaries:  # which may never reach memory
-                for command in self._comparing(slot, copies[slot], *span, self._devices[run.queue]):
-                    self._add(command, origin)
-        return merged
+        for command in after:
+            last = self._add(command, origin)
+        return last
 
     def _surely_runs(self, index: int) -> bool:
         nodes = self._recorded.nodes
@@ -180,73 +222,112 @@ class Check(Verdict):
         )
         return all(isinstance(e, Repeat) and isinstance(e.count, int) and e.count for e in around)
 
-    def _add_trial(self, run: Run, launch: Launch, passes: int, copies: _Copies) -> None:
-        restoring: list[Command] = []
-        for slot, (start, stop) in _spans(run).items():
-            kept = _buffer(slot.value.size, self._devices[run.queue])
-            self._add(_copying(kept, slot, start, stop, self._devices[run.queue]), run.indices[0])
-            restoring.append(Copy(copies[slot], kept, stop - start, start, start))
-        by_handle = {run.handles[slot]: copy for slot, copy in copies.items()}
-        frozen = {
-            s: by_handle[run.handles[s]] if s in run.handles else s.snapshot() for s in run.slots
-        }
-        once = [
-            self._recorded.nodes[i].command.with_slots(lambda s: frozen.get(s, s))
-            for i in run.indices
-        ]
-        plain = [_later(each, execution) for execution in range(passes) for each in once]
-        merged = _on_copies(
-            with_own_state(launch, self._devices[run.queue]), frozen, {BATCH: passes}
-        )
-        self.trials.append(Trial(run, self._execution, passes, restoring, [merged], plain))
-
 
 class FedCheck(Verdict):
     """Of a fed launch, against executions that are fed one by one between `before` and `after`."""
 
-    def __init__(self, run: Run, slots: Sequence[Slot[Memory]], device: Device) -> None:
-        super().__init__(0, device)
-        _require_room(sum(slot.value.size for slot in slots), [device])
-        self._copies = {slot: _buffer(slot.value.size, device) for slot in slots}
-        self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
-        self.before, self.after = [self._opening()], list[Command]()
-        for slot, copy in self._copies.items():
-            self.before.append(_copying(copy, slot, 0, slot.value.size, device))
-            if slot not in run.temporaries:
-                self.after += self._comparing(slot, copy, 0, slot.value.size, device)
+    def __init__(
+        self,
+        run: Run,
+        launch: Launch,
+        single: Launch,
+        rows: Sequence[Slots],
+        pool: Sequence[Slot[Memory]],
+        execution: int,
+        device: Device,
+        *,
+        is_frugal: bool,
+    ) -> None:
+        """`rows` bind the slots of `single` for the first executions, each of which is sure to run.
 
-    def follow(self, launch: Launch, executions: range, has_stopped: bool | None) -> None:
-        """Told what those did. `has_stopped` is None if there is no flag."""
-        self.executions = passes = len(executions)
-        merged = _on_copies(launch, self._copies, {EXECUTION: executions.start, BATCH: passes})
-        self.after = [merged, *self.after]
+        A buffer that changes is bound to one of the `pool`. Raises if out of room.
+        """
+        super().__init__(0, device)
+        self._launch, self._device = launch, device
+        self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
+        rotating = {run.handles[slot] for slot in rows[0] if slot in run.handles}
+        own, steering = copies.parts_of(run, device), copies.steering(run, rotating)
+        is_sparse = any(own[handle].sparse_bytes for handle in rotating)
+        if is_frugal and is_sparse and sum(s.value.size for s in pool) > copies.MOST_SPARSE_BYTES:
+            raise Unproved("it touches little of the buffers that its check would copy")
+        parts = {h: part for h, part in copies.copied(own).items() if h not in rotating}
+        has_floats = any(own[handle].has_floats for handle in rotating)
+        places = {-1 - at: slot for at, slot in enumerate(pool)}  # no handle is negative
+        parts |= {k: Part(s, 0, s.value.size, 0, True, True, has_floats) for k, s in places.items()}
+        steering.update(places if rotating & steering else ())
+        made = copies.allocated({0: parts}, 0, [device])[0]
+        self._kept = [_Copy(made[key], part, key in steering) for key, part in parts.items()]
+        self._on_copies = _replacing(run, made) | {s: made[key] for key, s in places.items()}
+
+        def one_by_one(passes: int, scalars: Slots) -> list[Command]:
+            commands: list[Command] = []
+            for number, row in enumerate(rows[:passes], execution):
+                fed = {run.handles[s]: self._on_copies[row[s]] for s in row if s in run.handles}
+                slots = {**row, **scalars, **_replacing(run, made | fed)}
+                commands.append(_counting(_on(single, slots), {EXECUTION: number, BATCH: 1}))
+            return commands
+
+        def at_once(passes: int, scalars: Slots) -> list[Command]:
+            return [self._fed(range(execution, execution + passes), scalars)]
+
+        scalars = [slot for slot in _free_scalars(run, steering) if slot not in rows[0]]
+        made_up = self._on_made_up_data(
+            self._kept, scalars, len(rows), (one_by_one, at_once), device
+        )
+        self.before = [self._opening(), *made_up, *_copying(self._kept, device)]
+        self.after: list[Command] = []
+
+    def follow(self, executions: range, has_stopped: bool | None) -> None:
+        """Make `after`, given what those did. `has_stopped` is None if there is no flag."""
+        self.executions = len(executions)
+        _, self.after = self._on_real_data(self._kept, self._fed(executions, {}), self._device)
         if has_stopped is not None:
-            self._expected = [passes, has_stopped]
-            self.after.append(outcome_of(launch, self._outcome))
+            self._expected = [len(executions), has_stopped]
+            self.after.append(outcome_of(self._launch, self._outcome))
         self.after.append(self._closing())
 
     def found_difference(self) -> bool:
         has_strayed = self._result[0] and self._outcome.tolist() != self._expected
         return super().found_difference() or bool(has_strayed)
 
-
-def _copying(to: Slot[Memory], given: Slot[Any], start: int, stop: int, device: Device) -> Command:
-    if type(given.value) is Memory:
-        return Copy(to, given, stop - start, start, start)
-    copy = built(_COPY_FROM_SVM, "copy", (), device)
-    return Launch(copy, Geometry((stop - start,), None, (start,)), (Pointer(to), Pointer(given)))
+    def _fed(self, executions: range, scalars: Slots) -> Launch:
+        launch = _on(self._launch, {**self._on_copies, **scalars})
+        return _counting(launch, {EXECUTION: executions.start, BATCH: len(executions)})
 
 
-def _on_copies(
-    launch: Launch, copies: Mapping[Slot[Any], Slot[Any]], counters: Mapping[arguments.Counter, int]
-) -> Launch:
+def _free_scalars(run: Run, steering: Collection[object]) -> list[Slot[bytes]]:
+    return [slot for alike in run.scalars.values() for slot in alike if slot not in steering]
+
+
+def _replacing(run: Run, by_handle: Mapping[int, Slot[Any]]) -> dict[Slot[Any], Slot[Any]]:
+    return {slot: by_handle[handle] for slot, handle in run.handles.items() if handle in by_handle}
+
+
+def _copying(kept: Sequence[_Copy], device: Device) -> list[Command]:
+    return [probes.copying(each.slot, each.part, device) for each in kept]
+
+
+def _saving(kept: Sequence[_Copy], device: Device) -> tuple[list[Command], list[Command]]:
+    """Return commands that save the originals in new buffers, and that copy them from there."""
+    saved = [e._replace(slot=copies.new_buffer(e.part.slot.value.size, device)) for e in kept]
+    pairs = zip(kept, saved, strict=True)
+    restored = [each._replace(part=each.part._replace(slot=source.slot)) for each, source in pairs]
+    return _copying(saved, device), _copying(restored, device)
+
+
+def _on(command: _Command, slots: Slots) -> _Command:
+    return command.with_slots(lambda slot: slots.get(slot, slot))
+
+
+def _counting(launch: Launch, counters: Mapping[arguments.Counter, int]) -> Launch:
+    """Return it with these values in the place of the replay loop's."""
     given = (
         struct.pack("Q", counters[each])
         if type(each) is arguments.Counter and each in counters
         else each
         for each in launch.arguments
     )
-    return attrs.evolve(launch, arguments=tuple(given)).with_slots(lambda s: copies.get(s, s))
+    return attrs.evolve(launch, arguments=tuple(given))
 
 
 def _later(command: Command, executions: int) -> Command:
@@ -260,41 +341,3 @@ def _later(command: Command, executions: int) -> Command:
         for each in command.arguments
     )
     return attrs.evolve(command, arguments=tuple(given))
-
-
-def _spans(run: Run) -> dict[Slot[Memory], tuple[int, int]]:
-    """What to copy and compare of each buffer. The run knows them by the handles of its proof."""
-    spans = {}
-    for handle, pointer in run.buffers.items():
-        if pointer and (uses := [use for use in run.uses() if use.handle == handle]):
-            whole = uses[0].extent
-            parts = [whole] if whole.stop - whole.start <= _COPIED_WHOLE else [u[0] for u in uses]
-            start, stop = min(each.start for each in parts), max(each.stop for each in parts)
-            spans[pointer.slot] = start - whole.start, stop - whole.start
-    return spans
-
-
-def _allocated(runs: Mapping[int, Run], devices: Sequence[Device]) -> dict[int, _Copies]:
-    """For each run, a copy for each of its buffers. The runs take turns, so they share them."""
-    keys: dict[int, dict[Slot[Memory], tuple[int, int]]] = {}
-    for number, run in runs.items():
-        seen, keys[number] = Counter[int](), {}
-        for slot in (each.slot for each in run.buffers.values() if each):
-            keys[number][slot] = slot.value.size, seen[slot.value.size]
-            seen[slot.value.size] += 1
-    distinct = {key for of_run in keys.values() for key in of_run.values()}
-    timed = (size for n, run in runs.items() if run.is_doubtful for size, _ in keys[n].values())
-    _require_room(sum(size for size, _ in distinct) + sum(timed), devices)
-    pool = {key: _buffer(key[0], devices[0]) for key in distinct}
-    return {n: {slot: pool[key] for slot, key in each.items()} for n, each in keys.items()}
-
-
-def _require_room(needed: int, devices: Sequence[Device]) -> None:
-    if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
-        raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
-
-
-def _buffer(size: int, device: Device) -> Slot[Any]:
-    memory = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
-    cl.enqueue_copy(device.side_queue, memory, bytes(1))  # drivers allocate at the first use
-    return Slot(hold(memory, device))

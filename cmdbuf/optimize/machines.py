@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
+from cmdbuf.ir.arguments import Local
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import CompilerQuirks, Device
 from cmdbuf.optimize.tasks import Task
@@ -90,6 +91,12 @@ class Machine:
                 f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
                 "since it adds a product of scalar arguments. Pass that product as one argument"
             )
+        for operation, sources in routine.dataflow.operands:
+            is_steady = compiler.specifies_wide_results and not operation.is_narrow
+            if not is_steady and any(_may_be_unsafe(task.arguments[at]) for at in sources):
+                raise Unproved(
+                    f"`{operation.text}` may give another result once merged, if {operation.fault}"
+                )
         if routine.is_cooperative and not compiler.merges_barriers:
             raise Unproved("it uses barriers or local memory, which this driver cannot merge")
         is_alike = task.group_size and task.group_size % 64 == 0  # as vectors in both forms
@@ -183,3 +190,13 @@ class Machine:
         share = 1 << (items // self.compute_units).bit_length()
         together = grid(max(share, _NARROWEST, group_size), self.compute_units)
         return min(alone, together, key=lambda each: sum(map(each.microseconds, tasks)))
+
+
+def _may_be_unsafe(argument: object) -> bool:
+    """Say whether it is memory, a scalar that changes, 0 or -1.
+
+    What is made of other constants and of ids is the same in every execution, so the check sees it.
+    """
+    if type(argument) is bytes:
+        return set(argument) in ({0}, {255})
+    return type(argument) is not Local

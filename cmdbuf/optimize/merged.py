@@ -113,7 +113,7 @@ def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:
 
 
 def built(source: str, name: str, options: tuple[str, ...], device: Device) -> Function:
-    key = (source, options, device.context_handle, device.handle)
+    key = (source, name, options, device.context_handle, device.handle)
     if (function := _in_use.get(key)) is None:
         # OpenCL C 1.1 has no `static`, and `inline` alone would leave a function undefined.
         head = "" if BEFORE_1_2.isdisjoint(options) else _PLAIN_FUNCTIONS

@@ -15,6 +15,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
+from cmdbuf.optimize.copies import too_dear_to_check
 from cmdbuf.optimize.interpreter import Style
 from cmdbuf.optimize.machines import Machine
 from cmdbuf.optimize.merged import Interpreter, straight_launch, style_of
@@ -26,6 +27,10 @@ from cmdbuf.optimize.tasks import Task, TaskMaker
 _ALONE = "no neighbour on its queue can be merged"
 _UNBUILDABLE = "the driver could not build it as part of a merged kernel"
 _ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short step"
+_TOO_DEAR = (
+    "it writes a little of a large buffer, which the check of a merge would have to copy. "
+    "optimize=True allows that"
+)
 # Straight-line code is compiled for each run, so it is for a step and not for a long recording.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
@@ -54,8 +59,9 @@ class _BuildFailed(Exception):
 
 
 class Optimizer:
-    def __init__(self, devices: Sequence[Device], *, may_overlap: bool) -> None:
-        self.devices = devices
+    def __init__(self, devices: Sequence[Device], *, may_overlap: bool, is_frugal: bool) -> None:
+        """One that `is_frugal` merges nothing whose check takes far more memory than it touches."""
+        self.devices, self.is_frugal = devices, is_frugal
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._refused: dict[Routine, str] = {}
         self._latest: object = None  # held, so that merging again builds nothing
@@ -66,6 +72,9 @@ class Optimizer:
             reasons: dict[int, str] = {}
             runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
             _note_temporaries(graph, runs)
+            if self.is_frugal and (dear := list(too_dear_to_check(runs, self.devices))):
+                apart = {**apart, **dict.fromkeys(dear, _TOO_DEAR)}
+                continue
             try:
                 launches = self._latest = self._launches(runs, reasons)
             except _BuildFailed:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from cmdbuf.kernels import Unproved, builtins, compiler
+from cmdbuf.kernels.dataflow import Dataflow
 from cmdbuf.kernels.divergence import Divergence
 from cmdbuf.kernels.effects import ANY
 from cmdbuf.kernels.macros import TOKEN
 from cmdbuf.kernels.options import Options
 from cmdbuf.kernels.source import Kernel, kernel_of
-from cmdbuf.kernels.tree import Definition, Kind, Node, Space
+from cmdbuf.kernels.tree import FLOATS, Definition, Kind, Node, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.optimize import traits
@@ -76,6 +77,19 @@ class Routine:
     @cached_property
     def fusion(self) -> Fusion:
         return Fusion(self.kernel)
+
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        return Dataflow(self.kernel)
+
+    @cached_property
+    def may_hold_floats(self) -> set[int]:
+        """The parameters that point to floats, or are used as if they did. A copy's may."""
+        if self.is_transfer:
+            return {0} if self.name == "copy" else set()
+        types = [(at, each.type.target) for at, each in enumerate(self.kernel.parameters)]
+        types += ((at, node.type) for node, at, _ in self.kernel.effects.places if at != ANY)
+        return {at for at, each in types if each and each.scalars & {*FLOATS, "void"}}
 
     @cached_property
     def cell_types(self) -> dict[int, str]:

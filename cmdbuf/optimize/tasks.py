@@ -57,6 +57,7 @@ class Task(NamedTuple):
     is_counted: bool  # or else that is a guess
     is_elementwise: bool  # no work-item touches what another writes
     cells: Mapping[int, Cell]  # by parameter; if it has any, what it writes is one
+    may_take_any_branch: bool  # with no race, and no access out of bounds
     arguments: tuple[Any, ...] = ()
 
     @property
@@ -116,6 +117,8 @@ def _check_arguments(launch: Launch, routine: Routine) -> None:
     is_lost = any(touch.parameter == ANY for touch in routine.kernel.effects.touches)
     if launch.exec_info or (sizes and (is_lost or not all(sizes))):
         raise Unproved("it may reach SVM that is not among its arguments, or of unknown size")
+    if any(type(each) is Pointer and each.offset for each in launch.arguments):
+        raise Unproved("it takes a pointer into the middle of SVM, which no copy can stand for")
 
 
 def _transfer(
@@ -177,7 +180,8 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     if has_laps and not is_elementwise:
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     work = instance.work(_USUAL_PASSES)
-    return Task(routine, geometry, uses, work, work == instance.work(), is_elementwise, cells)
+    is_counted, is_safe = work == instance.work(), is_elementwise and instance.stays_in_bounds()
+    return Task(routine, geometry, uses, work, is_counted, is_elementwise, cells, is_safe)
 
 
 def _use(footprint: Footprint, arguments: tuple[Any, ...], cells: Mapping[int, Cell]) -> Use:

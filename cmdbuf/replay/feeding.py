@@ -1,5 +1,6 @@
 """Feeding a merged launch: it takes many of a feed's rows at once, and tests the flag itself."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -7,14 +8,16 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.ir.slots import Pointer
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize.check import FedCheck
+from cmdbuf.optimize.check import FedCheck, Slots
 from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.straight import Diet
 from cmdbuf.replay.feed import Feed
+from cmdbuf.replay.flight import status_of
 from cmdbuf.replay.menus import Menu, MenuMaker
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.submission import Submission
@@ -44,18 +47,25 @@ class _FedLaunch:
         for at, slot in enumerate(self.pool):
             handle, like = menu.pool[at] if at < len(menu.pool) else (0, slot)
             slot.value, slot.cell.raw = like.value, words(handle)
-        if not (width := len(menu.rows) // feed.period):
+        if not (rows := menu.next_rows(feed, steps)):
             return None
-        first = feed.executions % feed.period
-        rows = (menu.rows * ((first + steps) // feed.period + 1))[first * width :][: steps * width]
         return cl.enqueue_copy(queue, self.rows.value.hold.owner, rows, is_blocking=False)
+
+    def bindings(self, menu: Menu, feed: Feed, steps: int) -> list[Slots]:
+        """Return what the rows of the next steps put in each slot, once they have been laid."""
+        row = iter(memoryview(menu.next_rows(feed, steps)).cast("Q"))
+        return [
+            {slot: self.pool[next(row)] for slot in menu.diet.buffers}
+            | {s: Slot(next(row).to_bytes(len(s.value), sys.byteorder)) for s in menu.diet.scalars}
+            for _ in range(steps)
+        ]
 
 
 class Feeder:
     """For a graph that is one run, on one in-order queue."""
 
-    def __init__(self, run: Run, single: Table, device: Device) -> None:
-        self.has_differed = False
+    def __init__(self, run: Run, single: Table, device: Device, *, is_frugal: bool) -> None:
+        self.has_differed, self._is_frugal = False, is_frugal
         self._run, self._single, self._device = run, single, device
         self._menus = MenuMaker(run)
         self._launches: dict[Diet, _FedLaunch | None] = {}
@@ -91,10 +101,15 @@ class Feeder:
     def _check(
         self, fed: _FedLaunch, menu: Menu, feed: Feed, executions: range, play: Play
     ) -> Submission | None:
-        buffers = (pointer.slot for pointer in self._run.buffers.values() if pointer)
-        steady = [slot for slot in buffers if slot not in menu.diet.buffers]
+        commands = (node.command for node in self._single.graph.nodes)
+        single = next(each for each in commands if type(each) is Launch and each.geometry.items)
+        rows = fed.bindings(menu, feed, 1 if menu.diet.flag else 2)  # a flag may end the loop
+        pool, start = fed.pool[: len(menu.pool)], executions.start
         try:
-            check = FedCheck(self._run, steady + fed.pool[: len(menu.pool)], self._device)
+            check = FedCheck(
+                self._run, fed.launch, single, rows, pool, start, self._device,
+                is_frugal=self._is_frugal,
+            )  # fmt: skip
         except (Unproved, cl.Error):
             self._launches[menu.diet] = None
             return None
@@ -102,7 +117,7 @@ class Feeder:
         play(Table.of(check.before), 1, is_counted=False)
         play(self._single, len(executions), feed=feed)
         has_stopped = feed.flag_says_stop if menu.diet.flag else None
-        check.follow(fed.launch, executions[: feed.executions - before], has_stopped)
+        check.follow(executions[: feed.executions - before], has_stopped)
         submission = play(Table.of(check.after), 1, is_counted=False)
         check.end, fed.check = submission.event, check
         return submission
@@ -114,7 +129,7 @@ class Feeder:
             with suppress(Unproved, cl.Error):
                 self._launches[diet] = _FedLaunch(self._run, diet, self._device)
         fed = self._launches.get(diet)
-        if fed and fed.check and fed.check.has_ended():
+        if fed and fed.check and status_of(fed.check.end, self._device.quirks) <= 0:
             self.has_differed |= fed.check.found_difference()
             if fed.check.has_passed():
                 fed.table.batch = max(fed.table.batch, fed.check.executions)

@@ -22,6 +22,10 @@ class Menu(NamedTuple):
     rows: bytes  # one for each of the feed's
     pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
 
+    def next_rows(self, feed: Feed, steps: int) -> bytes:
+        width, first = len(self.rows) // feed.period, feed.executions % feed.period
+        return (self.rows * ((first + steps) // feed.period + 1))[first * width :][: steps * width]
+
 
 class MenuMaker:
     def __init__(self, run: Run) -> None:

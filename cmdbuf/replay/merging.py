@@ -12,6 +12,7 @@ from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
 from cmdbuf.kernels import Unproved, compiler_fault, require_compiler
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay.flight import status_of
 from cmdbuf.replay.table import Table
 
 if TYPE_CHECKING:
@@ -45,11 +46,13 @@ class Merging:
             from cmdbuf.optimize import optimizer
 
             devices = [queue.device for queue in queues]
-            self.optimizer = optimizer.Optimizer(devices, may_overlap=may_overlap)
+            self.optimizer = optimizer.Optimizer(
+                devices, may_overlap=may_overlap, is_frugal=not optimize
+            )
         self.changes: Counter[int] = Counter()  # by command
         self.complaint: str | None = None  # for a warning, once the enqueue is done
         self.feeds_from = _EXECUTIONS_WORTH_FEEDING
-        self._graph = graph
+        self._graph, self._quirks = graph, queues[0].device.quirks
         self._slower: set[int] = set()  # commands
         self._distrust: str | None = None  # why nothing is merged any more
         self._merge_at = 0  # an execution count
@@ -117,7 +120,7 @@ class Merging:
 
     def _take_verdict(self) -> None:
         check, optimized = self.check, self.optimized
-        if check is None or optimized is None or not check.has_ended():
+        if check is None or optimized is None or status_of(check.end, self._quirks) > 0:
             return
         if check.found_difference():
             self._give_up(_OTHER_BITS)
@@ -157,7 +160,8 @@ class Merging:
             from cmdbuf.replay.feeding import Feeder
 
             if is_straight(run):
-                self._feeder = Feeder(run, self.merged, self.optimizer.devices[run.queue])
+                device = self.optimizer.devices[run.queue]
+                self._feeder = Feeder(run, self.merged, device, is_frugal=self.optimizer.is_frugal)
         return self._feeder
 
     def _give_up(self, reason: str) -> None:

@@ -1,0 +1,158 @@
+"""The copies on which a merge is checked: of which bytes, and which may hold made-up values."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.dataflow import closure
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.holds import hold
+from cmdbuf.optimize.routines import aligned
+from cmdbuf.optimize.runs import Run
+from cmdbuf.optimize.tasks import Task, Use
+
+WORD = 8  # bytes; a copy is filled and summed in whole words
+_SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
+_COPIED_WHOLE = 2**20  # bytes; of a larger buffer, only the part that the run is known to touch
+_BYTES_FOR_AN_OPERATION = 16  # about the most that one touches
+_SPARSE = 8  # a buffer is sparse if its copy takes this many times the bytes that are touched
+MOST_SPARSE_BYTES = 2**24  # that a merge which nobody asked for may take in copies of those
+
+
+class Part(NamedTuple):
+    """Bytes `start` to `stop` of one of a run's buffers."""
+
+    slot: Slot[Any]
+    start: int
+    stop: int
+    sparse_bytes: int  # what its copy takes, if the run touches little of that; or else 0
+    is_written: bool
+    is_compared: bool  # not a temporary, which may never reach memory, nor an unused alias
+    has_floats: bool  # whose NaNs may differ
+
+
+def parts_of(run: Run, device: Device) -> dict[int, Part]:
+    """Return a part for each of a run's buffers, by the handle that it had in the proof."""
+    touched: defaultdict[int, dict[Use, float]] = defaultdict(dict)
+    floats = set[object]()
+    for task in _distinct(run):
+        for use in task.uses:
+            size = min(use.access.stop - use.access.start, _BYTES_FOR_AN_OPERATION * task.work)
+            touched[use.handle][use] = max(size, touched[use.handle].get(use, 0))
+        floats.update(_holder(run, task.arguments[at]) for at in task.routine.may_hold_floats)
+    parts = {}
+    for handle, pointer in run.buffers.items():
+        if pointer is None:
+            continue
+        uses, size = touched[handle], pointer.slot.value.size
+        start, stop, sparse_bytes = 0, size, 0
+        if size > _COPIED_WHOLE:
+            start = min((use.access.start - use.extent.start for use in uses), default=0)
+            stop = max((use.access.stop - use.extent.start for use in uses), default=0)
+            taken = size if device.is_gpu else stop - start  # a host maps only pages that are used
+            is_dense = taken <= max(_COPIED_WHOLE, _SPARSE * sum(uses.values()))
+            sparse_bytes = 0 if is_dense else taken
+        parts[handle] = Part(
+            pointer.slot,
+            start // WORD * WORD,
+            min(aligned(stop, WORD), size),
+            sparse_bytes,
+            any(use.access.writes for use in uses),
+            bool(uses) and pointer.slot not in run.temporaries,
+            handle in floats,
+        )
+    return parts
+
+
+def copied(parts: Mapping[int, Part]) -> dict[int, Part]:
+    """Leave out the large buffers of which little is read and nothing written.
+
+    Both forms read the original.
+    """
+    return {
+        handle: part
+        for handle, part in parts.items()
+        if part.is_written or (part.start < part.stop and not part.sparse_bytes)
+    }
+
+
+def too_dear_to_check(runs: Iterable[Run], devices: Sequence[Device]) -> Iterator[int]:
+    """Yield the commands that write a little of large buffers, if copies of those take too much."""
+    sparse = {
+        run: {h: p.sparse_bytes for h, p in copied(parts_of(run, devices[run.queue])).items()}
+        for run in runs
+    }
+    sizes = {handle: size for each in sparse.values() for handle, size in each.items() if size}
+    for run, taken in sparse.items() if sum(sizes.values()) > MOST_SPARSE_BYTES else ():
+        for index, task in zip(run.indices, run.tasks, strict=True):
+            if any(use.access.writes and taken[use.handle] for use in task.uses):
+                yield index
+
+
+def steering(run: Run, rotating: Collection[int] = ()) -> set[object]:
+    """Return the buffers, by handle, and the scalars' slots that must keep their real values.
+
+    They may reach an address, a loop's bound or a divisor, perhaps by way of other buffers.
+    `rotating` buffers change places from one pass to the next.
+    """
+    needs: defaultdict[object, set[object]] = defaultdict(set)
+    needs.update({handle: set(rotating) for handle in rotating})
+    roots = set[object]()
+    for task in _distinct(run):
+        flow, holders = task.routine.dataflow, [_holder(run, each) for each in task.arguments]
+        roots.update(holders[at] for at in flow.steering)
+        roots.update(holders[at] for at in flow.guarding if not task.may_take_any_branch)
+        for holder, inputs in zip(holders, flow.inputs, strict=True):
+            needs[holder].update(holders[at] for at in inputs if holder is not None)
+    return closure(roots, needs)
+
+
+def _holder(run: Run, argument: object) -> object:
+    if type(argument) is Pointer:
+        return run.handles.get(argument.slot)
+    return argument if type(argument) is Slot else None
+
+
+def _distinct(run: Run) -> Iterable[Task]:
+    """Return one of each set of tasks that differ only in constants that change no access."""
+    return {
+        (
+            task.routine,
+            task.uses,
+            task.may_take_any_branch,
+            *(_holder(run, each) for each in task.arguments),
+        ): task
+        for task in run.tasks
+    }.values()
+
+
+def allocated(
+    parts: Mapping[int, Mapping[int, Part]], extra: int, devices: Sequence[Device]
+) -> dict[int, dict[int, Slot[Any]]]:
+    """Allocate a copy for each part of each run. The runs take turns, so they share them.
+
+    Raises Unproved unless there is room for that, and for `extra` bytes more.
+    """
+    keys: dict[int, dict[int, tuple[int, int]]] = {}
+    for number, of_run in parts.items():
+        seen, keys[number] = Counter[int](), {}
+        for handle, part in of_run.items():
+            size = part.slot.value.size
+            keys[number][handle] = size, seen[size]
+            seen[size] += 1
+    distinct = {key for of_run in keys.values() for key in of_run.values()}
+    needed = sum(size for size, _ in distinct) + extra
+    if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
+        raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
+    pool = {key: new_buffer(key[0], devices[0]) for key in distinct}
+    return {n: {handle: pool[key] for handle, key in each.items()} for n, each in keys.items()}
+
+
+def new_buffer(size: int, device: Device) -> Slot[Any]:
+    memory = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, aligned(size, WORD))
+    cl.enqueue_copy(device.side_queue, memory, bytes(1))  # drivers allocate at the first use
+    return Slot(hold(memory, device))
