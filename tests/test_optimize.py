@@ -253,8 +253,13 @@ def test_random_array_expressions(queue, seed, doubles):
                         phases[:] = phases * np.complex64(0.6 + 0.7j) + x
                     case 7:
                         x[: n // 2] = y[n // 2 :] - 0.25
-        cb.enqueue(repeat=2).wait()
-        results.append([each.get().tobytes() for each in (x, y, z, counts, phases)])
+        state = x, y, z, counts, phases
+        values = [each.get() for each in state]
+        for start in map(np.zeros_like, values), values:  # the merge is checked on the first
+            for array, each in zip(state, start, strict=True):
+                array.set(each)
+            cb.enqueue(repeat=2).wait()
+        results.append([each.get().tobytes() for each in state])
     assert results[0] == results[1]
     report = cb.optimization_report()
     assert report.merged and "lost its build options" not in str(report)
@@ -346,7 +351,7 @@ def test_a_product_that_the_compiler_may_know_is_not_merged(queue):
 
 @pytest.mark.parametrize(("shape", "kinds"), [((64,), 1), ((1, 64), 1), ((1, 1), 24)])
 def test_no_step_is_lost_to_a_limit_on_loops(queue, shape, kinds):
-    """The check sees only zeros, so it cannot tell."""
+    """The check's long batches see only zeros, so it cannot tell."""
     body = "int i = get_global_id(1); a[i] += b[i];"
     if len(shape) == 1:
         body = "for (int i = get_global_id(0); i < 64; i += get_global_size(0)) a[i] += b[i];"

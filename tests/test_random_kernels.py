@@ -163,3 +163,38 @@ def test_random_kernels(queue, request, generator):
     merged = sum(merges(queue, seed) for seed in seeds)
     print(f"{len(seeds)} programs: {merged} merged")
     assert merged >= len(seeds) // 3
+
+
+def interleaved_kernel(choose, name, kind, width):
+    """Each work-item loads and stores the fields of its own records, in any order."""
+
+    def field():
+        buffer = choose.choice("aabc")
+        return "c[i]" if buffer == "c" else f"{buffer}[{width} * i + {choose.randrange(width)}]"
+
+    def statement():
+        target = choose.choice([field(), field(), "x"])
+        value = choose.choice([field(), f"s * {field()}", f"x - {field()}", "x"])
+        guard = choose.choice([""] * 6 + [f"if (x < {field()})"])
+        return f"{guard} {target} {choose.choice(['=', '+='])} {value};"
+
+    body = " ".join(statement() for _ in range(choose.randint(3, 6)))
+    return f"""kernel void {name}(global {kind} *a, global {kind} *b, global {kind} *c, {kind} s)
+        {{ {choose.choice(["int", "long"])} i = get_global_id(0); {kind} x = {field()}; {body} }}"""
+
+
+def test_random_kernels_on_interleaved_data(queue, request, generator):
+    for seed in range(200 if request.config.getoption("--long") else 3):
+        choose = random.Random(seed)
+        kind, dtype = choose.choice([*TYPES.items(), ("float", np.float32), ("uchar", np.uint8)])
+        width, items = choose.choice([2, 2, 3, 4]), choose.choice([256, 203])
+        source = "".join(interleaved_kernel(choose, name, kind, width) for name in ("one", "two"))
+        program = Kernels(queue.context, source)
+
+        def record(cb, *buffers, kernels=(program.one, program.two), items=items, dtype=dtype):
+            for kernel in kernels:  # in larger groups, PoCL's own launches get some of these wrong
+                cb.nd_range_kernel(kernel, (items,), (1,), *buffers, dtype(3))
+
+        print(f"seed {seed}\n{source}")
+        values = (np.random.default_rng(seed).random((3, 1024)) * 99).astype(dtype)
+        assert both_ways(queue, list(values), record).launches == 1

@@ -130,7 +130,7 @@ def test_groups_that_cannot_all_start_do_not_hold_up_the_rest(
 
 
 def test_periods_wait_for_each_other_in_a_loop_that_has_a_flag(queue, program, resident):
-    """The check sees only zeros, so it cannot tell."""
+    """The check's long batches see only zeros, so it cannot tell."""
     n, results = 3000, []
     for optimize in False, True:
         a, b, cb = zeros(queue, n), zeros(queue, n), cmdbuf.CommandBuffer(queue)

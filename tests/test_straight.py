@@ -460,6 +460,7 @@ def test_random_loops(queue, launches, request, tmp_path):
             state, row = body(state, k)
             rows.append(row.get())
         expected = [*(each.get().tobytes() for each in state), np.array(rows).tobytes()]
+        cmdbuf.scan(body, tuple(map(cla.zeros_like, state)), range(150), optimize=True)  # checks
         for _ in range(2):
             state, rows = cmdbuf.scan(body, start(), range(150), optimize=True)
             assert [each.get().tobytes() for each in (*state, rows)] == expected, (seed, lines)
