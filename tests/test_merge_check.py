@@ -3,11 +3,26 @@
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import Kernels, N, both_ways, holds, i32, is_rusticl, large, run, upload, zeros
+from support import (
+    Kernels,
+    N,
+    both_ways,
+    eventually,
+    holds,
+    i32,
+    is_rusticl,
+    large,
+    make_queue,
+    run,
+    upload,
+    zeros,
+)
 
+import cmdbuf
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.optimize import calls, copies
+from cmdbuf.replay import flight
 
 # What each does to the source of a merged kernel.
 SABOTAGE = {
@@ -158,3 +173,97 @@ def test_a_switch_that_falls_through(queue):
 
     report = both_ways(queue, [np.full(N, 50, "u8"), np.arange(N, dtype="u8")], record)
     assert report.launches == (2 if queue.device.platform.name == "Intel(R) OpenCL" else 1)
+
+
+@pytest.fixture
+def hot(monkeypatch):
+    """Calls a jitted step until the default has merged it. Gives the bytes of the copies."""
+    sizes, new_buffer = [], copies.new_buffer
+    monkeypatch.setattr(copies, "new_buffer", lambda n, on: sizes.append(n) or new_buffer(n, on))
+    monkeypatch.setattr(copies, "MOST_SPARSE_BYTES", 2**20)
+    monkeypatch.setattr("cmdbuf.frontends.jit.segment.COMMANDS_WORTH_A_MERGE", 4)
+
+    def heat(step, queue):
+        for _ in range(8):
+            step()
+            cl.enqueue_marker(queue).wait()
+        return sum(sizes)
+
+    return heat
+
+
+@pytest.mark.parametrize("optimize", [None, True])
+def test_a_large_buffer_is_copied_for_a_few_writes_only_on_request(queue, kernels, hot, optimize):
+    source = "kernel void hit(global int *bins, global int *at) { bins[at[get_global_id(0)]]++; }"
+    program, places = Kernels(queue.context, source), np.arange(N, dtype=i32) * 2**13
+    hit, add = program.hit, kernels.add
+    bins, at, small = zeros(queue, 2**19), upload(queue, places), zeros(queue)
+
+    @cmdbuf.jit(optimize=optimize, strict=True)
+    def step():
+        for _ in range(2):
+            hit(queue, (N,), None, bins, at)
+        for _ in range(2):
+            add(queue, (N,), None, small, i32(1))
+
+    assert (hot(step, queue) > bins.size) == bool(optimize)
+    holds(queue, bins, 16 * np.isin(np.arange(2**19), places))
+    holds(queue, small, 16)
+    assert f"merged to {1 if optimize else 3}" in step.explain()
+    assert optimize or "a little of a large buffer" in step.explain()
+
+
+def test_a_large_buffer_of_which_little_is_read_is_not_copied(queue, hot):
+    source = """kernel void look(global int *to, global int *table, global int *at)
+    { int i = get_global_id(0); to[i] += table[at[i]]; }"""
+    program, places = Kernels(queue.context, source), np.arange(N, dtype=i32) * 2**13
+    look, to = program.look, zeros(queue)
+    table, at = upload(queue, np.arange(2**19, dtype=i32)), upload(queue, places)
+    step = cmdbuf.jit(lambda: [look(queue, (N,), None, to, table, at) for _ in range(2)] and None)
+    assert 0 < hot(step, queue) < table.size
+    holds(queue, to, 16 * places)
+    assert "merged to 1" in step.explain()
+
+
+def test_a_large_element_wise_step_merges_with_one_copy(queue, kernels, hot):
+    if queue.device.platform.name == "Oclgrind":
+        pytest.skip("the device is too slow")
+    add, data = kernels.add, zeros(queue, 2**19)
+    step = cmdbuf.jit(lambda: [add(queue, (2**19,), None, data, i32(k)) for k in (1, 2)] and None)
+    assert hot(step, queue) // data.size == 1
+    holds(queue, data, 24)
+    assert "merged to 1" in step.explain()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_default_merge_that_fails_its_check_is_only_reported(queue, kernels, hot, sabotage):
+    sabotage("an item is skipped")
+    add, data = kernels.add, zeros(queue)
+    step = cmdbuf.jit(lambda: [add(queue, (N,), None, data, i32(k)) for k in (1, 2)] and None)
+    hot(step, queue)
+    holds(queue, data, 24)
+    assert "gave other bits" in step.explain()
+
+
+@pytest.mark.parametrize("user", ["the verdict", "a sweep", "the next submission"])
+def test_an_event_that_reads_as_complete_is_still_waited_for(queue, kernels, monkeypatch, user):
+    """To ask for its status does not make what its command wrote visible."""
+    if queue.device.platform.name in ("rusticl", "Oclgrind"):
+        pytest.skip("the driver's clFinish would return early, or it runs nothing unless asked")
+    waited, wait, data = [], cl.Event.wait, zeros(queue)
+    cb = adding(queue, kernels, data)
+    if user != "the verdict":
+        run(cb)
+        assert trusted_batch(cb) == 1
+    monkeypatch.setattr(cl.Event, "wait", lambda it: waited.append(it.int_ptr) or wait(it))
+    event = cb.enqueue().event
+    eventually(lambda: event.command_execution_status == 0)
+    assert event.int_ptr not in waited
+    if user == "the verdict":
+        cb.optimization_report()
+    elif user == "a sweep":
+        flight.sweep()
+    else:
+        cb.enqueue(make_queue(queue.context))
+    assert event.int_ptr in waited
+    cb.finish()
