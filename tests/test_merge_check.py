@@ -159,6 +159,22 @@ def test_loops_stay_within_what_the_driver_runs(queue, kernels, items, launches,
     assert both_ways(queue, [np.zeros(items, i32)], record, repeat).launches <= most
 
 
+@pytest.mark.parametrize("call", ["max({}, x)", "({}) % 7"])
+def test_a_call_on_a_value_from_one_of_two_branches(queue, call):
+    """Intel's compiler crashes if it vectorizes the loop around it."""
+    source = f"""kernel void k(global int *a, global const int *b, int s) {{
+        int i = get_global_id(0), x = a[i];
+        a[i] = {call.format("x > 9 ? s : b[i]")};
+    }}"""
+    program = Kernels(queue.context, source)
+
+    def record(cb, *buffers):
+        for _ in range(2):
+            cb.nd_range_kernel(program.k, (N,), None, *buffers, i32(40))
+
+    assert both_ways(queue, [np.arange(N, dtype=i32), np.full(N, 12, i32)], record).launches == 1
+
+
 def test_a_switch_that_falls_through(queue):
     source = """kernel void k(global ulong *a, global const ulong *b) {
         long i = get_global_id(0);

@@ -198,3 +198,64 @@ def test_random_kernels_on_interleaved_data(queue, request, generator):
         print(f"seed {seed}\n{source}")
         values = (np.random.default_rng(seed).random((3, 1024)) * 99).astype(dtype)
         assert both_ways(queue, list(values), record).launches == 1
+
+
+def branching_kernel(choose, name, kind, calls):
+    """Its branches load and store, so that no compiler can make selects of them."""
+    is_float = kind == "float"
+
+    def leaf():
+        return choose.choice(["x", "y", "s", "a[i]", "b[i]", "b[i + 1]", "b[3]"])
+
+    def test():
+        joined = [f"{leaf()} < {leaf()} {each} {leaf()} > {leaf()}" for each in ("&&", "||")]
+        return choose.choice([*joined, f"{leaf()} < {leaf()}", "i < n", "(i & 3) == 1"])
+
+    def value(depth=2):
+        if not depth:
+            return leaf()
+        p, q = value(depth - 1), value(depth - 1)
+        options = [f"({test()} ? {p} : {q})"] * 4 + [f"({p} - {q})", f"(-{p})", f"(T)({p} < {q})"]
+        if is_float:
+            options += [f"({p} / s)", f"(T)(ulong)as_uint({p})"]
+            options += [f"fabs({p})", f"fmax({p}, {q})"] * calls
+        else:
+            options += [f"({p} * {q})", f"({p} >> {q})", f"(T)(uchar){p}", f"b[{p} & 7]"]
+            options += [f"min({p}, {q})", f"({p} % 7)"] * calls
+        return choose.choice([*options, p])
+
+    def statement(depth=2):
+        store = f"{choose.choice(['x', 'y', 'a[i]'])} {choose.choice(['=', '+='])} {value(1)};"
+        if not depth:
+            return store
+        p, q, picked = statement(depth - 1), statement(depth - 1), "(as_int((float)x) & 3)"
+        return choose.choice([
+            *(f"if ({test()}) {{ {p} }}", f"if ({test()}) {{ {p} }} else {{ {q} }}", f"{p} {q}"),
+            f"if ({picked} == 0) {{ {p} }} else if ({picked} == 1) {{ {q} }} else {store}",
+            f"for (int k = 0; k < 2; k++) {{ {p} if ({test()}) break; }}",
+            f"if ({test()}) return; {p}",
+            store,
+        ])  # fmt: skip
+
+    return f"""kernel void {name}(global T *a, global const T *b, T s, int n) {{
+        int i = get_global_id(0); T x = a[i], y = s; {statement()} a[i] = {value()}; }}"""
+
+
+def branching_merges(queue, seed):
+    choose = random.Random(seed)
+    kind, dtype = choose.choice(list(TYPES.items()))
+    sources = (branching_kernel(choose, name, kind, seed % 2) for name in ("one", "two"))
+    program = Kernels(queue.context, source := f"typedef {kind} T; {''.join(sources)}", ["-w"])
+
+    def record(cb, a, b, c):
+        for kernel, *buffers in (program.one, a, b), (program.two, c, b):
+            cb.nd_range_kernel(kernel, (100,), (1,), *buffers, dtype(40), np.int32(60))
+
+    print(f"seed {seed}\n{source}")
+    values = (1 + np.random.default_rng(seed).random((3, 100 + PAD)) * 99).astype(dtype)
+    return both_ways(queue, list(values), record).launches == 1
+
+
+def test_random_kernels_that_branch(queue, request):
+    seeds = range(300 if request.config.getoption("--long") else 4)
+    assert sum(branching_merges(queue, seed) for seed in seeds) >= len(seeds) // 2

@@ -17,6 +17,8 @@ class CompilerQuirks:
 
     # The vectorizer makes wrong results and wild accesses of a switch within a loop.
     miscompiles_switches: bool = True
+    # The vectorizer crashes on `fabs(x > 0 ? s : b[i])` and its like.
+    crashes_on_calls_after_branching: bool = True
     # The compiler crashes on a copy of a struct from behind a cast pointer.
     crashes_on_struct_copies: bool = True
     # A float sum in a loop is reordered, unless the work-items happen to run as vectors.
@@ -69,6 +71,7 @@ class Quirks:
 _CPU, _GPU = cl.device_type.CPU, cl.device_type.GPU
 _FAULTLESS = CompilerQuirks(
     miscompiles_switches=False,
+    crashes_on_calls_after_branching=False,
     crashes_on_struct_copies=False,
     reorders_sums=False,
     fuses_either_product=False,
@@ -90,6 +93,7 @@ _QUIRKS = {
             _CPU: attrs.evolve(
                 _FAULTLESS,
                 miscompiles_switches=True,
+                crashes_on_calls_after_branching=True,
                 reorders_sums=True,
                 has_one_math_library=False,
                 needs_assume_safety=True,

@@ -1,11 +1,12 @@
 """What every merged kernel is made of: a loop over work-items, and a routine's call for each."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local
+from cmdbuf.opencl.devices import CompilerQuirks
 from cmdbuf.optimize.routines import Routine, aligned
 from cmdbuf.optimize.tasks import Task
 from cmdbuf.optimize.teams import WARP, Team, Wait
@@ -58,9 +59,8 @@ _AXIS = """
 ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
 ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
 ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
-# `assume_safety` is true, since OpenCL forbids a launch to race with itself. But under it, LLVM's
-# own vectorizer may move a work-item's load ahead of its store to the same place.
 _AS_VECTORS = "\n#pragma clang loop vectorize({}) vectorize_width(16) interleave_count(2)\n"
+_AS_SCALARS = "\n#pragma clang loop vectorize(disable)\n"
 _IDS = re.findall(r"ids\.(\w+)", _AXIS)
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
@@ -95,9 +95,22 @@ def program(team: Team, routines: Iterable[str], parameters: Iterable[str], body
     return "\n".join([_PRELUDE, team.prelude(), *dict.fromkeys(routines), kernel])
 
 
-def for_each_item(
-    team: Team, dimensions: int, arguments: str, body: str, *, as_vectors: bool
-) -> str:
+def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straight: bool) -> str:
+    """Return the pragma for a CPU's loop over the work-items of these routines.
+
+    `assume_safety` is true, since OpenCL forbids a launch to race with itself. But under it, LLVM's
+    vectorizer may move a work-item's load ahead of its store to the same place. It also slows down
+    the interpreter, whose sizes are not constants.
+    """
+    if compiler.crashes_on_calls_after_branching and any(e.calls_after_branching for e in routines):
+        return _AS_SCALARS
+    if not all(each.may_be_vectorized for each in routines):
+        return ""
+    assumes_safety = compiler.needs_assume_safety and is_straight
+    return _AS_VECTORS.format("assume_safety" if assumes_safety else "enable")
+
+
+def for_each_item(team: Team, dimensions: int, arguments: str, body: str, hint: str) -> str:
     """It expects `items` and the shape.
 
     A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
@@ -108,7 +121,6 @@ def for_each_item(
         place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
         loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += leap)"
         return f"{end} {loop} {{ {_blind('v')} {arguments} {place} {body} }}"
-    hint = _AS_VECTORS.format("assume_safety" if team.assumes_safety else "enable") * as_vectors
     loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
     if dimensions > 1:
         loop = (

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local, SeriesValues
 from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl.devices import CompilerQuirks
 from cmdbuf.optimize import calls
 from cmdbuf.optimize.runs import Case
 from cmdbuf.optimize.tape import SHAPE_OFFSET, layout_of, stride_of
@@ -43,7 +44,9 @@ class Style(NamedTuple):
     scalars: int  # parameters for slots, of each of the two sizes
 
 
-def source_of(cases: Sequence[Case], style: Style, buffer_count: int) -> str:
+def source_of(
+    cases: Sequence[Case], style: Style, buffer_count: int, compiler: CompilerQuirks
+) -> str:
     team, stride = style.team, stride_of(cases)
     buffers = [f"b{number}" for number in range(buffer_count)]
     scalars = [f"s{number}" for number in range(2 * style.scalars)]
@@ -54,27 +57,27 @@ def source_of(cases: Sequence[Case], style: Style, buffer_count: int) -> str:
     barrier = "" if team.is_tiled else team.barrier(Wait.GROUP)
     if team.is_resident:
         barrier = f"if (head.z == {Wait.TEAM}) {{ {team.barrier(Wait.TEAM)} }} else {barrier}"
+    bodies = (_case(each, team, compiler) for each in cases)
     body = _BODY.format(
         tables=tables + team.barrier(Wait.GROUP),
         stride=stride,
         warm_up=_WARM_UP.format(stride=stride, lanes=team.lanes) if team.lanes > 1 else "",
-        cases="\n".join(f"case {n}: {{ {_case(c, team)} break; }}" for n, c in enumerate(cases)),
+        cases="\n".join(f"case {n}: {{ {each} break; }}" for n, each in enumerate(bodies)),
         barrier=barrier,
     )
     routines = (part for case in cases for part in case.routine.source(team.lanes == 1))
     return calls.program(team, routines, parameters, body)
 
 
-def _case(case: Case, team: Team) -> str:
+def _case(case: Case, team: Team, compiler: CompilerQuirks) -> str:
     routine, shape = case.routine, " ".join(_shape(case))
     loads = " ".join(["__global const char *step = entry + blind;", *_loads(case)])
     arguments = (f"a{index}" for index in range(len(case.forms)))
     call = calls.call(routine, routine.entry(team.lanes == 1), case.dimensions, arguments)
     if routine.is_cooperative:
         return shape + calls.for_each_group(team, loads, call)
-    return shape + calls.for_each_item(
-        team, case.dimensions, loads, call, as_vectors=routine.may_be_vectorized
-    )
+    hint = calls.hint_for([routine], compiler, is_straight=False)
+    return shape + calls.for_each_item(team, case.dimensions, loads, call, hint)
 
 
 def _shape(case: Case) -> Iterator[str]:

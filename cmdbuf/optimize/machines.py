@@ -127,7 +127,9 @@ class Machine:
 
     def is_sure_to_gain(self, task: Task, grid: Grid) -> bool:
         is_short = self.may_reside and grid.microseconds(task) <= _SURE_MICROSECONDS
-        is_tile = grid.team.is_tiled and not self._obstacle_to_tiling(task)
+        may_crash = self.compiler.crashes_on_calls_after_branching
+        is_scalar = may_crash and task.routine.calls_after_branching
+        is_tile = grid.team.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
         return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
@@ -166,8 +168,7 @@ class Machine:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
             tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
-        team = Team(lanes, True, False, self.is_nvidia, self.compiler.needs_assume_safety)
-        return Grid(team, -(-items // tile), tile)
+        return Grid(Team(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
     def fits_a_bay(self, group_size: int) -> bool:
         """Whether such a work-group can have barriers of its own, within a larger one."""
@@ -181,8 +182,7 @@ class Machine:
         def grid(lanes: int, most_groups: int) -> Grid:
             lanes = min(lanes, self.max_lanes) if has_bays or not group_size else group_size
             groups = min(-(-items // lanes), most_groups)
-            dialect = self.is_nvidia, self.compiler.needs_assume_safety
-            return Grid(Team(lanes, False, groups > 1, *dialect, has_bays), groups, items)
+            return Grid(Team(lanes, False, groups > 1, self.is_nvidia, has_bays), groups, items)
 
         alone = grid(1024 if items > _NARROWEST else _NARROWEST, 1)
         if not self.may_reside:

@@ -48,7 +48,7 @@ class Interpreter:
     def __init__(self, cases: Sequence[Case], style: Style, buffers: int, device: Device) -> None:
         self._cases, self._style, self._device = cases, style, device
         self._buffers = max(4, 1 << (buffers - 1).bit_length())
-        source = source_of(cases, style, self._buffers)
+        source = source_of(cases, style, self._buffers, device.compiler)
         self._function = built(source, "merged", style.options, device)
 
     def launch(self, run: Run) -> Launch:

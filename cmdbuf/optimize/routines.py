@@ -66,6 +66,7 @@ class Routine:
         self.accumulates = traits.accumulates(kernel)
         # Items in one vector would share what is private to each.
         self.may_be_vectorized = not (targets & {Space.PRIVATE, Space.GENERIC} or self.accumulates)
+        self.calls_after_branching = traits.calls_after_branching(kernel)
         self.takes_images = any(each.type.is_opaque for each in kernel.parameters)
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)

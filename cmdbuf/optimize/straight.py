@@ -144,8 +144,9 @@ class Straight:
             return head + calls.for_each_group(team, arguments, body)
         if cells:
             body = self._with_cells(body, cells, tasks, loop)
-        as_vectors = all(tasks[at].routine.may_be_vectorized for at in loop)
-        return head + calls.for_each_item(team, dimensions, arguments, body, as_vectors=as_vectors)
+        routines = [tasks[at].routine for at in loop]
+        hint = calls.hint_for(routines, self._run.machine.compiler, is_straight=True)
+        return head + calls.for_each_item(team, dimensions, arguments, body, hint)
 
     def _with_cells(
         self, body: str, cells: Mapping[Cell, str], tasks: Sequence[Task], loop: range

@@ -77,7 +77,6 @@ class Team(NamedTuple):
     is_tiled: bool  # each group keeps to its own items, and so never waits
     is_resident: bool  # its groups stay on the device together, and wait for each other
     is_nvidia: bool
-    assumes_safety: bool  # its loops over items tell the compiler that they are independent
     has_bays: bool = False  # a group runs several of a kernel's work-groups side by side
 
     def prelude(self) -> str:

@@ -1,11 +1,12 @@
 """What a kernel's code allows: whether it may be merged at all, and in which ways."""
 
 import re
+from collections.abc import Iterator
 
 from cmdbuf.kernels import Unproved, builtins
 from cmdbuf.kernels.options import BEFORE_1_2
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.kernels.tree import Kind, Node
+from cmdbuf.kernels.tree import FLOATS, Kind, Node
 from cmdbuf.optimize.folding import is_floating
 
 _UNROLLED_PASSES = 16
@@ -28,6 +29,52 @@ def accumulates(kernel: Kernel) -> bool:
             if is_float and (node.name != "=" or node.children[0].variable() is not None):
                 return True
     return False
+
+
+def calls_after_branching(kernel: Kernel) -> bool:
+    """Say whether a built-in function may be given a value that one of two branches has made.
+
+    An integer division counts, since a driver makes a call of it.
+    """
+    for node in kernel.nodes():
+        is_fixed = all(each.uncast().kind is Kind.CONSTANT for each in node.children)
+        divides = node.name in ("/", "%", "/=", "%=") and not node.type.scalars & FLOATS
+        if (node.kind is Kind.BUILTIN or divides) and not is_fixed:
+            return _joins_paths(kernel)
+    return False
+
+
+def _joins_paths(kernel: Kernel) -> bool:
+    """Say whether work-items may take different branches, and then go on together.
+
+    A guard around all that is left to do is no such branch, and nor is a choice between variables.
+    """
+    guards = set(_guards(kernel.functions[kernel.name].body, kernel, is_last=True))
+    for node in kernel.nodes():
+        if node.kind in (Kind.CHOICE, Kind.SWITCH) and node not in guards:
+            arms = (each.uncast() for each in node.children[1:])
+            if not all(each.kind in (Kind.VARIABLE, Kind.CONSTANT) for each in arms):
+                return True
+    return False
+
+
+def _guards(statement: Node, kernel: Kernel, *, is_last: bool) -> Iterator[Node]:
+    """Yield each `if` that skips the rest of a work-item, and the `&&` and `||` of its test."""
+    children = statement.children
+    if statement.kind is Kind.SEQUENCE:
+        for each in children:
+            yield from _guards(each, kernel, is_last=is_last and each is children[-1])
+    elif kernel.effects.stride and statement is kernel.effects.stride[1]:
+        yield from _guards(children[-1], kernel, is_last=True)
+    elif statement.kind is Kind.CHOICE and not statement.type.text and len(children) == 2:
+        test, body = children
+        only_returns = all(e.kind is Kind.SEQUENCE or e.name == "return" for e in body.walk())
+        if is_last or only_returns:
+            yield statement
+            while test.uncast().kind is Kind.CHOICE and test.uncast().name:
+                yield (test := test.uncast())
+                test = test.children[0]
+            yield from _guards(body, kernel, is_last=is_last)
 
 
 def check(kernel: Kernel, calls: set[str]) -> None:
