@@ -2,7 +2,7 @@
 
 from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.chain import CommandChain
-from cmdbuf.errors import CapacityError, CaptureError, CaptureWarning, Error, SyncPointOverflowError
+from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
 from cmdbuf.frontends.capture.block import capture
 from cmdbuf.frontends.capture.steps import capture_step
 from cmdbuf.frontends.capture.tracking import track_arguments
@@ -18,13 +18,14 @@ from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import State
 from cmdbuf.replay.submission import Submission
 
+__version__ = "0.2.0"
+
 UNSET = _Missing.UNSET
 
 __all__ = [
     "UNSET",
     "CapacityError",
     "CaptureError",
-    "CaptureWarning",
     "CommandBuffer",
     "CommandChain",
     "CommandPool",

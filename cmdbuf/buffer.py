@@ -58,6 +58,7 @@ class CommandBuffer(RecordCalls, Queries):
         self._simultaneous_use = bool(simultaneous_use)
         self._executable: Executable | None = None
         self._ledger = Ledger()
+        self._revision = 0
 
     @property
     def state(self) -> State:
@@ -86,7 +87,7 @@ class CommandBuffer(RecordCalls, Queries):
 
     @property
     def varying(self) -> dict[SyncPoint, tuple[int, ...]]:
-        """The launches whose scalars capture_step saw change, with those arguments' numbers."""
+        """The launches whose scalars change from step to step, with those arguments' numbers."""
         return dict(self._recorder.varying)
 
     def can_record(self, commands: int = 1, bytes: int = 0) -> bool:
@@ -208,6 +209,7 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             executable = updatable(self, "update")
             executable.update(pairs := updates.paired(command, changes))
+            self._revision += 1
             if escort := self._recorder.escort:
                 escort.note_update(pairs)
 
@@ -215,6 +217,7 @@ class CommandBuffer(RecordCalls, Queries):
         """Put `new_mem` wherever `old_mem` is used. Two lists are swapped pair by pair, at once."""
         with self._recorder.lock:
             updatable(self, "rebind").rebind(old_mem, new_mem)
+            self._revision += 1
             if escort := self._recorder.escort:
                 escort.note_rebind(old_mem, new_mem)
 
@@ -263,6 +266,11 @@ def executable_of(buffer: CommandBuffer, action: str) -> Executable:
     if buffer._executable is None:
         raise buffer._recorder.wrong_state(action)
     return buffer._executable
+
+
+def revision_of(buffer: CommandBuffer) -> int:
+    """Return how often a buffer has been updated or rebound."""
+    return buffer._revision
 
 
 def updatable(buffer: CommandBuffer, action: str) -> Executable:

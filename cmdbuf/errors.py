@@ -82,7 +82,3 @@ class SyncPointOverflowError(CapacityError):
 
 class CaptureError(Error):
     """The captured code did something that a replay would not repeat faithfully."""
-
-
-class CaptureWarning(UserWarning):
-    """The capture stands, but a replay may not do what the code would have done."""

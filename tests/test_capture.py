@@ -414,7 +414,7 @@ def test_other_threads_are_undisturbed(queue, kernels):
         thread.start()
         thread.join()
 
-    with pytest.warns(cmdbuf.CaptureWarning, match="another thread"), capture(queue) as cb:
+    with pytest.raises(CaptureError, match="another thread"), capture(queue) as cb:
         kernels.add(queue, (N,), None, data, i32(1))
         elsewhere(make_queue(queue.context))
     assert cb.capacity.used_commands == 1

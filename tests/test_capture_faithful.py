@@ -29,19 +29,17 @@ from support import (
 )
 
 import cmdbuf
-from cmdbuf import CaptureError, CaptureWarning, CommandBuffer, capture, capture_step
+from cmdbuf import CaptureError, CommandBuffer, capture, capture_step
 from cmdbuf.frontends.capture.live import _Bytes
 from cmdbuf.frontends.capture.session import open_sessions
-
-pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
 
 
 def not_replayable(match):
     return pytest.raises(CaptureError, match=rf"tests/\w+.py:\d+: .*{match}")
 
 
-def doubted(match):
-    return pytest.warns(CaptureWarning, match=match)
+def refused_for(match):
+    return pytest.raises(CaptureError, match=match)
 
 
 def in_a_thread(function, *args):
@@ -185,9 +183,9 @@ def test_a_workers_queue_on_the_captured_memory_is_refused(queue, kernels, how):
         capture_step(step, queue)
 
 
-def test_a_workers_queue_on_other_memory_is_doubted(queue, x):
+def test_a_workers_queue_on_other_memory_is_refused_for(queue, x):
     y = cl_array.zeros(make_queue(queue.context), N, i32)
-    with doubted("another thread"):
+    with refused_for("another thread"):
         cb = capture_step(lambda: (x.__iadd__(1), in_a_thread(lambda: y.fill(1).finish())), queue)
     run(cb)
     assert (x.get() == 4).all()
@@ -221,9 +219,9 @@ def test_raw_handles(queue, kernels, x):
     with not_replayable("raw handle"), capture(queue):
         x.fill(1)
         in_a_thread(lambda: queue.int_ptr)
-    with doubted("raw handle of memory"):
+    with refused_for("raw handle of memory"):
         capture_step(lambda: (x.fill(1), "x" in plan or plan.update(x=x.data.int_ptr)), queue)
-    with doubted("raw handle of kernel add"), capture(queue) as cb:
+    with refused_for("raw handle of kernel add"), capture(queue) as cb:
         add.set_args(x.data, i32(1))
         cl.Kernel.from_int_ptr(add.int_ptr).set_arg(1, i32(10))
         cl.enqueue_nd_range_kernel(queue, add, (N,), None)
@@ -296,13 +294,13 @@ def test_an_svm_fill_covers_what_pyopencl_covers(queue, svm):
     assert svm_values(queue, memory).tolist() == eager.tolist()
 
 
-def test_memory_that_stays_mapped_is_doubted(queue):
+def test_memory_that_stays_mapped_is_refused_for(queue):
     data, other = zeros(queue), zeros(queue)
     view, _ = cl.enqueue_map_buffer(queue, data, cl.map_flags.READ, 0, (N,), i32)
     if not data.map_count:
         view.base.release(queue)
         pytest.skip("the device does not count maps")
-    with doubted("is mapped"), capture(queue):
+    with refused_for("is mapped"), capture(queue):
         cl.enqueue_copy(queue, other, data)
     view.base.release(queue)
 
@@ -324,11 +322,11 @@ def test_host_work_on_live_arrays(queue, x):
         lambda: (received.fill(next(ticks)), x.set(received)),
         lambda: (x.set(received), received.fill(next(ticks))),
     ):
-        with doubted("writes a live array on the host"):
+        with refused_for("writes a live array on the host"):
             capture_step(step, queue, live=[received])
-    with doubted("not what the program does with the values"):
+    with refused_for("not what the program does with the values"):
         capture_step(lambda: (x.fill(min(sent[0], 0)), x.get(ary=sent)), queue, live=[sent])
-    with doubted("not what the program does with the values"), capture(queue, live=[sent]):
+    with refused_for("not what the program does with the values"), capture(queue, live=[sent]):
         x.fill(x.get(ary=sent)[0])
     with capture(queue, live=[sent, received]) as cb:
         x.__iadd__(1).get(ary=sent)
@@ -338,7 +336,7 @@ def test_host_work_on_live_arrays(queue, x):
 
 
 @pytest.mark.parametrize("how", ["set", "async", "buffer"])
-def test_an_upload_that_may_be_computed_from_a_live_array_is_doubted(queue, x, how):
+def test_an_upload_that_may_be_computed_from_a_live_array_is_refused_for(queue, x, how):
     batch, constant, y = np.ones(N, i32), np.full(N, 3, i32), x.copy()
 
     def step(other):
@@ -349,7 +347,7 @@ def test_an_upload_that_may_be_computed_from_a_live_array_is_doubted(queue, x, h
             source = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=other)
             cl.enqueue_copy(queue, y.data, source)
 
-    with doubted("short-lived array"):
+    with refused_for("short-lived array"):
         capture_step(lambda: step(batch * 2), queue, live=[batch])
     cb = capture_step(lambda: step(constant[:]), queue, live=[batch])
     batch[:] = 5
@@ -373,7 +371,7 @@ def test_the_host_may_work_on_shared_memory_whenever_it_has_waited(request, queu
     def launch():
         return add(queue, (N,), None, memory, i32(1))
 
-    with doubted("shares 256 bytes with a host array"):
+    with refused_for("shares 256 bytes with a host array"):
         capture_step(lambda: (launch().wait(), host.__imul__(1)), queue)
     run(capture_step(lambda: launch().wait(), queue, allow_reads=True))
     run(capture_step(launch, queue))
@@ -424,7 +422,7 @@ def test_the_live_arrays_of_an_enqueued_buffer_are_watched_too(queue, x):
     batch, inner = np.zeros(N, i32), CommandBuffer(queue)
     inner.write_buffer(x, batch)
     inner.finalize()
-    with doubted("Name it in live="), capture(queue):
+    with refused_for("Name it in live="), capture(queue):
         inner.enqueue()
     with not_replayable("has changed since"), capture(queue, live=[batch]):
         inner.enqueue().wait()
@@ -477,7 +475,7 @@ def test_only_a_transfer_that_was_awaited_makes_enqueue_wait(queue, x, gate):
     queue.finish()
     batch[:] = 5
     first = free.enqueue(wait_for=[gate])
-    with doubted("behind a user event"):
+    with refused_for("behind a user event"):
         second = awaited.enqueue(wait_for=[gate])
     assert not first.done
     gate.set_status(0)
@@ -502,7 +500,7 @@ def test_a_block_that_rebinds_its_state(queue, x):
     with not_replayable(r"rebinds it.*model.fields\['u'\]\[:\] ="), capture(queue):
         model.fields["u"] = model.fields["u"] + 1
     a, b = x.copy(), x.copy()
-    with doubted("rebinds it"), capture(queue):
+    with refused_for("rebinds it"), capture(queue):
         b[:] = a + 1
         a, b = b, a
     result = x.copy()
@@ -523,17 +521,17 @@ def test_state_is_found_behind_functions_and_object_arrays(queue, x):
         return advance
 
     advance, vector = solver(x.copy(), x.copy()), np.empty(2, object)
-    with doubted("advance's (old|new) and then rebinds it"), capture(queue):
+    with refused_for("advance's (old|new) and then rebinds it"), capture(queue):
         advance()
     vector[0], vector[1] = x.copy(), x.copy()
     with not_replayable(r"vector.flat\[0\] and then rebinds it"), capture(queue):
         vector = vector + 1
 
 
-def test_state_that_is_rebound_out_of_sight_is_doubted(queue, x):
+def test_state_that_is_rebound_out_of_sight_is_refused_for(queue, x):
     hidden = ModuleType("hidden")
     hidden.u = x.copy()
-    with doubted("drops it and keeps new memory"), capture(queue):
+    with refused_for("drops it and keeps new memory"), capture(queue):
         hidden.u = hidden.u + 1
     with capture(queue) as inner:
         x[:] = x + 1
@@ -611,15 +609,15 @@ def test_a_varying_scalar_that_is_never_updated_is_doubted_once(queue, kernels, 
     if copy != "itself":
         updated.update(updated.find("add"), args={1: i32(0)})
         run(updated)
-    with doubted("argument 1 of add changed"):
+    with refused_for("argument 1 of add changed"):
         run(forgotten)
     run(forgotten)
     assert (x.get() == 1 + 2 + 3 + 3 + 3).all()
 
 
-def test_a_kernel_in_varying_that_did_not_vary_is_doubted(queue, kernels, x):
+def test_a_kernel_in_varying_that_did_not_vary_is_refused_for(queue, kernels, x):
     add = kernels.add
-    with doubted("varying names 'add'"):
+    with refused_for("varying names 'add'"):
         cb = capture_step(lambda: add(queue, (N,), None, x.data, i32(0)), queue, varying="add")
     cb.update(cb.find("add"), args={1: cmdbuf.Series(np.arange(4, dtype=i32))})
     run(cb, repeat=4)

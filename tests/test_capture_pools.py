@@ -16,14 +16,12 @@ import pyopencl.tools
 import pytest
 from support import N, holds, i32, run
 
-from cmdbuf import CaptureWarning, capture, capture_step
+from cmdbuf import CaptureError, capture, capture_step
 from cmdbuf.opencl import driver
 
-pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
 
-
-def doubted(match):
-    return pytest.warns(CaptureWarning, match=match)
+def refused_for(match):
+    return pytest.raises(CaptureError, match=match)
 
 
 @pytest.fixture
@@ -127,7 +125,7 @@ def is_doubted_only_while_lent(cb, take, give):
     give(take())
     run(cb)
     take()
-    with doubted("as from a pool") as caught:
+    with refused_for("as from a pool") as caught:
         run(cb)
     run(cb)
     return len(caught) == 1
@@ -314,7 +312,7 @@ def test_a_scope_that_lends_and_a_buffer_that_is_nested(queue):
     with capture(queue) as outer:
         inner.enqueue()
     run(outer)
-    with scratch.borrowed(), doubted("`Scratch.top`"):
+    with scratch.borrowed(), refused_for("`Scratch.top`"):
         run(outer)
 
 
@@ -324,7 +322,7 @@ def test_a_pool_within_the_step(queue, x):
     assert is_doubted_only_while_lent(cb, free.pop, free.append)
 
 
-def test_books_of_other_things_are_not_doubted(queue, x):
+def test_books_of_other_things_are_not_refused_for(queue, x):
     class Solver:
         def __init__(self):
             self.fields, self.turn, self.calls, self.stage, self.saved = [x, x + 0], 0, 0, 0, []
@@ -356,7 +354,7 @@ def test_books_of_other_things_are_not_doubted(queue, x):
     assert (x.get() == 12).all()
 
 
-def test_memory_that_c_owns_is_doubted(queue, x):
+def test_memory_that_c_owns_is_refused_for(queue, x):
     driver._retain_memory(of_c := (block := cl.Buffer(queue.context, 1, 4 * N)).int_ptr)
     of_python = x.data.int_ptr
     del block
@@ -364,7 +362,7 @@ def test_memory_that_c_owns_is_doubted(queue, x):
     def fill(handle):
         cl.enqueue_fill_buffer(queue, cl.Buffer.from_int_ptr(handle), i32(1), 0, 4 * N)
 
-    with doubted("memory that C code keeps"):
+    with refused_for("memory that C code keeps"):
         capture_step(lambda: fill(of_c), queue)
     capture_step(lambda: fill(of_c), queue, allow_queue_handle=True)
     capture_step(lambda: fill(of_python), queue)
@@ -388,7 +386,7 @@ def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
         assert is_doubted_only_while_lent(capture_step(step, queue), pool.take, pool.give)
         assert (sys.getprofile(), sys.gettrace()) == (ignore, None)
         sys.settrace(ignore)
-        with doubted("both a profiler and a tracer"):
+        with refused_for("both a profiler and a tracer"):
             capture_step(lambda: arena.fill(1), queue)
     finally:
         sys.setprofile(None)

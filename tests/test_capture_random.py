@@ -17,8 +17,6 @@ STATES, TEMPORARIES = 4, 3
 LINKS = ["barrier", "marker", "wait", "wait_for_events", "finish", "poll", "map"]
 FLAWS = ["changing_scalar", "rebound_state", "moving_slice", "changing_upload", "plain_read"]
 
-pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
-
 
 class Program:
     """Two of one seed are the same program, each on memory of its own.

@@ -1,7 +1,6 @@
 """Keeping PyOpenCL's memory objects alive for as long as commands are recorded on them."""
 
 import ctypes
-import gc
 import mmap
 import sys
 import threading
@@ -21,6 +20,7 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import Finalized, RetainedMemory
 from cmdbuf.opencl.internals import WeakObject, bound_queue, is_released
+from cmdbuf.opencl.living import OLDEST, living
 from cmdbuf.opencl.memory import Memory, Storage, describe, exporter_of
 
 _lock = threading.RLock()
@@ -142,6 +142,10 @@ def svm_allocation_behind(pointer: Any) -> Any:
     return _census.allocation_at(pointer.svm_ptr)
 
 
+class _Marker:
+    """An object whose generation shows how far back the census has to look."""
+
+
 class _Census:
     """PyOpenCL's live objects, to which no handle leads back. The garbage collector knows them."""
 
@@ -155,7 +159,7 @@ class _Census:
         self._handles: list[int] = []  # ascending
         self._unfinished: list[WeakObject] = []
         self._sweep_at = 0
-        self._marker: list[None] | None = None  # older than any object that is not a member
+        self._marker: _Marker | None = None  # older than any object that is not a member
 
     def since(self, latest: int) -> tuple[int, list[WeakObject]]:
         """The last member's number, and the members after number `latest`."""
@@ -187,15 +191,12 @@ class _Census:
     def _update(self) -> None:
         """Young objects are few, so this seldom has to look through the whole heap."""
         marker, self._marker = self._marker, None
-        next_marker: list[None] = []
+        next_marker = _Marker()
         found, self._unfinished = [reference() for reference in self._unfinished], []
-        for generation in range(3):
-            objects = gc.get_objects(generation)
-            kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, self._KINDS)}
-            found[:0] = [each for each in objects if type(each) in kinds] if kinds else ()
-            is_complete = marker is not None and id(marker) in map(id, objects)
-            objects.clear()  # it may hold itself, or what holds it
-            if is_complete:
+        for generation in range(OLDEST + 1):
+            objects = living(lambda kind: issubclass(kind, (*self._KINDS, _Marker)), generation)
+            found[:0] = [each for each in objects if type(each) is not _Marker]
+            if any(each is marker for each in objects):
                 break
         for each in found:
             if each is not None and self._NUMBER not in vars(each):

@@ -1,7 +1,6 @@
 """What cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
 
 import ctypes
-import gc
 import re
 import sys
 import threading
@@ -18,6 +17,7 @@ from pyopencl import _cl, elementwise, tools
 
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.opencl import optional
+from cmdbuf.opencl.living import living
 
 
 def loader_path() -> str:
@@ -72,7 +72,7 @@ def maker_of(source: str) -> Any:
     from pyopencl import clrandom
 
     makers = elementwise.ElementwiseKernel, clrandom.PhiloxGenerator, clrandom.ThreefryGenerator
-    for maker in (each for each in gc.get_objects() if type(each) in makers):
+    for maker in living(makers.__contains__):
         for name in "_memoize_dic_get_kernel", "_memoize_dic_get_gen_kernel":
             if any(
                 remembered_source(kept[0]) is source for kept in vars(maker).get(name, {}).values()

@@ -1,7 +1,6 @@
 """`cb.rebind(old, new)`: which slots it means, and whether the new memory can take their place."""
 
 import copy
-import warnings
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -10,7 +9,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
-from cmdbuf.errors import Code, Error
+from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.regions import Access
@@ -105,7 +104,7 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
                 raise Error(Code.INVALID_VALUE, f"{command.name} uses {fault}")
             doubt = doubt or f"{command.name} may use {fault}"
     if doubt and not is_pooled:
-        warnings.warn(doubt, RuntimeWarning, stacklevel=5)
+        raise CaptureError(Code.INVALID_VALUE, doubt)
 
 
 def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:

@@ -13,7 +13,6 @@ from cmdbuf.buffer import CommandBuffer, Queues
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.capture import hooks, selftest
 from cmdbuf.frontends.capture.findings import Findings
-from cmdbuf.frontends.capture.heap import living
 from cmdbuf.frontends.capture.live import HostArray, as_array
 from cmdbuf.frontends.capture.rebinding import Rebinding
 from cmdbuf.frontends.capture.scope import Scope
@@ -21,6 +20,7 @@ from cmdbuf.frontends.capture.session import Permissions, Session
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.transfers import Copy
+from cmdbuf.opencl.living import living
 from cmdbuf.validation import listed, shown
 
 HostArrays = Iterable[HostArray | memoryview | bytearray]
@@ -94,8 +94,8 @@ class _Block(Scope[CommandBuffer]):
 
 def _note_command(rebinding: Rebinding, session: Session, index: int, node: Node) -> None:
     rebinding.note_use(session, node)
-    # The reads so far are doubted, unless this command only adds to them.
+    # The reads so far are refused, unless this command only adds to them.
     command = node.command
     is_read = isinstance(command, Copy) and session.live.covers(command.dest.value)
     if not is_read and not isinstance(command, Barrier):
-        session.doubt_live_reads()
+        session.refuse_live_reads()

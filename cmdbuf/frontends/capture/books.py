@@ -48,10 +48,23 @@ class Book:
     read: Callable[[], object] | None = None  # once it matters, since this may keep it alive
     at_rest: Entries = attrs.Factory(Counter)
 
-    def is_short(self) -> bool:
-        """Whether it lacks something that it had as the capture ended."""
+    def copy(self) -> "Book":
+        return attrs.evolve(self)
+
+    def accept(self) -> None:
+        if self.read:
+            self.at_rest = _entries(self.read())
+
+    def violation(self) -> str | None:
+        """Say so if it lacks something that it had as the capture ended."""
         value = self.read() if self.read else _GONE
-        return value is not _GONE and not self.at_rest <= _entries(value)
+        if value is _GONE or self.at_rest <= _entries(value):
+            return None
+        return (
+            f"the captured code took something from {self.name} and put it back, as from a pool, "
+            "and now it is taken again. If that is memory, a replay would overwrite it. Have the "
+            "step's memory allocated before the capture, and keep it"
+        )
 
 
 class _Sight(NamedTuple):

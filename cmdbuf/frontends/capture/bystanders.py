@@ -53,11 +53,15 @@ class Bystanders:
                 "leave that out. Enqueue it from the capturing thread, or pause that thread",
                 line=line,
             )
-        self._findings.doubt(
-            "another thread enqueued this during the capture, and a replay leaves it out. "
-            "If it is part of the captured work, enqueue it from the capturing thread",
-            next(iter(list(self._lines))),
-        )
+
+    def refuse_all(self) -> None:
+        """Refuse their work on other memory too, where the captured code may have asked for it."""
+        for line in list(self._lines)[:1]:
+            self._findings.refuse(
+                "another thread enqueued this during the capture, and a replay would leave it out. "
+                "Enqueue it from the capturing thread, or pause that thread",
+                line=line,
+            )
 
 
 def _extent(storage: Storage) -> Access:

@@ -1,17 +1,15 @@
 """What captured code did around its commands, and so each enqueue of its buffer must do too."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.errors import Code
-from cmdbuf.frontends.capture.books import Book
-from cmdbuf.frontends.capture.findings import warn
+from cmdbuf.errors import CaptureError, Code
 from cmdbuf.opencl.queues import Queue
-from cmdbuf.replay.flight import is_unset_user_event
-from cmdbuf.replay.player import Route
+from cmdbuf.replay.flight import is_unset_user_event, status_of
+from cmdbuf.replay.player import Route, gates_of
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.validation import listed
 
@@ -24,13 +22,23 @@ class Operand(NamedTuple):
     is_written: bool
 
 
+class Check(Protocol):
+    """Something on the host that has to stay as it is for a replay to be right."""
+
+    def violation(self) -> str | None: ...
+
+    def accept(self) -> None: ...
+
+    def copy(self) -> Self: ...
+
+
 class Escort:
-    """It keeps `Array.events` true, waits where the code waited, and warns of what is stale."""
+    """It keeps `Array.events` true, waits where the code waited, and refuses what is stale."""
 
     def __init__(self, queues: tuple[Queue, ...]) -> None:
         self.blocks = False  # the code waited for a transfer of a live array
         self.stale: dict[tuple[int, int], str] = {}  # varying scalars, by sync point and number
-        self.books: list[Book] = []
+        self.checks: list[Check] = []
         self._operands: dict[object, list[Operand]] = {}
         self._inputs: list[Events] = []
         self._outputs: list[Events] = []
@@ -52,7 +60,7 @@ class Escort:
     def copied_to(self, other: Any, queues: tuple[Queue, ...], shift: int) -> "Escort":
         copy: Escort = other or Escort(queues)
         copy.blocks |= self.blocks
-        copy.books = list(dict.fromkeys([*copy.books, *self.books]))
+        copy.checks += (each.copy() for each in self.checks)
         copy.stale |= {(at + shift, number): name for (at, number), name in self.stale.items()}
         # On another queue, only events order the replay and an array's own queue.
         is_moved = copy._queues != self._queues
@@ -62,6 +70,7 @@ class Escort:
         return copy
 
     def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None:
+        self._accept()
         for point, change in changes:
             for number, value in (change.get("args") or {}).items():
                 place = int(point), int(number)
@@ -71,6 +80,7 @@ class Escort:
                     self.follow(place, [Operand(value.events, True)])
 
     def note_rebind(self, old: Any, new: Any) -> None:
+        self._accept()
         olds, news = (each if isinstance(each, list | tuple) else [each] for each in (old, new))
         for memory in map(_memory_of, olds):  # it may come back without its Array
             vars(memory)[_PARKED] = [each.events for each in self._operands.pop(id(memory), ())]
@@ -79,21 +89,33 @@ class Escort:
             lists += [each.events] if isinstance(each, Array) else []
             self.follow(id(_memory_of(each)), [Operand(events, True) for events in lists])
 
+    def _accept(self) -> None:
+        for each in self.checks:
+            each.accept()
+
     def before(self, queue: Any, wait_for: Any) -> Any:
+        """Return the wait list for an enqueue, or refuse one that would not do as the code did."""
         if self.stale:
-            warn(
-                f"{', '.join(dict.fromkeys(self.stale.values()))} changed from step to step, but "
-                "every replay will have the last step's value. Give each argument in cb.varying "
-                "its values with update()"
+            raise _refusal(
+                f"{', '.join(dict.fromkeys(self.stale.values()))} changes from step to step, but a "
+                "replay would have the last step's value. Give each argument in cb.varying its "
+                "values with update()"
             )
-            self.stale = {}
-        if self.books and (short := next(filter(Book.is_short, self.books), None)):
-            warn(
-                f"the captured code took something from {short.name} and put it back, as from a "
-                "pool, and now it is taken again. If that is memory, this replay overwrites it. "
-                "Have the step's memory allocated before the capture, and keep it"
-            )
-            self.books = []
+        for each in self.checks:
+            if violation := each.violation():
+                raise _refusal(violation)
+        wait_for = self._with_pending(queue, wait_for)
+        if self.blocks and wait_for is not None:
+            wait_for = listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
+            if any(map(is_unset_user_event, gates_of(wait_for, self._route))):
+                raise _refusal(
+                    "the captured code waited for its live arrays, but this enqueue cannot, since "
+                    "it is behind a user event. Set the event first, or capture a transfer that "
+                    "does not block"
+                )
+        return wait_for
+
+    def _with_pending(self, queue: Any, wait_for: Any) -> Any:
         if not self._is_sorted:
             self._sort()
         if self._outputs.count(self._latest) == len(self._outputs) and not any(self._inputs):
@@ -113,12 +135,6 @@ class Escort:
         flight = flight_of(submission)
         if flight.gates and (kept := flight.kept) is not None:
             flight.kept = kept, _Retraction(submission.event, flight.gates, self._outputs)
-        if self.blocks and any(map(is_unset_user_event, flight.gates)):
-            warn(
-                "the captured code waited for its live arrays, but this enqueue cannot, since it "
-                "is behind a user event. Wait for the submission before you use them"
-            )
-            return False
         return self.blocks
 
     def _sort(self) -> None:
@@ -134,7 +150,7 @@ class Escort:
         pending = {}
         for events in self._inputs + self._outputs:
             if events and events != self._latest:
-                events[:] = [each for each in events if each.command_execution_status]
+                events[:] = [each for each in events if status_of(each, self._route.quirks)]
                 pending.update({id(each): each for each in events if each is not own})
         gates = []
         for event in pending.values():
@@ -157,6 +173,10 @@ class _Retraction:
         if any(each.command_execution_status < 0 for each in (self._event, *self._gates)):
             for events in self._lists:
                 events[:] = [each for each in events if each is not self._event]
+
+
+def _refusal(reason: str) -> CaptureError:
+    return CaptureError(Code.INVALID_OPERATION, f"{reason}. Nothing was enqueued")
 
 
 def _memory_of(operand: Any) -> Any:

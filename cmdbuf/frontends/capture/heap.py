@@ -1,13 +1,12 @@
 """Looking at the program's own objects, without running any of its code."""
 
 import ctypes
-import gc
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import compress, islice
+from itertools import islice
 from types import FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -28,14 +27,6 @@ _dict_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p
 
 def is_ours(module: object) -> bool:
     return str(module).startswith("cmdbuf.")
-
-
-def living(is_wanted: Callable[[type], bool]) -> list[Any]:
-    """Every object of a wanted type. It takes a pass over the heap."""
-    objects = gc.get_objects()
-    kinds = list(map(type, objects))
-    wanted = set(filter(is_wanted, set(kinds)))
-    return list(compress(objects, map(wanted.__contains__, kinds)))
 
 
 def attributes(holder: object) -> dict[str, Any]:

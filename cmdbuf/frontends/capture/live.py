@@ -54,7 +54,7 @@ class LiveArrays:
 
     def __init__(self, arrays: Iterable[HostArray], findings: Findings) -> None:
         self._arrays, self._findings = list(arrays), findings
-        spans = _merged(_bounds(array) for array in self._arrays if array.size)
+        spans = _merged(bounds(array) for array in self._arrays if array.size)
         self._stops = [stop for _, stop in spans]
         self._stretches = [(start, _Bytes.at(start, stop)) for start, stop in spans]
         self.first_read: SourceLine | None = None
@@ -91,7 +91,7 @@ class LiveArrays:
                     "as two buffers"
                 )
             elif changes.size:
-                self._doubt_writes()
+                self._refuse_writes()
             np.maximum(part.states, _TRANSFERRED, out=part.states)
 
     def note_value(self, value: Any, what: str) -> None:
@@ -109,18 +109,18 @@ class LiveArrays:
         if self._arrays and isinstance(data, np.ndarray):
             self._snapshots.append((weakref.ref(_whole(data)), user_line()))
 
-    def doubt_snapshots(self) -> None:
+    def refuse_snapshots(self) -> None:
         """An array that did not last was made for its upload, perhaps from a live one."""
         events = (each() for each in self._other_nannies)  # each keeps the array of its transfer
         wards = Counter(id(_whole(event.get_ward())) for event in events if event is not None)
         for array, line in self._snapshots:
             if array() is not None and sys.getrefcount(array()) > 1 + wards[id(array())]:
                 continue
-            self._findings.doubt(
+            self._findings.refuse(
                 "this uploads a short-lived array. If it is computed from a live one, every replay "
                 "will still upload these values. Compute it on the device, make it before the "
                 "capture, or pass allow_reads=True if it does not depend on a live array",
-                line,
+                line=line,
             )
 
     def note_read(self, array: HostArray) -> None:
@@ -170,16 +170,16 @@ class LiveArrays:
 
     def _look_for_writes(self) -> None:
         if sum(stretch.changes().size for _, stretch in self._stretches):
-            self._doubt_writes()
+            self._refuse_writes()
 
-    def _doubt_writes(self) -> None:
-        self._findings.doubt(
+    def _refuse_writes(self) -> None:
+        self._findings.refuse(
             "the captured code writes a live array on the host, and a replay will not. "
             "Write the array outside that code, before each enqueue"
         )
 
     def _parts(self, array: HostArray) -> Iterator[_Bytes]:
-        low, high = _bounds(array)
+        low, high = bounds(array)
         for number in range(bisect_right(self._stops, low), len(self._stops) if array.size else 0):
             start, stretch = self._stretches[number]
             if start >= high:
@@ -193,7 +193,7 @@ def _whole(data: Any) -> Any:
     return data
 
 
-def _bounds(array: HostArray) -> tuple[int, int]:
+def bounds(array: HostArray) -> tuple[int, int]:
     reaches = [(count - 1) * step for count, step in zip(array.shape, array.strides, strict=True)]
     first = array.ctypes.data
     low = first + sum(reach for reach in reaches if reach < 0)

@@ -68,8 +68,8 @@ def _exposing(original: Native, *, is_raw: bool = False) -> Native:
         own = own_session() if is_raw and not _is_called_by(_OURS_OR_PYOPENCLS) else None
         if own and own.hears_native_calls:
             own.exposed[original(*args)] = WeakObject(args[0])
-        elif own and not own.permissions.allow_queue_handle:
-            own.lasting_findings.doubt(
+        elif own and not (own.permissions.allow_queue_handle or own.permissions.is_proved):
+            own.lasting_findings.refuse(
                 "this takes the raw handle of memory, as a native library does to enqueue work "
                 "that a replay would leave out. Pass allow_queue_handle=True if there is none"
             )

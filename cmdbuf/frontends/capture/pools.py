@@ -2,7 +2,7 @@
 
 Most pools take a block back when the object that wraps it dies, so the wrapper is kept alive.
 Wrappers are looked for as they are made, in the calls that enqueue, and on the heap. Other pools
-cannot be stopped, and are warned of: those that books.py finds, and whatever C code may keep.
+cannot be stopped, and are refused: those that books.py finds, and whatever C code may keep.
 """
 
 import sys
@@ -23,7 +23,6 @@ from cmdbuf.frontends.capture.heap import (
     ITEMS_SEARCHED,
     handle_of,
     is_ours,
-    living,
     memory_in,
     variables,
 )
@@ -31,6 +30,7 @@ from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine, user_line
 from cmdbuf.kernels import access_finder
+from cmdbuf.opencl.living import living
 from cmdbuf.opencl.memory import Memory, SharedMemory, Storage
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.record.temporaries import Temporaries
@@ -67,7 +67,7 @@ class PoolGuard:
         elif sys.gettrace() is None:
             sys.settrace(self._on_trace)
         else:
-            self._findings.doubt(
+            self._findings.refuse(
                 "under both a profiler and a tracer, a library's own pool cannot be watched, and a "
                 "replay may overwrite memory that it hands out later. Stop one of them to capture"
             )
@@ -85,7 +85,7 @@ class PoolGuard:
         self.suspects = [each for each in books if each.near & written]
         self._keep_wrappers()
         if not trusts_c:
-            self._doubt_memory_of_c(recorder)
+            self._refuse_memory_of_c(recorder)
 
     def note_adopted(self, memory: cl.MemoryObjectHolder) -> None:
         """It has been made from a handle, so it is not what owns that memory."""
@@ -112,12 +112,15 @@ class PoolGuard:
         for frame in _frames_inside(outermost and outermost.f_back):
             self.books.on_command(frame)
 
-    def note_use(self, slot: Slot[Any], outermost: FrameType | None) -> None:
+    def note_use(self, slot: Slot[Any]) -> None:
         if type(slot.value) in (Memory, SharedMemory):
             self._by_handle[slot.value.root] = self._by_handle[slot.value.handle] = slot
             self._uses[slot] += 1
-            if self._uses[slot] <= _USES_SEARCHED:
-                self._consider(_locals_inside(outermost))
+
+    def look_for_wrappers(self, slots: Iterable[Slot[Any]], outermost: FrameType | None) -> None:
+        """Search the calls under way, if a command has memory that is not yet well known."""
+        if any(0 < self._uses[slot] <= _USES_SEARCHED for slot in slots):
+            self._consider(_locals_inside(outermost))
 
     @staticmethod
     def is_wanted(kind: type) -> bool:
@@ -186,21 +189,21 @@ class PoolGuard:
             self._spares.append((hold.keepers, wrapper))
         return storage
 
-    def _doubt_memory_of_c(self, recorder: Recorder) -> None:
-        doubted = dict(self._of_c)
-        for each in living(_may_own) if doubted else ():
+    def _refuse_memory_of_c(self, recorder: Recorder) -> None:
+        unowned = dict(self._of_c)
+        for each in living(_may_own) if unowned else ():
             if not issubclass(type(each), cl.MemoryObjectHolder):
                 owned = [memory for target in _targets([each]) for memory in _recycled_by(target)]
             else:
                 owned = [] if hasattr(each, "_cmdbuf_is_adopted") else [each]
             for memory in owned:
-                doubted.pop(handle_of(memory), None)
-        for handle in _written_among(set(doubted), recorder):
-            self._findings.doubt(
+                unowned.pop(handle_of(memory), None)
+        for handle in _written_among(set(unowned), recorder):
+            self._findings.refuse(
                 "a replay writes memory that C code keeps for itself. If that is a block of a "
                 "pool, it will overwrite whatever gets the block next. Pass "
                 "allow_queue_handle=True if it stays with one owner, as a plan's workspace does",
-                doubted[handle],
+                line=unowned[handle],
             )
 
     def _recorded(self, memory: Any) -> Slot[Any] | None:

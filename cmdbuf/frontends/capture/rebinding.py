@@ -45,9 +45,9 @@ class Rebinding:
 
     def check(self, session: Session) -> None:
         if not _tell_of_names(session, self._names, self._frame):
-            self._doubt_replaced(session)
+            self._refuse_replaced(session)
 
-    def _doubt_replaced(self, session: Session) -> None:
+    def _refuse_replaced(self, session: Session) -> None:
         """Wherever the variable is, its old memory is left to us, and new memory outlives it."""
         recorded = memory_of(session.recorder.graph)
         kept_sizes = {memory.size for memory in recorded if session.temporaries.behind(memory)}
@@ -55,10 +55,10 @@ class Rebinding:
         dropped = session.pools.given_back | set(filterfalse(_is_programs, self._programs))
         for memory, line in self._first_uses.items():
             if memory.size in kept_sizes and memory in dropped:
-                session.findings.doubt(
+                session.findings.refuse(
                     "the block uses memory here, then drops it and keeps new memory of its size, "
                     "but every replay uses the old memory. If it is state, update it in place",
-                    line,
+                    line=line,
                 )
                 return
 
@@ -90,7 +90,6 @@ def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
 def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: FrameType) -> bool:
     recorded, told = memory_of(session.recorder.graph), set[int]()
     after = {name: memory() for name, memory in _named_memory(frame).items()}
-    still_named = set(map(id, after.values()))
     for name, memory in before.items():
         old, new = memory(), after.get(name)
         if new is None or new is old or held(old) not in recorded or id(old) in told:
@@ -99,11 +98,8 @@ def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: Frame
             f"the block uses {name} and then rebinds it to other memory, but every replay uses "
             f"the old memory. If it is state, update it in place: {name}[:] = ..."
         )
-        if session.temporaries.find(new) and id(old) not in still_named:
+        if session.temporaries.find(new) or held(new) in recorded:
             session.findings.refuse(reason)
-            told.add(id(old))
-        elif session.temporaries.find(new) or held(new) in recorded:
-            session.findings.doubt(reason)
             told.add(id(old))
     return bool(told)
 

@@ -16,7 +16,6 @@ from cmdbuf.errors import Error
 from cmdbuf.frontends.capture.bystanders import Bystanders
 from cmdbuf.frontends.capture.escort import Escort, Operand
 from cmdbuf.frontends.capture.findings import Findings
-from cmdbuf.frontends.capture.heap import living
 from cmdbuf.frontends.capture.live import HostArray, LiveArrays
 from cmdbuf.frontends.capture.pools import PoolGuard
 from cmdbuf.ir.command import Barrier
@@ -27,6 +26,7 @@ from cmdbuf.opencl import driver
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.holds import held
 from cmdbuf.opencl.internals import WeakObject
+from cmdbuf.opencl.living import living
 from cmdbuf.opencl.memory import HOST_SPACE, Memory, Storage
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
@@ -46,6 +46,7 @@ class Permissions:
     live: tuple[HostArray, ...] = ()
     allow_reads: bool = False
     allow_queue_handle: bool = False
+    is_proved: bool = False  # the code's Python is followed, so nothing need be guessed about it
 
 
 class Session:
@@ -94,7 +95,8 @@ class Session:
             )
         self.live = LiveArrays(self.permissions.live, self.findings)
         open_sessions[self._thread] = self
-        self.pools.watch()
+        if not self.permissions.is_proved:
+            self.pools.watch()
 
     def close(self) -> None:
         """It may be called twice, or after half of open()."""
@@ -175,21 +177,21 @@ class Session:
             self.note_order(each.last for each in self._flights if each not in in_flight)
             self._flights = [each for each in self._flights if each in in_flight]
 
-    def doubt_live_reads(self) -> None:
+    def refuse_live_reads(self) -> None:
         """For when commands follow one: there is no seeing what Python does with the values."""
         if self.live.first_read and not self.permissions.allow_reads:
-            self.findings.doubt(
+            self.findings.refuse(
                 "a replay repeats this read, but not what the program does with the values. Pass "
                 "allow_reads=True if no captured command, scalar or branch depends on them",
-                self.live.first_read,
+                line=self.live.first_read,
             )
 
-    def doubt_shared_memory(self) -> None:
+    def refuse_shared_memory(self) -> None:
         """For when commands follow a wait, in which the host may have worked there."""
-        is_doubtful = self._has_waited and not self.permissions.allow_reads
-        for memory in memory_of(self.recorder.graph) if is_doubtful else ():
+        may_work_there = self._has_waited and not self.permissions.allow_reads
+        for memory in memory_of(self.recorder.graph) if may_work_there else ():
             if self._is_open_to_host(memory):
-                self.findings.doubt(
+                self.findings.refuse(
                     f"the captured code waits for the device, which shares {memory.size} bytes "
                     "with a host array. A replay will not repeat what the host reads or writes "
                     "there. Pass allow_reads=True if the captured code does neither"
@@ -202,7 +204,7 @@ class Session:
         objects = living(lambda kind: issubclass(kind, Array) or self.pools.is_wanted(kind))
         self.pools.keep_among(objects)
         escort = Escort(recorder.queues)
-        escort.books = self.pools.suspects
+        escort.checks += self.pools.suspects
         escort.blocks = self.live.is_awaited()
         self._follow(escort, (each for each in objects if issubclass(type(each), Array)))
         if recorder.escort:  # from the buffers that were enqueued inside
@@ -221,7 +223,10 @@ class Session:
                 escort.follow(id(memory), [Operand(events, has_our_event or self._has_waited)])
 
     def check(self) -> None:
-        self.pools.check(self.recorder, trusts_c=self.permissions.allow_queue_handle)
+        permissions = self.permissions
+        self.pools.check(
+            self.recorder, trusts_c=permissions.allow_queue_handle or permissions.is_proved
+        )
         is_empty = all(isinstance(node.command, Barrier) for node in self.recorder.graph.nodes)
         if is_empty and not self.recorder.overflow and not self.findings.refusals:
             self.findings.refuse(
@@ -230,16 +235,18 @@ class Session:
             )
         for memory in () if self.permissions.allow_reads else memory_of(self.recorder.graph):
             if type(memory) is Memory and memory.hold and _is_mapped(memory):
-                self.findings.doubt(
+                self.findings.refuse(
                     f"recorded memory of {memory.size} bytes is mapped, and a replay will not "
                     "repeat what the host reads or writes there. Release the map first"
                 )
-        if self._has_resumed:
-            self.doubt_shared_memory()
-        if not self.permissions.allow_reads:
-            self.live.doubt_snapshots()
         self.live.check()
         self.bystanders.check(memory_of(self.recorder.graph))
+        if not permissions.is_proved:
+            self.bystanders.refuse_all()
+            if self._has_resumed:
+                self.refuse_shared_memory()
+            if not permissions.allow_reads:
+                self.live.refuse_snapshots()
 
     def _is_open_to_host(self, memory: Storage) -> bool:
         """Whether the host can use it with no call that we would see."""
@@ -262,11 +269,13 @@ class Session:
     def _inspect_new_commands(self) -> None:
         nodes = self.recorder.graph.nodes
         for index, node in enumerate(nodes[self._inspected :], self._inspected):
-            self.look_at_books()
             if type(node.command) is Launch and node.command.clone:
                 self.temporaries.pin_all()  # any of them may be an argument that we did not see
             for slot in node.command.slots():
-                self.pools.note_use(slot, self._frame)
+                self.pools.note_use(slot)
+            if not self.permissions.is_proved:
+                self.look_at_books()
+                self.pools.look_for_wrappers(node.command.slots(), self._frame)
             if self._on_record is not None:
                 self._on_record(self, index, node)
         self._inspected = len(nodes)

@@ -1,19 +1,25 @@
-"""`cmdbuf.capture_step`: a capture that is seen to repeat."""
+"""`cmdbuf.capture_step`: a capture that is proved to repeat."""
 
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
+import attrs
+
 from cmdbuf.buffer import CommandBuffer, Queues
-from cmdbuf.errors import Code, Error
+from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.frontends.capture import hooks, selftest
 from cmdbuf.frontends.capture.block import HostArrays, permissions_of, released_on_failure
 from cmdbuf.frontends.capture.comparison import Step, compare
 from cmdbuf.frontends.capture.findings import Findings
 from cmdbuf.frontends.capture.session import Session
 from cmdbuf.frontends.capture.tracking import Tracking
+from cmdbuf.frontends.jit.function import TRACER_FAULT
 from cmdbuf.opencl.queues import queues_of
-from cmdbuf.validation import listed, natural, shown
+from cmdbuf.validation import flag, listed, natural, shown
+
+if not TRACER_FAULT:
+    from cmdbuf.frontends.proof.verdict import prove
 
 
 def capture_step(
@@ -23,15 +29,19 @@ def capture_step(
     steps: int = 3,
     varying: Collection[str] = (),
     live: HostArrays = (),
+    assume_repeats: bool = False,
     allow_reads: bool = False,
     allow_queue_handle: bool = False,
     optimize: bool = False,
     **options: Any,
 ) -> CommandBuffer:
-    """Call `step` `steps` times, and return a buffer for one more if its commands repeat.
+    """Call `step` `steps` times, and return a buffer that does what one more call would.
 
-    The first call may set things up, and is not compared. The scalars of kernels named in
-    `varying` may differ; the buffer is then mutable, and they are for the caller to update.
+    The first call may set things up. The others have to enqueue the same commands, and the last is
+    followed to prove that every later one would too. `assume_repeats` leaves that proof out.
+
+    The scalars of kernels named in `varying` may change. The buffer is then mutable, and they are
+    for the caller to update.
     """
     steps = natural(steps, "steps", least=3)
     if not callable(step):
@@ -39,9 +49,14 @@ def capture_step(
     varying = (
         [varying] if isinstance(varying, str) else listed(varying, "varying", Code.INVALID_VALUE)
     )
+    is_proved = not flag(assume_repeats, "assume_repeats")
+    if is_proved and TRACER_FAULT:
+        raise CaptureError(Code.INVALID_OPERATION, f"{TRACER_FAULT}. None of your code has run")
     permissions = permissions_of(live, allow_reads, allow_queue_handle)
+    permissions = attrs.evolve(permissions, is_proved=is_proved)
     options["mutable"] = options.get("mutable") or bool(varying)
     selftest.require(queues_of(queue)[0].device)
+
     result, findings, earlier = CommandBuffer(queue, **options), Findings(), Step()
     changing: set[tuple[int, int]] = set()
     wrappers: dict[int, object] = {}  # kept, or a library's pool would serve only some steps
@@ -53,9 +68,13 @@ def capture_step(
             session = Session(buffer, permissions, own_findings, sys._getframe(), current.note)
             session.lasting_findings, session.pools.books.are_watched = findings, buffer is result
             with hooks.listening(session):
-                step()
-            session.doubt_live_reads()  # the next step's commands follow them
-            session.doubt_shared_memory()
+                if is_proved and buffer is result:
+                    proof = prove(step, session, varying)
+                else:
+                    step()
+            if not is_proved:  # the next step's commands follow this one's reads and waits
+                session.refuse_live_reads()
+                session.refuse_shared_memory()
             wrappers |= session.pools.kept
             if number > 2 and not session.recorder.overflow:
                 changing |= compare(earlier, current, varying, wrappers, findings)
@@ -65,17 +84,22 @@ def capture_step(
                 buffer.release()
                 session.pools.return_spares()
             earlier = current
-        varied = set() if findings.refusals else {current.entries[at].name for at, _ in changing}
-        for name in (name for name in varying if name not in varied):
-            findings.doubt(
-                f"varying names {name!r}, but no scalar of such a kernel changed in {steps} steps, "
-                "so cb.varying lacks it. If one changes later, update it through cb.find()"
-            )
+        if not (is_proved or findings.refusals):
+            varied = {current.entries[position].name for position, _ in changing}
+            for name in (name for name in varying if name not in varied):
+                findings.refuse(
+                    f"varying names {name!r}, but no scalar of such a kernel changed in {steps} "
+                    "steps. Compare more with steps=, or pass mutable=True and use cb.find()"
+                )
         findings.conclude(f"{number} steps ran, each to its end")
+
     escort, recorder = session.finalize(optimize), session.recorder
-    for position, argument in sorted(changing):
-        entry = current.entries[position]
-        point = recorder.issuer.point(entry.index_in_buffer)
+    scalars = {(current.entries[position].index_in_buffer, at) for position, at in changing}
+    if is_proved:
+        scalars.update((each.command, each.number) for each in proof.varying)
+        escort.checks.append(proof.assumptions)
+    for index, argument in sorted(scalars):
+        point, kernel = recorder.issuer.point(index), recorder.graph.nodes[index].command.name
         recorder.varying[point] = (*recorder.varying.get(point, ()), argument)
-        escort.stale[int(point), argument] = f"argument {argument} of {entry.name}"
+        escort.stale[int(point), argument] = f"argument {argument} of {kernel}"
     return result

@@ -28,6 +28,7 @@ class Notes(dict[int, Assignment]):
     """The arguments of one cl_kernel, by index. All of its Python wrappers share them."""
 
     is_exposed = False  # the program has the raw handle, so native code may set arguments
+    watches = 0
 
     def values_set(self) -> list[Any]:
         values = [value for _, _, value in list(self.values())]
@@ -67,9 +68,26 @@ class Tracking(Scope[None]):
     abandon = end
 
 
+class ArgumentWatch:
+    """Keeps one kernel's notes up to date for as long as it lives, and so shows a new argument."""
+
+    def __init__(self, kernel: cl.Kernel) -> None:
+        _setters.hold(key := object())
+        notes_of(kernel).watches += 1
+        weakref.finalize(self, _end_watch, kernel, key).atexit = False
+
+
+def _end_watch(kernel: cl.Kernel, key: object) -> None:
+    with _lock:
+        notes_of(kernel).watches -= 1
+        _noted.append(kernel)
+        _forget_unless_tracked()
+    _setters.release(key)
+
+
 def _forget_unless_tracked() -> None:
     while _noted and not _trackers:
-        if not _is_permanent:
+        if not _is_permanent and not getattr(vars(_noted[-1]).get(TRACKED), "watches", 0):
             vars(_noted[-1]).get(TRACKED, {}).clear()
             vars(_noted[-1]).pop(TRACKED, None)
         _noted.pop()  # last, so that Ctrl-C leaves no stale notes behind
@@ -86,7 +104,7 @@ def notes_of(kernel: cl.Kernel) -> Notes:
         return notes
     with _lock:
         if not _trackers and not _is_permanent:
-            return Notes()
+            return _by_handle.get(kernel.int_ptr, Notes())
         if TRACKED not in vars(kernel):
             _noted.extend(() if _is_permanent else [kernel])
             vars(kernel)[TRACKED] = _by_handle.setdefault(kernel.int_ptr, Notes())

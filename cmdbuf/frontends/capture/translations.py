@@ -44,7 +44,7 @@ def nd_range_kernel(
     if allow_empty_ndrange and not all(sizes):
         return marker(session, order)
     if notes_of(kernel).is_exposed:
-        session.findings.doubt(
+        session.findings.refuse(
             f"the raw handle of kernel {kernel.function_name} was taken, and a replay would lack "
             "any argument that native code sets through it. Set them all through PyOpenCL"
         )
@@ -258,7 +258,7 @@ def note_host_transfers(session: Session, graph: Graph) -> None:
             if type(slot.value) is HostMemory and slot.value.array in session.live:
                 note(slot.value.array)
             elif type(slot.value) is HostMemory:
-                session.findings.doubt(
+                session.findings.refuse(
                     "this buffer transfers a host array, and a replay would not repeat what the "
                     "captured code does with that array. Name it in live= to have that checked"
                 )

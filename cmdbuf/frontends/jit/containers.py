@@ -131,9 +131,7 @@ class Containers(EventLists):
             owner.parts[tape.pin(key).now] = value
             return
         if owner.kind in (list, *DICTS) and (place := self._item_place(owner, key)):
-            assert place.key is not None
-            exists = "{0} in {1}" if owner.kind in DICTS else "-len({1}) <= {0} < len({1})"
-            resizes = not tape.decide(exists, place.key, owner)
+            resizes = self.adds_key(place)
             if owner.kind in DICTS or not resizes:
                 peek = "dict.get({0}, {1})" if owner.kind in DICTS else "{0}[{1}]"
                 self.replace(place, value, peek, resizes=resizes)
@@ -143,6 +141,12 @@ class Containers(EventLists):
             return
         what = f"a store to {path_of(owner)}[...]"
         self.hand_over(what, "{}({}, {}, {})", Constant(operator.setitem), owner, key, value)
+
+    def adds_key(self, place: Place) -> bool:
+        """Return whether a dict lacks the key, or a list the index."""
+        assert place.key is not None
+        exists = "{0} in {1}" if place.owner.kind in DICTS else "-len({1}) <= {0} < len({1})"
+        return not self.tape.decide(exists, place.key, place.owner)
 
     def has_key(self, owner: Value, key: Value) -> bool | None:
         """Of a dict. None if only asking it would tell."""

@@ -39,6 +39,8 @@ native_site: Callable[[bool | None, SourceLine | None, set[Any]], Any] | None = 
 
 
 class DeviceWork:
+    memory_kinds: tuple[type, ...] = (cl.MemoryObjectHolder,)  # that its commands may be given
+
     def __init__(self, tape: Tape, optimize: bool | None) -> None:
         self.tape, self._optimize = tape, optimize
         self._begin()

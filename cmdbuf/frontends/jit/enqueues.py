@@ -115,7 +115,7 @@ def operand(tracer: "Tracer", given: Value) -> Constant | Variable | None:
     if isinstance(given, Variable):
         if given.kind is bytes:
             return given if tracer.tape.decide("len({})", given) else None
-        return given if issubclass(given.kind, cl.MemoryObjectHolder) else None
+        return given if issubclass(given.kind, tracer.device.memory_kinds) else None
     is_taken = given.kind in (bytes, type(None), cl.LocalMemory, cl.Sampler)
     return given if isinstance(given, Constant) and is_taken else None
 

@@ -51,6 +51,7 @@ class Expressions:
         self.tracer, self.definition, self.globals = tracer, definition, namespace
         self.locals: Keywords = {}
         self.scope: Scope = {}  # of the call that it is making
+        self.exits: list[Value] = []  # of the `with` blocks that it is in
         self.is_kept = False  # by a generator, which may outlive the call
         self.cells = closure | {name: Built(CellType, {}) for name in definition.cells}
         while bound:

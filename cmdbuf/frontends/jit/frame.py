@@ -264,7 +264,7 @@ class Frame(Expressions):
 
     def _handled(self, node: ast.Try) -> Outcome:
         try:
-            outcome = self._tried(node.body)
+            outcome = self._tried(node.body) if node.handlers else self._block(node.body)
         except GoBack:
             raise
         except BaseException as error:
@@ -312,7 +312,11 @@ class Frame(Expressions):
             if item.optional_vars:
                 self.assign(item.optional_vars, entered, {})
             del entered
-            outcome = self._do_with(node, at + 1)
+            self.exits.append(leave)
+            try:
+                outcome = self._do_with(node, at + 1)
+            finally:
+                self.exits.pop()
         except GoBack:
             raise
         except BaseException:

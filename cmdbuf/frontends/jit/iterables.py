@@ -154,8 +154,10 @@ def _dict_models(kind: Any) -> None:
     @_model(kind.pop)
     def pop(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
         owner = tracer.resizable(owner)
-        is_known = isinstance(owner, Built) and owner.kind is kind and isinstance(key, Constant)
-        return owner.parts.pop(key.now, *default) if is_known else None  # type: ignore[union-attr]
+        is_key = isinstance(key, Constant) or key.kind is str
+        if not (is_key and isinstance(owner, Built) and owner.kind is kind):
+            return None
+        return owner.parts.pop(tracer.tape.pin(key).now, *default)
 
 
 def _view_model(kind: type, name: str) -> None:

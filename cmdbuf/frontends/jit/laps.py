@@ -65,7 +65,7 @@ class Laps:
         """Raises GoBack if the loop is closed here."""
         tracer, tape = self._tracer, self._tracer.tape
         self._count += 1
-        if tape.abandoned or len(self._heads) >= _MAX_HEADS:
+        if tape.abandoned or not tape.closes_loops or len(self._heads) >= _MAX_HEADS:
             return
         is_cut = self._may_stop and tape.hand_overs > self._hand_overs
         is_long = self._count.bit_count() == 1 and tape.fact(self._is_too_long)

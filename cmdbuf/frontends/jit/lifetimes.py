@@ -78,14 +78,14 @@ class Lifetimes(Heap):
         if spared and not may_finalize(old, spared, gaining):
             return None
         if old is None:  # as it is if the place is empty
-            tape.decide(f"{peek} is None", owner, key, meaning=f"`{_path_of(place)}` was not set")
+            tape.decide(f"{peek} is None", owner, key, meaning=f"`{path_at(place)}` was not set")
             return None
-        loaded = tape.load(*place.load, path=_path_of(place), patience=0, spot=self._spot(place))
+        loaded = tape.load(*place.load, path=path_at(place), patience=0, spot=self._spot(place))
         return loaded if isinstance(loaded, Variable) and not is_plain_kind(loaded.kind) else None
 
     def _require_no_finalizer(self, place: Place, peek: str, kinds: set[type]) -> None:
         """As far as a replay can afford to look. Those kinds are known to have none."""
-        tape, path, operands = self.tape, _path_of(place), (place.owner, place.key or NONE)
+        tape, path, operands = self.tape, path_at(place), (place.owner, place.key or NONE)
         if not tape.has_loaded(*place.load):  # which has guarded its type
             harmless = Constant(frozenset({*kinds, type(None), *NUMBERS}))
             meaning = f"`{path}` was of a type with no finalizer"
@@ -95,7 +95,7 @@ class Lifetimes(Heap):
             tape.decide(f"getweakrefcount({peek})", *operands, meaning=meaning)
 
 
-def _path_of(place: Place) -> str:
+def path_at(place: Place) -> str:
     key = place.key or NONE
     return path_of(place.owner) + (
         f".{concrete(key)}" if place.is_attribute else f"[{path_of(key)}]"

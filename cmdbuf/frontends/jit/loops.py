@@ -126,9 +126,7 @@ def _step(template: Body, functions: list[Body], options: Options) -> AnyJitted:
     module = getattr(body, "__module__", "")
     key: tuple[Any, ...] = (template, options, name, module, *map(_identity, functions))
     return (
-        step_of(body, key, partial(_new_step, *key))
-        if isinstance(body, Jitted)
-        else _jitted(*key)
+        step_of(body, key, partial(_new_step, *key)) if isinstance(body, Jitted) else _jitted(*key)
     )
 
 

@@ -1,6 +1,6 @@
-"""The steps of scan and while_loop. They are traced, together with the functions that they call.
+"""The steps of loops and captures. They are traced, together with the functions that they call.
 
-Each takes the state first, and returns a list that begins with the next state.
+A loop's takes the state first, and returns a list that begins with the next state.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,11 @@ from cmdbuf.frontends.jit.stacks import put
 from cmdbuf.validation import shown
 
 Body = Callable[..., Any]
+
+
+def call_step(step: Callable[[], object]) -> None:
+    """Take a step of a capture."""
+    step()
 
 
 def pair_from(result: Any) -> Any:

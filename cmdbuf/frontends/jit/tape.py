@@ -93,6 +93,8 @@ def step(method: _Step) -> _Step:
 
 
 class Tape:
+    closes_loops = True
+
     def __init__(
         self, habits: Habits, after: Stretch, outputs: list[Any], due: BaseException | None
     ) -> None:

@@ -11,7 +11,6 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.frontends.capture import observers, translations
-from cmdbuf.frontends.capture.heap import living
 from cmdbuf.frontends.capture.live import HostArray, as_array
 from cmdbuf.frontends.capture.session import Order, Session
 from cmdbuf.frontends.capture.translations import TRANSLATIONS, Point
@@ -24,6 +23,7 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.internals import WeakObject, is_released
+from cmdbuf.opencl.living import living
 from cmdbuf.opencl.memory import Memory
 
 # These have the flag after their first operand.

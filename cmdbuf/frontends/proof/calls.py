@@ -1,0 +1,143 @@
+"""What a call that the tracer does not follow reads and writes, given its effect."""
+
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+from pyopencl import tools
+
+from cmdbuf.buffer import CommandBuffer, revision_of
+from cmdbuf.frontends.jit.enqueues import NATIVES
+from cmdbuf.frontends.jit.values import is_data
+from cmdbuf.frontends.proof.callees import Effect
+from cmdbuf.frontends.proof.dataflow import Node
+from cmdbuf.frontends.proof.memory import is_host_memory
+from cmdbuf.frontends.proof.operands import Operands, is_iterator, parts_of
+from cmdbuf.frontends.proof.state import (
+    CONTAINERS,
+    EVERYTHING,
+    OTHER_TYPE,
+    owner_of_memory,
+    signature,
+    signatures_in,
+)
+from cmdbuf.opencl import optional
+from cmdbuf.opencl.holds import svm_allocation_behind
+
+if TYPE_CHECKING:
+    from cmdbuf.frontends.proof.tape import ProofTape
+
+Operand = tuple[Any, str]  # with its name in the program
+_DOWNLOADS = {id(each) for name, each in NATIVES.items() if name.startswith("read_")}
+_PICKS = ("choice", "get", "getitem", "heappop", "max", "min", "next", "pop", "popleft")
+_ONLY_READ_CONTAINERS = ("builtins", "itertools", "math", "numpy")  # the modules of functions
+
+
+class Call:
+    """Make one before the call, to note what it reads. Raises Unseen."""
+
+    def __init__(
+        self, tape: "ProofTape", what: str, function: Any, effect: Effect, operands: list[Operand],
+        given: Node,
+    ) -> None:  # fmt: skip
+        """`given` is the node for the operands themselves, as against what they hold."""
+        self._tape, self._state, self._memory = tape, tape.state, tape.memory
+        self._what, self._function, self._effect = what, function, effect
+        self._operands, self._node = operands, Node(given)
+        self._inputs = Operands(tape.state, tape.memory, effect, self._node)
+        self._may_change = f"the result of {what} may change from step to step"
+        self.picks = getattr(function, "__name__", "") in _PICKS  # its result among items
+        self._written: list[Operand] = []  # host memory that it may write
+        self._container: Any = None  # likewise
+        if effect in (Effect.REPORTS, Effect.DRAWS):
+            self._node.cause = self._may_change
+        if effect is Effect.ENQUEUES:
+            self._read_for_device()
+        elif effect is not Effect.REPORTS:
+            self._read_for_host()
+        self._item_types = list(map(signatures_in, self._inputs.containers))
+
+    def finish(self, result: Any) -> Node:
+        """Note what the call has written, and return the node for its result."""
+        node, state = self._node, self._state
+        if self._effect is Effect.ENQUEUES:
+            state.use(node, self._what)
+            is_measured = self._operands and _tells_of_time(self._operands[0][0])
+            return Node(cause=self._may_change if is_measured and is_data(result) else None)
+        if self._container is not None:
+            state.write(self._container, EVERYTHING, node)
+        # numpy's functions return the array that they write, or else write their first.
+        results = result if type(result) is tuple else [result]
+        for at, (thing, path) in enumerate(self._written):
+            if (result is None and not at) or any(each is thing for each in results):
+                self._memory.write(thing, node, path)
+        for iterator in filter(state.is_new, self._inputs.iterators):
+            state.write(iterator, EVERYTHING, node)
+        if self.picks:
+            self._require_one_type(result)
+        self._note_new(result)
+        return node
+
+    def _read_for_host(self) -> None:
+        operands = self._operands[:1] if self._effect is Effect.STORES else self._operands
+        self._inputs.reached.update((id(thing), thing) for thing, _ in self._operands)
+        for thing, path in operands:
+            self._inputs.read(thing, path)
+        if self._effect is Effect.FORMATS:
+            return
+        self._written = [each for each in operands if is_host_memory(each[0])]
+        for each in self._written:
+            self._memory.before_writing(*each)
+        module = str(getattr(self._function, "__module__", "")).partition(".")[0]
+        if operands and type(operands[0][0]) in CONTAINERS and module not in _ONLY_READ_CONTAINERS:
+            self._container, path = operands[0]
+            self._state.before_writing(self._container, f"what {path} holds")
+
+    def _read_for_device(self) -> None:
+        function = self._function
+        if function is optional.SVM:  # which only wraps its array
+            return
+        if function is NATIVES.get("svm_memcpy"):
+            pointers = [each for each in self._operands if isinstance(each[0], optional.SVMPointer)]
+            for is_source, (pointer, path) in enumerate(pointers):
+                if svm_allocation_behind(pointer) is None and is_source:
+                    self._inputs.read(pointer.mem, path)
+                elif svm_allocation_behind(pointer) is None:
+                    self._memory.download(pointer.mem)
+        takes_arguments = function in (NATIVES["nd_range_kernel"], vars(cl.Kernel).get("clone"))
+        for thing, path in self._operands:
+            if takes_arguments and isinstance(thing, cl.Kernel):
+                self._node.inputs += self._tape.arguments_of(thing)
+            elif id(function) in _DOWNLOADS and is_host_memory(thing):
+                self._memory.download(thing)
+            elif isinstance(thing, CommandBuffer):
+                self._node.inputs.append(
+                    self._state.note_read("{}({})", (revision_of, thing), path)
+                )
+            else:
+                self._inputs.read(thing, path)
+
+    def _require_one_type(self, result: Any) -> None:
+        """Note that the tracer goes by the type of an item, which a later step has to have too."""
+        wanted = signature(result)
+        allowed = {wanted, *(wanted if type(wanted) is tuple else ())}  # as zip() gives them
+        name = self._function.__name__
+        defaults = {"next": self._operands[1:], "get": self._operands[2:] or [(None, "")]}
+        found = [*self._item_types, *({signature(each)} for each, _ in defaults.get(name, ()))]
+        if any(len(each) > 1 or each - allowed for each in found):
+            self._state.use(self._node, OTHER_TYPE)
+
+    def _note_new(self, result: Any) -> None:
+        if id(result) in self._inputs.reached or self._effect is Effect.REPORTS:
+            return
+        self._inputs.reached[id(result)] = result
+        has_memory = is_host_memory(result) and owner_of_memory(result) is result
+        if has_memory or type(result) in CONTAINERS or is_iterator(result):
+            self._state.note_new(result, self._node)
+        for part in filter(is_iterator, parts_of(result) if is_iterator(result) else ()):
+            self._note_new(part)
+
+
+def _tells_of_time(thing: Any) -> bool:
+    """Return whether PyOpenCL's answers about it differ from one step to the next."""
+    is_named = type(thing).__name__ in ("ProfilingInfoGetter", "SVMPool")
+    return is_named or isinstance(thing, cl.Event | tools.MemoryPool)

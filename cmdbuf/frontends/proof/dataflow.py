@@ -1,0 +1,59 @@
+"""The dataflow graph of one step, and which of its nodes change from step to step."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cmdbuf.ir.sourceline import SourceLine
+
+
+class Node:
+    """A value. It changes if it has a `cause` of its own, or if one of its inputs changes."""
+
+    __slots__ = ("cause", "inputs")
+
+    def __init__(self, *inputs: "Node | None", cause: str | None = None) -> None:
+        self.inputs = [each for each in inputs if each is not None]
+        self.cause = cause
+
+
+class Scalar(NamedTuple):
+    """A scalar argument of a recorded launch."""
+
+    command: int  # its index in the recording
+    number: int
+    kernel: str
+
+
+class Use(NamedTuple):
+    """A place where a value decides what the device is given."""
+
+    node: Node
+    what: str  # finishes the sentence "It reaches ..."
+    line: SourceLine | None
+    scalar: Scalar | None = None
+
+
+def ancestors(nodes: Iterable[Node]) -> list[Node]:
+    """Return the nodes, and all that they depend on."""
+    found = list(seen := dict.fromkeys(nodes))
+    for node in found:  # which grows
+        new = dict.fromkeys(each for each in node.inputs if each not in seen)
+        seen.update(new)
+        found += new
+    return found
+
+
+def causes(nodes: list[Node]) -> dict[Node, str]:
+    """Return why each changing node changes. `nodes` has to include all their ancestors."""
+    dependants = defaultdict[Node, list[Node]](list)
+    for node in nodes:
+        for each in node.inputs:
+            dependants[each].append(node)
+    found = {node: node.cause for node in nodes if node.cause}
+    waiting = list(found)
+    for node in waiting:  # which grows
+        new = [each for each in dependants[node] if each not in found]
+        found.update(dict.fromkeys(new, found[node]))
+        waiting += new
+    return found

@@ -1,0 +1,89 @@
+"""Host memory that a step reads or writes, which may be live, or shared with the device."""
+
+import array
+import ctypes
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.frontends.capture.live import LiveArrays, as_array, bounds
+from cmdbuf.frontends.proof.dataflow import Node
+from cmdbuf.frontends.proof.state import EVERYTHING, HostState, owner_of_memory
+from cmdbuf.ir.sourceline import SourceLine
+from cmdbuf.opencl.memory import HOST_SPACE, Storage
+
+_KINDS = (np.ndarray, np.void, bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
+WRITES_LIVE = (
+    "this writes a live array on the host, and a replay will not. Write the array outside the "
+    "captured code, before each enqueue"
+)
+_WRITES_SHARED = (
+    "this writes memory that the host shares with the device, and a replay will not. Write it "
+    "outside the captured code, or with a kernel"
+)
+
+
+def is_host_memory(thing: Any) -> bool:
+    is_array = issubclass(type(thing), np.ndarray)
+    return not thing.dtype.hasobject if is_array else issubclass(type(thing), _KINDS)
+
+
+class _Access(NamedTuple):
+    start: int
+    stop: int
+    is_mapped: bool
+    read: Node | None  # None for a write
+    path: str
+    line: SourceLine | None
+
+
+class HostMemory:
+    def __init__(self, state: HostState, live: LiveArrays) -> None:
+        self.live, self._state = live, state
+        self._accesses: list[_Access] = []
+        self._live_writes: list[SourceLine | None] = []
+
+    def read(self, view: Any, path: str) -> Node:
+        if view in self.live:
+            return Node(cause=f"{path} is a live array")
+        node = Node(self._state.read_all(owner_of_memory(view), view, f"what {path} holds"))
+        self._note(view, node, path)
+        return node
+
+    def before_writing(self, view: Any, path: str) -> None:
+        if view not in self.live:
+            self._state.before_writing(owner_of_memory(view), f"what {path} holds")
+
+    def write(self, view: Any, value: Node, path: str) -> None:
+        """Note a write by the host."""
+        if view in self.live:
+            self._live_writes.append(self._state.line)
+        else:
+            self._state.write(owner_of_memory(view), EVERYTHING, value)
+            self._note(view, None, path)
+
+    def download(self, view: Any) -> None:
+        """Note a write by the device."""
+        if view not in self.live:
+            cause = f"what is read from the device at {self._state.line} may change"
+            self._state.write(owner_of_memory(view), EVERYTHING, Node(cause=cause))
+
+    def close(self, recorded: Iterable[Storage]) -> Iterator[tuple[str, SourceLine | None]]:
+        """Mark the reads of memory that the device shares, and yield a refusal for each write."""
+        yield from ((WRITES_LIVE, line) for line in self._live_writes)
+        shared = [(e.start, e.start + e.size) for e in recorded if e.space == HOST_SPACE]
+        for start, stop, is_mapped, read, path, line in self._accesses:
+            if is_mapped or any(start < high and low < stop for low, high in shared):
+                if read:
+                    read.cause = f"{path} is memory that the device may write"
+                else:
+                    yield _WRITES_SHARED, line
+
+    def _note(self, view: Any, read: Node | None, path: str) -> None:
+        owner = owner_of_memory(view)
+        if (bytes_ := as_array(view)).size and not self._state.is_new(owner):
+            is_mapped = type(owner) is cl.MemoryMap
+            self._accesses.append(_Access(*bounds(bytes_), is_mapped, read, path, self._state.line))

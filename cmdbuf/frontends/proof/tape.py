@@ -1,0 +1,323 @@
+"""A tape that builds the dataflow graph of a step, and writes no code."""
+
+from collections.abc import Container
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.frontends.capture.live import LiveArrays
+from cmdbuf.frontends.capture.tracking import ArgumentWatch, notes_of
+from cmdbuf.frontends.jit.constants import NUMBER_PATIENCE, Habits, patience_for
+from cmdbuf.frontends.jit.heap import Place
+from cmdbuf.frontends.jit.script import Line, Role, Spot
+from cmdbuf.frontends.jit.stretch import Stretch
+from cmdbuf.frontends.jit.tape import Tape, step
+from cmdbuf.frontends.jit.templates import evaluated, execute, function_for, path_of
+from cmdbuf.frontends.jit.tracebacks import moved_to
+from cmdbuf.frontends.jit.values import (
+    Built,
+    Constant,
+    Value,
+    Variable,
+    concrete,
+    is_data,
+    is_fixed,
+    module_of,
+    variables_in,
+)
+from cmdbuf.frontends.proof.dataflow import Node
+from cmdbuf.frontends.proof.memory import HostMemory, is_host_memory
+from cmdbuf.frontends.proof.state import (
+    CONTAINERS,
+    EVERYTHING,
+    STRUCTURE,
+    HostState,
+    holder_of,
+    owner_of_memory,
+)
+from cmdbuf.ir.sourceline import SourceLine, is_library, user_line
+from cmdbuf.opencl.queues import Queue
+
+MAX_STEPS = 2_000_000
+_BRANCH, _OBJECT = "a branch, a size or an index", "the choice of an object"
+_BY_IDENTITY = ("{} is {}", "id({}) == id({})")
+_LAYOUT_ONLY = (len, np.ndim, np.shape, np.empty_like, np.ones_like, np.zeros_like)
+
+
+class ProofTape(Tape):
+    """No number is taken as constant, so that it can be followed to where it is used."""
+
+    closes_loops = False
+
+    def __init__(self, live: LiveArrays) -> None:
+        self.state = HostState()
+        self.state.line = user_line()
+        self.memory = HostMemory(self.state, live)
+        self.tracer: Any = None
+        self.abandoned_at: SourceLine | None = None  # in the program
+        self.watches: dict[cl.Kernel, ArgumentWatch] = {}
+        self._nodes: dict[str, Node] = {}  # by variable
+        self.of_fixed_length: set[str] = set()  # tuples, even if their items change
+        super().__init__(Habits(), Stretch(("args", "keywords")), [(), {}], None)
+        for name in "args", "keywords":
+            self._nodes[name] = Node()
+
+    @property
+    def line(self) -> SourceLine | None:
+        return self._line
+
+    @line.setter
+    def line(self, line: SourceLine | None) -> None:
+        self._line = line
+        if line and not is_library(line.file):
+            self.state.line = line
+
+    def node_of(self, *values: Value) -> Node:
+        """Return the node for the values themselves, as against what they hold."""
+        given = [each for each in values if not (isinstance(each, Built) and each.escaped)]
+        given += [each.escaped for each in values if isinstance(each, Built) and each.escaped]
+        return Node(*(self._nodes.get(each.name) for each in variables_in(*given)))
+
+    def assign(self, variable: Variable, node: Node) -> Variable:
+        self._nodes[variable.name] = node
+        return variable
+
+    def run(self, template: str, *values: Value) -> Any:
+        """Evaluate it from the program's line, which a recorded command then has as its own."""
+        function = function_for(template, len(values))
+        if self.state.line:
+            function = moved_to(self.state.line, self.namespace, function.__code__)
+        return function(*map(concrete, values))
+
+    def may_raise(self, node: Node) -> None:
+        """Note an operation that may fail at a later step. If that is caught, it is a branch."""
+        if self.tracer.may_catch():
+            self.state.use(node, "an operation whose exception would be caught")
+
+    # What the tracer asks.
+
+    def abandon(self, reason: str, *, is_hopeless: bool = False) -> None:
+        self.abandoned_at = self.abandoned_at or self.state.line
+        super().abandon(reason)
+
+    def note_answer(self, answer: Any) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            self.abandon(f"it does more than {MAX_STEPS:,} operations")
+
+    def write(self, line: Line) -> None:
+        pass
+
+    @step
+    def load(
+        self, template: str, *values: Value, path: str, patience: int | None = None,
+        spot: Spot | None = None, by_identity: bool = False,
+    ) -> Constant | Variable:  # fmt: skip
+        result = self.variable(now := evaluated(template, values), path)
+        if spot:
+            node = self._read_at(template, values, spot, now, f"`{result.path}`")
+        elif template in ("len({})", "tuple({})"):
+            node = self._read_structure(template, values, f"`{result.path}`")
+        elif self.tracer.in_library and isinstance(now, np.dtype):
+            node = Node()  # which PyOpenCL picks by the types of its operands
+        else:
+            node = self.node_of(*values)
+        self.assign(result, node)
+        if spot and result.kind is tuple:
+            self.of_fixed_length.add(result.name)
+        natural = patience_for(now, path)
+        is_layout = spot is not None and issubclass(values[0].kind, Array)
+        is_lasting = natural and (is_layout or (patience or natural) > NUMBER_PATIENCE)
+        return self.pin(result) if is_lasting or now is None or now is NotImplemented else result
+
+    def _read_at(
+        self, template: str, values: tuple[Value, ...], spot: Spot, found: Any, path: str
+    ) -> Node:
+        state, operands = self.state, list(map(concrete, values))
+        owner, given = operands[0], self.node_of(*values)
+        if isinstance(owner, np.number):
+            return given if spot.key in ("real", "imag") else Node()
+        if isinstance(owner, tuple | memoryview) or module_of(type(owner)).startswith("numpy"):
+            return self._with_choice(owner, found, given, values)
+        state.use(self.node_of(values[0]), _OBJECT)
+        if spot.is_attribute and spot.key == "events" and isinstance(owner, Array):
+            state.ignore(found)
+            return Node()
+        if spot.is_attribute:
+            return Node(
+                given, state.read(holder_of(owner, spot.key), spot.key, template, operands, path)
+            )
+        key = _position(owner, operands[1])
+        node = Node(given, state.read(owner, key, template, operands, path))
+        if type(owner) is list and operands[1] < 0:
+            node.inputs.append(state.read(owner, STRUCTURE, "len({})", [owner], path))
+        state.note_taken(owner, found, self.node_of(values[1]))
+        self.may_raise(self.node_of(values[1]))
+        return node
+
+    def _with_choice(self, owner: Any, found: Any, node: Node, values: tuple[Value, ...]) -> Node:
+        """Return the node for a part of something immutable."""
+        if isinstance(owner, tuple) and values[1:]:
+            self.state.note_taken(owner, found, self.node_of(values[1]))
+        return node
+
+    def _read_structure(self, template: str, values: tuple[Value, ...], path: str) -> Node:
+        """Return the node for a question about lengths, keys, or which attributes there are."""
+        state, operands, node = self.state, list(map(concrete, values)), self.node_of(*values)
+        for value, thing in zip(values, operands, strict=True):
+            if is_host_memory(thing):
+                node.inputs += (
+                    [self.memory.read(thing, _named(value))] if template == "bool({})" else []
+                )
+            elif template not in _BY_IDENTITY and not _is_immutable(value, thing):
+                holder = (
+                    thing
+                    if type(thing) in CONTAINERS or isinstance(thing, type)
+                    else holder_of(thing, "")
+                )
+                node.inputs.append(state.read(holder, STRUCTURE, template, operands, path))
+        return node
+
+    @step
+    def _pin(self, value: Value, *, by_identity: bool = False) -> Constant:
+        self.state.use(self.node_of(value), _BRANCH if is_data(concrete(value)) else _OBJECT)
+        return Constant(concrete(value), path_of(value))
+
+    @step
+    def decide(self, template: str, *values: Value, meaning: str = "") -> Any:
+        answer = evaluated(template, values)
+        if template == "len({})" and getattr(values[0], "name", "") in self.of_fixed_length:
+            return answer
+        path = (
+            f"the fact that {meaning or f'`{template.format(*map(path_of, values))}` is {answer}'}"
+        )
+        node = self._read_structure(template, values, path)
+        # PyOpenCL takes a short cut for a scalar such as 0 or 1. Its kernel is right for those too.
+        is_general_case = (
+            self.tracer.in_library and answer is False and values[0].kind in (bool, int, np.bool_)
+        )
+        if not (is_general_case and template == "bool({})"):
+            self.state.use(node, _BRANCH)
+        return answer
+
+    @step
+    def compute(
+        self, template: str, *values: Value, path: str = "", is_typed: bool = False,
+        role: Role = Role.COMPUTE,
+    ) -> Value:  # fmt: skip
+        now = self.run(template, *values)
+        if is_data(now) and all(map(is_fixed, values)):
+            return Constant(now)
+        result = self.variable(now, path or template.format(*map(path_of, values)))
+        result.is_plain |= is_data(now)
+        if concrete(values[0]) is divmod:
+            self.of_fixed_length.add(result.name)
+        node, is_view = self.node_of(*values), False
+        reads_layout = any(concrete(values[0]) is each for each in _LAYOUT_ONLY)
+        for each in variables_in(*values):
+            if is_host_memory(each.now):
+                shares = is_host_memory(now) and owner_of_memory(now) is owner_of_memory(each.now)
+                is_view |= shares
+                if not (shares or reads_layout):
+                    node.inputs.append(self.memory.read(each.now, _named(each)))
+            elif each.kind in CONTAINERS:
+                node.inputs.append(
+                    self.state.read_all(each.now, each.now, f"what {_named(each)} holds")
+                )
+        if template == "{}[{}]" and values[0].kind is tuple:
+            self._with_choice(concrete(values[0]), now, node, values)
+        if (
+            template == "{}[{}]"
+            or not (is_typed or type(now) is str)
+            or " / " in template
+            or " % " in template
+            or " // " in template
+        ):
+            self.may_raise(node)
+        if not is_data(now) and not is_view:
+            self.state.note_new(owner_of_memory(now), node)
+        return self.assign(result, self.node_of() if type(now) is list else node)
+
+    @step
+    def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
+        result, parts = self.variable(evaluated(template, values), path), self.node_of(*values)
+        if issubclass(result.kind, tuple | slice):
+            return self.assign(result, parts)
+        self.state.note_new(result.now, parts)
+        return result
+
+    @step
+    def do(
+        self, role: Role, target: Value, template: str, *values: Value, spot: Spot | None = None
+    ) -> None:
+        """Fill an object that has just been made."""
+        execute(template, values)
+        made = concrete(target)
+        for holder in made, holder_of(made, ""):
+            self.state.note_new(holder, self.node_of(*values[1:]))
+
+    @step
+    def store(self, place: Place, value: Value, path: str, *, is_result: bool) -> None:
+        """Do a store at once. A value that `is_result` has device memory in it."""
+        state, owner, key = self.state, place.owner, place.key
+        thing, stored = concrete(owner), self.node_of(value)
+        holder = holder_of(thing, "") if place.is_attribute else thing
+        state.use(self.node_of(owner), _OBJECT)
+        state.before_writing(holder, f"what {_named(owner)} holds")
+        if key is None:
+            state.write(holder, EVERYTHING, stored)
+            thing.append(concrete(value))
+            return
+        at, choice = _position(holder, concrete(key)), self.node_of(key)
+        if place.is_attribute:
+            holder = holder if type(holder) is dict and holder_of(thing, at) is not thing else thing
+        is_added = isinstance(holder, dict) and at not in holder
+        state.write(
+            holder, *((EVERYTHING, Node(stored, choice)) if is_added else (at, stored, choice))
+        )
+        self.may_raise(choice)
+        template, *operands = place.load
+        execute(f"{template} = {{}}", [*operands, value])
+        if is_result and not state.is_new(holder):
+            state.note_read(template, map(concrete, operands), path).is_result = True
+
+    def hand_over(
+        self, what: str, template: str, *values: Value, on: Queue | None = None,
+        held: Container[str] = (),
+    ) -> Value:  # fmt: skip
+        """Make a call. The tracer gives its result a node."""
+        self.hand_overs += 1
+        self._begin(self.stretch.before or self.stretch)
+        return self.variable(self.run(template, *values), what)
+
+    def arguments_of(self, kernel: cl.Kernel) -> list[Node]:
+        """Return the nodes for what has been set on a kernel, in this step or before it."""
+        notes, nodes = notes_of(kernel), []
+        for index in range(kernel.num_args):
+            path = f"argument {index} of {kernel.function_name}"
+            count = len(self.state.reads)
+            nodes.append(self.state.read(notes, index, "{}.get({})", (notes, index), path))
+            if len(self.state.reads) > count and kernel not in self.watches:
+                self.watches[kernel] = ArgumentWatch(kernel)
+        return nodes
+
+
+def _named(value: Value) -> str:
+    return f"`{path_of(value)}`"
+
+
+def _position(container: Any, key: Any) -> Any:
+    return key % len(container) if type(container) is list and -len(container) <= key < 0 else key
+
+
+def _is_immutable(value: Value, thing: Any) -> bool:
+    is_function = type(thing) is FunctionType and isinstance(value, Constant)
+    return (
+        is_data(thing)
+        or type(thing) is tuple
+        or is_function
+        or (isinstance(value, Built) and not value.escaped)
+    )

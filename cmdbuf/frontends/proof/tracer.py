@@ -1,0 +1,260 @@
+"""jit's tracer, made to account for every call and every store of a step."""
+
+import dis
+import operator
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from types import FunctionType
+from typing import Any
+
+from pyopencl.array import Array
+
+from cmdbuf.frontends.jit import library
+from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE, patience_for
+from cmdbuf.frontends.jit.heap import Place
+from cmdbuf.frontends.jit.interrupts import Postponed
+from cmdbuf.frontends.jit.lifetimes import path_at
+from cmdbuf.frontends.jit.packages import NEVER
+from cmdbuf.frontends.jit.script import Spot
+from cmdbuf.frontends.jit.templates import call_template, path_of
+from cmdbuf.frontends.jit.tracer import Tracer
+from cmdbuf.frontends.jit.values import (
+    DICTS,
+    MISSING,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Spread,
+    Value,
+    Variable,
+    concrete,
+    current,
+    is_plain,
+    variables_in,
+)
+from cmdbuf.frontends.proof.callees import OUTPUT_PACKAGES, Effect, effect_of, unbound
+from cmdbuf.frontends.proof.calls import Call, Operand
+from cmdbuf.frontends.proof.dataflow import Node
+from cmdbuf.frontends.proof.device import ProofDevice
+from cmdbuf.frontends.proof.operands import Unseen
+from cmdbuf.frontends.proof.state import EVERYTHING, holder_of
+from cmdbuf.frontends.proof.tape import ProofTape
+from cmdbuf.ir.graph import Graph
+from cmdbuf.ir.sourceline import SourceLine
+
+_ATTRIBUTE = re.compile(r"\{\}\.(\w+)")
+_SPECIAL_METHODS = {"iter({})": "__iter__", "{} in {}": "__contains__"}
+# The function that stands for each of the tracer's templates. Any other is an operator.
+_FUNCTIONS: dict[str, Any] = {
+    "{}[{}]": operator.getitem,
+    "iter({})": iter,
+    "next({}, {})": next,
+    "{}.pop({})": dict.pop,
+    "dict(**{})": dict,
+    "{{**{}}}": dict,
+    "bool({})": len,
+    "{}.release()": Array.finish,
+    "({} % {})": format,
+}
+
+
+class ProofTracer(Tracer):
+    """Stores are done at once, and a call that is not followed has to be of a known effect."""
+
+    tape: ProofTape
+
+    def __init__(self, tape: ProofTape, graph: Graph, interrupts: Postponed) -> None:
+        super().__init__(tape, False, "", interrupts)
+        self.device, tape.tracer = ProofDevice(tape, graph), self
+        self.unseen: dict[
+            SourceLine | None, str
+        ] = {}  # each line's first call that might do anything
+
+    def may_catch(self) -> bool:
+        """Return whether an exception here may be caught within the step."""
+        exits = (each for frame in self.frames for each in frame.exits)
+        return bool(self.tries) or any(map(_may_swallow, exits))
+
+    # Stores.
+
+    def store(self, place: Place, value: Value, *, resizes: bool = False) -> None:
+        self.members.clear()
+        if resizes and place.owner.kind in DICTS:
+            self.commit()  # for the iterators over it
+        kinds = (Array, *self.device.memory_kinds)
+        is_result = any(issubclass(each.kind, kinds) for each in variables_in(value))
+        path = f"`{path_at(place)}`" if place.key else ""
+        self.tape.store(place, self.escape(value), path, is_result=is_result)
+
+    def replace(self, place: Place, value: Value, peek: str, *, resizes: bool) -> None:
+        self.store(place, value, resizes=resizes)
+
+    def adds_key(self, place: Place) -> bool:
+        owner, key = concrete(place.owner), concrete(place.key or place.owner)
+        return key not in owner if isinstance(owner, dict) else not -len(owner) <= key < len(owner)
+
+    def _item_place(self, owner: Value, key: Value) -> Place | None:
+        """Leave an index from the end as it is, or the list's length would become a branch."""
+        if owner.kind is list and isinstance(owner, Variable) and key.kind is int:
+            return Place(owner, key)
+        return super()._item_place(owner, key)
+
+    def _stop_sharing(self, constant: Any) -> None:
+        """No kernel is shared, since no call is replayed."""
+
+    # Calls.
+
+    def _is_worth_entering(self, package: str, args: list[Value]) -> bool:
+        return not (
+            package in NEVER or package in sys.stdlib_module_names or package in OUTPUT_PACKAGES
+        )
+
+    def call_out(self, function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
+        what, why = f"{path_of(function)}()", self.refusal
+        self.commit()
+        give = self.lend if library.only_borrows(function) else self.escape
+        args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
+        function = self.escape(function)
+        make = partial(super().call_out, function, args, keywords)
+        if why and why.line:
+            what = f"{what}, which cannot be followed since {why}"
+        return self._account_for(
+            make,
+            what,
+            function,
+            [*args, *keywords.values()],
+            call_template(function, args, keywords),
+        )
+
+    def hand_over(self, what: str, template: str, *values: Value) -> Value:
+        self.commit()
+        values = tuple(map(self.escape, values))
+        make = partial(self.tape.hand_over, what, template, *values)
+        if self.tape.abandoned or template.startswith("super("):
+            return self._result(make(), self.tape.node_of(*values))
+        if found := _ATTRIBUTE.fullmatch(template):
+            return self._attribute(make, what, values[0], found[1])
+        if (name := _SPECIAL_METHODS.get(template)) and (
+            method := self.special_method(values[-1], name)
+        ):
+            return self.call(method, values[::-1])
+        if template.startswith(("setattr(", "delattr(")):
+            return self._set_attribute(make, what, *values)
+        if template.startswith("{}("):
+            return self._account_for(make, what, values[0], values[1:])
+        is_text = template != "({} % {})" or values[0].kind is str
+        function = _FUNCTIONS.get(template, operator.add) if is_text else operator.add
+        return self._account_for(make, what, Constant(function), values)
+
+    def _account_for(
+        self, make: Callable[[], Value], what: str, function: Value, values: Sequence[Value],
+        whole: tuple[Any, ...] = (),
+    ) -> Value:  # fmt: skip
+        """Make a call, and note what it reads and writes. `whole` is its template and values."""
+        tape = self.tape
+        if tape.abandoned:
+            return self._result(make(), Node())
+        callee, receivers = unbound(concrete(function))
+        operands = [(each, f"`{path_of(function)}`") for each in receivers] + _operands(values)
+        effect = effect_of(callee, operands[0][0] if operands else None)
+        given = tape.node_of(*values)
+        tape.state.use(tape.node_of(function), "the choice of a function")
+        if effect is None:
+            return self._unseen(make, what)
+        if effect is Effect.LOOKS_UP:
+            result = make()
+            read = tape.state.note_read(whole[0], map(concrete, whole[1:]), f"the result of {what}")
+            tape.state.use(given, what)
+            return self._result(result, read)
+        try:
+            call = Call(tape, what, callee, effect, operands, given)
+        except Unseen as error:
+            return self._unseen(make, f"{what}, which may run the code of {error}")
+        try:
+            result = make()
+        except Exception:
+            tape.state.use(call.finish(None), "an exception")
+            raise
+        node = call.finish(concrete(result))
+        if call.picks and isinstance(result, Variable):
+            tape.of_fixed_length.add(result.name)
+        if effect not in (Effect.REPORTS, Effect.FORMATS):
+            tape.may_raise(node)
+        return self._result(result, node)
+
+    def _unseen(self, make: Callable[[], Value], what: str) -> Value:
+        self.unseen.setdefault(self.tape.state.line, what)
+        return self._result(make(), Node())
+
+    def _result(self, result: Value, node: Node) -> Value:
+        assert isinstance(result, Variable)
+        if result.now is None or result.now is NotImplemented:
+            return Constant(result.now)
+        self.tape.assign(result, node)
+        return self.tape.pin(result) if patience_for(result.now, "") == OBJECT_PATIENCE else result
+
+    def _attribute(self, make: Callable[[], Value], what: str, owner: Value, name: str) -> Value:
+        """Read an attribute by way of a descriptor or a hook."""
+        thing, own = concrete(owner), holder_of(concrete(owner), "")
+        has_hook = type(getattr(owner.kind, "__getattribute__", None)) is FunctionType
+        if not has_hook and isinstance(own, dict) and (name in own or name == "__dict__"):
+            spot = Spot("", name, is_attribute=True)  # as with a cached_property that has its value
+            return self.tape.load(f"{{}}.{name}", owner, path=what, spot=spot)
+        is_missing = not has_hook and self.of_class(owner.kind, name) is MISSING
+        if is_missing and (method := self.special_method(owner, "__getattr__")):
+            return self.call(method, [owner, Constant(name)])
+        effect = effect_of(type(thing), None)
+        if effect is None:
+            return self._unseen(make, f"`{what}`")
+        result = make()
+        is_method = unbound(concrete(result))[1] == [] and effect is not Effect.ENQUEUES
+        cause = f"`{what}` may change from step to step"
+        is_steady = callable(concrete(result)) or (not is_method and not is_plain(result))
+        return self._result(
+            result, Node(self.tape.node_of(owner), cause=None if is_steady else cause)
+        )
+
+    def _set_attribute(
+        self, make: Callable[[], Value], what: str, owner: Value, *rest: Value
+    ) -> Value:
+        """Set or delete an attribute of a class, a cell or an ordinary object."""
+        state, thing = self.tape.state, concrete(owner)
+        name = concrete(rest[0]) if rest else "cell_contents"
+        hooks = (getattr(owner.kind, each) for each in ("__setattr__", "__delattr__"))
+        is_plain_class = isinstance(thing, type) or not hasattr(
+            type(getattr(owner.kind, name, None)), "__set__"
+        )
+        if FunctionType in map(type, hooks) or not is_plain_class:
+            return self._unseen(make, what)
+        holder = thing if isinstance(thing, type) else holder_of(thing, "")
+        state.use(self.tape.node_of(owner), "the choice of an object")
+        state.before_writing(holder, f"what `{path_of(owner)}` holds")
+        state.write(holder, name if rest[1:] else EVERYTHING, self.tape.node_of(*rest))
+        return self._result(make(), Node())
+
+
+def _operands(values: Sequence[Value]) -> list[Operand]:
+    """Return the real objects. Of a list that is only lent, those are its items."""
+    found: list[Operand] = []
+    for value in map(current, values):
+        if isinstance(value, Built) and not value.escaped:
+            found += _operands([each for each in value.parts if not isinstance(each, Spread)])
+        else:
+            found.append((concrete(value), f"`{path_of(value)}`"))
+    return found
+
+
+def _may_swallow(leave: Value) -> bool:
+    """Return whether an `__exit__` may return anything but a false constant."""
+    function = leave.function.now if isinstance(leave, Method) else None
+    if type(function) is not FunctionType:
+        return False
+    for before, each in pairwise(dis.get_instructions(function)):
+        given = each if each.opname == "RETURN_CONST" else before
+        if each.opname.startswith("RETURN_") and ("_CONST" not in given.opname or given.argval):
+            return True
+    return False
