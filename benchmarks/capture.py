@@ -1,5 +1,7 @@
 """Captured pyopencl.array code: eager, replayed, optimized, and the floor for its launches."""
 
+from functools import partial
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
@@ -82,6 +84,32 @@ for title, make in (
         STEPS,
         rounds=15,
     )
+    proved, assumed = (partial(cmdbuf.capture_step, assume_repeats=each) for each in (False, True))
+    race(
+        "Capturing it",
+        {"assume_repeats": partial(assumed, step := make(pool), queue)}
+        | {"with the proof": partial(proved, step, queue)},
+        1,
+        rounds=5,
+    )
+    race(
+        "One merged step to an enqueue",
+        {
+            name: repeated(STEPS, record(make(pool), queue, optimize=True).enqueue)
+            for name, record in (("assume_repeats", assumed), ("constants read again", proved))
+        },
+        STEPS,
+    )
+
+table, target = np.ones(1 << 18, "f"), noise(1 << 18, None)
+race(
+    "An upload of 1 MB that is not live, one to an enqueue",
+    {
+        name: repeated(10, record(lambda: target.set(table), queue).enqueue)
+        for name, record in (("assume_repeats", assumed), ("its bytes compared", proved))
+    },
+    10,
+)
 
 kernel, x = program.axpb, floats(ITEMS)
 launch = repeated(LAUNCHES, lambda: kernel(queue, (ITEMS,), None, x, A, B))

@@ -34,7 +34,8 @@ def row(make):
     readers, cb = {"eager": read_plain, "jit": read_jitted}, None
     with suppress(cmdbuf.CaptureError):
         step, read = make(queue)
-        cb = cmdbuf.capture_step(step, getattr(step, "queue", queue), optimize=True)
+        own_queue = getattr(step, "queue", queue)
+        cb = cmdbuf.capture_step(step, own_queue, optimize=True, assume_repeats=True)
         entrants["capture"], readers["capture"] = partial(cb.enqueue, repeat=STEPS), read
         for _ in range(3):
             plain(), jitted()

@@ -166,7 +166,6 @@ def test_svm(queue, kernels, svm):
         kernels.blend(queue, (N,), None, total, temporary).wait()
 
     cb = capture_step(step, queue)
-    host[:] = 0
     run(cb)
     assert (svm_values(queue, total) == 3 * (1 + 5 + 25 + 125)).all()
     source = make_svm(queue, host)
@@ -344,7 +343,7 @@ def test_temporaries_take_no_more_blocks_than_the_eager_loop(any_queue, pool, ha
             counts.append(sum(each() is not None for each in alive))
         x[:] = y
 
-    cb = capture_step(step, any_queue)
+    cb = capture_step(step, any_queue, assume_repeats=True)
     arguments = (each for point in cb.find() for each in cb.command(point).args)
     blocks = {each.int_ptr for each in arguments if isinstance(each, cl.MemoryObjectHolder)}
     assert max(counts) <= len(blocks - {x.base_data.int_ptr}) == 2
@@ -382,7 +381,9 @@ def test_a_librarys_own_pool_does_not_get_recorded_memory_back(queue, kernels, b
 
     if not by_finalizer:
         Tensor.__del__ = lambda self: free.append(self.memory)
-    cb = capture_step(lambda: Tensor(1).add_to(total), queue)
+    with not_replayable("cannot see into"):
+        capture_step(lambda: Tensor(1).add_to(zeros(queue)), queue)
+    cb = capture_step(lambda: Tensor(1).add_to(total), queue, assume_repeats=True)
     later = [Tensor(7) for _ in range(4)]
     run(cb)
     holds(queue, total, 1 + 5 + 25 + 125)

@@ -1,4 +1,4 @@
-"""A capture accounts for all that the program does: it replays it, refuses it or warns of it."""
+"""A capture accounts for all that the program does: it replays it or refuses it."""
 
 import sys
 import threading
@@ -40,6 +40,10 @@ def not_replayable(match):
 
 def refused_for(match):
     return pytest.raises(CaptureError, match=match)
+
+
+def unproved(step, queue, **options):
+    return capture_step(step, queue, assume_repeats=True, **options)
 
 
 def in_a_thread(function, *args):
@@ -183,12 +187,18 @@ def test_a_workers_queue_on_the_captured_memory_is_refused(queue, kernels, how):
         capture_step(step, queue)
 
 
-def test_a_workers_queue_on_other_memory_is_refused_for(queue, x):
+def test_a_workers_queue_on_other_memory_is_refused(queue, x):
     y = cl_array.zeros(make_queue(queue.context), N, i32)
+
+    def step():
+        x.__iadd__(1)
+        in_a_thread(lambda: y.fill(1).finish())
+
+    with refused_for("cannot see into"):
+        capture_step(step, queue)
     with refused_for("another thread"):
-        cb = capture_step(lambda: (x.__iadd__(1), in_a_thread(lambda: y.fill(1).finish())), queue)
-    run(cb)
-    assert (x.get() == 4).all()
+        capture_step(step, queue, assume_repeats=True)
+    assert (x.get() == 6).all()
 
 
 def test_two_threads_capture_at_once_from_one_input(queue, kernels):
@@ -220,13 +230,12 @@ def test_raw_handles(queue, kernels, x):
         x.fill(1)
         in_a_thread(lambda: queue.int_ptr)
     with refused_for("raw handle of memory"):
-        capture_step(lambda: (x.fill(1), "x" in plan or plan.update(x=x.data.int_ptr)), queue)
-    with refused_for("raw handle of kernel add"), capture(queue) as cb:
+        unproved(lambda: (x.fill(1), "x" in plan or plan.update(x=x.data.int_ptr)), queue)
+    with refused_for("raw handle of kernel add"), capture(queue):
         add.set_args(x.data, i32(1))
         cl.Kernel.from_int_ptr(add.int_ptr).set_arg(1, i32(10))
         cl.enqueue_nd_range_kernel(queue, add, (N,), None)
-    run(cb)
-    assert (x.get() == 21).all()
+    assert (x.get() == 11).all()
 
 
 def test_a_clone_carries_the_arguments_that_were_seen(queue, kernels, device, x):
@@ -294,7 +303,7 @@ def test_an_svm_fill_covers_what_pyopencl_covers(queue, svm):
     assert svm_values(queue, memory).tolist() == eager.tolist()
 
 
-def test_memory_that_stays_mapped_is_refused_for(queue):
+def test_memory_that_stays_mapped_is_refused(queue):
     data, other = zeros(queue), zeros(queue)
     view, _ = cl.enqueue_map_buffer(queue, data, cl.map_flags.READ, 0, (N,), i32)
     if not data.map_count:
@@ -324,8 +333,9 @@ def test_host_work_on_live_arrays(queue, x):
     ):
         with refused_for("writes a live array on the host"):
             capture_step(step, queue, live=[received])
-    with refused_for("not what the program does with the values"):
-        capture_step(lambda: (x.fill(min(sent[0], 0)), x.get(ary=sent)), queue, live=[sent])
+    for record, cause in (capture_step, "is a live array"), (unproved, "does with the values"):
+        with refused_for(cause):
+            record(lambda: (x.fill(min(sent[0], 0)), x.get(ary=sent)), queue, live=[sent])
     with refused_for("not what the program does with the values"), capture(queue, live=[sent]):
         x.fill(x.get(ary=sent)[0])
     with capture(queue, live=[sent, received]) as cb:
@@ -336,7 +346,7 @@ def test_host_work_on_live_arrays(queue, x):
 
 
 @pytest.mark.parametrize("how", ["set", "async", "buffer"])
-def test_an_upload_that_may_be_computed_from_a_live_array_is_refused_for(queue, x, how):
+def test_an_upload_that_may_be_computed_from_a_live_array_is_refused(queue, x, how):
     batch, constant, y = np.ones(N, i32), np.full(N, 3, i32), x.copy()
 
     def step(other):
@@ -347,8 +357,9 @@ def test_an_upload_that_may_be_computed_from_a_live_array_is_refused_for(queue, 
             source = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=other)
             cl.enqueue_copy(queue, y.data, source)
 
-    with refused_for("short-lived array"):
-        capture_step(lambda: step(batch * 2), queue, live=[batch])
+    for record, cause in (capture_step, "is a live array"), (unproved, "short-lived array"):
+        with refused_for(cause):
+            record(lambda: step(batch * 2), queue, live=[batch])
     cb = capture_step(lambda: step(constant[:]), queue, live=[batch])
     batch[:] = 5
     run(cb)
@@ -371,13 +382,14 @@ def test_the_host_may_work_on_shared_memory_whenever_it_has_waited(request, queu
     def launch():
         return add(queue, (N,), None, memory, i32(1))
 
-    with refused_for("shares 256 bytes with a host array"):
-        capture_step(lambda: (launch().wait(), host.__imul__(1)), queue)
-    run(capture_step(lambda: launch().wait(), queue, allow_reads=True))
-    run(capture_step(launch, queue))
+    for record in capture_step, unproved:
+        with refused_for("shares with the device|shares 256 bytes with a host array"):
+            record(lambda: (launch().wait(), host.__imul__(1)), queue)
+    run(unproved(lambda: launch().wait(), queue, allow_reads=True))
+    run(capture_step(lambda: launch().wait(), queue))
     if how != "SVM":
         cl.enqueue_copy(queue, host := np.empty(N, i32), memory)
-    assert (host == 11).all()
+    assert (host == 14).all()
 
 
 @pytest.mark.parametrize("kind", ["block", "step"])
@@ -476,10 +488,10 @@ def test_only_a_transfer_that_was_awaited_makes_enqueue_wait(queue, x, gate):
     batch[:] = 5
     first = free.enqueue(wait_for=[gate])
     with refused_for("behind a user event"):
-        second = awaited.enqueue(wait_for=[gate])
+        awaited.enqueue(wait_for=[gate])
     assert not first.done
     gate.set_status(0)
-    second.wait()
+    assert awaited.enqueue(wait_for=[gate]).done
     assert (x.get() == 5).all()
 
 
@@ -528,7 +540,7 @@ def test_state_is_found_behind_functions_and_object_arrays(queue, x):
         vector = vector + 1
 
 
-def test_state_that_is_rebound_out_of_sight_is_refused_for(queue, x):
+def test_state_that_is_rebound_out_of_sight_is_refused(queue, x):
     hidden = ModuleType("hidden")
     hidden.u = x.copy()
     with refused_for("drops it and keeps new memory"), capture(queue):
@@ -600,7 +612,7 @@ def test_arrays_forget_a_replay_that_failed(queue, x, gate):
 
 
 @pytest.mark.parametrize("copy", ["itself", "nested", "remapped"])
-def test_a_varying_scalar_that_is_never_updated_is_doubted_once(queue, kernels, x, copy):
+def test_a_varying_scalar_that_is_never_updated_is_refused(queue, kernels, x, copy):
     add, ticks = kernels.add, count(1)
     original = capture_step(
         lambda: add(queue, (N,), None, x.data, i32(next(ticks))), queue, varying="add"
@@ -609,16 +621,19 @@ def test_a_varying_scalar_that_is_never_updated_is_doubted_once(queue, kernels, 
     if copy != "itself":
         updated.update(updated.find("add"), args={1: i32(0)})
         run(updated)
-    with refused_for("argument 1 of add changed"):
-        run(forgotten)
+    for _ in range(2):
+        with refused_for("argument 1 of add changes"):
+            run(forgotten)
+    forgotten.update(forgotten.find("add"), args={1: i32(10)})
     run(forgotten)
-    assert (x.get() == 1 + 2 + 3 + 3 + 3).all()
+    assert (x.get() == 1 + 2 + 3 + 10).all()
 
 
-def test_a_kernel_in_varying_that_did_not_vary_is_refused_for(queue, kernels, x):
+def test_a_kernel_in_varying_that_did_not_vary_needs_the_proof(queue, kernels, x):
     add = kernels.add
     with refused_for("varying names 'add'"):
-        cb = capture_step(lambda: add(queue, (N,), None, x.data, i32(0)), queue, varying="add")
+        unproved(lambda: add(queue, (N,), None, x.data, i32(0)), queue, varying="add")
+    cb = capture_step(lambda: add(queue, (N,), None, x.data, i32(0)), queue, varying="add")
     cb.update(cb.find("add"), args={1: cmdbuf.Series(np.arange(4, dtype=i32))})
     run(cb, repeat=4)
     assert (x.get() == 6).all()

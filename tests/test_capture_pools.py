@@ -29,6 +29,16 @@ def x(queue):
     return cl_array.zeros(queue, N, i32)
 
 
+def unproved(step, queue, **options):
+    return capture_step(step, queue, assume_repeats=True, **options)
+
+
+def as_a_block(step, queue):
+    with capture(queue) as cb:
+        step()
+    return cb
+
+
 class Library:
     """It has a pool of its own, which takes a block back when its tensor dies."""
 
@@ -67,7 +77,7 @@ def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
     library = Library(queue, kind)
     if made == "before the capture":
         tensors = {"old": library.full(0)}
-        cb = capture_step(
+        cb = unproved(
             lambda: cl.enqueue_fill_buffer(queue, tensors["old"].memory, i32(1), 0, 4), queue
         )
         tensors.clear()
@@ -77,7 +87,7 @@ def test_a_pool_never_gets_back_a_block_that_a_replay_writes(queue, kind, made):
             cl.enqueue_fill_buffer(queue, old.memory, i32(1), 0, 4)
             del old
     else:
-        cb = capture_step(lambda: library.full(1) and None, queue)
+        cb = unproved(lambda: library.full(1) and None, queue)
     later = [library.full(7) for _ in range(4)]
     run(cb)
     for tensor in later:
@@ -114,28 +124,22 @@ def test_a_pooled_block_that_is_recorded_through_a_sub_buffer_is_kept(queue):
     assert (later.get() == 7).all()
 
 
-def as_a_block(step, queue):
-    with capture(queue) as cb:
-        step()
-    return cb
-
-
-def is_doubted_only_while_lent(cb, take, give):
+def assert_refused_only_while_lent(cb, take, give):
     run(cb)
     give(take())
     run(cb)
-    take()
-    with refused_for("as from a pool") as caught:
+    lent = take()
+    with refused_for("as from a pool|takes .* as constant"):
         run(cb)
+    give(lent)
     run(cb)
-    return len(caught) == 1
 
 
-@pytest.mark.parametrize("record", [capture_step, as_a_block])
+@pytest.mark.parametrize("record", [capture_step, unproved, as_a_block])
 def test_a_pool_that_is_given_blocks_by_a_call(queue, record):
     library = Library(queue, "by a call")
     cb = record(lambda: library.free.append(library.full(1).memory), queue)
-    assert is_doubted_only_while_lent(cb, library.free.pop, library.free.append)
+    assert_refused_only_while_lent(cb, library.free.pop, library.free.append)
 
 
 def test_a_profiler_keeps_running_through_a_capture(queue, x):
@@ -165,7 +169,7 @@ class FreeRanges:
         self.arena, self.chunks = arena, [Chunk(0, len(arena))]
 
     def take(self):
-        chunk = next(each for each in self.chunks if each.start + N <= each.stop)
+        chunk, *_ = [each for each in self.chunks if each.start + N <= each.stop]
         chunk.start += N
         self.chunks = [each for each in self.chunks if each.start < each.stop]
         return chunk.start - N
@@ -180,7 +184,7 @@ class UsedRanges:
         self.arena, self.books = arena, SimpleNamespace(used={})
 
     def take(self):
-        start = next(at for at in range(0, len(self.arena), N) if at not in self.books.used)
+        start = min(at for at in range(0, len(self.arena), N) if at not in self.books.used)
         self.books.used[start] = N
         return start
 
@@ -208,8 +212,7 @@ def stack_in_a_closure(arena):
     def take():
         nonlocal top
         top += N
-        assert top <= len(arena)
-        return top - N
+        return (top - N) % len(arena)
 
     def give(start):
         nonlocal top
@@ -249,8 +252,11 @@ class Tags:
         self.local.parts += [SimpleNamespace(start=at, owner=None) for at in range(0, 8 * N, N)]
 
     def take(self):
-        (part := next(each for each in self.local.parts if each.owner is None)).owner = "me"
-        return part.start
+        for part in self.local.parts:
+            if part.owner is None:
+                part.owner = "me"
+                return part.start
+        raise MemoryError
 
     def give(self, start):
         self.local.parts[500 + start // N].owner = None
@@ -276,7 +282,7 @@ ARENAS = [FreeRanges, UsedRanges, Bitmap, Tags, Links]
 ARENAS += [stack_in_a_closure, stack_in_a_module, ranges_in_a_class]
 
 
-@pytest.mark.parametrize("record", [capture_step, as_a_block])
+@pytest.mark.parametrize("record", [capture_step, unproved, as_a_block])
 @pytest.mark.parametrize("make_pool", ARENAS)
 def test_a_range_of_one_large_buffer(queue, make_pool, record):
     pool = make_pool(arena := cl_array.zeros(queue, 8 * N, i32))
@@ -286,7 +292,11 @@ def test_a_range_of_one_large_buffer(queue, make_pool, record):
         arena[start : start + N].fill(1)
         pool.give(start)
 
-    assert is_doubted_only_while_lent(record(step, queue), pool.take, pool.give)
+    if (record, make_pool) == (capture_step, FreeRanges):  # which makes new books at each step
+        with refused_for("`pool.chunks` changes from step to step"):
+            record(step, queue)
+    else:
+        assert_refused_only_while_lent(record(step, queue), pool.take, pool.give)
 
     start = pool.take()
     cb = record(lambda: arena[start : start + N].__iadd__(1), queue)
@@ -319,10 +329,10 @@ def test_a_scope_that_lends_and_a_buffer_that_is_nested(queue):
 def test_a_pool_within_the_step(queue, x):
     free = [x]
     cb = capture_step(lambda: free.append(free.pop().fill(1)), queue)
-    assert is_doubted_only_while_lent(cb, free.pop, free.append)
+    assert_refused_only_while_lent(cb, free.pop, free.append)
 
 
-def test_books_of_other_things_are_not_refused_for(queue, x):
+def test_books_of_other_things_are_not_refused(queue, x):
     class Solver:
         def __init__(self):
             self.fields, self.turn, self.calls, self.stage, self.saved = [x, x + 0], 0, 0, 0, []
@@ -345,7 +355,7 @@ def test_books_of_other_things_are_not_refused_for(queue, x):
             self.advance(), self.advance()
             self.stage, self.saved = 0, []
 
-    cb = capture_step((solver := Solver()).step, queue)
+    cb = unproved((solver := Solver()).step, queue)
     solver.step()
     run(cb)
     del solver
@@ -354,7 +364,7 @@ def test_books_of_other_things_are_not_refused_for(queue, x):
     assert (x.get() == 12).all()
 
 
-def test_memory_that_c_owns_is_refused_for(queue, x):
+def test_memory_that_c_owns_is_refused(queue, x):
     driver._retain_memory(of_c := (block := cl.Buffer(queue.context, 1, 4 * N)).int_ptr)
     of_python = x.data.int_ptr
     del block
@@ -363,10 +373,10 @@ def test_memory_that_c_owns_is_refused_for(queue, x):
         cl.enqueue_fill_buffer(queue, cl.Buffer.from_int_ptr(handle), i32(1), 0, 4 * N)
 
     with refused_for("memory that C code keeps"):
-        capture_step(lambda: fill(of_c), queue)
-    capture_step(lambda: fill(of_c), queue, allow_queue_handle=True)
-    capture_step(lambda: fill(of_python), queue)
-    run(capture_step(lambda: cl.enqueue_copy(queue, x.data, cl.Buffer.from_int_ptr(of_c)), queue))
+        unproved(lambda: fill(of_c), queue)
+    unproved(lambda: fill(of_c), queue, allow_queue_handle=True)
+    unproved(lambda: fill(of_python), queue)
+    run(unproved(lambda: cl.enqueue_copy(queue, x.data, cl.Buffer.from_int_ptr(of_c)), queue))
     holds(queue, x.data, 1)
     driver._release_memory(of_c)
 
@@ -383,19 +393,19 @@ def test_pools_are_watched_under_a_profiler_or_a_tracer(queue):
 
     try:
         sys.setprofile(ignore)
-        assert is_doubted_only_while_lent(capture_step(step, queue), pool.take, pool.give)
+        assert_refused_only_while_lent(unproved(step, queue), pool.take, pool.give)
         assert (sys.getprofile(), sys.gettrace()) == (ignore, None)
         sys.settrace(ignore)
         with refused_for("both a profiler and a tracer"):
-            capture_step(lambda: arena.fill(1), queue)
+            unproved(lambda: arena.fill(1), queue)
     finally:
         sys.setprofile(None)
         sys.settrace(None)
 
 
 @pytest.mark.filterwarnings("ignore:The .generic. unit")
-@pytest.mark.filterwarnings("ignore:The .generic. unit")
-def test_looking_for_pools_runs_none_of_the_programs_code(queue, x, tmp_path):
+@pytest.mark.parametrize("record", [capture_step, unproved])
+def test_looking_for_pools_runs_none_of_the_programs_code(queue, x, tmp_path, record):
     def refuse(*_):
         raise AssertionError
 
@@ -408,5 +418,5 @@ def test_looking_for_pools_runs_none_of_the_programs_code(queue, x, tmp_path):
     default = odd(type, "__getattr__")("Registered", (), {})()
     owner = type("Owner", (), {"default": default})()
     vars(owner).update(zip("abcdefg", things, strict=True), x=x)
-    capture_step(lambda: owner.x.__iadd__(1), queue).enqueue()
+    record(lambda: owner.x.__iadd__(1), queue).enqueue()
     assert (x.get() == 4).all()

@@ -7,15 +7,35 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pyopencl.tools
-import pytest
 from support import N, finish, make_queue
 
 import cmdbuf
 
 u32 = np.uint32
 STATES, TEMPORARIES = 4, 3
-LINKS = ["barrier", "marker", "wait", "wait_for_events", "finish", "poll", "map"]
+LINKS = ["barrier", "marker", "wait", "wait_for_events", "finish", "map"]
 FLAWS = ["changing_scalar", "rebound_state", "moving_slice", "changing_upload", "plain_read"]
+
+
+class Choices:
+    """Seeded choices in plain Python, so that the proof can follow them."""
+
+    def __init__(self, seed):
+        self.state = seed
+
+    def randrange(self, stop):
+        self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
+        return (self.state >> 33) % stop
+
+    def randint(self, low, high):
+        return low + self.randrange(high + 1 - low)
+
+    def choice(self, items):
+        return items[self.randrange(len(items))]
+
+    def sample(self, items, count):
+        start = self.randrange(len(items))
+        return [items[(start + at) % len(items)] for at in range(count)]
 
 
 class Program:
@@ -27,7 +47,8 @@ class Program:
 
     def __init__(self, seed, queues, kernels):
         choices = random.Random(seed)
-        self.seed, self.steps = seed, 0
+        self.seed, self.steps, is_proved = seed, 0, seed % 2
+        self.links = LINKS if is_proved else [*LINKS, "poll"]  # which is a branch on the clock
         self.queues = choices.sample(queues, choices.choice([1, 1, 2, 3]))
         self.pool = choices.choice(
             [None, cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queues[0]))]
@@ -52,16 +73,17 @@ class Program:
         self.options = {
             "live": [array for name, array in uses.items() if name in self.operations],
             "allow_reads": self.flaw != "plain_read",
+            "assume_repeats": not is_proved,
         }
 
     def step(self):
         self.steps += 1
-        choices = random.Random(self.seed)
+        choices = Choices(self.seed)
         queue = first = self.queues[0]
         for count, name in enumerate(self.operations, 1):
             event = getattr(self, name)(queue, choices)
             following = first if count == len(self.operations) else choices.choice(self.queues)
-            self.link(event, queue, following, choices.choice(LINKS))
+            self.link(event, queue, following, choices.choice(self.links))
             queue = following
         self.temporaries.clear()
 
@@ -96,7 +118,7 @@ class Program:
 
     @staticmethod
     def noise(choices):
-        return np.frombuffer(choices.randbytes(4 * N), u32).copy()
+        return (np.arange(N, dtype=u32) + u32(1)) * u32(choices.randrange(1 << 30))
 
     def pick(self, queue, choices, count):
         arrays = choices.sample([*self.states, *self.temporaries.values()], count)
@@ -112,7 +134,7 @@ class Program:
 
     def scale(self, queue, choices):
         (a,) = self.pick(queue, choices, 1)
-        return self.store(choices, a * u32(choices.randrange(3, 99, 2)))
+        return self.store(choices, a * u32(3 + 2 * choices.randrange(48)))
 
     def duplicate(self, queue, choices):
         return self.store(choices, self.pick(queue, choices, 1)[0].copy())

@@ -136,7 +136,8 @@ def test_ctrl_c_in_a_capture_leaves_pyopencl_as_it_was(kind):
             with cmdbuf.capture(queue):
                 step()
         work()
-        gc.freeze()  # a capture looks through the heap
+        gc.freeze()  # a capture looks through the heap, which would take most of the time
+        cmdbuf.opencl.living._frozen = tuple
         PLACES = ("/scope.py", "/diversion.py", "/tracking.py", "/hooks.py", "/contextlib.py")
         def attempt(interrupt):
             interrupt(work)

@@ -26,7 +26,7 @@ def optimize(request):
     return request.param
 
 
-def check_against_eager(queue, make, optimize):
+def check_against_eager(queue, make, optimize, **options):
     """`make()` returns a step, and a function that reads its state."""
     step, read = make()
     start = read()
@@ -36,7 +36,7 @@ def check_against_eager(queue, make, optimize):
     assert np.isfinite(expected).all()
     assert not np.array_equal(start, expected)
     step, read = make()
-    cb = cmdbuf.capture_step(step, getattr(step, "queue", queue), optimize=optimize)
+    cb = cmdbuf.capture_step(step, getattr(step, "queue", queue), optimize=optimize, **options)
     cb.enqueue(repeat=STEPS - 3).wait()
     assert read().tobytes() == expected.tobytes()
 
@@ -149,7 +149,7 @@ def test_reikna(queue, optimize, doubles):
 
 
 def test_grunnur(queue, optimize):
-    check_against_eager(queue, lambda: published.grunnur(queue), optimize)
+    check_against_eager(queue, lambda: published.grunnur(queue), optimize, assume_repeats=True)
 
 
 def test_nengo_ocl(optimize):
@@ -312,7 +312,8 @@ def test_a_captured_c_library(name, layered_loaders):
         (eager, expected), (step, read) = (published.{name}(queue) for _ in range(2))
         for _ in range(8):
             eager()
-        cmdbuf.capture_step(step, getattr(step, 'queue', queue)).enqueue(repeat=5).wait()
+        cb = cmdbuf.capture_step(step, getattr(step, 'queue', queue), assume_repeats=True)
+        cb.enqueue(repeat=5).wait()
         print(read().tobytes() == expected().tobytes())
     """
     track = "import cmdbuf; cmdbuf.track_native_calls()\n"

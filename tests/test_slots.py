@@ -23,7 +23,7 @@ from support import (
     zeros,
 )
 
-from cmdbuf import CommandBuffer, Series, capture
+from cmdbuf import CaptureError, CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, Fill
@@ -122,20 +122,20 @@ def test_a_rebind_of_views_that_the_commands_keep_to(queue):
     holds(queue, out.data, 2)
 
 
-def test_a_rebind_of_a_view_warns_if_a_kernel_may_go_outside_it(queue):
+def test_a_rebind_of_a_view_is_refused_if_a_kernel_may_go_outside_it(queue):
     source = """
     kernel void put(global int *a, int n) { int i = get_global_id(0); if (i < n) a[i] = 7; }"""
     a, b = (cl_array.zeros(queue, N, i32) for _ in range(2))
     cb = CommandBuffer(queue, mutable=True)
     cb.nd_range_kernel(Kernels(queue.context, source).put, (N,), None, a[:9], i32(9))
     cb.finalize()
-    with pytest.warns(RuntimeWarning, match="put may use bytes outside"):
+    with refused(-30, "put may use bytes outside", CaptureError):
         cb.rebind(a[:9], b[:9])
+    cb.rebind(a, b)
     run(cb)
     holds(queue, b.data, 7 * (np.arange(N) < 9))
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_rebind_tells_a_view_from_the_padding_of_a_pool(queue):
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
     a, b = (cl_array.zeros(queue, 250, i32, allocator=pool) for _ in range(2))

@@ -18,7 +18,7 @@ def living(is_wanted: Callable[[type], bool], generation: int | None = None) -> 
     """
     wanted = set(filter(is_wanted, set(map(type, _listed(generation)))))
     objects: list[Any] = []
-    fill = filter(None, map(objects.extend, [_listed(generation) if wanted else ()]))
+    fill: Iterator[Any] = filter(None, map(objects.extend, [_listed(generation) if wanted else ()]))
     chosen = compress(objects, map(wanted.__contains__, map(type, objects)))
     found = list(chain(fill, chosen, filter(None, map(list.clear, [objects]))))
     if generation in (None, OLDEST) and gc.get_freeze_count() > _FROZEN_AT_START:

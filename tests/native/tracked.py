@@ -26,7 +26,7 @@ from native_support import (
 
 import cmdbuf
 
-pytestmark = pytest.mark.filterwarnings("error::cmdbuf.CaptureWarning")
+capture_step = partial(cmdbuf.capture_step, assume_repeats=True)  # no proof sees into C
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_launches_transfers_and_scratch_memory(queue, context, axpb, optimize):
         call("ReleaseMemObject", scratch)
         x[:] = x - x[3]
 
-    cb = cmdbuf.capture_step(step, queue, optimize=optimize)
+    cb = capture_step(step, queue, optimize=optimize)
     cb.enqueue(repeat=4).wait()
     for _ in range(7):
         expected = 2 * np.float32([5, 7, 1, 1, *expected[:4]]) + 1
@@ -96,7 +96,7 @@ def test_a_pools_block_stays_with_the_recording(queue, axpb):
         axpb(queue, temporary.data, x.data, 1)
         axpb(queue, x.data, temporary.data, 1)
 
-    cb = cmdbuf.capture_step(step, queue)
+    cb = capture_step(step, queue)
     others = [cla.zeros(queue, 8, np.float32, allocator=pool) for _ in range(4)]
     cb.enqueue(repeat=2).wait()
     assert (x.get() == np.arange(8) + 10).all()
@@ -154,28 +154,28 @@ def tensor(request, queue, context, axpb):
 @pytest.mark.parametrize("spare", [0, 5])
 def test_a_pool_of_raw_handles_does_not_get_recorded_memory_back(queue, tensor, spare):
     x = [tensor(0) for _ in range(1 + spare)][-1]
-    cb = cmdbuf.capture_step(lambda: x.plus_one().plus_one(out=x), queue)
+    cb = capture_step(lambda: x.plus_one().plus_one(out=x), queue)
     others = [tensor(-1) for _ in range(8)]
     cb.enqueue(repeat=2).wait()
     assert x.first() == 10 and {each.first() for each in others} == {-1}
 
 
 @pytest.mark.parametrize("spare", [0, 5])
-def test_a_block_that_rebinds_a_raw_handle_is_doubted(queue, tensor, spare):
+def test_a_block_that_rebinds_a_raw_handle_is_refused(queue, tensor, spare):
     x = [tensor(0) for _ in range(1 + spare)][-1]
     with cmdbuf.capture(queue):
         result = x.plus_one().plus_one()
     assert result.first() == 2
     state = tensor(0)
-    with pytest.warns(cmdbuf.CaptureWarning, match="update it in place"), cmdbuf.capture(queue):
+    with pytest.raises(cmdbuf.CaptureError, match="update it in place"), cmdbuf.capture(queue):
         state = state.plus_one()
 
 
 @pytest.mark.parametrize("made", ["before", "within"])
-def test_memory_that_the_library_keeps_is_doubted_if_it_is_written(queue, context, axpb, made):
+def test_memory_that_the_library_keeps_is_refused_if_it_is_written(queue, context, axpb, made):
     x, new = floats(queue), partial(call, "CreateBuffer", context, READ_WRITE, BYTES, 0, 0)
     block = new() if made == "before" else None
-    with pytest.warns(cmdbuf.CaptureWarning, match="C code keeps"), cmdbuf.capture(queue):
+    with pytest.raises(cmdbuf.CaptureError, match="C code keeps"), cmdbuf.capture(queue):
         axpb(queue, block := block or new(), x.data, 1)
     with cmdbuf.capture(queue) as cb:
         axpb(queue, x.data, block, 2)
@@ -259,8 +259,10 @@ def test_images(queue, context):
 
 def test_a_librarys_changing_state_is_refused(queue, axpb):
     x, counter = floats(queue), iter(range(9))
+    with pytest.raises(cmdbuf.CaptureError, match=r"cannot see into.*assume_repeats=True"):
+        cmdbuf.capture_step(lambda: axpb(queue, x.data, x.data, 1), queue)
     with pytest.raises(cmdbuf.CaptureError, match="argument 2 of axpb is a scalar that changes"):
-        cmdbuf.capture_step(lambda: axpb(queue, x.data, x.data, next(counter)), queue)
+        capture_step(lambda: axpb(queue, x.data, x.data, next(counter)), queue)
 
 
 def test_what_cannot_be_recorded_is_refused(queue, context, axpb):

@@ -105,9 +105,8 @@ def effect_of(function: Any, receiver: Any) -> Effect | None:
         if is_file or owner in _LOCKS:
             return Effect.REPORTS
         if module_of(owner) == "builtins":
-            return (
-                Effect.ITERATES if owner in (list, dict, set, frozenset, tuple) else Effect.COMPUTES
-            )
+            is_container = owner in (list, dict, set, frozenset, tuple)
+            return Effect.ITERATES if is_container else Effect.COMPUTES
         return effect_of_module(module_of(owner))
     if type(function) is FunctionType:  # whose __module__ may name what it wraps
         return effect_of_module(str(function.__globals__.get("__name__")))

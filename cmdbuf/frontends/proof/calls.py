@@ -110,9 +110,8 @@ class Call:
             elif id(function) in _DOWNLOADS and is_host_memory(thing):
                 self._memory.download(thing)
             elif isinstance(thing, CommandBuffer):
-                self._node.inputs.append(
-                    self._state.note_read("{}({})", (revision_of, thing), path)
-                )
+                revision = self._state.note_read("{}({})", (revision_of, thing), path)
+                self._node.inputs.append(revision)
             else:
                 self._inputs.read(thing, path)
 

@@ -45,10 +45,9 @@ class ProofDevice(DeviceWork):
         self, enqueue: Enqueue, queue: Constant, waits: list[Value], kernel: cl.Kernel,
         sizes: Constant, passed: Arguments | None, is_visible: bool,
     ) -> Variable | None:  # fmt: skip
-        if not all(
-            isinstance(each, tuple) and all(each) for each in sizes.now[:2] if each is not None
-        ):
-            return None
+        given = (each for each in sizes.now[:2] if each is not None)
+        if not all(isinstance(each, tuple) and all(each) for each in given):
+            return None  # PyOpenCL may skip an empty launch, so its own code is followed
         tape, count = self.tape, len(self._graph.nodes)
         event = self._enqueue(enqueue, waits)
         self._note_set(kernel, passed or {})

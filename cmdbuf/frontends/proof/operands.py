@@ -78,9 +78,8 @@ class Operands:
 
     def _read_container(self, container: Any, path: str) -> None:
         if type(container) in CONTAINERS:
-            self._node.inputs.append(
-                self._state.read_all(container, container, f"what {path} holds")
-            )
+            contents = self._state.read_all(container, container, f"what {path} holds")
+            self._node.inputs.append(contents)
         self.containers.append(container)
         items = [*container, *container.values()] if isinstance(container, dict) else container
         self.reached.update((id(each), each) for each in items)

@@ -155,7 +155,7 @@ class HostState:
             is_container = about.choices and type(about.thing) in CONTAINERS
             if is_container and len(about.taken | signatures_in(about.thing)) > 1:
                 self.use(Node(about.anywhere, *about.choices), OTHER_TYPE)
-        for read in self.reads:
+        for read in (each for each in self.reads if not each.is_result):
             old, read.value = read.value, read.again()
             # A replay follows the one before it, so it need not wait for that one's events.
             if not is_unchanged(old, read.value) and not _are_events(old, read.value):

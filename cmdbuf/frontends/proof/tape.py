@@ -44,6 +44,7 @@ from cmdbuf.opencl.queues import Queue
 MAX_STEPS = 2_000_000
 _BRANCH, _OBJECT = "a branch, a size or an index", "the choice of an object"
 _BY_IDENTITY = ("{} is {}", "id({}) == id({})")
+_DIVISIONS = (" / ", " // ", " % ")
 _LAYOUT_ONLY = (len, np.ndim, np.shape, np.empty_like, np.ones_like, np.zeros_like)
 
 
@@ -116,11 +117,12 @@ class ProofTape(Tape):
         self, template: str, *values: Value, path: str, patience: int | None = None,
         spot: Spot | None = None, by_identity: bool = False,
     ) -> Constant | Variable:  # fmt: skip
+        """Read a value from the host's state. Only objects and layouts become constants."""
         result = self.variable(now := evaluated(template, values), path)
         if spot:
-            node = self._read_at(template, values, spot, now, f"`{result.path}`")
+            node = self._read_at(template, values, spot, now, _named(result))
         elif template in ("len({})", "tuple({})"):
-            node = self._read_structure(template, values, f"`{result.path}`")
+            node = self._read_structure(template, values, _named(result))
         elif self.tracer.in_library and isinstance(now, np.dtype):
             node = Node()  # which PyOpenCL picks by the types of its operands
         else:
@@ -136,20 +138,22 @@ class ProofTape(Tape):
     def _read_at(
         self, template: str, values: tuple[Value, ...], spot: Spot, found: Any, path: str
     ) -> Node:
+        """Return the node for an attribute or an item, which is `found`."""
         state, operands = self.state, list(map(concrete, values))
         owner, given = operands[0], self.node_of(*values)
         if isinstance(owner, np.number):
             return given if spot.key in ("real", "imag") else Node()
         if isinstance(owner, tuple | memoryview) or module_of(type(owner)).startswith("numpy"):
-            return self._with_choice(owner, found, given, values)
+            if isinstance(owner, tuple) and values[1:]:
+                state.note_taken(owner, found, self.node_of(values[1]))
+            return given
         state.use(self.node_of(values[0]), _OBJECT)
         if spot.is_attribute and spot.key == "events" and isinstance(owner, Array):
             state.ignore(found)
             return Node()
         if spot.is_attribute:
-            return Node(
-                given, state.read(holder_of(owner, spot.key), spot.key, template, operands, path)
-            )
+            holder = holder_of(owner, spot.key)
+            return Node(given, state.read(holder, spot.key, template, operands, path))
         key = _position(owner, operands[1])
         node = Node(given, state.read(owner, key, template, operands, path))
         if type(owner) is list and operands[1] < 0:
@@ -158,26 +162,16 @@ class ProofTape(Tape):
         self.may_raise(self.node_of(values[1]))
         return node
 
-    def _with_choice(self, owner: Any, found: Any, node: Node, values: tuple[Value, ...]) -> Node:
-        """Return the node for a part of something immutable."""
-        if isinstance(owner, tuple) and values[1:]:
-            self.state.note_taken(owner, found, self.node_of(values[1]))
-        return node
-
     def _read_structure(self, template: str, values: tuple[Value, ...], path: str) -> Node:
         """Return the node for a question about lengths, keys, or which attributes there are."""
         state, operands, node = self.state, list(map(concrete, values)), self.node_of(*values)
         for value, thing in zip(values, operands, strict=True):
             if is_host_memory(thing):
-                node.inputs += (
-                    [self.memory.read(thing, _named(value))] if template == "bool({})" else []
-                )
+                if template == "bool({})":  # any other question is about its layout
+                    node.inputs.append(self.memory.read(thing, _named(value)))
             elif template not in _BY_IDENTITY and not _is_immutable(value, thing):
-                holder = (
-                    thing
-                    if type(thing) in CONTAINERS or isinstance(thing, type)
-                    else holder_of(thing, "")
-                )
+                is_holder = type(thing) in CONTAINERS or isinstance(thing, type)
+                holder = thing if is_holder else holder_of(thing, "")
                 node.inputs.append(state.read(holder, STRUCTURE, template, operands, path))
         return node
 
@@ -191,15 +185,11 @@ class ProofTape(Tape):
         answer = evaluated(template, values)
         if template == "len({})" and getattr(values[0], "name", "") in self.of_fixed_length:
             return answer
-        path = (
-            f"the fact that {meaning or f'`{template.format(*map(path_of, values))}` is {answer}'}"
-        )
-        node = self._read_structure(template, values, path)
+        meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
+        node = self._read_structure(template, values, f"the fact that {meaning}")
         # PyOpenCL takes a short cut for a scalar such as 0 or 1. Its kernel is right for those too.
-        is_general_case = (
-            self.tracer.in_library and answer is False and values[0].kind in (bool, int, np.bool_)
-        )
-        if not (is_general_case and template == "bool({})"):
+        tests_scalar = template == "bool({})" and values[0].kind in (bool, int, np.bool_)
+        if not (self.tracer.in_library and tests_scalar and answer is False):
             self.state.use(node, _BRANCH)
         return answer
 
@@ -215,31 +205,31 @@ class ProofTape(Tape):
         result.is_plain |= is_data(now)
         if concrete(values[0]) is divmod:
             self.of_fixed_length.add(result.name)
-        node, is_view = self.node_of(*values), False
-        reads_layout = any(concrete(values[0]) is each for each in _LAYOUT_ONLY)
-        for each in variables_in(*values):
-            if is_host_memory(each.now):
-                shares = is_host_memory(now) and owner_of_memory(now) is owner_of_memory(each.now)
-                is_view |= shares
-                if not (shares or reads_layout):
-                    node.inputs.append(self.memory.read(each.now, _named(each)))
-            elif each.kind in CONTAINERS:
-                node.inputs.append(
-                    self.state.read_all(each.now, each.now, f"what {_named(each)} holds")
-                )
-        if template == "{}[{}]" and values[0].kind is tuple:
-            self._with_choice(concrete(values[0]), now, node, values)
-        if (
-            template == "{}[{}]"
-            or not (is_typed or type(now) is str)
-            or " / " in template
-            or " % " in template
-            or " // " in template
-        ):
+        node, is_view = self._read_operands(values, now)
+        is_item = template == "{}[{}]"
+        if is_item and values[0].kind is tuple:
+            self.state.note_taken(concrete(values[0]), now, self.node_of(values[1]))
+        divides = any(each in template for each in _DIVISIONS)
+        if is_item or divides or not (is_typed or type(now) is str):
             self.may_raise(node)
         if not is_data(now) and not is_view:
             self.state.note_new(owner_of_memory(now), node)
-        return self.assign(result, self.node_of() if type(now) is list else node)
+        return self.assign(result, Node() if type(now) is list else node)
+
+    def _read_operands(self, values: tuple[Value, ...], result: Any) -> tuple[Node, bool]:
+        """Return the node for all that a computation reads, and whether its result is a view."""
+        node, is_view = self.node_of(*values), False
+        reads_layout = any(concrete(values[0]) is each for each in _LAYOUT_ONLY)
+        owner = owner_of_memory(result) if is_host_memory(result) else None
+        for each in variables_in(*values):
+            if each.kind in CONTAINERS:
+                path = f"what {_named(each)} holds"
+                node.inputs.append(self.state.read_all(each.now, each.now, path))
+            elif is_host_memory(each.now) and owner_of_memory(each.now) is owner:
+                is_view = True
+            elif is_host_memory(each.now) and not reads_layout:
+                node.inputs.append(self.memory.read(each.now, _named(each)))
+        return node, is_view
 
     @step
     def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
@@ -274,10 +264,10 @@ class ProofTape(Tape):
         at, choice = _position(holder, concrete(key)), self.node_of(key)
         if place.is_attribute:
             holder = holder if type(holder) is dict and holder_of(thing, at) is not thing else thing
-        is_added = isinstance(holder, dict) and at not in holder
-        state.write(
-            holder, *((EVERYTHING, Node(stored, choice)) if is_added else (at, stored, choice))
-        )
+        if isinstance(holder, dict) and at not in holder:
+            state.write(holder, EVERYTHING, Node(stored, choice))
+        else:
+            state.write(holder, at, stored, choice)
         self.may_raise(choice)
         template, *operands = place.load
         execute(f"{template} = {{}}", [*operands, value])
@@ -315,9 +305,5 @@ def _position(container: Any, key: Any) -> Any:
 
 def _is_immutable(value: Value, thing: Any) -> bool:
     is_function = type(thing) is FunctionType and isinstance(value, Constant)
-    return (
-        is_data(thing)
-        or type(thing) is tuple
-        or is_function
-        or (isinstance(value, Built) and not value.escaped)
-    )
+    is_virtual = isinstance(value, Built) and not value.escaped
+    return is_data(thing) or type(thing) is tuple or is_function or is_virtual

@@ -70,9 +70,8 @@ class ProofTracer(Tracer):
     def __init__(self, tape: ProofTape, graph: Graph, interrupts: Postponed) -> None:
         super().__init__(tape, False, "", interrupts)
         self.device, tape.tracer = ProofDevice(tape, graph), self
-        self.unseen: dict[
-            SourceLine | None, str
-        ] = {}  # each line's first call that might do anything
+        # Each line's first call that might do anything.
+        self.unseen: dict[SourceLine | None, str] = {}
 
     def may_catch(self) -> bool:
         """Return whether an exception here may be caught within the step."""
@@ -122,13 +121,8 @@ class ProofTracer(Tracer):
         make = partial(super().call_out, function, args, keywords)
         if why and why.line:
             what = f"{what}, which cannot be followed since {why}"
-        return self._account_for(
-            make,
-            what,
-            function,
-            [*args, *keywords.values()],
-            call_template(function, args, keywords),
-        )
+        whole = call_template(function, args, keywords)
+        return self._account_for(make, what, function, [*args, *keywords.values()], whole)
 
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
@@ -138,9 +132,8 @@ class ProofTracer(Tracer):
             return self._result(make(), self.tape.node_of(*values))
         if found := _ATTRIBUTE.fullmatch(template):
             return self._attribute(make, what, values[0], found[1])
-        if (name := _SPECIAL_METHODS.get(template)) and (
-            method := self.special_method(values[-1], name)
-        ):
+        name = _SPECIAL_METHODS.get(template)
+        if name and (method := self.special_method(values[-1], name)):
             return self.call(method, values[::-1])
         if template.startswith(("setattr(", "delattr(")):
             return self._set_attribute(make, what, *values)
@@ -214,9 +207,8 @@ class ProofTracer(Tracer):
         is_method = unbound(concrete(result))[1] == [] and effect is not Effect.ENQUEUES
         cause = f"`{what}` may change from step to step"
         is_steady = callable(concrete(result)) or (not is_method and not is_plain(result))
-        return self._result(
-            result, Node(self.tape.node_of(owner), cause=None if is_steady else cause)
-        )
+        node = Node(self.tape.node_of(owner), cause=None if is_steady else cause)
+        return self._result(result, node)
 
     def _set_attribute(
         self, make: Callable[[], Value], what: str, owner: Value, *rest: Value
@@ -225,10 +217,8 @@ class ProofTracer(Tracer):
         state, thing = self.tape.state, concrete(owner)
         name = concrete(rest[0]) if rest else "cell_contents"
         hooks = (getattr(owner.kind, each) for each in ("__setattr__", "__delattr__"))
-        is_plain_class = isinstance(thing, type) or not hasattr(
-            type(getattr(owner.kind, name, None)), "__set__"
-        )
-        if FunctionType in map(type, hooks) or not is_plain_class:
+        has_setter = hasattr(type(getattr(owner.kind, name, None)), "__set__")
+        if FunctionType in map(type, hooks) or (has_setter and not isinstance(thing, type)):
             return self._unseen(make, what)
         holder = thing if isinstance(thing, type) else holder_of(thing, "")
         state.use(self.tape.node_of(owner), "the choice of an object")

@@ -36,10 +36,8 @@ def prove(step: Callable[[], object], session: Session, varying: Collection[str]
         reason = f"cmdbuf cannot see into {what}, so it may enqueue work or lend memory"
         refuse(f"{reason}. {_REMEDY}", line=line)
     if tape.abandoned:
-        refuse(
-            f"cmdbuf cannot follow the step, since {tape.abandoned.text}. {_REMEDY}",
-            line=tape.abandoned_at,
-        )
+        reason = f"cmdbuf cannot follow the step, since {tape.abandoned.text}"
+        refuse(f"{reason}. {_REMEDY}", line=tape.abandoned_at)
     if tracer.unseen or tape.abandoned:
         return Proof(set(), Assumptions([], [], []))
     return _verdict(tape, session, varying)
@@ -48,10 +46,8 @@ def prove(step: Callable[[], object], session: Session, varying: Collection[str]
 def _verdict(tape: ProofTape, session: Session, varying: Collection[str]) -> Proof:
     state, refuse = tape.state, session.findings.refuse
     state.close()
-    shared = (
-        each for each in memory_of(session.recorder.graph) if each.root not in session.uploads
-    )
-    for reason, line in tape.memory.close(shared):
+    recorded = memory_of(session.recorder.graph)
+    for reason, line in tape.memory.close(e for e in recorded if e.root not in session.uploads):
         refuse(reason, line=line)
     needed = ancestors(each.node for each in state.uses)
     changing, scalars, told = causes(needed), set[Scalar](), set[str]()

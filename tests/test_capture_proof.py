@@ -1,0 +1,523 @@
+"""capture_step proves that a step repeats, or refuses it; and enqueue checks what it assumed."""
+
+import functools
+import gc
+import io
+import itertools
+import logging
+import math
+import os
+import random
+import threading
+import time
+import weakref
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl.array as cl_array
+import pytest
+from support import N, i32, make_queue, python, run, script
+
+import cmdbuf
+from cmdbuf import CaptureError, capture_step
+
+STEPS = 12
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Settings:
+    rate: int = 2
+
+
+class Model:
+    """Each step below is one of its methods. All give the same commands for the first five."""
+
+    factor = 3
+
+    def __init__(self, queue, kernels):
+        self.queue, self.kernel = queue, kernels.add
+        self.x, self.y = (cl_array.to_device(queue, np.full(N, at, i32)) for at in (1, 2))
+        self.count, self.time, self.settings = 0, 0.0, Settings()
+        self.table, self.schedule = {"rate": 2}, [1] * 5 + [7] * STEPS
+        self.host, self.tally, self.history = np.ones(N, i32), np.zeros(1, i32), []
+        self.pending, self.seen, self.calls = deque(self.schedule), set(), Counter()
+        self.by_name, self.stream = defaultdict(int), io.StringIO()
+        self.rates, self.ticks = iter(self.schedule), itertools.count()
+        self.generator, self.lock = (each for each in self.schedule), threading.Lock()
+        self.random, self.numpy_random = random.Random(1), np.random.default_rng(1)
+        self.first = self.second = self.third = self.fourth = self.fifth = 1
+        self.cached = functools.lru_cache(lambda: self.table["rate"])
+
+    def add(self, amount):
+        self.kernel(self.queue, (N,), None, self.x.data, i32(amount))
+
+    def tick(self):
+        self.count += 1
+        return self.count
+
+    @property
+    def late_rate(self):
+        return 1 + self.count // 6
+
+    @functools.cached_property
+    def lazy_rate(self):
+        return self.settings.rate
+
+
+def by_name(*steps):
+    return pytest.mark.parametrize("step", steps, ids=lambda each: each.__name__)
+
+
+@pytest.fixture
+def model(queue, kernels):
+    return Model(queue, kernels)
+
+
+# Steps that do not repeat
+
+
+def every_tenth_step(m):
+    m.add(1)
+    if m.tick() % 10 == 0:
+        m.add(5)
+
+
+def a_scalar_that_is_clamped(m):
+    m.add(max(m.tick() - 5, 1))
+
+
+def a_schedule(m):
+    m.add(m.schedule[m.tick()])
+
+
+def a_property(m):
+    m.tick()
+    m.add(m.late_rate)
+
+
+def a_clock(m):
+    m.add(1 + (time.time() < 0))
+
+
+def a_time_that_advances(m):
+    m.time += 0.1
+    m.add(1 + math.floor(m.time))
+
+
+def a_count_in_numpy(m):
+    m.tally += 1
+    m.add(1 + m.tally[0] // 6)
+
+
+def a_count_by_a_view(m):
+    view = m.tally[:]
+    np.add(view, 1, out=view)
+    m.add(1 + int(m.tally.sum()) // 6)
+
+
+def a_count_by_a_method(m):
+    m.tally.fill(m.tick() // 6)
+    m.add(m.tally[0])
+
+
+def a_count_in_a_dict(m):
+    m.table["count"] = m.table.get("count", 0) + 1
+    m.add(1 + m.table["count"] // 6)
+
+
+def a_count_in_a_counter(m):
+    m.calls["step"] += 1
+    m.add(1 + m.calls["step"] // 6)
+
+
+def a_count_in_a_class(m):
+    type(m.settings).count = getattr(m.settings, "count", 0) + 1
+    m.add(m.settings.count > 1000)
+
+
+def a_count_by_setattr(m):
+    setattr(m, "co" + "unt", m.count + 1)
+    m.add(m.count // 6)
+
+
+def a_count_through_vars(m):
+    vars(m)["count"] += 1
+    m.add(m.count // 6)
+
+
+def the_length_of_a_history(m):
+    m.history.append(0)
+    m.add(1 + len(m.history) // 6)
+
+
+def the_sum_of_a_history(m):
+    m.history += [1]
+    m.add(1 + sum(m.history) // 6)
+
+
+def a_set_that_grows(m):
+    m.seen.add(m.tick())
+    m.add(1 + (6 in m.seen))
+
+
+def an_iterator(m):
+    m.add(next(m.rates))
+
+
+def a_loop_over_an_iterator(m):
+    for rate in itertools.islice(m.rates, 1):
+        m.add(rate)
+
+
+def a_generator(m):
+    m.add(next(m.generator))
+
+
+def a_queue_of_rates(m):
+    m.add(m.pending.popleft())
+
+
+def a_rotation(m):
+    m.pending.rotate(-1)
+    m.add(m.pending[0])
+
+
+def a_delay_line(m):
+    m.add(m.first)
+    m.first, m.second, m.third, m.fourth, m.fifth = m.second, m.third, m.fourth, m.fifth, 9
+
+
+def a_random_branch(m):
+    m.add(1 + (m.random.random() > 2))
+
+
+def a_random_upload(m):
+    m.x.set((m.numpy_random.random(N) > 2).astype(i32))
+
+
+def an_upload_that_changes_later(m):
+    m.host[0] = 1 + m.tick() // 6
+    m.x.set(m.host)
+
+
+def a_loop_whose_length_changes(m):
+    for _ in range(1 + m.tick() // 6):
+        m.add(1)
+
+
+def a_size_that_changes(m):
+    m.kernel(m.queue, (N - m.tick() // 6,), None, m.x.data, i32(1))
+
+
+def a_slice_that_moves(m):
+    m.x[m.tick() // 6 :].fill(1)
+
+
+def another_array_later(m):
+    [m.x, m.y][m.tick() // 6 % 2].fill(1)
+
+
+def a_scalar_of_an_array_expression(m):
+    m.x += 2 + m.tick() // 6
+
+
+def an_exception_later(m):
+    with suppress(IndexError):
+        m.schedule[m.tick() * 3]
+        m.add(1)
+
+
+def a_key_that_goes_missing(m):
+    try:
+        {1: 1, 2: 1, 3: 1, 4: 1}[m.tick()]
+    except KeyError:
+        m.add(1)
+    m.add(1)
+
+
+def text_that_changes(m):
+    m.add(len(f"{m.tick()}"))
+
+
+def a_stream_that_grows(m):
+    print(file=m.stream)
+    m.add(1 + len(m.stream.getvalue()) // 6)
+
+
+def a_state_on_the_device(m):
+    m.x += 1
+    m.add(1 + m.x.get()[0] // 1000)
+
+
+@by_name(
+    *(every_tenth_step, a_scalar_that_is_clamped, a_schedule, a_property, a_clock),
+    *(a_time_that_advances, a_count_in_numpy, a_count_by_a_view, a_count_by_a_method),
+    *(a_count_in_a_dict, a_count_in_a_counter, a_count_in_a_class, a_count_by_setattr),
+    *(a_count_through_vars, the_length_of_a_history, the_sum_of_a_history, a_set_that_grows),
+    *(an_iterator, a_loop_over_an_iterator, a_generator, a_queue_of_rates, a_rotation),
+    *(a_delay_line, a_random_branch, a_random_upload, an_upload_that_changes_later),
+    *(a_loop_whose_length_changes, a_size_that_changes, a_slice_that_moves, another_array_later),
+    *(a_scalar_of_an_array_expression, an_exception_later, a_key_that_goes_missing),
+    *(text_that_changes, a_stream_that_grows, a_state_on_the_device),
+)
+def test_a_step_that_would_differ_later_is_refused(queue, kernels, model, step):
+    cause = rf"(?s){__name__.rpartition('.')[2]}.py:\d+: .*(not repeat|cannot see).*cmdbuf.jit"
+    with pytest.raises(CaptureError, match=cause):
+        capture_step(lambda: step(model), queue, allow_reads=True)
+    eager, fresh = Model(queue, kernels), Model(queue, kernels)
+    for _ in range(3):
+        step(eager)
+    assert (model.x.get() == eager.x.get()).all()
+    # Comparing three steps does not show it.
+    capture_step(lambda: step(fresh), queue, assume_repeats=True, allow_reads=True)
+
+
+def test_a_refusal_names_the_line_and_the_cause(queue, model):
+    line = every_tenth_step.__code__.co_firstlineno + 2
+    with pytest.raises(CaptureError, match=rf":{line}: .*`model.count` changes.*reaches a branch"):
+        capture_step(lambda: every_tenth_step(model), queue)
+
+
+@pytest.mark.parametrize("call", [os.getpid, gc.collect, lambda: eval("1")])
+def test_a_call_that_cannot_be_followed_is_refused(queue, model, call):
+    with pytest.raises(CaptureError, match=r"cannot see into.*assume_repeats=True"):
+        capture_step(lambda: (call(), model.add(1)), queue)
+
+
+# Steps that do
+
+
+def counts(m):
+    m.add(1)
+    m.tick()
+    m.time += 0.1
+    m.tally += 1
+    m.calls["step"] += 1
+    m.by_name["step"] += 1
+    m.history.append(m.time)
+    next(m.ticks)
+
+
+def prints_and_logs(m):
+    m.add(1)
+    print(f"step {m.tick()} at {m.time:.2f}", m.settings, file=m.stream, flush=True)
+    logger.debug("step %d", m.count)
+    m.stream.write("%d\n" % m.count)  # noqa: UP031
+
+
+def times_itself(m):
+    start = time.perf_counter()
+    m.add(1)
+    m.time += time.perf_counter() - start
+
+
+def reads_its_settings(m):
+    m.add(m.settings.rate + m.table["rate"] * m.factor + m.host[3] + m.lazy_rate + m.cached())
+
+
+def computes_with_numpy(m):
+    weights = np.linspace(0, 1, N) * math.sqrt(m.settings.rate)
+    m.y.set(np.round(10 * weights).astype(i32))
+    m.x += m.y
+
+
+def loops_and_branches(m):
+    for at, rate in enumerate(sorted(set(m.schedule))):
+        if at or rate > 0:
+            m.add(rate)
+
+
+def restores_what_it_changes(m):
+    m.count += 1
+    m.add(m.settings.rate)
+    m.history.append(1)
+    m.history.pop()
+    m.count -= 1
+
+
+def sets_before_it_reads(m):
+    m.time = 2.0
+    for _ in range(3):
+        m.time += 1
+        m.add(m.time)
+
+
+def takes_a_lock(m):
+    with m.lock:
+        m.add(1)
+
+
+def sets_up_once(m):
+    if not hasattr(m, "scratch"):
+        m.scratch = m.x + 1
+    m.x += m.scratch
+
+
+def waits(m):
+    m.add(1)
+    m.queue.finish()
+    (m.x + m.y).finish()
+
+
+def reduces(m):
+    m.x[:] = m.x + cl_array.max(m.y) - cl_array.min(m.x)
+
+
+@by_name(
+    *(counts, prints_and_logs, times_itself, reads_its_settings, computes_with_numpy),
+    *(loops_and_branches, restores_what_it_changes, sets_before_it_reads, takes_a_lock),
+    *(sets_up_once, waits, reduces),
+)
+def test_a_step_that_repeats_is_captured(queue, kernels, model, step):
+    eager = Model(queue, kernels)
+    for _ in range(STEPS):
+        step(eager)
+    cb = capture_step(lambda: step(model), queue)
+    run(cb, repeat=STEPS - 5)
+    step(model)  # which changes nothing that a replay relies on
+    run(cb)
+    assert (model.x.get() == eager.x.get()).all()
+
+
+def test_a_scalar_that_changes_only_later_is_found_in_varying(queue, model):
+    cb = capture_step(lambda: a_schedule(model), queue, varying="add")
+    ((point, numbers),) = cb.varying.items()
+    assert numbers == (1,)
+    cb.update(point, args={1: cmdbuf.Series(np.array(model.schedule[4:10], i32))})
+    run(cb, repeat=6)
+    assert (model.x.get() == 1 + sum(model.schedule[1:10])).all()
+    with pytest.raises(CaptureError, match="reaches a branch"):
+        capture_step(lambda: every_tenth_step(model), queue, varying="add")
+
+
+# What enqueue reads again
+
+CHANGES = {
+    "an attribute": ("rate", lambda m: setattr(m.settings, "rate", 5)),
+    "its type": ("rate", lambda m: setattr(m.settings, "rate", 2.5)),
+    "its owner": ("settings", lambda m: setattr(m, "settings", Settings(5))),
+    "an item": ("rate", lambda m: m.table.update(rate=5)),
+    "a deleted item": ("rate", lambda m: m.table.clear()),
+    "a shadowed class attribute": ("factor", lambda m: setattr(m, "factor", 5)),
+    "a host array": ("host", lambda m: m.host.fill(5)),
+    "a cached property": ("lazy_rate", lambda m: setattr(m, "lazy_rate", 5)),
+    "a device array": ("model.x", lambda m: setattr(m, "x", m.y)),
+    "a method": ("add", lambda m: setattr(m, "add", print)),
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_enqueue_refuses_once_a_constant_has_changed(queue, model, change, nested):
+    cb = capture_step(lambda: reads_its_settings(model), queue)
+    if nested:
+        inner, cb = cb, cmdbuf.CommandBuffer(queue)
+        cb.command_buffer(inner)
+        cb.finalize()
+    run(cb)
+    x, before = model.x, model.x.get()
+    name, make_change = CHANGES[change]
+    make_change(model)
+    with pytest.raises(CaptureError, match=rf"py:\d+: .*{name}.* has changed.*Nothing was"):
+        cb.enqueue()
+    assert (x.get() == before).all()
+
+
+def test_enqueue_reads_globals_closures_and_caches_again(queue, model, monkeypatch):
+    rate = 1
+
+    def step():
+        model.add(rate + STEPS + model.cached())
+
+    cb = capture_step(step, queue)
+    rate = 2
+    with pytest.raises(CaptureError, match=r"`rate` as constant.*from 1 to 2"):
+        cb.enqueue()
+    rate = 1
+    with monkeypatch.context() as patch, pytest.raises(CaptureError, match="STEPS"):
+        patch.setitem(globals(), "STEPS", 0)
+        cb.enqueue()
+    run(cb)
+    assert (model.x.get() == 1 + 4 * (STEPS + 3)).all()
+    model.table["rate"] = 0
+    model.cached.cache_clear()
+    with pytest.raises(CaptureError, match="cached"):
+        cb.enqueue()
+
+
+def test_an_update_or_a_rebind_accepts_the_present_state(queue, model):
+    cb = capture_step(lambda: model.add(model.settings.rate), queue, mutable=True)
+    model.settings.rate = 10
+    cb.update(cb.find("add"), args={1: i32(10)})
+    run(cb)
+    old, model.x = model.x, model.y
+    with pytest.raises(CaptureError, match="has changed"):
+        cb.enqueue()
+    cb.rebind(old, model.x)
+    run(cb)
+    assert (old.get()[0], model.x.get()[0]) == (17, 12)
+    dropped = weakref.ref(old)
+    del old
+    gc.collect()
+    assert dropped() is None
+    model.settings.rate = 11
+    with pytest.raises(CaptureError, match="from 10 to 11"):
+        cb.enqueue()
+
+
+def test_an_argument_that_was_set_beforehand_is_a_constant_too():
+    body = """
+        cmdbuf.track_arguments()
+        data, add = zeros(queue), kernels.add
+        add.set_args(data, i32(1))
+        cb = cmdbuf.capture_step(lambda: cl.enqueue_nd_range_kernel(queue, add, (N,), None), queue)
+        run(cb)
+        add.set_arg(1, i32(5))
+        with refused(-59, "argument 1 of add", cmdbuf.CaptureError):
+            cb.enqueue()
+        print(download(queue, data)[0])
+    """
+    assert python("-c", script(body)) == "4\n"
+
+
+def test_a_live_array_may_change(queue, model):
+    cb = capture_step(lambda: model.x.set(model.host), queue, live=[model.host])
+    model.host[:] = 9
+    run(cb)
+    assert (model.x.get() == 9).all()
+
+
+def test_a_result_that_is_replaced_is_noticed(queue, model):
+    latest = SimpleNamespace()
+    cb = capture_step(lambda: setattr(latest, "sum", model.x + model.y), queue)
+    model.x.fill(5)
+    run(cb)
+    assert (latest.sum.get() == 7).all()
+    latest.sum = model.y
+    with pytest.raises(CaptureError, match=r"latest\.sum"):
+        cb.enqueue()
+
+
+def test_arrays_that_are_frozen_out_of_the_collectors_sight_get_their_events(queue, model):
+    gc.freeze()
+    try:
+        cb = capture_step(lambda: model.x.__iadd__(1), queue)
+    finally:
+        gc.unfreeze()
+    assert [cb.enqueue(repeat=50).event] == model.x.events
+    assert (model.x.get(make_queue(queue.context)) == 54).all()
+
+
+def test_a_dropped_buffer_keeps_none_of_the_programs_objects(queue, kernels):
+    model = Model(queue, kernels)
+    cb = capture_step(functools.partial(reads_its_settings, model), queue)
+    run(cb)
+    references = weakref.ref(model), weakref.ref(model.x)
+    del model
+    cb.release()
+    gc.collect()
+    assert [each() for each in references] == [None, None]
