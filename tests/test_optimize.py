@@ -221,20 +221,19 @@ def test_a_launch_that_races_with_itself_is_left_alone(queue, library):
     assert "Write to a separate buffer" in str(cb.optimization_report())
 
 
-@pytest.mark.filterwarnings("ignore:the block uses . and then rebinds")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_array_expressions(queue, seed, doubles):
     n, results = [40, 1000, 300, large(queue.device, barely=True)][seed], []
     for optimize in False, True:
         choose = random.Random(seed)
-        x, y, z = (cl_array.to_device(queue, each[:n]) for each in noise(n, seed))
+        fields = [cl_array.to_device(queue, each[:n]) for each in noise(n, seed)]
         counts, phases = (
             cl_array.arange(queue, n, dtype=i32),
-            (x + np.complex64(1j) * y).astype(np.complex64),
+            (fields[0] + np.complex64(1j) * fields[1]).astype(np.complex64),
         )
         with capture(queue, optimize=optimize) as cb:
             for _ in range(12):
-                x, y, z = choose.sample([x, y, z], 3)
+                x, y, z = choose.sample(fields, 3)
                 match choose.randrange(8):
                     case 0:
                         x[:] = 0.3 * y + z * 0.6
@@ -253,7 +252,7 @@ def test_random_array_expressions(queue, seed, doubles):
                         phases[:] = phases * np.complex64(0.6 + 0.7j) + x
                     case 7:
                         x[: n // 2] = y[n // 2 :] - 0.25
-        state = x, y, z, counts, phases
+        state = *fields, counts, phases
         values = [each.get() for each in state]
         for start in map(np.zeros_like, values), values:  # the merge is checked on the first
             for array, each in zip(state, start, strict=True):
