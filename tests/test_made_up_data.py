@@ -220,6 +220,7 @@ RESULTS = {
     "short s = j; s *= 2.5f; r = s;": NOWHERE,
     "r = convert_uchar2((float2)x).y;": NOWHERE,
     "r = (char)clamp(x, 0.0f, 255.0f);": NOWHERE,
+    "r = j > 0 ? (uchar)(i + 200.5f) : 0;": NOWHERE,
 }
 
 

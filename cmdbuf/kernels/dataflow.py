@@ -77,7 +77,9 @@ class Dataflow:
         parts = [self._value(child, control) for child in node.children]
         value = _NONE.union(*parts)
         if operation := unspecified.operation_at(node, self._kernel.text):
-            self._operands.append((operation, parts[-1] if operation.may_trap else value))
+            # Even an operand made of ids and constants is seen by the check only if it is reached.
+            operand = value | control if operation.is_narrow else value
+            self._operands.append((operation, parts[-1] if operation.may_trap else operand))
             if operation.may_trap:
                 self._flow([_STEERS], parts[-1] | control)
         match node.kind:
