@@ -1,5 +1,8 @@
 """The second defence: a merged launch is trusted only once it has given the commands' bits."""
 
+import gc
+import weakref
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -8,6 +11,7 @@ from support import (
     N,
     both_ways,
     eventually,
+    finish,
     holds,
     i32,
     is_rusticl,
@@ -22,6 +26,7 @@ import cmdbuf
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.optimize import calls, copies
+from cmdbuf.optimize.runs import Run
 from cmdbuf.replay import flight
 
 # What each does to the source of a merged kernel.
@@ -249,6 +254,76 @@ def test_a_large_element_wise_step_merges_with_one_copy(queue, kernels, hot):
     assert hot(step, queue) // data.size == 1
     holds(queue, data, 24)
     assert "merged to 1" in step.explain()
+
+
+def test_a_column_of_a_large_table_is_little_of_it(queue, hot):
+    source = """kernel void scale(global int *table)
+    { int i = get_global_id(0); table[i * 128] = table[i * 128] * 2 + i - 1; }"""
+    program, table = Kernels(queue.context, source), zeros(queue, 2**19)
+    scale = program.scale
+    step = cmdbuf.jit(lambda: [scale(queue, (2**12,), None, table) for _ in range(2)] and None)
+    assert hot(step, queue) < table.size
+    holds(queue, table, np.outer(np.arange(2**12) - 1, [2**16 - 1] + [0] * 127).ravel())
+    assert "a little of a large buffer" in step.explain()
+
+
+def test_runs_share_their_copies_whatever_the_sizes(queue, kernels, hot):
+    add, apart = kernels.add, Kernels(queue.context, options=["-cl-fast-relaxed-math"]).add
+    buffers = [zeros(queue, 2**14 + N * k) for k in range(4)]
+
+    @cmdbuf.jit(strict=True)
+    def step():
+        for data in buffers:
+            for kernel in add, add, apart:
+                kernel(queue, (N,), None, data, i32(1))
+
+    assert buffers[-1].size <= hot(step, queue) < 2 * buffers[0].size
+    for data in buffers:
+        holds(queue, data, 24 * (np.arange(data.size // 4) < N))
+    assert "merged to 8" in step.explain()
+
+
+@pytest.mark.parametrize("user", ["a call", "a call whose merge is timed", "a loop"])
+def test_the_copies_are_freed_though_nothing_runs_after_the_check(
+    queue, kernels, monkeypatch, user
+):
+    made, new_buffer = [], copies.new_buffer
+
+    def noted(size, device):
+        slot = new_buffer(size, device)
+        made.extend([weakref.ref(slot.value.hold)] * (size == data.size))
+        return slot
+
+    monkeypatch.setattr(copies, "new_buffer", noted)
+    monkeypatch.setattr(Run, "is_doubtful", "timed" in user)
+    add, data = kernels.add, zeros(queue)
+
+    @cmdbuf.jit(optimize=True, strict=True)
+    def step(data, k):
+        for _ in range(2):
+            add(queue, (N,), None, data, i32(k))
+        return data, None
+
+    gc.disable()
+    try:
+        if user == "a loop":
+            cmdbuf.scan(step, data, range(200))
+        else:
+            step(data, 1), step(data, 1)
+        finish(queue)
+        assert made and [each() for each in made] == [None] * len(made)
+    finally:
+        gc.enable()
+    holds(queue, data, 199 * 200 if user == "a loop" else 4)
+    assert "merged to 1" in step.explain()
+
+
+def test_a_command_buffer_does_not_wait_for_its_check(queue, kernels, monkeypatch):
+    monkeypatch.setattr(Run, "is_doubtful", True)
+    cb = adding(queue, kernels, zeros(queue))
+    run(cb)
+    assert executable_of(cb, "test").merging.check.trials
+    assert trusted_batch(cb) == 1
 
 
 @pytest.mark.filterwarnings("error")

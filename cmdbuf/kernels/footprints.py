@@ -20,6 +20,7 @@ from cmdbuf.opencl.devices import Device
 
 # Below this, an index that a kernel works out in 32 bits equals the one that we work out.
 MAX_INDEX = 2**31 - 2**16
+_WORD = 4  # bytes; a touch of unknown size, such as an atomic's, is listed as one byte
 _BRANCHES = {Kind.CHOICE, Kind.FOR, Kind.LOOP, Kind.SWITCH}
 
 
@@ -56,6 +57,12 @@ class Instance:
         nests = self._kernel.effects.work.items()
         each = sum(count * self._within(loops, uncounted)[1] for loops, count in nests)
         return (1 + each) * self.geometry.items
+
+    def traffic(self, parameter: int, uncounted: float) -> float:
+        """Estimate the bytes that all work-items read and write behind a parameter."""
+        touches = (e for e in self._kernel.effects.touches if e.parameter in (parameter, ANY))
+        each = sum(max(e.size, _WORD) * self._within(e.loops, uncounted)[1] for e in touches)
+        return each * self.geometry.items
 
     def footprints(self) -> Iterator[Footprint]:
         for index, given in enumerate(self._arguments):

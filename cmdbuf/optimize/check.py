@@ -55,6 +55,16 @@ class Verdict:
         self._result = np.zeros(2, np.uint32)  # 1, unless a failed event skips the check; the sum
         self._total = copies.new_buffer(self._result.nbytes, device)
         self._seeds = count()
+        self._allocated: list[Slot[Memory]] = []  # the copies
+
+    def note_enqueued(self, end: cl.Event) -> None:
+        """Note its last event, and leave the copies to the driver, which frees them as it ends.
+
+        The verdict is taken by a later execution, and there may never be one.
+        """
+        self.end = end
+        for slot in self._allocated:
+            slot.value.hold = None
 
     def has_passed(self) -> bool:
         return bool(self._result[0]) and not self.found_difference()
@@ -142,10 +152,25 @@ class Check(Verdict):
         timed = (self._parts[n] for n, run in optimized.merged.items() if run.is_doubtful)
         extra = sum(part.slot.value.size for parts in timed for part in parts.values())
         self._copies = copies.allocated(self._parts, extra, devices)
+        self._allocated += (slot for each in self._copies.values() for slot in each.values())
+        self._kept_for_trials: list[object] = []
         self._add(self._opening(), 0)
         for number, origin in enumerate(optimized.origins):
             self._add_node(optimized, number, origin)
         self._add(self._closing(), 0)
+
+    def note_enqueued(self, end: cl.Event) -> None:
+        self._kept_for_trials += (slot.value.hold for slot in self._allocated if self.trials)
+        super().note_enqueued(end)
+
+    @property
+    def may_outlive_the_originals(self) -> bool:
+        """Whether it keeps copies for trials, of buffers that the program is free to drop.
+
+        A command buffer holds its own, but a jitted function does not.
+        """
+        parts = (part for each in self._parts.values() for part in each.values())
+        return bool(self.trials) and not any(part.slot.value.hold for part in parts)
 
     def _add(self, command: Command, origin: int) -> int:
         """One after another, so that nothing else changes a buffer while it is compared."""
@@ -202,7 +227,7 @@ class Check(Verdict):
             timed = min(passes, _TIMED_PASSES)
             frozen = {slot: on_copies.get(slot) or slot.snapshot() for slot in run.slots}
             apart = _counting(_on(with_own_state(launch, device), frozen), {BATCH: timed})
-            saving, restoring = _saving(kept, device)
+            saving, restoring = self._saving(kept, device)
             commands += saving
             trial = Trial(run, self._execution, timed, restoring, [apart], plain(timed, frozen))
             self.trials.append(trial)
@@ -214,6 +239,14 @@ class Check(Verdict):
         for command in after:
             last = self._add(command, origin)
         return last
+
+    def _saving(self, kept: Sequence[_Copy], device: Device) -> tuple[list[Command], list[Command]]:
+        """Return commands that save the originals in new buffers, and that copy them from there."""
+        saved = [e._replace(slot=copies.new_buffer(e.part.slot.value.size, device)) for e in kept]
+        self._allocated += (each.slot for each in saved)
+        pairs = zip(kept, saved, strict=True)
+        restored = [each._replace(part=each.part._replace(slot=to.slot)) for each, to in pairs]
+        return _copying(saved, device), _copying(restored, device)
 
     def _surely_runs(self, index: int) -> bool:
         nodes = self._recorded.nodes
@@ -256,6 +289,7 @@ class FedCheck(Verdict):
         parts |= {k: Part(s, 0, s.value.size, 0, True, True, has_floats) for k, s in places.items()}
         steering.update(places if rotating & steering else ())
         made = copies.allocated({0: parts}, 0, [device])[0]
+        self._allocated += made.values()
         self._kept = [_Copy(made[key], part, key in steering) for key, part in parts.items()]
         self._on_copies = _replacing(run, made) | {s: made[key] for key, s in places.items()}
 
@@ -305,14 +339,6 @@ def _replacing(run: Run, by_handle: Mapping[int, Slot[Any]]) -> dict[Slot[Any], 
 
 def _copying(kept: Sequence[_Copy], device: Device) -> list[Command]:
     return [probes.copying(each.slot, each.part, device) for each in kept]
-
-
-def _saving(kept: Sequence[_Copy], device: Device) -> tuple[list[Command], list[Command]]:
-    """Return commands that save the originals in new buffers, and that copy them from there."""
-    saved = [e._replace(slot=copies.new_buffer(e.part.slot.value.size, device)) for e in kept]
-    pairs = zip(kept, saved, strict=True)
-    restored = [each._replace(part=each.part._replace(slot=source.slot)) for each, source in pairs]
-    return _copying(saved, device), _copying(restored, device)
 
 
 def _on(command: _Command, slots: Slots) -> _Command:

@@ -1,7 +1,8 @@
 """The copies on which a merge is checked: of which bytes, and which may hold made-up values."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -18,7 +19,6 @@ from cmdbuf.optimize.tasks import Task, Use
 WORD = 8  # bytes; a copy is filled and summed in whole words
 _SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
 _COPIED_WHOLE = 2**20  # bytes; of a larger buffer, only the part that the run is known to touch
-_BYTES_FOR_AN_OPERATION = 16  # about the most that one touches
 _SPARSE = 8  # a buffer is sparse if its copy takes this many times the bytes that are touched
 MOST_SPARSE_BYTES = 2**24  # that a merge which nobody asked for may take in copies of those
 
@@ -37,24 +37,26 @@ class Part(NamedTuple):
 
 def parts_of(run: Run, device: Device) -> dict[int, Part]:
     """Return a part for each of a run's buffers, by the handle that it had in the proof."""
-    touched: defaultdict[int, dict[Use, float]] = defaultdict(dict)
+    used, traffic = defaultdict[int, set[Use]](set), defaultdict[int, float](float)
     floats = set[object]()
     for task in _distinct(run):
         for use in task.uses:
-            size = min(use.access.stop - use.access.start, _BYTES_FOR_AN_OPERATION * task.work)
-            touched[use.handle][use] = max(size, touched[use.handle].get(use, 0))
+            used[use.handle].add(use)
+        for handle, moved in task.traffic.items():
+            traffic[handle] += moved
         floats.update(_holder(run, task.arguments[at]) for at in task.routine.may_hold_floats)
     parts = {}
     for handle, pointer in run.buffers.items():
         if pointer is None:
             continue
-        uses, size = touched[handle], pointer.slot.value.size
+        uses, size = used[handle], pointer.slot.value.size
         start, stop, sparse_bytes = 0, size, 0
         if size > _COPIED_WHOLE:
             start = min((use.access.start - use.extent.start for use in uses), default=0)
             stop = max((use.access.stop - use.extent.start for use in uses), default=0)
             taken = size if device.is_gpu else stop - start  # a host maps only pages that are used
-            is_dense = taken <= max(_COPIED_WHOLE, _SPARSE * sum(uses.values()))
+            touched = min(traffic[handle], sum(e.access.stop - e.access.start for e in uses))
+            is_dense = taken <= max(_COPIED_WHOLE, _SPARSE * touched)
             sparse_bytes = 0 if is_dense else taken
         parts[handle] = Part(
             pointer.slot,
@@ -137,19 +139,16 @@ def allocated(
 
     Raises Unproved unless there is room for that, and for `extra` bytes more.
     """
-    keys: dict[int, dict[int, tuple[int, int]]] = {}
-    for number, of_run in parts.items():
-        seen, keys[number] = Counter[int](), {}
-        for handle, part in of_run.items():
-            size = part.slot.value.size
-            keys[number][handle] = size, seen[size]
-            seen[size] += 1
-    distinct = {key for of_run in keys.values() for key in of_run.values()}
-    needed = sum(size for size, _ in distinct) + extra
+    ranked = {  # the nth largest buffers of all runs share a copy
+        number: sorted(((e.slot.value.size, handle) for handle, e in of_run.items()), reverse=True)
+        for number, of_run in parts.items()
+    }
+    sizes = [max(alike)[0] for alike in zip_longest(*ranked.values(), fillvalue=(0, 0))]
+    needed = sum(sizes) + extra
     if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
         raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
-    pool = {key: new_buffer(key[0], devices[0]) for key in distinct}
-    return {n: {handle: pool[key] for handle, key in each.items()} for n, each in keys.items()}
+    pool = [new_buffer(size, devices[0]) for size in sizes]
+    return {n: {h: pool[rank] for rank, (_, h) in enumerate(each)} for n, each in ranked.items()}
 
 
 def new_buffer(size: int, device: Device) -> Slot[Any]:

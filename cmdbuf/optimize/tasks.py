@@ -1,6 +1,7 @@
 """A command as a call of a routine: the bytes that each work-item touches, and the cost."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class Task(NamedTuple):
     is_elementwise: bool  # no work-item touches what another writes
     cells: Mapping[int, Cell]  # by parameter; if it has any, what it writes is one
     may_take_any_branch: bool  # with no race, and no access out of bounds
+    traffic: Mapping[int, float]  # roughly the bytes that it reads and writes, by buffer's handle
     arguments: tuple[Any, ...] = ()
 
     @property
@@ -181,7 +183,10 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     work = instance.work(_USUAL_PASSES)
     is_counted, is_safe = work == instance.work(), is_elementwise and instance.stays_in_bounds()
-    return Task(routine, geometry, uses, work, is_counted, is_elementwise, cells, is_safe)
+    traffic = defaultdict[int, float](float)
+    for at in {each.parameter for each in footprints}:
+        traffic[arguments[at].slot.value.handle] += instance.traffic(at, _USUAL_PASSES)
+    return Task(routine, geometry, uses, work, is_counted, is_elementwise, cells, is_safe, traffic)
 
 
 def _use(footprint: Footprint, arguments: tuple[Any, ...], cells: Mapping[int, Cell]) -> Use:

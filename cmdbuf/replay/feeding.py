@@ -119,7 +119,8 @@ class Feeder:
         has_stopped = feed.flag_says_stop if menu.diet.flag else None
         check.follow(executions[: feed.executions - before], has_stopped)
         submission = play(Table.of(check.after), 1, is_counted=False)
-        check.end, fed.check = submission.event, check
+        check.note_enqueued(submission.event)
+        fed.check = check
         return submission
 
     def _launch_for(self, diet: Diet) -> _FedLaunch | None:

@@ -75,7 +75,7 @@ class Merging:
 
         That of a check serves only its own number.
         """
-        self._take_verdict()
+        self.take_verdict()
         optimized = self.merge() if execution + due >= self._merge_at else self.optimized
         if optimized and optimized.merged and self.check is None:
             checked = self.merged.batch if self.merged else 0
@@ -94,7 +94,7 @@ class Merging:
         return self._plain, None
 
     def merge(self) -> "Optimized | None":
-        self._take_verdict()
+        self.take_verdict()
         if self.optimizer is not None and self.optimized is None:
             changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_STAND_APART)
             apart = dict.fromkeys(changing, _KEEPS_CHANGING) | dict.fromkeys(
@@ -118,7 +118,8 @@ class Merging:
             self._give_up(f"the driver refused what checking the merge takes: {error}")
         return None
 
-    def _take_verdict(self) -> None:
+    def take_verdict(self) -> None:
+        """If the check has ended, run its trials, and trust the merge or give it up."""
         check, optimized = self.check, self.optimized
         if check is None or optimized is None or status_of(check.end, self._quirks) > 0:
             return

@@ -16,13 +16,14 @@ from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
 from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.flight import Flight, Ledger
+from cmdbuf.replay.flight import Flight, Ledger, is_any_gated
 from cmdbuf.replay.merging import Merging
 from cmdbuf.replay.player import BACKLOG, Player, Route
 from cmdbuf.replay.submission import Submission, flight_of
 from cmdbuf.replay.table import Table
 
 _PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
+_PATIENCE_FOR_TRIALS = 2.0  # likewise; the steps before a check of large buffers take a while
 
 
 class Runner:
@@ -74,9 +75,12 @@ class Runner:
                 part = check.executions if check else repeat
                 submission = player.play(table, route, gates, part, kept, events, flight, feed=feed)
                 if check:
-                    check.end, merging.check = submission.event, check
+                    check.note_enqueued(submission.event)
+                    merging.check = check
                 if events is not None and merging.optimized and table is not merging.merged:
                     events[:] = (events[i] for i in (check or merging.optimized).positions)
+                if check and check.may_outlive_the_originals:
+                    self._settle_check(flight_of(submission))
                 if not (repeat := end - player.executions) or (
                     feed is not None and feed.has_stopped
                 ):
@@ -85,6 +89,12 @@ class Runner:
                 if not check:
                     return self._defer(route, gates, end, kept, flight, feed)
                 watcher.ends_soon(flight, _PATIENCE)
+
+    def _settle_check(self, flight: Flight) -> None:
+        """Take the verdict now, which frees the trials' copies: there may be no next execution."""
+        may_be_gated = is_any_gated(flight.queues[0].device.context)
+        if watcher.ends_soon(flight, 0 if may_be_gated else _PATIENCE_FOR_TRIALS):
+            self.merging.take_verdict()
 
     def _serve(
         self,
