@@ -449,3 +449,102 @@ def test_a_jitted_body_lends_its_options_and_explains_the_loop(queue, own, given
     assert last.get().tolist() == [sum(3**n for n in range(1, 10))] * 8
     assert "Launches 2 command(s)" in body.explain()
     assert ("merged to 1" in body.explain()) == (own and given is None)
+
+
+def never(*_):
+    pytest.fail("it was called")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"body": 3}, "body is 3"),
+        ({"body": lambda state: never()}, "body has to take the state and an item"),
+        ({"body": cmdbuf.jit(lambda state, x, more: never())}, "body has to take"),
+        ({"xs": None}, "needs xs or a length"),
+        ({"xs": iter([1])}, "xs must be"),
+        ({"xs": "ab"}, "xs must be"),
+        ({"xs": np.array(1.0)}, "xs must be"),
+        ({"xs": range(2**70)}, "more than"),
+        ({"length": 4}, "xs has 3 items"),
+        ({"xs": None, "length": -1}, "length"),
+        ({"xs": None, "length": 2.5}, "length"),
+        ({"optimize": np.ones(2)}, "optimize"),
+        ({"strict": np.ones(2)}, "strict"),
+        ({"progress": np.ones(2)}, "progress"),
+    ],
+)
+def test_scan_refuses_bad_arguments_before_any_step(given, message):
+    with refused(Code.INVALID_VALUE, message):
+        cmdbuf.scan(**{"body": never, "state": 0, "xs": range(3)} | given)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"cond": True}, "cond is True"),
+        ({"body": None}, "body is None"),
+        ({"cond": lambda: never()}, "cond has to take the state"),
+        ({"body": lambda state, x: never()}, "body has to take the state"),
+        ({"max_steps": -1}, "max_steps"),
+        ({"max_steps": 1e3}, "max_steps"),
+        ({"progress": np.ones(2)}, "progress"),
+        ({"cond": lambda _: np.ones(2) > 0}, r"shape \(2,\)"),
+        ({"cond": lambda _: np.ones(0)}, r"shape \(0,\)"),
+    ],
+)
+def test_while_loop_refuses_bad_arguments_before_any_step(given, message):
+    with refused(Code.INVALID_VALUE, message):
+        cmdbuf.while_loop(**{"cond": never, "body": never, "state": 0} | given)
+
+
+@pytest.mark.parametrize("at", [0, 1, 30])
+@pytest.mark.parametrize("result", [None, (1, 2, 3), "ab"])
+def test_scan_refuses_a_result_that_is_no_pair_on_its_step(queue, result, at):
+    def body(x, n):
+        x += f32(1)
+        return result if n == at else (x, None)
+
+    with refused(Code.INVALID_VALUE, "has to return a pair"):
+        cmdbuf.scan(body, x := floats(queue), range(50))
+    assert x.get()[0] == at + 1
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (0.5, "diverged"),
+        (1, 1.5),
+        (None, 1),
+        (1, None),
+        (f32(1), np.float64(1)),
+        (np.zeros(2), np.zeros(3)),
+        (np.zeros(2, i32), np.zeros(2, f32)),
+        ((1, 2), (1,)),
+        ({"a": 1}, {"b": 1}),
+    ],
+    ids=repr,
+)
+def test_scan_refuses_an_output_unlike_the_first_on_its_step(queue, first, later):
+    def body(x, n):
+        x += f32(1)
+        return x, first if n < 30 else later
+
+    with refused(Code.INVALID_VALUE, "step 30 of scan"):
+        cmdbuf.scan(body, x := floats(queue), range(50))
+    assert x.get()[0] == 31
+
+
+@pytest.mark.parametrize("outputs", [[1, 2**70, -1], [1, 2**63, -1], ["a", "b\0"], [{1}, {2}]])
+def test_scan_keeps_host_outputs_that_no_dtype_holds(outputs):
+    _, stacked = cmdbuf.scan(lambda state, x: (state, x), None, outputs)
+    assert stacked.dtype == object and stacked.tolist() == outputs
+
+
+def test_while_loop_refuses_a_later_answer_of_several_elements(queue):
+    def cond(state):
+        n, x = state
+        return (x if n == 20 else x[:1]) > f32(-1)
+
+    with refused(Code.INVALID_VALUE, r"shape \(8,\)"):
+        cmdbuf.while_loop(cond, lambda state: (state[0] + 1, state[1]), (0, floats(queue)), 50)
