@@ -36,7 +36,11 @@ timing._NOISE = math.inf  # so that what is merged does not depend on the machin
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the random programs at length")
+    parser.addoption(
+        "--long",
+        action="store_true",
+        help="run the random programs at length, and all of CPython's tests",
+    )
 
 
 def pytest_report_header():

@@ -52,7 +52,8 @@ def test_a_patch_runs_at_every_call(queue, kernels, name, calls_before):
 
     with pytest.warns(RuntimeWarning, match="runs as plain Python.*patched") as caught:
         (step,) = both_ways(program, strict=False)
-    assert len(caught) == 1 and step.stats.replays == max(calls_before - 1, 0)
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
+    assert step.stats.replays == max(calls_before - 1, 0)
 
 
 @pytest.mark.filterwarnings("error:.* runs as plain Python")

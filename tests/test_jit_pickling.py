@@ -128,6 +128,7 @@ def test_a_function_of_a_script_reaches_a_worker(tmp_path):
             sent = cloudpickle.dumps(cube)
             del cube  # as in a worker that does not have the script
             twin = pickle.loads(sent)
-            assert (twin(4), twin(4), twin.stats.replays, twin.__qualname__) == (-64, -64, 1, "cube")
+            assert (twin(4), twin(4), twin.stats.replays) == (-64, -64, 1)
+            assert twin.__qualname__ == "cube"
     """)
     python(path)

@@ -1,7 +1,9 @@
 """Generators, recursion, operators and errors: where a model of Python could differ from Python."""
 
+import builtins
 import contextlib
 import enum
+import itertools
 import math
 import sys
 import traceback
@@ -153,10 +155,7 @@ def test_a_callee_that_reads_the_callers_variables(queue, first_look):
     assert step.stats.replays >= first_look - 1
 
 
-@pytest.mark.parametrize(
-    "symbol",
-    ["==", "!=", "<", "+", pytest.param("*=", marks=pytest.mark.xfail(reason="its error says *"))],
-)
+@pytest.mark.parametrize("symbol", ["==", "!=", "<", "+", "*="])
 def test_an_operator_that_declines_is_asked_once(symbol):
     def program(jit):
         log = []
@@ -320,3 +319,64 @@ def test_a_queue_whose_context_the_program_has_dropped(device):
     for _ in range(4):
         step()
     holds(queue, data, 12)
+
+
+class Link:
+    def __init__(self, rest):
+        self.rest = rest
+
+
+@pytest.mark.parametrize("is_carried", [False, True])
+@pytest.mark.parametrize("link", [Link, lambda rest: (rest,), lambda rest: [rest]])
+def test_a_chain_that_is_longer_than_the_recursion_limit(link, is_carried):
+    length = sys.getrecursionlimit() + 100
+
+    @cmdbuf.jit(strict=True)
+    def extended(chain, count):
+        for _ in range(count):
+            chain = link(chain)
+        return chain
+
+    for _ in range(3):
+        start = extended.__wrapped__(None, length) if is_carried else None
+        chain, links = extended(start, 1 if is_carried else length), 0
+        while chain is not None:
+            chain, links = chain.rest if link is Link else chain[0], links + 1
+        assert links == length + is_carried
+    assert extended.stats.replays >= 1
+
+
+def test_a_built_in_that_is_replaced_within_the_call():
+    def program(jit):
+        @jit
+        def step(items):
+            real, builtins.len = len, lambda items: 7
+            try:
+                return len(items), sorted(items)
+            finally:
+                builtins.len = real
+
+        for _ in range(3):
+            yield step([2, 1]), len([])
+
+    assert both_ways(program)[0].stats.replays == 2
+
+
+def test_an_iterator_whose_own_tuple_is_half_filled():
+    @cmdbuf.jit(strict=True)
+    def step():
+        pairs = itertools.product("ab", "")
+        return list(pairs), list(pairs)
+
+    assert [step() for _ in range(3)] == [([], [])] * 3 and step.stats.replays == 2
+
+
+def test_an_error_at_the_end_of_a_with_block_is_blamed_on_its_first_line():
+    @cmdbuf.jit
+    def step():
+        with contextlib.ExitStack() as stack:
+            stack.callback(int, "no number")
+
+    for _ in range(2):
+        frames = traceback.extract_tb(attempt(step).__traceback__)
+        assert [each.line[:4] for each in frames if each.name == "step"] == ["with"]

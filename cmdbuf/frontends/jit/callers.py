@@ -8,6 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from cmdbuf.frontends.jit.tracebacks import placed
@@ -19,6 +20,11 @@ _CALL = "_cmdbuf_call"
 # Python looks for signals after a call, but not after a subscript. So if one finds this frame
 # begun, the call is under way, and its result cannot be lost.
 _CODE = compile(f"{_CALL}[0]", "<cmdbuf.jit>", "eval")
+
+
+def is_handing_over(frame: FrameType) -> bool:
+    """Return whether it is the frame of a `Caller`, and its call is under way."""
+    return frame.f_code.co_names == _CODE.co_names and frame.f_lasti > 0
 
 
 class _Locals(Variables):

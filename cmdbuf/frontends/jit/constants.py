@@ -14,7 +14,7 @@ import pyopencl as cl
 from pyopencl import tools
 
 from cmdbuf.frontends.jit.patches import Originals
-from cmdbuf.frontends.jit.values import is_data, module_of
+from cmdbuf.frontends.jit.values import is_data, is_deep, module_of
 
 # How many values a place may be seen with before it is traced as changing.
 NUMBER_PATIENCE, SIZE_PATIENCE, OBJECT_PATIENCE = 1, 4, 8
@@ -44,7 +44,7 @@ def patience_for(thing: Any, path: str) -> int:
     kind = type(thing)
     if issubclass(kind, np.dtype | type | Enum):
         return OBJECT_PATIENCE
-    if kind in (str, bytes, tuple) and len(thing) > _LONGEST_CONSTANT:
+    if kind in (str, bytes, tuple) and (len(thing) > _LONGEST_CONSTANT or is_deep(thing)):
         return 0
     if is_data(thing):
         return SIZE_PATIENCE if path.endswith(_SIZES) else NUMBER_PATIENCE

@@ -46,9 +46,10 @@ class Stopped(Exception):
 class Expressions:
     def __init__(
         self, tracer: "Tracer", definition: Definition, namespace: Constant, bound: Keywords,
-        closure: Keywords,
+        closure: Keywords, built_ins: Constant,
     ) -> None:  # fmt: skip
         self.tracer, self.definition, self.globals = tracer, definition, namespace
+        self.built_ins = built_ins
         self.locals: Keywords = {}
         self.scope: Scope = {}  # of the call that it is making
         self.exits: list[Value] = []  # of the `with` blocks that it is in
@@ -61,13 +62,19 @@ class Expressions:
         tracer = self.tracer
         if name in self.locals:
             return self.locals[name]
-        if name in self.cells:
-            return tracer.cell_contents(self.cells[name], name)
+        if name in self.cells and (contents := tracer.cell_contents(self.cells[name], name)):
+            return contents
+        if name in self.definition.code.co_freevars:
+            raise NameError(
+                f"cannot access free variable '{name}' where it is not associated with a value in "
+                "enclosing scope",
+                name=name,
+            )
         if name in self.definition.locals:
             raise UnboundLocalError(
                 f"cannot access local variable '{name}' where it is not associated with a value"
             )
-        return tracer.global_named(self.globals, name)
+        return tracer.global_named(self.globals, self.built_ins, name)
 
     def variables(self) -> Keywords:
         """Return what `locals()` would hold."""
@@ -227,6 +234,7 @@ class Expressions:
         parts = {
             "__code__": Constant(code),
             "__globals__": self.globals,
+            "__builtins__": self.built_ins,
             "__defaults__": tuple_of(defaults) if defaults else NONE,
             "__kwdefaults__": Built(dict, by_keyword) if by_keyword else NONE,
             "__closure__": tuple_of(cells) if cells else NONE,

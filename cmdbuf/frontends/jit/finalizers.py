@@ -26,7 +26,8 @@ _OUTLIVE_CALLS = (
 )
 _NATIVE = {id(cl.NannyEvent), id(cl.MemoryMap)}  # whose destructors wait, and unmap
 _PLAIN = (int, float, complex, str, bytes, np.number, np.dtype, type(None))
-_SEQUENCES = {id(each) for each in (list, tuple, set, deque)}
+# Not tuple: the one that an iterator fills may have empty places, and to read those crashes.
+_SEQUENCES = {id(each) for each in (list, set, deque)}
 
 
 def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int] = ()) -> bool:

@@ -268,6 +268,7 @@ class Frame(Expressions):
         except GoBack:
             raise
         except BaseException as error:
+            self.tracer.wreckage.drop_own_frames(error)
             for handler in node.handlers:
                 if not handler.type or isinstance(error, self._caught(handler.type)):
                     return self._handle(handler, error)
@@ -319,12 +320,15 @@ class Frame(Expressions):
                 self.exits.pop()
         except GoBack:
             raise
-        except BaseException:
+        except BaseException as error:
             tracer.tape.abandon("it raised an exception")
+            tracer.wreckage.drop_own_frames(error)
+            self._move_to_line(node.lineno)
             details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
             if not tracer.truth(tracer.call(leave, details)):
                 raise
         else:
+            self._move_to_line(node.lineno)
             tracer.call(leave, [NONE] * 3)
             return outcome
         del details

@@ -26,6 +26,7 @@ from cmdbuf.frontends.jit.callers import READS_LOCALS, Variables
 from cmdbuf.frontends.jit.constants import Lasting
 from cmdbuf.frontends.jit.explain import explanation
 from cmdbuf.frontends.jit.interrupts import Postponed
+from cmdbuf.frontends.jit.patches import bind_real_builtins
 from cmdbuf.frontends.jit.pickling import STAND_IN, reduced, stand_in_for
 from cmdbuf.frontends.jit.stretch import Remark, Stretch, outputs_left, running
 from cmdbuf.frontends.jit.tape import GoBack, Tape
@@ -42,6 +43,7 @@ except Exception as error:  # its models name what another PyOpenCL may have cha
     TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
 else:
     TRACER_FAULT = None
+    bind_real_builtins(__package__)
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")

@@ -1,9 +1,9 @@
 """The program's objects, as a stretch sees them: its stores wait until its guards have passed."""
 
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Generator, Iterable
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyopencl as cl
 from pyopencl.array import Array
@@ -26,8 +26,11 @@ from cmdbuf.frontends.jit.values import (
     is_plain,
 )
 
-# That may wait. A read looks through them all, and needs a guard against each with its key.
+# Limits on deferred stores. Each read scans them, and needs an alias guard for each with its key.
 _MOST_STORES, _MOST_RIVALS = 512, 64
+
+_Result = TypeVar("_Result")
+Escaping = Generator[Value, Value, _Result]  # yields each part, and is sent it once it is made
 
 
 class Place(NamedTuple):
@@ -193,10 +196,25 @@ class Heap:
         return found
 
     def escape(self, value: Value) -> Value:
-        """Make what has only been built so far, since others are about to have it."""
+        """Make what has only been built so far, since others are about to have it.
+
+        This keeps a stack of its own, since a linked structure may be deeper than Python's.
+        """
+        stack, made = [self._escaping(value)], None
+        while stack:
+            try:
+                stack.append(self._escaping(stack[-1].send(made)))  # type: ignore[arg-type]
+                made = None
+            except StopIteration as end:
+                stack.pop()
+                made = end.value
+        assert made is not None
+        return made
+
+    def _escaping(self, value: Value) -> Escaping[Value]:
         tape = self.tape
         if isinstance(value, Method):
-            return self._make("{}.__get__({})", value.function, self.escape(value.owner))
+            return self._make("{}.__get__({})", value.function, (yield value.owner))
         if isinstance(value, Constant):
             self._stop_sharing(value.now)
         if not isinstance(value, Built):
@@ -207,15 +225,15 @@ class Heap:
         if value.escaped:
             pass
         elif kind is FunctionType:
-            self._make_function(value)
+            yield from self._make_function(value)
         elif kind is slice or issubclass(kind, tuple):
             role = Role.COMPUTE if is_plain(value) else Role.MAKE
-            made = Built(kind, list(map(self.escape, parts)))
+            made = Built(kind, (yield from _each(parts)))
             if not value.escaped:  # a part may lead back to it
                 value.escaped = self._make("{}", made, role=role)
                 self._note_parts(value.escaped, made)
         elif kind in MAKERS:
-            made = Built(kind, list(map(self.escape, parts)))
+            made = Built(kind, (yield from _each(parts)))
             role = Role.FRESH if kind is set else Role.MAKE  # a loop's guards read a set's members
             value.escaped = value.escaped or self._make("{}", made, role=role)
         elif value.is_events:
@@ -225,7 +243,7 @@ class Heap:
             value.escaped = self._make("{}", value, role=Role.FRESH)
             self._note_parts(value.escaped, value)
         else:
-            self._make_and_fill(value)
+            yield from self._make_and_fill(value)
         assert value.escaped is not None
         if not issubclass(kind, tuple):
             value.parts = None
@@ -270,7 +288,7 @@ class Heap:
             noted |= {(True, name): noted[False, at] for at, name in fields}
         self.tape.script.parts[made.name] = noted
 
-    def _make_and_fill(self, value: Built) -> None:
+    def _make_and_fill(self, value: Built) -> Escaping[None]:
         """In that order, since a part may lead back to it."""
         kind, parts = value.kind, value.parts
         maker = "{}()" if kind in (list, *DICTS, CellType) else "object.__new__({})"
@@ -278,9 +296,9 @@ class Heap:
         if issubclass(kind, Array) and isinstance(events := parts.get("events"), Built):
             events.is_events = events.kind is list
         if kind is list:
-            filled = Built(list, list(map(self.escape, parts)))
+            filled = Built(list, (yield from _each(parts)))
         else:
-            filled = Built(dict, {key: self.escape(each) for key, each in parts.items()})
+            filled = Built(dict, dict(zip(parts, (yield from _each(parts.values())), strict=True)))
         self._note_parts(made, filled)
         if kind in (list, *DICTS):
             self._fill(made, "{}.extend({})" if kind is list else "{}.update({})", filled)
@@ -290,10 +308,10 @@ class Heap:
         elif parts:
             self._fill(made, "{}.cell_contents = {}", filled.parts["cell_contents"])
 
-    def _make_function(self, value: Built) -> None:
+    def _make_function(self, value: Built) -> Escaping[None]:
         names = "__code__", "__globals__", "__defaults__", "__closure__", "__kwdefaults__"
         parts = [value.parts[name] for name in names]  # first, since escaping it clears them
-        *given, keyword_defaults = map(self.escape, parts)
+        *given, keyword_defaults = yield from _each(parts)
         if not value.escaped:  # it may be in a cell of its own
             made = self._make("{}({}, {}, None, {}, {})", Constant(FunctionType), *given)
             value.escaped = made
@@ -312,6 +330,13 @@ class Heap:
     def show(self, value: Value) -> Value:
         """As `escape`, for a callee that keeps no kernel."""
         return value if isinstance(value, Constant) else self.escape(value)
+
+
+def _each(parts: Iterable[Value]) -> Escaping[list[Value]]:
+    made = []
+    for part in parts:
+        made.append((yield part))  # a comprehension cannot yield
+    return made
 
 
 def _is_one(a: Value, b: Value) -> bool:

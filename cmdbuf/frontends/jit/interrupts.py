@@ -15,6 +15,7 @@ from itertools import compress, pairwise
 from types import FrameType
 from typing import Any, Self
 
+from cmdbuf.frontends.jit.callers import is_handing_over
 from cmdbuf.frontends.jit.tracebacks import is_ours
 from cmdbuf.ir.sourceline import is_library
 
@@ -78,7 +79,8 @@ class Postponed:
 def _is_in_cmdbuf(frame: FrameType | None) -> bool:
     """Or in a library that cmdbuf has called, or at the very start of what it calls."""
     while frame and not is_ours(frame.f_code):
-        if frame.f_lasti > 0 and not is_library(frame.f_code.co_filename):
+        is_programs = frame.f_lasti > 0 and not is_library(frame.f_code.co_filename)
+        if is_programs or is_handing_over(frame):
             return False
         frame = frame.f_back
     return frame is not None

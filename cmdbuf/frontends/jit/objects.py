@@ -3,7 +3,6 @@
 Whatever is not plainly a load or a store is handed over: a replay asks the real object again.
 """
 
-import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -271,21 +270,17 @@ class Objects(Lifetimes, ABC):
                 return self._member(owner, name, path)
         return Method(Constant(found, path), owner)
 
-    def cell_contents(self, cell: Value, name: str) -> Value:
+    def cell_contents(self, cell: Value, name: str) -> Value | None:
+        """Return what a cell holds, or None if it is empty."""
         cell = current(cell)
         if not isinstance(cell, Built):
             with suppress(ValueError):
                 return self._member(cell, "cell_contents", name)
             self.tape.abandon(f"`{name}` has no value")
-        elif cell.parts:
-            return cell.parts["cell_contents"]
-        raise NameError(
-            f"cannot access free variable '{name}' where it is not associated with a value in "
-            "enclosing scope",
-            name=name,
-        )
+            return None
+        return cell.parts.get("cell_contents")
 
-    def global_named(self, namespace: Constant, name: str) -> Value:
+    def global_named(self, namespace: Constant, built_ins: Constant, name: str) -> Value:
         if self.in_library and (known := self._library_globals.get((id(namespace.now), name))):
             return known
         tape, key, holder = self.tape, Constant(name), namespace
@@ -294,8 +289,7 @@ class Objects(Lifetimes, ABC):
                 return stored
             if not self.in_library:
                 tape.decide("{} in {}", key, namespace, meaning=f"`{name}` is not a global")
-            given = namespace.now.get("__builtins__", builtins)  # `exec` may be given others
-            holder = Constant(vars(given) if isinstance(given, ModuleType) else given)
+            holder = built_ins
             if not tape.fact(lambda: name in holder.now):
                 raise NameError(f"name '{name}' is not defined", name=name)
         found = tape.fold("{}[{}]", holder, key, path=name) if self.in_library else NONE

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,7 +154,11 @@ class Operators(Containers):
         elif self.of_class(left.kind, name) is not MISSING:
             function, what = Constant(getattr(operator, name)), f"{path_of(left)} {op.symbol}= ..."
             return self.hand_over(what, "{}({}, {})", function, left, right)
-        return self.binary(op, left, right)
+        try:
+            return self.binary(op, left, right)
+        except TypeError as error:
+            _name_augmented(error, op, left.kind, right.kind)
+            raise
 
     def unary(self, op: Operator, operand: Value) -> Value:
         template = f"({op.symbol}{{}})"
@@ -233,6 +238,14 @@ def _unsupported(op: Operator, left: type, right: type) -> TypeError:
         return TypeError(f"{op.symbol!r} not supported between instances of {kinds}")
     symbol = "** or pow()" if op.name == "pow" else op.symbol
     return TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
+
+
+def _name_augmented(error: TypeError, op: Operator, left: type, right: type) -> None:
+    """Put `+=` for `+` in the error, if it is Python's complaint about these very operands."""
+    kinds = " and ".join(rf"'(?:[\w.]+\.)?{re.escape(each.__name__)}'" for each in (left, right))
+    pattern = rf"(unsupported operand type\(s\) for )[^:]+(: {kinds})"
+    if error.args and (found := re.fullmatch(pattern, str(error.args[0]))):
+        error.args = (f"{found[1]}{op.symbol}={found[2]}",)
 
 
 def _is_handle(kind: type) -> bool:

@@ -1,9 +1,10 @@
-"""Noticing that PyOpenCL has been patched.
+"""Noticing that PyOpenCL has been patched, and ignoring patches of the built-ins.
 
 The tracer takes PyOpenCL's own classes and functions as constant, without a guard for each. So it
 notes those that it meets, and a call checks them all at once.
 """
 
+import builtins
 import gc
 import sys
 from collections.abc import Callable
@@ -16,6 +17,18 @@ from cmdbuf.frontends.jit.values import MISSING, module_of
 _SUPPLIERS = {"pyopencl", "pytools", "nanobind", "numpy", "typing_extensions", "mako"}
 _SUPPLIERS |= sys.stdlib_module_names - {"unittest"}
 Namespace = dict[str, Any]
+REAL_BUILTINS = vars(builtins).copy()
+
+
+def bind_real_builtins(package: str) -> None:
+    """Make the built-ins globals of a package's modules, as they were when cmdbuf was imported.
+
+    A function may replace `len` in the middle of a trace, which must not mislead the tracer.
+    """
+    public = {name: each for name, each in REAL_BUILTINS.items() if not name.startswith("_")}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package}."):
+            vars(module).update(public | vars(module))
 
 
 def is_pyopencls(module: object) -> bool:

@@ -32,7 +32,11 @@ _REFUSED = {
     ast.Match: "it has a match statement",
     ast.TryStar: "it has except*",
 }
-READ_THE_FRAME = ("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint")
+# These would see the tracer's frames and references, and not the function's.
+READ_THE_FRAME = (
+    *("locals", "eval", "exec", "_getframe", "currentframe", "breakpoint"),
+    *("settrace", "setprofile", "set_trace", "getrefcount", "get_referrers"),
+)
 _MANGLED = re.compile(r"_[A-Z]\w*__")
 _NEWER_SYNTAX = ("TemplateStr", "TypeAlias", "TypeVar", "ParamSpec", "TypeVarTuple")
 

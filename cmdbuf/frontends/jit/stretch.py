@@ -18,6 +18,7 @@ from cmdbuf.frontends.jit.constants import same
 from cmdbuf.frontends.jit.finalizers import slot_value
 from cmdbuf.frontends.jit.interrupts import Postponed, is_from_handler
 from cmdbuf.frontends.jit.memory import allocate, card_of
+from cmdbuf.frontends.jit.patches import REAL_BUILTINS
 from cmdbuf.frontends.jit.script import GUARDS, VARIABLE, Line, Role, Script
 from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.jit.spares import Unseen
@@ -41,7 +42,7 @@ BUILTINS = {
         *(same, Raised, card_of, allocate, slot_value, getweakrefcount),
         *(is_from_handler, Postponed),
     )
-}
+} | {"__builtins__": REAL_BUILTINS}
 
 
 class Remark(NamedTuple):

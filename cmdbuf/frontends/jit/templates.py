@@ -1,5 +1,6 @@
 """Python with a `{}` for each value: how it is run at once, and how a value is shown in it."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -52,9 +53,18 @@ def call_template(function: Value, args: Sequence[Value], keywords: Keywords) ->
     return f"{{}}({spelled})", function, *args, *mapping
 
 
+class _Abbreviations(reprlib.Repr):
+    """Shows data briefly, and survives a `repr` that raises, as that of a very large int does."""
+
+    repr_int = reprlib.Repr.repr_instance
+
+
+_abbreviations = _Abbreviations()
+_abbreviations.maxother = _abbreviations.maxstring = 80
+
+
 def path_of(value: Value) -> str:
-    if type(value) is Constant and not value.path:
-        if type(value.now) is int and abs(value.now) >= 2**64:
-            return "a large int"
-        return repr(value.now) if is_data(value.now) else getattr(value.now, "__name__", "...")
-    return value.path
+    if type(value) is not Constant or value.path:
+        return value.path
+    now = value.now
+    return _abbreviations.repr(now) if is_data(now) else getattr(now, "__name__", "...")

@@ -57,10 +57,10 @@ class Wreckage:
             if is_ours(entry.tb_frame.f_code):
                 self._frames.append(entry.tb_frame)
             else:
-                kept.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
+                kept.append(entry)
             entry = entry.tb_next
-        for place in reversed(kept):
-            entry = TracebackType(entry, *place)
+        for earlier in reversed(kept):
+            earlier.tb_next, entry = entry, earlier
         error.__traceback__ = entry
 
     def clear(self) -> None:

@@ -256,11 +256,14 @@ class Tracer(Operators):
             if (bound := self._bound(function, definition, args, keywords)) is None:
                 return None
             closure = self._closure(function, definition)
+            built_ins = self._built_ins_of(function)
             library.before_entering(self, function, bound)
             args.clear()
             keywords.clear()
             kind = Frame if definition.body else bytecode.BytecodeFrame
-            self.frames.append(frame := kind(self, definition, namespace, bound, closure))
+            self.frames.append(
+                frame := kind(self, definition, namespace, bound, closure, built_ins)
+            )
             try:
                 if package is None:
                     return frame.run()
@@ -339,6 +342,12 @@ class Tracer(Operators):
                     return None
                 bound[name] = self.item(defaults, Constant(name))
         return bound
+
+    def _built_ins_of(self, function: Value) -> Constant:
+        """Return those that its globals had when it was made. `exec` may be given others."""
+        if isinstance(function := current(function), Built):
+            return function.parts["__builtins__"]
+        return self.tape.fold("{}.__builtins__", function)
 
     def _closure(self, function: Value, definition: Definition) -> Keywords:
         if not (names := definition.code.co_freevars):

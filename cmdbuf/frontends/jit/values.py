@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 MISSING: Any = object()
+_DEEPEST = 12  # tuples within tuples, beyond which one counts as any other object, such as a chain
 NUMBERS = (bool, int, float, complex, *{np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"})
 _DATA = frozenset([*NUMBERS, str, bytes, range, type(None), type(...), type(NotImplemented)])
 DICTS: tuple[type, ...] = dict, OrderedDict, defaultdict
@@ -125,7 +126,15 @@ def variables_in(*values: Value) -> list[Variable]:
 
 def tuple_of(parts: list[Value]) -> Value:
     constants = [each.now for each in parts if type(each) is Constant]
-    return Constant(tuple(constants)) if len(constants) == len(parts) else Built(tuple, parts)
+    is_constant = len(constants) == len(parts) and not is_deep(tuple(constants))
+    return Constant(tuple(constants)) if is_constant else Built(tuple, parts)
+
+
+def is_deep(thing: Any, levels: int = _DEEPEST) -> bool:
+    """Return whether it nests tuples too deeply for the functions that look into them."""
+    if type(thing) not in (tuple, frozenset):
+        return False
+    return not levels or any(is_deep(each, levels - 1) for each in thing)
 
 
 def module_of(kind: type) -> str:
@@ -138,7 +147,7 @@ def is_data(thing: Any) -> bool:
     if (kind := type(thing)) in _DATA:
         return True
     if kind is tuple or kind is frozenset:
-        return all(map(is_data, thing))
+        return not is_deep(thing) and all(map(is_data, thing))
     if kind is slice:
         return is_data((thing.start, thing.stop, thing.step))
     if kind is type:
@@ -165,23 +174,23 @@ def is_plain_kind(kind: type) -> bool:
     return kind in _DATA or issubclass(kind, np.dtype)
 
 
-def is_plain(value: Value, depth: int = 1) -> bool:
+def is_plain(value: Value, depth: int = 1, levels: int = _DEEPEST) -> bool:
     """Whether it is data or a numpy array, or was built of such, with lists only that deep."""
     value = current(value)
     if type(value) is Constant:
         return is_data(value.now) or is_host_array(value.now)
-    if type(value) is Built and value.kind in (tuple, list, slice):
+    if type(value) is Built and value.kind in (tuple, list, slice) and levels:
         inner = depth - 1 if value.kind is list else depth if depth > 1 else 0
-        return inner >= 0 and all(is_plain(each, inner) for each in value.parts)
+        return inner >= 0 and all(is_plain(each, inner, levels - 1) for each in value.parts)
     return type(value) is Variable and value.is_plain
 
 
-def is_fixed(value: Value) -> bool:
+def is_fixed(value: Value, levels: int = _DEEPEST) -> bool:
     """Whether it is a Constant, or was built of such."""
     value = current(value)
-    if type(value) is Built and value.kind in (tuple, list, slice, dict):
+    if type(value) is Built and value.kind in (tuple, list, slice, dict) and levels:
         parts = value.parts.values() if value.kind is dict else value.parts
-        return all(each is not value and is_fixed(each) for each in parts)
+        return all(is_fixed(each, levels - 1) for each in parts)
     return type(value) is Constant
 
 

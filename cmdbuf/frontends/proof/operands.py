@@ -34,12 +34,17 @@ def parts_of(iterator: Any) -> list[Any]:
     """Return what an iterator goes through, and any function that it calls."""
     if type(iterator) is np.flatiter:
         return [iterator.base]
-    parts = gc.get_referents(iterator)
+    parts = [each for each in gc.get_referents(iterator) if not _is_half_filled(each)]
     if type(iterator) in (zip, map, enumerate):  # their tuples hold iterators, or the last result
         within = [each for part in parts if type(part) is tuple for each in part]
         parts = [each for each in parts if type(each) is not tuple]
         parts += [each for each in within if hasattr(type(each), "__next__")]
     return [each for each in parts if each is not type(iterator)]
+
+
+def _is_half_filled(thing: Any) -> bool:
+    """Return whether it is a tuple with empty places, as `product` leaves. Reading it crashes."""
+    return type(thing) is tuple and len(gc.get_referents(thing)) < len(thing)
 
 
 class Operands:
