@@ -9,6 +9,7 @@ import sys
 import traceback
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pyopencl as cl
@@ -325,6 +326,9 @@ class Link:
     def __init__(self, rest):
         self.rest = rest
 
+    def extended(self):
+        return Link(self)
+
 
 @pytest.mark.parametrize("is_carried", [False, True])
 @pytest.mark.parametrize("link", [Link, lambda rest: (rest,), lambda rest: [rest]])
@@ -380,3 +384,31 @@ def test_an_error_at_the_end_of_a_with_block_is_blamed_on_its_first_line():
     for _ in range(2):
         frames = traceback.extract_tb(attempt(step).__traceback__)
         assert [each.line[:4] for each in frames if each.name == "step"] == ["with"]
+
+
+def test_a_bound_method_in_a_variable_is_one_object():
+    def program(jit):
+        @jit
+        def step(link):
+            method = link.extended
+            return weakref.ref(method)() is method, link.extended is method
+
+        for _ in range(3):
+            yield step(Link(None))
+
+    assert both_ways(program)[0].stats.replays == 2
+
+
+def test_a_traceback_has_the_line_that_raised_and_not_the_clean_up():
+    def program(jit):
+        @jit
+        def step(log):
+            try:
+                log.append(1 / len(log))
+            finally:
+                log.clear()
+
+        last = traceback.extract_tb(attempt(step, []).__traceback__)[-1]
+        yield last.name, last.line
+
+    both_ways(program)

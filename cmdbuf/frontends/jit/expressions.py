@@ -269,7 +269,7 @@ class Expressions:
         for base in later[later.index(kind.now) + 1 :] if kind.now in later else ():
             if tape.decide("{} in {}.__dict__", Constant(name), Constant(base)):
                 if isinstance(found := tracer.of_class(base, name), FunctionType):
-                    return Method(Constant(found), owner)
+                    return Method(Constant(found), owner, [])
                 break
         return tracer.hand_over(f"super().{name}", f"super({{}}, {{}}).{name}", kind, owner)
 

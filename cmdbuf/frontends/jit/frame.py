@@ -5,14 +5,14 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from cmdbuf.frontends.jit.expressions import Expressions, Stopped, rules_in
 from cmdbuf.frontends.jit.laps import Laps
 from cmdbuf.frontends.jit.operators import BINARY
 from cmdbuf.frontends.jit.tape import GoBack
 from cmdbuf.frontends.jit.templates import path_of
-from cmdbuf.frontends.jit.tracebacks import put_at, raise_again
+from cmdbuf.frontends.jit.tracebacks import leave_at, put_at, raise_again
 from cmdbuf.frontends.jit.values import MISSING, NONE, Constant, Keywords, Value
 from cmdbuf.ir.sourceline import SourceLine
 
@@ -37,7 +37,9 @@ class Frame(Expressions):
     def run(self) -> Value:
         try:
             outcome = self._block(self.definition.body)
-        except BaseException:
+        except BaseException as error:
+            if (last := self.tracer.tape.line) and self._blamed == id(error):
+                leave_at(error, self.definition.code, last.number)
             self.tracer.wreckage.clean_ups.append(self.clear)  # a traceback keeps them until then
             raise
         self.clear()
@@ -67,11 +69,10 @@ class Frame(Expressions):
     def _blame(self, error: BaseException, number: int) -> None:
         if type(error) not in _FORESEEN:
             self.tracer.tape.abandon_for(error)
-        code = self.definition.code
         self.tracer.wreckage.drop_own_frames(error)
         if self._blamed != id(error):
-            self._blamed, line = id(error), SourceLine(code.co_filename, number)
-            put_at(error, line, code.co_name, self.globals.now)
+            self._blamed = id(error)
+            put_at(error, self.definition.code, number, self.globals.now)
 
     def _move_to(self, statement: ast.stmt) -> None:
         if not self.tracer.in_library:
@@ -270,7 +271,8 @@ class Frame(Expressions):
         except BaseException as error:
             self.tracer.wreckage.drop_own_frames(error)
             for handler in node.handlers:
-                if not handler.type or isinstance(error, self._caught(handler.type)):
+                self._move_to_line(handler.lineno)
+                if not handler.type or self._matches(error, handler.type):
                     return self._handle(handler, error)
             raise
         return outcome or self._block(node.orelse)
@@ -282,9 +284,18 @@ class Frame(Expressions):
         finally:
             self.tracer.tries -= 1
 
-    def _caught(self, kinds: ast.expr) -> Any:
+    def _matches(self, error: BaseException, kinds: ast.expr) -> bool:
+        """Let Python match the error, which it does not by `isinstance`."""
         value = self.value(kinds, {})
-        return value.now if isinstance(value, Constant) else self.real(value)
+        caught = value.now if isinstance(value, Constant) else self.real(value)
+        try:
+            raise_again(error)
+        except caught:
+            return True
+        except BaseException:
+            return False
+        finally:
+            self.tracer.wreckage.drop_own_frames(error)
 
     def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Outcome:
         if not handler.name:

@@ -214,7 +214,10 @@ class Heap:
     def _escaping(self, value: Value) -> Escaping[Value]:
         tape = self.tape
         if isinstance(value, Method):
-            return self._make("{}.__get__({})", value.function, (yield value.owner))
+            owner = yield value.owner
+            if not value.made:
+                value.made.append(self._make("{}.__get__({})", value.function, owner))
+            return value.made[0]
         if isinstance(value, Constant):
             self._stop_sharing(value.now)
         if not isinstance(value, Built):

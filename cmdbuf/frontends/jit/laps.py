@@ -132,8 +132,11 @@ class Laps:
             outline += type(value), value.kind
             if isinstance(value, Constant):
                 outline.append(value.now)
-            elif isinstance(value, Method | Spread):
-                waiting += [value.events] if isinstance(value, Spread) else value[:2]
+            elif isinstance(value, Spread):
+                waiting.append(value.events)
+            elif isinstance(value, Method):
+                outline.append(len(value.made))
+                waiting += value.function, value.owner, *value.made
             elif value in members:
                 outline.append(members[value])
             else:

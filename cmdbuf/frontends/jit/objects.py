@@ -268,7 +268,7 @@ class Objects(Lifetimes, ABC):
             meaning = f"`{path}` is the same method"
             if not self.tape.decide(template, owner, Constant(found), meaning=meaning):
                 return self._member(owner, name, path)
-        return Method(Constant(found, path), owner)
+        return Method(Constant(found, path), owner, [])
 
     def cell_contents(self, cell: Value, name: str) -> Value | None:
         """Return what a cell holds, or None if it is empty."""

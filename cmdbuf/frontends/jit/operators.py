@@ -173,7 +173,10 @@ class Operators(Containers):
         return Built(list, parts) if kind is list else tuple_of(parts)
 
     def is_same(self, left: Value, right: Value) -> bool:
-        left, right = current(left), current(right)
+        left, right = (
+            each.made[0] if isinstance(each, Method) and each.made else current(each)
+            for each in (left, right)
+        )
         if left.kind is not right.kind or isinstance(left, Method) or isinstance(right, Method):
             return left is right
         if isinstance(left, Constant) and isinstance(right, Constant):

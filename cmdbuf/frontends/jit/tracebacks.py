@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NoReturn
 
@@ -33,10 +33,23 @@ def own_depth() -> int:
 @lru_cache(maxsize=4096)
 def placed(code: CodeType, line: SourceLine, name: str) -> CodeType:
     """Return a copy of one-line code that says it is from that line of that function."""
-    no_columns = b"\xe8\x00" * (len(code.co_code) // 2)  # see locations.md in CPython's source
+    table = _line_table([line.number] * (1 + len(code.co_code) // 2))
     return code.replace(
-        co_filename=line.file, co_firstlineno=line.number, co_name=name, co_linetable=no_columns
+        co_filename=line.file, co_firstlineno=line.number, co_name=name, co_linetable=table
     )
+
+
+def _line_table(numbers: list[int]) -> bytes:
+    """Encode a function's first line and each instruction's, as CPython's locations.md has it."""
+    table = bytearray()
+    for before, number in pairwise(numbers):
+        table.append(0xE8)  # one instruction, with no columns
+        step = abs(number - before) << 1 | (number < before)
+        while step >= 64:
+            table.append(64 | step & 63)
+            step >>= 6
+        table.append(step)
+    return bytes(table)
 
 
 class Wreckage:
@@ -84,11 +97,36 @@ def raise_again(error: BaseException) -> NoReturn:
         del error, context  # or this frame and the traceback would keep each other alive
 
 
-def put_at(error: BaseException, line: SourceLine, name: str, namespace: dict[str, Any]) -> None:
-    """Begin its traceback at that line."""
-    first = error.__traceback__
+def put_at(error: BaseException, code: CodeType, number: int, namespace: dict[str, Any]) -> None:
+    """Begin its traceback at that line of a function."""
+    first, line = error.__traceback__, SourceLine(code.co_filename, number)
     if not first or (first.tb_frame.f_code.co_filename, first.tb_lineno) != line:
-        # A generator's frame leads back to none of ours, which would keep the call's values alive.
-        code = placed(_WAITER, line, name)
-        frame = FunctionType(code, namespace)().gi_frame
-        error.__traceback__ = TracebackType(first, frame, 0, line.number)
+        error.__traceback__ = _entry(first, code, number, number, namespace)
+
+
+def leave_at(error: BaseException, code: CodeType, last: int) -> None:
+    """Move the frame that `put_at` made to the last line that its function has run."""
+    before, entry = None, error.__traceback__
+    while entry and is_ours(entry.tb_frame.f_code):
+        before, entry = entry, entry.tb_next
+    if before and entry and entry.tb_frame.f_code.co_code == _WAITER.co_code:
+        before.tb_next = _entry(
+            entry.tb_next, code, entry.tb_lineno, last, entry.tb_frame.f_globals
+        )
+
+
+def _entry(
+    rest: TracebackType | None, code: CodeType, number: int, last: int, namespace: dict[str, Any]
+) -> TracebackType:
+    """Return an entry at line `number` of a function, whose frame has gone on to line `last`."""
+    final = len(_WAITER.co_code) - 2  # the instruction that the entry points at
+    waiter = _WAITER.replace(
+        co_filename=code.co_filename,
+        co_name=code.co_name,
+        co_varnames=code.co_varnames,
+        co_nlocals=code.co_nlocals,
+        co_firstlineno=code.co_firstlineno,
+        co_linetable=_line_table([code.co_firstlineno, *[last] * (final // 2), number]),
+    )
+    # A generator's frame leads back to none of ours, which would keep the call's values alive.
+    return TracebackType(rest, FunctionType(waiter, namespace)().gi_frame, final, number)

@@ -84,6 +84,7 @@ class Built:
 class Method(NamedTuple):
     function: Constant
     owner: "Value"
+    made: list[Variable]  # the bound method itself, once it has escaped
     kind: type = MethodType
     path: str = "..."
 
@@ -116,7 +117,7 @@ def variables_in(*values: Value) -> list[Variable]:
         if isinstance(value, Variable):
             found.append(value)
         elif isinstance(value, Method):
-            waiting.append(value.owner)
+            waiting += value.owner, *value.made
         elif isinstance(value, Built) and value not in seen:
             seen.add(value)
             parts = [value.escaped] if value.escaped else value.parts
@@ -199,7 +200,9 @@ def concrete(value: Value) -> Any:
     if isinstance(value, (Constant, Variable)):
         return value.now
     if isinstance(value, Method):
-        return value.function.now.__get__(concrete(value.owner))
+        return (
+            value.made[0].now if value.made else value.function.now.__get__(concrete(value.owner))
+        )
     assert isinstance(value, Built)
     if value.escaped:
         return value.escaped.now
