@@ -412,3 +412,15 @@ def test_a_traceback_has_the_line_that_raised_and_not_the_clean_up():
         yield last.name, last.line
 
     both_ways(program)
+
+
+def test_lambdas_on_one_line_that_return_constants():
+    def program(jit):
+        @jit
+        def step():
+            made = lambda: 1, lambda: 1.0, lambda: None, lambda *rest: 1
+            return [each() for each in made], made[3](0)
+
+        yield from (step() for _ in range(3))
+
+    assert both_ways(program)[0].stats.replays == 2

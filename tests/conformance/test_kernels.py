@@ -193,6 +193,7 @@ def test_bad_launches_are_refused_and_nothing_is_lost(queue, foreign_queue, kern
     data, one, add = zeros(queue), i32(1), kernels.add
     too_many = 2 * queue.device.max_work_group_size
     hoard = cl.LocalMemory(queue.device.local_mem_size + 1)
+    is_before_3_1 = queue.device.version < "OpenCL 3.1"  # which allows local memory of no size
     cb = CommandBuffer(queue)
     cb.nd_range_kernel(add, (N,), None, data, one)
     for code, *call in [
@@ -212,7 +213,7 @@ def test_bad_launches_are_refused_and_nothing_is_lost(queue, foreign_queue, kern
         (-50, kernels.wide, (1,), None, data, None),
         (-50, kernels.wide, (1,), None, data, queue),
         (-50, kernels.reverse, (4,), (4,), data, data),
-        (-51, kernels.reverse, (4,), (4,), data, cl.LocalMemory(0)),
+        *[(-51, kernels.reverse, (4,), (4,), data, cl.LocalMemory(0))] * is_before_3_1,
         (-5, kernels.reverse, (4,), (4,), data, hoard),
         (-53, add, (), None, data, one),
         (-53, add, (1, 1, 1, 1), None, data, one),

@@ -28,6 +28,14 @@ f32 = np.float32
 WAYS = "twice", "once", "idle", "scratch", "half", "steered", "waited", "by a worker", "refused"
 
 
+@pytest.fixture(autouse=True)
+def no_collector():
+    """An earlier test's finalizer may call the driver, which would cut a recording short."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 class Library:
     """`apply` is a function of ctypes, so a trace sees nothing of its `way` and its `factor`."""
 

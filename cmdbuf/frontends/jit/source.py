@@ -166,11 +166,17 @@ def _is_for(code: CodeType, node: Function) -> bool:
         return code.co_name == node.name and code.co_firstlineno == _first_line(node)
     # One line may have several lambdas, so the instructions' columns have to tell.
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if d and (a, c) != (b, d)]
-    return (
-        code.co_name == "<lambda>"
-        and all(_encloses(node, *span) for span in spans)
-        and any(_encloses(node.body, *span) for span in spans)
-    )
+    if code.co_name != "<lambda>" or code.co_firstlineno != node.lineno:
+        return False
+    if not spans:  # Python 3.12 gives none to one that returns a constant
+        alone = list(_within(compile(ast.Expression(node), "", "eval", dont_inherit=True)))
+        return any(_outline(each) == _outline(code) for each in alone)
+    is_within = all(_encloses(node, *span) for span in spans)
+    return is_within and any(_encloses(node.body, *span) for span in spans)
+
+
+def _outline(code: CodeType) -> tuple[object, ...]:
+    return code.co_code, repr(code.co_consts), code.co_varnames, code.co_argcount
 
 
 def _encloses(node: ast.expr, start: Any, end: Any) -> bool:
