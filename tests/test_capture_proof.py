@@ -1,9 +1,13 @@
 """capture_step proves that a step repeats, or refuses it; and enqueue checks what it assumed."""
 
+import array
+import csv
+import datetime
 import functools
 import gc
 import io
 import itertools
+import json
 import logging
 import math
 import os
@@ -14,11 +18,12 @@ import weakref
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pyopencl.array as cl_array
 import pytest
+from pyopencl.tools import SVMAllocator
 from support import N, i32, make_queue, python, run, script
 
 import cmdbuf
@@ -33,10 +38,31 @@ class Settings:
     rate: int = 2
 
 
+@dataclass(frozen=True)
+class Key:
+    period: int
+    kind: str
+
+
+class Doubled:
+    """A descriptor that keeps its value in the instance's dict, under its own name."""
+
+    def __get__(self, instance, kind):
+        return 2 * instance.__dict__["doubled"] + instance.count // 6
+
+    def __set__(self, instance, value):
+        vars(instance)["doubled"] = value
+
+
+class Backend:
+    __module__ = "numpy_backend"
+    count = 0
+
+
 class Model:
     """Each step below is one of its methods. All give the same commands for the first five."""
 
-    factor = 3
+    factor, doubled = 3, Doubled()
 
     def __init__(self, queue, kernels):
         self.queue, self.kernel = queue, kernels.add
@@ -51,6 +77,17 @@ class Model:
         self.random, self.numpy_random = random.Random(1), np.random.default_rng(1)
         self.first = self.second = self.third = self.fourth = self.fifth = 1
         self.cached = functools.lru_cache(lambda: self.table["rate"])
+        self.uncached = functools.lru_cache(0)(lambda: self.tick() // 6)
+        self.ragged = itertools.cycle([[1]] * 5 + [[1, 1]])
+        self.doubled, self.backend, self.hooks = 1, Backend(), (1,)
+        self.module = ModuleType("schedule")
+        self.module.__getattr__ = lambda name: self.count // 6
+        self.records = np.zeros(1, [("rate", i32)])
+        self.window = np.lib.stride_tricks.sliding_window_view(self.tally, 1)
+        self.alias = np.ctypeslib.as_ctypes(self.tally)
+        self.arrays, self.ring = {"y": self.y, "x": self.x}, deque([self.x, self.y])
+        self.by_key = {Key(period, "rate"): period for period in range(STEPS)}
+        self.samples, self.writer, self.latest = array.array("d"), csv.writer(self.stream), []
 
     def add(self, amount):
         self.kernel(self.queue, (N,), None, self.x.data, i32(amount))
@@ -253,6 +290,130 @@ def a_state_on_the_device(m):
     m.add(1 + m.x.get()[0] // 1000)
 
 
+def lists_of_other_lengths(m):
+    for rate in next(m.ragged):
+        m.add(rate)
+
+
+def a_tuple_that_grows_later(m):
+    for rate in m.hooks:
+        m.add(rate)
+    m.hooks = (1, 1, 1)[: 1 + m.tick() // 6]
+
+
+def an_item_that_is_none_at_first(m):
+    m.add(1 if dict.fromkeys([6], 1).pop(m.tick(), None) is None else 2)
+
+
+def a_default_of_another_type(m):
+    m.add(2 if dict.fromkeys(range(6), 1).pop(m.tick(), None) is None else 1)
+
+
+def a_number_whose_type_changes(m):
+    m.add(1 + isinstance(max(1, m.tick() / 6), float))
+
+
+def a_vectorized_function(m):
+    m.add(np.vectorize(lambda _: m.tick() // 6, otypes=[int])(0))
+
+
+def a_mask_that_changes(m):
+    m.add(np.ma.array([1, 1], mask=[0, m.tick() // 6]).sum())
+
+
+def a_shuffle(m):
+    m.random.shuffle(rates := [1] * 99 + [2])
+    m.add(rates[0])
+
+
+def a_count_through_flat(m):
+    m.tally.flat[0] = m.tick() // 6
+    m.add(m.tally[0])
+
+
+def a_count_through_out(m):
+    np.floor_divide(m.tick(), 6, out=(m.tally,))
+    m.add(m.tally[0])
+
+
+def a_count_by_keywords(m):
+    np.copyto(src=np.array([m.tick() // 6], i32), dst=m.tally)
+    m.add(m.tally[0])
+
+
+def a_count_behind_a_window(m):
+    m.tally[0] = m.tick() // 6
+    m.add(m.window[0, 0])
+
+
+def a_count_behind_ctypes(m):
+    m.tally[0] = m.tick() // 6
+    m.add(m.alias[0])
+
+
+def a_count_in_a_record(m):
+    m.records[0]["rate"] = m.tick() // 6
+    m.add(m.records["rate"][0])
+
+
+def a_result_that_moves_later(m):
+    m.table[m.tick() // 6] = m.x + 1
+
+
+def a_module_named_like_numpy(m):
+    m.backend.count += 1
+    m.add(m.backend.count // 6)
+
+
+def a_descriptor(m):
+    m.tick()
+    m.add(m.doubled)
+
+
+def a_modules_getattr(m):
+    m.tick()
+    m.add(m.module.rate)
+
+
+def a_sort_by_nested_items(m):
+    rows = [[m.tick(), 1], [5, 2]]
+    rows.sort()
+    m.add(rows[0][1])
+
+
+def a_dict_of_pairs(m):
+    m.add(dict([["rate", m.tick() // 6]])["rate"])
+
+
+def a_key_that_changes(m):
+    m.add(m.by_key[Key(m.tick() // 6, "rate")])
+
+
+def a_list_that_runs_out(m):
+    m.schedule.pop()
+    with suppress(IndexError):
+        m.schedule[10]
+        m.add(1)
+
+
+def a_conversion_that_fails_later(m):
+    try:
+        int(1e308 * (m.tick() // 6 + 0.9))
+    except OverflowError:
+        return
+    m.add(1)
+
+
+def a_file_that_may_appear(m):
+    with suppress(OSError):
+        np.fromfile(os.devnull)
+        m.add(1)
+
+
+def a_cache_that_keeps_nothing(m):
+    m.add(m.uncached())
+
+
 @by_name(
     *(every_tenth_step, a_scalar_that_is_clamped, a_schedule, a_property, a_clock),
     *(a_time_that_advances, a_count_in_numpy, a_count_by_a_view, a_count_by_a_method),
@@ -263,6 +424,14 @@ def a_state_on_the_device(m):
     *(a_loop_whose_length_changes, a_size_that_changes, a_slice_that_moves, another_array_later),
     *(a_scalar_of_an_array_expression, an_exception_later, a_key_that_goes_missing),
     *(text_that_changes, a_stream_that_grows, a_state_on_the_device),
+    *(lists_of_other_lengths, a_tuple_that_grows_later, an_item_that_is_none_at_first),
+    *(a_default_of_another_type, a_number_whose_type_changes, a_vectorized_function),
+    *(a_mask_that_changes, a_shuffle, a_count_through_flat, a_count_through_out),
+    *(a_count_by_keywords, a_count_behind_a_window, a_count_behind_ctypes, a_count_in_a_record),
+    *(a_result_that_moves_later, a_module_named_like_numpy, a_descriptor, a_modules_getattr),
+    *(a_sort_by_nested_items, a_dict_of_pairs, a_key_that_changes, a_list_that_runs_out),
+    *(a_conversion_that_fails_later, a_file_that_may_appear),
+    a_cache_that_keeps_nothing,
 )
 def test_a_step_that_would_differ_later_is_refused(queue, kernels, model, step):
     cause = rf"(?s){__name__.rpartition('.')[2]}.py:\d+: .*(not repeat|cannot see).*cmdbuf.jit"
@@ -317,6 +486,8 @@ def times_itself(m):
 
 def reads_its_settings(m):
     m.add(m.settings.rate + m.table["rate"] * m.factor + m.host[3] + m.lazy_rate + m.cached())
+    for _ in m.hooks:
+        m.add(1)
 
 
 def computes_with_numpy(m):
@@ -367,10 +538,41 @@ def reduces(m):
     m.x[:] = m.x + cl_array.max(m.y) - cl_array.min(m.x)
 
 
+def keeps_a_log(m):
+    m.add(1)
+    m.pending.append(max(0, m.tick() / 2))
+    logging.getLogger(__name__).debug("mean %f", sum(m.pending) / len(m.pending))
+    m.writer.writerow([m.count, datetime.datetime.now().strftime("%H:%M")])
+    m.stream.write(json.dumps({"step": m.count}))
+    m.samples.append(m.count)
+    print(np.frombuffer(m.samples).mean(), file=m.stream)
+    m.samples.append(m.count)
+
+
+def goes_through_its_arrays(m):
+    for name in sorted(m.arrays):
+        m.arrays[name] += 1
+    for _, each in sorted(dict(zip("ab", m.ring, strict=True)).items()):
+        each += m.ring[1]
+
+
+def looks_up_an_object(m):
+    m.add(m.by_key[Key(m.settings.rate, "rate")] + np.r_[1, 2][1])
+
+
+def waits_for_the_step_before(m):
+    m.latest = [m.kernel(m.queue, (N,), None, m.x.data, i32(1), wait_for=m.latest)]
+
+
+def takes_a_sub_buffer(m):
+    m.kernel(m.queue, (2,), None, m.x.data[0:8], i32(1))
+
+
 @by_name(
     *(counts, prints_and_logs, times_itself, reads_its_settings, computes_with_numpy),
     *(loops_and_branches, restores_what_it_changes, sets_before_it_reads, takes_a_lock),
-    *(sets_up_once, waits, reduces),
+    *(sets_up_once, waits, reduces, keeps_a_log, goes_through_its_arrays, looks_up_an_object),
+    *(waits_for_the_step_before, takes_a_sub_buffer),
 )
 def test_a_step_that_repeats_is_captured(queue, kernels, model, step):
     eager = Model(queue, kernels)
@@ -378,7 +580,10 @@ def test_a_step_that_repeats_is_captured(queue, kernels, model, step):
         step(eager)
     cb = capture_step(lambda: step(model), queue)
     run(cb, repeat=STEPS - 5)
-    step(model)  # which changes nothing that a replay relies on
+    if step is waits_for_the_step_before:
+        run(cb)
+    else:
+        step(model)  # which changes nothing that a replay relies on
     run(cb)
     assert (model.x.get() == eager.x.get()).all()
 
@@ -394,6 +599,19 @@ def test_a_scalar_that_changes_only_later_is_found_in_varying(queue, model):
         capture_step(lambda: every_tenth_step(model), queue, varying="add")
 
 
+def test_varying_has_to_name_a_kernel_of_the_step(queue, model):
+    with pytest.raises(CaptureError, match="varying names 'ad', but the step has only add"):
+        capture_step(lambda: model.add(1), queue, varying="ad")
+    with pytest.raises(cmdbuf.Error, match="names of kernels"):
+        capture_step(lambda: model.add(1), queue, varying=[model.kernel])
+
+
+def test_array_expressions_on_svm_are_captured(queue, svm):
+    x = cl_array.zeros(queue, N, i32, allocator=SVMAllocator(queue.context, queue=queue))
+    run(capture_step(lambda: x.__iadd__(x + 1), queue), repeat=2)
+    assert (x.get() == 31).all()
+
+
 # What enqueue reads again
 
 CHANGES = {
@@ -404,6 +622,8 @@ CHANGES = {
     "a deleted item": ("rate", lambda m: m.table.clear()),
     "a shadowed class attribute": ("factor", lambda m: setattr(m, "factor", 5)),
     "a host array": ("host", lambda m: m.host.fill(5)),
+    "its shape": ("host", lambda m: m.host.resize((1, N))),
+    "a tuple's length": ("hooks", lambda m: setattr(m, "hooks", (1, 1))),
     "a cached property": ("lazy_rate", lambda m: setattr(m, "lazy_rate", 5)),
     "a device array": ("model.x", lambda m: setattr(m, "x", m.y)),
     "a method": ("add", lambda m: setattr(m, "add", print)),
@@ -461,11 +681,39 @@ def test_an_update_or_a_rebind_accepts_the_present_state(queue, model):
     run(cb)
     assert (old.get()[0], model.x.get()[0]) == (17, 12)
     dropped = weakref.ref(old)
-    del old
+    del old, model.arrays, model.ring
     gc.collect()
     assert dropped() is None
     model.settings.rate = 11
     with pytest.raises(CaptureError, match="from 10 to 11"):
+        cb.enqueue()
+
+
+def test_an_update_of_varying_scalars_accepts_only_what_reaches_them(queue, model):
+    def step():
+        model.add(model.tick() * model.settings.rate)
+        model.add(model.table["rate"])
+
+    cb = capture_step(step, queue, varying="add")
+    first, second = cb.find("add")
+    model.settings.rate = 0
+    cb.update(first, args={1: i32(0)})
+    run(cb)
+    model.table["rate"] = 100
+    cb.update(first, args={1: i32(0)})
+    with pytest.raises(CaptureError, match="from 2 to 100"):
+        cb.enqueue()
+    cb.update(second, args={1: i32(100)})
+    run(cb)
+    assert (model.x.get() == 1 + 2 * (1 + 2 + 3) + 2 * 4 + 100).all()
+
+
+@pytest.mark.parametrize("pick", [lambda m: m.pending[m.tick()], lambda m: m.schedule[m.tick()]])
+def test_enqueue_notices_an_item_of_another_type_that_a_later_step_would_pick(queue, model, pick):
+    cb = capture_step(lambda: pick(model) is None or model.add(1), queue)
+    run(cb)
+    model.pending[9] = model.schedule[9] = None
+    with pytest.raises(CaptureError, match="the type of the items"):
         cb.enqueue()
 
 

@@ -133,6 +133,36 @@ def test_loopy_with_a_global_temporary(queue, pooled, optimize):
     check_against_eager(queue, make, optimize)
 
 
+def test_loopy_with_types_that_it_finds_at_each_call(queue):
+    import loopy
+
+    kernel = loopy.make_kernel("{[i]: 0 <= i < n}", "x[i] = x[i] * x[i]", lang_version=(2018, 2))
+    executor = kernel.executor(queue.context)
+
+    def make():
+        x = cl_array.to_device(queue, 1 - noise(64) / 1e6)
+        return lambda: executor(queue, x=x), x.get
+
+    check_against_eager(queue, make, False)
+
+
+def test_reiknas_slices(queue, doubles):
+    from reikna.cluda import ocl_api
+
+    thread = ocl_api().Thread(queue)
+
+    def make():
+        x = thread.to_device(noise(32).reshape(4, 8))
+
+        def step():
+            x[0] = x[1]
+            x[:] = x * 0.9
+
+        return step, x.get
+
+    check_against_eager(queue, make, False)
+
+
 def test_reikna(queue, optimize, doubles):
     from reikna.cluda import ocl_api
     from reikna.fft import FFT

@@ -51,8 +51,8 @@ class Book:
     def copy(self) -> "Book":
         return attrs.evolve(self)
 
-    def accept(self) -> None:
-        if self.read:
+    def accept(self, *, only_varying: bool = False) -> None:
+        if self.read and not only_varying:
             self.at_rest = _entries(self.read())
 
     def violation(self) -> str | None:

@@ -175,7 +175,10 @@ def compare(
 def _other_command(before: _Entry | None, after: _Entry | None) -> str:
     old, new = ("nothing" if each is None else each.summary for each in (before, after))
     if old == new:
-        new = "it on another queue, or from another build of its program"
+        return (
+            f"the sequence of commands differs: the next step has {old} on another queue, or from "
+            "another build of its program. Make both before the step"
+        )
     return (
         f"the sequence of commands differs: one step has {old} where the next has {new}. "
         "Capture a whole period of the pattern as one step"

@@ -27,7 +27,7 @@ class Check(Protocol):
 
     def violation(self) -> str | None: ...
 
-    def accept(self) -> None: ...
+    def accept(self, *, only_varying: bool = False) -> None: ...
 
     def copy(self) -> Self: ...
 
@@ -37,7 +37,8 @@ class Escort:
 
     def __init__(self, queues: tuple[Queue, ...]) -> None:
         self.blocks = False  # the code waited for a transfer of a live array
-        self.stale: dict[tuple[int, int], str] = {}  # varying scalars, by sync point and number
+        self._varying: set[tuple[int, int]] = set()  # scalars, by sync point and number
+        self._stale: dict[tuple[int, int], str] = {}  # those that have had no update, with names
         self.checks: list[Check] = []
         self._operands: dict[object, list[Operand]] = {}
         self._inputs: list[Events] = []
@@ -57,11 +58,17 @@ class Escort:
         self._operands[key] = list(known.values())
         self._is_sorted = False
 
+    def vary(self, point: int, number: int, kernel: str) -> None:
+        """Refuse each enqueue until this scalar has been updated."""
+        self._varying.add((point, number))
+        self._stale[point, number] = f"argument {number} of {kernel}"
+
     def copied_to(self, other: Any, queues: tuple[Queue, ...], shift: int) -> "Escort":
         copy: Escort = other or Escort(queues)
         copy.blocks |= self.blocks
         copy.checks += (each.copy() for each in self.checks)
-        copy.stale |= {(at + shift, number): name for (at, number), name in self.stale.items()}
+        copy._varying |= {(at + shift, number) for at, number in self._varying}
+        copy._stale |= {(at + shift, number): name for (at, number), name in self._stale.items()}
         # On another queue, only events order the replay and an array's own queue.
         is_moved = copy._queues != self._queues
         for key, group in self._operands.items():
@@ -70,17 +77,23 @@ class Escort:
         return copy
 
     def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None:
-        self._accept()
+        # A loop gives its varying scalars at every turn, which says nothing about other changes.
+        only_varying = bool(self._varying)
         for point, change in changes:
+            only_varying &= all(given is None for key, given in change.items() if key != "args")
             for number, value in (change.get("args") or {}).items():
                 place = int(point), int(number)
-                self.stale.pop(place, None)
+                only_varying &= place in self._varying
+                self._stale.pop(place, None)
                 if isinstance(value, Array):
                     self._operands.pop(place, None)
                     self.follow(place, [Operand(value.events, True)])
+        for each in self.checks:
+            each.accept(only_varying=only_varying)
 
     def note_rebind(self, old: Any, new: Any) -> None:
-        self._accept()
+        for check in self.checks:
+            check.accept()
         olds, news = (each if isinstance(each, list | tuple) else [each] for each in (old, new))
         for memory in map(_memory_of, olds):  # it may come back without its Array
             vars(memory)[_PARKED] = [each.events for each in self._operands.pop(id(memory), ())]
@@ -89,17 +102,13 @@ class Escort:
             lists += [each.events] if isinstance(each, Array) else []
             self.follow(id(_memory_of(each)), [Operand(events, True) for events in lists])
 
-    def _accept(self) -> None:
-        for each in self.checks:
-            each.accept()
-
     def before(self, queue: Any, wait_for: Any) -> Any:
         """Return the wait list for an enqueue, or refuse one that would not do as the code did."""
-        if self.stale:
+        if self._stale:
             raise _refusal(
-                f"{', '.join(dict.fromkeys(self.stale.values()))} changes from step to step, but a "
-                "replay would have the last step's value. Give each argument in cb.varying its "
-                "values with update()"
+                f"{', '.join(dict.fromkeys(self._stale.values()))} changes from step to step, but "
+                "a replay would have the last step's value. Give each argument in cb.varying "
+                "its values with update()"
             )
         for each in self.checks:
             if violation := each.violation():

@@ -49,6 +49,8 @@ def capture_step(
     varying = (
         [varying] if isinstance(varying, str) else listed(varying, "varying", Code.INVALID_VALUE)
     )
+    for name in (each for each in varying if not isinstance(each, str)):
+        raise Error(Code.INVALID_VALUE, f"varying takes the names of kernels, not {shown(name)}")
     is_proved = not flag(assume_repeats, "assume_repeats")
     if is_proved and TRACER_FAULT:
         raise CaptureError(Code.INVALID_OPERATION, f"{TRACER_FAULT}. None of your code has run")
@@ -84,6 +86,9 @@ def capture_step(
                 buffer.release()
                 session.pools.return_spares()
             earlier = current
+        launched = sorted({each.name for each in current.entries})
+        for name in () if session.recorder.overflow else sorted({*varying}.difference(launched)):
+            findings.refuse(f"varying names {name!r}, but the step has only {', '.join(launched)}")
         if not (is_proved or findings.refusals):
             varied = {current.entries[position].name for position, _ in changing}
             for name in (name for name in varying if name not in varied):
@@ -101,5 +106,5 @@ def capture_step(
     for index, argument in sorted(scalars):
         point, kernel = recorder.issuer.point(index), recorder.graph.nodes[index].command.name
         recorder.varying[point] = (*recorder.varying.get(point, ()), argument)
-        escort.stale[int(point), argument] = f"argument {argument} of {kernel}"
+        escort.vary(int(point), argument, kernel)
     return result

@@ -3,6 +3,7 @@
 Whatever is not plainly a load or a store is handed over: a replay asks the real object again.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,6 +56,7 @@ _PLAIN_DESCRIPTORS = (
 _NOT_COMPUTED = _METHODS + _PLAIN_DESCRIPTORS
 _UNCHANGING_HANDLES = (cl.CommandQueue, cl.Context, cl.Device, cl.Platform, cl.Kernel)
 _SEALED = {"builtins", "numpy", "pyopencl"}
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def lookup(kind: type, name: str) -> Any:
@@ -73,6 +75,7 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
     inherited += [] if is_frozen else ["__setattr__"]
     return (
         bool(kind.__dictoffset__)
+        and not inspect.isabstract(kind)
         and all(lookup(kind, name) in (MISSING, ()) for name in hooks)
         and all(lookup(kind, name) is lookup(object, name) for name in inherited)
     )
@@ -80,7 +83,8 @@ def is_ordinary(kind: type, *, frozen: bool = False) -> bool:
 
 def _is_sealed(kind: type) -> bool:
     """Whether the class and its methods are taken never to change."""
-    return kind in DICTS or module_of(kind).partition(".")[0] in _SEALED
+    is_immutable = bool(kind.__flags__ & _IMMUTABLE_TYPE) and not kind.__dictoffset__
+    return is_immutable or kind in DICTS or module_of(kind).partition(".")[0] in _SEALED
 
 
 class Objects(Lifetimes, ABC):
@@ -167,6 +171,12 @@ class Objects(Lifetimes, ABC):
             founds = tape.fact(lambda of: (lookup(of, name), lookup(kind, name)), owner)
             if any(map(_is_computed, founds)) and not isinstance(founds[0], property):
                 return self.hand_over(path, f"{{}}.{name}", owner)
+        if (
+            kind is ModuleType
+            and not self.in_library
+            and tape.fact(lambda of: _asks(of, name), owner)
+        ):
+            return self.hand_over(path, f"{{}}.{name}", owner)
         if issubclass(kind, (ModuleType, type)) or (
             name == "__wrapped__" and issubclass(kind, Lasting)
         ):
@@ -346,6 +356,12 @@ class Objects(Lifetimes, ABC):
 @lru_cache(maxsize=4096)
 def _about_sealed(kind: type, name: str) -> tuple[Any, set[str]]:
     return lookup(kind, name), _attribute_hooks(kind)
+
+
+def _asks(module: ModuleType, name: str) -> bool:
+    """Return whether the module's own `__getattr__` is called for the attribute."""
+    members = vars(module)
+    return "__getattr__" in members and name not in members and not hasattr(ModuleType, name)
 
 
 def _is_computed(found: Any) -> bool:

@@ -1,6 +1,7 @@
 """The tracer: it decides, for each call, whether to follow it, compute it, or hand it over."""
 
 import sys
+from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
@@ -143,7 +144,7 @@ class Tracer(Operators):
             given = list(self.items(first))
             if not any(module_of(each.kind) == "functools" for each in given):  # a Placeholder
                 return self.call(inner, [*given, *args], self.keywords(preset) | keywords)
-        if isinstance(function, Constant) and kind is type:
+        if isinstance(function, Constant) and kind in (type, ABCMeta):
             return self._construct(function.now, args, keywords)
         if not issubclass(kind, type) and (method := self.special_method(function, "__call__")):
             return self.call(method, [function, *args], keywords)

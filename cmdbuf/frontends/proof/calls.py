@@ -1,5 +1,6 @@
 """What a call that the tracer does not follow reads and writes, given its effect."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
@@ -8,16 +9,16 @@ from pyopencl import tools
 from cmdbuf.buffer import CommandBuffer, revision_of
 from cmdbuf.frontends.jit.enqueues import NATIVES
 from cmdbuf.frontends.jit.values import is_data
+from cmdbuf.frontends.proof.assumptions import signature
 from cmdbuf.frontends.proof.callees import Effect
 from cmdbuf.frontends.proof.dataflow import Node
 from cmdbuf.frontends.proof.memory import is_host_memory
-from cmdbuf.frontends.proof.operands import Operands, is_iterator, parts_of
+from cmdbuf.frontends.proof.operands import Operand, Operands, is_iterator, parts_of
 from cmdbuf.frontends.proof.state import (
     CONTAINERS,
     EVERYTHING,
     OTHER_TYPE,
     owner_of_memory,
-    signature,
     signatures_in,
 )
 from cmdbuf.opencl import optional
@@ -26,10 +27,10 @@ from cmdbuf.opencl.holds import svm_allocation_behind
 if TYPE_CHECKING:
     from cmdbuf.frontends.proof.tape import ProofTape
 
-Operand = tuple[Any, str]  # with its name in the program
 _DOWNLOADS = {id(each) for name, each in NATIVES.items() if name.startswith("read_")}
 _PICKS = ("choice", "get", "getitem", "heappop", "max", "min", "next", "pop", "popleft")
 _ONLY_READ_CONTAINERS = ("builtins", "itertools", "math", "numpy")  # the modules of functions
+_OUTPUT = (Effect.REPORTS, Effect.OPENS)
 
 
 class Call:
@@ -37,24 +38,26 @@ class Call:
 
     def __init__(
         self, tape: "ProofTape", what: str, function: Any, effect: Effect, operands: list[Operand],
-        given: Node,
+        given: Node, keywords: Collection[str],
     ) -> None:  # fmt: skip
-        """`given` is the node for the operands themselves, as against what they hold."""
+        """`given` is the node for the operands themselves, as against what they hold.
+
+        The last operands are those that are passed by `keywords`.
+        """
         self._tape, self._state, self._memory = tape, tape.state, tape.memory
         self._what, self._function, self._effect = what, function, effect
-        self._operands, self._node = operands, Node(given)
+        self._operands, self._keywords, self._node = operands, keywords, Node(given)
         self._inputs = Operands(tape.state, tape.memory, effect, self._node)
         self._may_change = f"the result of {what} may change from step to step"
         self.picks = getattr(function, "__name__", "") in _PICKS  # its result among items
-        self._written: list[Operand] = []  # host memory that it may write
-        self._container: Any = None  # likewise
-        if effect in (Effect.REPORTS, Effect.DRAWS):
+        self._writable: list[Operand] = []  # containers and host memory
+        if effect in (*_OUTPUT, Effect.DRAWS):
             self._node.cause = self._may_change
         if effect is Effect.ENQUEUES:
             self._read_for_device()
-        elif effect is not Effect.REPORTS:
+        elif effect not in _OUTPUT:
             self._read_for_host()
-        self._item_types = list(map(signatures_in, self._inputs.containers))
+        self._item_types = [signatures_in(each) for each, _ in self._inputs.containers]
 
     def finish(self, result: Any) -> Node:
         """Note what the call has written, and return the node for its result."""
@@ -63,13 +66,11 @@ class Call:
             state.use(node, self._what)
             is_measured = self._operands and _tells_of_time(self._operands[0][0])
             return Node(cause=self._may_change if is_measured and is_data(result) else None)
-        if self._container is not None:
-            state.write(self._container, EVERYTHING, node)
-        # numpy's functions return the array that they write, or else write their first.
-        results = result if type(result) is tuple else [result]
-        for at, (thing, path) in enumerate(self._written):
-            if (result is None and not at) or any(each is thing for each in results):
+        for thing, path in self._written(result):
+            if is_host_memory(thing):
                 self._memory.write(thing, node, path)
+            else:
+                state.write(thing, EVERYTHING, node)
         for iterator in filter(state.is_new, self._inputs.iterators):
             state.write(iterator, EVERYTHING, node)
         if self.picks:
@@ -84,13 +85,32 @@ class Call:
             self._inputs.read(thing, path)
         if self._effect is Effect.FORMATS:
             return
-        self._written = [each for each in operands if is_host_memory(each[0])]
-        for each in self._written:
-            self._memory.before_writing(*each)
+        self._writable = self._inputs.mutables
+        for thing, path in self._writable:
+            if is_host_memory(thing):
+                self._memory.before_writing(thing, path)
+            else:
+                self._state.before_writing(thing, f"what {path} holds")
+
+    def _written(self, result: Any) -> list[Operand]:
+        """Return the operands that the call may have written.
+
+        A function without a result writes its first mutable operand, which keywords may give in any
+        order. One of numpy's returns the arrays that it writes, and a container's own may write it.
+        """
+        if result is None:
+            named = [each for each, _ in self._operands[: -len(self._keywords) - 1 : -1]]
+            first = self._writable[:1]
+            is_unclear = first and any(first[0][0] is each for each in named)
+            return self._writable if is_unclear else first
+        results = result if type(result) is tuple else [result]
         module = str(getattr(self._function, "__module__", "")).partition(".")[0]
-        if operands and type(operands[0][0]) in CONTAINERS and module not in _ONLY_READ_CONTAINERS:
-            self._container, path = operands[0]
-            self._state.before_writing(self._container, f"what {path} holds")
+        own = [] if module in _ONLY_READ_CONTAINERS else [each for each, _ in self._operands[:1]]
+        return [
+            (thing, path)
+            for thing, path in self._writable
+            if any(each is thing for each in (results if is_host_memory(thing) else own))
+        ]
 
     def _read_for_device(self) -> None:
         function = self._function
@@ -119,18 +139,23 @@ class Call:
         """Note that the tracer goes by the type of an item, which a later step has to have too."""
         wanted = signature(result)
         allowed = {wanted, *(wanted if type(wanted) is tuple else ())}  # as zip() gives them
-        name = self._function.__name__
-        defaults = {"next": self._operands[1:], "get": self._operands[2:] or [(None, "")]}
-        found = [*self._item_types, *({signature(each)} for each, _ in defaults.get(name, ()))]
-        if any(len(each) > 1 or each - allowed for each in found):
+        name, rest = self._function.__name__, self._operands[1:]
+        is_of_dict = bool(self._operands) and isinstance(self._operands[0][0], dict)
+        defaults = {"next": rest, "get": rest[1:] or [(None, "")], "pop": rest[1:] * is_of_dict}
+        others = rest[-1:] if "default" in self._keywords else defaults.get(name, ())
+        found = [*self._item_types, *({signature(each)} for each, _ in others)]
+        # None is a constant to the tracer, so what tests for it makes no use of this node.
+        if result is None or any(len(each) > 1 or each - allowed for each in found):
             self._state.use(self._node, OTHER_TYPE)
+        for (container, path), kinds in zip(self._inputs.containers, self._item_types, strict=True):
+            self._state.note_taken(container, path, self._node, *kinds)
 
     def _note_new(self, result: Any) -> None:
-        if id(result) in self._inputs.reached or self._effect is Effect.REPORTS:
+        if id(result) in self._inputs.reached or self._effect in _OUTPUT:
             return
         self._inputs.reached[id(result)] = result
         has_memory = is_host_memory(result) and owner_of_memory(result) is result
-        if has_memory or type(result) in CONTAINERS or is_iterator(result):
+        if has_memory or issubclass(type(result), CONTAINERS) or is_iterator(result):
             self._state.note_new(result, self._node)
         for part in filter(is_iterator, parts_of(result) if is_iterator(result) else ()):
             self._note_new(part)

@@ -2,19 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from cmdbuf.ir.sourceline import SourceLine
 
 
+class Typing(Enum):
+    """What decides a value's type, and its length if it is a tuple."""
+
+    BY_TYPES = auto()  # of its inputs
+    BY_VALUES = auto()  # as with max(1, t)
+    FIXED = auto()  # as with float(t)
+
+
 class Node:
     """A value. It changes if it has a `cause` of its own, or if one of its inputs changes."""
 
-    __slots__ = ("cause", "inputs")
+    __slots__ = ("cause", "inputs", "typing")
 
-    def __init__(self, *inputs: "Node | None", cause: str | None = None) -> None:
+    def __init__(
+        self, *inputs: "Node | None", cause: str | None = None, typing: Typing = Typing.BY_TYPES
+    ) -> None:
         self.inputs = [each for each in inputs if each is not None]
-        self.cause = cause
+        self.cause, self.typing = cause, typing
 
 
 class Scalar(NamedTuple):
@@ -41,6 +52,19 @@ def ancestors(nodes: Iterable[Node]) -> list[Node]:
         new = dict.fromkeys(each for each in node.inputs if each not in seen)
         seen.update(new)
         found += new
+    return found
+
+
+def type_deciders(node: Node, seen: set[Node]) -> list[Node]:
+    """Return the nodes whose values decide this one's type. Any in `seen` were found before."""
+    waiting, found = [node], []
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            if node.typing is Typing.BY_VALUES:
+                found.append(node)
+            elif node.typing is Typing.BY_TYPES:
+                waiting += node.inputs
     return found
 
 

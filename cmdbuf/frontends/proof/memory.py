@@ -3,6 +3,7 @@
 import array
 import ctypes
 import mmap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from cmdbuf.frontends.proof.state import EVERYTHING, HostState, owner_of_memory
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.memory import HOST_SPACE, Storage
 
-_KINDS = (np.ndarray, np.void, bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
+_ARRAYS = (np.ndarray, np.memmap, np.recarray)  # another subclass may have more state, or code
+_KINDS = (np.void, bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
 WRITES_LIVE = (
     "this writes a live array on the host, and a replay will not. Write the array outside the "
     "captured code, before each enqueue"
@@ -27,15 +29,16 @@ _WRITES_SHARED = (
 
 
 def is_host_memory(thing: Any) -> bool:
-    is_array = issubclass(type(thing), np.ndarray)
-    return not thing.dtype.hasobject if is_array else issubclass(type(thing), _KINDS)
+    return not thing.dtype.hasobject if type(thing) in _ARRAYS else issubclass(type(thing), _KINDS)
 
 
 class _Access(NamedTuple):
     start: int
     stop: int
     is_mapped: bool
-    read: Node | None  # None for a write
+    is_write: bool
+    node: Node
+    owner: int  # its id
     path: str
     line: SourceLine | None
 
@@ -49,8 +52,10 @@ class HostMemory:
     def read(self, view: Any, path: str) -> Node:
         if view in self.live:
             return Node(cause=f"{path} is a live array")
-        node = Node(self._state.read_all(owner_of_memory(view), view, f"what {path} holds"))
-        self._note(view, node, path)
+        owner = owner_of_memory(view)
+        part = owner if type(owner) in (bytearray, array.array) else view  # a view stops it growing
+        node = Node(self._state.read_all(owner, part, f"what {path} holds"))
+        self._note(view, node, path, is_write=False)
         return node
 
     def before_writing(self, view: Any, path: str) -> None:
@@ -63,7 +68,7 @@ class HostMemory:
             self._live_writes.append(self._state.line)
         else:
             self._state.write(owner_of_memory(view), EVERYTHING, value)
-            self._note(view, None, path)
+            self._note(view, value, path, is_write=True)
 
     def download(self, view: Any) -> None:
         """Note a write by the device."""
@@ -75,15 +80,28 @@ class HostMemory:
         """Mark the reads of memory that the device shares, and yield a refusal for each write."""
         yield from ((WRITES_LIVE, line) for line in self._live_writes)
         shared = [(e.start, e.start + e.size) for e in recorded if e.space == HOST_SPACE]
-        for start, stop, is_mapped, read, path, line in self._accesses:
-            if is_mapped or any(start < high and low < stop for low, high in shared):
-                if read:
-                    read.cause = f"{path} is memory that the device may write"
+        for each in self._accesses:
+            if each.is_mapped or any(each.start < high and low < each.stop for low, high in shared):
+                if each.is_write:
+                    yield _WRITES_SHARED, each.line
                 else:
-                    yield _WRITES_SHARED, line
+                    each.node.cause = f"{each.path} is memory that the device may write"
+        self._join_aliases()
 
-    def _note(self, view: Any, read: Node | None, path: str) -> None:
+    def _join_aliases(self) -> None:
+        """Join reads to writes of the same bytes that have another owner, as through ctypes."""
+        writes = defaultdict[tuple[int, int, int], Node](Node)
+        for each in (each for each in self._accesses if each.is_write):
+            writes[each.owner, each.start, each.stop].inputs.append(each.node)
+        for each in (each for each in self._accesses if not each.is_write):
+            for (owner, start, stop), node in writes.items():
+                if owner != each.owner and start < each.stop and each.start < stop:
+                    each.node.inputs.append(node)
+
+    def _note(self, view: Any, node: Node, path: str, *, is_write: bool) -> None:
         owner = owner_of_memory(view)
         if (bytes_ := as_array(view)).size and not self._state.is_new(owner):
-            is_mapped = type(owner) is cl.MemoryMap
-            self._accesses.append(_Access(*bounds(bytes_), is_mapped, read, path, self._state.line))
+            (start, stop), is_mapped = bounds(bytes_), type(owner) is cl.MemoryMap
+            self._accesses.append(
+                _Access(start, stop, is_mapped, is_write, node, id(owner), path, self._state.line)
+            )

@@ -12,10 +12,12 @@ from cmdbuf.frontends.jit.values import VIEWS, is_data, module_of
 from cmdbuf.frontends.proof.callees import Effect, effect_of, effect_of_module, unbound
 from cmdbuf.frontends.proof.dataflow import Node
 from cmdbuf.frontends.proof.memory import HostMemory, is_host_memory
-from cmdbuf.frontends.proof.state import CONTAINERS, EVERYTHING, HostState, holder_of
+from cmdbuf.frontends.proof.state import CONTAINERS, HostState, holder_of
 from cmdbuf.replay.submission import Submission
 
-_ITERATOR_MODULES = ("builtins", "itertools", "collections", "_collections", "numpy")
+Operand = tuple[Any, str]  # with its name in the program
+_ITERATOR_MODULES = ("builtins", "itertools", "collections", "_collections")
+_STATELESS = (np.generic, np.finfo, np.iinfo, *map(type, (np.r_, np.c_, np.s_, np.mgrid, np.ogrid)))
 
 
 class Unseen(Exception):
@@ -27,7 +29,7 @@ def is_iterator(thing: Any) -> bool:
     kind = type(thing)
     is_lazy = hasattr(kind, "__next__") and not hasattr(kind, "send")
     is_view = kind in VIEWS or kind is MappingProxyType
-    return is_view or (is_lazy and module_of(kind) in _ITERATOR_MODULES)
+    return is_view or kind is np.flatiter or (is_lazy and module_of(kind) in _ITERATOR_MODULES)
 
 
 def parts_of(iterator: Any) -> list[Any]:
@@ -52,12 +54,15 @@ class Operands:
 
     def __init__(self, state: HostState, memory: HostMemory, effect: Effect, node: Node) -> None:
         self._state, self._memory, self._effect, self._node = state, memory, effect, node
-        self.containers: list[Any] = []
+        self.containers: list[Operand] = []
+        self.mutables: list[
+            Operand
+        ] = []  # containers and host memory, in the order of the operands
         self.iterators: list[Any] = []
         self.reached: dict[int, Any] = {}  # all that it has come across, by id
         self._read: set[int] = set()
 
-    def read(self, thing: Any, path: str) -> None:
+    def read(self, thing: Any, path: str, *, is_item: bool = False) -> None:
         """Add what an operand holds. Raises Unseen."""
         if is_data(thing) and type(thing) is not tuple:
             return
@@ -65,11 +70,13 @@ class Operands:
             return
         self._read.add(id(thing))
         self.reached[id(thing)] = thing
+        if is_host_memory(thing) or type(thing) in CONTAINERS:
+            self.mutables.append((thing, path))
         if is_host_memory(thing):
             if self._effect is not Effect.ENQUEUES or thing not in self._memory.live:
                 self._node.inputs.append(self._memory.read(thing, path))
         elif type(thing) in CONTAINERS or issubclass(type(thing), tuple | frozenset):
-            self._read_container(thing, path)
+            self._read_container(thing, path, is_item)
         elif is_iterator(thing):
             self._read_iterator(thing, path)
         elif self._effect is Effect.ENQUEUES and issubclass(type(thing), Array):
@@ -81,20 +88,22 @@ class Operands:
         elif not self._is_known(thing, path):
             raise Unseen(path)
 
-    def _read_container(self, container: Any, path: str) -> None:
+    def _read_container(self, container: Any, path: str, is_item: bool) -> None:
         if type(container) in CONTAINERS:
             contents = self._state.read_all(container, container, f"what {path} holds")
             self._node.inputs.append(contents)
-        self.containers.append(container)
+        self.containers.append((container, path))
         items = [*container, *container.values()] if isinstance(container, dict) else container
         self.reached.update((id(each), each) for each in items)
+        if self._effect is Effect.UNPACKS:
+            items = () if is_item or isinstance(container, dict) else filter(_is_iterable, items)
         if self._effect not in (Effect.STORES, Effect.ITERATES):
             for each in items:
-                self.read(each, f"an item of {path}")
+                self.read(each, f"an item of {path}", is_item=True)
 
     def _read_iterator(self, iterator: Any, path: str) -> None:
         if self._state.is_new(iterator):
-            self._node.inputs.append(self._state.read(iterator, EVERYTHING, "", (), path))
+            self._node.inputs.append(self._state.made_of(iterator))
         elif hasattr(type(iterator), "__next__"):
             self._node.cause = f"{path} is an iterator, which moves on at each step"
         self.iterators.append(iterator)
@@ -103,15 +112,24 @@ class Operands:
 
     def _is_known(self, thing: Any, path: str) -> bool:
         """Return whether the code of an object or a function can do no more than the call."""
-        if type(thing) is object:
+        if type(thing) is object or issubclass(type(thing), _STATELESS):
             return True
         of_type = effect_of_module(module_of(type(thing)))
-        effect = effect_of(unbound(thing)[0], None) if callable(thing) else of_type
+        effect = effect_of(unbound(thing)[0]) if callable(thing) else of_type
         if self._effect is Effect.ENQUEUES:
             is_ours = isinstance(thing, CommandChain | Submission)
             return is_ours or Effect.ENQUEUES in (effect, of_type)
-        if effect in (None, Effect.ENQUEUES, Effect.LOOKS_UP) or isinstance(thing, np.ndarray):
-            return False
-        if effect in (Effect.DRAWS, Effect.REPORTS) or not callable(thing):
+        if effect in (Effect.DRAWS, Effect.REPORTS, Effect.OPENS) or type(thing) is np.errstate:
             self._node.cause = f"{path} has a state, which may change from step to step"
+            return True
+        if not callable(thing) or effect in (None, Effect.ENQUEUES, Effect.LOOKS_UP):
+            return False
+        for receiver in unbound(thing)[1]:
+            self.read(receiver, path)
         return True
+
+
+def _is_iterable(thing: Any) -> bool:
+    """Return whether it is iterable by native code."""
+    is_container = type(thing) in CONTAINERS or issubclass(type(thing), tuple)
+    return is_container or is_host_memory(thing) or is_iterator(thing)

@@ -1,6 +1,7 @@
 """The host's mutable objects during one step: what is read and written where."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -9,13 +10,14 @@ import attrs
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.frontends.proof.assumptions import Read, is_unchanged
-from cmdbuf.frontends.proof.dataflow import Node, Use
+from cmdbuf.frontends.proof.assumptions import Read, is_unchanged, signature
+from cmdbuf.frontends.proof.dataflow import Node, Use, ancestors, causes, type_deciders
 from cmdbuf.ir.sourceline import SourceLine
 
 CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 STRUCTURE, EVERYTHING = object(), object()  # in the place of a key: the keys alone; all the items
 OTHER_TYPE = "code that goes by its type, which may be another at a later step"
+_HAVE_A_BASE = (np.ndarray, np.void, type(np.lib.stride_tricks.as_strided(np.empty(0)).base))
 _LARGEST_COPY = 1 << 24  # bytes. A larger array that the step writes simply counts as changing
 
 
@@ -29,20 +31,18 @@ def contents(thing: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
-def signature(thing: Any) -> object:
-    """Return what the tracer steers by without a branch: its type, and those within a tuple."""
-    return (*map(signature, thing),) if type(thing) is tuple else type(thing)
-
-
 def signatures_in(container: Any) -> set[object]:
-    return set(map(signature, container.values() if isinstance(container, dict) else container))
+    items = container.values() if isinstance(container, dict) else container
+    kinds: set[object] = set(map(type, items))
+    return set(map(signature, items)) if tuple in kinds else kinds
 
 
 def owner_of_memory(array: Any) -> Any:
     """Return the object that has the memory of which this may be a view."""
     while True:
-        is_array, is_view = isinstance(array, np.ndarray), type(array) is memoryview
-        if (base := array.base if is_array else array.obj if is_view else None) is None:
+        is_array = issubclass(type(array), _HAVE_A_BASE)
+        base = array.base if is_array else array.obj if type(array) is memoryview else None
+        if base is None:
             return array
         array = base
 
@@ -70,6 +70,7 @@ class _Object:
     reads: dict[object, tuple[Any, Read]] = attrs.Factory(dict)  # each with its key
     choices: list[Node] = attrs.Factory(list)  # what has decided which of its items was taken
     taken: set[object] = attrs.Factory(set)  # the signatures of those
+    picked_at: tuple[str, SourceLine | None] = ("", None)  # with its name there
 
 
 class HostState:
@@ -79,18 +80,27 @@ class HostState:
         self.line: SourceLine | None = None  # where the step is
         self.reads: list[Read] = []
         self.uses: list[Use] = []
+        self._type_uses: list[Use] = []
         self._objects: dict[int, _Object] = {}
+        self._layouts: dict[int, Read] = {}
         self._ignored: dict[int, object] = {}
 
     def use(self, node: Node, what: str) -> None:
         if node.inputs or node.cause or type(node) is Read:
             self.uses.append(Use(node, what, self.line))
 
+    def use_type(self, node: Node) -> None:
+        self._type_uses.append(Use(node, OTHER_TYPE, self.line))
+
     def note_new(self, holder: Any, made_of: Node) -> None:
         self._objects[id(holder)] = _Object(None, anywhere=made_of, is_known=False)
 
     def is_new(self, holder: Any) -> bool:
         return id(holder) in self._objects and self._objects[id(holder)].thing is None
+
+    def made_of(self, holder: Any) -> Node:
+        """Return the node for what the step has put into an object that it has made."""
+        return self.read(holder, EVERYTHING, "", (), "") if self.is_new(holder) else Node()
 
     def ignore(self, events: object) -> None:
         """Leave out an array's list of events. Each enqueue follows those for itself."""
@@ -118,13 +128,31 @@ class HostState:
         """Return the node for the contents of a container, or of a view of host memory."""
         return self.read(holder, EVERYTHING, "{}({})", (contents, part), path)
 
-    def note_taken(self, container: Any, item: Any, choice: Node) -> None:
+    def read_layout(self, array: Any, path: str) -> Read:
+        """Return the node for a numpy array's shape and type, which no write to it changes."""
+        if id(array) not in self._layouts:
+            template = "({0}.shape, {0}.strides, {0}.dtype)"
+            self._layouts[id(array)] = self.note_read(template, [array], path)
+        return self._layouts[id(array)]
+
+    def note_taken(self, container: Any, path: str, choice: Node, *signatures: object) -> None:
         """Note that an item was picked. Where that changes, all have to be of its type."""
         about = self._about(container)
         about.choices.append(choice)
-        about.taken.add(signature(item))
+        about.taken.update(signatures)
+        about.picked_at = path, self.line
         if about.thing is None and len(about.taken | signatures_in(container)) > 1:
             self.use(choice, OTHER_TYPE)
+
+    def reads_of_item_types(self) -> Iterator[Read]:
+        """Yield a check of each container from which later steps would pick other items."""
+        picked = [e for e in self._objects.values() if e.choices and type(e.thing) in CONTAINERS]
+        changing = causes(ancestors(node for about in picked for node in about.choices))
+        for about in picked:
+            if not changing.keys().isdisjoint(about.choices):
+                path, line = about.picked_at
+                operands = signatures_in, about.thing, about.taken | signatures_in(about.thing)
+                yield Read("{}({}) <= {}", operands, f"the type of the items of {path}", line)
 
     def before_writing(self, holder: Any, path: str) -> None:
         """Take a snapshot of its contents, to compare with those at the end of the step."""
@@ -162,6 +190,9 @@ class HostState:
                 read.cause = f"{read.path} changes from step to step"
                 if not read.is_snapshot and signature(old) != signature(read.value):
                     self.uses.append(Use(read, OTHER_TYPE, read.line))
+        seen = set[Node]()
+        for use in self._type_uses:
+            self.uses += (use._replace(node=each) for each in type_deciders(use.node, seen))
 
     def _about(self, holder: Any) -> _Object:
         if id(holder) not in self._objects:
@@ -177,5 +208,8 @@ def _can_copy(holder: Any) -> bool:
     return bool(size <= _LARGEST_COPY)
 
 
-def _are_events(*things: Any) -> bool:
-    return all(issubclass(type(each), cl.Event) for each in things)
+def _are_events(old: Any, new: Any) -> bool:
+    """Return whether both are events, or wait lists of one length."""
+    if type(old) is type(new) in (list, tuple) and len(old) == len(new) > 0:
+        return all(map(_are_events, old, new))
+    return issubclass(type(old), cl.Event) and issubclass(type(new), cl.Event)

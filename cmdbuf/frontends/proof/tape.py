@@ -1,5 +1,6 @@
 """A tape that builds the dataflow graph of a step, and writes no code."""
 
+import gc
 from collections.abc import Container
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,7 @@ from cmdbuf.frontends.jit.tape import Tape, step
 from cmdbuf.frontends.jit.templates import evaluated, execute, function_for, path_of
 from cmdbuf.frontends.jit.tracebacks import moved_to
 from cmdbuf.frontends.jit.values import (
+    NUMBERS,
     Built,
     Constant,
     Value,
@@ -25,10 +27,10 @@ from cmdbuf.frontends.jit.values import (
     concrete,
     is_data,
     is_fixed,
-    module_of,
     variables_in,
 )
-from cmdbuf.frontends.proof.dataflow import Node
+from cmdbuf.frontends.proof.assumptions import signature
+from cmdbuf.frontends.proof.dataflow import Node, Typing
 from cmdbuf.frontends.proof.memory import HostMemory, is_host_memory
 from cmdbuf.frontends.proof.state import (
     CONTAINERS,
@@ -46,6 +48,13 @@ _BRANCH, _OBJECT = "a branch, a size or an index", "the choice of an object"
 _BY_IDENTITY = ("{} is {}", "id({}) == id({})")
 _DIVISIONS = (" / ", " // ", " % ")
 _LAYOUT_ONLY = (len, np.ndim, np.shape, np.empty_like, np.ones_like, np.zeros_like)
+_VALUES = (
+    tuple,
+    memoryview,
+    np.generic,
+    np.dtype,
+    type(np.empty(0).flags),
+)  # with no attribute to set
 
 
 class ProofTape(Tape):
@@ -61,7 +70,6 @@ class ProofTape(Tape):
         self.abandoned_at: SourceLine | None = None  # in the program
         self.watches: dict[cl.Kernel, ArgumentWatch] = {}
         self._nodes: dict[str, Node] = {}  # by variable
-        self.of_fixed_length: set[str] = set()  # tuples, even if their items change
         super().__init__(Habits(), Stretch(("args", "keywords")), [(), {}], None)
         for name in "args", "keywords":
             self._nodes[name] = Node()
@@ -82,9 +90,22 @@ class ProofTape(Tape):
         given += [each.escaped for each in values if isinstance(each, Built) and each.escaped]
         return Node(*(self._nodes.get(each.name) for each in variables_in(*given)))
 
-    def assign(self, variable: Variable, node: Node) -> Variable:
-        self._nodes[variable.name] = node
+    def assign(self, variable: Variable, node: Node, *, keeps_length: bool = False) -> Variable:
+        """Give a variable its node. A tuple's length goes by the values of its inputs, or not."""
+        is_free = variable.kind is tuple and not keeps_length
+        self._nodes[variable.name] = Node(node, typing=Typing.BY_VALUES) if is_free else node
         return variable
+
+    def as_key(self, key: Value) -> Variable:
+        """Return a dict's key, with a node for all that the step has made it of."""
+        node, parts = self.node_of(key), [concrete(key)]
+        seen = {id(parts[0])}
+        for part in parts:  # which grows
+            node.inputs.append(self.state.made_of(part))
+            if self.state.is_new(part) or type(part) in (tuple, frozenset, dict):
+                parts += (e for e in gc.get_referents(part) if id(e) not in seen)
+                seen.update(map(id, parts[len(seen) :]))
+        return self.assign(self.variable(parts[0], path_of(key)), node)
 
     def run(self, template: str, *values: Value) -> Any:
         """Evaluate it from the program's line, which a recorded command then has as its own."""
@@ -119,6 +140,8 @@ class ProofTape(Tape):
     ) -> Constant | Variable:  # fmt: skip
         """Read a value from the host's state. Only objects and layouts become constants."""
         result = self.variable(now := evaluated(template, values), path)
+        if spot and not spot.is_attribute and self.tracer.may_catch():
+            self.may_raise(self._read_structure(f"({template}, True)[1]", values, _named(result)))
         if spot:
             node = self._read_at(template, values, spot, now, _named(result))
         elif template in ("len({})", "tuple({})"):
@@ -127,9 +150,11 @@ class ProofTape(Tape):
             node = Node()  # which PyOpenCL picks by the types of its operands
         else:
             node = self.node_of(*values)
-        self.assign(result, node)
-        if spot and result.kind is tuple:
-            self.of_fixed_length.add(result.name)
+        if spot and isinstance(now, np.ndarray) and not self.state.is_new(owner_of_memory(now)):
+            node = Node(node, self.state.read_layout(now, f"the shape of `{path}`"))
+        self.assign(
+            result, node, keeps_length=bool(spot) and not is_host_memory(concrete(values[0]))
+        )
         natural = patience_for(now, path)
         is_layout = spot is not None and issubclass(values[0].kind, Array)
         is_lasting = natural and (is_layout or (patience or natural) > NUMBER_PATIENCE)
@@ -143,9 +168,9 @@ class ProofTape(Tape):
         owner, given = operands[0], self.node_of(*values)
         if isinstance(owner, np.number):
             return given if spot.key in ("real", "imag") else Node()
-        if isinstance(owner, tuple | memoryview) or module_of(type(owner)).startswith("numpy"):
+        if isinstance(owner, _VALUES) or (isinstance(owner, np.ndarray) and is_host_memory(owner)):
             if isinstance(owner, tuple) and values[1:]:
-                state.note_taken(owner, found, self.node_of(values[1]))
+                state.note_taken(owner, path, self.node_of(values[1]), signature(found))
             return given
         state.use(self.node_of(values[0]), _OBJECT)
         if spot.is_attribute and spot.key == "events" and isinstance(owner, Array):
@@ -158,8 +183,7 @@ class ProofTape(Tape):
         node = Node(given, state.read(owner, key, template, operands, path))
         if type(owner) is list and operands[1] < 0:
             node.inputs.append(state.read(owner, STRUCTURE, "len({})", [owner], path))
-        state.note_taken(owner, found, self.node_of(values[1]))
-        self.may_raise(self.node_of(values[1]))
+        state.note_taken(owner, _named(values[0]), self.node_of(values[1]), signature(found))
         return node
 
     def _read_structure(self, template: str, values: tuple[Value, ...], path: str) -> Node:
@@ -183,7 +207,8 @@ class ProofTape(Tape):
     @step
     def decide(self, template: str, *values: Value, meaning: str = "") -> Any:
         answer = evaluated(template, values)
-        if template == "len({})" and getattr(values[0], "name", "") in self.of_fixed_length:
+        if template == "len({})" and values[0].kind is tuple:
+            self.state.use_type(self.node_of(*values))
             return answer
         meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
         node = self._read_structure(template, values, f"the fact that {meaning}")
@@ -203,18 +228,19 @@ class ProofTape(Tape):
             return Constant(now)
         result = self.variable(now, path or template.format(*map(path_of, values)))
         result.is_plain |= is_data(now)
-        if concrete(values[0]) is divmod:
-            self.of_fixed_length.add(result.name)
         node, is_view = self._read_operands(values, now)
-        is_item = template == "{}[{}]"
-        if is_item and values[0].kind is tuple:
-            self.state.note_taken(concrete(values[0]), now, self.node_of(values[1]))
+        node.typing = _typing(template, values)
+        is_item, is_call = template == "{}[{}]", template.startswith("{}(")
+        picks = is_item and values[0].kind is tuple and values[1].kind is not slice
+        if picks:
+            self.state.note_taken(concrete(values[0]), "", self.node_of(values[1]), signature(now))
         divides = any(each in template for each in _DIVISIONS)
-        if is_item or divides or not (is_typed or type(now) is str):
+        if is_item or divides or not ((is_typed and not is_call) or type(now) is str):
             self.may_raise(node)
         if not is_data(now) and not is_view:
             self.state.note_new(owner_of_memory(now), node)
-        return self.assign(result, Node() if type(now) is list else node)
+        keeps_length = picks or concrete(values[0]) is divmod
+        return self.assign(result, Node() if type(now) is list else node, keeps_length=keeps_length)
 
     def _read_operands(self, values: tuple[Value, ...], result: Any) -> tuple[Node, bool]:
         """Return the node for all that a computation reads, and whether its result is a view."""
@@ -235,7 +261,7 @@ class ProofTape(Tape):
     def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
         result, parts = self.variable(evaluated(template, values), path), self.node_of(*values)
         if issubclass(result.kind, tuple | slice):
-            return self.assign(result, parts)
+            return self.assign(result, parts, keeps_length=True)
         self.state.note_new(result.now, parts)
         return result
 
@@ -247,7 +273,8 @@ class ProofTape(Tape):
         execute(template, values)
         made = concrete(target)
         for holder in made, holder_of(made, ""):
-            self.state.note_new(holder, self.node_of(*values[1:]))
+            so_far = self.state.made_of(holder)
+            self.state.note_new(holder, Node(so_far, self.node_of(*values[1:])))
 
     @step
     def store(self, place: Place, value: Value, path: str, *, is_result: bool) -> None:
@@ -269,6 +296,8 @@ class ProofTape(Tape):
         else:
             state.write(holder, at, stored, choice)
         self.may_raise(choice)
+        if is_result:
+            state.use(choice, "the place of a result")
         template, *operands = place.load
         execute(f"{template} = {{}}", [*operands, value])
         if is_result and not state.is_new(holder):
@@ -297,6 +326,22 @@ class ProofTape(Tape):
 
 def _named(value: Value) -> str:
     return f"`{path_of(value)}`"
+
+
+def _typing(template: str, values: tuple[Value, ...]) -> Typing:
+    """Return what decides the type of a computation's result."""
+    function, kinds = concrete(values[0]), [each.kind for each in values]
+    if any(function is each for each in NUMBERS):
+        return Typing.FIXED
+    if function is max or function is min:
+        is_one_type = len(kinds) > 2 and len({*kinds[1:]}) == 1
+        return Typing.BY_TYPES if is_one_type or kinds[1] is np.ndarray else Typing.BY_VALUES
+    if function is pow or " ** " in template:  # 2 ** -1 is a float, and (-1) ** 0.5 is complex
+        is_whole = kinds[-1] is int and (kinds[-2] is not int or isinstance(values[-1], Constant))
+        return (
+            Typing.BY_VALUES if {*kinds[-2:]} <= {int, float} and not is_whole else Typing.BY_TYPES
+        )
+    return Typing.BY_TYPES
 
 
 def _position(container: Any, key: Any) -> Any:

@@ -4,10 +4,10 @@ import dis
 import operator
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import pairwise
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from pyopencl.array import Array
@@ -17,8 +17,10 @@ from cmdbuf.frontends.jit.constants import OBJECT_PATIENCE, patience_for
 from cmdbuf.frontends.jit.heap import Place
 from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.lifetimes import path_at
+from cmdbuf.frontends.jit.objects import lookup
 from cmdbuf.frontends.jit.packages import NEVER
-from cmdbuf.frontends.jit.script import Spot
+from cmdbuf.frontends.jit.script import Role, Spot
+from cmdbuf.frontends.jit.stretch import OWN_OBJECT
 from cmdbuf.frontends.jit.templates import call_template, path_of
 from cmdbuf.frontends.jit.tracer import Tracer
 from cmdbuf.frontends.jit.values import (
@@ -36,17 +38,18 @@ from cmdbuf.frontends.jit.values import (
     is_plain,
     variables_in,
 )
-from cmdbuf.frontends.proof.callees import OUTPUT_PACKAGES, Effect, effect_of, unbound
-from cmdbuf.frontends.proof.calls import Call, Operand
+from cmdbuf.frontends.proof.callees import CACHED, OUTPUT_PACKAGES, Effect, effect_of, unbound
+from cmdbuf.frontends.proof.calls import Call
 from cmdbuf.frontends.proof.dataflow import Node
 from cmdbuf.frontends.proof.device import ProofDevice
-from cmdbuf.frontends.proof.operands import Unseen
+from cmdbuf.frontends.proof.operands import Operand, Unseen
 from cmdbuf.frontends.proof.state import EVERYTHING, holder_of
 from cmdbuf.frontends.proof.tape import ProofTape
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.sourceline import SourceLine
 
 _ATTRIBUTE = re.compile(r"\{\}\.(\w+)")
+_TYPE_TESTS = {*map(id, (getattr, hasattr, isinstance, type))}
 _SPECIAL_METHODS = {"iter({})": "__iter__", "{} in {}": "__contains__"}
 # The function that stands for each of the tracer's templates. Any other is an operator.
 _FUNCTIONS: dict[str, Any] = {
@@ -97,15 +100,40 @@ class ProofTracer(Tracer):
         return key not in owner if isinstance(owner, dict) else not -len(owner) <= key < len(owner)
 
     def _item_place(self, owner: Value, key: Value) -> Place | None:
-        """Leave an index from the end as it is, or the list's length would become a branch."""
+        """Take any key of a dict, whose hash and equality Python requires to be fixed.
+
+        Leave an index from the end as it is, or the list's length would become a branch.
+        """
         if owner.kind is list and isinstance(owner, Variable) and key.kind is int:
             return Place(owner, key)
-        return super()._item_place(owner, key)
+        if place := super()._item_place(owner, key):
+            return place
+        is_lookup = owner.kind in DICTS and not isinstance(owner, Built)
+        return Place(owner, self.tape.as_key(self.escape(key))) if is_lookup else None
 
     def _stop_sharing(self, constant: Any) -> None:
         """No kernel is shared, since no call is replayed."""
 
     # Calls.
+
+    def _traced(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
+        if args and isinstance(function, Constant) and id(function.now) in _TYPE_TESTS:
+            self.tape.state.use_type(self.tape.node_of(args[0]))
+        return super()._traced(function, args, keywords)
+
+    def _construct(self, kind: type, args: list[Value], keywords: Keywords) -> Value | None:
+        """Follow the `__init__` of a class with slots or attribute hooks, on a real instance."""
+        if built := super()._construct(kind, args, keywords):
+            return built
+        is_plain_object = lookup(kind, "__new__") is object.__new__ and not hasattr(kind, "__del__")
+        initialize = self.special_method(Built(kind, {}), "__init__")
+        if not (is_plain_object and initialize and effect_of(kind) is None):
+            return None
+        parts = map(Constant, (object.__new__, kind))
+        instance = self.tape.make(Role.COMPUTE, f"a new {kind.__name__}", "{}({})", *parts)
+        self.tape.state.note_new(holder_of(instance.now, ""), Node())
+        self.call(initialize, [instance, *args], keywords)
+        return instance
 
     def _is_worth_entering(self, package: str, args: list[Value]) -> bool:
         return not (
@@ -122,7 +150,7 @@ class ProofTracer(Tracer):
         if why and why.line:
             what = f"{what}, which cannot be followed since {why}"
         whole = call_template(function, args, keywords)
-        return self._account_for(make, what, function, [*args, *keywords.values()], whole)
+        return self._account_for(make, what, function, [*args, *keywords.values()], whole, keywords)
 
     def hand_over(self, what: str, template: str, *values: Value) -> Value:
         self.commit()
@@ -145,7 +173,7 @@ class ProofTracer(Tracer):
 
     def _account_for(
         self, make: Callable[[], Value], what: str, function: Value, values: Sequence[Value],
-        whole: tuple[Any, ...] = (),
+        whole: tuple[Any, ...] = (), keywords: Collection[str] = (),
     ) -> Value:  # fmt: skip
         """Make a call, and note what it reads and writes. `whole` is its template and values."""
         tape = self.tape
@@ -153,18 +181,21 @@ class ProofTracer(Tracer):
             return self._result(make(), Node())
         callee, receivers = unbound(concrete(function))
         operands = [(each, f"`{path_of(function)}`") for each in receivers] + _operands(values)
-        effect = effect_of(callee, operands[0][0] if operands else None)
+        effect = effect_of(callee, [each for each, _ in operands])
         given = tape.node_of(*values)
         tape.state.use(tape.node_of(function), "the choice of a function")
         if effect is None:
             return self._unseen(make, what)
         if effect is Effect.LOOKS_UP:
+            misses = _misses(callee)
             result = make()
+            if _misses(callee) != misses:
+                return self._unseen(lambda: result, f"{what}, which misses its cache at each step")
             read = tape.state.note_read(whole[0], map(concrete, whole[1:]), f"the result of {what}")
             tape.state.use(given, what)
             return self._result(result, read)
         try:
-            call = Call(tape, what, callee, effect, operands, given)
+            call = Call(tape, what, callee, effect, operands, given, keywords)
         except Unseen as error:
             return self._unseen(make, f"{what}, which may run the code of {error}")
         try:
@@ -173,34 +204,39 @@ class ProofTracer(Tracer):
             tape.state.use(call.finish(None), "an exception")
             raise
         node = call.finish(concrete(result))
-        if call.picks and isinstance(result, Variable):
-            tape.of_fixed_length.add(result.name)
         if effect not in (Effect.REPORTS, Effect.FORMATS):
             tape.may_raise(node)
-        return self._result(result, node)
+        return self._result(result, node, keeps_length=call.picks)
 
     def _unseen(self, make: Callable[[], Value], what: str) -> Value:
         self.unseen.setdefault(self.tape.state.line, what)
         return self._result(make(), Node())
 
-    def _result(self, result: Value, node: Node) -> Value:
+    def _result(self, result: Value, node: Node, *, keeps_length: bool = False) -> Value:
         assert isinstance(result, Variable)
         if result.now is None or result.now is NotImplemented:
             return Constant(result.now)
-        self.tape.assign(result, node)
+        self.tape.assign(result, node, keeps_length=keeps_length)
         return self.tape.pin(result) if patience_for(result.now, "") == OBJECT_PATIENCE else result
 
     def _attribute(self, make: Callable[[], Value], what: str, owner: Value, name: str) -> Value:
         """Read an attribute by way of a descriptor or a hook."""
         thing, own = concrete(owner), holder_of(concrete(owner), "")
         has_hook = type(getattr(owner.kind, "__getattribute__", None)) is FunctionType
-        if not has_hook and isinstance(own, dict) and (name in own or name == "__dict__"):
+        found = MISSING if has_hook else self.of_class(owner.kind, name)
+        is_own = isinstance(own, dict) and name in own and not hasattr(type(found), "__set__")
+        if not has_hook and (is_own or (isinstance(own, dict) and name == "__dict__")):
             spot = Spot("", name, is_attribute=True)  # as with a cached_property that has its value
             return self.tape.load(f"{{}}.{name}", owner, path=what, spot=spot)
-        is_missing = not has_hook and self.of_class(owner.kind, name) is MISSING
-        if is_missing and (method := self.special_method(owner, "__getattr__")):
-            return self.call(method, [owner, Constant(name)])
-        effect = effect_of(type(thing), None)
+        if not has_hook and not isinstance(thing, type):
+            if owner.kind is ModuleType:
+                self.tape.decide("{} in {}", Constant(name), Constant(own))
+                return self.call(Constant(own["__getattr__"]), [Constant(name)])
+            if found is MISSING and (method := self.special_method(owner, "__getattr__")):
+                return self.call(method, [owner, Constant(name)])
+            if method := self.special_method(descriptor := Constant(found, what), "__get__"):
+                return self.call(method, [descriptor, owner, Constant(owner.kind)])
+        effect = effect_of(type(thing))
         if effect is None:
             return self._unseen(make, f"`{what}`")
         result = make()
@@ -234,8 +270,15 @@ def _operands(values: Sequence[Value]) -> list[Operand]:
         if isinstance(value, Built) and not value.escaped:
             found += _operands([each for each in value.parts if not isinstance(each, Spread)])
         else:
-            found.append((concrete(value), f"`{path_of(value)}`"))
+            is_nameless = (path := path_of(value)).startswith(OWN_OBJECT)
+            found.append(
+                (concrete(value), "what the step has made" if is_nameless else f"`{path}`")
+            )
     return found
+
+
+def _misses(function: Any) -> int:
+    return function.cache_info().misses if type(function) is CACHED else 0
 
 
 def _may_swallow(leave: Value) -> bool:

@@ -1,6 +1,6 @@
 """Taking one step under the tracer, and deciding from its dataflow whether it repeats."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
 from cmdbuf.frontends.capture.session import Session, memory_of
@@ -8,7 +8,7 @@ from cmdbuf.frontends.jit.interrupts import Postponed
 from cmdbuf.frontends.jit.steps import call_step
 from cmdbuf.frontends.jit.values import Constant
 from cmdbuf.frontends.proof.assumptions import Assumptions
-from cmdbuf.frontends.proof.dataflow import Scalar, ancestors, causes
+from cmdbuf.frontends.proof.dataflow import Node, Scalar, Use, ancestors, causes
 from cmdbuf.frontends.proof.tape import ProofTape
 from cmdbuf.frontends.proof.tracer import ProofTracer
 
@@ -39,7 +39,7 @@ def prove(step: Callable[[], object], session: Session, varying: Collection[str]
         reason = f"cmdbuf cannot follow the step, since {tape.abandoned.text}"
         refuse(f"{reason}. {_REMEDY}", line=tape.abandoned_at)
     if tracer.unseen or tape.abandoned:
-        return Proof(set(), Assumptions([], [], []))
+        return Proof(set(), Assumptions([], [], (), []))
     return _verdict(tape, session, varying)
 
 
@@ -50,16 +50,26 @@ def _verdict(tape: ProofTape, session: Session, varying: Collection[str]) -> Pro
     for reason, line in tape.memory.close(e for e in recorded if e.root not in session.uploads):
         refuse(reason, line=line)
     needed = ancestors(each.node for each in state.uses)
-    changing, scalars, told = causes(needed), set[Scalar](), set[str]()
-    for node, what, line, scalar in state.uses:
-        if scalar and node in changing and scalar.kernel in varying:
-            scalars.add(scalar)
-        elif node in changing and (cause := changing[node]) not in told:
-            told.add(cause)
-            option = f"name {scalar.kernel!r} in varying=" if scalar else "keep it on the device"
+    changing = causes(needed)
+    allowed = [each for each in state.uses if _may_vary(each, changing, varying)]
+    others = [each for each in state.uses if not _may_vary(each, changing, varying)]
+    told = set[tuple[str, str | None]]()
+    # Naming a kernel in `varying` is no remedy for a cause that reaches a branch as well.
+    for node, what, line, scalar in sorted(others, key=lambda each: each.scalar is not None):
+        cause, kernel = changing.get(node), scalar.kernel if scalar else None
+        if cause and told.isdisjoint([(cause, None), (cause, kernel)]):
+            told.add((cause, kernel))
+            option = f"name {kernel!r} in varying=" if kernel else "keep it on the device"
             reason = f"the step does not repeat: {cause}, and reaches {what}"
             refuse(f"{reason}. Use cmdbuf.jit, or {option}", line=line)
     steady = set(needed).difference(changing)
     by_value = [each for each in state.reads if each in steady or each.is_result]
     by_type = [e for e in state.reads if not (e in steady or e.is_result or e.is_snapshot)]
-    return Proof(scalars, Assumptions(by_value, by_type, list(tape.watches.values())))
+    by_value += state.reads_of_item_types()
+    of_varying = steady.difference(ancestors(each.node for each in others))
+    assumptions = Assumptions(by_value, by_type, of_varying, list(tape.watches.values()))
+    return Proof({each.scalar for each in allowed if each.scalar}, assumptions)
+
+
+def _may_vary(use: Use, changing: Container[Node], varying: Collection[str]) -> bool:
+    return use.scalar is not None and use.node in changing and use.scalar.kernel in varying
