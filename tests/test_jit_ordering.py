@@ -159,3 +159,24 @@ def test_a_handler_finds_the_stores_level_with_the_launches(queue, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         step(x)
     assert (state.before, x.get()[0], state.after) == (5, 5, 5) and step.stats.replays >= 2
+
+
+def test_stores_that_follow_every_launch_leave_the_handlers_in_place(queue, monkeypatch):
+    state, submit, handlers = SimpleNamespace(done=0), Segment.submit, []
+
+    def observed(*given):
+        handlers.append(signal.getsignal(signal.SIGINT))
+        return submit(*given)
+
+    monkeypatch.setattr(Segment, "submit", observed)
+    x = cla.zeros(queue, 4, i32)
+
+    @cmdbuf.jit(strict=True)
+    def step(x):
+        x += i32(1)
+        state.done += 1
+
+    for _ in range(6):
+        step(x)
+    assert handlers[-1] is signal.default_int_handler
+    assert x.get()[0] == state.done == 6

@@ -219,6 +219,7 @@ class DeviceWork:
         self, make: Callable[[], Command], enqueue: Enqueue, queue: Constant, waits: list[Value]
     ) -> Variable | None:
         tape = self.tape
+        tape.script.is_reordered |= tape.script.defers_store
         try:
             on = queue_of(queue.now)
             if not on.in_order:

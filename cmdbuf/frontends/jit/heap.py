@@ -83,6 +83,7 @@ class Heap:
         if isinstance(place.owner, Variable) and not self.in_library:
             place = place._replace(owner=place.owner.twin())
         at = self._latest_near(place) if place.key else None
+        self.tape.script.defers_store = True
         if at is not None and self._is_same_key(self._stores[at].place.key, place.key):
             self._stores[at] = Store(place, value, resizes or self._stores[at].resizes)
         else:

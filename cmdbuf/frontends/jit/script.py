@@ -115,6 +115,8 @@ class Script:
     submit: Submit | None = None
     calls_out: bool = False  # it ends with a call that may do anything
     gives_event: bool = False  # to the program
+    defers_store: bool = False
+    is_reordered: bool = False  # a store comes before a command in the program, and after it here
 
     def loads(self) -> dict[str, str]:
         """The code of each variable that is read from an attribute or an item."""

@@ -109,10 +109,10 @@ def compiled(inputs: tuple[str, ...], script: Script) -> Callable[..., Any]:
 def _submission_and_stores(script: Script) -> range:
     """Return the committed lines between which no signal's handler may run.
 
-    They are not in the program's order, so it would find the host and the device at odds.
+    If they are not in the program's order, it would find the host and the device at odds.
     """
     stores = [at for at, each in enumerate(script.committed) if each.role is Role.STORE]
-    if not (stores and script.submit):
+    if not (stores and script.submit and script.is_reordered):
         return range(0)
     return range(
         [each.code for each in script.committed].index(script.submit.statement), stores[-1] + 1
