@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
 from pyopencl.tools import SVMAllocator
@@ -606,8 +607,10 @@ def test_varying_has_to_name_a_kernel_of_the_step(queue, model):
         capture_step(lambda: model.add(1), queue, varying=[model.kernel])
 
 
-def test_array_expressions_on_svm_are_captured(queue, svm):
-    x = cl_array.zeros(queue, N, i32, allocator=SVMAllocator(queue.context, queue=queue))
+def test_array_expressions_on_svm_are_captured(device, svm):
+    # PyOpenCL keeps its kernels by context, and on NVIDIA one that has had SVM takes no buffer.
+    queue = make_queue(context := cl.Context([device]))
+    x = cl_array.zeros(queue, N, i32, allocator=SVMAllocator(context, queue=queue))
     run(capture_step(lambda: x.__iadd__(x + 1), queue), repeat=2)
     assert (x.get() == 31).all()
 
