@@ -1,21 +1,36 @@
 """track_native_calls() has to come before any OpenCL call, so each test has a process."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import python, script
 
 pytestmark = pytest.mark.usefixtures("layered_loaders")
 TRACK = "import cmdbuf; cmdbuf.track_native_calls()\n"
+TRACKED = Path(__file__).with_name("tracked.py")
 
 
-@pytest.mark.parametrize("tests", ["tracked.py", "jitted.py"])
-def test_native_calls(tests):
-    arguments = [str(Path(__file__).with_name(tests)), "-q", "-p", "no:cacheprovider"]
-    python("-c", f"{TRACK}import pytest; raise SystemExit(pytest.main({arguments}))")
+@pytest.fixture(scope="module")
+def tracked_cases(tmp_path_factory):
+    """Run the tests of tracked.py, all in one process."""
+    report = tmp_path_factory.mktemp("tracked") / "report.xml"
+    arguments = [str(TRACKED), "-p", "no:cacheprovider", f"--junitxml={report}"]
+    python("-c", f"{TRACK}import pytest; pytest.main({arguments})")
+    return list(ElementTree.parse(report).iter("testcase"))
+
+
+@pytest.mark.parametrize("name", re.findall(r"^def (test_\w+)", TRACKED.read_text(), re.MULTILINE))
+def test_tracked(tracked_cases, name):
+    cases = [each for each in tracked_cases if each.get("name").partition("[")[0] == name]
+    problems = [each for case in cases for each in case if each.tag in ("failure", "error")]
+    assert cases and not problems, "\n".join(each.text for each in problems)
+    if all(case.find("skipped") is not None for case in cases):
+        pytest.skip(cases[0].find("skipped").get("message"))
 
 
 def test_it_says_when_it_is_too_late():
@@ -63,23 +78,3 @@ def test_it_works_under_the_launcher():
     assert (
         python("-m", "cmdbuf", "run", "--", sys.executable, "-c", TRACK + script(body)) == "True\n"
     )
-
-
-def test_what_ctrl_c_left_held_back_goes_before_a_librarys_exit_handler(device):
-    if device.platform.name == "Oclgrind":
-        pytest.skip("the driver cannot be called from an exit handler")
-    body = f"""
-        import ctypes, sys, pytest
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from jitted import LOADER, Library, convoy, floats, interrupt_departures
-        apply, x = Library(queue).apply, floats(queue)
-        step = cmdbuf.jit(lambda: apply(x.data.int_ptr, x.data.int_ptr), optimize=True)
-        step()
-        LOADER.clRetainCommandQueue(handle := ctypes.c_void_p(queue.int_ptr))
-        ctypes.CDLL(None)["__cxa_atexit"](LOADER.clFinish, handle, None)
-        interrupt_departures(pytest.MonkeyPatch(), 1)
-        with pytest.raises(KeyboardInterrupt):
-            step()
-        print(len(convoy._open))
-    """
-    assert python("-c", TRACK + script(body)) == "1\n"

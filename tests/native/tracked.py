@@ -5,7 +5,7 @@ import operator
 import signal
 import threading
 from ctypes import byref, c_float, c_void_p
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import pyopencl as cl
@@ -308,3 +308,19 @@ def test_pyopencls_own_calls_are_recorded_once(queue):
         inner.enqueue()
     outer.enqueue().wait()
     assert (x.get() == 4 * np.arange(8) + 7).all()
+
+
+def test_jit_makes_a_librarys_call_each_time(queue, axpb):
+    x, factors = cla.zeros(queue, 8, np.float32), iter(range(1, 7))
+    library = ctypes.CFUNCTYPE(None, c_void_p)(lambda at: axpb(queue, at, at, next(factors)))
+
+    @cmdbuf.jit(strict=True, optimize=True)
+    def step():
+        x[:] = x + 1
+        library(x.data.int_ptr)
+        x[:] = x - 1
+
+    for _ in range(6):
+        step()
+    assert (x.get() == reduce(lambda value, factor: (value + 1) * factor, range(1, 7), 0)).all()
+    assert step.stats.replays >= 4

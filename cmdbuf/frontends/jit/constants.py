@@ -95,7 +95,6 @@ class Habits:
 
     def __init__(self, left_packages: frozenset[str] = frozenset()) -> None:
         self.left_packages = left_packages  # whose calls are handed over
-        self.live_sites: set[Any] = set()  # native calls whose commands may be held back
         self.keeps_events = False  # whether the program has got one that a segment would share
         self.originals = Originals()
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have

@@ -1,6 +1,5 @@
 """The device work of the stretch that is being traced: it runs now, and is recorded as well."""
 
-import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from cmdbuf.frontends.jit.constants import SIZE_PATIENCE
 from cmdbuf.frontends.jit.memory import Allocation, card_of
 from cmdbuf.frontends.jit.ordering import OwnEvents, WaitGuard, order_of
 from cmdbuf.frontends.jit.script import Line, Role, Submit
-from cmdbuf.frontends.jit.segment import Segment, may_merge, recorder_for
+from cmdbuf.frontends.jit.segment import Segment, recorder_for
 from cmdbuf.frontends.jit.tape import Tape, step
 from cmdbuf.frontends.jit.templates import evaluated
 from cmdbuf.frontends.jit.values import Constant, Spread, Value, Variable
@@ -21,7 +20,6 @@ from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
-from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
@@ -29,13 +27,9 @@ from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.recorder import Recorder
 
-_FOREIGN, _KEEPS_GIL = ctypes.CFUNCTYPE(None).__bases__, 4  # the latter is among its flags
-
 # The template and the values of the call that enqueues a command.
 Enqueue = tuple[Any, ...]
 Arguments = dict[int, Constant | Variable]
-# Makes a site for a call into a C library, once track_native_calls() has been called.
-native_site: Callable[[bool | None, SourceLine | None, set[Any]], Any] | None = None
 
 
 class DeviceWork:
@@ -286,20 +280,6 @@ class DeviceWork:
         return Slot(about)
 
     @step
-    def site_for(self, function: Value) -> Constant | None:
-        """Ahead of a call that ends the stretch, if it is one whose commands may merge."""
-        tape = self.tape
-        is_wanted = _lets_go_of_the_gil(function.kind) and may_merge(self._optimize)
-        if native_site and is_wanted and not tape.abandoned:
-            tape.stretch.site = native_site(self._optimize, tape.line, tape.habits.live_sites)
-        return tape.stretch.site and Constant(tape.stretch.site)
-
-    @step
-    def keep_site(self) -> None:
-        """Ahead of a pause, through which commands that are held back may go on waiting."""
-        self.tape.stretch.site = self.tape.stretch.site_before
-
-    @step
     def submit(self) -> tuple[str, ...]:
         """End the guarded part of the stretch, and enqueue its commands.
 
@@ -322,8 +302,6 @@ class DeviceWork:
         tape.commit()
         if self._recorder:
             shared = self._write_submission(self._recorder, given)
-        elif not tape.stretch.site and (earlier := tape.stretch.site_before):
-            tape.write(Line(Role.OTHER, f"{tape.name_of(earlier.depart)}()"))
         for kernel, arguments in self._left_set.items():
             self._write_arguments(kernel, arguments)
         for name in self._released:
@@ -346,11 +324,7 @@ class DeviceWork:
         if shared:
             segment.events = OwnEvents(list(events.values()), tape.habits)
         tape.stretch.segment = segment
-        site = tape.stretch.site or tape.stretch.site_before
-        submit = (
-            site.submitter(segment, precedes=site is tape.stretch.site) if site else segment.submit
-        )
-        tape.script.names |= {"submit": submit, "note": segment.order.note}
+        tape.script.names |= {"submit": segment.submit, "note": segment.order.note}
         row = f"{tape.name_of(struct.Struct(''.join(formats)).pack)}({', '.join(slots)})"
         done = list(events) or ["_"]
         tape.script.submit = Submit(row, list(self._awaited), done, list(self._noted))
@@ -379,11 +353,6 @@ class DeviceWork:
         for is_bytes, pairs in by_setter.items():
             setter = tape.name_of(bulk_setter(kernel, is_bytes))
             tape.write(Line(Role.SET_ARGUMENTS, f"{setter}(({''.join(pairs)}))"))
-
-
-def _lets_go_of_the_gil(kind: Any) -> bool:
-    """As ctypes does. A library's own thread would need it, to have held commands submitted."""
-    return issubclass(kind, _FOREIGN) and not vars(kind).get("_flags_", _KEEPS_GIL) & _KEEPS_GIL
 
 
 class _Unrecordable(Exception):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from cmdbuf.frontends.jit.segment import Segment
 from cmdbuf.frontends.jit.stretch import OWN_OBJECT, Stretch
 from cmdbuf.frontends.jit.traces import Stats, Traces
-from cmdbuf.ir.graph import Node
 
 
 def explanation(name: str, stats: Stats, all_traces: list[Traces]) -> str:
@@ -30,26 +29,22 @@ def _described(stretch: Stretch) -> Iterator[str]:
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
     if stretch.segment:
-        yield from launches(stretch.segment)
+        yield from _launches(stretch.segment)
     if stretch.stores:
         yield f"Does {stretch.stores} store(s)"
     if stretch.goes_back_to:
         yield "Goes back to the head of its loop"
     if stretch.call:
         yield f"Calls Python for {stretch.call}"
-        yield from (f"  {line}" for line in stretch.site.explained()) if stretch.site else ()
 
 
-def listed(nodes: list[Node]) -> str:
-    counts = Counter(node.command.name for node in nodes)
-    return ", ".join(f"{count} x {name}" for name, count in counts.items())
-
-
-def launches(segment: Segment, lead: str = "Launches") -> Iterator[str]:
+def _launches(segment: Segment) -> Iterator[str]:
     nodes = segment.recorder.graph.nodes
+    counts = Counter(node.command.name for node in nodes)
+    listed = ", ".join(f"{count} x {name}" for name, count in counts.items())
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
-    yield f"{lead} {len(nodes)} command(s){merged}: {listed(nodes)}"
+    yield f"Launches {len(nodes)} command(s){merged}: {listed}"
     if fault := segment.runner and segment.runner.merging.compiler_fault:
         yield f"  Not merged: {fault}"
     if optimized and len(optimized.graph.nodes) > 1:

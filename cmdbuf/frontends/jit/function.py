@@ -151,7 +151,7 @@ class Jitted(Lasting, Generic[P, R]):
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
         traces.drop_if_patched()
-        if traces.has_cleanup or traces.habits.live_sites:
+        if traces.has_cleanup:
             with Postponed() as interrupts:
                 return self._replay(traces.root, [args, keywords], interrupts)
         return self._replay(traces.root, [args, keywords], None)
@@ -176,7 +176,7 @@ class Jitted(Lasting, Generic[P, R]):
                     self.stats.replays += is_whole
                     return result[0]
                 stretch, outputs = following.goes_back_to or following, result
-                if interrupts and (following.goes_back_to or (following.site and following.call)):
+                if interrupts and following.goes_back_to:
                     interrupts.deliver()
         except BaseException as error:  # from the driver or a signal handler
             if not self._traces.has_cleanup or not stretch.before:
@@ -204,8 +204,6 @@ class Jitted(Lasting, Generic[P, R]):
         interrupts: Postponed,
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer, which meets the `due` error at once."""
-        if after.site:
-            after.site.depart()
         traces, thread, closed_loop = self._traces, threading.get_ident(), None
         tape, number = Tape(traces.habits, after, outputs, due), traces.count(self.stats)
         find_locals = partial(_locals_in_replay, weakref.ref(self))

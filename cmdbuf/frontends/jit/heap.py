@@ -161,7 +161,6 @@ class Heap:
 
     def pause(self, held: Container[str] = ()) -> None:
         """End the stretch, so that the world is up to date."""
-        self.device.keep_site()
         self.commit()
         self.tape.hand_over("", "None", held=held)
 

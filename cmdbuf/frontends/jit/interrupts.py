@@ -1,8 +1,7 @@
 """Putting signals off until a place where the program itself could have met them.
 
 Within a replay or the tracer, a handler that raises would skip the function's `finally` and `with`
-blocks. Within a loop that runs ahead, it would find the host's stores behind the device. Within
-a convoy's departure, it would read the device without the commands that are held back.
+blocks. Within a loop that runs ahead, it would find the host's stores behind the device.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds enums, at ten times the cost

@@ -30,10 +30,6 @@ _NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
 _NEVER = float("inf")
 
 
-def may_merge(optimize: bool | None) -> bool:
-    return optimize is not False
-
-
 def recorder_for(queue: Queue) -> Recorder:
     return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
 
@@ -47,8 +43,6 @@ class Segment:
         slots: list[Slot[Any]],
         temporaries: list[Slot[Any]],
         optimize: bool | None,
-        *,
-        is_hot: bool = False,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
         self.has_event = True  # whether anyone gets it: it costs as much as a launch
@@ -70,9 +64,9 @@ class Segment:
         self._tenants: list[list[Slot[Any]]] = []  # the temporaries in each of its blocks
         self._optimize = optimize
         self._merge_at: float = _NEVER  # an execution count
-        if may_merge(optimize):
+        if optimize is not False:
             wait = COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
-            self._merge_at = 0 if optimize or is_hot else wait
+            self._merge_at = 0 if optimize else wait
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
@@ -106,9 +100,6 @@ class Segment:
 
     def _gives_own_events(self) -> bool:
         return self.events is not None and self.events.habits.keeps_events
-
-    def can_be_held_back(self, awaited: Iterable[Events]) -> bool:
-        return not self._gives_own_events() and not any(map(self.order.unordered, awaited))
 
     @property
     def executions(self) -> int:

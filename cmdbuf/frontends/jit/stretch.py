@@ -72,15 +72,10 @@ class Stretch:
     variables: int = 0  # named up to here
     guards: list[Remark] = attrs.Factory(list)
     call: Remark | None = None
-    site: Any = None  # if that call, or with none the latest, is tracked: see native/sites.py
     segment: Segment | None = None
     stores: int = 0
     unseen: dict[str, Unseen] = attrs.Factory(dict)  # buffers among its outputs
     script: Script | None = None  # if it is a whole call, for a loop to run many of
-
-    @property
-    def site_before(self) -> Any:
-        return self.before and self.before.site
 
     def why(self, miss: int) -> Remark:
         return self.guards[miss] if miss >= 0 else Remark("nothing raises an exception", None)

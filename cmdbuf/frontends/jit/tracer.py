@@ -186,7 +186,6 @@ class Tracer(Operators):
             self.tape.abandon(reason.text, is_hopeless=bool(self.refusal))
         if self.refusal:
             what, self.refusal = f"{what}, since {self.refusal}", None
-        site = self.device.site_for(function)
         self.commit()
         is_over = library.blocks(function, keywords)
         on = library.queue_in(args) if is_over else None
@@ -197,8 +196,6 @@ class Tracer(Operators):
         if line and self.frames and not self.in_library:
             caller = self._caller_at(line)
             function, args = Constant(caller), [function, *args]
-        if site:
-            function, args = site, [function, *args]
         try:
             result = self.tape.hand_over(what, *call_template(function, args, keywords), on=on)
         finally:

@@ -123,18 +123,6 @@ int call_python(void *function, const char *name, const word *words, int count, 
     return leave_python(visit, reply);
 }
 
-int insist_on(void *function) {
-    enum { ATTEMPTS = 8 };
-    if (!PYTHON(int, Py_IsInitialized, void)()) return 1;
-    struct visit visit = enter_python();
-    void *raised[3] = {0}, *reply = NULL;
-    for (int i = 0; i < ATTEMPTS && !(reply = PYTHON(void *, PyObject_CallNoArgs, void *)(function)); i++)
-        if (*raised) PYTHON(void, PyErr_Clear, void)();
-        else PYTHON(void, PyErr_Fetch, void **, void **, void **)(raised, raised + 1, raised + 2);
-    if (*raised) PYTHON(void, PyErr_Restore, void *, void *, void *)(raised[0], raised[1], raised[2]), put_off_exception();
-    return leave_python(visit, reply);
-}
-
 static void leave(void) { run_python(CALL("leave", LAST)); }
 
 #ifdef __GLIBC__
@@ -222,7 +210,7 @@ static int after_waiting(int code) {
 }
 
 int Finish(handle queue) {
-    int code = makes_way((word)queue) ? next.Finish(queue) : CL_OUT_OF_HOST_MEMORY;
+    int code = next.Finish(queue);
     if (!code) tell("Finish", (word[]){(word)queue}, 1, 0, 0);
     return after_waiting(code);
 }

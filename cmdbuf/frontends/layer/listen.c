@@ -1,5 +1,5 @@
 /* Tells a capture of the calls that its thread makes, once the driver has accepted them.
- * frontends/native/calls.py has what each one means. A convoy (convoy.c) is asked first. */
+ * frontends/native/calls.py has what each one means. */
 #include "shim.h"
 #include <string.h>
 
@@ -7,8 +7,6 @@
 #define EVENTS unsigned count, word waits, word event
 #define ENQUEUE(X, place, name, is_work, parameters, ...) \
     X(place, int, name, is_work, !result, (word queue, parameters, EVENTS), queue, __VA_ARGS__, count, waits, event)
-#define UNTOLD(X, place, name, parameters, ...) \
-    X(place, int, name, 0, 0, (word queue, parameters, EVENTS), queue, __VA_ARGS__, count, waits, event)
 #define MAP(X, place, name, parameters, ...) \
     X(place, word, name, 1, result, (word queue, parameters, EVENTS, word code), queue, __VA_ARGS__, count, waits, event, code)
 #define ALL(...) __VA_ARGS__
@@ -54,12 +52,6 @@
     ENQUEUE(X, 129, SVMMemcpy, 1, ALL(unsigned a, word b, word c, word d), a, b, c, d) \
     ENQUEUE(X, 130, SVMMemFill, 1, FOUR, a, b, c, d) \
     ENQUEUE(X, 131, SVMMap, 1, ALL(unsigned a, uint64_t flags, word c, word d), a, flags, c, d) \
-    UNTOLD(X, 73, ReleaseGLObjects, ALL(unsigned a, word b), a, b) \
-    UNTOLD(X, 121, ReleaseEGLObjectsKHR, ALL(unsigned a, word b), a, b) \
-    UNTOLD(X, 128, SVMFree, ALL(unsigned a, word b, word c, word d), a, b, c, d) \
-    UNTOLD(X, 132, SVMUnmap, word a, a) \
-    UNTOLD(X, 141, SVMMigrateMem, ALL(unsigned a, word b, word c, uint64_t flags), a, b, c, flags) \
-    X(46, int, Flush, 0, 0, (word queue), queue) \
     MAP(X, 56, MapBuffer, MAPPING, a, b, flags, d, e) \
     MAP(X, 57, MapImage, ALL(MAPPING, word f, word g), a, b, flags, d, e, f, g)
 
@@ -78,19 +70,10 @@ void tell(const char *name, const word *arguments, int count, int is_work, word 
     call_python(own_listener, name, words, 2 + count, NULL);
 }
 
-static int refuse_map(word code) {
-    if (code) *(int *)code = CL_OUT_OF_HOST_MEMORY;
-    return 0;
-}
-
-static const word queue, count, waits, event, code; /* zero, for a call that has no such parameter */
-
 #define DEFINE(place, type, name, is_work, succeeded, parameters, ...) \
     static type (*next_##name) parameters; \
     static type heard_##name parameters { \
         const word arguments[] = {__VA_ARGS__}; \
-        if (is_work && !count && !waits && !event && holds_back(#name, arguments)) return 0; \
-        if (!makes_way(queue)) return sizeof(type) == sizeof(int) ? CL_OUT_OF_HOST_MEMORY : refuse_map(code); \
         type result = next_##name(__VA_ARGS__); \
         if (succeeded) tell(#name, arguments, sizeof arguments / sizeof *arguments, is_work, (word)result); \
         return result; \

@@ -33,7 +33,6 @@ class Note(IntEnum):
     STAND_IN = 6
     FIRST_EVENT = 7
     TALLY = 8  # where the work on a captured queue is counted
-    BORROWED = 9  # a program of which a jitted function has kernels
 
 
 def mark(address: int, kind: Note, content: bytes) -> None:

@@ -12,14 +12,10 @@ typedef void event_callback(handle event, int status, void *data);
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION = -59 };
 
 #define ANSWER size_t room, void *value, size_t *size
-#define BUILD unsigned count, const handle *devices, const char *options
-#define HEADERS unsigned header_count, const handle *headers, const char **names
-#define NOTIFY void *notify, void *data
 /* The calls that we take over, with their places in the loader's dispatch table. */
 #define HOOKS(X) \
     X(1, int, GetPlatformInfo, handle platform, unsigned name, ANSWER) \
     X(3, int, GetDeviceInfo, handle device, unsigned name, ANSWER) \
-    X(30, int, BuildProgram, handle program, BUILD, NOTIFY) \
     X(34, handle, CreateKernel, handle program, const char *name, int *code) \
     X(35, int, CreateKernelsInProgram, handle program, unsigned room, handle *kernels, unsigned *count) \
     X(37, int, ReleaseKernel, handle kernel) \
@@ -32,16 +28,12 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(81, int, SetEventCallback, handle event, int status, event_callback *function, void *data) \
     X(84, handle, CreateUserEvent, handle context, int *code) \
     X(85, int, SetUserEventStatus, handle event, int status) \
-    X(99, int, CompileProgram, handle program, BUILD, HEADERS, NOTIFY) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
     X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
     X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \
     X(137, handle, CloneKernel, handle kernel, int *code)
 #define ALSO_CALLED(X) \
     X(2, int, GetDeviceIDs, handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count) \
-    X(17, int, RetainMemObject, handle memory) \
-    X(18, int, ReleaseMemObject, handle memory) \
-    X(20, int, GetMemObjectInfo, handle memory, unsigned name, ANSWER) \
     X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER) \
     X(43, int, RetainEvent, handle event) \
     X(44, int, ReleaseEvent, handle event)
@@ -52,7 +44,7 @@ HOOKS(DECLARE)
 extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 
 /* As in native.py. */
-enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY, BORROWED };
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY };
 struct note { struct note *next; word kind, index, size; char data[]; };
 EXPORT const struct note *cmdbuf_notes(handle object);
 EXPORT void cmdbuf_forget(handle object);
@@ -61,16 +53,9 @@ int recall(handle object, enum kind kind, void *data);
 
 /* Calls `function(name, *words)`, and returns whether that ran to its end. */
 int call_python(void *function, const char *name, const word *words, int count, word *result);
-/* The same for `function()`, which is called again if it raises: Ctrl-C must not fail a library's call. */
-int insist_on(void *function);
 
 void install_listening(void **table, unsigned count);
 void tell(const char *name, const word *arguments, int count, int is_work, word result);
-
-/* Whether a convoy has taken this command, which has no events, in the driver's place. */
-int holds_back(const char *name, const word *arguments);
-/* Has the convoy depart if it is for that queue. 0 if that fails. */
-int makes_way(word queue);
 
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */

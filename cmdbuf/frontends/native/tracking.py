@@ -1,18 +1,16 @@
 """`cmdbuf.track_native_calls`."""
 
 from cmdbuf.frontends.capture import hooks
-from cmdbuf.frontends.jit import device
 
 
 def track_native_calls() -> None:
-    """From now on, captures and jitted functions also record what libraries enqueue from C.
+    """From now on, captures also record what libraries enqueue from C.
 
     Call it before the process's first OpenCL call, such as the one that makes a context. It raises
     if that is past, or if an OpenCL loader in the process does not load layers.
     """
     # Not sooner, since they load the layer, which not every system has.
-    from cmdbuf.frontends.native import listener, loaders, sites
+    from cmdbuf.frontends.native import listener, loaders
 
     loaders.put_layer_in()
     hooks.native_listener = listener.Listener
-    device.native_site = sites.Site
