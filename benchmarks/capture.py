@@ -9,7 +9,7 @@ import pyopencl.tools
 from harness import ITEMS, LAUNCHES, A, B, c_loop, floats, program, queue, race, repeated
 
 import cmdbuf
-from cmdbuf.frontends.capture import tracking
+from cmdbuf.capture import tracking
 
 STEPS = 100
 pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))

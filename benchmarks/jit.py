@@ -16,7 +16,7 @@ from harness import queue, race, repeated
 from jobs import JOBS, example
 
 import cmdbuf
-from cmdbuf.frontends.jit.segment import Segment
+from cmdbuf.jit.runtime.segment import Segment
 
 STEPS = 150
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
@@ -54,7 +54,9 @@ def scanned_rk4(steps=4000):
     run = partial(cmdbuf.scan, body, start, length=steps, optimize=True)
 
     def tape_alone():
-        with patch.object(Segment, "submit_many", lambda _, feed, count, awaited: (marker, count)):
+        with patch.object(
+            Segment, "submit_many", lambda _, stream, count, awaited: (marker, count)
+        ):
             run()
 
     marker = cl.enqueue_marker(queue)

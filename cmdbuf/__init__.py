@@ -1,17 +1,17 @@
 """Command buffers (cl_khr_command_buffer) for every OpenCL driver."""
 
 from cmdbuf.buffer import CommandBuffer, Flags
+from cmdbuf.capture.block import capture
+from cmdbuf.capture.native.tracking import track_native_calls
+from cmdbuf.capture.steps import capture_step
+from cmdbuf.capture.tracking import track_arguments
 from cmdbuf.chain import CommandChain
 from cmdbuf.errors import CapacityError, CaptureError, Error, SyncPointOverflowError
-from cmdbuf.frontends.capture.block import capture
-from cmdbuf.frontends.capture.steps import capture_step
-from cmdbuf.frontends.capture.tracking import track_arguments
-from cmdbuf.frontends.jit.function import jit
-from cmdbuf.frontends.jit.loops import scan, while_loop
-from cmdbuf.frontends.native.tracking import track_native_calls
 from cmdbuf.inspect.timeline import timeline
 from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
+from cmdbuf.jit.function import jit
+from cmdbuf.jit.loops.api import scan, while_loop
 from cmdbuf.record.arguments import Series
 from cmdbuf.record.capacity import CommandPool, command_bytes, limits
 from cmdbuf.record.points import SyncPoint

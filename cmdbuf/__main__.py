@@ -8,7 +8,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Error
-from cmdbuf.frontends.layer import launcher
+from cmdbuf.layer import launcher
 from cmdbuf.opencl import embedded, trial
 from cmdbuf.record.capacity import limits
 

@@ -20,7 +20,7 @@ from cmdbuf.record.capacity import Budget, Capacity, CommandPool
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
 from cmdbuf.replay.executable import Executable
-from cmdbuf.replay.flight import Ledger, flights_of, in_flight
+from cmdbuf.replay.pending import Ledger, flights_of, in_flight
 from cmdbuf.replay.player import Player
 from cmdbuf.replay.submission import Submission
 from cmdbuf.validation import listed, natural, shown
@@ -157,11 +157,11 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
-            if (escort := self._recorder.escort) is None:
+            if (enqueue_hooks := self._recorder.enqueue_hooks) is None:
                 return self._executable.enqueue(queue, wait_for, repeat, events, until)
-            wait_for = escort.before(queue, wait_for)
+            wait_for = enqueue_hooks.before(queue, wait_for)
             submission = self._executable.enqueue(queue, wait_for, repeat, events, until)
-            blocks = escort.after(
+            blocks = enqueue_hooks.after(
                 submission, is_moved=queue is not None, may_overlap=self._simultaneous_use
             )
         if blocks:
@@ -173,14 +173,14 @@ class CommandBuffer(RecordCalls, Queries):
         """The submissions that have not ended, oldest first."""
         pairs = list(in_flight.items())
         return [
-            each for flight, each in pairs if flight.ledger is self._ledger and not flight.poll()
+            each for pending, each in pairs if pending.ledger is self._ledger and not pending.poll()
         ]
 
     def finish(self) -> None:
         """Wait for every submission, and raise the first failure that nobody has been told of."""
-        for flight in flights_of(self._ledger):
-            flight.poll()
-            flight.settle()
+        for pending in flights_of(self._ledger):
+            pending.poll()
+            pending.settle()
         failure, self._ledger.unreported = self._ledger.unreported, None
         if failure is not None:
             raise Error(*failure.args)
@@ -210,16 +210,16 @@ class CommandBuffer(RecordCalls, Queries):
             executable = updatable(self, "update")
             executable.update(pairs := updates.paired(command, changes))
             self._revision += 1
-            if escort := self._recorder.escort:
-                escort.note_update(pairs)
+            if enqueue_hooks := self._recorder.enqueue_hooks:
+                enqueue_hooks.note_update(pairs)
 
     def rebind(self, old_mem: Any, new_mem: Any) -> None:
         """Put `new_mem` wherever `old_mem` is used. Two lists are swapped pair by pair, at once."""
         with self._recorder.lock:
             updatable(self, "rebind").rebind(old_mem, new_mem)
             self._revision += 1
-            if escort := self._recorder.escort:
-                escort.note_rebind(old_mem, new_mem)
+            if enqueue_hooks := self._recorder.enqueue_hooks:
+                enqueue_hooks.note_rebind(old_mem, new_mem)
 
     def remap(self, queues: Queues, automatic: bool = False) -> "CommandBuffer":
         """An independent copy for other queues of the context. Our sync points hold for it too."""
@@ -243,9 +243,9 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             self._executable = None
             self._recorder.release()
-        for flight in flights_of(self._ledger):
-            if flight.has_ended():
-                flight.settle()
+        for pending in flights_of(self._ledger):
+            if pending.has_ended():
+                pending.settle()
 
     def __enter__(self) -> Self:
         return self

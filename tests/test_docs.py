@@ -12,6 +12,8 @@ from support import ROOT, python
 
 import cmdbuf
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec-notes/*.md"))]
 
 

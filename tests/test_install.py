@@ -13,6 +13,8 @@ from support import python, script
 from cmdbuf import Error
 from cmdbuf.opencl import embedded, internals, trial
 
+pytestmark = [pytest.mark.slow, pytest.mark.platform]
+
 # PyOpenCL's loader then looks only where OCL_ICD_VENDORS says.
 WITHOUT_EMBEDDED = "import os, pyopencl; os.environ['PYOPENCL_HOME'] += '/nowhere'"
 
@@ -66,7 +68,7 @@ def test_setup_says_what_to_install():
 
 
 def test_only_run_needs_the_layer():
-    hide = "import sys; sys.modules['cmdbuf.frontends.layer._shim'] = None"
+    hide = "import sys; sys.modules['cmdbuf.layer._shim'] = None"
     result = command_line("run", "--", "true", before=hide)
     assert (result.returncode, "has no loader layer" in result.stderr) == (1, True)
 

@@ -18,7 +18,7 @@ from support import ROOT, python, script
 import cmdbuf
 
 STEPS = 8
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "optimized"])

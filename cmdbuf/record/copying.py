@@ -42,7 +42,9 @@ def remap(source: Recorder, target: Recorder) -> None:
     target.preceding += source.preceding
     target.issuer.inherit(source.issuer)
     target.varying = {target.issuer.point(int(at) - 1): n for at, n in source.varying.items()}
-    target.escort = source.escort and source.escort.copied_to(None, target.queues, 0)
+    target.enqueue_hooks = source.enqueue_hooks and source.enqueue_hooks.copied_to(
+        None, target.queues, 0
+    )
 
 
 def nest(
@@ -77,8 +79,8 @@ def nest(
             )
             nodes = [start, *nodes, end]
         point = outer.store(nodes)
-        if escort := inner.escort:
-            outer.escort = escort.copied_to(outer.escort, outer.queues, base)
+        if enqueue_hooks := inner.enqueue_hooks:
+            outer.enqueue_hooks = enqueue_hooks.copied_to(outer.enqueue_hooks, outer.queues, base)
         outer.preceding += _pending_only_in(inner, outer)
         return point
 

@@ -45,7 +45,7 @@ _EXPLANATIONS = {
 }
 
 
-class Escort(Protocol):
+class EnqueueHooks(Protocol):
     """What a front end has done around each enqueue of its buffer."""
 
     def before(self, queue: Any, wait_for: Any) -> Any:
@@ -58,7 +58,9 @@ class Escort(Protocol):
 
     def note_rebind(self, old: Any, new: Any) -> None: ...
 
-    def copied_to(self, other: "Escort | None", queues: tuple[Queue, ...], shift: int) -> "Escort":
+    def copied_to(
+        self, other: "EnqueueHooks | None", queues: tuple[Queue, ...], shift: int
+    ) -> "EnqueueHooks":
         """The escort of a buffer that has our commands `shift` places on, and had `other`."""
 
 
@@ -87,7 +89,7 @@ class Recorder:
         self.graph = Graph([], tuple(queue.in_order for queue in self.queues))
         self.temporaries.clear()
         self.overflow: _Overflow | None = None
-        self.escort: Escort | None = None
+        self.enqueue_hooks: EnqueueHooks | None = None
         self._slots: weakref.WeakValueDictionary[int, Slot[Any]] = weakref.WeakValueDictionary()
 
     def wrong_state(self, action: str) -> Error:

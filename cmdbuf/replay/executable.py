@@ -17,11 +17,11 @@ from cmdbuf.record.bindings import Bindings, Values
 from cmdbuf.record.rebinding import rebound
 from cmdbuf.record.recorder import Recorder, State
 from cmdbuf.record.swaps import Swap
-from cmdbuf.replay.feed import Feed, feed_until
-from cmdbuf.replay.flight import is_unset_user_event
+from cmdbuf.replay.pending import is_unset_user_event
 from cmdbuf.replay.player import Player, Route, gates_of
 from cmdbuf.replay.runner import Runner
-from cmdbuf.replay.submission import CommandEvents, Submission, flight_of
+from cmdbuf.replay.stream import ArgumentStream, stream_until
+from cmdbuf.replay.submission import CommandEvents, Submission, pending_of
 from cmdbuf.validation import natural
 
 _MAX_REPEAT = 2**62
@@ -134,38 +134,40 @@ class Executable:
         if self._series_ends:
             self.check_series(repeat)
         gates = () if wait_for is None else gates_of(wait_for, route)
-        feed = None if until is None else self._feed_for(until, route, gates, events)
+        stream = None if until is None else self._stream_for(until, route, gates, events)
         by_node: list[Any] | None = [] if events else None
         if self._is_busy:
             raise _reentered()
         self._is_busy = True
         try:
-            submission = self._runner.run(route, gates, repeat, self._replaced, by_node, feed)
+            submission = self._runner.run(route, gates, repeat, self._replaced, by_node, stream)
         finally:
             self._is_busy = False
-        flight_of(submission).executions = repeat if feed is None else feed
+        pending_of(submission).executions = repeat if stream is None else stream
         if by_node is not None:
             optimized = self.merging.optimized
             graph = optimized.graph if optimized else self._graph
             node_of = optimized.node_of if optimized else range(len(by_node))
             as_run, issuer = Graph(list(graph.nodes), graph.in_order), self._recorder.issuer
-            flight_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
+            pending_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
         if complaint := self.merging.complaint:
             self.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=3)
         return submission
 
-    def _feed_for(self, until: Any, route: Route, gates: Sequence[cl.Event], events: bool) -> Feed:
-        feed = feed_until(until, route.queues[0].device)
+    def _stream_for(
+        self, until: Any, route: Route, gates: Sequence[cl.Event], events: bool
+    ) -> ArgumentStream:
+        stream = stream_until(until, route.queues[0].device)
         # The next enqueue has to know where each Series stands, and the caller needs the events.
-        feed.may_wait_apart = route.can_defer and not self._series_ends and not events
-        if not feed.may_wait_apart and any(map(is_unset_user_event, gates)):
+        stream.may_wait_apart = route.can_defer and not self._series_ends and not events
+        if not stream.may_wait_apart and any(map(is_unset_user_event, gates)):
             raise Error(
                 Code.INVALID_OPERATION,
                 "with a Series, with events=True, or on this driver, enqueue(until=) waits for the "
                 "device, so it cannot be behind a user event. Set the event first",
             )
-        return feed
+        return stream
 
     def _route_on(self, given: Any) -> Route:
         queues = substitutes(given, self._route.queues)

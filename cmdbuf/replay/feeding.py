@@ -16,10 +16,10 @@ from cmdbuf.optimize.check import FedCheck, Slots
 from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.straight import Diet
-from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.flight import status_of
 from cmdbuf.replay.menus import Menu, MenuMaker
+from cmdbuf.replay.pending import status_of
 from cmdbuf.replay.rows import words
+from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission
 from cmdbuf.replay.table import Table
 
@@ -42,18 +42,20 @@ class _FedLaunch:
         self.table = Table.of([self.launch, *reading], batch=0)  # the most that has been checked
         self.check: FedCheck | None = None  # that has yet to give its verdict
 
-    def lay(self, menu: Menu, feed: Feed, steps: int, queue: cl.CommandQueue) -> cl.Event | None:
+    def lay(
+        self, menu: Menu, stream: ArgumentStream, steps: int, queue: cl.CommandQueue
+    ) -> cl.Event | None:
         """Give it the rows of the next steps. The upload has to be kept until it has ended."""
         for at, slot in enumerate(self.pool):
             handle, like = menu.pool[at] if at < len(menu.pool) else (0, slot)
             slot.value, slot.cell.raw = like.value, words(handle)
-        if not (rows := menu.next_rows(feed, steps)):
+        if not (rows := menu.next_rows(stream, steps)):
             return None
         return cl.enqueue_copy(queue, self.rows.value.hold.owner, rows, is_blocking=False)
 
-    def bindings(self, menu: Menu, feed: Feed, steps: int) -> list[Slots]:
+    def bindings(self, menu: Menu, stream: ArgumentStream, steps: int) -> list[Slots]:
         """Return what the rows of the next steps put in each slot, once they have been laid."""
-        row = iter(memoryview(menu.next_rows(feed, steps)).cast("Q"))
+        row = iter(memoryview(menu.next_rows(stream, steps)).cast("Q"))
         return [
             {slot: self.pool[next(row)] for slot in menu.diet.buffers}
             | {s: Slot(next(row).to_bytes(len(s.value), sys.byteorder)) for s in menu.diet.scalars}
@@ -75,35 +77,35 @@ class Feeder:
         return any(each and each.check for each in self._launches.values())
 
     def serve(
-        self, feed: Feed, left: int, execution: int, play: Play, queue: cl.CommandQueue
+        self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
         """Some of the feed's next executions; None if they have to be taken one by one."""
         steps = min(left, self._run.batch_within(_TASKS))
-        if steps < _FEWEST_STEPS or not (menu := self._menus.menu_of(feed)):
+        if steps < _FEWEST_STEPS or not (menu := self._menus.menu_of(stream)):
             return None
         if not (fed := self._launch_for(menu.diet)):
             return None
-        play = partial(play, kept=fed.lay(menu, feed, steps, queue))
+        play = partial(play, kept=fed.lay(menu, stream, steps, queue))
         # A loop that has a flag asks for more steps than it will take.
-        due = min(steps, feed.executions) if menu.diet.flag else steps
+        due = min(steps, stream.executions) if menu.diet.flag else steps
         if due >= 2 * fed.table.batch:
-            return self._check(fed, menu, feed, range(execution, execution + steps), play)
+            return self._check(fed, menu, stream, range(execution, execution + steps), play)
         fed.outcome[:] = (steps := min(steps, fed.table.batch)), False
         submission = play(fed.table, steps)
         if menu.diet.flag:
             submission.event.wait()
         taken, has_stopped = fed.outcome.tolist()
-        feed.executions += taken
+        stream.executions += taken
         if has_stopped:  # a signal handler may set it too
-            feed.has_stopped = True
+            stream.has_stopped = True
         return submission
 
     def _check(
-        self, fed: _FedLaunch, menu: Menu, feed: Feed, executions: range, play: Play
+        self, fed: _FedLaunch, menu: Menu, stream: ArgumentStream, executions: range, play: Play
     ) -> Submission | None:
         commands = (node.command for node in self._single.graph.nodes)
         single = next(each for each in commands if type(each) is Launch and each.geometry.items)
-        rows = fed.bindings(menu, feed, 1 if menu.diet.flag else 2)  # a flag may end the loop
+        rows = fed.bindings(menu, stream, 1 if menu.diet.flag else 2)  # a flag may end the loop
         pool, start = fed.pool[: len(menu.pool)], executions.start
         try:
             check = FedCheck(
@@ -113,11 +115,11 @@ class Feeder:
         except (Unproved, cl.Error):
             self._launches[menu.diet] = None
             return None
-        before = feed.executions
+        before = stream.executions
         play(Table.of(check.before), 1, is_counted=False)
-        play(self._single, len(executions), feed=feed)
-        has_stopped = feed.flag_says_stop if menu.diet.flag else None
-        check.follow(executions[: feed.executions - before], has_stopped)
+        play(self._single, len(executions), stream=stream)
+        has_stopped = stream.flag_says_stop if menu.diet.flag else None
+        check.follow(executions[: stream.executions - before], has_stopped)
         submission = play(Table.of(check.after), 1, is_counted=False)
         check.note_enqueued(submission.event)
         fed.check = check

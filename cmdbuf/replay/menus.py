@@ -11,7 +11,7 @@ from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.memory import stands_alone
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.straight import Diet, Flag
-from cmdbuf.replay.feed import Feed
+from cmdbuf.replay.stream import ArgumentStream
 
 _TURNS, _LARGEST_POOL = 4, 80  # buffers for each slot that changes, and in all
 _LONGEST_FLAG = 16
@@ -22,9 +22,11 @@ class Menu(NamedTuple):
     rows: bytes  # one for each of the feed's
     pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
 
-    def next_rows(self, feed: Feed, steps: int) -> bytes:
-        width, first = len(self.rows) // feed.period, feed.executions % feed.period
-        return (self.rows * ((first + steps) // feed.period + 1))[first * width :][: steps * width]
+    def next_rows(self, stream: ArgumentStream, steps: int) -> bytes:
+        width, first = len(self.rows) // stream.period, stream.executions % stream.period
+        return (self.rows * ((first + steps) // stream.period + 1))[first * width :][
+            : steps * width
+        ]
 
 
 class MenuMaker:
@@ -32,22 +34,22 @@ class MenuMaker:
         self._run = run
         self._rotating: set[Slot[Any]] = set()  # in any feed so far, so that one diet serves all
 
-    def menu_of(self, feed: Feed) -> Menu | None:
-        if self not in feed.menus:
-            feed.menus[self] = self._menu(feed)
-        return feed.menus[self]
+    def menu_of(self, stream: ArgumentStream) -> Menu | None:
+        if self not in stream.menus:
+            stream.menus[self] = self._menu(stream)
+        return stream.menus[self]
 
-    def _menu(self, feed: Feed) -> Menu | None:
-        columns = {slot: feed.column(slot) for slot in self._run.slots if feed.binds(slot)}
+    def _menu(self, stream: ArgumentStream) -> Menu | None:
+        columns = {slot: stream.column(slot) for slot in self._run.slots if stream.binds(slot)}
         scalars = tuple(slot for slot in columns if type(slot.value) is bytes)
         changing = (slot for slot, each in columns.items() if each.count(each[0]) < len(each))
         self._rotating.update(set(changing) - set(scalars))
         rotating = tuple(slot for slot in columns if slot in self._rotating)
         pool = {handle: slot for slot in rotating for handle in dict.fromkeys(columns[slot])}
         pool_size = min(_TURNS * len(rotating), _LARGEST_POOL)
-        flag = self._flag(feed, columns) if feed.flag_size else None
+        flag = self._flag(stream, columns) if stream.flag_size else None
         if (
-            (feed.flag_size and not flag)
+            (stream.flag_size and not flag)
             or not self._rotating <= self._run.handles.keys()  # an image
             or len(pool) > pool_size
             or not all(map(stands_alone, pool))
@@ -61,14 +63,14 @@ class MenuMaker:
         rows = array("Q", chain.from_iterable(zip(*fed, strict=True))).tobytes()
         return Menu(Diet(rotating, scalars, pool_size, flag), rows, list(pool.items()))
 
-    def _flag(self, feed: Feed, columns: dict[Slot[Any], list[int]]) -> Flag | None:
+    def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
         """It has to be at the same place of the same slot at every step."""
-        handles, offsets = feed.flag_places
+        handles, offsets = stream.flag_places
         # After Ctrl-C, only the C loop's count of executions says where a Series stands.
-        if feed.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:
+        if stream.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:
             return None
         for slot in self._run.handles:
-            held = columns.get(slot) or [*struct.unpack("N", slot.cell.raw)] * feed.period
+            held = columns.get(slot) or [*struct.unpack("N", slot.cell.raw)] * stream.period
             if held == handles and not getattr(slot.value, "flags", 0) & cl.mem_flags.WRITE_ONLY:
-                return Flag(Pointer(slot, offsets[0]), feed.flag_mask, bool(feed.goes_on_if))
+                return Flag(Pointer(slot, offsets[0]), stream.flag_mask, bool(stream.goes_on_if))
         return None

@@ -12,7 +12,7 @@ from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
 from cmdbuf.kernels import Unproved, compiler_fault, require_compiler
 from cmdbuf.opencl.queues import Queue
-from cmdbuf.replay.flight import status_of
+from cmdbuf.replay.pending import status_of
 from cmdbuf.replay.table import Table
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Merging:
             )
         self.changes: Counter[int] = Counter()  # by command
         self.complaint: str | None = None  # for a warning, once the enqueue is done
-        self.feeds_from = _EXECUTIONS_WORTH_FEEDING
+        self.streams_from = _EXECUTIONS_WORTH_FEEDING
         self._graph, self._quirks = graph, queues[0].device.quirks
         self._slower: set[int] = set()  # commands
         self._distrust: str | None = None  # why nothing is merged any more
@@ -155,7 +155,7 @@ class Merging:
             and run
             and self.merged
             and self.optimizer
-            and due >= self.feeds_from
+            and due >= self.streams_from
         ):
             from cmdbuf.optimize.optimizer import is_straight
             from cmdbuf.replay.feeding import Feeder

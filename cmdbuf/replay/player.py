@@ -11,10 +11,10 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay import _loop
-from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.flight import Flight, Ledger, add, in_flight, status_of
+from cmdbuf.replay.pending import Ledger, PendingSubmission, add, in_flight, status_of
 from cmdbuf.replay.rows import words
-from cmdbuf.replay.submission import Submission, flight_of
+from cmdbuf.replay.stream import ArgumentStream
+from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Schedule, Table
 from cmdbuf.validation import listed, shown
 
@@ -104,10 +104,10 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
 
 def _standing_for(submission: Submission, route: Route) -> list[cl.Event]:
     """Its gates too, since not every driver passes a failure on."""
-    flight = flight_of(submission)
-    if flight.has_ended():
+    pending = pending_of(submission)
+    if pending.has_ended():
         submission.wait()
-    inherited = [gate for gate in flight.gates if status_of(gate, route.quirks)]
+    inherited = [gate for gate in pending.gates if status_of(gate, route.quirks)]
     if inherited and route.quirks.crashes_on_two_failed_waits and route.in_order == (True,):
         route.queues[0].device.require_context(submission.context.int_ptr, "a submission")
         route.mark(route.queues[0].cl, [submission.event])
@@ -146,10 +146,10 @@ class Player:
         repeat: int,
         kept: object,
         events: list[Any] | None,
-        before: Flight | None = None,
+        before: PendingSubmission | None = None,
         *,
         is_counted: bool = True,
-        feed: Feed | None = None,
+        stream: ArgumentStream | None = None,
     ) -> Submission:
         """Enqueue `repeat` executions, or fewer if the device is held up. Hold the route's locks.
 
@@ -170,7 +170,7 @@ class Player:
                 words(*[event.int_ptr for event in waits]) if waits else b"",
                 guard_count,
                 self._counter_address if is_counted else 0,
-                0 if feed is None else ctypes.addressof(feed),
+                0 if stream is None else ctypes.addressof(stream),
                 table.batch,
                 repeat,
                 table.commands,
@@ -188,8 +188,8 @@ class Player:
             for each in route.queues if route.quirks.finish_needs_unflushed_work else ():
                 route.let_finish_wait(each.handle)
             start = before.first if before else first
-            flight = Flight(start, last, route.queues, gates, self.ledger, keep)
-            add(flight, submission := Submission(flight))
+            pending = PendingSubmission(start, last, route.queues, gates, self.ledger, keep)
+            add(pending, submission := Submission(pending))
         except BaseException:
             self._abandon(route, gates, keep)
             raise
@@ -225,15 +225,15 @@ class Player:
 
         return enqueue
 
-    def follow(self, event: cl.Event, route: Route) -> Flight:
+    def follow(self, event: cl.Event, route: Route) -> PendingSubmission:
         """Make a flight of the latest bare execution, so that others and the exit wait for it."""
         self._latest, self._ordered_route = event, None
-        flight = Flight(event, event, route.queues, (), self.ledger, ())
-        add(flight, Submission(flight))
-        return flight
+        pending = PendingSubmission(event, event, route.queues, (), self.ledger, ())
+        add(pending, Submission(pending))
+        return pending
 
     def _wait_list(
-        self, route: Route, gates: Sequence[cl.Event], before: Flight | None
+        self, route: Route, gates: Sequence[cl.Event], before: PendingSubmission | None
     ) -> tuple[list[cl.Event], int]:
         """All that the first command waits for, and how many of those the others list too."""
         guards = []
@@ -253,8 +253,8 @@ class Player:
         """Keep the operands for as long as the commands that did go out may use them."""
         ends = [route.mark(queue.cl) for queue in route.queues]
         self._latest = end = route.mark(route.queues[0].cl, ends)
-        flight = Flight(end, end, route.queues, gates, self.ledger, kept)
-        add(flight, Submission(flight))
+        pending = PendingSubmission(end, end, route.queues, gates, self.ledger, kept)
+        add(pending, Submission(pending))
 
 
 def _refusal(code: int, table: Table, node: int | None) -> Error:

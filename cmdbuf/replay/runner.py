@@ -15,11 +15,11 @@ from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
-from cmdbuf.replay.feed import Feed
-from cmdbuf.replay.flight import Flight, Ledger, is_any_gated
 from cmdbuf.replay.merging import Merging
+from cmdbuf.replay.pending import Ledger, PendingSubmission, is_any_gated
 from cmdbuf.replay.player import BACKLOG, Player, Route
-from cmdbuf.replay.submission import Submission, flight_of
+from cmdbuf.replay.stream import ArgumentStream
+from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
 
 _PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
@@ -44,56 +44,63 @@ class Runner:
         repeat: int,
         kept: object,
         events: list[Any] | None,
-        feed: Feed | None = None,
+        stream: ArgumentStream | None = None,
         locked: int = 0,
     ) -> Submission:
         """A list of `events` is given one for each node of the optimized graph, if there is one."""
         with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(route.locks):
-                return self.run(route, gates, repeat, kept, events, feed, locked + 1)
-            player, merging, flight = self.player, self.merging, None
+                return self.run(route, gates, repeat, kept, events, stream, locked + 1)
+            player, merging, pending = self.player, self.merging, None
             end = player.executions + repeat
             is_long = gates and self._enqueues * repeat > BACKLOG and events is None
-            if (is_long if feed is None else feed.may_wait_apart) and route.can_defer:
-                flight = flight_of(self._mark(route, gates, kept, None))
-                if not watcher.ends_soon(flight, _PATIENCE):
-                    return self._defer(route, gates, end, kept, flight, feed)
+            if (is_long if stream is None else stream.may_wait_apart) and route.can_defer:
+                pending = pending_of(self._mark(route, gates, kept, None))
+                if not watcher.ends_soon(pending, _PATIENCE):
+                    return self._defer(route, gates, end, kept, pending, stream)
             while True:
                 table, check = merging.ready, None
-                batch = repeat if feed is None else 1
-                if feed is not None:
-                    feed.bind_next_row()  # a check, or a launch that is fed, reads the slots now
+                batch = repeat if stream is None else 1
+                if stream is not None:
+                    stream.bind_next_row()  # a check, or a launch that is fed, reads the slots now
                 if table is None or batch >= merging.ready_below:
                     table, check = merging.next_part(player.executions, batch, repeat)
-                if feed is not None and check is None and events is None and len(route.queues) == 1:
-                    served = self._serve(route, gates, end, kept, flight, feed)
-                    if served and (player.executions == end or feed.has_stopped):
+                if (
+                    stream is not None
+                    and check is None
+                    and events is None
+                    and len(route.queues) == 1
+                ):
+                    served = self._serve(route, gates, end, kept, pending, stream)
+                    if served and (player.executions == end or stream.has_stopped):
                         return served
                     if served:
-                        flight, repeat = flight_of(served), end - player.executions
+                        pending, repeat = pending_of(served), end - player.executions
                         continue
                 part = check.executions if check else repeat
-                submission = player.play(table, route, gates, part, kept, events, flight, feed=feed)
+                submission = player.play(
+                    table, route, gates, part, kept, events, pending, stream=stream
+                )
                 if check:
                     check.note_enqueued(submission.event)
                     merging.check = check
                 if events is not None and merging.optimized and table is not merging.merged:
                     events[:] = (events[i] for i in (check or merging.optimized).positions)
                 if check and check.may_outlive_the_originals:
-                    self._settle_check(flight_of(submission))
+                    self._settle_check(pending_of(submission))
                 if not (repeat := end - player.executions) or (
-                    feed is not None and feed.has_stopped
+                    stream is not None and stream.has_stopped
                 ):
                     return submission
-                flight = flight_of(submission)
+                pending = pending_of(submission)
                 if not check:
-                    return self._defer(route, gates, end, kept, flight, feed)
-                watcher.ends_soon(flight, _PATIENCE)
+                    return self._defer(route, gates, end, kept, pending, stream)
+                watcher.ends_soon(pending, _PATIENCE)
 
-    def _settle_check(self, flight: Flight) -> None:
+    def _settle_check(self, pending: PendingSubmission) -> None:
         """Take the verdict now, which frees the trials' copies: there may be no next execution."""
-        may_be_gated = is_any_gated(flight.queues[0].device.context)
-        if watcher.ends_soon(flight, 0 if may_be_gated else _PATIENCE_FOR_TRIALS):
+        may_be_gated = is_any_gated(pending.queues[0].device.context)
+        if watcher.ends_soon(pending, 0 if may_be_gated else _PATIENCE_FOR_TRIALS):
             self.merging.take_verdict()
 
     def _serve(
@@ -102,8 +109,8 @@ class Runner:
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
-        flight: Flight | None,
-        feed: Feed,
+        pending: PendingSubmission | None,
+        stream: ArgumentStream,
     ) -> Submission | None:
         """The next executions as one launch, if the device can take their rows and their flag."""
         player, held = self.player, kept
@@ -111,24 +118,28 @@ class Runner:
             return None
 
         def play(table: Table, repeat: int, kept: object = None, **options: Any) -> Submission:
-            nonlocal flight
-            if flight and flight.kept and flight.has_ended():
-                flight.kept = ()  # or each part of a long loop would keep all those before it
+            nonlocal pending
+            if pending and pending.kept and pending.has_ended():
+                pending.kept = ()  # or each part of a long loop would keep all those before it
             submission = player.play(
-                table, route, gates, repeat, (held, kept), None, flight, **options
+                table, route, gates, repeat, (held, kept), None, pending, **options
             )
-            flight = flight_of(submission)
+            pending = pending_of(submission)
             return submission
 
-        start, fed = player.executions, feed.executions
-        submission = feeder.serve(feed, end - start, start, play, route.queues[0].cl)
-        player.executions = start + feed.executions - fed
-        if submission and flight and feeder.is_checking and player.executions < end:
-            watcher.ends_soon(flight, _PATIENCE)
+        start, fed = player.executions, stream.executions
+        submission = feeder.serve(stream, end - start, start, play, route.queues[0].cl)
+        player.executions = start + stream.executions - fed
+        if submission and pending and feeder.is_checking and player.executions < end:
+            watcher.ends_soon(pending, _PATIENCE)
         return submission
 
     def _mark(
-        self, route: Route, gates: Sequence[cl.Event], kept: object, before: Flight | None
+        self,
+        route: Route,
+        gates: Sequence[cl.Event],
+        kept: object,
+        before: PendingSubmission | None,
     ) -> Submission:
         nothing = Table(Graph([], route.in_order), ())
         return self.player.play(nothing, route, gates, 1, kept, None, before, is_counted=False)
@@ -139,8 +150,8 @@ class Runner:
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
-        before: Flight,
-        feed: Feed | None,
+        before: PendingSubmission,
+        stream: ArgumentStream | None,
     ) -> Submission:
         """The device is held up, perhaps by a user event, and the rest is too long to queue.
 
@@ -159,7 +170,7 @@ class Runner:
                 awaited.settle()
                 if awaited.failure is not None:
                     raise awaited.failure
-                _run_alone(graph, route, start, end, optimize, feed)
+                _run_alone(graph, route, start, end, optimize, stream)
             except BaseException as error:
                 status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
             done.set_status(status)
@@ -167,18 +178,23 @@ class Runner:
         threading.Thread(target=run_rest, name="cmdbuf feeder").start()
         self.player.executions = end
         submission = self._mark(route, [done], kept, before)
-        flight_of(submission).gates = [done, *gates]
+        pending_of(submission).gates = [done, *gates]
         return submission
 
 
 def _run_alone(
-    graph: Graph, like: Route, start: int, end: int, optimize: bool | None, feed: Feed | None
+    graph: Graph,
+    like: Route,
+    start: int,
+    end: int,
+    optimize: bool | None,
+    stream: ArgumentStream | None,
 ) -> None:
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
     route = Route(queues, is_private=True)
-    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None, feed).wait()
+    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None, stream).wait()
 
 
 def _frozen(graph: Graph) -> Graph:

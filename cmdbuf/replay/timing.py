@@ -6,7 +6,7 @@ import time
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.queues import queue_of
 from cmdbuf.optimize.check import Trial
-from cmdbuf.replay.flight import Ledger
+from cmdbuf.replay.pending import Ledger
 from cmdbuf.replay.player import Player, Route
 from cmdbuf.replay.table import Table
 

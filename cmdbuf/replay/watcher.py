@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from cmdbuf.opencl.queues import Queue
-from cmdbuf.replay.flight import Flight, in_flight
+from cmdbuf.replay.pending import PendingSubmission, in_flight
 
 Callback = Callable[[], object]
 
@@ -19,28 +19,28 @@ _SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
 _EXIT_PATIENCE = 3.0
 
 _lock = threading.RLock()
-_watched: dict[Flight, list[Callback]] = {}
+_watched: dict[PendingSubmission, list[Callback]] = {}
 _watcher: threading.Thread | None = None
 _inherited: list[object] = []  # from the process that forked this one
 _leaving = threading.Event()
 
 
-def watch(flight: Flight, callback: Callback) -> None:
+def watch(pending: PendingSubmission, callback: Callback) -> None:
     """One thread polls for all, since drivers drop or misreport the callbacks of failed events."""
     global _watcher
     with _lock:
-        _watched.setdefault(flight, []).append(callback)
+        _watched.setdefault(pending, []).append(callback)
         if _watcher is None or not _watcher.is_alive():
             _watcher = threading.Thread(target=_watch, name="cmdbuf watcher", daemon=True)
             _watcher.start()
 
 
-def unwatch(flight: Flight, callback: Callback) -> None:
+def unwatch(pending: PendingSubmission, callback: Callback) -> None:
     with _lock:
-        if callback in (callbacks := _watched.get(flight, [])):
+        if callback in (callbacks := _watched.get(pending, [])):
             callbacks.remove(callback)
             if not callbacks:
-                del _watched[flight]
+                del _watched[pending]
 
 
 def _watch() -> None:
@@ -60,10 +60,10 @@ def _watch() -> None:
 
 def _call_back() -> bool:
     ended = [each for each in list(_watched) if each.poll()]
-    for flight in ended:
-        flight.settle()
+    for pending in ended:
+        pending.settle()
         with _lock:
-            callbacks = _watched.pop(flight, [])
+            callbacks = _watched.pop(pending, [])
         for callback in callbacks:
             try:
                 callback()
@@ -72,22 +72,22 @@ def _call_back() -> bool:
     return bool(ended)
 
 
-def ends_soon(flight: Flight, patience: float) -> bool:
+def ends_soon(pending: PendingSubmission, patience: float) -> bool:
     """Wait for it, unless it has not begun in that many seconds: a user event may hold it."""
-    deadline = time.monotonic() + (0 if flight.is_gated() else patience)
-    while not flight.poll():
-        if not flight.has_begun() and time.monotonic() > deadline:
+    deadline = time.monotonic() + (0 if pending.is_gated() else patience)
+    while not pending.poll():
+        if not pending.has_begun() and time.monotonic() > deadline:
             return False
         time.sleep(_SHORTEST_NAP)
     return True
 
 
-def ends_before_exit(flight: Flight) -> bool:
+def ends_before_exit(pending: PendingSubmission) -> bool:
     while threading.main_thread().is_alive():
-        if flight.has_ended():
+        if pending.has_ended():
             return True
         time.sleep(_LONGEST_NAP)
-    return ends_soon(flight, _EXIT_PATIENCE)
+    return ends_soon(pending, _EXIT_PATIENCE)
 
 
 def _disown() -> None:
@@ -107,12 +107,12 @@ def let_work_end() -> None:
     """Wait for all that no user event holds back."""
     gated: set[Queue] = set()
     patience = _EXIT_PATIENCE
-    for flight in list(in_flight):
-        if flight.is_gated():
-            gated.update(queue for queue in flight.queues if queue.in_order)
-        elif gated.isdisjoint(flight.queues):
-            if ends_soon(flight, patience):
-                flight.settle()
+    for pending in list(in_flight):
+        if pending.is_gated():
+            gated.update(queue for queue in pending.queues if queue.in_order)
+        elif gated.isdisjoint(pending.queues):
+            if ends_soon(pending, patience):
+                pending.settle()
             else:
                 patience = 0
 

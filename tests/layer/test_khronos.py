@@ -28,7 +28,7 @@ printf '{{"results": {{"%s": "%s"}}}}' $1 $1 > "$CL_CONFORMANCE_RESULTS_FILENAME
 def test_it_succeeds_only_if_some_passed_and_none_failed(tmp_path, tests, status, message):
     if not TOOL.exists():
         pytest.skip("these tests were copied without tools/")
-    if importlib.util.find_spec("cmdbuf.frontends.layer._shim") is None:
+    if importlib.util.find_spec("cmdbuf.layer._shim") is None:
         pytest.skip("this installation was built without the layer")
     suite = tmp_path / "suite"
     suite.write_text(SUITE.format(tests=tests))

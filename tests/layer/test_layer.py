@@ -16,7 +16,9 @@ import pytest
 from support import python, script
 
 import cmdbuf
-from cmdbuf.frontends.layer.launcher import libpython
+from cmdbuf.layer.launcher import libpython
+
+pytestmark = [pytest.mark.slow, pytest.mark.platform]
 
 RUN = ["-m", "cmdbuf", "run"]
 
@@ -35,7 +37,7 @@ def pyopencl_loader():
 def layer_support():
     if sys.platform != "linux":
         pytest.skip("these tests find the loader through /proc")
-    if importlib.util.find_spec("cmdbuf.frontends.layer._shim") is None:
+    if importlib.util.find_spec("cmdbuf.layer._shim") is None:
         pytest.skip("this installation was built without the layer")
     require_layers(pyopencl_loader())
 
@@ -113,7 +115,7 @@ def shortcuts(built, device):
         arguments = ["again", pyopencl_loader(), device.platform.version, scenario]
         body = f"""
             import ctypes
-            from cmdbuf.frontends.layer.shortcut import Shortcut
+            from cmdbuf.layer.shortcut import Shortcut
             taken, enqueue = [], Shortcut.enqueue
             Shortcut.enqueue = lambda *given: (ends := enqueue(*given), taken.append(ends))[0]
             arguments = (ctypes.c_char_p * 4)(*map(str.encode, {arguments}))
@@ -157,7 +159,7 @@ def test_a_buffer_that_is_enqueued_again_takes_the_shortcut(shortcuts, device, s
 def test_an_event_that_is_its_submissions_first_and_last_is_freed():
     body = """
         import ctypes
-        from cmdbuf.frontends.layer.native import shim
+        from cmdbuf.layer.native import shim
         event = cl.UserEvent(context)
         event.set_status(0)
         handle = event.int_ptr

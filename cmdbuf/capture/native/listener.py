@@ -1,0 +1,98 @@
+"""Hearing the OpenCL calls of a capturing thread, and making sure that none was missed."""
+
+import ctypes
+import sys
+import threading
+from collections import Counter, defaultdict
+from ctypes import c_size_t, c_void_p
+
+import pyopencl as cl
+
+from cmdbuf.capture.native import loaders
+from cmdbuf.capture.native.calls import Calls
+from cmdbuf.capture.session import Session
+from cmdbuf.layer.native import Note, mark, shim
+
+# PyOpenCL's calls come through the capture's handlers, which record them themselves.
+_NOT_NATIVE = (
+    *("pyopencl.", "cmdbuf.opencl.", "cmdbuf.replay."),
+    *("cmdbuf.capture.hooks.", "cmdbuf.capture.observers."),
+)
+_tallies = defaultdict[int, c_size_t](c_size_t)  # by queue. The shim may write to them at any time
+_listeners: dict[int, "Listener"] = {}  # by thread
+vendors_enqueue = (ctypes.c_char * 64).in_dll(shim, "cmdbuf_vendors_enqueue")
+
+
+class Listener:
+    def __init__(self, session: Session) -> None:
+        self._session, self._calls = session, Calls(session)
+        self._thread = threading.get_ident()
+        self._outer = _listeners.get(self._thread)
+        self._heard = Counter[int]()
+        self._has_native_work = False
+        loaders.deaf_loader()
+        self._loader_count = loaders.known_count()
+        for queue in self._calls.queues:
+            mark(queue, Note.TALLY, bytes(c_void_p(ctypes.addressof(_tallies[queue]))))
+        self._before = {queue: _tallies[queue].value for queue in self._calls.queues}
+
+    def start(self) -> None:
+        _listeners[self._thread] = self
+        shim.cmdbuf_listen(id(_hear))
+
+    def stop(self) -> None:
+        """It may be called twice, or by the collector on another thread."""
+        if _listeners.get(self._thread) is not self:
+            return
+        if self._outer:
+            _listeners[self._thread] = self._outer
+            return
+        del _listeners[self._thread]
+        if self._thread == threading.get_ident():
+            shim.cmdbuf_listen(None)
+
+    def check(self) -> None:
+        session, refuse = self._session, self._session.diagnostics.refuse
+        if fault := loaders.deaf_loader():
+            refuse(f"what native code enqueues cannot be seen: {fault}")
+        elif loaders.known_count() > self._loader_count:
+            refuse("a library brought its own OpenCL loader during the capture. Import it before")
+        is_all = all(_tallies[q].value == n + self._heard[q] for q, n in self._before.items())
+        if not is_all and not session.diagnostics.refusals:
+            refuse(
+                "native code enqueued work on the captured queue from another thread, which the "
+                "recording lacks. Enqueue it from the capturing thread"
+            )
+        if session.permissions.allow_queue_handle:
+            return
+        if name := vendors_enqueue.value.decode():
+            refuse(
+                f"a library has looked up {name}, and work that is enqueued with a vendor's "
+                "function cannot be seen. Pass allow_queue_handle=True if the capture has none"
+            )
+        if session.queue_exposed_at and not self._has_native_work:
+            refuse(
+                "this takes the queue's raw handle, but no work came through the OpenCL loader. "
+                "Pass allow_queue_handle=True if nothing is enqueued through the handle",
+                line=session.queue_exposed_at[0],
+            )
+
+    def hear(self, name: str, words: list[int], is_work: bool, result: int, caller: str) -> None:
+        session = self._session
+        if not session.is_busy and not f"{caller}.".startswith(_NOT_NATIVE):
+            self._has_native_work |= is_work
+            try:
+                with session.busy():
+                    self._calls.take(name, words, result)
+            except BaseException as error:
+                code = error.code if isinstance(error, cl.Error) else cl.status_code.INVALID_VALUE
+                session.diagnostics.refuse(f"a native call cannot be recorded: {error!r}", code)
+                if not isinstance(error, Exception):
+                    raise  # the shim keeps it until the library has returned
+        self._heard[words[0]] += is_work  # last, so that a call which Ctrl-C cuts short is missed
+
+
+def _hear(name: str, is_work: int, result: int, *words: int) -> None:
+    if listener := _listeners.get(threading.get_ident()):
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        listener.hear(name, list(words), bool(is_work), result, caller)

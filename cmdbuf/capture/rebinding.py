@@ -1,0 +1,133 @@
+"""Variables that a captured block leaves naming other memory, as `x = x + 1` does.
+
+A second pass over the block would read the new memory, but a replay reads the old.
+"""
+
+import sys
+from collections import deque
+from contextlib import suppress
+from itertools import filterfalse, islice
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.capture.heap import ITEMS_SEARCHED, attributes, is_ours, variables
+from cmdbuf.capture.session import Session, memory_of
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.sourceline import SourceLine
+from cmdbuf.opencl import optional
+from cmdbuf.opencl.holds import held
+from cmdbuf.opencl.internals import WeakObject
+from cmdbuf.opencl.memory import Storage
+
+_OBJECTS_SEARCHED = 2000
+_PLAIN = (int, float, str, bytes, type(None))
+
+
+class Rebinding:
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, self._names = frame, dict[str, WeakObject]()
+        self._first_uses: dict[Storage, SourceLine | None] = {}  # of older memory
+        self._programs: set[Storage] = set()  # what the program itself had of that
+
+    def note_names(self) -> None:
+        self._names = _named_memory(self._frame)
+
+    def note_use(self, session: Session, node: Node) -> None:
+        for memory in (slot.value for slot in node.command.slots()):
+            if isinstance(memory, Storage) and not session.temporaries.behind(memory):
+                self._first_uses.setdefault(memory, node.line)
+                if _is_programs(memory):
+                    self._programs.add(memory)
+
+    def check(self, session: Session) -> None:
+        if not _tell_of_names(session, self._names, self._frame):
+            self._refuse_replaced(session)
+
+    def _refuse_replaced(self, session: Session) -> None:
+        """Wherever the variable is, its old memory is left to us, and new memory outlives it."""
+        recorded = memory_of(session.recorder.graph)
+        kept_sizes = {memory.size for memory in recorded if session.temporaries.behind(memory)}
+        kept_sizes |= {memory.size for memory in session.pools.taken}
+        dropped = session.pools.given_back | set(filterfalse(_is_programs, self._programs))
+        for memory, line in self._first_uses.items():
+            if memory.size in kept_sizes and memory in dropped:
+                session.diagnostics.refuse(
+                    "the block uses memory here, then drops it and keeps new memory of its size, "
+                    "but every replay uses the old memory. If it is state, update it in place",
+                    line=line,
+                )
+                return
+
+
+def _is_programs(memory: Storage) -> bool:
+    """Whether it is a whole allocation, and more than recordings have it."""
+    if not memory.hold or memory.root != memory.handle:
+        return False
+    is_wrapper = isinstance(memory.hold.owner, optional.SVM)
+    return not is_wrapper and sys.getrefcount(memory.hold.owner) > 2  # the hold, and this call
+
+
+def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
+    """The memory that the frame's code can name, by expression, the shortest first."""
+    used: dict[str, Any] = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+    scope = used if frame.f_code.co_name == "<module>" else used | variables(frame)
+    pending, visited, found = deque(scope.items()), set[int](), {}
+    while pending:
+        name, value = pending.popleft()
+        value = value.base_data if issubclass(type(value), Array) else value
+        if issubclass(type(value), cl.MemoryObjectHolder | optional.SVMPointer):
+            found[name] = WeakObject(value)
+        elif type(value) not in _PLAIN and id(value) not in visited:
+            visited.add(id(value))
+            pending += _members(name, value) if len(visited) < _OBJECTS_SEARCHED else ()
+    return found
+
+
+def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: FrameType) -> bool:
+    recorded, told = memory_of(session.recorder.graph), set[int]()
+    after = {name: memory() for name, memory in _named_memory(frame).items()}
+    for name, memory in before.items():
+        old, new = memory(), after.get(name)
+        if new is None or new is old or held(old) not in recorded or id(old) in told:
+            continue
+        reason = (
+            f"the block uses {name} and then rebinds it to other memory, but every replay uses "
+            f"the old memory. If it is state, update it in place: {name}[:] = ..."
+        )
+        if session.temporaries.find(new) or held(new) in recorded:
+            session.diagnostics.refuse(reason)
+            told.add(id(old))
+    return bool(told)
+
+
+def _members(name: str, value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(islice(dict.items(value), ITEMS_SEARCHED))
+        return [(f"{name}[{key!r}]", item) for key, item in items if type(key) in _PLAIN]
+    if kind in (list, deque) or issubclass(kind, tuple):
+        return [(f"{name}[{at}]", item) for at, item in enumerate(islice(value, ITEMS_SEARCHED))]
+    if kind is np.ndarray and value.dtype == object:  # as pytools' vectors of arrays
+        items = list(enumerate(value.flat[:ITEMS_SEARCHED]))
+        return [(f"{name}.flat[{at}]", item) for at, item in items]
+    if kind is MethodType:
+        return [(f"{name}.__self__", value.__self__)]
+    if kind is FunctionType:
+        return [(f"{name}'s {each}", item) for each, item in _outer_variables(value).items()]
+    fields = {} if is_ours(kind.__module__) else attributes(value)
+    return [(f"{name}.{field}", item) for field, item in fields.items()]
+
+
+def _outer_variables(function: FunctionType) -> dict[str, Any]:
+    code, found = function.__code__, dict[str, Any]()
+    if is_ours(function.__module__):
+        return found
+    found.update((name, function.__globals__.get(name)) for name in code.co_names)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is unset
+            found[name] = cell.cell_contents
+    return found

@@ -1,0 +1,169 @@
+"""A function's traces: the tree that they form, and when to stop making them."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import attrs
+
+from cmdbuf.errors import CaptureError
+from cmdbuf.jit.profile import ValueProfile
+from cmdbuf.jit.runtime.fragment import Remark, Stretch
+from cmdbuf.jit.trace.recorder import Tape
+from cmdbuf.opencl.diversion import Diversion, Native
+from cmdbuf.opencl.internals import program_builders
+from cmdbuf.replay import pending
+
+MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
+_REPLAYS_FOR_A_TRACE = 100  # about what one costs
+_TRIALS = 3  # traces in which a package may settle down
+_MAX_FAILURES = 4  # of traces in a row, with no replay in between
+
+
+@attrs.define
+class Stats:
+    calls: int = 0
+    replays: int = 0  # calls that ran none of the function's Python
+    traces: int = 0
+
+
+@attrs.frozen(eq=False)
+class Trace:
+    """One run of the tracer, from the start of a call or from a guard that failed within it."""
+
+    number: int
+    cause: Remark | None  # the guard
+    stretches: list[Stretch]
+    abandoned: Remark | None
+
+
+class Traces:
+    def __init__(self) -> None:
+        self.root = Stretch(("args", "keywords"))
+        self.profile = ValueProfile()
+        self.kept: tuple[Trace, ...] = ()
+        self.fallback: Remark | None = None  # why the function is plain Python from now on
+        self.has_cleanup = False  # whether one has met a `try` or a `with`
+        self._entered: set[str] = set()  # installed packages
+        self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
+        self._credit: float = MAX_TRACES
+        self._replays = self._failures = 0
+        self._lock = threading.RLock()
+
+    def count(self, stats: Stats) -> int:
+        """One that is about to be made. Returns its number."""
+        with self._lock:
+            stats.traces += 1
+            replays, self._replays = max(stats.replays - self._replays, 0), stats.replays
+            self._credit = min(self._credit + replays / _REPLAYS_FOR_A_TRACE, MAX_TRACES) - 1
+            self._failures = 0 if replays else self._failures
+            if replays >= _REPLAYS_FOR_A_TRACE:
+                self.profile.forgive()
+            return stats.traces
+
+    def add(self, number: int, cause: Remark | None, tape: Tape, *, has_raised: bool) -> bool:
+        """Returns whether it is the one that makes the function fall back."""
+        with self._lock:
+            self.has_cleanup |= tape.has_cleanup
+            if tape.profile.programs:
+                _all.add(self)
+                with suppress(CaptureError):  # another tool has patched them
+                    _builds.hold(Traces)
+            for stretch in tape.written:
+                assert stretch.before is not None
+                stretch.before.next = [stretch, *stretch.before.next]
+            self.kept += (Trace(number, cause, tape.written, tape.abandoned),)
+            if tape.voids_others:
+                self._drop_all()
+                self.kept = ()
+            if len(self.kept) > MAX_TRACES:
+                self._drop_oldest()
+            self._failures += bool(tape.abandoned) and not has_raised
+            if self.fallback:
+                return False
+            self._entered.update(losses := tape.visits.losses)
+            self.unprofitable = set(+losses)
+            is_stuck = tape.is_hopeless or self._failures >= _MAX_FAILURES
+            if self._entered and (is_stuck or self._credit < 1):
+                self.start_again(self._entered)  # their code may be what cannot be traced
+            elif is_stuck:
+                self.fallback = tape.abandoned
+            elif self._credit < 1:
+                text, line = tape.abandoned or cause or Remark("a call that was new", tape.line)
+                last = text if tape.abandoned or not cause else f"this no longer held: {text}"
+                reason = f"it needs over {MAX_TRACES} traces. In the last, {last}"
+                self.fallback = Remark(reason, line)
+            if self.fallback:
+                self._drop_all()
+            return bool(self.fallback)
+
+    def review(self, stats: Stats) -> None:
+        """Not before the latest trace has been replayed: it may only have filled their caches."""
+        with self._lock:
+            if self.unprofitable and (stats.replays > self._replays or len(self.kept) > _TRIALS):
+                self.start_again(self.unprofitable)
+
+    def drop_if_patched(self) -> None:
+        """Start again if PyOpenCL has changed. The next trace finds out whether it can go on."""
+        if self.profile.originals.have_changed():
+            self.start_again()
+
+    def fall_back(self, reason: Remark) -> None:
+        with self._lock:
+            self.fallback = reason
+            self._drop_all()
+
+    def start_again(self, left_packages: Iterable[str] = ()) -> None:
+        """Drop every trace, and all that they have seen."""
+        with self._lock:
+            self._drop_all()
+            self.profile = ValueProfile(self.profile.left_packages.union(left_packages))
+            self.kept, self._credit, self._failures = (), MAX_TRACES, 0
+            self._entered, self.unprofitable = set(), set()
+            self.has_cleanup = False
+
+    def _drop_all(self) -> None:
+        root, self.root = self.root, Stretch(self.root.outputs)
+        _unlink(root)
+
+    def _drop_oldest(self) -> None:
+        oldest, self.kept = self.kept[0], self.kept[1:]
+        for first in oldest.stretches[:1]:
+            assert first.before is not None
+            first.before.next = [each for each in first.before.next if each is not first]
+            _unlink(first)
+
+    def __del__(self) -> None:
+        _unlink(self.root)
+
+
+def _unlink(stretch: Stretch) -> None:
+    """Break the cycles of a tree of stretches, so that its memory is freed at once."""
+    waiting = [stretch]
+    while waiting:
+        stretch = waiting.pop()
+        waiting += stretch.next
+        stretch.next = []
+
+
+_all = weakref.WeakSet[Traces]()
+
+
+def _releasing_kernels(build: Native) -> Native:
+    """Wrap a program's build, which drivers refuse while any of its kernels lives."""
+
+    def handler(program: Any, *args: Any, **keywords: Any) -> Any:
+        if holders := [each for each in list(_all) if program.int_ptr in each.profile.programs]:
+            for each in holders:
+                each.start_again()
+            pending.sweep()
+            gc.collect()
+        return build(program, *args, **keywords)
+
+    return handler
+
+
+_builds = Diversion(lambda: ((each, _releasing_kernels) for each in program_builders()))

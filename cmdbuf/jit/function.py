@@ -1,0 +1,304 @@
+"""cmdbuf.jit: a function that replays its traces, traces anew, or runs as plain Python."""
+
+import copy
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
+
+from cmdbuf import buffer
+from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.jit.cache import Stats, Traces
+from cmdbuf.jit.explain import explanation
+from cmdbuf.jit.patches import bind_real_builtins
+from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
+from cmdbuf.jit.profile import Lasting
+from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
+from cmdbuf.jit.runtime.fragment import Remark, Stretch, outputs_left, running
+from cmdbuf.jit.runtime.signals import Postponed
+from cmdbuf.jit.runtime.tracebacks import own_depth
+from cmdbuf.jit.trace.recorder import GoBack, Tape
+from cmdbuf.jit.trace.values import concrete
+from cmdbuf.kernels import require_compiler
+from cmdbuf.opencl.internals import unrecognised
+from cmdbuf.validation import flag, shown
+
+try:
+    from cmdbuf.jit.interpret.tracer import Tracer, has_stack_to_trace
+except Exception as error:  # its models name what another PyOpenCL may have changed
+    TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
+else:
+    TRACER_FAULT = None
+    bind_real_builtins(__package__)
+
+P = ParamSpec("P")
+Bound = ParamSpec("Bound")
+R = TypeVar("R")
+AnyJitted: TypeAlias = "Jitted[..., Any]"
+
+
+class Options(NamedTuple):
+    optimize: bool | None
+    strict: bool
+
+    @classmethod
+    def of(cls, optimize: Any, strict: Any) -> "Options":
+        if optimize is not None and (optimize := flag(optimize, "optimize")):
+            require_compiler("optimize=True")
+        return cls(optimize, flag(strict, "strict"))
+
+    def or_else(self, other: "Options") -> "Options":
+        optimize = other.optimize if self.optimize is None else self.optimize
+        return Options(optimize, self.strict or other.strict)
+
+
+@overload
+def jit(
+    function: Callable[P, R], /, *, optimize: bool | None = None, strict: bool = False
+) -> "Jitted[P, R]": ...
+@overload
+def jit(
+    *, optimize: bool | None = None, strict: bool = False
+) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
+def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool = False) -> Any:
+    """Make a function do what it does, with its host work and its device work replayed.
+
+    `optimize=None` merges launches once that repays. With `strict`, a function that cannot be
+    traced raises, where it would otherwise warn and run as plain Python.
+    """
+    options = Options.of(optimize, strict)
+    if function is None:
+        return partial(jit, optimize=optimize, strict=strict)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(jit(function.__func__, optimize=optimize, strict=strict))
+    if not callable(function):
+        raise Error(Code.INVALID_VALUE, f"jit takes a function, not {shown(function)}")
+    return Jitted(function, options)
+
+
+class Jitted(Lasting, Generic[P, R]):
+    """What `jit` returns. It is called like the function, and has `stats` and `explain()`."""
+
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
+        self.stats = Stats()
+        self._options, self._traces = options, Traces()
+        self._tracing: set[int] = set()  # threads
+        self._loops: dict[object, AnyJitted] = {}  # the steps that it is the body of
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Bound], R]", instance: object, owner: Any = None
+    ) -> "Jitted[Bound, R]": ...
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == STAND_IN:
+            return stand_in_for(self)
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return reduced(self, partial(jit, **self._options._asdict()), self._attributes())
+
+    def __copy__(self) -> Any:
+        return self._around(copy.copy(self.__wrapped__))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        function = copy.deepcopy(self.__wrapped__, memo)
+        return memo.get(id(self)) or self._around(function)  # it may lead back to this
+
+    def _around(self, function: Callable[..., Any]) -> "AnyJitted":
+        if function is self.__wrapped__:
+            return self
+        twin: AnyJitted = Jitted(function, self._options)
+        vars(twin).update(self._attributes())
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """Return those that the program has given it."""
+        own = vars(Jitted(self.__wrapped__, self._options))
+        return {k: v for k, v in vars(self).items() if k not in own and k != STAND_IN}
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
+        traces = self._traces
+        self.stats.calls += 1
+        if traces.unprofitable:
+            traces.review(self.stats)
+        # A capture has to see each enqueue, and traces within traces would run out of stack.
+        is_nested = self._tracing and threading.get_ident() in self._tracing
+        if traces.fallback or buffer.enqueue_hook or is_nested:
+            if traces.fallback and self._options.strict:
+                raise self._refusal("Nothing of this call has run")
+            return self.__wrapped__(*args, **keywords)
+        traces.drop_if_patched()
+        if traces.has_cleanup:
+            with Postponed() as interrupts:
+                return self._replay(traces.root, [args, keywords], interrupts)
+        return self._replay(traces.root, [args, keywords], None)
+
+    def _replay(
+        self,
+        stretch: Stretch,
+        outputs: list[Any],
+        interrupts: Postponed | None,
+        is_whole: bool = True,
+    ) -> Any:
+        cause = due = None
+        try:
+            while choices := stretch.next:
+                following = choices[0]
+                if type(result := following.run(outputs)) is int:
+                    following, result = _try_others(stretch, following, outputs, result)
+                    if type(result) is int:
+                        cause = following.why(result)
+                        break
+                if following.is_last:
+                    self.stats.replays += is_whole
+                    return result[0]
+                stretch, outputs = following.goes_back_to or following, result
+                if interrupts and following.goes_back_to:
+                    interrupts.deliver()
+        except BaseException as error:  # from the driver or a signal handler
+            if not self._traces.has_cleanup or not stretch.before:
+                raise
+            outputs, due = outputs or outputs_left(stretch, error), error
+        if stretch.before is None and (TRACER_FAULT or not has_stack_to_trace()):
+            return self._call_untraced(*outputs)
+        with nullcontext(interrupts) if interrupts else Postponed() as interrupts:
+            return self._trace(stretch, outputs, cause, due, interrupts)
+
+    def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if TRACER_FAULT:
+            self._fall_back(TRACER_FAULT)
+            if self._options.strict:
+                raise self._refusal("Nothing of this call has run")
+        return self.__wrapped__(*args, **keywords)
+
+    def _fall_back(self, reason: str) -> None:
+        self._traces.fall_back(Remark(reason, None))
+        if not self._options.strict:
+            self._warn()
+
+    def _trace(
+        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None,
+        interrupts: Postponed,
+    ) -> Any:  # fmt: skip
+        """Run the rest of the call through the tracer, which meets the `due` error at once."""
+        traces, thread, closed_loop = self._traces, threading.get_ident(), None
+        tape, number = Tape(traces.profile, after, outputs, due), traces.count(self.stats)
+        find_locals = partial(_locals_in_replay, weakref.ref(self))
+        tracer = Tracer(tape, self._options.optimize, self._package, interrupts, find_locals)
+        self._tracing.add(thread)
+        try:
+            result = concrete(tracer.run(self.__wrapped__))
+        except GoBack as going:
+            closed_loop = going.args
+        except BaseException as error:
+            tracer.stop(error)
+            if traces.add(number, cause, tape, has_raised=True) and not self._options.strict:
+                self._warn()
+            raise
+        finally:
+            self._tracing.discard(thread)
+            tracer.wreckage.clear()
+            tape.watch.release_all()
+        falls_back = traces.add(number, cause, tape, has_raised=False)
+        if falls_back and not self._options.strict:
+            self._warn()
+        if closed_loop:
+            result = self._replay(closed_loop[0], closed_loop[1], interrupts, is_whole=False)
+        if falls_back and self._options.strict:
+            raise self._refusal("This call has run to its end")
+        return result
+
+    @property
+    def _package(self) -> str:
+        return str(self.__module__).partition(".")[0]
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__qualname__", None) or type(self.__wrapped__).__name__
+
+    def _warn(self) -> None:
+        message = f"{self._name} runs as plain Python: {self._traces.fallback}"
+        warnings.warn(message, RuntimeWarning, stacklevel=own_depth() + 1)
+
+    def _refusal(self, state: str) -> Error:
+        return CaptureError(
+            Code.INVALID_OPERATION,
+            f"{self._name} cannot be traced: {self._traces.fallback}. {state}. "
+            "Change that, or leave out strict=True to run it as plain Python",
+        )
+
+    def explain(self) -> str:
+        """Its traces, their guards and launches, and the line and reason of each use of Python."""
+        of_loops = map(traces_of, list(self._loops.values()))
+        return explanation(self._name, self.stats, [self._traces, *of_loops])
+
+
+def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:
+    """Return a function's variables, for a callee that had not read them when it was traced.
+
+    A replay does not have them by name, so the tracer is led to that call by its old answers.
+    """
+    if (function := reference()) is None or (place := running()) is None:
+        return {}
+    tape = Tape(function._traces.profile, *place, None)
+    tracer = Tracer(tape, False, function._package, Postponed())
+    tracer.stops_for_locals = True
+    try:
+        tracer.run(function.__wrapped__)
+    except GoBack as stop:
+        function._fall_back(READS_LOCALS)
+        return stop.args[0]
+    finally:
+        tracer.wreckage.clear()
+    raise AssertionError("the tracer has passed the call")
+
+
+def options_of(function: AnyJitted) -> Options:
+    return function._options
+
+
+def step_of(body: AnyJitted, key: object, make: Callable[[], AnyJitted]) -> AnyJitted:
+    """Return the step of a loop over a jitted body. It shows in its `stats` and `explain()`."""
+    if (step := body._loops.get(key)) is None:
+        step = body._loops[key] = make()
+        step.stats = body.stats
+    return step
+
+
+def traces_of(function: AnyJitted) -> Traces:
+    return function._traces
+
+
+def _try_others(before: Stretch, tried: Stretch, outputs: Any, miss: int) -> tuple[Stretch, Any]:
+    """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
+    nearest = tried
+    for each in [other for other in before.next if other is not tried]:
+        if type(result := each.run(outputs)) is not int:
+            before.next = [each, *(other for other in before.next if other is not each)]
+            return each, result
+        if result > miss:
+            nearest, miss = each, result
+    return nearest, miss

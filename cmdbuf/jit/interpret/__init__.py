@@ -1,0 +1,1 @@
+"""The interpreter that walks a function's syntax tree or bytecode on symbolic values."""

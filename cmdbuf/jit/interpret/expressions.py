@@ -1,0 +1,468 @@
+"""The names and the expressions of one call that the tracer follows."""
+
+import ast
+import builtins as python
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice, starmap
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, WrapperDescriptorType
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from cmdbuf.jit.interpret.source import CONSUMERS, Definition, Function
+from cmdbuf.jit.models.python import builtins, iterables
+from cmdbuf.jit.models.python.attributes import lookup
+from cmdbuf.jit.models.python.operators import BINARY, UNARY
+from cmdbuf.jit.trace.evaluation import path_of
+from cmdbuf.jit.trace.values import (
+    DICTS,
+    MISSING,
+    NONE,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Value,
+    Variable,
+    concrete,
+    current,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from cmdbuf.jit.interpret.tracer import Tracer
+
+Scope = Keywords  # the variables of the comprehensions around an expression
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+class Stopped(Exception):
+    """Carries the program's StopIteration through our generators, which would change it."""
+
+
+class Expressions:
+    def __init__(
+        self, tracer: "Tracer", definition: Definition, namespace: Constant, bound: Keywords,
+        closure: Keywords, built_ins: Constant,
+    ) -> None:  # fmt: skip
+        self.tracer, self.definition, self.globals = tracer, definition, namespace
+        self.built_ins = built_ins
+        self.locals: Keywords = {}
+        self.scope: Scope = {}  # of the call that it is making
+        self.exits: list[Value] = []  # of the `with` blocks that it is in
+        self.is_kept = False  # by a generator, which may outlive the call
+        self.cells = closure | {name: Built(CellType, {}) for name in definition.cells}
+        while bound:
+            self.set_name(*bound.popitem())
+
+    def name(self, name: str) -> Value:
+        tracer = self.tracer
+        if name in self.locals:
+            return self.locals[name]
+        if name in self.cells and (contents := tracer.cell_contents(self.cells[name], name)):
+            return contents
+        if name in self.definition.code.co_freevars:
+            raise NameError(
+                f"cannot access free variable '{name}' where it is not associated with a value in "
+                "enclosing scope",
+                name=name,
+            )
+        if name in self.definition.locals:
+            raise UnboundLocalError(
+                f"cannot access local variable '{name}' where it is not associated with a value"
+            )
+        return tracer.global_named(self.globals, self.built_ins, name)
+
+    def variables(self) -> Keywords:
+        """Return what `locals()` would hold."""
+        found = dict(self.locals)
+        for name, cell in self.cells.items():
+            if not isinstance(cell := current(cell), Built):
+                with suppress(ValueError):  # it is empty
+                    found[name] = Constant(concrete(cell).cell_contents)
+            elif cell.parts:
+                found[name] = cell.parts["cell_contents"]
+        return found | self.scope
+
+    def clear(self) -> None:
+        """In Python's order, which finalizers show."""
+        if self.is_kept:
+            return
+        code = self.definition.code
+        names = dict.fromkeys(code.co_varnames + code.co_cellvars)
+        for name in reversed(names) if sys.version_info >= (3, 14) else names:
+            self.locals.pop(name, None)
+            self.cells.pop(name, None)
+        self.locals.clear()
+
+    def set_name(self, name: str, value: Value) -> None:
+        if value.kind is cl.Event and not self.tracer.in_library:
+            self.tracer.name_event(value)
+        if name in self.cells:
+            self.tracer.set_attribute(self.cells[name], "cell_contents", value)
+        elif name in self.definition.locals:
+            self.locals[name] = value
+        else:
+            self.tracer.set_item(self.globals, Constant(name), value)
+
+    def assign(self, target: ast.expr, value: Value, scope: Scope, *, binds: bool = False) -> None:
+        """With `binds`, names are the comprehension's own."""
+        tracer = self.tracer
+        match target:
+            case ast.Name() if binds:
+                scope[target.id] = value
+            case ast.Name():
+                self.set_name(target.id, value)
+            case ast.Attribute():
+                tracer.set_attribute(self.value(target.value, scope), target.attr, value)
+            case ast.Subscript():
+                owner, key = self.value(target.value, scope), self.value(target.slice, scope)
+                tracer.set_item(owner, key, value)
+            case ast.Tuple() | ast.List():
+                self.unpack(target.elts, self.unpackable(value), scope, binds=binds)
+
+    def unpackable(self, value: Value) -> Iterator[Value]:
+        if all(self.tracer.of_class(value.kind, n) is MISSING for n in ("__iter__", "__getitem__")):
+            raise TypeError(f"cannot unpack non-iterable {value.kind.__name__} object")
+        return self.tracer.items(value)
+
+    @staticmethod
+    def exactly(wanted: int, items: Iterator[Value], *, or_more: bool = False) -> list[Value]:
+        values = list(items if or_more else islice(items, wanted + 1))
+        if len(values) < wanted:
+            expected = f"at least {wanted}" if or_more else wanted
+            raise ValueError(
+                f"not enough values to unpack (expected {expected}, got {len(values)})"
+            )
+        if len(values) > wanted and not or_more:
+            raise ValueError(f"too many values to unpack (expected {wanted})")
+        return values
+
+    def unpack(
+        self, targets: list[ast.expr], items: Iterator[Value], scope: Scope, *, binds: bool = False
+    ) -> None:
+        stars = [at for at, each in enumerate(targets) if isinstance(each, ast.Starred)]
+        wanted = len(targets) - len(stars)
+        values = self.exactly(wanted, items, or_more=bool(stars))
+        for at in stars:
+            rest = slice(at, at + len(values) - wanted)
+            values[rest] = [Built(list, values[rest])]
+        for target, value in zip(targets, values, strict=True):
+            plain = target.value if isinstance(target, ast.Starred) else target
+            self.assign(plain, value, scope, binds=binds)
+
+    def value(self, node: ast.expr, scope: Scope) -> Value:
+        try:
+            value = _RULES[type(node)](self, node, scope)
+        except StopIteration as error:
+            raise Stopped(error) from None
+        self.tracer.let_go()
+        return value
+
+    def test(self, node: ast.expr, scope: Scope) -> bool:
+        """Without asking anything for its truth twice."""
+        if isinstance(node, ast.BoolOp):
+            combine = all if isinstance(node.op, ast.And) else any
+            return combine(self.test(each, scope) for each in node.values)
+        return self.tracer.truth(self.value(node, scope))
+
+    def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
+        """Where the value is only gone through, so that no generator or zip need be made."""
+        if isinstance(node, ast.GeneratorExp):
+            return self._generated(node, self._scopes(node.generators, scope))
+        if not isinstance(node, ast.Call) or _has_generator(node):
+            return self.tracer.items(self.value(node, scope))
+        call = (
+            self.value(node.func, scope),
+            self._spread(node.args, scope),
+            self._keywords(node, scope),
+        )
+        try:
+            return iterables.lazily(self.tracer, *call) or self.tracer.items(
+                self.tracer.call(*call)
+            )
+        except StopIteration as error:
+            raise Stopped(error) from None
+
+    def _generated(self, node: ast.GeneratorExp, scopes: Iterator[Scope]) -> Iterator[Value]:
+        try:
+            for scope in scopes:
+                yield self.value(node.elt, scope)
+        except Stopped as stopped:
+            raise RuntimeError("generator raised StopIteration") from stopped.args[0]
+
+    def _scopes(self, loops: list[ast.comprehension], outer: Scope) -> Iterator[Scope]:
+        """Return the scope of each pass. As in Python, the first iterable is evaluated at once."""
+        first, scope = self.items(loops[0].iter, outer), dict(outer)
+
+        def passes() -> Iterator[Scope]:
+            for each in first:
+                self.assign(loops[0].target, each, scope, binds=True)
+                if all(self.test(condition, scope) for condition in loops[0].ifs):
+                    yield from self._scopes(loops[1:], scope) if loops[1:] else [scope]
+
+        return passes()
+
+    def _spread(self, nodes: list[ast.expr], scope: Scope) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                values += self.items(node.value, scope)
+            else:
+                values.append(self.value(node, scope))
+        return values
+
+    def _keywords(self, node: ast.Call, scope: Scope) -> Keywords:
+        keywords: Keywords = {}
+        for each in node.keywords:
+            value = self.value(each.value, scope)
+            more = {each.arg: value} if each.arg else self.tracer.keywords(value)
+            if twice := keywords.keys() & more.keys():
+                raise TypeError(f"got multiple values for keyword argument {min(twice)!r}")
+            keywords |= more
+        return keywords
+
+    def function(self, node: Function, scope: Scope) -> Value:
+        code, arguments = self.definition.inner[node], node.args
+        defaults = [self.value(each, scope) for each in arguments.defaults]
+        pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        by_keyword = {name.arg: self.value(each, scope) for name, each in pairs if each}
+        cells = [self.cells[name] for name in code.co_freevars]
+        parts = {
+            "__code__": Constant(code),
+            "__globals__": self.globals,
+            "__builtins__": self.built_ins,
+            "__defaults__": tuple_of(defaults) if defaults else NONE,
+            "__kwdefaults__": Built(dict, by_keyword) if by_keyword else NONE,
+            "__closure__": tuple_of(cells) if cells else NONE,
+        }
+        return Built(FunctionType, parts)
+
+    _lambda = function
+
+    def _constant(self, node: ast.Constant, scope: Scope) -> Value:
+        return Constant(node.value)
+
+    def _name(self, node: ast.Name, scope: Scope) -> Value:
+        return scope.get(node.id) or self.name(node.id)
+
+    def _namedexpr(self, node: ast.NamedExpr, scope: Scope) -> Value:
+        self.set_name(node.target.id, value := self.value(node.value, scope))
+        return value
+
+    def _attribute(self, node: ast.Attribute, scope: Scope) -> Value:
+        match node.value:
+            case ast.Call(func=ast.Name(id="super"), args=[]):
+                return self._inherited(node.attr)
+        return self.tracer.attribute(self.value(node.value, scope), node.attr)
+
+    def _inherited(self, name: str) -> Value:
+        tracer, tape = self.tracer, self.tracer.tape
+        kind, owner = (
+            tape.pin(self.name("__class__")),
+            self.name(self.definition.code.co_varnames[0]),
+        )
+        later = tape.fact(lambda: owner.kind.__mro__)
+        for base in later[later.index(kind.now) + 1 :] if kind.now in later else ():
+            if tape.decide("{} in {}.__dict__", Constant(name), Constant(base)):
+                if isinstance(found := tracer.of_class(base, name), FunctionType):
+                    return Method(Constant(found), owner, [])
+                break
+        return tracer.hand_over(f"super().{name}", f"super({{}}, {{}}).{name}", kind, owner)
+
+    def _subscript(self, node: ast.Subscript, scope: Scope) -> Value:
+        return self.tracer.item(self.value(node.value, scope), self.value(node.slice, scope))
+
+    def _slice(self, node: ast.Slice, scope: Scope) -> Value:
+        parts = node.lower, node.upper, node.step
+        return builtins.slice_of([self.value(each, scope) if each else NONE for each in parts])
+
+    def _tuple(self, node: ast.Tuple, scope: Scope) -> Value:
+        return tuple_of(self._spread(node.elts, scope))
+
+    def _list(self, node: ast.List, scope: Scope) -> Value:
+        parts: list[Value] = []
+        for each in node.elts:
+            match each:
+                case ast.Starred(value=ast.Name() | ast.Attribute()):
+                    parts += self.tracer.contents(self.value(each.value, scope))
+                case _:
+                    parts += self._spread([each], scope)
+        return Built(list, parts)
+
+    def _listcomp(self, node: ast.ListComp | ast.SetComp, scope: Scope) -> Value:
+        scopes = self._scopes(node.generators, scope)
+        return Built(list, [self.value(node.elt, inner) for inner in scopes])
+
+    def _set(self, node: ast.Set, scope: Scope) -> Value:
+        return self.tracer.call(Constant(set), [Built(list, self._spread(node.elts, scope))])
+
+    def _setcomp(self, node: ast.SetComp, scope: Scope) -> Value:
+        return self.tracer.call(Constant(set), [self._listcomp(node, scope)])
+
+    def _dict(self, node: ast.Dict, scope: Scope) -> Value:
+        tracer, result = self.tracer, Built(dict, {})
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key:
+                tracer.set_item(result, self.value(key, scope), self.value(value, scope))
+                continue
+            if (other := self.value(value, scope)).kind not in DICTS:
+                other = tracer.hand_over("**", "{{**{}}}", other)
+            for each in tracer.items(other):
+                tracer.set_item(result, each, tracer.item(other, each))
+        return result
+
+    def _dictcomp(self, node: ast.DictComp, scope: Scope) -> Value:
+        result = Built(dict, {})
+        for inner in self._scopes(node.generators, scope):
+            self.tracer.set_item(result, self.value(node.key, inner), self.value(node.value, inner))
+        return result
+
+    def _call(self, node: ast.Call, scope: Scope) -> Value:
+        function = self.value(node.func, scope)
+        is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
+        if _has_generator(node) or (is_consumer and _has_iterator(node)):
+            return self._call_on_items(function, node, scope)
+        if (spread := _only_starred(node)) and _is_native_object(function):
+            # It may keep the very tuple. And no trace is then needed for each length.
+            given = Constant(starmap), function, self.value(spread, scope)
+            function = self.tracer.hand_over("*", "{}({}, [{}]).__next__", *given)
+            return self.tracer.call(function, [])
+        parts, keywords = [function, *self._spread(node.args, scope)], self._keywords(node, scope)
+        if _has_star(node):
+            return self.tracer.call(function, parts[1:], keywords)
+        del function
+        self.scope = scope
+        try:
+            return self.call_giving_up(parts, keywords)
+        finally:
+            self.scope = {}
+
+    def call_giving_up(self, parts: list[Value], keywords: Keywords) -> Value:
+        """The callee, then its arguments. As in Python, a function may free them before it ends."""
+        if isinstance(parts[0], Method):
+            parts[:1] = parts[0][:2]
+        function = parts.pop(0)
+        call = self.tracer.call_giving_up if function.kind is FunctionType else self.tracer.call
+        return call(function, parts, keywords)
+
+    def _call_on_items(self, function: Value, node: ast.Call, scope: Scope) -> Value:
+        """Make a call whose first argument is a generator or an iterator that is not yet made."""
+        tracer, items = self.tracer, self.items(node.args[0], scope)
+        rest, keywords = self._spread(node.args[1:], scope), self._keywords(node, scope)
+        if result := iterables.consumed(tracer, function, items, rest, keywords):
+            return result
+        is_listed = tracer.in_library or not _has_generator(node)
+        taken = list[Value]()
+        if not is_listed and not iterables.take_all(function, items, keywords, taken):
+            first = self._real_generator(chain(taken, items), path_of(function))
+        else:
+            first = Built(list, [*taken, *items])
+        return tracer.call(function, [first, *rest], keywords)
+
+    def _real_generator(self, items: Iterator[Value], callee: str) -> Value:
+        """Return a generator that evaluates each item when it is asked. No replay can have one."""
+        tracer, self.is_kept = self.tracer, True
+        tracer.tape.abandon(f"it passes a generator expression to {callee}()", is_hopeless=True)
+
+        def generate() -> Iterator[Any]:
+            yield from map(self.real, items)
+            tracer.pause()
+
+        return tracer.tape.variable(generate(), "a generator")
+
+    def real(self, value: Value) -> Any:
+        """Return the object itself. Only once the trace is abandoned, since a replay lacks it."""
+        self.tracer.pause()
+        return concrete(self.tracer.escape(value))
+
+    def _binop(self, node: ast.BinOp, scope: Scope) -> Value:
+        left, right = self.value(node.left, scope), self.value(node.right, scope)
+        return self.tracer.binary(BINARY[type(node.op)], left, right)
+
+    def _unaryop(self, node: ast.UnaryOp, scope: Scope) -> Value:
+        if isinstance(node.op, ast.Not):
+            return Constant(not self.test(node.operand, scope))
+        return self.tracer.unary(UNARY[type(node.op)], self.value(node.operand, scope))
+
+    def _boolop(self, node: ast.BoolOp, scope: Scope) -> Value:
+        for each in node.values[:-1]:
+            if self.tracer.truth(value := self.value(each, scope)) == isinstance(node.op, ast.Or):
+                return value
+            del value
+            self.tracer.let_go()
+        return self.value(node.values[-1], scope)
+
+    def _ifexp(self, node: ast.IfExp, scope: Scope) -> Value:
+        return self.value(node.body if self.test(node.test, scope) else node.orelse, scope)
+
+    def _compare(self, node: ast.Compare, scope: Scope) -> Value:
+        tracer, left = self.tracer, self.value(node.left, scope)
+        for op, other in zip(node.ops, node.comparators, strict=True):
+            right = self.value(other, scope)
+            if isinstance(op, ast.Is | ast.IsNot):
+                result: Value = Constant(tracer.is_same(left, right) == isinstance(op, ast.Is))
+            elif isinstance(op, ast.In | ast.NotIn):
+                result = Constant(tracer.contains(right, left) == isinstance(op, ast.In))
+            else:
+                result = tracer.binary(BINARY[type(op)], left, right)
+            if other is node.comparators[-1] or not tracer.truth(result):
+                break
+            left = right
+        return result
+
+    def _joinedstr(self, node: ast.JoinedStr, scope: Scope) -> Value:
+        parts = tuple_of([self.value(each, scope) for each in node.values])
+        return self.tracer.call(Constant(str.join), [Constant(""), parts])
+
+    def _formattedvalue(self, node: ast.FormattedValue, scope: Scope) -> Value:
+        value = self.value(node.value, scope)
+        if node.conversion in _CONVERSIONS:
+            value = self.tracer.call(Constant(_CONVERSIONS[node.conversion]), [value])
+        spec = self.value(node.format_spec, scope) if node.format_spec else Constant("")
+        return self.tracer.call(Constant(format), [value, spec])
+
+
+def rules_in(owner: type, prefix: str, base: type[ast.AST]) -> dict[type, Any]:
+    """The method for each kind of node."""
+    names = {kind: prefix + kind.__name__.lower() for kind in base.__subclasses__()}
+    return {kind: getattr(owner, name) for kind, name in names.items() if hasattr(owner, name)}
+
+
+_RULES = rules_in(Expressions, "_", ast.expr)
+_CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
+
+
+def _has_generator(node: ast.Call) -> bool:
+    return bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)
+
+
+def _only_starred(node: ast.Call) -> ast.expr | None:
+    match [*node.args, *node.keywords]:
+        case [ast.Starred(value=ast.Name() as name)]:
+            return name
+    return None
+
+
+def _is_native_object(function: Value) -> bool:
+    """Return whether it is a callable of an extension module's own type."""
+    is_native = type(lookup(function.kind, "__call__")) is WrapperDescriptorType
+    is_known = function.kind in (FunctionType, MethodType, BuiltinFunctionType, partial)
+    return isinstance(function, Variable) and is_native and not is_known
+
+
+def _has_star(node: ast.Call) -> bool:
+    is_spread = any(isinstance(each, ast.Starred) for each in node.args)
+    return is_spread or any(each.arg is None for each in node.keywords)
+
+
+def _has_iterator(node: ast.Call) -> bool:
+    match [*node.args, *node.keywords]:
+        case [ast.Call(func=ast.Name(id="zip" | "enumerate" | "reversed"))]:
+            return True
+        case [ast.Call(func=ast.Attribute(attr="keys" | "values" | "items"))]:
+            return getattr(node.func, "id", None) != "dict"  # which would take a mapping whole
+    return False

@@ -1,0 +1,1 @@
+"""PyOpenCL's allocations and enqueues, and the limits of following its Python."""

@@ -1,0 +1,238 @@
+"""PyOpenCL's Python code, as the tracer follows it down to allocations and enqueues.
+
+Nothing of pyopencl.array is written again here. Only what would make a poor trace is modelled:
+its caches, which go by shapes and types, and its lists of events.
+"""
+
+import inspect
+from collections.abc import Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl import array as cl_array
+from pyopencl import tools
+from pyopencl.array import Array
+
+from cmdbuf.jit.models.pyopencl import enqueues, launches
+from cmdbuf.jit.models.python.operators import TYPES_IGNORE_VALUES
+from cmdbuf.jit.models.registry import Models
+from cmdbuf.jit.profile import OBJECT_PATIENCE
+from cmdbuf.jit.trace.evaluation import call_template, path_of
+from cmdbuf.jit.trace.values import (
+    NONE,
+    NUMBERS,
+    Built,
+    Constant,
+    Keywords,
+    Value,
+    Variable,
+    concrete,
+    current,
+    is_fixed,
+    is_plain,
+    module_of,
+)
+from cmdbuf.opencl.queues import Queue, queue_of
+
+if TYPE_CHECKING:
+    from cmdbuf.jit.interpret.tracer import Tracer
+
+_FOLLOWED = {
+    "pyopencl",
+    *(f"pyopencl.{name}" for name in ("array", "clmath", "clrandom", "elementwise")),
+    *(f"pyopencl.{name}" for name in ("reduction", "scan", "algorithm", "bitonic_sort")),
+}
+_HELPERS = ("pyopencl.tools", "pyopencl.characterize", "pyopencl.compyte", "pytools")
+_GETTERS = ("pyopencl.array", "pyopencl.clmath")
+_LAYOUT = "shape", "dtype", "strides", "size", "context", "queue"
+_ALLOCATORS = tools.DeferredAllocator, tools.ImmediateAllocator, tools.MemoryPool
+# The ids of the helpers that read no more of an array than its layout, or of a number its type.
+_BY_LAYOUT = {
+    *map(id, (cl_array._get_common_dtype, cl_array._get_truedivide_dtype)),
+    *map(id, (Array._get_sizes, Array.flags.fget)),
+}
+_RUNNER = cl_array.elwise_kernel_runner(len).__code__  # which calls a getter for its kernel
+if not {"shape", "strides"} <= {*inspect.signature(Array.__init__).parameters}:
+    raise TypeError("the parameters of Array have changed")
+_models = Models()
+_BORROWERS = set(map(id, [*enqueues.NATIVES.values(), cl.Event.wait, cl.wait_for_events]))
+_TRANSFERS = {id(enqueues.NATIVES[name]) for name in ("read_buffer", "write_buffer")}
+
+
+def _module_of(function: Any) -> str:
+    """Where its code is from. A wrapper's __module__ names what it wraps."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def is_followed(function: FunctionType) -> bool:
+    owner, _, name = function.__qualname__.partition(".")
+    makes_kernels = name == "__init__" and owner != "Array"
+    return _module_of(function) in _FOLLOWED and owner != "Program" and not makes_kernels
+
+
+def blocks(function: Value, keywords: Keywords) -> bool:
+    """Whether it is a transfer that has ended when it returns."""
+    given = keywords.get("is_blocking", Constant(True))
+    is_plain_transfer = isinstance(function, Constant) and id(function.now) in _TRANSFERS
+    return is_plain_transfer and isinstance(given, Constant) and given.now is True
+
+
+def queue_in(args: Sequence[Value]) -> Queue | None:
+    """That of an enqueue, if it is constant."""
+    is_known = args and isinstance(args[0], Constant) and issubclass(args[0].kind, cl.CommandQueue)
+    try:
+        return queue_of(concrete(args[0])) if is_known else None
+    except cl.Error:  # PyOpenCL has the last word
+        return None
+
+
+def is_own(function: Value) -> bool:
+    module = getattr(function.now, "__module__", "") if isinstance(function, Constant) else ""
+    return str(module).partition(".")[0] == "pyopencl"
+
+
+def only_borrows(function: Value) -> bool:
+    """Return whether it keeps no list that it is given, and only waits for any event."""
+    return isinstance(function, Constant) and id(function.now) in _BORROWERS
+
+
+def allocate(
+    tracer: "Tracer", allocator: Value, args: list[Value], keywords: Keywords
+) -> Value | None:
+    """Model a call of one of PyOpenCL's allocators. A subclass may do more, so it is not one."""
+    if not isinstance(allocator, Constant | Variable) or allocator.kind not in _ALLOCATORS:
+        return None
+    is_usual = not keywords and tracer.rely_on(allocator.kind, "__call__")
+    return enqueues.allocate(tracer, allocator, args) if is_usual else None
+
+
+def call(
+    tracer: "Tracer", function: Constant, args: list[Value], keywords: Keywords
+) -> Value | None:
+    callee = function.now
+    if function.kind is cl.Kernel:
+        return launches.call(tracer, function, args, keywords)
+    if callee is cl.Buffer and not tracer.rely_on(cl.Buffer, "__init__"):
+        return None
+    for models in _models, enqueues.models:
+        if result := models.call(tracer, callee, args, keywords):
+            return result
+    if _is_query(callee, args) and all(map(is_fixed, (*args, *keywords.values()))):
+        return tracer.tape.fold(*call_template(function, args, keywords))
+    if not tracer.in_library:
+        return None
+    is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _FOLLOWED
+    is_getter = tracer.frames[-1].definition.code is _RUNNER and _module_of(callee) in _GETTERS
+    if (is_cached and is_own(function)) or is_getter or id(callee) in _BY_LAYOUT:
+        if not tracer.tape.old_answers and tracer.tape.profile.originals.note_callees(callee):
+            tracer.tape.abandon(f"what {path_of(function)} calls is patched", is_hopeless=True)
+        return _by_layout(tracer, function, args, keywords)
+    if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
+        return tracer.tape.compute(*call_template(function, args, keywords))
+    return None
+
+
+def _is_query(callee: Any, args: Sequence[Value]) -> bool:
+    """Whether the answer never changes."""
+    name = getattr(callee, "__name__", "")
+    if callee is cl.LocalMemory or callee is cl.get_cl_header_version or callee is tools.bitlog2:
+        return True
+    is_handle = bool(args) and args[0].kind in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
+    is_known = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
+    return is_handle and is_known and any(part in name for part in ("get_", "has_"))
+
+
+def _by_layout(
+    tracer: "Tracer", function: Constant, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    """For a function that reads no more of an array than its layout, or of a number its type."""
+
+    def described(value: Value) -> Value:
+        if issubclass(value.kind, Array):
+            fields = [tracer.unpacked(tracer.attribute(value, name)) for name in _LAYOUT]
+            template, *values = call_template(Constant(_stand_in), fields, {})
+            if all(map(is_fixed, fields)):
+                return tracer.tape.fold(template, *values)
+            return tracer.tape.compute(template, *values)
+        is_number = isinstance(value, Variable) and value.kind in NUMBERS and value.kind is not int
+        # A kernel's getter reads a number's dtype, which no numpy picks by its value.
+        ignores_value = TYPES_IGNORE_VALUES or id(function.now) not in _BY_LAYOUT
+        is_typed = is_number and ignores_value and not hasattr(function.now, "__wrapped__")
+        return Constant(value.kind(1)) if is_typed else tracer.unpacked(value)
+
+    args, keywords = [*map(described, args)], {k: described(v) for k, v in keywords.items()}
+    given = *args, *keywords.values()
+    if not all(isinstance(each, Constant | Variable) or is_plain(each) for each in given):
+        return None
+    template, *values = call_template(function, args, keywords)
+    if not all(map(is_fixed, values)):
+        path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {tracer.tape.line}"
+        return tracer.tape.load(template, *values, path=path, patience=OBJECT_PATIENCE)
+    result = tracer.tape.fold(template, *values)
+    is_generator = module_of(result.kind) == "pyopencl.clrandom"  # cached, but it has a state
+    return tracer.tape.load("{}", result, path="the default generator") if is_generator else result
+
+
+def _stand_in(*layout: Any) -> Array:
+    array = object.__new__(Array)
+    vars(array).update(zip(_LAYOUT, layout, strict=True), _flags=None)
+    return array
+
+
+def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
+    """A new array's layout is constant while it can be, even if changing numbers gave it."""
+    if isinstance(function, Constant) and function.now is Array.__init__:
+        if issubclass(bound["shape"].kind, int | np.integer):
+            bound["shape"] = tracer.sequence(tuple, [bound["shape"]])
+        for name in "shape", "strides":
+            bound[name] = enqueues.settled(tracer, bound[name], name)
+
+
+@_models.of(Array.add_event)
+def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
+    events, is_own = current(tracer.attribute(array, "events")), tracer.device.is_own(event)
+    if isinstance(events, Built):
+        events.is_events = True
+        if is_own and isinstance(event, Variable):
+            tracer.event_queues[event.name] = tracer.device.queue()
+        events.parts[:] = [*_not_before(tracer, events.parts, event), event]
+    elif isinstance(events, Variable) and is_own and isinstance(event, Variable):
+        tracer.device.note_event(events, event)
+    else:
+        tracer.call_out(Constant(Array.add_event), [array, event], {})
+    return NONE
+
+
+def _not_before(tracer: "Tracer", events: list[Value], latest: Value) -> list[Value]:
+    """Those for which the latest does not stand, as it does for all earlier ones of its queue."""
+
+    def queue_of_event(event: Value) -> Queue | None:
+        return tracer.event_queues.get(event.name) if isinstance(event, Variable) else None
+
+    queue = queue_of_event(latest)
+    return [each for each in events if queue is None or queue_of_event(each) is not queue]
+
+
+@_models.of(Array.finish)
+def _finish(tracer: "Tracer", array: Value, /) -> Value:
+    return tracer.call_out(Constant(Array.finish), [array], {})
+
+
+def _memory_property(name: str) -> None:
+    @_models.of(vars(cl.MemoryObjectHolder)[name].fget)
+    def model(tracer: "Tracer", memory: Value, /) -> Value:
+        if tracer.device.is_fresh(memory):  # which this must not make a replay allocate
+            return tracer.tape.fold(f"{{}}.{name}", memory)
+        return tracer.tape.load(f"{{}}.{name}", memory, path=f"{memory.path}.{name}")
+
+
+@_models.of(vars(cl.MemoryObjectHolder)["int_ptr"].fget)
+def _handle(tracer: "Tracer", memory: Value, /) -> Value:
+    """For a native call. It is no mere load, since whoever has the handle has the memory."""
+    return tracer.tape.compute("{}.int_ptr", memory, path=f"{memory.path}.int_ptr", is_typed=True)
+
+
+for _name in "type", "size", "flags":
+    _memory_property(_name)

@@ -1,0 +1,1 @@
+"""Python's rules for attributes, containers and operators, and its built-ins."""

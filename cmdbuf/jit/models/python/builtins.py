@@ -1,0 +1,188 @@
+"""Models of the built-ins that make or ask about one object, where it is not a plain value."""
+
+import dataclasses
+import keyword
+import operator
+import typing
+from abc import ABCMeta
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cmdbuf.jit.models.python.attributes import is_ordinary, lookup
+from cmdbuf.jit.models.python.containers import (
+    is_named_tuple,
+)
+from cmdbuf.jit.models.python.operators import BINARY, Operator
+from cmdbuf.jit.models.registry import Models
+from cmdbuf.jit.trace.values import (
+    NONE,
+    Built,
+    Constant,
+    Keywords,
+    Method,
+    Value,
+    is_data,
+    is_plain,
+    module_of,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from cmdbuf.jit.interpret.tracer import Tracer
+
+_models = Models()
+_model, call = _models.of, _models.call
+
+
+def named_tuple(
+    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    def is_generated() -> bool:
+        new = getattr(lookup(kind, "__new__"), "__func__", None)
+        is_own = "_tuple_new" in getattr(new, "__globals__", ())
+        return is_own and is_named_tuple(kind) and kind.__init__ is object.__init__
+
+    if not tracer.tape.fact(is_generated):
+        return None
+    names = kind._fields[len(args) :]
+    if len(args) > len(kind._fields) or set(names) != keywords.keys():
+        return None
+    return Built(kind, [*args, *(keywords[name] for name in names)])
+
+
+def data_class(
+    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
+) -> Value | None:
+    """Its __init__ has no source to follow."""
+
+    fields = tracer.tape.fact(lambda: _simple_fields(kind))
+    if fields is None or len(args) > len(fields):
+        return None
+    rest = fields[len(args) :]
+    defaults = {f.name: Constant(f.default) for f in rest if is_data(f.default)}
+    if (given := defaults | keywords).keys() != {each.name for each in rest}:
+        return None
+    values = [*args, *(given[each.name] for each in rest)]
+    return Built(kind, dict(zip((each.name for each in fields), values, strict=True)))
+
+
+def _simple_fields(kind: Any) -> tuple[dataclasses.Field[Any], ...] | None:
+    """Those of a dataclass whose __init__ only stores its arguments."""
+    code = getattr(vars(kind).get("__init__"), "__code__", None)
+    if not code or code.co_filename != "<string>" or "__dataclass_fields__" not in vars(kind):
+        return None
+    if hasattr(kind, "__post_init__") or not is_ordinary(kind, frozen=True):
+        return None
+    fields = dataclasses.fields(kind)
+    names = tuple(each.name for each in fields)
+    has_descriptor = any(hasattr(lookup(kind, name), "__get__") for name in names)
+    return (
+        fields if code.co_varnames[1 : code.co_argcount] == names and not has_descriptor else None
+    )
+
+
+def _operator_model(op: Operator) -> None:
+    @_model(getattr(operator, f"__{op.name}__"))
+    def model(tracer: "Tracer", left: Value, right: Value, /) -> Value:
+        return tracer.binary(op, left, right)
+
+
+for _op in BINARY.values():
+    _operator_model(_op)
+
+
+@_model(typing.cast)
+def _cast(tracer: "Tracer", kind: Value, value: Value, /) -> Value:
+    return value
+
+
+@_model(type)
+def _type(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(value.kind)
+
+
+@_model(isinstance)
+def _isinstance(tracer: "Tracer", value: Value, kinds: Value, /) -> Value | None:
+    def by_class(wanted: Any) -> bool | None:
+        each = wanted if isinstance(wanted, tuple) else typing.get_args(wanted) or (wanted,)
+        is_usual = type(wanted) is not typing.GenericAlias and all(  # type: ignore[attr-defined]
+            isinstance(one, type)
+            and lookup(type(one), "__instancecheck__")
+            in (lookup(type, "__instancecheck__"), lookup(ABCMeta, "__instancecheck__"))
+            for one in _flat(each)
+        )
+        is_honest = lookup(value.kind, "__class__") is lookup(object, "__class__")
+        return issubclass(value.kind, wanted) if is_usual and is_honest else None
+
+    is_proxy = module_of(value.kind) == "weakref"
+    answer = tracer.tape.fact(by_class, kinds) if isinstance(kinds, Constant) else None
+    return None if answer is None or is_proxy else Constant(answer)
+
+
+def _flat(kinds: tuple[Any, ...]) -> Iterator[Any]:
+    for each in kinds:
+        yield from _flat(each) if isinstance(each, tuple) else [each]
+
+
+@_model(np.isscalar)
+def _isscalar(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(not isinstance(value, Built | Method) and tracer.tape.fact(np.isscalar, value))
+
+
+@_model(callable)
+def _callable(tracer: "Tracer", value: Value, /) -> Value:
+    return Constant(callable(tracer.of_class(value.kind, "__call__")))
+
+
+@_model(getattr)
+def _getattr(tracer: "Tracer", owner: Value, name: Value, /, *default: Value) -> Value | None:
+    if not (spelled := _identifier(tracer, name)):
+        return None
+    if not default or (has_it := tracer.has_attribute(owner, spelled)):
+        return tracer.attribute(owner, spelled)
+    return None if has_it is None else default[0]
+
+
+@_model(hasattr)
+def _hasattr(tracer: "Tracer", owner: Value, name: Value, /) -> Value | None:
+    spelled = _identifier(tracer, name)
+    has_it = tracer.has_attribute(owner, spelled) if spelled else None
+    return None if has_it is None else Constant(has_it)
+
+
+@_model(setattr)
+def _setattr(tracer: "Tracer", owner: Value, name: Value, value: Value, /) -> Value | None:
+    if spelled := _identifier(tracer, name):
+        tracer.set_attribute(owner, spelled, value)
+    return NONE if spelled else None
+
+
+def _identifier(tracer: "Tracer", name: Value) -> str:
+    """Only a name that generated code can spell. Any other is handed over as a string."""
+    spelled = tracer.tape.pin(name).now if name.kind is str else ""
+    is_spellable = spelled.isascii() and spelled.isidentifier() and not keyword.iskeyword(spelled)
+    return spelled if is_spellable else ""
+
+
+@_model(abs)
+def _abs(tracer: "Tracer", value: Value, /) -> Value | None:
+    method = None if is_plain(value) else tracer.special_method(value, "__abs__")
+    return method and tracer.call(method, [value])
+
+
+@_model(bool)
+def _bool(tracer: "Tracer", value: Value, /) -> Value | None:
+    return None if is_plain(value) else Constant(tracer.truth(value))
+
+
+@_model(slice)
+def _slice(tracer: "Tracer", first: Value, /, *rest: Value) -> Value | None:
+    parts = [first, *rest, NONE][:3] if rest else [NONE, first, NONE]
+    return slice_of(parts) if len(rest) < 3 else None
+
+
+def slice_of(parts: list[Value]) -> Value:
+    whole = tuple_of(parts)
+    return Constant(slice(*whole.now)) if isinstance(whole, Constant) else Built(slice, parts)

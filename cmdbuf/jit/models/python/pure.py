@@ -1,0 +1,72 @@
+"""The native functions that only compute, when they are given plain values.
+
+A replay may call these ahead of its guards, and the device's work need not be submitted first.
+"""
+
+import cmath
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from types import MethodDescriptorType
+from typing import Any
+
+import numpy as np
+from pyopencl import cltypes
+
+from cmdbuf.jit.trace.values import NUMBERS, Keywords, Value, is_plain
+
+_NUMPY = """all amax amin any arange argmax argmin around array asarray ascontiguousarray ceil clip
+    concatenate cumsum can_cast dot dtype empty empty_like eye full hstack imag interp isclose
+    issubdtype linspace max mean min ndim ones ones_like polyval prod real reshape result_type round
+    shape sinc stack std sum transpose where zeros zeros_like"""
+_ARRAY_METHODS = """all any argmax argmin astype clip conj copy dot flatten item max mean min prod
+    ravel reshape round squeeze std sum tobytes tolist transpose var view"""
+_FUNCTIONS = {
+    *(abs, ascii, bin, bytes, chr, divmod, format, hex, len, max, min, ord, pow, range, repr),
+    *(
+        round,
+        str,
+        sum,
+        struct.pack,
+        list.index,
+        list.count,
+        np.linalg.norm,
+        operator.index,
+        *NUMBERS,
+    ),
+    *(each for module in (math, cmath) for each in vars(module).values() if callable(each)),
+    *(each for name, each in vars(cltypes).items() if name.startswith(("make_", "filled_"))),
+    *(getattr(np, name) for name in _NUMPY.split()),
+    *(getattr(np.ndarray, name) for name in _ARRAY_METHODS.split()),
+}
+_BY_ID = {id(each): each for each in _FUNCTIONS}
+_IMMUTABLE = (*NUMBERS, np.generic, np.dtype, str, bytes, range, slice, tuple)
+
+
+def is_candidate(function: Any) -> bool:
+    if isinstance(function, np.ufunc):  # one from np.frompyfunc calls the program
+        return any("O" not in each for each in function.types)
+    is_method = isinstance(function, MethodDescriptorType) and function.__objclass__ in _IMMUTABLE
+    return is_method or id(function) in _BY_ID
+
+
+def is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
+    """Of a candidate."""
+    depth = 3 if function is np.array or function is np.asarray else 1
+    if "out" in keywords or not all(is_plain(each, depth) for each in (*args, *keywords.values())):
+        return False
+    kinds = [each.kind for each in (*args, *keywords.values())]
+    if function in (max, min, sum) and list in kinds and len(kinds) > 1 and kinds[1:] != [int]:
+        return False  # the result could be that very list, of which only a copy is passed
+    if isinstance(function, np.ufunc):
+        return len(args) == function.nin
+    return not any(each.kind is np.ndarray for each in args[1:])  # which may be a positional `out`
+
+
+def is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
+    """Whether the types of the arguments settle that of the result."""
+    if keywords or not all(each.kind in NUMBERS for each in args):
+        return False
+    is_simple = isinstance(function, np.ufunc) and len(args) == function.nout == 1
+    return id(function) in map(id, NUMBERS) or (is_simple and args[0].kind is not int)

@@ -1,0 +1,1 @@
+"""What generated code uses when it runs."""

@@ -1,0 +1,219 @@
+"""A segment: the device work of one stretch, as a recording whose slots each replay binds."""
+
+import copy
+import ctypes
+import struct
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.transfers import Fill
+from cmdbuf.jit.runtime.memory import Blocks, Scratch, scratch_block
+from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
+from cmdbuf.opencl.memory import Storage
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.record.capacity import Budget
+from cmdbuf.record.recorder import Recorder
+from cmdbuf.replay.pending import Ledger
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Bare, Player, Route, gates_of
+from cmdbuf.replay.runner import Runner
+from cmdbuf.replay.stream import ArgumentStream
+
+# Merging takes some tenths of a second, which is what replaying this many has saved by then.
+COMMANDS_WORTH_A_MERGE = 30_000
+_NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
+_NEVER = float("inf")
+
+
+def recorder_for(queue: Queue) -> Recorder:
+    return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
+
+
+class Segment:
+    """A row is the bytes of all its slots, one after another."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        slots: list[Slot[Any]],
+        temporaries: list[Slot[Any]],
+        optimize: bool | None,
+    ) -> None:
+        self.recorder, self.queue = recorder, recorder.queues[0]
+        self.has_event = True  # whether anyone gets it: it costs as much as a launch
+        self.runner: Runner | None = None  # made at the first replay, if there is one
+        self.events: OwnEvents | None = None  # unless only the last command's can be kept
+        self.order = order_of(self.queue)
+        self._remembers = type(recorder.graph.nodes[-1].command) is not Fill  # its event
+        self._route = Route(recorder.queues)
+        # A loop waits for a device that is held up, since no thread could take its feed over.
+        self._patient_route = Route(recorder.queues, is_private=True)
+        self._player = Player(Ledger(), [], simultaneous_use=False)
+        self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
+        offset = 0
+        for slot in slots:
+            slot.move_to(self._row, offset)
+            offset += len(slot.cell)
+        self.slots, self.temporaries = slots, temporaries
+        self._scratch = Scratch(self.queue, 0, ())
+        self._tenants: list[list[Slot[Any]]] = []  # the temporaries in each of its blocks
+        self._optimize = optimize
+        self._merge_at: float = _NEVER  # an execution count
+        if optimize is not False:
+            wait = COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
+            self._merge_at = 0 if optimize else wait
+        self._prepare_at: float = 0
+        self._executions = 0
+        self._is_busy = False
+        self._bare: Bare | None = None  # once nothing is left to merge or check
+
+    def submit(self, row: bytes, *awaited: Events) -> cl.Event:
+        """Enqueue one execution. The first command waits for the lists of events."""
+        order = self.order
+        recent, ended = order.recent, order.ended
+        for events in awaited:
+            for event in events:
+                if id(event) not in recent and id(event) not in ended:
+                    if order.unordered(events):
+                        return self._run(self._route, self._gates(awaited), 1, row)
+                    break
+        with self.queue.lock:
+            blocks = self._scratch.blocks()  # kept until the driver has the commands
+            is_ready = blocks is not None and self._executions < self._prepare_at
+            if self._bare is None or not is_ready or self._is_busy or self._gives_own_events():
+                return self._run(self._route, [], 1, row)
+            unwanted = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
+            try:
+                self._is_busy, self._row.raw = True, row
+                _, done = self._bare(self._route, b"", unwanted)
+            finally:
+                self._is_busy = False
+            self._executions += 1
+            if self.has_event and self._remembers:
+                order.remember(done)
+        return done
+
+    def _gives_own_events(self) -> bool:
+        return self.events is not None and self.events.profile.keeps_events
+
+    @property
+    def executions(self) -> int:
+        """That the driver has been given, even if Ctrl-C came just afterwards."""
+        return self._player.executions
+
+    @property
+    def executions_to_merge(self) -> float:
+        left = self._merge_at - self._executions
+        return left if left > 0 else _NEVER
+
+    def stream_of(self, rows: list[bytes], mask: bytes) -> ArgumentStream:
+        """With a mask, each row ends with a flag, and the run stops once that is clear."""
+        return ArgumentStream(b"".join(rows), len(rows[0]), self._row, mask, goes_on_if=True)
+
+    def submit_many(
+        self, stream: ArgumentStream, count: int, awaited: Iterable[Events]
+    ) -> tuple[cl.Event, int]:
+        """Also returns how many executions it took."""
+        gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
+        if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
+            return self._run(self._patient_route, gates, count, row), count
+        done = self._run(self._patient_route, gates, count, row, stream)
+        self._executions -= count - stream.executions
+        return done, stream.executions
+
+    def _run(
+        self,
+        route: Route,
+        gates: Events,
+        count: int,
+        row: bytes,
+        stream: ArgumentStream | None = None,
+    ) -> cl.Event:
+        with self.queue.lock:
+            if self._is_busy:
+                raise Error(
+                    Code.INVALID_OPERATION,
+                    "a signal handler cannot call a jitted function while it interrupts a call of "
+                    "that function. Set a flag in the handler, and act on it afterwards",
+                )
+            try:
+                self._is_busy, self._bare = True, None
+                is_call = route is self._route and self._gives_own_events()
+                by_command = list[Any]() if is_call else None
+                if by_command is not None and self._optimize is not False:
+                    self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
+                blocks = self._prepare() if self._executions >= self._prepare_at else []
+                runner, blocks = self.runner, self._bind_scratch()  # which may be the same
+                assert runner is not None
+                self._row.raw = row
+                self._executions += count
+                # Behind a gate, the rest of a long submission may be enqueued later.
+                kept = (self, blocks) if gates else None
+                done = runner.run(route, gates, count, kept, by_command, stream).event
+            finally:
+                self._is_busy = False
+            if self._remembers:
+                self.order.remember(done)
+            if by_command and self.events:
+                self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
+            table = runner.merging.ready if runner.merging.ready_below > 1 else None
+            if table is not None:
+                self._bare = self._player.bare(table)
+        if complaint := runner.merging.complaint:
+            runner.merging.complaint = None
+            warnings.warn(complaint, RuntimeWarning, stacklevel=5)
+        return done
+
+    def _prepare(self) -> list[cl.Buffer]:
+        """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
+        recorder, is_hot = self.recorder, self._executions >= self._merge_at
+        blocks = self._share_out_scratch() if self.temporaries else []
+        optimize = self._optimize if is_hot else False
+        self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
+        if self._merge_at:  # it takes another compilation, and saves a launch at each step
+            self.runner.merging.streams_from = COMMANDS_WORTH_A_MERGE
+        self._prepare_at = _NEVER if is_hot else self._merge_at
+        return blocks
+
+    def _share_out_scratch(self) -> list[cl.Buffer]:
+        """Give each temporary a block, and leave it to `Scratch` how long that is kept."""
+        places, blocks, counts = list[tuple[int, int]](), list[cl.Buffer](), Counter[int]()
+
+        def take(size: int) -> cl.Buffer:
+            places.append((size, counts[size]))
+            counts[size] += 1
+            blocks.append(scratch_block(self.queue, *places[-1]))
+            return blocks[-1]
+
+        for slot in self.temporaries:
+            self.recorder.temporaries.note_dropped(slot, take)
+        self.recorder.settled_graph()
+        tenants: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks}
+        for slot in self.temporaries:
+            tenants.get(slot.value.handle, []).append(slot)
+        for slots in tenants.values():
+            described = copy.copy(slots[0].value)
+            described.hold = None
+            for slot in slots:
+                slot.value = described
+        sizes = (slot.value.size for slot in self.slots if isinstance(slot.value, Storage))
+        self._scratch = Scratch(self.queue, max(sizes, default=0), places)
+        self.temporaries, self._tenants = [], list(tenants.values())
+        return blocks
+
+    def _bind_scratch(self) -> Blocks:
+        if (blocks := self._scratch.blocks()) is None:
+            blocks = self._scratch.take()
+        for block, slots in zip(blocks, self._tenants, strict=True):
+            for slot in slots:
+                slot.cell.raw = struct.pack("N", block.int_ptr)
+        return blocks
+
+    def _gates(self, awaited: Iterable[Events]) -> Events:
+        gates = [gate for events in awaited for gate in self.order.unordered(events)]
+        return gates and gates_of(gates, self._route)

@@ -1,0 +1,130 @@
+"""Reading and writing a C caller's memory, and the shim's notes."""
+
+import ctypes
+import logging
+from collections.abc import Iterator, Mapping
+from ctypes import c_size_t, c_void_p
+from enum import IntEnum
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.layer.launcher import shim_path
+from cmdbuf.opencl import optional
+
+log = logging.getLogger("cmdbuf")
+shim = ctypes.CDLL(shim_path())
+shim.cmdbuf_note.argtypes = [c_void_p, c_size_t, c_size_t, c_size_t, c_void_p]
+shim.cmdbuf_notes.argtypes = shim.cmdbuf_forget.argtypes = shim.cmdbuf_attach.argtypes = [c_void_p]
+shim.cmdbuf_listen.argtypes = [c_void_p]
+shim.cmdbuf_give_event.argtypes = [c_void_p] * 3
+shim.cmdbuf_are_of_context.argtypes = [c_void_p, ctypes.c_uint, c_void_p]
+shim.cmdbuf_notes.restype = c_void_p
+
+
+class Note(IntEnum):
+    VALUE = 0
+    NO_VALUE = 1
+    SVM = 2
+    EXEC_INFO = 3
+    VENDOR_POINTER = 4  # a vendor's setter, and the pointer that it was given
+    UNKNOWN_SETTER = 5
+    STAND_IN = 6
+    FIRST_EVENT = 7
+    TALLY = 8  # where the work on a captured queue is counted
+
+
+def mark(address: int, kind: Note, content: bytes) -> None:
+    """Make this the only note on an address, which may have had others in an earlier life."""
+    shim.cmdbuf_forget(address)
+    if code := shim.cmdbuf_note(address, kind, 0, len(content), content):
+        raise Error(code, "the layer has no memory for a note")
+
+
+def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
+    """The kind, index, size and address of each thing that was set on a kernel."""
+    address = shim.cmdbuf_notes(handle)
+    while address:
+        following, kind, index, size = array(c_size_t, address, 4)
+        yield Note(kind), index, size, address + 4 * ctypes.sizeof(c_size_t)
+        address = following
+
+
+def require(condition: object, code: Code = Code.INVALID_VALUE) -> None:
+    if not condition:
+        raise Error(code, "an argument is not valid")
+
+
+def unsupported(why: str) -> Error:
+    """The specification would allow the call, so its code alone would leave the caller puzzled."""
+    log.warning("cmdbuf: %s", why)
+    return Error(Code.INVALID_OPERATION, why)
+
+
+def array(kind: Any, address: int, count: int, code: Code = Code.INVALID_VALUE) -> list[Any]:
+    """A counted list, whose count and pointer must agree."""
+    require(bool(address) == bool(count), code)
+    return list((kind * count).from_address(address)) if count else []
+
+
+def sizes(address: int, count: int = 3) -> tuple[int, ...]:
+    return tuple(array(c_size_t, address, count))
+
+
+def data(address: int, size: int) -> bytes:
+    require(address)
+    return ctypes.string_at(address, size)
+
+
+def put(kind: Any, address: int, value: int) -> None:
+    if address:
+        kind.from_address(address).value = value
+
+
+def answer(answers: Mapping[int, Any], name: int, room: int, value: int, size: int) -> None:
+    require(name in answers)
+    reply = bytes(answers[name])
+    if value:
+        require(room >= len(reply))
+        ctypes.memmove(value, reply, len(reply))
+    put(c_size_t, size, len(reply))
+
+
+def packed(kind: Any, values: Any) -> Any:
+    return (kind * len(values))(*values)
+
+
+def properties(address: int, allowed: Mapping[int, int]) -> dict[int, int]:
+    """A property list, checked as it is read: a bad one may have no terminator."""
+    found: dict[int, int] = {}
+    while address and (key := ctypes.c_uint64.from_address(address).value):
+        require(key in allowed and key not in found)
+        found[key] = ctypes.c_uint64.from_address(address + 8).value
+        require(not found[key] & ~int(allowed[key]))
+        address += 16
+    return found
+
+
+def echoed(address: int, found: Mapping[int, int]) -> Any:
+    flat = [number for pair in found.items() for number in pair]
+    return packed(ctypes.c_uint64, [*flat, 0] if address else [])
+
+
+def adopt(kind: Any, handle: int | None, code: Code) -> Any:
+    """A PyOpenCL object with a reference of its own."""
+    require(handle, code)
+    try:
+        return kind.from_int_ptr(handle, True)
+    except cl.Error:
+        raise Error(code, "a handle is not valid") from None
+
+
+def memory(handle: int) -> Any:
+    return adopt(cl.MemoryObject, handle, Code.INVALID_MEM_OBJECT)
+
+
+def svm(address: int, size: int = 1) -> "cl.SVM":
+    require(address)
+    require(optional.HAS_SVM, Code.INVALID_OPERATION)
+    return cl.SVM((ctypes.c_char * size).from_address(address))

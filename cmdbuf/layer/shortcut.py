@@ -1,0 +1,104 @@
+"""Enqueuing a buffer again, with none of a submission's bookkeeping.
+
+The driver keeps alive what its commands use, as it does for a program's own launches, and each
+execution follows the one before. So only the latest event is kept, for whatever has to follow it.
+"""
+
+import ctypes
+from functools import lru_cache
+
+import pyopencl as cl
+
+from cmdbuf.buffer import CommandBuffer, Flags, executable_of
+from cmdbuf.errors import Code
+from cmdbuf.layer.native import adopt, shim
+from cmdbuf.opencl.queues import substitutes
+from cmdbuf.record.calls import recorder_of
+from cmdbuf.record.recorder import State
+from cmdbuf.replay.pending import PendingSubmission
+from cmdbuf.replay.player import NO_FIRST_EVENT, Bare, Route
+from cmdbuf.replay.rows import words
+
+_REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
+# Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
+_doubtful_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
+
+
+class Shortcut:
+    """Hold the `lock` around each call, and `close` it before any other submission."""
+
+    def __init__(self, buffer: CommandBuffer) -> None:
+        recorder = recorder_of(buffer)
+        self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
+        self._may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
+        self._route: Route | None = None  # of the latest execution, while it is open
+        self._latest: cl.Event | None = None
+        self._has_flight = True  # for the latest
+        self._bare: Bare | None = None
+
+        @lru_cache(_REMEMBERED_QUEUES)
+        def route_on(handle: int) -> Route:
+            queue = adopt(cl.CommandQueue, handle, Code.INVALID_COMMAND_QUEUE)
+            return Route(substitutes(queue, recorder.queues))
+
+        self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
+
+    def open_after(self, pending: PendingSubmission) -> None:
+        self._route, self._latest = self.route_on(pending.queues[0].handle), pending.last
+
+    def enqueue(
+        self, handle: int, wait_count: int, wait_list: int, gives_event: bool
+    ) -> tuple[cl.Event, cl.Event] | None:
+        """Its first event, as far as a profile can tell, and its last. None to go the long way."""
+        if (before := self._route) is None or self._latest is None:
+            return None
+        route = before if before.queues[0].handle == handle else self.route_on(handle)
+        queue, quirks = route.queues[0], route.quirks
+        if quirks.needs_every_queue_flushed and (wait_list or route is not before):
+            return None
+        waits = b""
+        if wait_count or wait_list:
+            is_valid = shim.cmdbuf_are_of_context(
+                queue.device.context_handle, wait_count, wait_list
+            )
+            if not is_valid:
+                return None
+            waits = ctypes.string_at(wait_list, wait_count * _HANDLE_SIZE)
+        if route is not before or not queue.in_order:
+            if self._may_overlap:
+                return None
+            waits += words(self._latest.int_ptr)
+        if _doubtful_user_events.value and (waits or quirks.needs_gated_events_held):
+            return None
+        if (bare := self._bare or self._prepare()) is None:
+            return None
+        if route is not before:
+            before.flush(before.queues[0].cl)
+        unwanted = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
+        with queue.lock:
+            first, last = bare(route, waits, unwanted)
+            self._route, self._latest, self._has_flight = route, last, False
+        return first, last
+
+    def _prepare(self) -> Bare | None:
+        """None while a merge has yet to be checked, or an argument to be set."""
+        executable = executable_of(self._buffer, "enqueue")
+        merging = executable.merging
+        if merging.ready and merging.ready_below > 1 and self._buffer.state is State.EXECUTABLE:
+            self._bare = executable.player.bare(merging.ready)
+        return self._bare
+
+    def forget_table(self) -> None:
+        """An update has changed its rows, and may have let go of operands."""
+        self._bare = None
+
+    def close(self) -> PendingSubmission | None:
+        """Returns the flight that now stands for its executions, if there were any."""
+        route, latest, has_flight = self._route, self._latest, self._has_flight
+        self._route = self._latest = self._bare = None
+        self._has_flight = True
+        if route is None or latest is None or has_flight:
+            return None
+        with route.locks[0]:
+            route.flush(route.queues[0].cl)  # or work on another queue may wait for it for ever
+        return executable_of(self._buffer, "enqueue").player.follow(latest, route)

@@ -1,0 +1,61 @@
+"""Diverting PyOpenCL's native functions for a while.
+
+Replacing attributes would miss a function that was imported by name or bound earlier. So the
+function object stays, and only the entry point inside it changes.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cmdbuf.errors import CaptureError
+from cmdbuf.opencl import _divert
+from cmdbuf.opencl.internals import unrecognised
+
+Native = Callable[..., Any]
+# Given a way to call the function as it was, returns what to call in its place.
+Wrapper = Callable[[Native], Native]
+
+_VECTORCALL_OFFSET_FIELD = 7 * ctypes.sizeof(ctypes.c_void_p)  # within PyTypeObject
+
+
+def _entry_point(function: Any) -> ctypes.c_size_t:
+    kind = type(function)
+    offset = ctypes.c_ssize_t.from_address(id(kind) + _VECTORCALL_OFFSET_FIELD).value
+    if kind.__name__ not in ("nb_func", "nb_method") or not 0 < offset < kind.__basicsize__:
+        raise unrecognised(f"{function!r}, which another tool may have patched,", CaptureError)
+    return ctypes.c_size_t.from_address(id(function) + offset)
+
+
+class Diversion:
+    """A set of functions that stay diverted for as long as anyone holds it.
+
+    Holders are named rather than counted, so a release is right wherever Ctrl-C cut in before it.
+    """
+
+    def __init__(self, wrappers: Callable[[], Iterable[tuple[Any, Wrapper]]]) -> None:
+        self._wrappers = wrappers
+        self._entries: list[tuple[ctypes.c_size_t, int]] = []
+        self._holders: set[object] = set()
+        self._lock = threading.RLock()  # the collector may end a capture that was never left
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            if not self._entries:
+                self._entries = [self._prepare(*pair) for pair in dict(self._wrappers()).items()]
+            self._holders.add(holder)
+            for entry, _ in self._entries:
+                entry.value = _divert.trampoline
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            for entry, original in () if self._holders else self._entries:
+                entry.value = original
+
+    @staticmethod
+    def _prepare(function: Any, wrapper: Wrapper) -> tuple[ctypes.c_size_t, int]:
+        entry = _entry_point(function)
+        _divert.handlers[function] = wrapper(_divert.bypass(function, entry.value))
+        return entry, entry.value

@@ -1,0 +1,92 @@
+"""A feed: values for the slots before each execution, and a flag that may end the run after it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.holds import hold
+from cmdbuf.record.operands import buffer_window
+from cmdbuf.replay.rows import words
+
+_WORDS = """rows stride block block_size mask reading flag_size goes_on_if executions has_stopped
+    period"""
+
+
+class ArgumentStream(ctypes.Structure):
+    """The `struct feed` of _loop.c.
+
+    Each execution has a row: the bytes for the block of slots, then the flag's buffer and offset.
+    After `period` rows they begin again. A signal handler may set `has_stopped` to end the run.
+    """
+
+    _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
+    may_wait_apart = False  # whether a thread may run it, if the device is held up
+
+    def __init__(
+        self,
+        rows: bytes,
+        stride: int,
+        block: Any = None,
+        mask: bytes = b"",
+        goes_on_if: bool = False,
+    ) -> None:
+        """The flag counts as set if it has any bit of the `mask`."""
+        self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
+        self.menus: dict[object, Any] = {}  # what menus.py has made of it
+        self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
+        self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
+        self.period = len(rows) // stride if stride else 1
+        if block is not None:
+            self.block, self.block_size = ctypes.addressof(block), len(block)
+
+    def binds(self, slot: Slot[Any]) -> bool:
+        return bool(0 <= slot.address - self.block < self.block_size)
+
+    def column(self, slot: Slot[Any]) -> list[int]:
+        """Its bits in each row, as a number."""
+        return self._numbers(slot.address - self.block, len(slot.cell))
+
+    def _numbers(self, start: int, size: int) -> list[int]:
+        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,)).tolist()
+
+    def bind_next_row(self) -> None:
+        row = self.rows + self.executions % self.period * self.stride
+        ctypes.memmove(self.block, row, self.block_size)
+
+    @property
+    def flag_places(self) -> tuple[list[int], list[int]]:
+        """The handle in each row, and the offset in each."""
+        return self._numbers(self.block_size, 8), self._numbers(self.block_size + 8, 8)
+
+    @property
+    def flag_mask(self) -> bytes:
+        return ctypes.string_at(self.mask, self.flag_size)
+
+    @property
+    def flag_says_stop(self) -> bool:
+        """As it was last read."""
+        return any(map(int.__and__, self.flag_mask, self.kept[2].raw)) != bool(self.goes_on_if)
+
+
+def mask_for(dtype: np.dtype[Any]) -> bytes:
+    """The bits that make a value true. Those of -0.0 do not."""
+    signs = -np.zeros(1, dtype) if dtype.kind in "fc" else np.zeros(1, dtype)
+    return bytes(~byte & 0xFF for byte in signs.tobytes())
+
+
+def stream_until(flag: Any, device: Device) -> ArgumentStream:
+    """For `enqueue(until=flag)`."""
+    window = buffer_window(flag, "until", lambda owner: Slot(hold(owner, device)), device)
+    memory = window.slot.value
+    if memory.flags & (cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_WRITE_ONLY):
+        raise Error(Code.INVALID_OPERATION, "the flags of until forbid the host to read it")
+    mask = mask_for(flag.dtype) * flag.size if isinstance(flag, Array) else b"\xff" * window.size
+    stream = ArgumentStream(words(memory.handle, window.offset), 0, mask=mask)
+    stream.kept.append(memory)
+    return stream
