@@ -10,9 +10,10 @@ from typing import Any
 import attrs
 
 from cmdbuf.errors import CaptureError
+from cmdbuf.jit.ir import ARGS, KEYWORDS
 from cmdbuf.jit.profile import ValueProfile
-from cmdbuf.jit.runtime.fragment import Remark, Stretch
-from cmdbuf.jit.trace.recorder import Tape
+from cmdbuf.jit.runtime.fragment import Fragment, Reason
+from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.opencl.diversion import Diversion, Native
 from cmdbuf.opencl.internals import program_builders
 from cmdbuf.replay import pending
@@ -35,17 +36,17 @@ class Trace:
     """One run of the tracer, from the start of a call or from a guard that failed within it."""
 
     number: int
-    cause: Remark | None  # the guard
-    stretches: list[Stretch]
-    abandoned: Remark | None
+    cause: Reason | None  # the guard
+    fragments: list[Fragment]
+    aborted: Reason | None
 
 
-class Traces:
+class TraceCache:
     def __init__(self) -> None:
-        self.root = Stretch(("args", "keywords"))
+        self.root = Fragment((ARGS, KEYWORDS))
         self.profile = ValueProfile()
         self.kept: tuple[Trace, ...] = ()
-        self.fallback: Remark | None = None  # why the function is plain Python from now on
+        self.fallback: Reason | None = None  # why the function is plain Python from now on
         self.has_cleanup = False  # whether one has met a `try` or a `with`
         self._entered: set[str] = set()  # installed packages
         self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
@@ -61,41 +62,45 @@ class Traces:
             self._credit = min(self._credit + replays / _REPLAYS_FOR_A_TRACE, MAX_TRACES) - 1
             self._failures = 0 if replays else self._failures
             if replays >= _REPLAYS_FOR_A_TRACE:
-                self.profile.forgive()
+                self.profile.decay()
             return stats.traces
 
-    def add(self, number: int, cause: Remark | None, tape: Tape, *, has_raised: bool) -> bool:
+    def add(
+        self, number: int, cause: Reason | None, recorder: TraceRecorder, *, has_raised: bool
+    ) -> bool:
         """Returns whether it is the one that makes the function fall back."""
         with self._lock:
-            self.has_cleanup |= tape.has_cleanup
-            if tape.profile.programs:
+            self.has_cleanup |= recorder.has_cleanup
+            if recorder.profile.programs:
                 _all.add(self)
                 with suppress(CaptureError):  # another tool has patched them
-                    _builds.hold(Traces)
-            for stretch in tape.written:
-                assert stretch.before is not None
-                stretch.before.next = [stretch, *stretch.before.next]
-            self.kept += (Trace(number, cause, tape.written, tape.abandoned),)
-            if tape.voids_others:
+                    _builds.hold(TraceCache)
+            for fragment in recorder.fragments:
+                assert fragment.before is not None
+                fragment.before.next = [fragment, *fragment.before.next]
+            self.kept += (Trace(number, cause, recorder.fragments, recorder.aborted),)
+            if recorder.voids_others:
                 self._drop_all()
                 self.kept = ()
             if len(self.kept) > MAX_TRACES:
                 self._drop_oldest()
-            self._failures += bool(tape.abandoned) and not has_raised
+            self._failures += bool(recorder.aborted) and not has_raised
             if self.fallback:
                 return False
-            self._entered.update(losses := tape.visits.losses)
+            self._entered.update(losses := recorder.inlining.losses)
             self.unprofitable = set(+losses)
-            is_stuck = tape.is_hopeless or self._failures >= _MAX_FAILURES
+            is_stuck = recorder.is_permanent or self._failures >= _MAX_FAILURES
             if self._entered and (is_stuck or self._credit < 1):
                 self.start_again(self._entered)  # their code may be what cannot be traced
             elif is_stuck:
-                self.fallback = tape.abandoned
+                self.fallback = recorder.aborted
             elif self._credit < 1:
-                text, line = tape.abandoned or cause or Remark("a call that was new", tape.line)
-                last = text if tape.abandoned or not cause else f"this no longer held: {text}"
+                text, line = (
+                    recorder.aborted or cause or Reason("a call that was new", recorder.line)
+                )
+                last = text if recorder.aborted or not cause else f"this no longer held: {text}"
                 reason = f"it needs over {MAX_TRACES} traces. In the last, {last}"
-                self.fallback = Remark(reason, line)
+                self.fallback = Reason(reason, line)
             if self.fallback:
                 self._drop_all()
             return bool(self.fallback)
@@ -108,10 +113,10 @@ class Traces:
 
     def drop_if_patched(self) -> None:
         """Start again if PyOpenCL has changed. The next trace finds out whether it can go on."""
-        if self.profile.originals.have_changed():
+        if self.profile.patch_check.has_changed():
             self.start_again()
 
-    def fall_back(self, reason: Remark) -> None:
+    def fall_back(self, reason: Reason) -> None:
         with self._lock:
             self.fallback = reason
             self._drop_all()
@@ -126,12 +131,12 @@ class Traces:
             self.has_cleanup = False
 
     def _drop_all(self) -> None:
-        root, self.root = self.root, Stretch(self.root.outputs)
+        root, self.root = self.root, Fragment(self.root.outputs)
         _unlink(root)
 
     def _drop_oldest(self) -> None:
         oldest, self.kept = self.kept[0], self.kept[1:]
-        for first in oldest.stretches[:1]:
+        for first in oldest.fragments[:1]:
             assert first.before is not None
             first.before.next = [each for each in first.before.next if each is not first]
             _unlink(first)
@@ -140,16 +145,16 @@ class Traces:
         _unlink(self.root)
 
 
-def _unlink(stretch: Stretch) -> None:
+def _unlink(fragment: Fragment) -> None:
     """Break the cycles of a tree of stretches, so that its memory is freed at once."""
-    waiting = [stretch]
+    waiting = [fragment]
     while waiting:
-        stretch = waiting.pop()
-        waiting += stretch.next
-        stretch.next = []
+        fragment = waiting.pop()
+        waiting += fragment.next
+        fragment.next = []
 
 
-_all = weakref.WeakSet[Traces]()
+_all = weakref.WeakSet[TraceCache]()
 
 
 def _releasing_kernels(build: Native) -> Native:

@@ -3,39 +3,41 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cmdbuf.jit.cache import Stats, Traces
-from cmdbuf.jit.runtime.fragment import OWN_OBJECT, Stretch
+from cmdbuf.jit.cache import Stats, TraceCache
+from cmdbuf.jit.ir import Effect
+from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.jit.trace.objects import OWN_OBJECT
 
 
-def explanation(name: str, stats: Stats, all_traces: list[Traces]) -> str:
+def explanation(name: str, stats: Stats, caches: list[TraceCache]) -> str:
     lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
-    lines += (f"It runs as plain Python: {each.fallback}" for each in all_traces if each.fallback)
-    if left := sorted({name for each in all_traces for name in each.profile.left_packages}):
+    lines += (f"It runs as plain Python: {each.fallback}" for each in caches if each.fallback)
+    if left := sorted({name for each in caches for name in each.profile.left_packages}):
         lines.append(f"It calls {', '.join(left)}, which earlier traces followed to no gain")
-    for trace in (trace for traces in all_traces for trace in traces.kept):
+    for trace in (trace for cache in caches for trace in cache.kept):
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
         lines += "", f"Trace {trace.number}{cause}"
-        lines += (f"  {line}" for stretch in trace.stretches for line in _described(stretch))
-        lines += [f"  The rest was not traced: {trace.abandoned}"] * bool(trace.abandoned)
+        lines += (f"  {line}" for fragment in trace.fragments for line in _described(fragment))
+        lines += [f"  The rest was not traced: {trace.aborted}"] * bool(trace.aborted)
     return "\n".join(lines)
 
 
-def _described(stretch: Stretch) -> Iterator[str]:
+def _described(fragment: Fragment) -> Iterator[str]:
     by_line: dict[object, dict[str, None]] = {}
-    for text, line in stretch.guards:
+    for text, line in fragment.guards:
         if OWN_OBJECT not in text:
             by_line.setdefault(line, {})[text] = None
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
-    if stretch.segment:
-        yield from _launches(stretch.segment)
-    if stretch.stores:
-        yield f"Does {stretch.stores} store(s)"
-    if stretch.goes_back_to:
+    if fragment.segment:
+        yield from _launches(fragment.segment)
+    if stores := sum(op.effect is Effect.WRITE for op in fragment.block.committed):
+        yield f"Does {stores} store(s)"
+    if fragment.goes_back_to:
         yield "Goes back to the head of its loop"
-    if stretch.call:
-        yield f"Calls Python for {stretch.call}"
+    if fragment.call:
+        yield f"Calls Python for {fragment.call}"
 
 
 def _launches(segment: Segment) -> Iterator[str]:

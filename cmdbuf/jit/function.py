@@ -22,28 +22,32 @@ from typing import (
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
-from cmdbuf.jit.cache import Stats, Traces
+from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.explain import explanation
 from cmdbuf.jit.patches import bind_real_builtins
 from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
-from cmdbuf.jit.profile import Lasting
+from cmdbuf.jit.profile import Wrapper
 from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
-from cmdbuf.jit.runtime.fragment import Remark, Stretch, outputs_left, running
-from cmdbuf.jit.runtime.signals import Postponed
+from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running
+from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.runtime.tracebacks import own_depth
-from cmdbuf.jit.trace.recorder import GoBack, Tape
+from cmdbuf.jit.trace.device import DeviceWork
+from cmdbuf.jit.trace.recorder import BackEdge, TraceRecorder
+from cmdbuf.jit.trace.resume import Diverged
 from cmdbuf.jit.trace.values import concrete
 from cmdbuf.kernels import require_compiler
 from cmdbuf.opencl.internals import unrecognised
 from cmdbuf.validation import flag, shown
 
 try:
-    from cmdbuf.jit.interpret.tracer import Tracer, has_stack_to_trace
+    from cmdbuf.jit.interpret.tracer import LocalsFound, Tracer, has_stack_to_trace
 except Exception as error:  # its models name what another PyOpenCL may have changed
     TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
 else:
     TRACER_FAULT = None
     bind_real_builtins(__package__)
+
+_DIVERGED = "cmdbuf could not trace it again from the middle of a call"
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")
@@ -90,7 +94,7 @@ def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool =
     return Jitted(function, options)
 
 
-class Jitted(Lasting, Generic[P, R]):
+class Jitted(Wrapper, Generic[P, R]):
     """What `jit` returns. It is called like the function, and has `stats` and `explain()`."""
 
     __qualname__: str
@@ -99,7 +103,7 @@ class Jitted(Lasting, Generic[P, R]):
         update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self.stats = Stats()
-        self._options, self._traces = options, Traces()
+        self._options, self._cache = options, TraceCache()
         self._tracing: set[int] = set()  # threads
         self._loops: dict[object, AnyJitted] = {}  # the steps that it is the body of
 
@@ -140,52 +144,52 @@ class Jitted(Lasting, Generic[P, R]):
         return {k: v for k, v in vars(self).items() if k not in own and k != STAND_IN}
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
-        traces = self._traces
+        cache = self._cache
         self.stats.calls += 1
-        if traces.unprofitable:
-            traces.review(self.stats)
+        if cache.unprofitable:
+            cache.review(self.stats)
         # A capture has to see each enqueue, and traces within traces would run out of stack.
         is_nested = self._tracing and threading.get_ident() in self._tracing
-        if traces.fallback or buffer.enqueue_hook or is_nested:
-            if traces.fallback and self._options.strict:
+        if cache.fallback or buffer.enqueue_hook or is_nested:
+            if cache.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
-        traces.drop_if_patched()
-        if traces.has_cleanup:
-            with Postponed() as interrupts:
-                return self._replay(traces.root, [args, keywords], interrupts)
-        return self._replay(traces.root, [args, keywords], None)
+        cache.drop_if_patched()
+        if cache.has_cleanup:
+            with DeferredSignals() as signals:
+                return self._replay(cache.root, [args, keywords], signals)
+        return self._replay(cache.root, [args, keywords], None)
 
     def _replay(
         self,
-        stretch: Stretch,
+        fragment: Fragment,
         outputs: list[Any],
-        interrupts: Postponed | None,
+        signals: DeferredSignals | None,
         is_whole: bool = True,
     ) -> Any:
         cause = due = None
         try:
-            while choices := stretch.next:
+            while choices := fragment.next:
                 following = choices[0]
                 if type(result := following.run(outputs)) is int:
-                    following, result = _try_others(stretch, following, outputs, result)
+                    following, result = _try_others(fragment, following, outputs, result)
                     if type(result) is int:
                         cause = following.why(result)
                         break
                 if following.is_last:
                     self.stats.replays += is_whole
                     return result[0]
-                stretch, outputs = following.goes_back_to or following, result
-                if interrupts and following.goes_back_to:
-                    interrupts.deliver()
+                fragment, outputs = following.goes_back_to or following, result
+                if signals and following.goes_back_to:
+                    signals.deliver()
         except BaseException as error:  # from the driver or a signal handler
-            if not self._traces.has_cleanup or not stretch.before:
+            if not self._cache.has_cleanup or not fragment.before:
                 raise
-            outputs, due = outputs or outputs_left(stretch, error), error
-        if stretch.before is None and (TRACER_FAULT or not has_stack_to_trace()):
+            outputs, due = outputs or outputs_left(fragment, error), error
+        if fragment.before is None and (TRACER_FAULT or not has_stack_to_trace()):
             return self._call_untraced(*outputs)
-        with nullcontext(interrupts) if interrupts else Postponed() as interrupts:
-            return self._trace(stretch, outputs, cause, due, interrupts)
+        with nullcontext(signals) if signals else DeferredSignals() as signals:
+            return self._trace(fragment, outputs, cause, due, signals)
 
     def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if TRACER_FAULT:
@@ -195,38 +199,51 @@ class Jitted(Lasting, Generic[P, R]):
         return self.__wrapped__(*args, **keywords)
 
     def _fall_back(self, reason: str) -> None:
-        self._traces.fall_back(Remark(reason, None))
+        self._cache.fall_back(Reason(reason, None))
         if not self._options.strict:
             self._warn()
 
     def _trace(
-        self, after: Stretch, outputs: list[Any], cause: Remark | None, due: BaseException | None,
-        interrupts: Postponed,
+        self, after: Fragment, outputs: list[Any], cause: Reason | None, due: BaseException | None,
+        signals: DeferredSignals,
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer, which meets the `due` error at once."""
-        traces, thread, closed_loop = self._traces, threading.get_ident(), None
-        tape, number = Tape(traces.profile, after, outputs, due), traces.count(self.stats)
+        cache, thread, closed_loop = self._cache, threading.get_ident(), None
+        recorder, number = (
+            TraceRecorder(cache.profile, after, outputs, due),
+            cache.count(self.stats),
+        )
         find_locals = partial(_locals_in_replay, weakref.ref(self))
-        tracer = Tracer(tape, self._options.optimize, self._package, interrupts, find_locals)
+        tracer = Tracer(
+            DeviceWork(recorder, self._options.optimize), self._package, signals, find_locals
+        )
         self._tracing.add(thread)
         try:
             result = concrete(tracer.run(self.__wrapped__))
-        except GoBack as going:
+        except BackEdge as going:
             closed_loop = going.args
+        except Diverged as error:
+            self._fall_back(_DIVERGED)
+            raise Error(
+                Code.INVALID_OPERATION,
+                f"{self._name} has stopped after {after.call or 'its first launches'}, since "
+                f"{_DIVERGED}. Later calls run as plain Python. Please report this as a bug",
+            ) from error
         except BaseException as error:
-            tracer.stop(error)
-            if traces.add(number, cause, tape, has_raised=True) and not self._options.strict:
+            recorder.abort_for(error)
+            tracer.finish_stores()
+            if cache.add(number, cause, recorder, has_raised=True) and not self._options.strict:
                 self._warn()
             raise
         finally:
             self._tracing.discard(thread)
-            tracer.wreckage.clear()
-            tape.watch.release_all()
-        falls_back = traces.add(number, cause, tape, has_raised=False)
+            tracer.stack.errors.clear()
+            recorder.watch.release_all()
+        falls_back = cache.add(number, cause, recorder, has_raised=False)
         if falls_back and not self._options.strict:
             self._warn()
         if closed_loop:
-            result = self._replay(closed_loop[0], closed_loop[1], interrupts, is_whole=False)
+            result = self._replay(closed_loop[0], closed_loop[1], signals, is_whole=False)
         if falls_back and self._options.strict:
             raise self._refusal("This call has run to its end")
         return result
@@ -240,20 +257,20 @@ class Jitted(Lasting, Generic[P, R]):
         return getattr(self, "__qualname__", None) or type(self.__wrapped__).__name__
 
     def _warn(self) -> None:
-        message = f"{self._name} runs as plain Python: {self._traces.fallback}"
+        message = f"{self._name} runs as plain Python: {self._cache.fallback}"
         warnings.warn(message, RuntimeWarning, stacklevel=own_depth() + 1)
 
     def _refusal(self, state: str) -> Error:
         return CaptureError(
             Code.INVALID_OPERATION,
-            f"{self._name} cannot be traced: {self._traces.fallback}. {state}. "
+            f"{self._name} cannot be traced: {self._cache.fallback}. {state}. "
             "Change that, or leave out strict=True to run it as plain Python",
         )
 
     def explain(self) -> str:
         """Its traces, their guards and launches, and the line and reason of each use of Python."""
-        of_loops = map(traces_of, list(self._loops.values()))
-        return explanation(self._name, self.stats, [self._traces, *of_loops])
+        of_loops = map(cache_of, list(self._loops.values()))
+        return explanation(self._name, self.stats, [self._cache, *of_loops])
 
 
 def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:
@@ -263,16 +280,16 @@ def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:
     """
     if (function := reference()) is None or (place := running()) is None:
         return {}
-    tape = Tape(function._traces.profile, *place, None)
-    tracer = Tracer(tape, False, function._package, Postponed())
+    recorder = TraceRecorder(function._cache.profile, *place, None)
+    tracer = Tracer(DeviceWork(recorder, False), function._package, DeferredSignals())
     tracer.stops_for_locals = True
     try:
         tracer.run(function.__wrapped__)
-    except GoBack as stop:
+    except LocalsFound as stop:
         function._fall_back(READS_LOCALS)
         return stop.args[0]
     finally:
-        tracer.wreckage.clear()
+        tracer.stack.errors.clear()
     raise AssertionError("the tracer has passed the call")
 
 
@@ -288,11 +305,11 @@ def step_of(body: AnyJitted, key: object, make: Callable[[], AnyJitted]) -> AnyJ
     return step
 
 
-def traces_of(function: AnyJitted) -> Traces:
-    return function._traces
+def cache_of(function: AnyJitted) -> TraceCache:
+    return function._cache
 
 
-def _try_others(before: Stretch, tried: Stretch, outputs: Any, miss: int) -> tuple[Stretch, Any]:
+def _try_others(before: Fragment, tried: Fragment, outputs: Any, miss: int) -> tuple[Fragment, Any]:
     """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
     nearest = tried
     for each in [other for other in before.next if other is not tried]:

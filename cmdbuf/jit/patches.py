@@ -12,7 +12,7 @@ from operator import itemgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cmdbuf.jit.trace.values import MISSING, module_of
+from cmdbuf.jit.data import MISSING, module_of
 
 _SUPPLIERS = {"pyopencl", "pytools", "nanobind", "numpy", "typing_extensions", "mako"}
 _SUPPLIERS |= sys.stdlib_module_names - {"unittest"}
@@ -47,7 +47,7 @@ def _is_foreign(member: Any) -> bool:
     return callable(member) and module.partition(".")[0] not in _SUPPLIERS
 
 
-class Originals:
+class PatchCheck:
     """The members of PyOpenCL's classes and modules that a function's traces rely on."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Originals:
         named = [(space, n) for space in spaces for n in names if callable(space.get(n))]
         return any([self.note(*each) for each in named])  # noqa: C419
 
-    def have_changed(self) -> bool:
+    def has_changed(self) -> bool:
         if (checks := self._checks) is None:
             checks = self._checks = [
                 each for pair in list(self._noted.values()) for each in _checks_of(*pair)

@@ -239,7 +239,7 @@ def test_a_loop_that_stops_on_what_it_reads_is_traced_for_a_few_laps(queue):
 
 
 def test_a_loop_that_is_too_long_to_unroll(queue, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_STEPS", 5000)
+    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 5000)
 
     @cmdbuf.jit(strict=True)
     def run(x):

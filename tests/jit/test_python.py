@@ -390,7 +390,7 @@ def never_the_same(log, n):
     ],
 )
 def test_a_fall_back_warns_once_and_runs_each_call_once(function, reason, line, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_STEPS", 1000)
+    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 1000)
     step, log = cmdbuf.jit(function), []
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         for n in range(40):
@@ -606,7 +606,7 @@ def test_a_loop_that_keeps_a_history_is_closed(queue, function):
             yield solve(floats(queue) * scale)
 
     (solve,) = both_ways(program)
-    assert solve.stats.replays >= 5 and max(len(e.stretches) for e in solve._traces.kept) < 40
+    assert solve.stats.replays >= 5 and max(len(e.fragments) for e in solve._cache.kept) < 40
 
 
 def test_many_stores_take_no_guard_for_each_pair(queue):
@@ -623,7 +623,7 @@ def test_many_stores_take_no_guard_for_each_pair(queue):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 2
-    assert sum(len(each.guards) for each in step._traces.kept[-1].stretches) < 50 * 500
+    assert sum(len(each.guards) for each in step._cache.kept[-1].fragments) < 50 * 500
 
 
 def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
@@ -633,4 +633,4 @@ def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
 
     with pytest.warns(RuntimeWarning, match="200,000 operations"):
         (step,) = both_ways(program, strict=False)
-    assert len(step._traces.kept[0].stretches) < 1000
+    assert len(step._cache.kept[0].fragments) < 1000

@@ -1,45 +1,40 @@
 """What a captured step took as constant, and reading it again at each enqueue."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import compress, count
 from operator import is_, is_not
 from types import MethodType
 from typing import Any, Self
 
-from cmdbuf.capture.proof.dataflow import Node
+from cmdbuf.capture.proof.dataflow import ValueNode
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.profile import same
-from cmdbuf.jit.runtime.fragment import BUILTINS
-from cmdbuf.jit.trace.evaluation import function_for
-from cmdbuf.jit.trace.values import is_data
+from cmdbuf.jit.codegen.spelling import Globals, spelled
+from cmdbuf.jit.data import is_data, same
+from cmdbuf.jit.ir import Const, Expr
+from cmdbuf.jit.trace.evaluation import evaluated
 from cmdbuf.validation import shown
 
 GONE = object()  # stands for what can no longer be read
 
 
-class Read(Node):
+class Read(ValueNode):
     """A read of the host's state that came before any write to it in the step."""
 
-    __slots__ = ("is_result", "line", "operands", "path", "template", "value")
+    __slots__ = ("expr", "is_result", "is_snapshot", "line", "path", "value")
 
-    def __init__(
-        self, template: str, operands: Iterable[Any], path: str, line: SourceLine | None
-    ) -> None:
-        """`template` is Python with a `{}` for each operand. It has to change nothing."""
+    def __init__(self, expr: Expr, path: str, line: SourceLine | None) -> None:
+        """`expr` has only constants as its operands, and changes nothing."""
         super().__init__()
-        self.template, self.operands, self.path, self.line = template, tuple(operands), path, line
+        self.expr, self.path, self.line = expr, path, line
         self.value = self.again()
         self.is_result = False  # where the step leaves device memory, which the program may take
-
-    @property
-    def is_snapshot(self) -> bool:
-        """Whether it is of all that a container or host memory holds."""
-        return self.template == "{}({})"
+        self.is_snapshot = False  # of all that a container or host memory holds
 
     def again(self) -> Any:
+        """Return what the read gives now."""
         try:
-            return function_for(self.template, len(self.operands))(*self.operands)
+            return evaluated(self.expr)
         except Exception:
             return GONE
 
@@ -61,7 +56,7 @@ class Assumptions:
     """Reads that have to give what they gave when the capture ended, or was last updated."""
 
     def __init__(
-        self, by_value: list[Read], by_type: list[Read], of_varying: Container[Node],
+        self, by_value: list[Read], by_type: list[Read], of_varying: Container[ValueNode],
         keepers: list[Any],
     ) -> None:  # fmt: skip
         """A read that reaches no command and no branch only has to give the same type.
@@ -111,18 +106,15 @@ def _compiled(reads: list[Read], value_count: int) -> Callable[[], tuple[Any, ..
     One that is of another's result uses what that gives now. So once a new object is accepted, its
     own attributes are checked, and the old one is free to die.
     """
-    names: dict[str, Any] = {**BUILTINS, "GONE": GONE, "signature": signature}
+    names = Globals(GONE=GONE, signature=signature)
     results: dict[int, str] = {}  # by the id of the value
 
-    def spelled(operand: Any) -> str:
-        if id(operand) in results:
-            return results[id(operand)]
-        names[name := f"k{len(names)}"] = operand
-        return name
+    def leaf(operand: Const) -> str:
+        return results.get(id(operand.value)) or names(operand)
 
     def lines() -> Iterator[str]:
         for at, read in enumerate(reads):
-            yield f"try: v{at} = {read.template.format(*map(spelled, read.operands))}"
+            yield f"try: v{at} = {spelled(read.expr, leaf)}"
             yield f"except Exception: v{at} = GONE"
             if at < value_count and not is_data(read.value):
                 results.setdefault(id(read.value), f"v{at}")
@@ -132,5 +124,4 @@ def _compiled(reads: list[Read], value_count: int) -> Callable[[], tuple[Any, ..
             yield f"v{at}," if at < value_count else f"{typed}(v{at}),"
         yield ")"
 
-    exec(compile("\n    ".join(["def read():", *lines()]), "<cmdbuf.capture>", "exec"), names)
-    return names.pop("read")
+    return names.compiled("\n    ".join(["def run():", *lines()]), "<cmdbuf.capture>")

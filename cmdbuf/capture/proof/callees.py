@@ -18,12 +18,12 @@ import numpy as np
 
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.chain import CommandChain
-from cmdbuf.jit.models.python.attributes import lookup
-from cmdbuf.jit.trace.values import DICTS, VIEWS, is_data, module_of
+from cmdbuf.jit.data import DICTS, VIEWS, is_data, lookup, module_of
+from cmdbuf.jit.models.pyopencl.enqueues import release
 from cmdbuf.replay.submission import Submission
 
 
-class Effect(Enum):
+class CallEffect(Enum):
     """None of these enqueues unseen. Any other call might."""
 
     STORES = auto()  # an item in its first operand, or takes one out, and looks at no other
@@ -39,17 +39,19 @@ class Effect(Enum):
 
 
 _BY_MODULE = {
-    **dict.fromkeys(["collections", "_collections", "itertools"], Effect.COMPUTES),
-    **dict.fromkeys(["numpy", "math", "cmath", "operator", "_operator"], Effect.COMPUTES),
-    **dict.fromkeys(["_heapq", "_bisect", "_struct", "array"], Effect.COMPUTES),
-    **dict.fromkeys(["numpy.random", "random", "_random"], Effect.DRAWS),
-    **dict.fromkeys(["logging", "warnings", "_warnings", "pprint", "loguru"], Effect.REPORTS),
-    **dict.fromkeys(["time", "datetime", "_datetime", "tqdm", "_csv"], Effect.REPORTS),
-    **dict.fromkeys(["numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy.lib.format"], Effect.OPENS),
-    "numpy.lib._format_impl": Effect.OPENS,
-    "pyopencl": Effect.ENQUEUES,
+    **dict.fromkeys(["collections", "_collections", "itertools"], CallEffect.COMPUTES),
+    **dict.fromkeys(["numpy", "math", "cmath", "operator", "_operator"], CallEffect.COMPUTES),
+    **dict.fromkeys(["_heapq", "_bisect", "_struct", "array"], CallEffect.COMPUTES),
+    **dict.fromkeys(["numpy.random", "random", "_random"], CallEffect.DRAWS),
+    **dict.fromkeys(["logging", "warnings", "_warnings", "pprint", "loguru"], CallEffect.REPORTS),
+    **dict.fromkeys(["time", "datetime", "_datetime", "tqdm", "_csv"], CallEffect.REPORTS),
+    **dict.fromkeys(
+        ["numpy.lib.npyio", "numpy.lib._npyio_impl", "numpy.lib.format"], CallEffect.OPENS
+    ),
+    "numpy.lib._format_impl": CallEffect.OPENS,
+    "pyopencl": CallEffect.ENQUEUES,
 }
-OUTPUT_PACKAGES = {name for name, effect in _BY_MODULE.items() if effect is Effect.REPORTS}
+OUTPUT_PACKAGES = {name for name, effect in _BY_MODULE.items() if effect is CallEffect.REPORTS}
 
 
 def _members(owner: Any, names: str) -> list[Any]:
@@ -57,12 +59,12 @@ def _members(owner: Any, names: str) -> list[Any]:
 
 
 _LISTED = {
-    Effect.STORES: [
+    CallEffect.STORES: [
         *(next, *_members(list, "append insert pop"), *_members(set, "add discard")),
         *_members(dict, "get pop setdefault"),
         *_members(deque, "append appendleft pop popleft"),
     ],
-    Effect.ITERATES: [
+    CallEffect.ITERATES: [
         *_members(builtins, "enumerate frozenset iter len list range reversed set slice tuple zip"),
         *_members(itertools, "chain combinations cycle islice pairwise product repeat zip_longest"),
         *_members(list, "clear copy extend reverse"),
@@ -70,27 +72,27 @@ _LISTED = {
         *_members(OrderedDict, "clear copy items keys move_to_end pop popitem values"),
         *(deque, *_members(deque, "clear copy extend extendleft reverse rotate")),
     ],
-    Effect.UNPACKS: [dict, dict.update, OrderedDict, OrderedDict.update, defaultdict],
-    Effect.COMPUTES: _members(
+    CallEffect.UNPACKS: [dict, dict.update, OrderedDict, OrderedDict.update, defaultdict],
+    CallEffect.COMPUTES: _members(
         builtins,
         "abs all any bool bytearray bytes complex divmod filter float int map max memoryview min "
         "pow round sorted sum",
     ),
-    Effect.FORMATS: [
+    CallEffect.FORMATS: [
         *_members(builtins, "ascii format repr str"),
         str.format,
         str.join,
         json.dumps,
     ],
-    Effect.REPORTS: [hash, id, print, np.datetime64, json.dump],
-    Effect.OPENS: [open, np.fromfile, np.memmap],
-    Effect.LOOKS_UP: [
+    CallEffect.REPORTS: [hash, id, print, np.datetime64, json.dump],
+    CallEffect.OPENS: [open, np.fromfile, np.memmap],
+    CallEffect.LOOKS_UP: [
         *(isinstance, issubclass, logging.getLogger),
         *_members(logging.Logger, "isEnabledFor getEffectiveLevel"),
     ],
-    Effect.ENQUEUES: [
+    CallEffect.ENQUEUES: [
         *(*_members(CommandBuffer, "enqueue finish"), *_members(CommandChain, "enqueue finish")),
-        Submission.wait,
+        *(Submission.wait, release),
     ],
 }
 _BY_ID = {id(each): effect for effect, listed in _LISTED.items() for each in listed}
@@ -110,25 +112,27 @@ def unbound(function: Any) -> tuple[Any, list[Any]]:
     return getattr(type(owner), function.__name__, function), [owner]
 
 
-def effect_of(function: Any, operands: Sequence[Any] = ()) -> Effect | None:
+def effect_of(function: Any, operands: Sequence[Any] = ()) -> CallEffect | None:
     """Return None if the function might do anything."""
     if operands and (effect := _effect_on(function, *operands)):
         return effect
     if id(function) in _BY_ID:
         return _BY_ID[id(function)]
     if type(function) in (CACHED, weakref.ref):
-        return Effect.LOOKS_UP
+        return CallEffect.LOOKS_UP
     if isinstance(function, np.ufunc):  # one from np.frompyfunc calls the program
-        return Effect.COMPUTES if any("O" not in each for each in function.types) else None
+        return CallEffect.COMPUTES if any("O" not in each for each in function.types) else None
     if type(function) is FunctionType:  # whose __module__ may name what it wraps
         return effect_of_module(str(function.__globals__.get("__name__")))
     if issubclass(type(function), type):
         return (
-            Effect.UNPACKS if _is_made_as_dict(function) else effect_of_module(module_of(function))
+            CallEffect.UNPACKS
+            if _is_made_as_dict(function)
+            else effect_of_module(module_of(function))
         )
     if not _is_native(function):
         effect = effect_of_module(module_of(type(function)))
-        has_state = effect is Effect.COMPUTES and type(function) is not operator.itemgetter
+        has_state = effect is CallEffect.COMPUTES and type(function) is not operator.itemgetter
         return None if has_state else effect  # as np.vectorize and np.poly1d have
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if isinstance(owner, type):
@@ -137,32 +141,36 @@ def effect_of(function: Any, operands: Sequence[Any] = ()) -> Effect | None:
     return effect_of_module(getattr(function, "__module__", None) or module_of(receiver))
 
 
-def _effect_on(function: Any, first: Any, *others: Any) -> Effect | None:
+def _effect_on(function: Any, first: Any, *others: Any) -> CallEffect | None:
     """Return the effect of a general function, where its first operand narrows that."""
     kind = type(first)
     is_query = any(function is each for each in (getattr, hasattr, operator.getitem))
     if is_query and module_of(kind) == "pyopencl._cl":
-        return Effect.ENQUEUES
+        return CallEffect.ENQUEUES
     if kind is deque and (function is operator.getitem or function is operator.setitem):
-        return Effect.STORES
+        return CallEffect.STORES
     if function is weakref.ref and not others:  # which would be a callback
-        return Effect.REPORTS
+        return CallEffect.REPORTS
     # Two keys are never equal, so no values are compared.
     has_keys_first = kind in DICTS or VIEWS.get(kind) in ("keys", "items")
     if function is sorted and has_keys_first and not others:
         keys = (key for key, _ in first) if VIEWS.get(kind) == "items" else first
-        return Effect.ITERATES if all(map(is_data, keys)) else None
+        return CallEffect.ITERATES if all(map(is_data, keys)) else None
     return None
 
 
-def _effect_of_method(owner: type, name: str) -> Effect | None:
+def _effect_of_method(owner: type, name: str) -> CallEffect | None:
     if (module_of(owner) == "_io" and name in _FILE_METHODS) or owner in _LOCKS:
-        return Effect.REPORTS
+        return CallEffect.REPORTS
     if owner in (set, frozenset) or name == "fromkeys":  # which hash their items
-        return Effect.ITERATES
+        return CallEffect.ITERATES
     if name == "from_iterable":
-        return Effect.UNPACKS
-    return Effect.COMPUTES if module_of(owner) == "builtins" else effect_of_module(module_of(owner))
+        return CallEffect.UNPACKS
+    return (
+        CallEffect.COMPUTES
+        if module_of(owner) == "builtins"
+        else effect_of_module(module_of(owner))
+    )
 
 
 def _is_made_as_dict(kind: type) -> bool:
@@ -171,7 +179,7 @@ def _is_made_as_dict(kind: type) -> bool:
     return inherits and lookup(type(kind), "__call__") is lookup(type, "__call__")
 
 
-def effect_of_module(module: str) -> Effect | None:
+def effect_of_module(module: str) -> CallEffect | None:
     while module and module not in _BY_MODULE:
         module = module.rpartition(".")[0]
     return _BY_MODULE.get(module)

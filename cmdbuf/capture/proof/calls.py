@@ -1,17 +1,18 @@
 """What a call that the tracer does not follow reads and writes, given its effect."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyopencl as cl
 from pyopencl import tools
 
 from cmdbuf.buffer import CommandBuffer, revision_of
 from cmdbuf.capture.proof.assumptions import signature
-from cmdbuf.capture.proof.callees import Effect
-from cmdbuf.capture.proof.dataflow import Node
+from cmdbuf.capture.proof.callees import CallEffect
+from cmdbuf.capture.proof.dataflow import ValueNode
 from cmdbuf.capture.proof.memory import is_host_memory
 from cmdbuf.capture.proof.operands import Operand, Operands, is_iterator, parts_of
+from cmdbuf.capture.proof.recorder import ProofRecorder
 from cmdbuf.capture.proof.state import (
     CONTAINERS,
     EVERYTHING,
@@ -19,53 +20,52 @@ from cmdbuf.capture.proof.state import (
     owner_of_memory,
     signatures_in,
 )
+from cmdbuf.jit.data import is_data
 from cmdbuf.jit.models.pyopencl.enqueues import NATIVES
-from cmdbuf.jit.trace.values import is_data
+from cmdbuf.jit.trace.evaluation import applied
+from cmdbuf.jit.trace.values import Constant
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.holds import svm_allocation_behind
-
-if TYPE_CHECKING:
-    from cmdbuf.capture.proof.recorder import ProofTape
 
 _DOWNLOADS = {id(each) for name, each in NATIVES.items() if name.startswith("read_")}
 _PICKS = ("choice", "get", "getitem", "heappop", "max", "min", "next", "pop", "popleft")
 _ONLY_READ_CONTAINERS = ("builtins", "itertools", "math", "numpy")  # the modules of functions
-_OUTPUT = (Effect.REPORTS, Effect.OPENS)
+_OUTPUT = (CallEffect.REPORTS, CallEffect.OPENS)
 
 
-class Call:
+class AccountedCall:
     """Make one before the call, to note what it reads. Raises Unseen."""
 
     def __init__(
-        self, tape: "ProofTape", what: str, function: Any, effect: Effect, operands: list[Operand],
-        given: Node, keywords: Collection[str],
+        self, recorder: ProofRecorder, what: str, function: Any, effect: CallEffect, operands: list[Operand],
+        given: ValueNode, keywords: Collection[str],
     ) -> None:  # fmt: skip
         """`given` is the node for the operands themselves, as against what they hold.
 
         The last operands are those that are passed by `keywords`.
         """
-        self._tape, self._state, self._memory = tape, tape.state, tape.memory
+        self._recorder, self._state, self._memory = recorder, recorder.state, recorder.memory
         self._what, self._function, self._effect = what, function, effect
-        self._operands, self._keywords, self._node = operands, keywords, Node(given)
-        self._inputs = Operands(tape.state, tape.memory, effect, self._node)
+        self._operands, self._keywords, self._node = operands, keywords, ValueNode(given)
+        self._inputs = Operands(recorder.state, recorder.memory, effect, self._node)
         self._may_change = f"the result of {what} may change from step to step"
         self.picks = getattr(function, "__name__", "") in _PICKS  # its result among items
         self._writable: list[Operand] = []  # containers and host memory
-        if effect in (*_OUTPUT, Effect.DRAWS):
+        if effect in (*_OUTPUT, CallEffect.DRAWS):
             self._node.cause = self._may_change
-        if effect is Effect.ENQUEUES:
+        if effect is CallEffect.ENQUEUES:
             self._read_for_device()
         elif effect not in _OUTPUT:
             self._read_for_host()
         self._item_types = [signatures_in(each) for each, _ in self._inputs.containers]
 
-    def finish(self, result: Any) -> Node:
+    def finish(self, result: Any) -> ValueNode:
         """Note what the call has written, and return the node for its result."""
         node, state = self._node, self._state
-        if self._effect is Effect.ENQUEUES:
+        if self._effect is CallEffect.ENQUEUES:
             state.use(node, self._what)
             is_measured = self._operands and _tells_of_time(self._operands[0][0])
-            return Node(cause=self._may_change if is_measured and is_data(result) else None)
+            return ValueNode(cause=self._may_change if is_measured and is_data(result) else None)
         for thing, path in self._written(result):
             if is_host_memory(thing):
                 self._memory.write(thing, node, path)
@@ -79,11 +79,11 @@ class Call:
         return node
 
     def _read_for_host(self) -> None:
-        operands = self._operands[:1] if self._effect is Effect.STORES else self._operands
+        operands = self._operands[:1] if self._effect is CallEffect.STORES else self._operands
         self._inputs.reached.update((id(thing), thing) for thing, _ in self._operands)
         for thing, path in operands:
             self._inputs.read(thing, path)
-        if self._effect is Effect.FORMATS:
+        if self._effect is CallEffect.FORMATS:
             return
         self._writable = self._inputs.mutables
         for thing, path in self._writable:
@@ -126,11 +126,11 @@ class Call:
         takes_arguments = function in (NATIVES["nd_range_kernel"], vars(cl.Kernel).get("clone"))
         for thing, path in self._operands:
             if takes_arguments and isinstance(thing, cl.Kernel):
-                self._node.inputs += self._tape.arguments_of(thing)
+                self._node.inputs += self._recorder.arguments_of(thing)
             elif id(function) in _DOWNLOADS and is_host_memory(thing):
                 self._memory.download(thing)
             elif isinstance(thing, CommandBuffer):
-                revision = self._state.note_read("{}({})", (revision_of, thing), path)
+                revision = self._state.note_read(applied(revision_of, Constant(thing)), path)
                 self._node.inputs.append(revision)
             else:
                 self._inputs.read(thing, path)

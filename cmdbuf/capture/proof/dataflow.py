@@ -16,13 +16,16 @@ class Typing(Enum):
     FIXED = auto()  # as with float(t)
 
 
-class Node:
+class ValueNode:
     """A value. It changes if it has a `cause` of its own, or if one of its inputs changes."""
 
     __slots__ = ("cause", "inputs", "typing")
 
     def __init__(
-        self, *inputs: "Node | None", cause: str | None = None, typing: Typing = Typing.BY_TYPES
+        self,
+        *inputs: "ValueNode | None",
+        cause: str | None = None,
+        typing: Typing = Typing.BY_TYPES,
     ) -> None:
         self.inputs = [each for each in inputs if each is not None]
         self.cause, self.typing = cause, typing
@@ -36,16 +39,16 @@ class Scalar(NamedTuple):
     kernel: str
 
 
-class Use(NamedTuple):
+class Sink(NamedTuple):
     """A place where a value decides what the device is given."""
 
-    node: Node
+    node: ValueNode
     what: str  # finishes the sentence "It reaches ..."
     line: SourceLine | None
     scalar: Scalar | None = None
 
 
-def ancestors(nodes: Iterable[Node]) -> list[Node]:
+def ancestors(nodes: Iterable[ValueNode]) -> list[ValueNode]:
     """Return the nodes, and all that they depend on."""
     found = list(seen := dict.fromkeys(nodes))
     for node in found:  # which grows
@@ -55,7 +58,7 @@ def ancestors(nodes: Iterable[Node]) -> list[Node]:
     return found
 
 
-def type_deciders(node: Node, seen: set[Node]) -> list[Node]:
+def type_deciders(node: ValueNode, seen: set[ValueNode]) -> list[ValueNode]:
     """Return the nodes whose values decide this one's type. Any in `seen` were found before."""
     waiting, found = [node], []
     while waiting:
@@ -68,9 +71,9 @@ def type_deciders(node: Node, seen: set[Node]) -> list[Node]:
     return found
 
 
-def causes(nodes: list[Node]) -> dict[Node, str]:
+def causes(nodes: list[ValueNode]) -> dict[ValueNode, str]:
     """Return why each changing node changes. `nodes` has to include all their ancestors."""
-    dependants = defaultdict[Node, list[Node]](list)
+    dependants = defaultdict[ValueNode, list[ValueNode]](list)
     for node in nodes:
         for each in node.inputs:
             dependants[each].append(node)

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.capture.live import LiveArrays, as_array, bounds
-from cmdbuf.capture.proof.dataflow import Node
+from cmdbuf.capture.proof.dataflow import ValueNode
 from cmdbuf.capture.proof.state import EVERYTHING, HostState, owner_of_memory
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl.memory import HOST_SPACE, Storage
@@ -32,29 +32,29 @@ def is_host_memory(thing: Any) -> bool:
     return not thing.dtype.hasobject if type(thing) in _ARRAYS else issubclass(type(thing), _KINDS)
 
 
-class _Access(NamedTuple):
+class _HostAccess(NamedTuple):
     start: int
     stop: int
     is_mapped: bool
     is_write: bool
-    node: Node
+    node: ValueNode
     owner: int  # its id
     path: str
     line: SourceLine | None
 
 
-class HostMemory:
+class HostAccesses:
     def __init__(self, state: HostState, live: LiveArrays) -> None:
         self.live, self._state = live, state
-        self._accesses: list[_Access] = []
+        self._accesses: list[_HostAccess] = []
         self._live_writes: list[SourceLine | None] = []
 
-    def read(self, view: Any, path: str) -> Node:
+    def read(self, view: Any, path: str) -> ValueNode:
         if view in self.live:
-            return Node(cause=f"{path} is a live array")
+            return ValueNode(cause=f"{path} is a live array")
         owner = owner_of_memory(view)
         part = owner if type(owner) in (bytearray, array.array) else view  # a view stops it growing
-        node = Node(self._state.read_all(owner, part, f"what {path} holds"))
+        node = ValueNode(self._state.read_all(owner, part, f"what {path} holds"))
         self._note(view, node, path, is_write=False)
         return node
 
@@ -62,7 +62,7 @@ class HostMemory:
         if view not in self.live:
             self._state.before_writing(owner_of_memory(view), f"what {path} holds")
 
-    def write(self, view: Any, value: Node, path: str) -> None:
+    def write(self, view: Any, value: ValueNode, path: str) -> None:
         """Note a write by the host."""
         if view in self.live:
             self._live_writes.append(self._state.line)
@@ -74,7 +74,7 @@ class HostMemory:
         """Note a write by the device."""
         if view not in self.live:
             cause = f"what is read from the device at {self._state.line} may change"
-            self._state.write(owner_of_memory(view), EVERYTHING, Node(cause=cause))
+            self._state.write(owner_of_memory(view), EVERYTHING, ValueNode(cause=cause))
 
     def close(self, recorded: Iterable[Storage]) -> Iterator[tuple[str, SourceLine | None]]:
         """Mark the reads of memory that the device shares, and yield a refusal for each write."""
@@ -90,7 +90,7 @@ class HostMemory:
 
     def _join_aliases(self) -> None:
         """Join reads to writes of the same bytes that have another owner, as through ctypes."""
-        writes = defaultdict[tuple[int, int, int], Node](Node)
+        writes = defaultdict[tuple[int, int, int], ValueNode](ValueNode)
         for each in (each for each in self._accesses if each.is_write):
             writes[each.owner, each.start, each.stop].inputs.append(each.node)
         for each in (each for each in self._accesses if not each.is_write):
@@ -98,10 +98,12 @@ class HostMemory:
                 if owner != each.owner and start < each.stop and each.start < stop:
                     each.node.inputs.append(node)
 
-    def _note(self, view: Any, node: Node, path: str, *, is_write: bool) -> None:
+    def _note(self, view: Any, node: ValueNode, path: str, *, is_write: bool) -> None:
         owner = owner_of_memory(view)
         if (bytes_ := as_array(view)).size and not self._state.is_new(owner):
             (start, stop), is_mapped = bounds(bytes_), type(owner) is cl.MemoryMap
             self._accesses.append(
-                _Access(start, stop, is_mapped, is_write, node, id(owner), path, self._state.line)
+                _HostAccess(
+                    start, stop, is_mapped, is_write, node, id(owner), path, self._state.line
+                )
             )

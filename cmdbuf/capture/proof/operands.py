@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from pyopencl.array import Array
 
-from cmdbuf.capture.proof.callees import Effect, effect_of, effect_of_module, unbound
-from cmdbuf.capture.proof.dataflow import Node
-from cmdbuf.capture.proof.memory import HostMemory, is_host_memory
+from cmdbuf.capture.proof.callees import CallEffect, effect_of, effect_of_module, unbound
+from cmdbuf.capture.proof.dataflow import ValueNode
+from cmdbuf.capture.proof.memory import HostAccesses, is_host_memory
 from cmdbuf.capture.proof.state import CONTAINERS, HostState, holder_of
 from cmdbuf.chain import CommandChain
-from cmdbuf.jit.trace.values import VIEWS, is_data, module_of
+from cmdbuf.jit.data import VIEWS, is_data, module_of
+from cmdbuf.jit.ir import Const, attribute_of
 from cmdbuf.replay.submission import Submission
 
 Operand = tuple[Any, str]  # with its name in the program
@@ -52,7 +53,9 @@ def _is_half_filled(thing: Any) -> bool:
 class Operands:
     """Gathers the inputs of one call's node."""
 
-    def __init__(self, state: HostState, memory: HostMemory, effect: Effect, node: Node) -> None:
+    def __init__(
+        self, state: HostState, memory: HostAccesses, effect: CallEffect, node: ValueNode
+    ) -> None:
         self._state, self._memory, self._effect, self._node = state, memory, effect, node
         self.containers: list[Operand] = []
         self.mutables: list[
@@ -73,17 +76,17 @@ class Operands:
         if is_host_memory(thing) or type(thing) in CONTAINERS:
             self.mutables.append((thing, path))
         if is_host_memory(thing):
-            if self._effect is not Effect.ENQUEUES or thing not in self._memory.live:
+            if self._effect is not CallEffect.ENQUEUES or thing not in self._memory.live:
                 self._node.inputs.append(self._memory.read(thing, path))
         elif type(thing) in CONTAINERS or issubclass(type(thing), tuple | frozenset):
             self._read_container(thing, path, is_item)
         elif is_iterator(thing):
             self._read_iterator(thing, path)
-        elif self._effect is Effect.ENQUEUES and issubclass(type(thing), Array):
+        elif self._effect is CallEffect.ENQUEUES and issubclass(type(thing), Array):
             for name in "base_data", "offset":
-                place = holder_of(thing, name), name, f"{{}}.{name}", [thing]
+                place = holder_of(thing, name), name, attribute_of(Const(thing), name)
                 self._node.inputs.append(self._state.read(*place, f"the {name} of {path}"))
-        elif self._effect is Effect.FORMATS:
+        elif self._effect is CallEffect.FORMATS:
             self._node.cause = f"the text of {path} may change from step to step"
         elif not self._is_known(thing, path):
             raise Unseen(path)
@@ -95,9 +98,9 @@ class Operands:
         self.containers.append((container, path))
         items = [*container, *container.values()] if isinstance(container, dict) else container
         self.reached.update((id(each), each) for each in items)
-        if self._effect is Effect.UNPACKS:
+        if self._effect is CallEffect.UNPACKS:
             items = () if is_item or isinstance(container, dict) else filter(_is_iterable, items)
-        if self._effect not in (Effect.STORES, Effect.ITERATES):
+        if self._effect not in (CallEffect.STORES, CallEffect.ITERATES):
             for each in items:
                 self.read(each, f"an item of {path}", is_item=True)
 
@@ -116,13 +119,16 @@ class Operands:
             return True
         of_type = effect_of_module(module_of(type(thing)))
         effect = effect_of(unbound(thing)[0]) if callable(thing) else of_type
-        if self._effect is Effect.ENQUEUES:
+        if self._effect is CallEffect.ENQUEUES:
             is_ours = isinstance(thing, CommandChain | Submission)
-            return is_ours or Effect.ENQUEUES in (effect, of_type)
-        if effect in (Effect.DRAWS, Effect.REPORTS, Effect.OPENS) or type(thing) is np.errstate:
+            return is_ours or CallEffect.ENQUEUES in (effect, of_type)
+        if (
+            effect in (CallEffect.DRAWS, CallEffect.REPORTS, CallEffect.OPENS)
+            or type(thing) is np.errstate
+        ):
             self._node.cause = f"{path} has a state, which may change from step to step"
             return True
-        if not callable(thing) or effect in (None, Effect.ENQUEUES, Effect.LOOKS_UP):
+        if not callable(thing) or effect in (None, CallEffect.ENQUEUES, CallEffect.LOOKS_UP):
             return False
         for receiver in unbound(thing)[1]:
             self.read(receiver, path)

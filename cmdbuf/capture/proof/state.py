@@ -11,8 +11,11 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.capture.proof.assumptions import Read, is_unchanged, signature
-from cmdbuf.capture.proof.dataflow import Node, Use, ancestors, causes, type_deciders
+from cmdbuf.capture.proof.dataflow import Sink, ValueNode, ancestors, causes, type_deciders
 from cmdbuf.ir.sourceline import SourceLine
+from cmdbuf.jit.ir import Const, Expr, Opcode, attribute_of, infix, substituted
+from cmdbuf.jit.trace.evaluation import applied
+from cmdbuf.jit.trace.values import Constant, concrete
 
 CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 STRUCTURE, EVERYTHING = object(), object()  # in the place of a key: the keys alone; all the items
@@ -63,12 +66,12 @@ def holder_of(owner: Any, name: str) -> Any:
 @attrs.define(eq=False)
 class _Object:
     thing: Any = None  # None if the step has made it, so that it can die as usual
-    start: Node | None = None  # all its contents, from before any write
-    by_key: dict[Any, Node] = attrs.Factory(dict)  # the latest write to each key
-    anywhere: Node | None = None  # all that may have been written at any key
+    start: ValueNode | None = None  # all its contents, from before any write
+    by_key: dict[Any, ValueNode] = attrs.Factory(dict)  # the latest write to each key
+    anywhere: ValueNode | None = None  # all that may have been written at any key
     is_known: bool = True  # whether a key that has no write is as it was when the step began
     reads: dict[object, tuple[Any, Read]] = attrs.Factory(dict)  # each with its key
-    choices: list[Node] = attrs.Factory(list)  # what has decided which of its items was taken
+    choices: list[ValueNode] = attrs.Factory(list)  # what has decided which of its items was taken
     taken: set[object] = attrs.Factory(set)  # the signatures of those
     picked_at: tuple[str, SourceLine | None] = ("", None)  # with its name there
 
@@ -79,63 +82,70 @@ class HostState:
     def __init__(self) -> None:
         self.line: SourceLine | None = None  # where the step is
         self.reads: list[Read] = []
-        self.uses: list[Use] = []
-        self._type_uses: list[Use] = []
+        self.uses: list[Sink] = []
+        self._type_uses: list[Sink] = []
         self._objects: dict[int, _Object] = {}
         self._layouts: dict[int, Read] = {}
         self._ignored: dict[int, object] = {}
 
-    def use(self, node: Node, what: str) -> None:
+    def use(self, node: ValueNode, what: str) -> None:
         if node.inputs or node.cause or type(node) is Read:
-            self.uses.append(Use(node, what, self.line))
+            self.uses.append(Sink(node, what, self.line))
 
-    def use_type(self, node: Node) -> None:
-        self._type_uses.append(Use(node, OTHER_TYPE, self.line))
+    def use_type(self, node: ValueNode) -> None:
+        self._type_uses.append(Sink(node, OTHER_TYPE, self.line))
 
-    def note_new(self, holder: Any, made_of: Node) -> None:
+    def note_new(self, holder: Any, made_of: ValueNode) -> None:
         self._objects[id(holder)] = _Object(None, anywhere=made_of, is_known=False)
 
     def is_new(self, holder: Any) -> bool:
         return id(holder) in self._objects and self._objects[id(holder)].thing is None
 
-    def made_of(self, holder: Any) -> Node:
+    def made_of(self, holder: Any) -> ValueNode:
         """Return the node for what the step has put into an object that it has made."""
-        return self.read(holder, EVERYTHING, "", (), "") if self.is_new(holder) else Node()
+        return (
+            self.read(holder, EVERYTHING, Opcode.TUPLE(), "")
+            if self.is_new(holder)
+            else ValueNode()
+        )
 
     def ignore(self, events: object) -> None:
         """Leave out an array's list of events. Each enqueue follows those for itself."""
         self._ignored[id(events)] = events
 
-    def read(self, holder: Any, key: Any, template: str, operands: Any, path: str) -> Node:
-        """Return the node for what a template reads at a key, STRUCTURE or EVERYTHING."""
+    def read(self, holder: Any, key: Any, expr: Expr, path: str) -> ValueNode:
+        """Return the node for what an expression reads at a key, STRUCTURE or EVERYTHING."""
         if id(holder) in self._ignored:
-            return Node()
+            return ValueNode()
         about = self._about(holder)
         if key is EVERYTHING and (about.by_key or not about.is_known):
-            return Node(about.start, about.anywhere, *about.by_key.values())
+            return ValueNode(about.start, about.anywhere, *about.by_key.values())
         if key in about.by_key or not about.is_known:
-            return Node(about.anywhere, about.by_key.get(key))
-        identity = key, template, *(e if type(e) in (int, str) else id(e) for e in operands)
+            return ValueNode(about.anywhere, about.by_key.get(key))
+        identity = key, (expr := _on_objects(expr))
         if identity not in about.reads:
-            about.reads[identity] = key, self.note_read(template, operands, path)
+            about.reads[identity] = key, self.note_read(expr, path)
         return about.reads[identity][1]
 
-    def note_read(self, template: str, operands: Any, path: str) -> Read:
-        self.reads.append(read := Read(template, operands, path, self.line))
+    def note_read(self, expr: Expr, path: str) -> Read:
+        self.reads.append(read := Read(_on_objects(expr), path, self.line))
         return read
 
-    def read_all(self, holder: Any, part: Any, path: str) -> Node:
+    def read_all(self, holder: Any, part: Any, path: str) -> ValueNode:
         """Return the node for the contents of a container, or of a view of host memory."""
-        return self.read(holder, EVERYTHING, "{}({})", (contents, part), path)
+        node = self.read(holder, EVERYTHING, applied(contents, Constant(part)), path)
+        if isinstance(node, Read):
+            node.is_snapshot = True
+        return node
 
     def read_layout(self, array: Any, path: str) -> Read:
         """Return the node for a numpy array's shape and type, which no write to it changes."""
         if id(array) not in self._layouts:
-            template = "({0}.shape, {0}.strides, {0}.dtype)"
-            self._layouts[id(array)] = self.note_read(template, [array], path)
+            parts = (attribute_of(Const(array), name) for name in ("shape", "strides", "dtype"))
+            self._layouts[id(array)] = self.note_read(Opcode.TUPLE(*parts), path)
         return self._layouts[id(array)]
 
-    def note_taken(self, container: Any, path: str, choice: Node, *signatures: object) -> None:
+    def note_taken(self, container: Any, path: str, choice: ValueNode, *signatures: object) -> None:
         """Note that an item was picked. Where that changes, all have to be of its type."""
         about = self._about(container)
         about.choices.append(choice)
@@ -151,8 +161,9 @@ class HostState:
         for about in picked:
             if not changing.keys().isdisjoint(about.choices):
                 path, line = about.picked_at
-                operands = signatures_in, about.thing, about.taken | signatures_in(about.thing)
-                yield Read("{}({}) <= {}", operands, f"the type of the items of {path}", line)
+                allowed = Const(about.taken | signatures_in(about.thing))
+                found = Opcode.CALL(Const(signatures_in), Const(about.thing))
+                yield Read(infix(found, "<=", allowed), f"the type of the items of {path}", line)
 
     def before_writing(self, holder: Any, path: str) -> None:
         """Take a snapshot of its contents, to compare with those at the end of the step."""
@@ -160,19 +171,21 @@ class HostState:
             return
         if about.start is None and _can_copy(holder):
             about.start = self.read_all(holder, holder, path)
-        about.start = about.start or Node(cause=f"{path} is written at each step")
+        about.start = about.start or ValueNode(cause=f"{path} is written at each step")
 
-    def write(self, holder: Any, key: Any, value: Node, choice: Node | None = None) -> None:
+    def write(
+        self, holder: Any, key: Any, value: ValueNode, choice: ValueNode | None = None
+    ) -> None:
         """Note a write to one key that exists, or with EVERYTHING to any. Call `before_writing`."""
         if id(holder) in self._ignored:
             return
         about = self._about(holder)
         if key is EVERYTHING:
-            about.anywhere = Node(about.anywhere, about.start, value, *about.by_key.values())
+            about.anywhere = ValueNode(about.anywhere, about.start, value, *about.by_key.values())
             about.is_known = False
         else:
             about.by_key[key] = value
-            about.anywhere = Node(about.anywhere, choice) if choice else about.anywhere
+            about.anywhere = ValueNode(about.anywhere, choice) if choice else about.anywhere
 
     def close(self) -> None:
         """Find the reads that change, and join each to the writes that the next step will see."""
@@ -182,15 +195,15 @@ class HostState:
                 read.inputs += filter(None, [about.anywhere, *written])
             is_container = about.choices and type(about.thing) in CONTAINERS
             if is_container and len(about.taken | signatures_in(about.thing)) > 1:
-                self.use(Node(about.anywhere, *about.choices), OTHER_TYPE)
+                self.use(ValueNode(about.anywhere, *about.choices), OTHER_TYPE)
         for read in (each for each in self.reads if not each.is_result):
             old, read.value = read.value, read.again()
             # A replay follows the one before it, so it need not wait for that one's events.
             if not is_unchanged(old, read.value) and not _are_events(old, read.value):
                 read.cause = f"{read.path} changes from step to step"
                 if not read.is_snapshot and signature(old) != signature(read.value):
-                    self.uses.append(Use(read, OTHER_TYPE, read.line))
-        seen = set[Node]()
+                    self.uses.append(Sink(read, OTHER_TYPE, read.line))
+        seen = set[ValueNode]()
         for use in self._type_uses:
             self.uses += (use._replace(node=each) for each in type_deciders(use.node, seen))
 
@@ -198,6 +211,11 @@ class HostState:
         if id(holder) not in self._objects:
             self._objects[id(holder)] = _Object(holder)
         return self._objects[id(holder)]
+
+
+def _on_objects(expr: Expr) -> Expr:
+    """Return an expression with this step's objects as constants in the place of its values."""
+    return substituted(expr, lambda each: Const(concrete(each)))
 
 
 def _can_copy(holder: Any) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
 from cmdbuf.capture.proof.assumptions import Assumptions
-from cmdbuf.capture.proof.dataflow import Node, Scalar, Use, ancestors, causes
-from cmdbuf.capture.proof.recorder import ProofTape
+from cmdbuf.capture.proof.dataflow import Scalar, Sink, ValueNode, ancestors, causes
+from cmdbuf.capture.proof.recorder import ProofRecorder
 from cmdbuf.capture.proof.tracer import ProofTracer
 from cmdbuf.capture.session import Session, memory_of
 from cmdbuf.jit.loops.steps import call_step
-from cmdbuf.jit.runtime.signals import Postponed
+from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.trace.values import Constant
 
 _REMEDY = "Use cmdbuf.jit, or pass assume_repeats=True if you know that the step's commands repeat"
@@ -22,32 +22,32 @@ class Proof(NamedTuple):
 
 def prove(step: Callable[[], object], session: Session, varying: Collection[str]) -> Proof:
     """Call `step` within its open session, and refuse there all that a replay would not repeat."""
-    tape = ProofTape(session.live)
-    with Postponed() as interrupts:
-        tracer = ProofTracer(tape, session.recorder.graph, interrupts)
+    recorder = ProofRecorder(session.live)
+    with DeferredSignals() as signals:
+        tracer = ProofTracer(recorder, session.recorder.graph, signals)
         try:
             tracer.call(Constant(call_step), [Constant(step, "the step")])
         finally:
-            tracer.wreckage.clear()
-            tracer.members.clear()
-            tape.tracer = None
+            tracer.stack.errors.clear()
+            tracer.effects.trusted_attributes.clear()
+            recorder.may_catch = bool  # or it would keep the tracer alive
     refuse = session.diagnostics.refuse
     for line, what in tracer.unseen.items():
         reason = f"cmdbuf cannot see into {what}, so it may enqueue work or lend memory"
         refuse(f"{reason}. {_REMEDY}", line=line)
-    if tape.abandoned:
-        reason = f"cmdbuf cannot follow the step, since {tape.abandoned.text}"
-        refuse(f"{reason}. {_REMEDY}", line=tape.abandoned_at)
-    if tracer.unseen or tape.abandoned:
+    if recorder.aborted:
+        reason = f"cmdbuf cannot follow the step, since {recorder.aborted.text}"
+        refuse(f"{reason}. {_REMEDY}", line=recorder.aborted_at)
+    if tracer.unseen or recorder.aborted:
         return Proof(set(), Assumptions([], [], (), []))
-    return _verdict(tape, session, varying)
+    return _verdict(recorder, session, varying)
 
 
-def _verdict(tape: ProofTape, session: Session, varying: Collection[str]) -> Proof:
-    state, refuse = tape.state, session.diagnostics.refuse
+def _verdict(recorder: ProofRecorder, session: Session, varying: Collection[str]) -> Proof:
+    state, refuse = recorder.state, session.diagnostics.refuse
     state.close()
     recorded = memory_of(session.recorder.graph)
-    for reason, line in tape.memory.close(e for e in recorded if e.root not in session.uploads):
+    for reason, line in recorder.memory.close(e for e in recorded if e.root not in session.uploads):
         refuse(reason, line=line)
     needed = ancestors(each.node for each in state.uses)
     changing = causes(needed)
@@ -67,9 +67,9 @@ def _verdict(tape: ProofTape, session: Session, varying: Collection[str]) -> Pro
     by_type = [e for e in state.reads if not (e in steady or e.is_result or e.is_snapshot)]
     by_value += state.reads_of_item_types()
     of_varying = steady.difference(ancestors(each.node for each in others))
-    assumptions = Assumptions(by_value, by_type, of_varying, list(tape.watches.values()))
+    assumptions = Assumptions(by_value, by_type, of_varying, list(recorder.watches.values()))
     return Proof({each.scalar for each in allowed if each.scalar}, assumptions)
 
 
-def _may_vary(use: Use, changing: Container[Node], varying: Collection[str]) -> bool:
+def _may_vary(use: Sink, changing: Container[ValueNode], varying: Collection[str]) -> bool:
     return use.scalar is not None and use.node in changing and use.scalar.kernel in varying

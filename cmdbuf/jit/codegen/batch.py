@@ -1,55 +1,59 @@
-"""A batch: generated Python that does the host's work for many steps of a loop, from one script.
+"""The Python function that does the host's work for a batch of a loop's steps.
 
-The first few steps are *whole*: they run all the script's guards, and make its objects. The rest
-are *bare*: they run only the lines that change, and make nothing. No step stores anything or
-reaches the device. Each leaves a row, and the few values that it takes to end the loop there.
-`v1_2` is what `v1` was two steps ago.
+The first few steps are peeled: they run all the guards, and make their objects. The steady steps
+after them run only what changes, and make nothing. No step stores anything or reaches the device.
+Each leaves a row, and the few values that it takes to end the loop there. `v1_2` is what `v1` was
+two steps ago.
 
-Once it is known how many were taken, the last one's objects are made, and the stores are done.
+Once it is known how many steps were taken, the last one's objects are made and the stores are done.
 """
 
 import math
-import struct
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from textwrap import indent
 from typing import Any, NamedTuple
 
-from cmdbuf.jit.ir import GUARDS, VARIABLE, Line, Role, Script, variables
-from cmdbuf.jit.passes.carried import MAX_AGE, Aged, Irregular
-from cmdbuf.jit.passes.loop_body import COUNTER, LoopStep, Repetition
+import attrs
 
-_HELPERS: dict[str, Any] = {"pack_flag": struct.Struct("NN").pack, "clock": time.monotonic}
+from cmdbuf.jit.codegen.spelling import Globals, spelled, statement
+from cmdbuf.jit.ir import Block, Effect, Op, Opcode, Var, leaves, variables
+from cmdbuf.jit.passes.carried import Aged, CarriedValues
+from cmdbuf.jit.passes.history import History
+from cmdbuf.jit.passes.hoisting import variant_ops
+from cmdbuf.jit.passes.induction import Repetition, repetition_of
+from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, LoopBody, loop_body_of
+
 # Steps that the device may not take are worked out for this long at most. Each may cost twice the
 # time and memory of the last.
-_SECONDS_TO_GUESS = 0.05
+_SECONDS_TO_SPECULATE = 0.05
 _SOURCE = """
-def run(args, first, count, rows, awaited, noted, rings, signature_of, is_flag):
+def run(args, first, count, rows, awaited, noted, rings, signature_of, is_flag, note):
     keywords, endings, log, deadline = {{}}, [], [], clock() + {seconds}
     {registers} = {events} = None
     try:
-        [{ring_names}] = rings
-        for step in range(first, first + min(count, {whole})):
-{whole_step}
-        for step in range(first + {whole}, first + count):
-{bare_step}
+        [{rings}] = rings
+        for step in range(first, first + min(count, {peeled})):
+{peeled_step}
+        for step in range(first + {peeled}, first + count):
+{steady_step}
     except Exception:  # that step will be called, and meet it again
         pass
     taken, done = yield
     {events} = done
     for [{logged}] in log[:taken]:
 {logged_stores}
-    if taken <= {whole}:
-        [{whole_ending}] = endings[taken - 1]
+    if taken <= {peeled}:
+        [{live_out}] = endings[taken - 1]
     else:
         if taken <= len(endings):
-            [{bare_ending}] = endings[taken - 1]
+            [{saved}] = endings[taken - 1]
         else:
-            for step in range(first + len(endings), first + taken) if {has_tallies} else ():
-{tally_step}
-            tallies = [{tallies}]
-            [{bare_ending}] = endings[{lead} + (taken - 1 - {lead}) % {period}]
-            [{tallies}] = tallies
+            for step in range(first + len(endings), first + taken) if {has_inductions} else ():
+{induction_step}
+            inductions = [{inductions}]
+            [{saved}] = endings[{lead} + (taken - 1 - {lead}) % {period}]
+            [{inductions}] = inductions
         step = first + taken - 1
 {remake}
 {effects}
@@ -69,178 +73,155 @@ class Batch(NamedTuple):
     stores_buffers: bool
 
 
-def batch_of(script: Script, result: str) -> Batch | None:
+def compile_batch(block: Block) -> Batch | None:
+    """Return the batch for the block of a whole step, or None if its steps cannot be batched."""
     try:
-        return _Writer(LoopStep(script, result)).batch()
+        body = loop_body_of(block)
+        carried = CarriedValues(body)
+        return _BatchWriter(body, carried, History(body, carried)).batch()
     except Irregular:
         return None
 
 
-class _Writer:
-    def __init__(self, step: LoopStep) -> None:
-        self._step, self._flow, self._repetition = step, step.flow, step.repetition()
-        self._needed: dict[Aged, None] = {}  # to end the loop after a bare step
-        for code in step.stored.values():
-            self._recalled(code, 0)
-        # A buffer is free again once neither the last state nor the next has it.
-        self._allocations = {
-            e.target: e.allocation[0] for e in step.lines if e.role is Role.ALLOCATE
-        }
-        self._ring_sizes = {
-            name: max((age + 2 for code, age in self._needed if code == name), default=1)
-            for name in self._allocations
-        }
-        settings = (each for each in step.script.committed if each.role is Role.SET_ARGUMENTS)
-        self._effects = [each.code for each in (*settings, *step.replaced.values())]
-        self._ending = variables([*self._effects, *step.results])
-        self._recalled_ending = [self._recalled(name, 0) for name in self._ending]
-        self._ages: dict[str, int] = {}  # how far back each changing variable is remembered
-        carried = (each for name, each in step.flow.carried.items() if name in step.flow.changing)
-        for code, age in *self._needed, *carried:
-            if code in step.flow.changing:
-                self._ages[code] = max(age, self._ages.get(code, 0))
+class _BatchWriter:
+    def __init__(self, body: LoopBody, carried: CarriedValues, history: History) -> None:
+        self._body, self._carried, self._history = body, carried, history
+        self._repetition = repetition_of(body, carried)
+        self._names = Globals(clock=time.monotonic)
 
     def batch(self) -> Batch:
-        step, flow = self._step, self._flow
-        swap, since, tallies = self._repetition or Repetition(1, 0, set())
-        whole = flow.settled_at + max([1, *(each.age for each in self._needed)])
-        lead = max(whole, since + max([0, *self._ages.values()]))
-        period = math.lcm(swap, *self._ring_sizes.values())
-        saved = [_aged(each) for each in self._needed if each.code in flow.changing]
+        body, carried, history = self._body, self._carried, self._history
+        cycle, since, inductions = self._repetition or Repetition(1, 0, set())
+        peeled = carried.settled_at + max([1, *(each.age for each in history.needed)])
+        lead = max(peeled, since + max([0, *history.ages.values()]))
+        period = math.lcm(cycle, *history.ring_sizes.values())
+        saved = [each for each in history.needed if each.operand in carried.changing]
+        (submission,) = body.block.find(Opcode.SUBMIT)
         source = _SOURCE.format(
-            seconds=_SECONDS_TO_GUESS,
-            whole=whole,
+            seconds=_SECONDS_TO_SPECULATE,
+            peeled=peeled,
             lead=lead,
             period=period,
-            events=" = ".join(step.submit.done),
-            registers=" = ".join(["_", *self._with_history(self._ages)]),
-            ring_names=_listed(f"{name}_ring" for name in self._allocations),
-            whole_step=_block(3, self._whole_step(), self._end(self._ending, is_whole=True)),
-            bare_step=_block(3, self._bare_step(), self._end(saved, is_whole=False)),
-            logged=_listed(variables(each.code for each in step.logged)),
-            logged_stores=_block(2, (each.code for each in step.logged)),
-            whole_ending=_listed(self._ending),
-            bare_ending=_listed(saved),
-            has_tallies=bool(tallies),
-            tally_step=_block(4, self._changes(tallies)),
-            tallies=_listed(self._with_history(sorted(tallies))),
-            remake=_block(2, self._remake()),
-            effects=_block(1, self._effects),
-            results=_listed(step.results),
+            events=" = ".join(["_", *map(self._spelled, submission.results)]),
+            registers=" = ".join(["_", *map(self._spelled, self._with_history(history.ages))]),
+            rings="".join(f"{each.name}_ring, " for each in history.ring_sizes),
+            peeled_step=_suite(3, self._peeled_step(), self._end(history.live_out, is_peeled=True)),
+            steady_step=_suite(3, self._steady_step(), self._end(saved, is_peeled=False)),
+            logged=self._listed(self._logged()),
+            logged_stores=_suite(2, map(self._statement, body.logged_stores)),
+            live_out=self._listed(history.live_out),
+            saved=self._listed(saved),
+            has_inductions=bool(inductions),
+            induction_step=_suite(4, self._changes(inductions)),
+            inductions=self._listed(self._with_history(inductions)),
+            remake=_suite(2, self._remake()),
+            effects=_suite(1, map(self._statement, history.effects)),
+            results=self._listed(body.results),
         )
-        names = step.script.names | _HELPERS
-        exec(compile(source, "<cmdbuf.jit batch>", "exec"), names)
         return Batch(
-            run=names.pop("run"),
-            allocations=[names[code] for code in self._allocations.values()],
+            run=self._names.compiled(source, "<cmdbuf.jit batch>"),
+            allocations=[leaves(op.expr)[0].value for op in body.block.find(Opcode.ALLOCATE)],
             lead=lead,
             period=period,
             repeats=self._repetition is not None,
-            has_flag=step.has_flag,
-            stores_buffers=any(each.target in flow.made for each in step.replaced.values()),
+            has_flag=body.has_flag,
+            stores_buffers=any(op.args[-1] in carried.made for op in body.final_stores.values()),
         )
 
-    # The steps.
-
-    def _whole_step(self) -> Iterator[str]:
-        yield from self._shifts(self._ages)
-        places = {spot: f"stored_{at}" for at, spot in enumerate(self._step.stored)}
-        for line in self._step.lines:
-            if line.role is Role.LOAD and line.spot in places:
-                yield f"{line.target} = {places[line.spot]} if step > first else {line.code}"
-            elif line.role is Role.ALLOCATE:
-                yield f"{line.target}_ring.maker = {line.allocation[1]}"
-                yield f"{line.target}, {line.target}_handle = {self._ring(Aged(line.target, 0))}"
+    def _peeled_step(self) -> Iterator[str]:
+        yield from self._shifts(self._history.ages)
+        stored = self._body.stored
+        registers = {location: f"stored_{at}" for at, location in enumerate(stored)}
+        for op in self._body.ops:
+            if op.location in registers:
+                load = f"{registers[op.location]} if step > first else {self._spelled(op.expr)}"
+                yield f"{op.results[0].name} = {load}"
+            elif op.opcode is Opcode.ALLOCATE:
+                (buffer,) = op.results
+                yield f"{buffer.name}_ring.maker = {self._spelled(op.args[1])}"
+                yield f"{buffer.name}, {buffer.name}_handle = {self._ring(Aged(buffer, 0))}"
             else:
-                yield _statement(line)
-        yield from (f"{places[spot]} = {code}" for spot, code in self._step.stored.items())
+                yield self._statement(op)
+        yield from (f"{registers[at]} = {self._spelled(each)}" for at, each in stored.items())
 
-    def _bare_step(self) -> Iterator[str]:
-        yield from self._changes(self._flow.changing)
-        for name in variables([self._step.submit.row]):
-            if name in self._flow.made:
-                yield f"{name}_handle = {self._ring(self._flow.made[name])}[1]"
+    def _steady_step(self) -> Iterator[str]:
+        yield from self._changes(self._carried.changing)
+        for each in variables(self._body.row):
+            if made := self._carried.made.get(each):
+                yield f"{each.name}_handle = {self._ring(made)}[1]"
 
-    def _changes(self, changing: set[str]) -> Iterator[str]:
-        yield from self._shifts(name for name in self._ages if name in changing)
-        for line in self._step.lines_for(changing):
-            source = self._flow.carried.get(line.target) if line.role is Role.LOAD else None
-            yield f"{line.target} = {_aged(source)}" if source else _statement(line)
+    def _changes(self, changing: set[Var]) -> Iterator[str]:
+        """Yield the statements that bring these variables one step further."""
+        yield from self._shifts(each for each in self._history.ages if each in changing)
+        for op in variant_ops(self._body, self._carried, changing):
+            is_load = op.effect is Effect.READ and op.results
+            if is_load and (source := self._carried.sources.get(op.results[0])):
+                op = attrs.evolve(op, opcode=Opcode.VALUE, args=(source,))  # type: ignore[arg-type]
+            yield self._statement(op)
 
-    def _end(self, ending: list[str], *, is_whole: bool) -> Iterator[str]:
-        step = self._step
-        yield f"rows.append({step.submit.row})"
-        noted = [*step.submit.noted, *step.script.event_lists]
-        for name, lists in ("awaited", step.submit.awaited), ("noted", noted):
-            for code in lists:
-                if is_whole or self._flow.changing.intersection(variables([code])):
-                    yield f"{name}.append({code})"
-        if step.logged:
-            yield f"log.append(({_listed(variables(each.code for each in step.logged))}))"
-        yield f"endings.append(({_listed(ending)}))"
-        if step.has_flag and not self._repetition:
+    def _end(self, ending: Iterable[Any], *, is_peeled: bool) -> Iterator[str]:
+        """Yield the statements that end a step."""
+        body = self._body
+        yield f"rows.append({self._spelled(body.row)})"
+        noted = [
+            *(op.args[2] for op in body.block.find(Opcode.NOTE_EVENT)),
+            *body.block.event_lists,
+        ]
+        for name, lists in ("awaited", body.awaited), ("noted", noted):
+            for each in lists:
+                if is_peeled or not self._carried.changing.isdisjoint(variables(each)):
+                    yield f"{name}.append({self._spelled(each)})"
+        if body.logged_stores:
+            yield f"log.append(({self._listed(self._logged())}))"
+        yield f"endings.append(({self._listed(ending)}))"
+        if body.has_flag and not self._repetition:
             yield "if clock() > deadline: raise TimeoutError"
+
+    def _remake(self) -> Iterator[str]:
+        """Yield the statements that make the objects of the last steps, after a steady one."""
+        for made, op in self._history.remaking():
+            if op.opcode is Opcode.ALLOCATE:
+                yield f"{self._spelled(made)} = {self._ring(made)}[0]"
+            else:
+                yield f"{self._spelled(made)} = " * len(op.results) + self._spelled(op.expr)
+            if made.operand in self._body.block.event_lists:
+                yield f"note(done, {self._spelled(made)})"
+        live_out = self._history.live_out
+        yield f"[{self._listed(live_out)}] = [{self._listed(live_out.values())}]"
+
+    def _logged(self) -> list[Var]:
+        return variables(*(op.expr for op in self._body.logged_stores))
 
     def _ring(self, made: Aged) -> str:
         step = f"(step - {made.age})" if made.age else "step"
-        return f"{made.code}_ring[{step} % {self._ring_sizes[made.code]}]"
+        return f"{made.operand.name}_ring[{step} % {self._history.ring_sizes[made.operand]}]"
 
-    def _shifts(self, names: Iterable[str]) -> Iterator[str]:
-        for name in names:
-            for age in range(self._ages[name], 0, -1):
-                yield f"{_aged(Aged(name, age))} = {_aged(Aged(name, age - 1))}"
+    def _shifts(self, remembered: Iterable[Var]) -> Iterator[str]:
+        for each in remembered:
+            for age in range(self._history.ages[each], 0, -1):
+                yield f"{self._spelled(Aged(each, age))} = {self._spelled(Aged(each, age - 1))}"
 
-    def _with_history(self, names: Iterable[str]) -> list[str]:
-        return [_aged(Aged(n, age)) for n in names for age in range(self._ages.get(n, 0) + 1)]
+    def _with_history(self, remembered: Iterable[Var]) -> list[Aged]:
+        ages = self._history.ages
+        return [Aged(each, age) for each in remembered for age in range(ages.get(each, 0) + 1)]
 
-    # Ending after a bare step.
+    def _statement(self, op: Op) -> str:
+        if op.location == COUNTER:
+            return f"{op.results[0].name} = step"
+        return statement(op, self._leaf, "raise LookupError")
 
-    def _recalled(self, code: str, age: int) -> str:
-        """The name for what a variable was that many steps ago, which is then needed."""
-        made = self._flow.made.get(code)
-        if not made and code not in self._flow.changing:
-            return code
-        wanted = Aged(made.code, made.age + age) if made else Aged(code, age)
-        if wanted.age > MAX_AGE:
-            raise Irregular
-        if wanted not in self._needed:
-            self._needed[wanted] = None
-            for line in self._step.lines if made else ():
-                if line.target == wanted.code and line.role in (Role.MAKE, Role.FILL):
-                    self._recalled_in(line.code, wanted.age)
-        return _aged(wanted)
+    def _leaf(self, leaf: Any) -> str:
+        if type(leaf) is not Aged:
+            return self._names(leaf)
+        is_old = leaf.age and type(leaf.operand) is Var
+        return f"{leaf.operand.name}_{leaf.age}" if is_old else self._names(leaf.operand)
 
-    def _recalled_in(self, code: str, age: int) -> str:
-        return VARIABLE.sub(lambda found: self._recalled(found[0], age), code)
+    def _spelled(self, operand: Any) -> str:
+        return spelled(operand, self._leaf)
 
-    def _remake(self) -> Iterator[str]:
-        step = self._step
-        for age in range(MAX_AGE, -1, -1):
-            for line in step.lines:
-                if (made := Aged(line.target, age)) not in self._needed:
-                    continue
-                if line.role is Role.ALLOCATE:
-                    yield f"{_aged(made)} = {self._ring(made)}[0]"
-                elif line.role in (Role.MAKE, Role.FILL):
-                    yield self._recalled_in(line.statement, age)
-                if line.target in step.script.event_lists:
-                    yield f"note(done, {_aged(made)})"
-        yield f"[{_listed(self._ending)}] = [{_listed(self._recalled_ending)}]"
+    def _listed(self, operands: Iterable[Any]) -> str:
+        return "".join(f"{self._spelled(each)}, " for each in operands)
 
 
-def _statement(line: Line) -> str:
-    if line.role in GUARDS:
-        return f"if not ({line.code}): raise LookupError"
-    return f"{line.target} = step" if line.spot == COUNTER else line.statement
-
-
-def _aged(value: Aged) -> str:
-    return f"{value.code}_{value.age}" if value.age else value.code
-
-
-def _listed(names: Iterable[str]) -> str:
-    return "".join(f"{name}, " for name in names)
-
-
-def _block(depth: int, *parts: Iterable[str]) -> str:
+def _suite(depth: int, *parts: Iterable[str]) -> str:
     return indent("\n".join(line for part in parts for line in part) or "pass", "    " * depth)

@@ -9,16 +9,27 @@ import dis
 import opcode
 import sys
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 from cmdbuf.jit.interpret.source import READ_THE_FRAME, Definition, binder
 from cmdbuf.jit.interpret.statements import Frame
 from cmdbuf.jit.models.python import builtins
-from cmdbuf.jit.models.python.operators import BINARY, UNARY
-from cmdbuf.jit.trace.recorder import GoBack
-from cmdbuf.jit.trace.values import NONE, Built, Constant, Value, tuple_of
+from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
+from cmdbuf.jit.models.python.containers import contents_of, get_item, iterate, set_item
+from cmdbuf.jit.models.python.operators import (
+    BINARY,
+    UNARY,
+    binary_op,
+    contains,
+    inplace_op,
+    is_same,
+    truth_of,
+    unary_op,
+)
+from cmdbuf.jit.trace.resume import StopTracing
+from cmdbuf.jit.trace.values import NONE, Constant, Value, Virtual, sequence_of, tuple_of
 
 _NEWEST = 3, 15  # a later Python may give an instruction another meaning
 _NULL: Any = None  # beside a function that has no `self`, and beside a loop's items
@@ -66,13 +77,13 @@ class BytecodeFrame(Frame):
                 if it.opname.startswith("RETURN_"):
                     self.clear()
                     return self._stack.pop()
-                self.tracer.let_go()
+                self.ctx.lifetimes.let_go()
                 at = places[it.argval] if jumps else at + 1
-        except GoBack:
+        except StopTracing:
             raise
         except BaseException as error:
             self._blame(error, line)
-            self.tracer.wreckage.clean_ups.append(self.clear)
+            self.ctx.stack.errors.clean_ups.append(self.clear)
             raise
         finally:
             self._stack.clear()
@@ -149,54 +160,58 @@ class BytecodeFrame(Frame):
 
     @_rule("LOAD_ATTR LOAD_METHOD")
     def _load_attribute(self, it: dis.Instruction) -> None:
-        self._give(it, self.tracer.attribute(self._stack.pop(), it.argval), 1)
+        self._give(it, get_attribute(self.ctx, self._stack.pop(), it.argval), 1)
 
     @_rule("STORE_ATTR")
     def _store_attribute(self, it: dis.Instruction) -> None:
-        self.tracer.set_attribute(self._stack.pop(), it.argval, self._stack.pop())
+        set_attribute(self.ctx, self._stack.pop(), it.argval, self._stack.pop())
 
     @_rule("BINARY_SUBSCR BINARY_SLICE STORE_SUBSCR STORE_SLICE")
     def _item(self, it: dis.Instruction) -> None:
         is_slice = it.opname.endswith("SLICE")
         key = builtins.slice_of([*self._take(2), NONE]) if is_slice else self._stack.pop()
         if it.opname.startswith("STORE"):
-            self.tracer.set_item(self._stack.pop(), key, self._stack.pop())
+            set_item(self.ctx, self._stack.pop(), key, self._stack.pop())
         else:
-            self._stack.append(self.tracer.item(self._stack.pop(), key))
+            self._stack.append(get_item(self.ctx, self._stack.pop(), key))
 
     @_rule("BINARY_OP")
     def _operate(self, it: dis.Instruction) -> None:
         if it.argrepr == "[]":
             return self._item(it)  # type: ignore[return-value]
-        apply = self.tracer.in_place if it.argrepr.endswith("=") else self.tracer.binary
+        apply = (
+            partial(inplace_op, self.ctx)
+            if it.argrepr.endswith("=")
+            else partial(binary_op, self.ctx)
+        )
         return self._stack.append(apply(_BINARY[it.argrepr.removesuffix("=")], *self._take(2)))
 
     @_rule("COMPARE_OP")
     def _compare_two(self, it: dis.Instruction) -> None:
-        self._stack.append(self.tracer.binary(_BINARY[it.argval], *self._take(2)))
+        self._stack.append(binary_op(self.ctx, _BINARY[it.argval], *self._take(2)))
         if it.argrepr.startswith("bool"):
             self._truth(it)
 
     @_rule("IS_OP CONTAINS_OP")
     def _relate(self, it: dis.Instruction) -> None:
-        holds = self.tracer.is_same if it.opname == "IS_OP" else self.tracer.contains
+        holds = partial(is_same, self.ctx) if it.opname == "IS_OP" else partial(contains, self.ctx)
         self._stack.append(Constant(holds(*reversed(self._take(2))) != bool(it.arg)))
 
     @_rule("TO_BOOL UNARY_NOT")
     def _truth(self, it: dis.Instruction) -> None:
-        is_true = self.tracer.truth(self._stack.pop())
+        is_true = truth_of(self.ctx, self._stack.pop())
         self._stack.append(Constant(is_true != (it.opname == "UNARY_NOT")))
 
     @_rule(" ".join(_UNARY))
     def _unary(self, it: dis.Instruction) -> None:
-        self._stack.append(self.tracer.unary(_UNARY[it.opname], self._stack.pop()))
+        self._stack.append(unary_op(self.ctx, _UNARY[it.opname], self._stack.pop()))
 
     # Building, and taking apart.
 
     @_rule("BUILD_TUPLE BUILD_LIST")
     def _sequence(self, it: dis.Instruction) -> None:
         kind = list if it.opname == "BUILD_LIST" else tuple
-        self._stack.append(self.tracer.sequence(kind, self._take(it.arg)))
+        self._stack.append(sequence_of(kind, self._take(it.arg)))
 
     @_rule("BUILD_SLICE")
     def _build_slice(self, it: dis.Instruction) -> None:
@@ -208,16 +223,16 @@ class BytecodeFrame(Frame):
             flat = self._take(2 * it.argval)
             keys, values = flat[::2], flat[1::2]
         else:
-            keys, values = list(self.tracer.items(self._stack.pop())), self._take(it.arg)
-        self._stack.append(made := Built(dict, {}))
+            keys, values = list(iterate(self.ctx, self._stack.pop())), self._take(it.arg)
+        self._stack.append(made := Virtual(dict, {}))
         for key, value in zip(keys, values, strict=True):
-            self.tracer.set_item(made, key, value)
+            set_item(self.ctx, made, key, value)
 
     @_rule("LIST_APPEND LIST_EXTEND")
     def _grow(self, it: dis.Instruction) -> None:
         more = self._stack.pop()
         is_one = it.opname == "LIST_APPEND"
-        self._stack[-it.argval].parts += [more] if is_one else self.tracer.contents(more)
+        self._stack[-it.argval].parts += [more] if is_one else contents_of(self.ctx, more)
 
     @_rule("UNPACK_SEQUENCE")
     def _unpack(self, it: dis.Instruction) -> None:
@@ -227,17 +242,17 @@ class BytecodeFrame(Frame):
     def _format(self, it: dis.Instruction) -> None:
         spec = self._take(-dis.stack_effect(it.opcode, it.arg))
         self._convert(it)
-        self._stack.append(self.tracer.call(Constant(format), [self._stack.pop(), *spec]))
+        self._stack.append(self.ctx.call(Constant(format), [self._stack.pop(), *spec]))
 
     @_rule("CONVERT_VALUE")
     def _convert(self, it: dis.Instruction) -> None:
         if conversion := _CONVERSIONS[(it.arg or 0) & 3]:
-            self._stack.append(self.tracer.call(Constant(conversion), self._take(1)))
+            self._stack.append(self.ctx.call(Constant(conversion), self._take(1)))
 
     @_rule("BUILD_STRING")
     def _join(self, it: dis.Instruction) -> None:
         parts = tuple_of(self._take(it.arg))
-        self._stack.append(self.tracer.call(Constant(str.join), [Constant(""), parts]))
+        self._stack.append(self.ctx.call(Constant(str.join), [Constant(""), parts]))
 
     # Calls and control.
 
@@ -247,7 +262,10 @@ class BytecodeFrame(Frame):
 
     @_rule("CALL CALL_KW")
     def _call_function(self, it: dis.Instruction) -> None:
-        names, self._names = self._stack.pop().now if it.opname == "CALL_KW" else self._names, ()
+        names, self._names = (
+            self._stack.pop().example if it.opname == "CALL_KW" else self._names,
+            (),
+        )
         keywords = dict(zip(names, self._take(len(names)), strict=True))
         parts = [each for each in self._take(it.argval - len(names) + 2) if each is not _NULL]
         self._stack.append(self.call_giving_up(parts, keywords))
@@ -259,24 +277,24 @@ class BytecodeFrame(Frame):
     @_rule("JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT")
     def _jump(self, it: dis.Instruction) -> bool:
         if it.argval < it.offset:
-            self._take_signals()
+            self.ctx.deliver_signals()
         return True
 
     @_rule(" ".join(name for name in dis.opmap if name.startswith(("POP_JUMP_", "JUMP_IF_"))))
     def _branch(self, it: dis.Instruction) -> bool:
         if it.opname.endswith("_NONE"):
-            jumps = self.tracer.is_same(self._stack[-1], NONE) != ("_NOT_" in it.opname)
+            jumps = is_same(self.ctx, self._stack[-1], NONE) != ("_NOT_" in it.opname)
         else:
-            jumps = self.tracer.truth(self._stack[-1]) == ("_TRUE" in it.opname)
+            jumps = truth_of(self.ctx, self._stack[-1]) == ("_TRUE" in it.opname)
         self._take(-dis.stack_effect(it.opcode, it.arg, jump=jumps))
         return jumps and bool(self._jump(it))
 
     @_rule("GET_ITER")
     def _begin_loop(self, it: dis.Instruction) -> None:
-        self._give(it, self.tracer.items(self._stack.pop()), 1)
+        self._give(it, iterate(self.ctx, self._stack.pop()), 1)
 
     @_rule("FOR_ITER")
-    def _lap(self, it: dis.Instruction) -> bool:
+    def _next_item(self, it: dis.Instruction) -> bool:
         if each := next(self._stack[-1], None):
             self._stack.append(each)
         else:

@@ -9,130 +9,122 @@ lead it to that same state, and is given the latest values.
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import Counter
+from typing import Any, NamedTuple
 
 from pyopencl.array import Array
 
-from cmdbuf.jit.ir import Role
+from cmdbuf.jit.data import DICTS, NUMBERS, same
+from cmdbuf.jit.interpret.context import FrameContext
+from cmdbuf.jit.ir import Effect, Opcode, Var
 from cmdbuf.jit.models.python.containers import is_iterator
-from cmdbuf.jit.profile import same
-from cmdbuf.jit.runtime.fragment import Stretch
-from cmdbuf.jit.trace.values import (
-    DICTS,
-    NUMBERS,
-    Built,
-    Constant,
-    Keywords,
-    Method,
-    Spread,
-    Value,
-    Variable,
-)
-
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
+from cmdbuf.jit.runtime.fragment import Fragment
+from cmdbuf.jit.trace.values import AllEvents, Constant, Keywords, Method, Value, Variable, Virtual
 
 _MAX_HEADS = 6  # in one run of a loop. If its state is new at each, it will always be
 _MAX_CLOSINGS = 12  # of one loop in all traces, since each costs a trace
 
 
-class _State(NamedTuple):
+class _LoopState(NamedTuple):
     """All that a frame can reach. It keeps none of that alive."""
 
     outline: tuple[Any, ...]
-    members: list[weakref.ref[Variable | Built]]  # in the order in which the outline has them
-    names: list[str]  # of those that are variables
+    members: list[weakref.ref[Variable | Virtual]]  # in the order in which the outline has them
+    variables: list[Var | None]  # of those that are variables
 
 
-class Laps:
+class LoopCloser:
     """One run of a loop, whose body can reach only the `cells` and the `variables`."""
 
     def __init__(
-        self, tracer: "Tracer", variables: list[Keywords], cells: Keywords, length: int,
+        self, ctx: FrameContext, variables: list[Keywords], cells: Keywords, length: int,
         *, may_stop: bool,
     ) -> None:  # fmt: skip
         """The `length` is 0 if it is not known."""
-        self._tracer, self._variables, self._cells = tracer, variables, cells
+        self._ctx, self._variables, self._cells = ctx, variables, cells
         self._length, self._may_stop = length, may_stop  # after any number of laps
-        self._heads: list[tuple[Stretch, _State]] = []
+        self._heads: list[tuple[Fragment, _LoopState]] = []
         self._numbers = self._constant_numbers()
-        self._lengths = weakref.WeakKeyDictionary[Built, int]()
-        self._hand_overs, self._line = tracer.tape.hand_overs, tracer.tape.line
-        self._steps = tracer.tape.fact(lambda: tracer.tape.steps)
-        self._count = self._pinned_numbers = 0
+        self._lengths = weakref.WeakKeyDictionary[Virtual, int]()
+        self._graph_breaks, self._line = ctx.recorder.graph_breaks, ctx.recorder.line
+        self._operations = ctx.recorder.query(lambda: ctx.recorder.operations)
+        self._count = self._specialized_numbers = 0
 
-    def end_one(self) -> None:
+    def end_iteration(self) -> None:
         """Raises GoBack if the loop is closed here."""
-        tracer, tape = self._tracer, self._tracer.tape
+        ctx, recorder = self._ctx, self._ctx.recorder
         self._count += 1
-        if tape.abandoned or not tape.closes_loops or len(self._heads) >= _MAX_HEADS:
+        if recorder.aborted or not recorder.closes_loops or len(self._heads) >= _MAX_HEADS:
             return
-        is_cut = self._may_stop and tape.hand_overs > self._hand_overs
-        is_long = self._count.bit_count() == 1 and tape.fact(self._is_too_long)
+        is_cut = self._may_stop and recorder.graph_breaks > self._graph_breaks
+        is_long = self._count.bit_count() == 1 and recorder.query(self._is_too_long)
         if not (self._heads or is_cut or is_long):
             self._numbers = self._constant_numbers()
             return
-        tracer.commit()
+        ctx.effects.commit()
         self._free_numbers()
         self._free_containers()
         state = self._state()
-        if closing := tape.fact(lambda: self._closing(state)):
-            tape.go_back(*closing)
-        tape.hand_over("", "None")
-        self._heads.append((tape.head(), state))
-        self._pinned_numbers = tape.pinned_numbers
+        if closing := recorder.query(lambda: self._closing(state)):
+            recorder.back_edge(*closing)
+        recorder.graph_break("", None)
+        self._heads.append((recorder.loop_head(), state))
+        self._specialized_numbers = recorder.specialized_numbers
 
     def _is_too_long(self) -> bool:
         """To unroll. A loop with no device work is better left to Python."""
-        tape, left = self._tracer.tape, self._length - self._count if self._length else self._count
-        steps_to_come = (tape.steps - self._steps) // self._count * left
-        return self._tracer.device.has_work and not tape.has_room_for(steps_to_come)
+        recorder, left = (
+            self._ctx.recorder,
+            self._length - self._count if self._length else self._count,
+        )
+        to_come = (recorder.operations - self._operations) // self._count * left
+        return self._ctx.device.has_work and not recorder.has_room_for(to_come)
 
     def _constant_numbers(self) -> dict[str, Constant]:
         return {
             name: value
             for variables in self._variables
             for name, value in variables.items()
-            if isinstance(value, Constant) and value.kind in NUMBERS and value.kind is not bool
+            if isinstance(value, Constant) and value.type in NUMBERS and value.type is not bool
         }
 
     def _free_numbers(self) -> None:
         """Those that have changed in this lap, such as a count, are variables from now on."""
         before, self._numbers = self._numbers, self._constant_numbers()
         for name, number in self._numbers.items():
-            if name not in before or not same(before[name].now, number.now):
+            if name not in before or not same(before[name].example, number.example):
                 (variables,) = (each for each in self._variables if name in each)
-                variables[name] = self._tracer.tape.make(Role.COMPUTE, name, "{}", number)
+                variables[name] = self._ctx.recorder.make(Opcode.VALUE(number), Effect.PURE, name)
 
     def _free_containers(self) -> None:
         """While only built, an iterator or a container that grows makes each lap's state new."""
         for variables in self._variables:
             for name, value in variables.items():
                 if is_iterator(value):
-                    variables[name] = self._tracer.escape(value)
+                    variables[name] = self._ctx.objects.materialize(value)
         for member in (each() for each in self._state().members):
-            if isinstance(member, Built) and self._has_grown(member):
-                self._tracer.escape(member)
+            if isinstance(member, Virtual) and self._has_grown(member):
+                self._ctx.objects.materialize(member)
 
-    def _has_grown(self, built: Built) -> bool:
-        if built.kind not in (list, *DICTS) or built.escaped or built.is_events:
+    def _has_grown(self, virtual: Virtual) -> bool:
+        if virtual.type not in (list, *DICTS) or virtual.materialized or virtual.is_events:
             return False
-        length = len(built.parts)
-        return length > self._lengths.setdefault(built, length) and Spread not in map(
-            type, built.parts
+        length = len(virtual.parts)
+        return length > self._lengths.setdefault(virtual, length) and AllEvents not in map(
+            type, virtual.parts
         )
 
-    def _state(self) -> _State:
+    def _state(self) -> _LoopState:
         outline: list[Any] = []
-        members: dict[Variable | Built, int] = {}
+        members: dict[Variable | Virtual, int] = {}
         roots = (dict(sorted(each.items())) for each in (*self._variables, self._cells))
-        waiting: list[Value] = [Built(dict, each) for each in roots]
+        waiting: list[Value] = [Virtual(dict, each) for each in roots]
         while waiting:
             value = waiting.pop()
-            outline += type(value), value.kind
+            outline += type(value), value.type
             if isinstance(value, Constant):
-                outline.append(value.now)
-            elif isinstance(value, Spread):
+                outline.append(value.example)
+            elif isinstance(value, AllEvents):
                 waiting.append(value.events)
             elif isinstance(value, Method):
                 outline.append(len(value.made))
@@ -141,15 +133,25 @@ class Laps:
                 outline.append(members[value])
             else:
                 members[value] = len(members)
-                outline.append(self._tracer.notes_on(value))
-                waiting += _parts_of(value, outline) if isinstance(value, Built) else ()
-        names = [each.name if isinstance(each, Variable) else "" for each in members]
-        return _State(tuple(outline), list(map(weakref.ref, members)), names)
+                outline.append(self._notes_on(value))
+                waiting += _parts_of(value, outline) if isinstance(value, Virtual) else ()
+        variables = [each.var if isinstance(each, Variable) else None for each in members]
+        return _LoopState(tuple(outline), list(map(weakref.ref, members)), variables)
 
-    def _closing(self, state: _State) -> tuple[Stretch, list[str]] | None:
+    def _notes_on(self, value: Variable | Virtual) -> tuple[object, ...]:
+        """Return all that steers the tracer about a value, besides its type and its parts."""
+        if isinstance(value, Virtual):
+            return (value.is_events,)
+        ctx, var = self._ctx, value.var
+        groups = ctx.events.of_arrays, ctx.objects.shared_events, ctx.recorder.watch.watched
+        return value.is_plain, ctx.events.queues.get(var), *(var in each for each in groups)
+
+    def _closing(self, state: _LoopState) -> tuple[Fragment, list[Any]] | None:
         """An earlier head with this state, and the variables that are its outputs now."""
-        tape = self._tracer.tape
-        if tape.pinned_numbers > self._pinned_numbers:  # so the next lap would need its own trace
+        recorder = self._ctx.recorder
+        if (
+            recorder.specialized_numbers > self._specialized_numbers
+        ):  # so the next lap would need its own trace
             return None
         for head, earlier in reversed(self._heads):
             if not same(earlier.outline, state.outline):
@@ -158,23 +160,23 @@ class Laps:
             pairs = zip(earlier.members, state.members, strict=True)
             if any(old() is not None and old() is not new() for old, new in pairs):
                 continue
-            renamed = dict(zip(earlier.names, state.names, strict=True))
-            outputs = [renamed.get(name, name) for name in head.outputs[:-1]]
-            is_whole = sorted(outputs) == sorted(tape.alive)
-            if is_whole and tape.profile.is_steady(
-                f"laps at {self._line}", object(), _MAX_CLOSINGS
+            renamed = dict(zip(earlier.variables, state.variables, strict=True))
+            outputs = [renamed.get(each, each) for each in head.outputs[:-1]]
+            is_whole = Counter(outputs) == Counter(list(recorder.live))
+            if is_whole and recorder.profile.is_steady(
+                f"the loop at {self._line}", object(), _MAX_CLOSINGS
             ):
                 return head, outputs
         return None
 
 
-def _parts_of(built: Built, outline: list[Any]) -> list[Value]:
-    parts = built.parts or ()
+def _parts_of(virtual: Virtual, outline: list[Any]) -> list[Value]:
+    parts = virtual.parts or ()
     if isinstance(parts, dict):
         # An array's flags follow from its other parts, but are a new object each time.
-        is_array = issubclass(built.kind, Array)
+        is_array = issubclass(virtual.type, Array)
         parts = {key: each for key, each in parts.items() if not (is_array and key == "_flags")}
         outline.append(tuple(parts))
         parts = parts.values()
-    outline += len(parts), bool(built.escaped)
-    return [*parts, built.escaped] if built.escaped else [*parts]
+    outline += len(parts), bool(virtual.materialized)
+    return [*parts, virtual.materialized] if virtual.materialized else [*parts]

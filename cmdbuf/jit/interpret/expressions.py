@@ -8,32 +8,52 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, starmap
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, WrapperDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyopencl as cl
 
+from cmdbuf.jit.data import DICTS, MISSING, lookup
+from cmdbuf.jit.interpret.context import FrameContext
 from cmdbuf.jit.interpret.source import CONSUMERS, Definition, Function
+from cmdbuf.jit.ir import Opcode, attribute_of
 from cmdbuf.jit.models.python import builtins, iterables
-from cmdbuf.jit.models.python.attributes import lookup
-from cmdbuf.jit.models.python.operators import BINARY, UNARY
-from cmdbuf.jit.trace.evaluation import path_of
+from cmdbuf.jit.models.python.attributes import (
+    cell_contents,
+    get_attribute,
+    get_global,
+    set_attribute,
+)
+from cmdbuf.jit.models.python.classes import class_attribute
+from cmdbuf.jit.models.python.containers import (
+    contents_of,
+    get_item,
+    iterate,
+    keywords_of,
+    set_item,
+)
+from cmdbuf.jit.models.python.operators import (
+    BINARY,
+    UNARY,
+    binary_op,
+    contains,
+    is_same,
+    truth_of,
+    unary_op,
+)
+from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.values import (
-    DICTS,
-    MISSING,
     NONE,
-    Built,
     Constant,
     Keywords,
     Method,
     Value,
     Variable,
+    Virtual,
     concrete,
     current,
+    path_of,
     tuple_of,
 )
-
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
 
 Scope = Keywords  # the variables of the comprehensions around an expression
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -45,24 +65,24 @@ class Stopped(Exception):
 
 class Expressions:
     def __init__(
-        self, tracer: "Tracer", definition: Definition, namespace: Constant, bound: Keywords,
+        self, ctx: FrameContext, definition: Definition, namespace: Constant, bound: Keywords,
         closure: Keywords, built_ins: Constant,
     ) -> None:  # fmt: skip
-        self.tracer, self.definition, self.globals = tracer, definition, namespace
+        self.ctx, self.definition, self.globals = ctx, definition, namespace
         self.built_ins = built_ins
         self.locals: Keywords = {}
         self.scope: Scope = {}  # of the call that it is making
         self.exits: list[Value] = []  # of the `with` blocks that it is in
         self.is_kept = False  # by a generator, which may outlive the call
-        self.cells = closure | {name: Built(CellType, {}) for name in definition.cells}
+        self.cells = closure | {name: Virtual(CellType, {}) for name in definition.cells}
         while bound:
             self.set_name(*bound.popitem())
 
     def name(self, name: str) -> Value:
-        tracer = self.tracer
+        ctx = self.ctx
         if name in self.locals:
             return self.locals[name]
-        if name in self.cells and (contents := tracer.cell_contents(self.cells[name], name)):
+        if name in self.cells and (contents := cell_contents(ctx, self.cells[name], name)):
             return contents
         if name in self.definition.code.co_freevars:
             raise NameError(
@@ -74,13 +94,13 @@ class Expressions:
             raise UnboundLocalError(
                 f"cannot access local variable '{name}' where it is not associated with a value"
             )
-        return tracer.global_named(self.globals, self.built_ins, name)
+        return get_global(ctx, self.globals, self.built_ins, name)
 
     def variables(self) -> Keywords:
         """Return what `locals()` would hold."""
         found = dict(self.locals)
         for name, cell in self.cells.items():
-            if not isinstance(cell := current(cell), Built):
+            if not isinstance(cell := current(cell), Virtual):
                 with suppress(ValueError):  # it is empty
                     found[name] = Constant(concrete(cell).cell_contents)
             elif cell.parts:
@@ -99,35 +119,37 @@ class Expressions:
         self.locals.clear()
 
     def set_name(self, name: str, value: Value) -> None:
-        if value.kind is cl.Event and not self.tracer.in_library:
-            self.tracer.name_event(value)
+        if value.type is cl.Event and self.ctx.stack.rules.is_observable:
+            self.ctx.events.note_named(value)
         if name in self.cells:
-            self.tracer.set_attribute(self.cells[name], "cell_contents", value)
+            set_attribute(self.ctx, self.cells[name], "cell_contents", value)
         elif name in self.definition.locals:
             self.locals[name] = value
         else:
-            self.tracer.set_item(self.globals, Constant(name), value)
+            set_item(self.ctx, self.globals, Constant(name), value)
 
     def assign(self, target: ast.expr, value: Value, scope: Scope, *, binds: bool = False) -> None:
         """With `binds`, names are the comprehension's own."""
-        tracer = self.tracer
+        ctx = self.ctx
         match target:
             case ast.Name() if binds:
                 scope[target.id] = value
             case ast.Name():
                 self.set_name(target.id, value)
             case ast.Attribute():
-                tracer.set_attribute(self.value(target.value, scope), target.attr, value)
+                set_attribute(ctx, self.value(target.value, scope), target.attr, value)
             case ast.Subscript():
                 owner, key = self.value(target.value, scope), self.value(target.slice, scope)
-                tracer.set_item(owner, key, value)
+                set_item(ctx, owner, key, value)
             case ast.Tuple() | ast.List():
                 self.unpack(target.elts, self.unpackable(value), scope, binds=binds)
 
     def unpackable(self, value: Value) -> Iterator[Value]:
-        if all(self.tracer.of_class(value.kind, n) is MISSING for n in ("__iter__", "__getitem__")):
-            raise TypeError(f"cannot unpack non-iterable {value.kind.__name__} object")
-        return self.tracer.items(value)
+        if all(
+            class_attribute(self.ctx, value.type, n) is MISSING for n in ("__iter__", "__getitem__")
+        ):
+            raise TypeError(f"cannot unpack non-iterable {value.type.__name__} object")
+        return iterate(self.ctx, value)
 
     @staticmethod
     def exactly(wanted: int, items: Iterator[Value], *, or_more: bool = False) -> list[Value]:
@@ -149,7 +171,7 @@ class Expressions:
         values = self.exactly(wanted, items, or_more=bool(stars))
         for at in stars:
             rest = slice(at, at + len(values) - wanted)
-            values[rest] = [Built(list, values[rest])]
+            values[rest] = [Virtual(list, values[rest])]
         for target, value in zip(targets, values, strict=True):
             plain = target.value if isinstance(target, ast.Starred) else target
             self.assign(plain, value, scope, binds=binds)
@@ -159,7 +181,7 @@ class Expressions:
             value = _RULES[type(node)](self, node, scope)
         except StopIteration as error:
             raise Stopped(error) from None
-        self.tracer.let_go()
+        self.ctx.lifetimes.let_go()
         return value
 
     def test(self, node: ast.expr, scope: Scope) -> bool:
@@ -167,23 +189,21 @@ class Expressions:
         if isinstance(node, ast.BoolOp):
             combine = all if isinstance(node.op, ast.And) else any
             return combine(self.test(each, scope) for each in node.values)
-        return self.tracer.truth(self.value(node, scope))
+        return truth_of(self.ctx, self.value(node, scope))
 
     def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
         """Where the value is only gone through, so that no generator or zip need be made."""
         if isinstance(node, ast.GeneratorExp):
             return self._generated(node, self._scopes(node.generators, scope))
         if not isinstance(node, ast.Call) or _has_generator(node):
-            return self.tracer.items(self.value(node, scope))
+            return iterate(self.ctx, self.value(node, scope))
         call = (
             self.value(node.func, scope),
             self._spread(node.args, scope),
             self._keywords(node, scope),
         )
         try:
-            return iterables.lazily(self.tracer, *call) or self.tracer.items(
-                self.tracer.call(*call)
-            )
+            return iterables.lazily(self.ctx, *call) or iterate(self.ctx, self.ctx.call(*call))
         except StopIteration as error:
             raise Stopped(error) from None
 
@@ -219,7 +239,7 @@ class Expressions:
         keywords: Keywords = {}
         for each in node.keywords:
             value = self.value(each.value, scope)
-            more = {each.arg: value} if each.arg else self.tracer.keywords(value)
+            more = {each.arg: value} if each.arg else keywords_of(self.ctx, value)
             if twice := keywords.keys() & more.keys():
                 raise TypeError(f"got multiple values for keyword argument {min(twice)!r}")
             keywords |= more
@@ -236,10 +256,10 @@ class Expressions:
             "__globals__": self.globals,
             "__builtins__": self.built_ins,
             "__defaults__": tuple_of(defaults) if defaults else NONE,
-            "__kwdefaults__": Built(dict, by_keyword) if by_keyword else NONE,
+            "__kwdefaults__": Virtual(dict, by_keyword) if by_keyword else NONE,
             "__closure__": tuple_of(cells) if cells else NONE,
         }
-        return Built(FunctionType, parts)
+        return Virtual(FunctionType, parts)
 
     _lambda = function
 
@@ -257,24 +277,26 @@ class Expressions:
         match node.value:
             case ast.Call(func=ast.Name(id="super"), args=[]):
                 return self._inherited(node.attr)
-        return self.tracer.attribute(self.value(node.value, scope), node.attr)
+        return get_attribute(self.ctx, self.value(node.value, scope), node.attr)
 
     def _inherited(self, name: str) -> Value:
-        tracer, tape = self.tracer, self.tracer.tape
+        ctx, recorder = self.ctx, self.ctx.recorder
         kind, owner = (
-            tape.pin(self.name("__class__")),
+            recorder.specialize(self.name("__class__")),
             self.name(self.definition.code.co_varnames[0]),
         )
-        later = tape.fact(lambda: owner.kind.__mro__)
-        for base in later[later.index(kind.now) + 1 :] if kind.now in later else ():
-            if tape.decide("{} in {}.__dict__", Constant(name), Constant(base)):
-                if isinstance(found := tracer.of_class(base, name), FunctionType):
+        later = recorder.query(lambda: owner.type.__mro__)
+        for base in later[later.index(kind.example) + 1 :] if kind.example in later else ():
+            if recorder.guard(
+                Opcode.CONTAINS(Constant(name), attribute_of(Constant(base), "__dict__"))
+            ):
+                if isinstance(found := class_attribute(ctx, base, name), FunctionType):
                     return Method(Constant(found), owner, [])
                 break
-        return tracer.hand_over(f"super().{name}", f"super({{}}, {{}}).{name}", kind, owner)
+        return ctx.graph_break(f"super().{name}", attribute_of(applied(super, kind, owner), name))
 
     def _subscript(self, node: ast.Subscript, scope: Scope) -> Value:
-        return self.tracer.item(self.value(node.value, scope), self.value(node.slice, scope))
+        return get_item(self.ctx, self.value(node.value, scope), self.value(node.slice, scope))
 
     def _slice(self, node: ast.Slice, scope: Scope) -> Value:
         parts = node.lower, node.upper, node.step
@@ -288,52 +310,52 @@ class Expressions:
         for each in node.elts:
             match each:
                 case ast.Starred(value=ast.Name() | ast.Attribute()):
-                    parts += self.tracer.contents(self.value(each.value, scope))
+                    parts += contents_of(self.ctx, self.value(each.value, scope))
                 case _:
                     parts += self._spread([each], scope)
-        return Built(list, parts)
+        return Virtual(list, parts)
 
     def _listcomp(self, node: ast.ListComp | ast.SetComp, scope: Scope) -> Value:
         scopes = self._scopes(node.generators, scope)
-        return Built(list, [self.value(node.elt, inner) for inner in scopes])
+        return Virtual(list, [self.value(node.elt, inner) for inner in scopes])
 
     def _set(self, node: ast.Set, scope: Scope) -> Value:
-        return self.tracer.call(Constant(set), [Built(list, self._spread(node.elts, scope))])
+        return self.ctx.call(Constant(set), [Virtual(list, self._spread(node.elts, scope))])
 
     def _setcomp(self, node: ast.SetComp, scope: Scope) -> Value:
-        return self.tracer.call(Constant(set), [self._listcomp(node, scope)])
+        return self.ctx.call(Constant(set), [self._listcomp(node, scope)])
 
     def _dict(self, node: ast.Dict, scope: Scope) -> Value:
-        tracer, result = self.tracer, Built(dict, {})
+        ctx, result = self.ctx, Virtual(dict, {})
         for key, value in zip(node.keys, node.values, strict=True):
             if key:
-                tracer.set_item(result, self.value(key, scope), self.value(value, scope))
+                set_item(ctx, result, self.value(key, scope), self.value(value, scope))
                 continue
-            if (other := self.value(value, scope)).kind not in DICTS:
-                other = tracer.hand_over("**", "{{**{}}}", other)
-            for each in tracer.items(other):
-                tracer.set_item(result, each, tracer.item(other, each))
+            if (other := self.value(value, scope)).type not in DICTS:
+                other = ctx.graph_break("**", applied(_as_dict, other))
+            for each in iterate(ctx, other):
+                set_item(ctx, result, each, get_item(ctx, other, each))
         return result
 
     def _dictcomp(self, node: ast.DictComp, scope: Scope) -> Value:
-        result = Built(dict, {})
+        result = Virtual(dict, {})
         for inner in self._scopes(node.generators, scope):
-            self.tracer.set_item(result, self.value(node.key, inner), self.value(node.value, inner))
+            set_item(self.ctx, result, self.value(node.key, inner), self.value(node.value, inner))
         return result
 
     def _call(self, node: ast.Call, scope: Scope) -> Value:
         function = self.value(node.func, scope)
-        is_consumer = isinstance(function, Constant) and id(function.now) in _CONSUMERS
+        is_consumer = isinstance(function, Constant) and id(function.example) in _CONSUMERS
         if _has_generator(node) or (is_consumer and _has_iterator(node)):
             return self._call_on_items(function, node, scope)
         if (spread := _only_starred(node)) and _is_native_object(function):
             # It may keep the very tuple. And no trace is then needed for each length.
-            given = Constant(starmap), function, self.value(spread, scope)
-            function = self.tracer.hand_over("*", "{}({}, [{}]).__next__", *given)
-            return self.tracer.call(function, [])
+            given = function, self.value(spread, scope)
+            function = self.ctx.graph_break("*", applied(_with_arguments, *given))
+            return self.ctx.call(function, [])
         parts, keywords = [function, *self._spread(node.args, scope)], self._keywords(node, scope)
         if _has_star(node):
-            return self.tracer.call(function, parts[1:], keywords)
+            return self.ctx.call(function, parts[1:], keywords)
         del function
         self.scope = scope
         try:
@@ -346,84 +368,84 @@ class Expressions:
         if isinstance(parts[0], Method):
             parts[:1] = parts[0][:2]
         function = parts.pop(0)
-        call = self.tracer.call_giving_up if function.kind is FunctionType else self.tracer.call
+        call = self.ctx.call_giving_up if function.type is FunctionType else self.ctx.call
         return call(function, parts, keywords)
 
     def _call_on_items(self, function: Value, node: ast.Call, scope: Scope) -> Value:
         """Make a call whose first argument is a generator or an iterator that is not yet made."""
-        tracer, items = self.tracer, self.items(node.args[0], scope)
+        ctx, items = self.ctx, self.items(node.args[0], scope)
         rest, keywords = self._spread(node.args[1:], scope), self._keywords(node, scope)
-        if result := iterables.consumed(tracer, function, items, rest, keywords):
+        if result := iterables.consumed(ctx, function, items, rest, keywords):
             return result
-        is_listed = tracer.in_library or not _has_generator(node)
+        is_listed = ctx.stack.rules.has_short_lists or not _has_generator(node)
         taken = list[Value]()
         if not is_listed and not iterables.take_all(function, items, keywords, taken):
             first = self._real_generator(chain(taken, items), path_of(function))
         else:
-            first = Built(list, [*taken, *items])
-        return tracer.call(function, [first, *rest], keywords)
+            first = Virtual(list, [*taken, *items])
+        return ctx.call(function, [first, *rest], keywords)
 
     def _real_generator(self, items: Iterator[Value], callee: str) -> Value:
         """Return a generator that evaluates each item when it is asked. No replay can have one."""
-        tracer, self.is_kept = self.tracer, True
-        tracer.tape.abandon(f"it passes a generator expression to {callee}()", is_hopeless=True)
+        ctx, self.is_kept = self.ctx, True
+        ctx.recorder.abort(f"it passes a generator expression to {callee}()", is_permanent=True)
 
         def generate() -> Iterator[Any]:
             yield from map(self.real, items)
-            tracer.pause()
+            ctx.effects.end_fragment()
 
-        return tracer.tape.variable(generate(), "a generator")
+        return ctx.recorder.variable(generate(), "a generator")
 
     def real(self, value: Value) -> Any:
         """Return the object itself. Only once the trace is abandoned, since a replay lacks it."""
-        self.tracer.pause()
-        return concrete(self.tracer.escape(value))
+        self.ctx.effects.end_fragment()
+        return concrete(self.ctx.objects.materialize(value))
 
     def _binop(self, node: ast.BinOp, scope: Scope) -> Value:
         left, right = self.value(node.left, scope), self.value(node.right, scope)
-        return self.tracer.binary(BINARY[type(node.op)], left, right)
+        return binary_op(self.ctx, BINARY[type(node.op)], left, right)
 
     def _unaryop(self, node: ast.UnaryOp, scope: Scope) -> Value:
         if isinstance(node.op, ast.Not):
             return Constant(not self.test(node.operand, scope))
-        return self.tracer.unary(UNARY[type(node.op)], self.value(node.operand, scope))
+        return unary_op(self.ctx, UNARY[type(node.op)], self.value(node.operand, scope))
 
     def _boolop(self, node: ast.BoolOp, scope: Scope) -> Value:
         for each in node.values[:-1]:
-            if self.tracer.truth(value := self.value(each, scope)) == isinstance(node.op, ast.Or):
+            if truth_of(self.ctx, value := self.value(each, scope)) == isinstance(node.op, ast.Or):
                 return value
             del value
-            self.tracer.let_go()
+            self.ctx.lifetimes.let_go()
         return self.value(node.values[-1], scope)
 
     def _ifexp(self, node: ast.IfExp, scope: Scope) -> Value:
         return self.value(node.body if self.test(node.test, scope) else node.orelse, scope)
 
     def _compare(self, node: ast.Compare, scope: Scope) -> Value:
-        tracer, left = self.tracer, self.value(node.left, scope)
+        ctx, left = self.ctx, self.value(node.left, scope)
         for op, other in zip(node.ops, node.comparators, strict=True):
             right = self.value(other, scope)
             if isinstance(op, ast.Is | ast.IsNot):
-                result: Value = Constant(tracer.is_same(left, right) == isinstance(op, ast.Is))
+                result: Value = Constant(is_same(ctx, left, right) == isinstance(op, ast.Is))
             elif isinstance(op, ast.In | ast.NotIn):
-                result = Constant(tracer.contains(right, left) == isinstance(op, ast.In))
+                result = Constant(contains(ctx, right, left) == isinstance(op, ast.In))
             else:
-                result = tracer.binary(BINARY[type(op)], left, right)
-            if other is node.comparators[-1] or not tracer.truth(result):
+                result = binary_op(ctx, BINARY[type(op)], left, right)
+            if other is node.comparators[-1] or not truth_of(ctx, result):
                 break
             left = right
         return result
 
     def _joinedstr(self, node: ast.JoinedStr, scope: Scope) -> Value:
         parts = tuple_of([self.value(each, scope) for each in node.values])
-        return self.tracer.call(Constant(str.join), [Constant(""), parts])
+        return self.ctx.call(Constant(str.join), [Constant(""), parts])
 
     def _formattedvalue(self, node: ast.FormattedValue, scope: Scope) -> Value:
         value = self.value(node.value, scope)
         if node.conversion in _CONVERSIONS:
-            value = self.tracer.call(Constant(_CONVERSIONS[node.conversion]), [value])
+            value = self.ctx.call(Constant(_CONVERSIONS[node.conversion]), [value])
         spec = self.value(node.format_spec, scope) if node.format_spec else Constant("")
-        return self.tracer.call(Constant(format), [value, spec])
+        return self.ctx.call(Constant(format), [value, spec])
 
 
 def rules_in(owner: type, prefix: str, base: type[ast.AST]) -> dict[type, Any]:
@@ -434,6 +456,15 @@ def rules_in(owner: type, prefix: str, base: type[ast.AST]) -> dict[type, Any]:
 
 _RULES = rules_in(Expressions, "_", ast.expr)
 _CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
+
+
+def _as_dict(mapping: Any) -> dict[Any, Any]:
+    return {**mapping}
+
+
+def _with_arguments(function: Any, args: Any) -> Any:
+    """Return a native callable that does `function(*args)`, with that very tuple."""
+    return starmap(function, [args]).__next__
 
 
 def _has_generator(node: ast.Call) -> bool:
@@ -449,8 +480,8 @@ def _only_starred(node: ast.Call) -> ast.expr | None:
 
 def _is_native_object(function: Value) -> bool:
     """Return whether it is a callable of an extension module's own type."""
-    is_native = type(lookup(function.kind, "__call__")) is WrapperDescriptorType
-    is_known = function.kind in (FunctionType, MethodType, BuiltinFunctionType, partial)
+    is_native = type(lookup(function.type, "__call__")) is WrapperDescriptorType
+    is_known = function.type in (FunctionType, MethodType, BuiltinFunctionType, partial)
     return isinstance(function, Variable) and is_native and not is_known
 
 

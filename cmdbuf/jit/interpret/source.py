@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.trace.values import MISSING
+from cmdbuf.jit.data import MISSING
 
 Function = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp

@@ -8,15 +8,20 @@ from enum import Enum, auto
 from typing import NoReturn
 
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.interpret.closing import Laps
+from cmdbuf.jit.data import MISSING
+from cmdbuf.jit.interpret.closing import LoopCloser
 from cmdbuf.jit.interpret.expressions import Expressions, Stopped, rules_in
-from cmdbuf.jit.models.python.operators import BINARY
+from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
+from cmdbuf.jit.models.python.classes import class_attribute
+from cmdbuf.jit.models.python.containers import get_item, iterate, set_item
+from cmdbuf.jit.models.python.operators import BINARY, binary_op, inplace_op, truth_of
+from cmdbuf.jit.patches import REAL_BUILTINS
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
-from cmdbuf.jit.trace.evaluation import path_of
-from cmdbuf.jit.trace.recorder import GoBack
-from cmdbuf.jit.trace.values import MISSING, NONE, Constant, Keywords, Value
+from cmdbuf.jit.trace.evaluation import applied
+from cmdbuf.jit.trace.resume import StopTracing
+from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, path_of
 
-_FEW_LAPS = 32  # are unrolled, if it is known that there are no more
+_FEW_ITERATIONS = 32  # are unrolled, if it is known that there are no more
 _POSITION = "<position>"
 # The tracer raises these itself where a guard says that Python would. No signal or driver does.
 _FORESEEN = KeyError, IndexError, AttributeError, StopIteration
@@ -38,9 +43,9 @@ class Frame(Expressions):
         try:
             outcome = self._block(self.definition.body)
         except BaseException as error:
-            if (last := self.tracer.tape.line) and self._blamed == id(error):
+            if (last := self.ctx.recorder.line) and self._blamed == id(error):
                 leave_at(error, self.definition.code, last.number)
-            self.tracer.wreckage.clean_ups.append(self.clear)  # a traceback keeps them until then
+            self.ctx.stack.errors.clean_ups.append(self.clear)  # a traceback keeps them until then
             raise
         self.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
@@ -50,7 +55,7 @@ class Frame(Expressions):
             try:
                 if outcome := self._do(statement):
                     return outcome
-            except GoBack:
+            except StopTracing:
                 raise
             except BaseException as error:
                 self._blame(error, statement.lineno)
@@ -58,7 +63,7 @@ class Frame(Expressions):
         return None
 
     def _do(self, statement: ast.stmt) -> Outcome:
-        if not self.tracer.in_library:
+        if self.ctx.stack.rules.is_observable:
             self._move_to(statement)
         try:
             return _RULES[type(statement)](self, statement)
@@ -68,29 +73,24 @@ class Frame(Expressions):
 
     def _blame(self, error: BaseException, number: int) -> None:
         if type(error) not in _FORESEEN:
-            self.tracer.tape.abandon_for(error)
-        self.tracer.wreckage.drop_own_frames(error)
+            self.ctx.recorder.abort_for(error)
+        self.ctx.stack.errors.drop_own_frames(error)
         if self._blamed != id(error):
             self._blamed = id(error)
-            put_at(error, self.definition.code, number, self.globals.now)
+            put_at(error, self.definition.code, number, self.globals.example)
 
     def _move_to(self, statement: ast.stmt) -> None:
-        if not self.tracer.in_library:
+        if self.ctx.stack.rules.is_observable:
             self._move_to_line(statement.lineno)
-            self.tracer.tape.has_cleanup |= _cleans_up(statement)
+            self.ctx.recorder.has_cleanup |= _cleans_up(statement)
             if isinstance(statement, ast.For | ast.While):
-                self._take_signals()
+                self.ctx.deliver_signals()  # at the head of a loop, as in Python
 
     def _move_to_line(self, number: int) -> None:
-        if not (tracer := self.tracer).in_library:
-            tracer.let_go()
-            tracer.tape.line = SourceLine(self.definition.code.co_filename, number)
-            tracer.tape.namespace = self.globals.now
-
-    def _take_signals(self) -> None:
-        """At the head of a loop, as in Python, and not before the replayed part has been passed."""
-        if not self.tracer.tape.old_answers:
-            self.tracer.interrupts.deliver()
+        if (ctx := self.ctx).stack.rules.is_observable:
+            ctx.lifetimes.let_go()
+            ctx.recorder.line = SourceLine(self.definition.code.co_filename, number)
+            ctx.recorder.namespace = self.globals.example
 
     def _do_pass(self, node: ast.stmt) -> Outcome:
         return None
@@ -123,19 +123,19 @@ class Frame(Expressions):
             self.assign(node.target, self.value(node.value, {}), {})
 
     def _do_augassign(self, node: ast.AugAssign) -> None:
-        tracer, target = self.tracer, node.target
+        ctx, target = self.ctx, node.target
 
         def updated(old: Value) -> Value:
-            return tracer.in_place(BINARY[type(node.op)], old, self.value(node.value, {}))
+            return inplace_op(ctx, BINARY[type(node.op)], old, self.value(node.value, {}))
 
         if isinstance(target, ast.Name):
             self.set_name(target.id, updated(self.name(target.id)))
         elif isinstance(target, ast.Attribute):
             owner = self.value(target.value, {})
-            tracer.set_attribute(owner, target.attr, updated(tracer.attribute(owner, target.attr)))
+            set_attribute(ctx, owner, target.attr, updated(get_attribute(ctx, owner, target.attr)))
         else:
             owner, key = self.value(target.value, {}), self.value(target.slice, {})
-            tracer.set_item(owner, key, updated(tracer.item(owner, key)))
+            set_item(ctx, owner, key, updated(get_item(ctx, owner, key)))
 
     def _do_delete(self, node: ast.Delete | ast.Tuple | ast.List) -> None:
         for target in node.targets if isinstance(node, ast.Delete) else node.elts:
@@ -145,40 +145,41 @@ class Frame(Expressions):
                     self._unbind(target.id)
                 case ast.Attribute():
                     owner = self.value(target.value, {})
-                    self.tracer.hand_over("del", "delattr({}, {})", owner, Constant(target.attr))
+                    self.ctx.graph_break("del", applied(delattr, owner, Constant(target.attr)))
                 case ast.Subscript():
                     operands = self.value(target.value, {}), self.value(target.slice, {})
-                    self.tracer.call_out(Constant(operator.delitem), operands, {})
+                    self.ctx.residual_call(Constant(operator.delitem), operands, {})
                 case ast.Tuple() | ast.List():
                     self._do_delete(target)
 
     def _unbind(self, name: str) -> None:
         if name in self.cells:
-            self.tracer.hand_over("del", "delattr({}, 'cell_contents')", self.cells[name])
+            contents = Constant("cell_contents")
+            self.ctx.graph_break("del", applied(delattr, self.cells[name], contents))
         elif name in self.definition.locals:
             self.locals.pop(name, None)
         else:
-            self.tracer.hand_over("del", "{}.pop({})", self.globals, Constant(name))
+            self.ctx.graph_break("del", applied(dict.pop, self.globals, Constant(name)))
 
     def _do_if(self, node: ast.If) -> Outcome:
         return self._block(node.body if self.test(node.test, {}) else node.orelse)
 
     def _do_while(self, node: ast.While) -> Outcome:
-        laps = self._laps({}, 0, may_stop=True)
+        closer = self._closer({}, 0, may_stop=True)
         while self.test(node.test, {}):
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
-            if laps:
-                laps.end_one()
+            if closer:
+                closer.end_iteration()
         return self._block(node.orelse)
 
     def _do_for(self, node: ast.For) -> Outcome:
         match node.iter:
-            case ast.Call(func=ast.Name(id="range")) if not self.tracer.in_library:
+            case ast.Call(func=ast.Name(id="range")) if self.ctx.stack.rules.is_observable:
                 given = self.value(node.iter, {})
-                is_range = given.kind is range
-                items = self._counted(given, node) if is_range else self.tracer.items(given)
+                is_range = given.type is range
+                items = self._counted(given, node) if is_range else iterate(self.ctx, given)
             case _:
                 items = self.items(node.iter, {})
         for each in items:
@@ -191,59 +192,59 @@ class Frame(Expressions):
 
     def _counted(self, numbers: Value, node: ast.For) -> Iterator[Value]:
         """The items of a range, by a position that can become a variable."""
-        tracer, own = self.tracer, dict[str, Value]({_POSITION: Constant(0)})
-        template, path = "max(0, -(({0}.start - {0}.stop) // {0}.step))", f"len({path_of(numbers)})"
-        length = tracer.tape.compute(template, numbers, path=path, is_typed=True)  # of any size
-        known = length.now if isinstance(length, Constant) else 0
-        may_stop = not 0 < known <= _FEW_LAPS or _leaves_early(node)
-        laps = self._laps(own, known, may_stop=may_stop)
-        while tracer.truth(tracer.binary(BINARY[ast.Lt], own[_POSITION], length)):
-            yield tracer.item(numbers, own[_POSITION])
-            own[_POSITION] = tracer.binary(BINARY[ast.Add], own[_POSITION], Constant(1))
-            if laps:
-                laps.end_one()
+        ctx, own = self.ctx, dict[str, Value]({_POSITION: Constant(0)})
+        path = f"len({path_of(numbers)})"
+        length = ctx.recorder.compute(applied(_length_of_range, numbers), path, is_typed=True)
+        known = length.example if isinstance(length, Constant) else 0
+        may_stop = not 0 < known <= _FEW_ITERATIONS or _leaves_early(node)
+        closer = self._closer(own, known, may_stop=may_stop)
+        while truth_of(ctx, binary_op(ctx, BINARY[ast.Lt], own[_POSITION], length)):
+            yield get_item(ctx, numbers, own[_POSITION])
+            own[_POSITION] = binary_op(ctx, BINARY[ast.Add], own[_POSITION], Constant(1))
+            if closer:
+                closer.end_iteration()
 
-    def _laps(self, own: Keywords, length: int, *, may_stop: bool) -> Laps | None:
-        if self.tracer.in_library:
+    def _closer(self, own: Keywords, length: int, *, may_stop: bool) -> LoopCloser | None:
+        if not self.ctx.stack.rules.is_observable:
             return None
-        return Laps(self.tracer, [self.locals, own], self.cells, length, may_stop=may_stop)
+        return LoopCloser(self.ctx, [self.locals, own], self.cells, length, may_stop=may_stop)
 
     def _do_functiondef(self, node: ast.FunctionDef) -> None:
         decorators = [self.value(each, {}) for each in node.decorator_list]
         function = self.function(node, {})
         for decorator in reversed(decorators):
-            function = self.tracer.call(decorator, [function])
+            function = self.ctx.call(decorator, [function])
         self.set_name(node.name, function)
 
     def _do_import(self, node: ast.Import) -> None:
         for alias in node.names:
             module = self._imported(alias.name, (), 0)
             for part in alias.name.split(".")[1:] if alias.asname else ():
-                module = self.tracer.attribute(module, part)
+                module = get_attribute(self.ctx, module, part)
             self.set_name(alias.asname or alias.name.partition(".")[0], module)
 
     def _do_importfrom(self, node: ast.ImportFrom) -> None:
         module = self._imported(node.module or "", tuple(a.name for a in node.names), node.level)
         for alias in node.names:
-            has_it = self.tracer.tape.fact(hasattr, module, Constant(alias.name))
+            has_it = self.ctx.recorder.query(hasattr, module, Constant(alias.name))
             if not has_it:
                 raise ImportError(f"cannot import name {alias.name!r} from {node.module!r}")
-            self.set_name(alias.asname or alias.name, self.tracer.attribute(module, alias.name))
+            self.set_name(alias.asname or alias.name, get_attribute(self.ctx, module, alias.name))
 
     def _imported(self, name: str, wanted: tuple[str, ...], level: int) -> Value:
         given = Constant(name), self.globals, NONE, Constant(wanted), Constant(level)
-        return self.tracer.tape.fold("__import__({}, {}, {}, {}, {})", *given, path=name)
+        return self.ctx.recorder.fold(applied(REAL_BUILTINS["__import__"], *given), name)
 
     def _do_assert(self, node: ast.Assert) -> None:
         if __debug__ and not self.test(node.test, {}):
-            self.tracer.tape.abandon("an assertion failed")
+            self.ctx.recorder.abort("an assertion failed")
             raise AssertionError(*[self.real(self.value(node.msg, {}))] if node.msg else [])
 
     def _do_raise(self, node: ast.Raise) -> None:
         self._raise(self.value(each, {}) for each in (node.exc, node.cause) if each)
 
     def _raise(self, operands: Iterable[Value]) -> NoReturn:
-        self.tracer.tape.abandon("it raised an exception")
+        self.ctx.recorder.abort("it raised an exception")
         match list(map(self.real, operands)):
             case [error, cause]:
                 raise error from cause
@@ -254,8 +255,8 @@ class Frame(Expressions):
     def _do_try(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._handled(node)
-            self.tracer.wreckage.clear()
-        except GoBack:
+            self.ctx.stack.errors.clear()
+        except StopTracing:
             raise
         except BaseException:
             if outcome := self._block(node.finalbody):
@@ -266,10 +267,10 @@ class Frame(Expressions):
     def _handled(self, node: ast.Try) -> Outcome:
         try:
             outcome = self._tried(node.body) if node.handlers else self._block(node.body)
-        except GoBack:
+        except StopTracing:
             raise
         except BaseException as error:
-            self.tracer.wreckage.drop_own_frames(error)
+            self.ctx.stack.errors.drop_own_frames(error)
             for handler in node.handlers:
                 self._move_to_line(handler.lineno)
                 if not handler.type or self._matches(error, handler.type):
@@ -278,16 +279,16 @@ class Frame(Expressions):
         return outcome or self._block(node.orelse)
 
     def _tried(self, body: list[ast.stmt]) -> Outcome:
-        self.tracer.tries += 1
+        self.ctx.stack.try_depth += 1
         try:
             return self._block(body)
         finally:
-            self.tracer.tries -= 1
+            self.ctx.stack.try_depth -= 1
 
     def _matches(self, error: BaseException, kinds: ast.expr) -> bool:
         """Let Python match the error, which it does not by `isinstance`."""
         value = self.value(kinds, {})
-        caught = value.now if isinstance(value, Constant) else self.real(value)
+        caught = value.example if isinstance(value, Constant) else self.real(value)
         try:
             raise_again(error)
         except caught:
@@ -295,13 +296,13 @@ class Frame(Expressions):
         except BaseException:
             return False
         finally:
-            self.tracer.wreckage.drop_own_frames(error)
+            self.ctx.stack.errors.drop_own_frames(error)
 
     def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Outcome:
         if not handler.name:
             return self._block(handler.body)
-        self.tracer.tape.abandon_for(error)
-        self.set_name(handler.name, self.tracer.tape.variable(error, handler.name))
+        self.ctx.recorder.abort_for(error)
+        self.set_name(handler.name, self.ctx.recorder.variable(error, handler.name))
         try:
             return self._block(handler.body)
         finally:
@@ -310,16 +311,17 @@ class Frame(Expressions):
     def _do_with(self, node: ast.With, at: int = 0) -> Outcome:
         if at == len(node.items):
             return self._block(node.body)
-        tracer, item = self.tracer, node.items[at]
+        ctx, item = self.ctx, node.items[at]
         manager = self.value(item.context_expr, {})
         if any(
-            tracer.of_class(manager.kind, name) is MISSING for name in ("__enter__", "__exit__")
+            class_attribute(ctx, manager.type, name) is MISSING
+            for name in ("__enter__", "__exit__")
         ):
             raise TypeError(
-                f"'{manager.kind.__name__}' object does not support the context manager protocol"
+                f"'{manager.type.__name__}' object does not support the context manager protocol"
             )
-        leave = tracer.attribute(manager, "__exit__")
-        entered = tracer.call(tracer.attribute(manager, "__enter__"), [])
+        leave = get_attribute(ctx, manager, "__exit__")
+        entered = ctx.call(get_attribute(ctx, manager, "__enter__"), [])
         try:
             if item.optional_vars:
                 self.assign(item.optional_vars, entered, {})
@@ -329,22 +331,27 @@ class Frame(Expressions):
                 outcome = self._do_with(node, at + 1)
             finally:
                 self.exits.pop()
-        except GoBack:
+        except StopTracing:
             raise
         except BaseException as error:
-            tracer.tape.abandon("it raised an exception")
-            tracer.wreckage.drop_own_frames(error)
+            ctx.recorder.abort("it raised an exception")
+            ctx.stack.errors.drop_own_frames(error)
             self._move_to_line(node.lineno)
-            details = [tracer.tape.variable(each, "the exception") for each in sys.exc_info()]
-            if not tracer.truth(tracer.call(leave, details)):
+            details = [ctx.recorder.variable(each, "the exception") for each in sys.exc_info()]
+            if not truth_of(ctx, ctx.call(leave, details)):
                 raise
         else:
             self._move_to_line(node.lineno)
-            tracer.call(leave, [NONE] * 3)
+            ctx.call(leave, [NONE] * 3)
             return outcome
         del details
-        tracer.wreckage.clear()
+        ctx.stack.errors.clear()
         return None
+
+
+def _length_of_range(numbers: range) -> int:
+    """Return `len(numbers)`, even if that is too large for `len`."""
+    return max(0, -((numbers.start - numbers.stop) // numbers.step))
 
 
 def _cleans_up(statement: ast.stmt) -> bool:

@@ -15,14 +15,14 @@ from cmdbuf.jit.function import (
     AnyJitted,
     Jitted,
     Options,
+    cache_of,
     options_of,
     step_of,
-    traces_of,
 )
 from cmdbuf.jit.loops import stacks
-from cmdbuf.jit.loops.driver import Ahead
+from cmdbuf.jit.loops.driver import LoopDriver
 from cmdbuf.jit.loops.steps import Body, pair_from, scan_step, while_step
-from cmdbuf.jit.runtime.signals import Postponed
+from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.validation import flag, natural, shown
 
 S = TypeVar("S")
@@ -42,10 +42,10 @@ def scan(
         return state, None
     state, first = pair_from(_plain(body)(state, None if xs is None else xs[0]))
     stacks.put(stack := stacks.stack_for(first, length), 0, first)
-    with _running(step, length, progress, first=1) as ahead:
-        while ahead.done < length:
+    with _running(step, length, progress, first=1) as driver:
+        while driver.done < length:
             _require_length(xs, length)
-            (state,) = ahead.advance(state, (body, xs, stack), length)
+            (state,) = driver.advance(state, (body, xs, stack), length)
     _require_length(xs, length)
     return state, stacks.stacked(stack, first)
 
@@ -61,10 +61,10 @@ def while_loop(
     step = _step(while_step, [body, cond], Options.of(optimize, strict))
     limit = sys.maxsize if max_steps is None else natural(max_steps, "max_steps")
     answer = _plain(cond)(state)
-    with _running(step, max_steps, progress, first=0) as ahead:
-        while _is_true(answer) and ahead.done < limit:
+    with _running(step, max_steps, progress, first=0) as driver:
+        while _is_true(answer) and driver.done < limit:
             flag_type = answer.dtype if isinstance(answer, Array) else None
-            state, answer = ahead.advance(state, (cond, body), limit, flag_type)
+            state, answer = driver.advance(state, (cond, body), limit, flag_type)
     return state
 
 
@@ -142,7 +142,7 @@ def _new_step(
 ) -> AnyJitted:
     step: AnyJitted = Jitted(template, options)
     for parameter in "body", "cond", "step":
-        traces_of(step).profile.expect_change(parameter)
+        cache_of(step).profile.expect_change(parameter)
     step.__qualname__, step.__module__ = name, module
     return step
 
@@ -152,9 +152,11 @@ _jitted = lru_cache(maxsize=16)(_new_step)
 
 
 @contextmanager
-def _running(step: AnyJitted, total: int | None, progress: bool, first: int) -> Iterator[Ahead]:
-    with Postponed() as interrupts, _bar(total) if progress else nullcontext() as bar:
-        yield Ahead(step, first, interrupts, bar)
+def _running(
+    step: AnyJitted, total: int | None, progress: bool, first: int
+) -> Iterator[LoopDriver]:
+    with DeferredSignals() as signals, _bar(total) if progress else nullcontext() as bar:
+        yield LoopDriver(step, first, signals, bar)
 
 
 def _bar(total: int | None) -> Any:

@@ -11,13 +11,13 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf import buffer
-from cmdbuf.jit.codegen.batch import Batch, batch_of
-from cmdbuf.jit.function import AnyJitted, traces_of
-from cmdbuf.jit.runtime.fragment import Stretch
+from cmdbuf.jit.codegen.batch import Batch, compile_batch
+from cmdbuf.jit.function import AnyJitted, cache_of
+from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.memory import Allocation, Signature, allocate, signature_of
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.segment import Segment
-from cmdbuf.jit.runtime.signals import Postponed
+from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.replay.player import Route
 from cmdbuf.replay.stream import mask_for
 
@@ -25,11 +25,11 @@ _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been sub
 _MAX_ROWS = 512  # the device has them to work on while the host makes the next
 _MAX_GROWTH = 8  # of a stride over the last, whose time on the device is not yet known
 _MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
-_FIRST_GUESSES = 64  # steps that are prepared before the device has said whether they are taken
+_FIRST_SPECULATION = 64  # steps that are prepared before the device has said whether they are taken
 _WORTH_A_BATCH = 8  # steps
 _MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
 
-_batches: weakref.WeakKeyDictionary[Stretch, Batch | None] = weakref.WeakKeyDictionary()
+_batches: weakref.WeakKeyDictionary[Fragment, Batch | None] = weakref.WeakKeyDictionary()
 
 
 class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
@@ -43,13 +43,13 @@ class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
         return self.setdefault(turn, allocate(self._allocation, self.maker))
 
 
-class Ahead:
-    def __init__(self, step: AnyJitted, done: int, interrupts: Postponed, bar: Any) -> None:
+class LoopDriver:
+    def __init__(self, step: AnyJitted, done: int, signals: DeferredSignals, bar: Any) -> None:
         self.done = done  # steps
-        self._step, self._traces = step, traces_of(step)
-        self._interrupts, self._bar = interrupts, bar
-        self._rings: dict[Stretch, list[_Ring]] = {}  # of the last batch, if nobody has seen them
-        self._calls_to_batch, self._patience = 0, 1
+        self._step, self._cache = step, cache_of(step)
+        self._signals, self._bar = signals, bar
+        self._rings: dict[Fragment, list[_Ring]] = {}  # of the last batch, if nobody has seen them
+        self._calls_to_batch, self._backoff = 0, 1
         self._stride = 1  # how many steps to take between two looks at the device
         self._paced_at, self._paced_done, self._advances = time.monotonic(), done, 0
         self._marks: list[cl.Event] = []
@@ -74,13 +74,13 @@ class Ahead:
             self._pace()
         if self._bar is not None:
             self._bar.update(self.done - self._bar.n)
-        self._interrupts.deliver()
+        self._signals.deliver()
         return result
 
     def _pace(self) -> None:
         """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
-        queues = {each.segment.queue for each in _latest_path(self._traces.root) if each.segment}
+        queues = {each.segment.queue for each in _latest_path(self._cache.root) if each.segment}
         for queue in queues:
             self._marks.append(cl.enqueue_marker(queue.cl))
             queue.cl.flush()
@@ -98,24 +98,35 @@ class Ahead:
         self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
     ) -> list[Any] | None:
         """By the trace that ran last. None if not one step can be taken so."""
-        self._traces.drop_if_patched()
-        stretch = next(iter(self._traces.root.next), None)
-        if buffer.enqueue_hook or not stretch or not (batch := _batch_for(stretch)):
+        self._cache.drop_if_patched()
+        fragment = next(iter(self._cache.root.next), None)
+        if buffer.enqueue_hook or not fragment or not (batch := _batch_for(fragment)):
             return None
-        segment = stretch.segment
+        segment = fragment.segment
         assert segment is not None
         wanted = int(min(left, self._most_steps(batch), segment.executions_to_merge))
         count = min(wanted, batch.lead + batch.period if batch.repeats else _MAX_ROWS)
-        rings = self._rings.get(stretch) or list(map(_Ring, batch.allocations))
-        self._rings = {} if batch.stores_buffers else {stretch: rings}
+        rings = self._rings.get(fragment) or list(map(_Ring, batch.allocations))
+        self._rings = {} if batch.stores_buffers else {fragment: rings}
         rows, awaited, noted, held = list[bytes](), list[Events](), list[Events](), {}
 
-        def card(memory: cl.MemoryObjectHolder) -> Signature:
+        def signature(memory: cl.MemoryObjectHolder) -> Signature:
             held[id(memory)] = memory  # a row has only its handle
             return signature_of(memory)
 
         is_flag = partial(_is_flag, segment.queue.cl, flag_type)
-        steps = batch.run(args, self.done, count, rows, awaited, noted, rings, card, is_flag)
+        steps = batch.run(
+            args,
+            self.done,
+            count,
+            rows,
+            awaited,
+            noted,
+            rings,
+            signature,
+            is_flag,
+            segment.order.note,
+        )
         loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
         with np.errstate(**loud):  # a step that is not taken must not warn, so it fails instead
             next(steps)
@@ -143,12 +154,12 @@ class Ahead:
         # The host waits for each answer, so it is never ahead, and a signal ends the submission.
         if batch.repeats and self._bar is None:
             return _MAX_STEPS
-        return min(max(self._stride, _FIRST_GUESSES), _MAX_STEPS)
+        return min(max(self._stride, _FIRST_SPECULATION), _MAX_STEPS)
 
     def _note_miss(self, taken: int) -> None:
         """Two calls bring the usual trace to the front again. Batches that stay tiny cost more."""
-        self._patience = 2 if taken >= _WORTH_A_BATCH else min(2 * self._patience, _MAX_CALLS)
-        self._calls_to_batch = self._patience
+        self._backoff = 2 if taken >= _WORTH_A_BATCH else min(2 * self._backoff, _MAX_CALLS)
+        self._calls_to_batch = self._backoff
 
     def _submit(
         self, segment: Segment, parts: list[tuple[list[bytes], int]], awaited: list[Events],
@@ -157,8 +168,8 @@ class Ahead:
         taken = 0
         for rows, count in parts:
             stream = segment.stream_of(rows, mask)
-            self._interrupts.hurry = partial(setattr, stream, "has_stopped", True)
-            stream.has_stopped |= bool(self._interrupts.due)
+            self._signals.hurry = partial(setattr, stream, "has_stopped", True)
+            stream.has_stopped |= bool(self._signals.due)
             done, executions = segment.submit_many(stream, count, awaited)
             taken += executions
             if stream.has_stopped:
@@ -166,17 +177,22 @@ class Ahead:
         return done, taken
 
 
-def _latest_path(stretch: Stretch) -> Iterator[Stretch]:
+def _latest_path(fragment: Fragment) -> Iterator[Fragment]:
     """The others may be of an earlier loop, whose queue is held up or has been closed."""
-    while stretch.next:
-        yield (stretch := stretch.next[0])
+    while fragment.next:
+        yield (fragment := fragment.next[0])
 
 
-def _batch_for(stretch: Stretch) -> Batch | None:
+def _batch_for(fragment: Fragment) -> Batch | None:
     """Only once it has been replayed: the trace of a loop's first step may never be."""
-    if stretch not in _batches and stretch.script and stretch.segment and stretch.segment.runner:
-        _batches[stretch] = batch_of(stretch.script, stretch.outputs[0])
-    return _batches.get(stretch)
+    if (
+        fragment not in _batches
+        and fragment.is_last
+        and fragment.segment
+        and fragment.segment.runner
+    ):
+        _batches[fragment] = compile_batch(fragment.block)
+    return _batches.get(fragment)
 
 
 def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes], int]]:
@@ -186,7 +202,7 @@ def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes
         return [(rows, total)]
     while start and rows[start - 1] == rows[start - 1 + period]:
         start -= 1
-    if total == len(rows) and start and total < _FIRST_GUESSES:
+    if total == len(rows) and start and total < _FIRST_SPECULATION:
         return [(rows, total)]
     cycle = rows[start : start + period], total - start
     return [(rows[:start], start), cycle] if start else [cycle]

@@ -6,15 +6,13 @@ A model returns None for a case that it does not cover, and then has changed not
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.trace.values import (
     Keywords,
     Value,
 )
-
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
 
 Model = Callable[..., Value | None]
 
@@ -30,13 +28,13 @@ class Models(dict[int, Model]):
         return register
 
     def call(
-        self, tracer: "Tracer", function: Any, args: Sequence[Value], keywords: Keywords
+        self, ctx: Context, function: Any, args: Sequence[Value], keywords: Keywords
     ) -> Value | None:
         if (model := self.get(id(function))) is None:
             return None
         if not _takes(model, len(args), *keywords):
             return None
-        return model(tracer, *args, **keywords)
+        return model(ctx, *args, **keywords)
 
 
 @cache

@@ -1,106 +1,106 @@
-"""How the variables of a loop's step depend on the steps before, if one script serves them all.
+"""Loop-carried values: how the variables of a loop's body depend on the steps before.
 
-The script is followed for some steps on terms in the place of values. Equal terms are equal values.
-After a few steps each variable has settled as one of three things: steady, changing, or an object
-that a step of a certain age has made.
+The body is run for some steps on value numbers, so that equal numbers are equal values. After a few
+steps each variable has settled as one of three things: invariant, changing, or an object that a
+step of a certain age has made.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from cmdbuf.jit.ir import EXPRESSIONS, VARIABLE, Key, Line, Role, Spot
+from cmdbuf.jit.ir import AnyKey, Effect, Location, Op, Opcode, Operand, Var
+from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, LoopBody
 
 MAX_AGE = 6  # a state that reaches further back is taken to grow
 _STEPS = 2 * MAX_AGE + 6
-_READS_ALL = Role.PIN, Role.COMPUTE, Role.TALLY, Role.FRESH
-
-
-class Irregular(Exception):
-    """The steps have to be called one by one."""
 
 
 class Aged(NamedTuple):
-    """What a variable or a constant was that many steps ago."""
+    """What a variable or a constant was so many steps ago."""
 
-    code: str
+    operand: Any
     age: int
 
 
-class Flow:
-    def __init__(
-        self,
-        lines: list[Line],
-        parts: dict[str, dict[tuple[bool, Any], str]],
-        stored: dict[Spot, str],
-        counter: Spot,
-    ) -> None:
-        """Each step finds what the last has `stored`, and its own number at the `counter`."""
-        self._parts, self._stored, self._counter = parts, stored, counter
-        self.uses = {line.code: VARIABLE.findall(line.code) for line in lines}
-        self.carried: dict[str, Aged] = {}  # loads of what a step has made or stored
+class CarriedValues:
+    """The result of the analysis. Making one raises Irregular if the steps cannot be batched."""
+
+    def __init__(self, body: LoopBody) -> None:
+        self._fields, self._stored = body.block.fields, body.stored
+        self.sources: dict[Var, Aged] = {}  # of the loads of what a step has made or stored
         self._numbers: dict[Hashable, int] = {}
-        self._terms: list[dict[str, Any]] = []  # by step and variable
-        assignments = [each for each in lines if each.role in (*EXPRESSIONS, Role.ALLOCATE)]
+        self._values: list[dict[Any, Any]] = []  # by step and variable
+        assignments = [(op, op.uses) for op in body.ops if op.results]
         for _ in range(_STEPS):
-            self._terms.append(terms := dict[str, Any]())
-            for line in assignments:
-                terms[line.target] = self._term(line, terms)
+            self._values.append(values := dict[Any, Any]())
+            for op, uses in assignments:
+                values[op.results[0]] = self._value(op, uses, values)
         self.made, made_at = _settled(self._made_at)
         self.changing, changing_at = self.differing(1)
         self.settled_at = max(made_at, changing_at)
-        for line in lines:
-            reads_all = line.role in _READS_ALL or (line.role is Role.LOAD and _is_any(line.spot))
-            if reads_all and not self.made.keys().isdisjoint(self.uses[line.code]):
-                raise Irregular
+        self._check(body)
 
-    def differing(self, period: int) -> tuple[set[str], int]:
-        """The variables that are not as they were that many steps ago, and from which step on."""
+    def differing(self, period: int) -> tuple[set[Var], int]:
+        """Return the variables that are not as they were a period ago, and from which step on."""
 
-        def at(step: int) -> set[str] | None:
-            now, then = self._terms[step], self._terms[step - period]
-            return {name for name in now if now[name] != then[name]} if step >= period else None
+        def at(step: int) -> set[Var] | None:
+            now, then = self._values[step], self._values[step - period]
+            return {each for each in now if now[each] != then[each]} if step >= period else None
 
         return _settled(at)
 
-    def is_fixed(self, code: str) -> bool:
-        """Whether it is the very same object from the first step on."""
-        return code not in self.made and len({terms.get(code) for terms in self._terms}) == 1
+    def _check(self, body: LoopBody) -> None:
+        # Most steps make no objects, so nothing may look into one.
+        readers = *filter(_reads_contents, body.ops), *body.logged_stores
+        if any(each in self.made for op in readers for each in op.uses):
+            raise Irregular
+        if not all(self._is_invariant(each.owner) for each in body.final_stores):
+            raise Irregular
+        # Their guard compares them within a step. If both move, one may be where the other was.
+        if not all(any(self._is_invariant(each.owner) for each in pair) for pair in body.aliases):
+            raise Irregular
 
-    def _made_at(self, step: int) -> dict[str, Aged]:
-        return {name: term for name, term in self._terms[step].items() if type(term) is Aged}
+    def _is_invariant(self, operand: Operand) -> bool:
+        """Return whether an operand is the very same object from the first step on."""
+        return operand not in self.made and len({each.get(operand) for each in self._values}) == 1
 
-    def _term(self, line: Line, terms: dict[str, Any]) -> Hashable:
-        if line.role is Role.MAKE or line.role is Role.ALLOCATE:
-            return Aged(line.target, 0)
-        if line.role is Role.FRESH or line.spot == self._counter:
+    def _made_at(self, step: int) -> dict[Var, Aged]:
+        return {each: value for each, value in self._values[step].items() if type(value) is Aged}
+
+    def _value(self, op: Op, uses: list[Var], values: dict[Any, Any]) -> Hashable:
+        if op.effect is Effect.NEW_OBJECT:
+            return Aged(op.results[0], 0)
+        if op.effect is Effect.NEW_DATA or op.location == COUNTER:
             return object()
-        if line.spot and (source := self._source(line.spot, terms)):
+        if op.location and (source := self._source(op.location, values)):
             if source.age > MAX_AGE:
                 raise Irregular
-            self.carried[line.target] = source
-            term = self._terms[-1 - source.age].get(source.code, source.code)
-            return Aged(term.code, term.age + source.age) if type(term) is Aged else term
-        return self._number([line.code, *map(terms.get, self.uses[line.code])])
+            self.sources[op.results[0]] = source
+            value = self._values[-1 - source.age].get(source.operand, source.operand)
+            return Aged(value.operand, value.age + source.age) if type(value) is Aged else value
+        return self._numbers.setdefault((op.expr, *map(values.get, uses)), len(self._numbers))
 
-    def _source(self, spot: Spot, terms: dict[str, Any]) -> Aged | None:
-        if type(owner := terms.get(spot.owner)) is not Aged:
-            is_stored = spot in self._stored and len(self._terms) > 1
-            return Aged(self._stored[spot], 1) if is_stored else None
-        if owner.code not in self._parts:
+    def _source(self, location: Location, values: dict[Any, Any]) -> Aged | None:
+        """Return what an earlier step has put at a location, if any has."""
+        if type(owner := values.get(location.owner)) is not Aged:
+            is_stored = location in self._stored and len(self._values) > 1
+            return Aged(self._stored[location], 1) if is_stored else None
+        if owner.operand not in self._fields:
             raise Irregular
-        part = self._parts[owner.code].get((spot.is_attribute, spot.key))
-        return Aged(part, owner.age) if part else None  # or else it is its class's
-
-    def _number(self, parts: Iterable[Hashable]) -> int:
-        return self._numbers.setdefault(tuple(parts), len(self._numbers))
+        field = self._fields[owner.operand].get((location.is_attribute, location.key))
+        return None if field is None else Aged(field, owner.age)  # or else it is its class's
 
 
-def _is_any(spot: Spot | None) -> bool:
-    return spot is not None and spot.key is Key.ANY
+def _reads_contents(op: Op) -> bool:
+    """Return whether an operation may read more of an object than its identity or one field."""
+    if op.effect is Effect.READ:
+        return op.location is not None and op.location.key is AnyKey.ITEM
+    is_comparison = op.opcode in (Opcode.HAS_VALUE, Opcode.HAS_SHAPE)
+    return is_comparison or op.effect in (Effect.PURE, Effect.NEW_DATA)
 
 
 def _settled(at: Callable[[int], Any]) -> tuple[Any, int]:
-    """The last answer, and since which step. It will last if no step can see back beyond that."""
+    """Return the last answer, and since which step. It lasts if no step sees back beyond that."""
     last, since = at(_STEPS - 1), _STEPS - 1
     while since and at(since - 1) == last:
         since -= 1

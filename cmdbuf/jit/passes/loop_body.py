@@ -1,122 +1,137 @@
-"""What a step of a loop hands to the next: its state, its stores, and its `cond`'s answer."""
+"""Making a block into the body of a loop, which can run for many steps before any store is done."""
 
+import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from cmdbuf.jit.ir import Key, Line, Role, Script, Spot, variables
-from cmdbuf.jit.passes.carried import Flow, Irregular
-from cmdbuf.jit.trace.values import NUMBERS
+import attrs
 
-_STATE, COUNTER = (Spot("args", at, False, "args", tuple) for at in range(2))  # as in steps.py
-_MAKES = Role.MAKE, Role.FILL, Role.COMPUTE, Role.FRESH
-_LONGEST_SWAP = 4
+from cmdbuf.jit.data import NUMBERS
+from cmdbuf.jit.ir import (
+    ARGS,
+    AnyKey,
+    Block,
+    Const,
+    Effect,
+    Expr,
+    Location,
+    Op,
+    Opcode,
+    Operand,
+    Var,
+    attribute_of,
+    infix,
+    variables,
+)
+
+STATE, COUNTER = (Location(ARGS, at, False, ARGS, tuple) for at in range(2))  # as in loops/steps.py
+IS_FLAG = Var("is_flag")  # an input of the loop: tells whether the C loop can read an answer
+_MAKING = Effect.NEW_OBJECT, Effect.INITIALIZE, Effect.PURE, Effect.NEW_DATA
+_pack_flag = struct.Struct("NN").pack
 
 
-class Repetition(NamedTuple):
-    """From a step on, all but the tallies are as they were a period ago."""
-
-    period: int
-    since: int
-    tallies: set[str]  # on which no guard and no row depends
+class Irregular(Exception):
+    """The steps of a loop cannot be batched, and have to be called one by one."""
 
 
-class LoopStep:
-    """A script's lines that change nothing, made fit to run again before its stores are done."""
+@attrs.define(eq=False)
+class LoopBody:
+    """One step of a loop, split into what changes nothing and what is done afterwards."""
 
-    def __init__(self, script: Script, result: str) -> None:
-        drops = any(each.role is Role.DROP for each in script.committed)
-        if script.submit is None or script.gives_event or drops:
-            raise Irregular
-        self.script, self.submit = script, script.submit
-        self.results = list(script.parts[result].values())
-        stores = [each for each in script.committed if each.role is Role.STORE]
-        # Only the last step's are done. The others are logged, and all done in the end.
-        self.replaced = {e.spot: e for e in stores if e.spot and not isinstance(e.spot.key, Key)}
-        if any(e.kind is not list and type(e.key) not in (str, int) for e in self.replaced):
-            raise Irregular
-        self.logged = [each for each in stores if each.spot not in self.replaced]
-        self.stored = {spot: each.target for spot, each in self.replaced.items()}
-        self.stored[_STATE] = self.results[0]
-        makes = (e for e in script.committed if e.role in _MAKES and e.target != result)
-        neighbours = list(self._neighbours(stores))
-        self.lines = [*script.guarded, *self._store_guards(neighbours), *makes]
-        self.has_flag = len(self.results) > 1 and self._add_answer(self.results[1])
-        self._trim_counter(stores)
-        self.flow = flow = Flow(self.lines, script.parts, self.stored, COUNTER)
-        logs_objects = any(name in flow.made for name in variables(e.code for e in self.logged))
-        if logs_objects or not all(flow.is_fixed(spot.owner) for spot in self.replaced):
-            raise Irregular
-        # Their guard compares them within a step. If both move, one may be where the other was.
-        if not all(flow.is_fixed(a.owner) or flow.is_fixed(b.owner) for a, b in neighbours):
-            raise Irregular
+    block: Block
+    ops: list[Op]  # which change nothing
+    row: Operand  # the bytes for the slots of its segment
+    awaited: list[Operand]  # lists of events
+    results: list[Operand]  # the next state, and the answer of a `cond`
+    final_stores: dict[Location, Op]  # only the last step's are done
+    logged_stores: list[Op]  # every step's are done, at the end
+    aliases: list[tuple[Location, Location]]  # stores, with what may be the same by another name
+    has_flag: bool = False  # whether the row ends with the place of the answer on the device
 
-    def _neighbours(self, stores: list[Line]) -> Iterator[tuple[Spot, Spot]]:
-        """Each store's spot, with those that may be the same by another name."""
-        for store in filter(None, (each.spot for each in stores)):
-            is_replaced = store in self.replaced
-            for other in *self.script.reads, *self.replaced:
-                if other.kind is store.kind and (
-                    not is_replaced or (other != store and other.key in (Key.ANY, store.key))
-                ):
-                    yield store, other
+    @property
+    def stored(self) -> dict[Location, Operand]:
+        """Return what each step leaves for the next to read."""
+        stores = {location: op.args[-1] for location, op in self.final_stores.items()}
+        return stores | {STATE: self.results[0]}
 
-    def _store_guards(self, neighbours: list[tuple[Spot, Spot]]) -> Iterator[Line]:
-        """A step sees a store only at the very spot that it was made to, and sees no new key."""
-        conditions = [f"{other.holder} is not {store.holder}" for store, other in neighbours]
-        for store in self.replaced:
-            if store.kind is not list:
-                exists = "{1!r} in {0}" if store.kind is dict else "hasattr({0}, {1!r})"
-                conditions.append(exists.format(store.holder, store.key))
-        return (Line(Role.GUARD, each) for each in dict.fromkeys(conditions))
 
-    def _add_answer(self, answer: str) -> bool:
-        """As a guard if the host has it. Returns whether it is the end of the row instead."""
-        if self.script.kinds.get(answer, bool) in NUMBERS:
-            self.lines.append(Line(Role.PIN, answer))
-            return False
-        memory, offset, events = "v01", "v02", "v03"  # which no script has
-        self.lines.append(Line(Role.GUARD, f"is_flag({answer})"))
-        for name, key in (memory, "base_data"), (offset, "offset"), (events, "events"):
-            self.lines.append(Line(Role.LOAD, f"{answer}.{key}", name, Spot(answer, key, True)))
-        self.lines.append(Line(Role.CARD, memory))
-        row = f"{self.submit.row} + pack_flag({memory}_handle, {offset})"
-        self.submit = self.submit._replace(row=row, awaited=[*self.submit.awaited, events])
-        return True
+def loop_body_of(block: Block) -> LoopBody:
+    """Return the body for a block that is a whole step, with one submission. Raises Irregular."""
+    submissions = block.find(Opcode.SUBMIT)
+    if not submissions or block.gives_event or block.find(Opcode.KEEP_ALIVE):
+        raise Irregular
+    (result,), (_, row, *awaited) = block.committed[-1].uses, submissions[0].args
+    stores = [op for op in block.committed if op.effect is Effect.WRITE]
+    final = {
+        op.location: op for op in stores if op.location and type(op.location.key) is not AnyKey
+    }
+    if any(each.holder_type is not list and type(each.key) not in (str, int) for each in final):
+        raise Irregular
+    logged = [op for op in stores if op.location not in final]
+    aliases = list(_aliases(stores, block.reads, final))
+    making = (op for op in block.committed if op.effect in _MAKING and subject(op) is not result)
+    ops = [*block.guarded, *_store_guards(aliases, final), *making]
+    results = list(block.fields[result].values())
+    body = LoopBody(block, ops, row, awaited, results, final, logged, aliases)
+    if results[1:]:
+        _add_exit(body, results[1])
+    _trim_counter(body, stores)
+    return body
 
-    def _trim_counter(self, stores: list[Line]) -> None:
-        """The step's number needs no guard. If nothing uses it, the steps may all be alike."""
-        counter = next(each.target for each in self.lines if each.spot == COUNTER)
-        lines = [e for e in self.lines if e.target != counter or e.role is Role.LOAD]
-        is_used = counter in variables([*self.results, *(e.code for e in lines + stores)])
-        self.lines = [each for each in lines if is_used or each.target != counter]
 
-    def lines_for(self, changing: set[str]) -> Iterator[Line]:
-        """Those that have to run again if these variables change, and no object is made."""
-        for line in self.lines:
-            is_idle = line.role in (Role.MAKE, Role.FILL) or self._is_implied(line)
-            if not is_idle and changing.intersection([line.target, *self.flow.uses[line.code]]):
-                yield line
+def subject(op: Op) -> Var | None:
+    """Return the variable that an operation assigns, initializes, or checks the type of."""
+    is_about_operand = op.effect is Effect.INITIALIZE or op.opcode is Opcode.HAS_TYPE
+    return next(iter(op.uses if is_about_operand else op.results), None)
 
-    def _is_implied(self, line: Line) -> bool:
-        """Whether it guards the type of a number that an earlier step has guarded or computed."""
-        kinds, source = self.script.kinds, self.flow.carried.get(line.target)
-        if line.role is not Role.KIND or kinds[line.target] not in NUMBERS:
-            return False
-        return source is not None and kinds.get(source.code) is kinds[line.target]
 
-    def repetition(self) -> Repetition | None:
-        for period in () if self.logged else range(1, _LONGEST_SWAP + 1):
-            try:
-                tallies, since = self.flow.differing(period)
-            except Irregular:
-                continue
-            is_seen = tallies.intersection(variables([self.submit.row, *self.submit.awaited]))
-            if not is_seen and all(self._only_counts(e, tallies) for e in self.lines_for(tallies)):
-                return Repetition(period, since, tallies)
-        return None
+def _aliases(
+    stores: list[Op], reads: list[Location], final: dict[Location, Op]
+) -> Iterator[tuple[Location, Location]]:
+    for store in filter(None, (op.location for op in stores)):
+        for other in *reads, *final:
+            if other.holder_type is store.holder_type and (
+                store not in final or (other != store and other.key in (AnyKey.ITEM, store.key))
+            ):
+                yield store, other
 
-    def _only_counts(self, line: Line, tallies: set[str]) -> bool:
-        flow = self.flow
-        if line.role is Role.TALLY:
-            return flow.changing.intersection(flow.uses[line.code]) <= tallies
-        return line.role is Role.LOAD and (line.target in flow.carried or line.spot == COUNTER)
+
+def _store_guards(
+    aliases: list[tuple[Location, Location]], final: dict[Location, Op]
+) -> Iterator[Op]:
+    """Guard that a step finds a store only where it was made, and that no store adds a key."""
+    conditions = [Opcode.NOT(Opcode.IS(other.holder, store.holder)) for store, other in aliases]
+    for _, key, _, holder, holder_type in final:
+        if holder_type is dict:
+            conditions.append(Opcode.CONTAINS(Const(key), holder))
+        elif holder_type is not list:
+            conditions.append(Opcode.CALL(Const(hasattr), holder, Const(key)))
+    return (Op.of(Effect.GUARD, each) for each in dict.fromkeys(conditions))
+
+
+def _add_exit(body: LoopBody, answer: Operand) -> None:
+    """End the loop on a false answer: by a guard if the host has it, and else by the device."""
+    if not isinstance(answer, Var) or answer.type in NUMBERS:
+        body.ops.append(Op.of(Effect.GUARD, Opcode.BOOL(answer)))
+        return
+    body.ops.append(Op.of(Effect.GUARD, Opcode.CALL(IS_FLAG, answer)))
+    parts = {name: Var(f"flag_{name}") for name in ("base_data", "offset", "events")}
+    for name, variable in parts.items():
+        location = Location(answer, name, True, answer, object)
+        body.ops.append(Op.of(Effect.READ, attribute_of(answer, name), variable, location=location))
+    memory, offset, events = parts.values()
+    body.ops.append(Op.of(Effect.READ, Opcode.DESCRIBE(memory)))
+    place: Expr = Opcode.CALL(Const(_pack_flag), Opcode.HANDLE(memory), offset)
+    body.row, body.awaited, body.has_flag = (
+        infix(body.row, "+", place),
+        [*body.awaited, events],
+        True,
+    )
+
+
+def _trim_counter(body: LoopBody, stores: list[Op]) -> None:
+    """Drop the guard on the step's number, and its load if it is unused: steps may be alike."""
+    load = next(op for op in body.ops if op.location == COUNTER)
+    counter = subject(load)
+    ops = [op for op in body.ops if op is load or subject(op) is not counter]
+    is_used = counter in variables(*body.results, *(op.expr for op in ops + stores))
+    body.ops = [op for op in ops if is_used or op is not load]

@@ -1,54 +1,56 @@
-"""Using a buffer again that lived through several stretches of a call, and that nobody has seen.
+"""Escape analysis of the buffers that live through several fragments of a call.
 
 Memory that the program has had is never used again, since it may still be read on another queue.
-But these have only been in our own commands and in blocking transfers, all on one in-order queue.
+A non-escaping buffer has only been in our own commands and in blocking transfers, all on one
+in-order queue. So it goes to a free list once it is dead.
 """
 
-from typing import NamedTuple
+import attrs
 
-from cmdbuf.jit.ir import GUARDS, Line, Role, Script, variables
-from cmdbuf.jit.runtime.memory import Allocation, free_list_of
-from cmdbuf.jit.trace.values import is_plain_kind
-from cmdbuf.opencl.queues import Queue
-
-_HIDING = (*GUARDS, Role.CARD, Role.SET_ARGUMENTS, Role.DEVICE)
+from cmdbuf.jit.data import is_data_type
+from cmdbuf.jit.ir import Block, Const, Effect, Op, Opcode, Var, leaves, method_call
+from cmdbuf.jit.runtime.fragment import NonEscaping
+from cmdbuf.jit.runtime.memory import free_list_of
 
 
-class Unseen(NamedTuple):
-    allocation: Allocation
-    queue: Queue
-    is_set: bool = (
-        False  # as an argument of one of the program's kernels, which any call may launch
-    )
+def recycle_buffers(
+    block: Block, inherited: dict[Var, NonEscaping]
+) -> tuple[Block, dict[Var, NonEscaping]]:
+    """Return the block with its dead buffers given back, and the non-escaping among its outputs."""
+    *body, end = block.committed
+    buffers, outputs = _non_escaping(block, inherited), end.uses
+    for variable, (allocation, queue, _) in buffers.items():
+        allocation.free_list = free_list_of(queue, allocation)
+        if variable not in outputs:
+            give_back = method_call(Const(allocation.free_list), "give_back", variable)
+            body.append(Op.of(Effect.ANY, give_back))
+    passed_on = {variable: each for variable, each in buffers.items() if variable in outputs}
+    return attrs.evolve(block, committed=[*body, end]), passed_on
 
 
-def unseen_after(script: Script, before: dict[str, Unseen]) -> dict[str, Unseen]:
-    """By variable: those that the stretch is given or allocates, and keeps hidden."""
+def _non_escaping(block: Block, inherited: dict[Var, NonEscaping]) -> dict[Var, NonEscaping]:
     allocated = {
-        line.target: Unseen(script.names[line.allocation[0]], script.queues[line.target][0])
-        for line in script.guarded
-        if line.role is Role.ALLOCATE and line.target in script.queues
+        op.results[0]: NonEscaping(leaves(*op.args)[0].value, block.queues[op.results[0]][0])
+        for op in block.find(Opcode.ALLOCATE)
+        if op.results[0] in block.queues
     }
-    if not allocated and not before:
+    if not allocated and not inherited:
         return {}
-    lines = *script.guarded, *script.committed
-    seen = variables(line.code for line in lines if not _hides(script, line))
-    left_set = variables(line.code for line in lines if line.role is Role.SET_ARGUMENTS)
-    unseen = {}
-    for name, (allocation, queue, is_set) in (before | allocated).items():
-        is_set |= name in left_set
-        is_ordered = queue.in_order and all(each is queue for each in script.queues.get(name, ()))
-        if (
-            allocation.is_plain
-            and is_ordered
-            and not (name in seen or (is_set and script.calls_out))
-        ):
-            unseen[name] = Unseen(allocation, queue, is_set)
-            allocation.free_list = free_list_of(queue, allocation)
-    return unseen
+    escaped = {each for op in block.ops if _may_leak(op) for each in op.uses}
+    arguments = {each for op in block.find(Opcode.SET_ARGUMENTS) for each in op.uses}
+    may_launch = any(op.effect is Effect.ANY for op in block.find(Opcode.CATCH))
+    found = {}
+    for variable, (allocation, queue, is_argument) in (inherited | allocated).items():
+        is_argument |= variable in arguments
+        is_ordered = queue.in_order and all(e is queue for e in block.queues.get(variable, ()))
+        escapes = variable in escaped or (is_argument and may_launch)
+        if allocation.is_plain and is_ordered and not escapes:
+            found[variable] = NonEscaping(allocation, queue, is_argument)
+    return found
 
 
-def _hides(script: Script, line: Line) -> bool:
-    return line.role in _HIDING or (
-        line.role is Role.LOAD and is_plain_kind(script.kinds[line.target])
-    )
+def _may_leak(op: Op) -> bool:
+    """Return whether the program may come to have one of the operation's operands."""
+    if op.effect is Effect.READ:
+        return not all(is_data_type(each.type) for each in op.results)
+    return op.effect not in (Effect.GUARD, Effect.DEVICE) and op.opcode is not Opcode.RETURN

@@ -22,7 +22,7 @@ _CALL = "_cmdbuf_call"
 _CODE = compile(f"{_CALL}[0]", "<cmdbuf.jit>", "eval")
 
 
-def is_handing_over(frame: FrameType) -> bool:
+def is_in_residual_call(frame: FrameType) -> bool:
     """Return whether it is the frame of a `Caller`, and its call is under way."""
     return frame.f_code.co_names == _CODE.co_names and frame.f_lasti > 0
 

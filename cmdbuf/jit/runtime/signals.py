@@ -15,13 +15,13 @@ from types import FrameType
 from typing import Any, Self
 
 from cmdbuf.ir.sourceline import is_library
-from cmdbuf.jit.runtime.callers import is_handing_over
+from cmdbuf.jit.runtime.callers import is_in_residual_call
 from cmdbuf.jit.runtime.tracebacks import is_ours
 
 _SIGNALS = tuple(_signal.valid_signals())
 
 
-class Postponed:
+class DeferredSignals:
     """A second Ctrl-C is never put off, nor is a signal that finds the program's code running."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ def _is_in_cmdbuf(frame: FrameType | None) -> bool:
     """Or in a library that cmdbuf has called, or at the very start of what it calls."""
     while frame and not is_ours(frame.f_code):
         is_programs = frame.f_lasti > 0 and not is_library(frame.f_code.co_filename)
-        if is_programs or is_handing_over(frame):
+        if is_programs or is_in_residual_call(frame):
             return False
         frame = frame.f_back
     return frame is not None

@@ -52,7 +52,7 @@ def _line_table(numbers: list[int]) -> bytes:
     return bytes(table)
 
 
-class Wreckage:
+class CaughtErrors:
     """The errors that a trace has met, and our frames that they came through.
 
     These refer to each other, and would keep the call's values alive until the next collection.

@@ -1,28 +1,43 @@
-"""Python with a `{}` for each value: how it is run at once, and how a value is shown in it."""
+"""Expressions on the tracer's values: making them, running them at once, and lowering them."""
 
-import reprlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from cmdbuf.jit.runtime.fragment import BUILTINS
-from cmdbuf.jit.trace.values import Built, Constant, Keywords, Value, concrete, is_data
+from cmdbuf.jit.codegen.spelling import as_function, spelled
+from cmdbuf.jit.ir import Const, Expr, Opcode, Operand, Symbol, Var
+from cmdbuf.jit.trace.values import (
+    MAKERS,
+    AllEvents,
+    Constant,
+    Keywords,
+    Value,
+    Variable,
+    Virtual,
+    concrete,
+    path_of,
+)
 
 
-@lru_cache(maxsize=4096)
-def function_for(template: str, count: int) -> Callable[..., Any]:
-    names = [f"a{number}" for number in range(count)]
-    source = f"lambda {', '.join(names)}: {template.format(*names)}"
-    return eval(compile(source, "<cmdbuf.jit>", "eval"), dict(BUILTINS))
+def call_of(function: Value, args: Sequence[Value], keywords: Keywords | None = None) -> Expr:
+    """Return the expression that calls a value."""
+    mapping = [Opcode.DOUBLE_STAR(Virtual(dict, keywords))] if keywords else []
+    return Opcode.CALL(function, *args, *mapping)
 
 
-def evaluated(template: str, values: Sequence[Value]) -> Any:
-    return function_for(template, len(values))(*map(concrete, values))
+def applied(function: Callable[..., Any], *args: Value | Expr) -> Expr:
+    """Return the expression that calls a known function."""
+    return Opcode.CALL(Constant(function), *args)
 
 
-def can_fold(template: str, values: Sequence[Value]) -> bool:
+def evaluated(expr: Expr) -> Any:
+    """Run an expression or a store on this trace's objects, and return its result."""
+    function, given = as_function(expr)
+    return function(*map(concrete, given))
+
+
+def can_fold(expr: Expr) -> bool:
     """Return whether one result of a computation on constants can serve every call.
 
     It cannot if numpy flags it, since `np.errstate` decides anew each time whether that raises or
@@ -30,41 +45,42 @@ def can_fold(template: str, values: Sequence[Value]) -> bool:
     """
     try:
         with np.errstate(all="raise"):
-            result = evaluated(template, values)
+            result = evaluated(expr)
     except FloatingPointError:
         return False
     return not isinstance(result, float | complex | np.inexact) or bool(result == result)
 
 
-@lru_cache(maxsize=1024)
-def _statement_for(template: str, count: int) -> Any:
-    return compile(template.format(*(f"a{n}" for n in range(count))), "<cmdbuf.jit>", "exec")
+def described(expr: Expr) -> str:
+    """Return an expression as the program would write it."""
+    text = spelled(expr, path_of)
+    return text[1:-1] if expr.opcode in (Opcode.IS, Opcode.CONTAINS) else text
 
 
-def execute(template: str, values: Sequence[Value]) -> None:
-    names = {f"a{number}": concrete(each) for number, each in enumerate(values)}
-    exec(_statement_for(template, len(values)), names)
+def lowered(value: Any, use: Callable[[Variable], Var]) -> Operand:
+    """Return the IR's operand for a value or an expression. `use` is called for each variable."""
+    kind = type(value)
+    if kind is Variable:
+        return use(value)
+    if kind is Constant:
+        return Const(value.example)
+    if kind is Expr:
+        return Expr(value.opcode, tuple([lowered(each, use) for each in value.args]))
+    if kind is AllEvents:
+        return Opcode.STAR(use(value.events))
+    if kind is Virtual:
+        return value.materialized.var if value.materialized else lowered(_display(value), use)
+    assert kind in (Var, Const, Symbol)
+    return value
 
 
-def call_template(function: Value, args: Sequence[Value], keywords: Keywords) -> tuple[Any, ...]:
-    """With its values."""
-    mapping = [Built(dict, keywords)] if keywords else []
-    spelled = ", ".join(["{}"] * len(args) + ["**{}"] * len(mapping))
-    return f"{{}}({spelled})", function, *args, *mapping
-
-
-class _Abbreviations(reprlib.Repr):
-    """Shows data briefly, and survives a `repr` that raises, as that of a very large int does."""
-
-    repr_int = reprlib.Repr.repr_instance
-
-
-_abbreviations = _Abbreviations()
-_abbreviations.maxother = _abbreviations.maxstring = 80
-
-
-def path_of(value: Value) -> str:
-    if type(value) is not Constant or value.path:
-        return value.path
-    now = value.now
-    return _abbreviations.repr(now) if is_data(now) else getattr(now, "__name__", "...")
+def _display(virtual: Virtual) -> Expr:
+    """Return the expression that makes a virtual container."""
+    kind, parts = virtual.type, virtual.parts
+    if kind is dict:
+        return Opcode.DICT(*(one for key, each in parts.items() for one in (Const(key), each)))
+    if kind in MAKERS or kind is slice:
+        return applied(MAKERS.get(kind, slice), *parts)
+    if kind is list or kind is tuple:
+        return (Opcode.LIST if kind is list else Opcode.TUPLE)(*parts)
+    return applied(tuple.__new__, Constant(kind), Opcode.TUPLE(*parts))

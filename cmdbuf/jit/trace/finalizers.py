@@ -17,7 +17,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.jit.trace.values import Variable, module_of
+from cmdbuf.jit.data import module_of
+from cmdbuf.jit.ir import Var
+from cmdbuf.jit.trace.values import Variable
 
 _MOST_OBJECTS, _MOST_ITEMS = 2048, 256  # that one search looks at, in all and in each container
 _OUTLIVE_CALLS = (
@@ -81,33 +83,33 @@ def _has_finalizer(thing: Any) -> bool:
     return has_callback or id(kind) in _NATIVE or any("__del__" in vars(k) for k in kind.__mro__)
 
 
-class Watch:
+class FinalizerWatch:
     """The variables of a trace whose objects may have finalizers.
 
     The tracer may steer by `names`. What the methods return is for the tape's steps only.
     """
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.examined: set[str] = set()  # all that have lived through a call that was handed over
-        self._held: dict[str, tuple[Any, weakref.ref[Variable]]] = {}
-        self._deaths: list[str] = []
+        self.watched: set[Var] = set()
+        self.examined: set[Var] = set()  # all that have lived through a call that was handed over
+        self._held: dict[Var, tuple[Any, weakref.ref[Variable]]] = {}
+        self._deaths: list[Var] = []
 
     def add(self, variable: Variable) -> None:
-        name, deaths = variable.name, self._deaths
-        self.names.add(name)
-        self._held[name] = variable.now, weakref.ref(variable, lambda _: deaths.append(name))
+        var, deaths = variable.var, self._deaths
+        self.watched.add(var)
+        self._held[var] = variable.example, weakref.ref(variable, lambda _: deaths.append(var))
 
-    def found_in(self, alive: Mapping[str, Variable], held: Container[str]) -> frozenset[str]:
+    def found_in(self, live: Mapping[Var, Variable], held: Container[Var]) -> frozenset[Var]:
         """Something else is known to have those that are `held`."""
-        new = {n: each for n, each in alive.items() if n not in self.examined and n not in held}
+        new = {n: each for n, each in live.items() if n not in self.examined and n not in held}
         self.examined.update(new)
-        known = self.names.intersection(alive)
-        return frozenset({*known, *(n for n in new if n in known or may_finalize(new[n].now))})
+        known = self.watched.intersection(live)
+        return frozenset({*known, *(n for n in new if n in known or may_finalize(new[n].example))})
 
-    def dead(self) -> tuple[str, ...]:
+    def dead(self) -> tuple[Var, ...]:
         """Those that the function has let go of, in that order."""
-        return tuple(name for name in dict.fromkeys(self._deaths) if name in self.names)
+        return tuple(var for var in dict.fromkeys(self._deaths) if var in self.watched)
 
     def release_dead(self) -> None:
         while self._deaths:

@@ -14,7 +14,7 @@ NEVER = ("pyopencl", "numpy", "cmdbuf")  # library.py and pure.py have the rules
 _given_a_queue = {"pytools"}  # which may import PyOpenCL only within their functions, or serve it
 
 
-class Visits:
+class InliningCost:
     """Whether it pays to follow each package that a trace enters.
 
     To call it is one hand-over. A launch that is found within it saves about as much as another.
@@ -31,17 +31,17 @@ class Visits:
         return bool(self._within)
 
     @contextmanager
-    def to(self, package: str, hand_overs: Callable[[], int]) -> Iterator[None]:
+    def of(self, package: str, graph_breaks: Callable[[], int]) -> Iterator[None]:
         """Another package that it loses by counts as one call."""
         is_entry = package not in self._within
-        before = hand_overs() - self.launches - self._avoidable
+        before = graph_breaks() - self.launches - self._avoidable
         self._within.append(package)
         try:
             yield
         finally:
             self._within.pop()
             if is_entry:
-                loss = hand_overs() - self.launches - self._avoidable - before - 1
+                loss = graph_breaks() - self.launches - self._avoidable - before - 1
                 self.losses[package] += loss
                 self._avoidable += max(loss, 0)
 

@@ -1,452 +1,453 @@
-"""The tape: all that the tracer asks of the world, done now and written down for replays.
-
-Each step takes a template of Python, with a `{}` for each value. The tracer is a pure function of
-the steps' answers. So when a guard fails after a part of a call has run, the tracer starts from
-the top, is served the old answers, and reaches that place with nothing done twice.
-"""
+"""The trace recorder. It does each operation that the tracer asks for, and adds it to the IR."""
 
 import operator
 import sys
-import weakref
-from collections import deque
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from functools import wraps
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 import numpy as np
 import pyopencl as cl
 
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.ir import VARIABLE, Line, Role, Script, Spot
-from cmdbuf.jit.passes.reuse import unseen_after
-from cmdbuf.jit.profile import NUMBER_PATIENCE, ValueProfile, guard_for, patience_for, same
-from cmdbuf.jit.runtime.fragment import BUILTINS, Raised, Remark, Stretch, compiled
+from cmdbuf.jit.codegen.fragment import compile_fragment
+from cmdbuf.jit.codegen.spelling import as_function
+from cmdbuf.jit.data import NUMBERS, is_data, is_data_type, is_host_array, same
+from cmdbuf.jit.ir import (
+    Block,
+    Const,
+    Effect,
+    Expr,
+    Location,
+    Op,
+    Opcode,
+    Operand,
+    Var,
+    attribute_of,
+    infix,
+    leaves,
+    variables,
+)
+from cmdbuf.jit.passes.reuse import recycle_buffers
+from cmdbuf.jit.profile import NUMBER_LIMIT, SIZE_ATTRIBUTES, ValueProfile, limit_for
+from cmdbuf.jit.runtime.fragment import Fragment, Raised, Reason
 from cmdbuf.jit.runtime.tracebacks import moved_to, raise_again
-from cmdbuf.jit.trace.evaluation import can_fold, evaluated, execute, function_for, path_of
-from cmdbuf.jit.trace.finalizers import Watch
-from cmdbuf.jit.trace.lowering import spelled
-from cmdbuf.jit.trace.packages import Visits
+from cmdbuf.jit.trace.evaluation import can_fold, described, evaluated, lowered
+from cmdbuf.jit.trace.finalizers import FinalizerWatch
+from cmdbuf.jit.trace.packages import InliningCost
+from cmdbuf.jit.trace.resume import (
+    Diverged,
+    ResumeLog,
+    StopTracing,
+    entry_for,
+    logged,
+    skipped_on_resume,
+)
 from cmdbuf.jit.trace.values import (
-    NUMBERS,
+    NONE,
     Constant,
     Value,
     Variable,
     concrete,
-    is_data,
     is_fixed,
-    is_host_array,
-    is_plain_kind,
+    path_of,
     variables_in,
 )
 from cmdbuf.opencl.queues import Queue
 
-MAX_STEPS = 200_000
-_STEPS_TO_PASS_ON = 3  # what a variable costs in each stretch that it lives through
+MAX_OPERATIONS = 200_000
+_COST_OF_AN_OUTPUT = 3  # in operations, for each fragment that a variable lives through
 _LONGEST_PATH = 80
-
-_Step = TypeVar("_Step", bound=Callable[..., Any])
-
-
-class _Named(NamedTuple):
-    """A Variable among the answers, which must not keep its object alive."""
-
-    name: str
-    kind: type
-    path: str
-    is_plain: bool
+_GRAPH_BREAK = "graph_break", None  # as a question in the resume log
 
 
-class GoBack(BaseException):
-    """Ends a trace, with none of the program's clean-up, since a replay goes on with the call.
+class BackEdge(StopTracing):
+    """A loop has been closed, so a replay goes on with the call.
 
-    Its arguments are a stretch and its outputs.
+    The arguments are the fragment at the loop's head, and its outputs.
     """
 
 
-def step(method: _Step) -> _Step:
-    """For a method of an object that has a `tape`. A step's own steps leave no answers."""
+class TraceRecorder:
+    """Records one trace. Its expressions have the tracer's values as their operands."""
 
-    @wraps(method)
-    def answered(self: Any, *args: Any, **keywords: Any) -> Any:
-        tape: Tape = self.tape
-        if tape.old_answers:
-            return tape.old_answer()
-        if tape.due:
-            error, tape.due = tape.due, None
-            tape.abandon_for(error)
-            raise error
-        tape.depth += 1
-        try:
-            answer = method(self, *args, **keywords)
-        except BaseException as error:  # no guard foresees it
-            if tape.depth == 1:
-                tape.abandon_for(error)
-            raise
-        finally:
-            tape.depth -= 1
-        if not tape.depth:
-            tape.note_answer(answer)
-        return answer
-
-    return cast(_Step, answered)
-
-
-class Tape:
     closes_loops = True
 
     def __init__(
-        self, profile: ValueProfile, after: Stretch, outputs: list[Any], due: BaseException | None
+        self, profile: ValueProfile, after: Fragment, outputs: list[Any], due: BaseException | None
     ) -> None:
-        """It goes on from the end of `after`, which has run and given those outputs."""
-        self.due = due  # for the first new step to raise
-        self.has_cleanup = False
-        self._callers_exception = sys.exception()
-        self.visits, self.watch = Visits(), Watch()
-        self.profile = profile
+        """Go on from the end of `after`, which has run and given those outputs."""
+        self.profile, self.log = profile, ResumeLog(after, outputs)
+        self.live = self.log.live  # the variables that the function can still reach
+        self.inlining, self.watch = InliningCost(), FinalizerWatch()
         self.line: SourceLine | None = None  # where the program is
         self.namespace: dict[str, Any] = {}  # its globals there
-        self.abandoned: Remark | None = None  # why the rest of this call is not written down
-        self.is_hopeless = False  # whether the next trace would end the same way
-        self.voids_others = False  # whether it has shown a constant of theirs to be none
-        self.written: list[Stretch] = []
-        self.depth = self.hand_overs = self.pinned_numbers = 0
-        self.alive: weakref.WeakValueDictionary[str, Variable] = weakref.WeakValueDictionary()
-        self.old_answers: deque[Any] = deque()
-        earlier: Stretch | None = after
-        while earlier:
-            self.old_answers.extendleft(reversed(earlier.answers))
-            earlier = earlier.before
-        self._resumed = dict(zip(after.outputs, outputs, strict=True))
+        self.aborted: Reason | None = None  # why the rest of this call is not recorded
+        self.is_permanent = False  # whether the next trace would be aborted in the same way
+        self.has_cleanup = False  # whether it has met a `try` or a `with`
+        self.voids_others = False  # whether it has shown a constant of other traces to be none
+        self.fragments: list[Fragment] = []  # that it has finished
+        self.operations, self.graph_breaks, self.specialized_numbers = len(self.log), 0, 0
         # The variables that a replay has made, unless each command had an event of its own.
         self.replayed = set(() if profile.keeps_events else after.outputs)
+        self._due = due  # for the first new operation to raise
+        self._callers_exception = sys.exception()
+        self._depth, self._variable_count = 0, after.variable_count
         outputs.clear()
-        self.steps, self._variables = len(self.old_answers), after.variables
         self._begin(after)
 
     @property
-    def tape(self) -> "Tape":
+    def recorder(self) -> "TraceRecorder":
         return self
 
-    def _begin(self, after: Stretch) -> None:
-        self.stretch = Stretch((), before=after)
-        self.script = Script(dict(BUILTINS))
-        self.deferred: dict[str, Line] = {}  # lines that are written once their variable is used
-        self._lines = self.script.guarded
-        self._known: dict[str, Any] = {}  # within a stretch, nothing that it reads changes
-        self._constant_names: dict[int, str] = {}
+    def _begin(self, after: Fragment) -> None:
+        self.block = Block(after.outputs)
+        self.fragment = Fragment((), before=after, block=self.block)
+        self.deferred: dict[Var, Op] = {}  # operations that are added once their result is used
+        self._ops = self.block.guarded
+        self._results: dict[Operand, Any] = {}  # within a block, nothing that it reads changes
+        self._guards: set[Operand] = set()
 
-    def abandon(self, reason: str, *, is_hopeless: bool = False) -> None:
-        if not self.abandoned:
-            self.abandoned, self.is_hopeless = Remark(reason, self.line), is_hopeless
+    # The state of the trace.
+
+    def abort(self, reason: str, *, is_permanent: bool = False) -> None:
+        """Stop recording. The tracer still runs the call to its end."""
+        if not self.aborted:
+            self.aborted, self.is_permanent = Reason(reason, self.line), is_permanent
             self.forget()
 
-    def abandon_for(self, error: BaseException) -> None:
-        self.abandon(f"{type(error).__name__} was raised within it")
+    def abort_for(self, error: BaseException) -> None:
+        self.abort(f"{type(error).__name__} was raised within it")
 
-    def has_room_for(self, steps: int) -> bool:
-        return self.steps + steps <= MAX_STEPS
+    def has_room_for(self, operations: int) -> bool:
+        return self.operations + operations <= MAX_OPERATIONS
 
-    def argument(self, name: str, kind: type) -> Variable:
-        return self._thawed(_Named(name, kind, name, False))
+    @property
+    def is_about_to_raise(self) -> bool:
+        """Return whether the next logged method will raise the error that stopped a replay."""
+        return bool(self._due and not self.log)
 
-    def old_answer(self) -> Any:
-        answer = self.old_answers.popleft()
-        answer = self._thawed(answer) if type(answer) is _Named else answer
-        if not self.old_answers:
-            self._resumed.clear()
+    @property
+    def is_at_last_logged_call(self) -> bool:
+        """Return whether a resumption has only one graph break left to pass."""
+        return len(self.log) == 1
+
+    def argument(self, var: Var) -> Variable:
+        """Return the tuple or the dict of the call's arguments."""
+        return self.log.variable(var, var.name, False)
+
+    def ask(
+        self, question: object, method: Callable[..., Any], args: Sequence[Any], keywords: Any
+    ) -> Any:
+        """Call a logged method, and add its answer to the log."""
+        if self._due:
+            error, self._due = self._due, None
+            self.abort_for(error)
+            raise error
+        self._depth += 1
+        try:
+            answer = method(*args, **keywords)
+        except BaseException as error:  # no guard foresees it
+            if self._depth == 1:
+                self.abort_for(error)
+            raise
+        finally:
+            self._depth -= 1
+        if not self._depth:
+            self.note_answer(question, answer)
         return answer
 
-    def _thawed(self, named: _Named) -> Variable:
-        return self.alive.setdefault(named.name, Variable(*named, self._resumed.get(named.name)))
-
-    def note_answer(self, answer: Any) -> None:
-        if self.abandoned:
+    def note_answer(self, question: object, answer: Any) -> None:
+        if self.aborted:
             return
-        if type(answer) is Variable:
-            answer = _Named(answer.name, answer.kind, answer.path, answer.is_plain)
-        elif type(answer) is Constant and answer.kind is cl.Kernel:
+        if type(answer) is Constant and answer.type is cl.Kernel:
             with suppress(cl.LogicError):  # Intel's driver forgets a program that is released
-                self.profile.programs.add(answer.now.program.int_ptr)
-        self.stretch.answers.append(answer)
-        self.steps += 1
-        if self.steps > MAX_STEPS and self._lines is self.script.guarded:
-            self.abandon(f"a call does more than {MAX_STEPS:,} operations", is_hopeless=True)
+                self.profile.programs.add(answer.example.program.int_ptr)
+        self.fragment.answers.append(entry_for(question, answer))
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS and self._ops is self.block.guarded:
+            self.abort(f"a call does more than {MAX_OPERATIONS:,} operations", is_permanent=True)
 
-    # Writing. These are for steps only, since they are skipped along with those.
+    # Building the IR. These are for logged methods only, since a resumption has to skip them.
 
-    def variable(self, now: Any, path: str) -> Variable:
-        self._variables += 1
-        is_plain = is_plain_kind(type(now)) or is_host_array(now)
+    def variable(self, example: Any, path: str) -> Variable:
+        """Return a new variable."""
+        self._variable_count += 1
+        var = Var(f"v{self._variable_count}", type(example))
         path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
-        variable = Variable(f"v{self._variables}", type(now), path, is_plain, now)
-        self.alive[variable.name], self.script.kinds[variable.name] = variable, variable.kind
+        is_plain = is_data_type(var.type) or is_host_array(example)
+        variable = self.live[var] = Variable(var, path, is_plain, example)
         return variable
 
-    def write(self, line: Line) -> None:
-        if not self.abandoned:
-            self._lines.append(line)
+    def lower(self, value: Any) -> Any:
+        """Return the IR's operand for a value or an expression, which then counts as used."""
+        return lowered(value, self.use)
 
-    def require(self, condition: str, meaning: str, role: Role = Role.GUARD, of: str = "") -> None:
-        if not self.abandoned and self._known.setdefault(f"if {condition}", meaning) is meaning:
-            assert self._lines is self.script.guarded
-            self.write(Line(role, condition, of))
-            self.stretch.guards.append(Remark(meaning, self.line))
+    def use(self, variable: Variable) -> Var:
+        if (op := self.deferred.pop(variable.var, None)) and not self.aborted:
+            self._ops.append(op)
+        return variable.var
 
-    def name_of(self, thing: Any) -> str:
-        if self.abandoned:
-            return "None"
-        if thing is None or type(thing) is bool:
-            return f"({thing!r})"
-        name = self._constant_names.setdefault(id(thing), f"k{len(self._constant_names)}")
-        self.script.names[name] = thing
-        return name
+    def emit(self, effect: Effect, expr: Expr, *results: Var, **details: Any) -> None:
+        """Add an operation to the block."""
+        op = Op.of(effect, self.lower(expr), *results, line=self.line, **details)
+        if not self.aborted:
+            self._ops.append(op)
 
-    def use(self, variable: Variable) -> str:
-        if variable.name in self.deferred:
-            self.write(self.deferred.pop(variable.name))
-        return variable.name
+    def require(self, condition: Expr, meaning: str) -> None:
+        """Add a guard, unless the block has it already."""
+        condition = self.lower(condition)
+        if not self.aborted and condition not in self._guards:
+            assert self._ops is self.block.guarded
+            self._guards.add(condition)
+            self._ops.append(Op.of(Effect.GUARD, condition, line=self.line))
+            self.fragment.guards.append(Reason(meaning, self.line))
 
-    def text(self, value: Value) -> str:
-        return spelled(value, self)
+    def _require_type(self, variable: Variable) -> None:
+        meaning = f"`{variable.path}` is of type {variable.type.__name__}"
+        self.require(Opcode.HAS_TYPE(variable, Const(variable.type)), meaning)
+        if variable.type is np.ndarray:
+            has_objects = attribute_of(attribute_of(variable, "dtype"), "hasobject")
+            self.require(Opcode.NOT(has_objects) if variable.is_plain else has_objects, meaning)
 
-    def code(self, template: str, *values: Value) -> str:
-        return template.format(*map(self.text, values))
+    def has_loaded(self, expr: Expr) -> bool:
+        return self.lower(expr) in self._results
 
-    def _require_kind(self, variable: Variable) -> None:
-        condition = f"type({variable.name}) is {self.name_of(variable.kind)}"
-        if variable.kind is np.ndarray:
-            condition += f" and {variable.name}.dtype.hasobject != {variable.is_plain}"
-        meaning = f"`{variable.path}` is of type {variable.kind.__name__}"
-        self.require(condition, meaning, Role.KIND, variable.name)
-
-    def has_loaded(self, template: str, *values: Value) -> bool:
-        return self.code(template, *values) in self._known
-
-    def _remember(self, code: str, answer: Any) -> Any:
-        if not self.abandoned:
-            self._known[code] = answer
+    def _remember(self, key: Operand, answer: Any) -> Any:
+        if not self.aborted:
+            self._results[key] = answer
         return answer
 
-    # Steps that change nothing.
+    def run_at_line(self, expr: Expr, line: SourceLine | None) -> Any:
+        """Evaluate an expression so that it seems to run at a line of the program."""
+        function, given = as_function(expr)
+        function = moved_to(line, self.namespace, function.__code__) if line else function
+        return function(*map(concrete, given))
 
-    @step
-    def fact(self, question: Callable[..., Any], *values: Value) -> Any:
-        """An answer that follows from what has been guarded already."""
+    # Operations that change nothing.
+
+    @logged
+    def query(self, question: Callable[..., Any], *values: Value) -> Any:
+        """Return an answer that follows from what has been guarded already, and record nothing."""
         return question(*map(concrete, values))
 
-    @step
-    def fold(self, template: str, *values: Value, path: str = "") -> Constant:
-        return Constant(evaluated(template, values), path)
+    @logged
+    def fold(self, expr: Expr, path: str = "") -> Constant:
+        """Return the result of an expression that every call would get."""
+        return Constant(evaluated(expr), path)
 
-    @step
-    def compute(
-        self, template: str, *values: Value, path: str = "", is_typed: bool = False,
-        role: Role = Role.COMPUTE,
-    ) -> Value:  # fmt: skip
-        """With `is_typed`, the types of the values settle that of the result."""
-        if (code := self.code(template, *values)) in self._known:
-            return self._known[code]
-        function = function_for(template, len(values))
-        if self.line:
-            function = moved_to(self.line, self.namespace, function.__code__)
-        now = function(*map(concrete, values))
-        if is_data(now) and all(map(is_fixed, values)) and can_fold(template, values):
-            return Constant(now)
-        result, placed = self.variable(now, path or template.format(*map(path_of, values))), ""
-        if isinstance(now, np.number | np.ndarray) and template != "{}[{}]":  # numpy may warn
-            placed = f"{self.name_of(function)}({', '.join(map(self.text, values))})"
-        self.write(Line(role if is_data(now) else Role.FRESH, code, result.name, None, placed))
-        result.is_plain |= is_data(now)  # such as a tuple, whose items are then computed too
+    @logged
+    def compute(self, expr: Expr, path: str = "", *, is_typed: bool = False) -> Value:
+        """Record a pure computation. If it `is_typed`, its operands' types settle its own."""
+        if (key := self.lower(expr)) in self._results:
+            return self._results[key]
+        example = self.run_at_line(expr, self.line)
+        if is_data(example) and all(map(is_fixed, leaves(expr))) and can_fold(expr):
+            return Constant(example)
+        result = self.variable(example, path or described(expr))
+        may_warn = (
+            isinstance(example, np.number | np.ndarray) and expr.opcode is not Opcode.GET_ITEM
+        )
+        effect = Effect.PURE if is_data(example) else Effect.NEW_DATA
+        self.emit(effect, key, result.var, warns_in=self.namespace if may_warn else None)
+        result.is_plain |= is_data(example)  # such as a tuple, whose items are then computed too
         if not is_typed:
-            self._require_kind(result)
-        return self._remember(code, result) if is_data(now) else result
+            self._require_type(result)
+        return self._remember(key, result) if is_data(example) else result
 
-    @step
+    @logged
     def load(
-        self, template: str, *values: Value, path: str, patience: int | None = None,
-        spot: Spot | None = None, by_identity: bool = False,
+        self, expr: Expr, path: str, *, limit: int | None = None, location: Location | None = None,
+        by_identity: bool = False,
     ) -> Constant | Variable:  # fmt: skip
-        """Read from the world: a guarded Constant, unless that place is known to change.
+        """Record a read, and specialize on its result unless the value profile says otherwise.
 
         With `by_identity`, an equal number, string or tuple does not count as the same.
         """
-        if (code := self.code(template, *values)) in self._known:
-            return self._known[code]
-        now = evaluated(template, values)
-        result = self.variable(now, path)
-        self.write(Line(Role.LOAD, code, result.name, spot))
-        natural = patience_for(now, path)
-        patience = natural if patience is None or not natural else patience
-        is_sole = now is None or now is NotImplemented
-        by_identity &= patience == NUMBER_PATIENCE
-        is_same = operator.is_ if by_identity else same
+        if (key := self.lower(expr)) in self._results:
+            return self._results[key]
+        result = self.variable(example := evaluated(expr), path)
+        self.emit(Effect.READ, key, result.var, location=location)
+        is_size = expr.opcode is Opcode.GET_ATTR and expr.args[1] in SIZE_ATTRIBUTES
+        natural = limit_for(example, is_size=is_size)
+        limit = natural if limit is None or not natural else limit
+        by_identity &= limit == NUMBER_LIMIT
+        is_sole, is_same = example is None or example is NotImplemented, operator.is_
+        is_same = is_same if by_identity else same
         if is_sole or (
-            not self.abandoned and self.profile.is_steady(result.path, now, patience, is_same)
+            not self.aborted and self.profile.is_steady(result.path, example, limit, is_same)
         ):
-            self._pin(result, by_identity=by_identity)
-            return self._remember(code, Constant(now, result.path))
-        self._require_kind(result)
-        return self._remember(code, result)
+            is_shape = is_size and result.type is tuple and {*map(type, example)} <= {int}
+            test = Opcode.IS if by_identity else Opcode.HAS_SHAPE if is_shape else Opcode.HAS_VALUE
+            return self._remember(key, self._guard_value(result, test))
+        self._require_type(result)
+        return self._remember(key, result)
 
-    def pin(self, value: Value) -> Constant:
-        """Take it as constant, whatever that costs in traces."""
-        return value if isinstance(value, Constant) else self._pin(value)
+    def specialize(self, value: Value) -> Constant:
+        """Take a value as constant, whatever that costs in traces."""
+        return value if isinstance(value, Constant) else self._specialize(value)
 
-    @step
-    def _pin(self, value: Value, *, by_identity: bool = False) -> Constant:
-        now, path = concrete(value), path_of(value)
-        self.pinned_numbers += self.depth == 1 and value.kind in NUMBERS  # and not by a load
-        guard = "{} is {}" if by_identity else guard_for(now, path)
-        condition = guard.format(self.text(value), self.name_of(now))
-        shown = path_of(Constant(now)) if patience_for(now, path) else "..."
+    @logged
+    def _specialize(self, value: Value) -> Constant:
+        self.specialized_numbers += value.type in NUMBERS
+        return self._guard_value(value, Opcode.HAS_VALUE)
+
+    def _guard_value(self, value: Value, test: Opcode) -> Constant:
+        example, path = concrete(value), path_of(value)
+        shown = path_of(Constant(example)) if limit_for(example) else "..."
         meaning = f"`{path}` is {'the same' if shown == '...' else shown[:40]}"
-        self.require(condition, meaning, Role.PIN)
-        return Constant(now, path)
+        self.require(test(value, Const(example)), meaning)
+        return Constant(example, path)
 
-    @step
-    def decide(self, template: str, *values: Value, meaning: str = "") -> Any:
-        """The value of an expression that steers the function: a bool or an int."""
-        answer = evaluated(template, values)
-        meaning = meaning or f"`{template.format(*map(path_of, values))}` is {answer}"
-        code = self.code("{}" if template == "bool({})" else template, *values)
+    @logged
+    def guard(self, expr: Expr, meaning: str = "") -> Any:
+        """Return a bool or an int that steers the function, and guard that it stays the same."""
+        answer = evaluated(expr)
+        meaning = meaning or f"`{described(expr)}` is {answer}"
         if type(answer) is bool:
-            self.require(code if answer else f"not ({code})", meaning)
+            self.require(expr if answer else Opcode.NOT(expr), meaning)
         else:
-            self.require(f"({code}) == {answer}", meaning)
+            self.require(infix(expr, "==", Const(answer)), meaning)
         return answer
 
-    # Steps that end a stretch.
+    @skipped_on_resume
+    def check(self, expr: Expr) -> None:
+        """Evaluate an expression for the error that it may raise, and record nothing."""
+        evaluated(expr)
+
+    @skipped_on_resume
+    def rely_on(self, is_patched: Callable[[], bool], complaint: str) -> None:
+        """Note a part of PyOpenCL for the patch check, and give up if it is patched already."""
+        if is_patched():
+            self.abort(complaint, is_permanent=True)
+
+    # Operations that end a fragment.
 
     def commit(self) -> None:
-        """From here on nothing is guarded, and what is written may change the world."""
-        self._lines = self.script.committed
+        """End the guarded part of the block. What is recorded from here on may change the world."""
+        self._ops = self.block.committed
 
     def forget(self) -> None:
-        """So that `alive` has only what the function can still reach."""
-        self._known.clear()
+        """Drop the remembered results, so that `live` has only what the function can reach."""
+        self._results.clear()
 
-    @step
-    def drop(self, names: Sequence[str]) -> None:
-        for name in names:
-            self.write(Line(Role.DROP, name))
+    @logged
+    def keep_alive(self, dead: Sequence[Var]) -> None:
+        """Make this the last use of some variables, whose finalizers may then run."""
+        for each in dead:
+            self.emit(Effect.ANY, Opcode.KEEP_ALIVE(each))
 
-    @step
-    def make(self, role: Role, path: str, template: str, *values: Value) -> Variable:
-        code = self.code(template, *values)
-        result = self.variable(evaluated(template, values), path)
-        self.write(Line(role, code, result.name))
+    @logged
+    def make(self, expr: Expr, effect: Effect, path: str) -> Variable:
+        """Record the making of an object."""
+        operand = self.lower(expr)
+        result = self.variable(evaluated(expr), path)
+        self.emit(effect, operand, result.var)
         return result
 
-    @step
-    def do(
-        self, role: Role, target: Value, template: str, *values: Value, spot: Spot | None = None
-    ) -> None:
-        """A statement."""
-        self.write(Line(role, self.code(template, *values), self.text(target), spot))
-        execute(template, values)
+    @logged
+    def do(self, expr: Expr, effect: Effect, location: Location | None = None) -> None:
+        """Record an operation that has no result."""
+        self.emit(effect, expr, location=location)
+        evaluated(expr)
 
-    def hand_over(
-        self, what: str, template: str, *values: Value, on: Queue | None = None,
-        held: Container[str] = (),
-    ) -> Value:  # fmt: skip
-        """End the stretch with a call that may do anything, or with a transfer `on` a queue."""
-        self.hand_overs += 1
+    def graph_break(
+        self, what: str, expr: Expr | None, *, on: Queue | None = None, held: Container[Var] = ()
+    ) -> Value:
+        """End the fragment: with a call that may do anything, a transfer `on` a queue, or nothing.
+
+        Something besides the function is known to refer to the variables in `held`.
+        """
+        self.graph_breaks += 1
         self.watch.release_dead()  # those that it has since put into other objects
         if (handled := sys.exception()) and handled is not self._callers_exception:
-            self.abandon_for(handled)  # a replay would have none for the call to find
-        result = self.old_answer() if self.old_answers else self._seal(what, template, values, on)
-        if type(result.now) is Raised and not self.old_answers:
-            self.abandon_for(result.now.error)
+            self.abort_for(handled)  # a replay would have none for the call to find
+        result = self.log.answer(_GRAPH_BREAK) if self.log else self._end_with(what, expr, on)
+        if type(result.example) is Raised and not self.log:
+            self.abort_for(result.example.error)
             raise_again(_taken_from(result))
-        due, self.due = self.due, None  # not before the function has the result, such as a lock
+        due, self._due = self._due, None  # not before the function has the result, such as a lock
         checked = self._checked(result)
         del result
-        self._watch_survivors(variables_in(*values), held)
-        self.due = due
+        self._watch_survivors(variables_in(*leaves(expr)) if expr else [], held)
+        self._due = due
         return checked
 
-    def look_after(self, variable: Variable) -> None:
-        """Watch it, and let it die as soon as the function has no more use for it."""
-        self._known = {code: each for code, each in self._known.items() if each is not variable}
-        self.watch.add(variable)
-
-    def _watch_survivors(self, given: list[Variable], held: Container[str]) -> None:
-        """After a call, the function may have the last reference to anything that it still has."""
-        watch = self.watch
-        watch.examined.difference_update(each.name for each in given)
-        watch.names = set(self.fact(lambda: watch.found_in(self.alive, held)))
-        for variable in filter(None, map(self.alive.get, watch.names)):
-            watch.add(variable)
-
-    @step
-    def _checked(self, result: Variable) -> Constant | Variable:
-        if self.profile.originals.have_changed():
-            self.abandon("it patches PyOpenCL", is_hopeless=True)
-        checked = self.load("{}", result, path=result.path, patience=0)
-        self._known.pop(result.name, None)  # so that it is seen to die, if the function drops it
-        return checked
-
-    def _seal(
-        self, what: str, template: str, values: Sequence[Value], on: Queue | None
-    ) -> Variable:
-        code, result = self.code(template, *values), self.variable(None, what)
-        failure = f"except BaseException as error: {result.name} = Raised(error)"
-        del self.script.kinds[result.name]  # which is not known yet
-        self.write(
-            Line(Role.DEVICE if on else Role.OTHER, f"try: {result.name} = {code}\n{failure}")
-        )
-        self.script.calls_out = bool(what) and not on
-        if on:
-            for name in VARIABLE.findall(code):
-                self.script.queues.setdefault(name, []).append(on)
-        self.note_answer(result)
-        self.stretch.call = Remark(what, self.line) if what else None
-        self._end((*(name for name in self.alive if name != result.name), result.name))
+    def _end_with(self, what: str, expr: Expr | None, on: Queue | None) -> Variable:
+        call, result = self.lower(expr or Opcode.VALUE(NONE)), self.variable(None, what)
+        result.var.type = object  # until the next block guards it
+        if expr is None:
+            self.emit(Effect.PURE, call, result.var)
+        else:
+            self.emit(Effect.DEVICE if on else Effect.ANY, Opcode.CATCH(call), result.var)
+        for each in variables(call) if on else ():
+            self.block.queues.setdefault(each, []).extend(filter(None, [on]))
+        self.note_answer(_GRAPH_BREAK, result)
+        self.fragment.call = Reason(what, self.line) if expr else None
+        self._end([*(each for each in self.live if each is not result.var), result.var])
         try:
-            result.now = evaluated(template, values)
+            result.example = evaluated(expr) if expr else None
         except BaseException as error:
-            result.now = Raised(error)
+            result.example = Raised(error)
         return result
 
-    @step
-    def head(self) -> Stretch:
-        """The stretch that has just paused, to go back to, with other buffers as its outputs."""
-        assert self.stretch.before is not None
-        self.stretch.before.unseen = {}
-        return self.stretch.before
+    def watch_for_finalizer(self, variable: Variable) -> None:
+        """Watch a variable, and let it die as soon as the function has no more use for it."""
+        self._results = {key: each for key, each in self._results.items() if each is not variable}
+        self.watch.add(variable)
 
-    def go_back(self, head: Stretch, names: list[str]) -> NoReturn:
-        """Its last output is the pause's result."""
-        self.stretch.goes_back_to, self.stretch.answers = head, []
-        self._end((*names, "None"))
-        raise GoBack(head, [*(self.alive[name].now for name in names), None])
+    def _watch_survivors(self, given: list[Variable], held: Container[Var]) -> None:
+        """Look at all that lives through a call, since the function may now have it alone."""
+        watch = self.watch
+        watch.examined.difference_update(each.var for each in given)
+        watch.watched = set(self.query(lambda: watch.found_in(self.live, held)))
+        for variable in filter(None, map(self.live.get, watch.watched)):
+            watch.add(variable)
+
+    @logged
+    def _checked(self, result: Variable) -> Constant | Variable:
+        """Return the result of a graph break, with a guard on its type."""
+        if self.profile.patch_check.has_changed():
+            self.abort("it patches PyOpenCL", is_permanent=True)
+        checked = self.load(Opcode.VALUE(result), result.path, limit=0)
+        self._results.pop(Opcode.VALUE(result.var), None)  # so that it is seen to die
+        return checked
+
+    @logged
+    def loop_head(self) -> Fragment:
+        """Return the fragment that has just ended, for a back edge to give other outputs to."""
+        assert self.fragment.before is not None
+        self.fragment.before.non_escaping = {}
+        return self.fragment.before
+
+    def back_edge(self, head: Fragment, outputs: list[Var]) -> NoReturn:
+        """End the trace with a jump to a loop's head, whose last output is always None."""
+        self.fragment.goes_back_to, self.fragment.answers = head, []
+        self._end([*outputs, Const(None)])
+        raise BackEdge(head, [*(self.live[each].example for each in outputs), None])
 
     def finish(self, result: Value) -> None:
-        self.stretch.is_last, self.stretch.answers = True, []
-        self._end((self.text(result),))
+        """End the trace with the function's result."""
+        if self.log:
+            raise Diverged("the function has returned before its place of resumption")
+        self.fragment.is_last, self.fragment.answers = True, []
+        self._end([self.lower(result)])
 
-    def _end(self, outputs: tuple[str, ...]) -> None:
-        stretch, before = self.stretch, self.stretch.before
-        assert before is not None and self._lines is self.script.committed
-        if not self.abandoned:
-            for name, unseen in unseen_after(self.script, before.unseen).items():
-                if name not in outputs:
-                    free_list = self.name_of(unseen.allocation.free_list)
-                    self.write(Line(Role.OTHER, f"{free_list}.give_back({name})"))
-                else:
-                    stretch.unseen[name] = unseen
-            self.write(Line(Role.OTHER, f"return [{', '.join(outputs)}]"))
-            self.script.names["stretch"] = weakref.ref(stretch)
-            stretch.run = compiled(before.outputs, self.script)
-            stretch.script = self.script if stretch.is_last and not before.before else None
-            stretch.outputs, stretch.variables = outputs, self._variables
-            self.written.append(stretch)
-            self.steps += len(outputs) * _STEPS_TO_PASS_ON
-        self._begin(before if self.abandoned else stretch)
+    def _end(self, outputs: list[Operand]) -> None:
+        fragment, before = self.fragment, self.fragment.before
+        assert before is not None and self._ops is self.block.committed
+        if not self.aborted:
+            self.emit(Effect.ANY, Opcode.RETURN(*outputs))
+            fragment.block, fragment.non_escaping = recycle_buffers(self.block, before.non_escaping)
+            fragment.run = compile_fragment(fragment.block, fragment)
+            fragment.outputs = tuple(variables(*outputs))
+            fragment.variable_count = self._variable_count
+            self.fragments.append(fragment)
+            self.operations += len(outputs) * _COST_OF_AN_OUTPUT
+        self._begin(before if self.aborted else fragment)
 
 
 def _taken_from(result: Variable) -> BaseException:
-    """With no cycle left through the frame that raises it."""
-    error, result.now = result.now.error, None
+    """Return the error in a result, and leave no cycle through the frame that raises it."""
+    error, result.example = result.example.error, None
     return error

@@ -6,8 +6,9 @@ its caches, which go by shapes and types, and its lists of events.
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -15,31 +16,35 @@ from pyopencl import array as cl_array
 from pyopencl import tools
 from pyopencl.array import Array
 
+from cmdbuf.jit.data import NUMBERS, module_of
+from cmdbuf.jit.ir import Opcode, attribute_of, leaves
+from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.pyopencl import enqueues, launches
+from cmdbuf.jit.models.python.attributes import get_attribute
+from cmdbuf.jit.models.python.classes import rely_on
+from cmdbuf.jit.models.python.containers import unpacked
 from cmdbuf.jit.models.python.operators import TYPES_IGNORE_VALUES
 from cmdbuf.jit.models.registry import Models
-from cmdbuf.jit.profile import OBJECT_PATIENCE
-from cmdbuf.jit.trace.evaluation import call_template, path_of
+from cmdbuf.jit.profile import OBJECT_LIMIT
+from cmdbuf.jit.trace.evaluation import call_of
+from cmdbuf.jit.trace.stack import PYOPENCL
 from cmdbuf.jit.trace.values import (
     NONE,
-    NUMBERS,
-    Built,
     Constant,
     Keywords,
     Value,
     Variable,
+    Virtual,
     concrete,
     current,
     is_fixed,
     is_plain,
-    module_of,
+    path_of,
+    sequence_of,
 )
 from cmdbuf.opencl.queues import Queue, queue_of
 
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
-
-_FOLLOWED = {
+_INLINED = {
     "pyopencl",
     *(f"pyopencl.{name}" for name in ("array", "clmath", "clrandom", "elementwise")),
     *(f"pyopencl.{name}" for name in ("reduction", "scan", "algorithm", "bitonic_sort")),
@@ -66,22 +71,22 @@ def _module_of(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-def is_followed(function: FunctionType) -> bool:
+def is_inlined(function: FunctionType) -> bool:
     owner, _, name = function.__qualname__.partition(".")
     makes_kernels = name == "__init__" and owner != "Array"
-    return _module_of(function) in _FOLLOWED and owner != "Program" and not makes_kernels
+    return _module_of(function) in _INLINED and owner != "Program" and not makes_kernels
 
 
 def blocks(function: Value, keywords: Keywords) -> bool:
     """Whether it is a transfer that has ended when it returns."""
     given = keywords.get("is_blocking", Constant(True))
-    is_plain_transfer = isinstance(function, Constant) and id(function.now) in _TRANSFERS
-    return is_plain_transfer and isinstance(given, Constant) and given.now is True
+    is_plain_transfer = isinstance(function, Constant) and id(function.example) in _TRANSFERS
+    return is_plain_transfer and isinstance(given, Constant) and given.example is True
 
 
 def queue_in(args: Sequence[Value]) -> Queue | None:
     """That of an enqueue, if it is constant."""
-    is_known = args and isinstance(args[0], Constant) and issubclass(args[0].kind, cl.CommandQueue)
+    is_known = args and isinstance(args[0], Constant) and issubclass(args[0].type, cl.CommandQueue)
     try:
         return queue_of(concrete(args[0])) if is_known else None
     except cl.Error:  # PyOpenCL has the last word
@@ -89,48 +94,48 @@ def queue_in(args: Sequence[Value]) -> Queue | None:
 
 
 def is_own(function: Value) -> bool:
-    module = getattr(function.now, "__module__", "") if isinstance(function, Constant) else ""
+    module = getattr(function.example, "__module__", "") if isinstance(function, Constant) else ""
     return str(module).partition(".")[0] == "pyopencl"
 
 
 def only_borrows(function: Value) -> bool:
     """Return whether it keeps no list that it is given, and only waits for any event."""
-    return isinstance(function, Constant) and id(function.now) in _BORROWERS
+    return isinstance(function, Constant) and id(function.example) in _BORROWERS
 
 
 def allocate(
-    tracer: "Tracer", allocator: Value, args: list[Value], keywords: Keywords
+    ctx: DeviceContext, allocator: Value, args: list[Value], keywords: Keywords
 ) -> Value | None:
     """Model a call of one of PyOpenCL's allocators. A subclass may do more, so it is not one."""
-    if not isinstance(allocator, Constant | Variable) or allocator.kind not in _ALLOCATORS:
+    if not isinstance(allocator, Constant | Variable) or allocator.type not in _ALLOCATORS:
         return None
-    is_usual = not keywords and tracer.rely_on(allocator.kind, "__call__")
-    return enqueues.allocate(tracer, allocator, args) if is_usual else None
+    is_usual = not keywords and rely_on(ctx, allocator.type, "__call__")
+    return enqueues.allocate(ctx, allocator, args) if is_usual else None
 
 
 def call(
-    tracer: "Tracer", function: Constant, args: list[Value], keywords: Keywords
+    ctx: DeviceContext, function: Constant, args: list[Value], keywords: Keywords
 ) -> Value | None:
-    callee = function.now
-    if function.kind is cl.Kernel:
-        return launches.call(tracer, function, args, keywords)
-    if callee is cl.Buffer and not tracer.rely_on(cl.Buffer, "__init__"):
+    callee = function.example
+    if function.type is cl.Kernel:
+        return launches.call(ctx, function, args, keywords)
+    if callee is cl.Buffer and not rely_on(ctx, cl.Buffer, "__init__"):
         return None
     for models in _models, enqueues.models:
-        if result := models.call(tracer, callee, args, keywords):
+        if result := models.call(ctx, callee, args, keywords):
             return result
     if _is_query(callee, args) and all(map(is_fixed, (*args, *keywords.values()))):
-        return tracer.tape.fold(*call_template(function, args, keywords))
-    if not tracer.in_library:
+        return ctx.recorder.fold(call_of(function, args, keywords))
+    if ctx.stack.rules is not PYOPENCL:
         return None
-    is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _FOLLOWED
-    is_getter = tracer.frames[-1].definition.code is _RUNNER and _module_of(callee) in _GETTERS
+    is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _INLINED
+    is_getter = ctx.stack.codes[-1] is _RUNNER and _module_of(callee) in _GETTERS
     if (is_cached and is_own(function)) or is_getter or id(callee) in _BY_LAYOUT:
-        if not tracer.tape.old_answers and tracer.tape.profile.originals.note_callees(callee):
-            tracer.tape.abandon(f"what {path_of(function)} calls is patched", is_hopeless=True)
-        return _by_layout(tracer, function, args, keywords)
+        is_patched = partial(ctx.recorder.profile.patch_check.note_callees, callee)
+        ctx.recorder.rely_on(is_patched, f"what {path_of(function)} calls is patched")
+        return _by_layout(ctx, function, args, keywords)
     if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
-        return tracer.tape.compute(*call_template(function, args, keywords))
+        return ctx.recorder.compute(call_of(function, args, keywords))
     return None
 
 
@@ -139,40 +144,44 @@ def _is_query(callee: Any, args: Sequence[Value]) -> bool:
     name = getattr(callee, "__name__", "")
     if callee is cl.LocalMemory or callee is cl.get_cl_header_version or callee is tools.bitlog2:
         return True
-    is_handle = bool(args) and args[0].kind in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
+    is_handle = bool(args) and args[0].type in (cl.CommandQueue, cl.Device, cl.Kernel, cl.Context)
     is_known = _module_of(callee) in ("pyopencl._monkeypatch", "pyopencl.characterize")
     return is_handle and is_known and any(part in name for part in ("get_", "has_"))
 
 
 def _by_layout(
-    tracer: "Tracer", function: Constant, args: Sequence[Value], keywords: Keywords
+    ctx: DeviceContext, function: Constant, args: Sequence[Value], keywords: Keywords
 ) -> Value | None:
     """For a function that reads no more of an array than its layout, or of a number its type."""
 
     def described(value: Value) -> Value:
-        if issubclass(value.kind, Array):
-            fields = [tracer.unpacked(tracer.attribute(value, name)) for name in _LAYOUT]
-            template, *values = call_template(Constant(_stand_in), fields, {})
+        if issubclass(value.type, Array):
+            fields = [unpacked(ctx, get_attribute(ctx, value, name)) for name in _LAYOUT]
+            expr = call_of(Constant(_stand_in), fields, {})
             if all(map(is_fixed, fields)):
-                return tracer.tape.fold(template, *values)
-            return tracer.tape.compute(template, *values)
-        is_number = isinstance(value, Variable) and value.kind in NUMBERS and value.kind is not int
+                return ctx.recorder.fold(expr)
+            return ctx.recorder.compute(expr)
+        is_number = isinstance(value, Variable) and value.type in NUMBERS and value.type is not int
         # A kernel's getter reads a number's dtype, which no numpy picks by its value.
-        ignores_value = TYPES_IGNORE_VALUES or id(function.now) not in _BY_LAYOUT
-        is_typed = is_number and ignores_value and not hasattr(function.now, "__wrapped__")
-        return Constant(value.kind(1)) if is_typed else tracer.unpacked(value)
+        ignores_value = TYPES_IGNORE_VALUES or id(function.example) not in _BY_LAYOUT
+        is_typed = is_number and ignores_value and not hasattr(function.example, "__wrapped__")
+        return Constant(value.type(1)) if is_typed else unpacked(ctx, value)
 
     args, keywords = [*map(described, args)], {k: described(v) for k, v in keywords.items()}
     given = *args, *keywords.values()
     if not all(isinstance(each, Constant | Variable) or is_plain(each) for each in given):
         return None
-    template, *values = call_template(function, args, keywords)
-    if not all(map(is_fixed, values)):
-        path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {tracer.tape.line}"
-        return tracer.tape.load(template, *values, path=path, patience=OBJECT_PATIENCE)
-    result = tracer.tape.fold(template, *values)
-    is_generator = module_of(result.kind) == "pyopencl.clrandom"  # cached, but it has a state
-    return tracer.tape.load("{}", result, path="the default generator") if is_generator else result
+    expr = call_of(function, args, keywords)
+    if not all(map(is_fixed, leaves(expr))):
+        path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {ctx.recorder.line}"
+        return ctx.recorder.load(expr, path=path, limit=OBJECT_LIMIT)
+    result = ctx.recorder.fold(expr)
+    is_generator = module_of(result.type) == "pyopencl.clrandom"  # cached, but it has a state
+    return (
+        ctx.recorder.load(Opcode.VALUE(result), path="the default generator")
+        if is_generator
+        else result
+    )
 
 
 def _stand_in(*layout: Any) -> Array:
@@ -181,57 +190,59 @@ def _stand_in(*layout: Any) -> Array:
     return array
 
 
-def before_entering(tracer: "Tracer", function: Value, bound: Keywords) -> None:
+def before_inlining(ctx: DeviceContext, function: Value, bound: Keywords) -> None:
     """A new array's layout is constant while it can be, even if changing numbers gave it."""
-    if isinstance(function, Constant) and function.now is Array.__init__:
-        if issubclass(bound["shape"].kind, int | np.integer):
-            bound["shape"] = tracer.sequence(tuple, [bound["shape"]])
+    if isinstance(function, Constant) and function.example is Array.__init__:
+        if issubclass(bound["shape"].type, int | np.integer):
+            bound["shape"] = sequence_of(tuple, [bound["shape"]])
         for name in "shape", "strides":
-            bound[name] = enqueues.settled(tracer, bound[name], name)
+            bound[name] = enqueues.settled(ctx, bound[name], name)
 
 
 @_models.of(Array.add_event)
-def _add_event(tracer: "Tracer", array: Value, event: Value, /) -> Value:
-    events, is_own = current(tracer.attribute(array, "events")), tracer.device.is_own(event)
-    if isinstance(events, Built):
+def _add_event(ctx: DeviceContext, array: Value, event: Value, /) -> Value:
+    events, is_own = current(get_attribute(ctx, array, "events")), ctx.device.is_own(event)
+    if isinstance(events, Virtual):
         events.is_events = True
         if is_own and isinstance(event, Variable):
-            tracer.event_queues[event.name] = tracer.device.queue()
-        events.parts[:] = [*_not_before(tracer, events.parts, event), event]
+            ctx.events.queues[event.var] = ctx.device.queue()
+        events.parts[:] = [*_not_before(ctx, events.parts, event), event]
     elif isinstance(events, Variable) and is_own and isinstance(event, Variable):
-        tracer.device.note_event(events, event)
+        ctx.device.note_event(events, event)
     else:
-        tracer.call_out(Constant(Array.add_event), [array, event], {})
+        ctx.residual_call(Constant(Array.add_event), [array, event], {})
     return NONE
 
 
-def _not_before(tracer: "Tracer", events: list[Value], latest: Value) -> list[Value]:
+def _not_before(ctx: DeviceContext, events: list[Value], latest: Value) -> list[Value]:
     """Those for which the latest does not stand, as it does for all earlier ones of its queue."""
 
     def queue_of_event(event: Value) -> Queue | None:
-        return tracer.event_queues.get(event.name) if isinstance(event, Variable) else None
+        return ctx.events.queues.get(event.var) if isinstance(event, Variable) else None
 
     queue = queue_of_event(latest)
     return [each for each in events if queue is None or queue_of_event(each) is not queue]
 
 
 @_models.of(Array.finish)
-def _finish(tracer: "Tracer", array: Value, /) -> Value:
-    return tracer.call_out(Constant(Array.finish), [array], {})
+def _finish(ctx: DeviceContext, array: Value, /) -> Value:
+    return ctx.residual_call(Constant(Array.finish), [array], {})
 
 
 def _memory_property(name: str) -> None:
     @_models.of(vars(cl.MemoryObjectHolder)[name].fget)
-    def model(tracer: "Tracer", memory: Value, /) -> Value:
-        if tracer.device.is_fresh(memory):  # which this must not make a replay allocate
-            return tracer.tape.fold(f"{{}}.{name}", memory)
-        return tracer.tape.load(f"{{}}.{name}", memory, path=f"{memory.path}.{name}")
+    def model(ctx: DeviceContext, memory: Value, /) -> Value:
+        if ctx.device.is_fresh(memory):  # which this must not make a replay allocate
+            return ctx.recorder.fold(attribute_of(memory, name))
+        return ctx.recorder.load(attribute_of(memory, name), path=f"{memory.path}.{name}")
 
 
 @_models.of(vars(cl.MemoryObjectHolder)["int_ptr"].fget)
-def _handle(tracer: "Tracer", memory: Value, /) -> Value:
+def _handle(ctx: DeviceContext, memory: Value, /) -> Value:
     """For a native call. It is no mere load, since whoever has the handle has the memory."""
-    return tracer.tape.compute("{}.int_ptr", memory, path=f"{memory.path}.int_ptr", is_typed=True)
+    return ctx.recorder.compute(
+        attribute_of(memory, "int_ptr"), path=f"{memory.path}.int_ptr", is_typed=True
+    )
 
 
 for _name in "type", "size", "flags":

@@ -6,58 +6,52 @@ import operator
 import typing
 from abc import ABCMeta
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from cmdbuf.jit.models.python.attributes import is_ordinary, lookup
+from cmdbuf.jit.data import is_data, lookup, module_of
+from cmdbuf.jit.models.context import Context
+from cmdbuf.jit.models.python.attributes import get_attribute, has_attribute, set_attribute
+from cmdbuf.jit.models.python.classes import class_attribute, is_ordinary, special_method
 from cmdbuf.jit.models.python.containers import (
     is_named_tuple,
 )
-from cmdbuf.jit.models.python.operators import BINARY, Operator
+from cmdbuf.jit.models.python.operators import BINARY, Operator, binary_op, truth_of
 from cmdbuf.jit.models.registry import Models
 from cmdbuf.jit.trace.values import (
     NONE,
-    Built,
     Constant,
     Keywords,
     Method,
     Value,
-    is_data,
+    Virtual,
     is_plain,
-    module_of,
     tuple_of,
 )
-
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
 
 _models = Models()
 _model, call = _models.of, _models.call
 
 
-def named_tuple(
-    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
-) -> Value | None:
+def named_tuple(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
     def is_generated() -> bool:
         new = getattr(lookup(kind, "__new__"), "__func__", None)
         is_own = "_tuple_new" in getattr(new, "__globals__", ())
         return is_own and is_named_tuple(kind) and kind.__init__ is object.__init__
 
-    if not tracer.tape.fact(is_generated):
+    if not ctx.recorder.query(is_generated):
         return None
     names = kind._fields[len(args) :]
     if len(args) > len(kind._fields) or set(names) != keywords.keys():
         return None
-    return Built(kind, [*args, *(keywords[name] for name in names)])
+    return Virtual(kind, [*args, *(keywords[name] for name in names)])
 
 
-def data_class(
-    tracer: "Tracer", kind: Any, args: Sequence[Value], keywords: Keywords
-) -> Value | None:
+def data_class(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
     """Its __init__ has no source to follow."""
 
-    fields = tracer.tape.fact(lambda: _simple_fields(kind))
+    fields = ctx.recorder.query(lambda: _simple_fields(kind))
     if fields is None or len(args) > len(fields):
         return None
     rest = fields[len(args) :]
@@ -65,7 +59,7 @@ def data_class(
     if (given := defaults | keywords).keys() != {each.name for each in rest}:
         return None
     values = [*args, *(given[each.name] for each in rest)]
-    return Built(kind, dict(zip((each.name for each in fields), values, strict=True)))
+    return Virtual(kind, dict(zip((each.name for each in fields), values, strict=True)))
 
 
 def _simple_fields(kind: Any) -> tuple[dataclasses.Field[Any], ...] | None:
@@ -85,8 +79,8 @@ def _simple_fields(kind: Any) -> tuple[dataclasses.Field[Any], ...] | None:
 
 def _operator_model(op: Operator) -> None:
     @_model(getattr(operator, f"__{op.name}__"))
-    def model(tracer: "Tracer", left: Value, right: Value, /) -> Value:
-        return tracer.binary(op, left, right)
+    def model(ctx: Context, left: Value, right: Value, /) -> Value:
+        return binary_op(ctx, op, left, right)
 
 
 for _op in BINARY.values():
@@ -94,17 +88,17 @@ for _op in BINARY.values():
 
 
 @_model(typing.cast)
-def _cast(tracer: "Tracer", kind: Value, value: Value, /) -> Value:
+def _cast(ctx: Context, kind: Value, value: Value, /) -> Value:
     return value
 
 
 @_model(type)
-def _type(tracer: "Tracer", value: Value, /) -> Value:
-    return Constant(value.kind)
+def _type(ctx: Context, value: Value, /) -> Value:
+    return Constant(value.type)
 
 
 @_model(isinstance)
-def _isinstance(tracer: "Tracer", value: Value, kinds: Value, /) -> Value | None:
+def _isinstance(ctx: Context, value: Value, kinds: Value, /) -> Value | None:
     def by_class(wanted: Any) -> bool | None:
         each = wanted if isinstance(wanted, tuple) else typing.get_args(wanted) or (wanted,)
         is_usual = type(wanted) is not typing.GenericAlias and all(  # type: ignore[attr-defined]
@@ -113,11 +107,11 @@ def _isinstance(tracer: "Tracer", value: Value, kinds: Value, /) -> Value | None
             in (lookup(type, "__instancecheck__"), lookup(ABCMeta, "__instancecheck__"))
             for one in _flat(each)
         )
-        is_honest = lookup(value.kind, "__class__") is lookup(object, "__class__")
-        return issubclass(value.kind, wanted) if is_usual and is_honest else None
+        is_honest = lookup(value.type, "__class__") is lookup(object, "__class__")
+        return issubclass(value.type, wanted) if is_usual and is_honest else None
 
-    is_proxy = module_of(value.kind) == "weakref"
-    answer = tracer.tape.fact(by_class, kinds) if isinstance(kinds, Constant) else None
+    is_proxy = module_of(value.type) == "weakref"
+    answer = ctx.recorder.query(by_class, kinds) if isinstance(kinds, Constant) else None
     return None if answer is None or is_proxy else Constant(answer)
 
 
@@ -127,62 +121,64 @@ def _flat(kinds: tuple[Any, ...]) -> Iterator[Any]:
 
 
 @_model(np.isscalar)
-def _isscalar(tracer: "Tracer", value: Value, /) -> Value:
-    return Constant(not isinstance(value, Built | Method) and tracer.tape.fact(np.isscalar, value))
+def _isscalar(ctx: Context, value: Value, /) -> Value:
+    return Constant(
+        not isinstance(value, Virtual | Method) and ctx.recorder.query(np.isscalar, value)
+    )
 
 
 @_model(callable)
-def _callable(tracer: "Tracer", value: Value, /) -> Value:
-    return Constant(callable(tracer.of_class(value.kind, "__call__")))
+def _callable(ctx: Context, value: Value, /) -> Value:
+    return Constant(callable(class_attribute(ctx, value.type, "__call__")))
 
 
 @_model(getattr)
-def _getattr(tracer: "Tracer", owner: Value, name: Value, /, *default: Value) -> Value | None:
-    if not (spelled := _identifier(tracer, name)):
+def _getattr(ctx: Context, owner: Value, name: Value, /, *default: Value) -> Value | None:
+    if not (spelled := _identifier(ctx, name)):
         return None
-    if not default or (has_it := tracer.has_attribute(owner, spelled)):
-        return tracer.attribute(owner, spelled)
+    if not default or (has_it := has_attribute(ctx, owner, spelled)):
+        return get_attribute(ctx, owner, spelled)
     return None if has_it is None else default[0]
 
 
 @_model(hasattr)
-def _hasattr(tracer: "Tracer", owner: Value, name: Value, /) -> Value | None:
-    spelled = _identifier(tracer, name)
-    has_it = tracer.has_attribute(owner, spelled) if spelled else None
+def _hasattr(ctx: Context, owner: Value, name: Value, /) -> Value | None:
+    spelled = _identifier(ctx, name)
+    has_it = has_attribute(ctx, owner, spelled) if spelled else None
     return None if has_it is None else Constant(has_it)
 
 
 @_model(setattr)
-def _setattr(tracer: "Tracer", owner: Value, name: Value, value: Value, /) -> Value | None:
-    if spelled := _identifier(tracer, name):
-        tracer.set_attribute(owner, spelled, value)
+def _setattr(ctx: Context, owner: Value, name: Value, value: Value, /) -> Value | None:
+    if spelled := _identifier(ctx, name):
+        set_attribute(ctx, owner, spelled, value)
     return NONE if spelled else None
 
 
-def _identifier(tracer: "Tracer", name: Value) -> str:
+def _identifier(ctx: Context, name: Value) -> str:
     """Only a name that generated code can spell. Any other is handed over as a string."""
-    spelled = tracer.tape.pin(name).now if name.kind is str else ""
+    spelled = ctx.recorder.specialize(name).example if name.type is str else ""
     is_spellable = spelled.isascii() and spelled.isidentifier() and not keyword.iskeyword(spelled)
     return spelled if is_spellable else ""
 
 
 @_model(abs)
-def _abs(tracer: "Tracer", value: Value, /) -> Value | None:
-    method = None if is_plain(value) else tracer.special_method(value, "__abs__")
-    return method and tracer.call(method, [value])
+def _abs(ctx: Context, value: Value, /) -> Value | None:
+    method = None if is_plain(value) else special_method(ctx, value, "__abs__")
+    return method and ctx.call(method, [value])
 
 
 @_model(bool)
-def _bool(tracer: "Tracer", value: Value, /) -> Value | None:
-    return None if is_plain(value) else Constant(tracer.truth(value))
+def _bool(ctx: Context, value: Value, /) -> Value | None:
+    return None if is_plain(value) else Constant(truth_of(ctx, value))
 
 
 @_model(slice)
-def _slice(tracer: "Tracer", first: Value, /, *rest: Value) -> Value | None:
+def _slice(ctx: Context, first: Value, /, *rest: Value) -> Value | None:
     parts = [first, *rest, NONE][:3] if rest else [NONE, first, NONE]
     return slice_of(parts) if len(rest) < 3 else None
 
 
 def slice_of(parts: list[Value]) -> Value:
     whole = tuple_of(parts)
-    return Constant(slice(*whole.now)) if isinstance(whole, Constant) else Built(slice, parts)
+    return Constant(slice(*whole.example)) if isinstance(whole, Constant) else Virtual(slice, parts)

@@ -3,39 +3,47 @@
 import ast
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, product, takewhile
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from cmdbuf.jit.data import DICTS, NUMBERS, VIEWS
+from cmdbuf.jit.ir import method_call
+from cmdbuf.jit.models.context import Context
+from cmdbuf.jit.models.python.classes import special_method
 from cmdbuf.jit.models.python.containers import (
     behind,
+    contents_of,
+    get_item,
+    has_key,
     is_iterator,
     is_sequence,
+    iterate,
+    iterator_over,
+    length_of,
+    next_item,
+    resizable,
+    size_of,
     view_of,
     viewed,
 )
-from cmdbuf.jit.models.python.operators import BINARY
+from cmdbuf.jit.models.python.operators import BINARY, binary_op, truth_of
 from cmdbuf.jit.models.registry import Models
-from cmdbuf.jit.trace.effects import Place
+from cmdbuf.jit.trace.effects import Reference
+from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.values import (
-    DICTS,
     NONE,
-    NUMBERS,
-    VIEWS,
-    Built,
     Constant,
     Keywords,
     Method,
     Value,
+    Virtual,
     current,
     is_fixed,
     is_plain,
     tuple_of,
 )
-
-if TYPE_CHECKING:
-    from cmdbuf.jit.interpret.tracer import Tracer
 
 _ZERO, _LAST, _EMPTY = Constant(0), Constant(-1), Constant(())
 _TAKERS = {id(e): e.__name__ for e in (dict, list, max, min, set, sorted, str.join, tuple)}
@@ -44,44 +52,44 @@ _model, call = _models.of, _models.call
 
 
 def lazily(
-    tracer: "Tracer", function: Value, args: Sequence[Value], keywords: Keywords
+    ctx: Context, function: Value, args: Sequence[Value], keywords: Keywords
 ) -> Iterator[Value] | None:
     """The items of a call such as zip(a, b), where it is gone through at once."""
     if not isinstance(function, Constant) or not all(map(is_fixed, keywords.values())):
         return None
-    options = {key: each.now for key, each in keywords.items() if isinstance(each, Constant)}
-    if function.now is zip:
-        return (tuple_of(list(each)) for each in zip(*map(tracer.items, args), **options))  # noqa: B905
-    if function.now is chain and not keywords:
-        return chain.from_iterable(map(tracer.items, args))
-    if function.now is enumerate and args and all(isinstance(e, Constant) for e in args[1:]):
-        start = [tracer.tape.pin(each).now for each in args[1:]]
-        numbered = enumerate(tracer.items(args[0]), *start, **options)
+    options = {key: each.example for key, each in keywords.items() if isinstance(each, Constant)}
+    if function.example is zip:
+        return (tuple_of(list(each)) for each in zip(*map(partial(iterate, ctx), args), **options))  # noqa: B905
+    if function.example is chain and not keywords:
+        return chain.from_iterable(map(partial(iterate, ctx), args))
+    if function.example is enumerate and args and all(isinstance(e, Constant) for e in args[1:]):
+        start = [ctx.recorder.specialize(each).example for each in args[1:]]
+        numbered = enumerate(iterate(ctx, args[0]), *start, **options)
         return (tuple_of([Constant(number), each]) for number, each in numbered)
-    is_reversal = function.now is reversed and len(args) == 1 and not keywords
-    if is_reversal and (is_sequence(whole := args[0]) or whole.kind is range):
-        numbers = reversed(range(tracer.length(whole)))
-        present = takewhile(lambda n: n < tracer.length(whole), numbers)
-        return (tracer.item(whole, Constant(n)) for n in present)
+    is_reversal = function.example is reversed and len(args) == 1 and not keywords
+    if is_reversal and (is_sequence(whole := args[0]) or whole.type is range):
+        numbers = reversed(range(length_of(ctx, whole)))
+        present = takewhile(lambda n: n < length_of(ctx, whole), numbers)
+        return (get_item(ctx, whole, Constant(n)) for n in present)
     return None
 
 
 def consumed(
-    tracer: "Tracer", function: Value, items: Iterator[Value], rest: Sequence[Value] = (),
+    ctx: Context, function: Value, items: Iterator[Value], rest: Sequence[Value] = (),
     keywords: Keywords | None = None,
 ) -> Value | None:  # fmt: skip
     """Model the built-ins that act on each item before they ask for the next."""
     others = [*rest, *(keywords or {}).values()]
-    if isinstance(function, Method) and function.function.now is list.extend and not others:
+    if isinstance(function, Method) and function.function.example is list.extend and not others:
         for each in items:
-            tracer.call(Constant(list.append), [function.owner, each])
+            ctx.call(Constant(list.append), [function.owner, each])
         return NONE
     if not isinstance(function, Constant):
         return None
-    if (function.now is any or function.now is all) and not others:
-        return Constant(function.now(map(tracer.truth, items)))
-    if function.now is sum and len(others) <= 1 and {*(keywords or ())} <= {"start"}:
-        return _summed(tracer, items, *others or [_ZERO])
+    if (function.example is any or function.example is all) and not others:
+        return Constant(function.example(map(partial(truth_of, ctx), items)))
+    if function.example is sum and len(others) <= 1 and {*(keywords or ())} <= {"start"}:
+        return _summed(ctx, items, *others or [_ZERO])
     return None
 
 
@@ -95,12 +103,12 @@ def take_all(
     """
     is_method = isinstance(function, Method)
     callee = function.function if isinstance(function, Method) else function
-    name = _TAKERS.get(id(callee.now)) if isinstance(callee, Constant) else None
+    name = _TAKERS.get(id(callee.example)) if isinstance(callee, Constant) else None
     if name is None or (name == "join") != is_method or (name != "sorted" and "key" in keywords):
         return False
     for each in items:
         taken.append(each)
-        is_pair = name == "dict" and isinstance(each, Built) and each.kind is tuple
+        is_pair = name == "dict" and isinstance(each, Virtual) and each.type is tuple
         compared = each.parts[0] if is_pair else each  # type: ignore[union-attr]
         if name in ("dict", "max", "min", "set") and not is_plain(compared):
             return False
@@ -108,62 +116,62 @@ def take_all(
 
 
 @_model(len)
-def _len(tracer: "Tracer", value: Value, /) -> Value | None:
-    if not is_sequence(value := behind(value)) and value.kind not in DICTS:
-        method = None if is_plain(value) else tracer.special_method(value, "__len__")
-        return method and tracer.call(method, [value])
-    return tracer.size(value)
+def _len(ctx: Context, value: Value, /) -> Value | None:
+    if not is_sequence(value := behind(value)) and value.type not in DICTS:
+        method = None if is_plain(value) else special_method(ctx, value, "__len__")
+        return method and ctx.call(method, [value])
+    return size_of(ctx, value)
 
 
-def _is_listable(tracer: "Tracer", value: Value) -> bool:
+def _is_listable(ctx: Context, value: Value) -> bool:
     """Whether it is worth going through it here: one that grows would need a trace each time."""
     value, _ = viewed(value) or (behind(value), "")
-    if is_sequence(value) or value.kind in DICTS:
-        return isinstance(tracer.size(value), Constant) or tracer.in_library
-    return value.kind is range or is_iterator(value)
+    if is_sequence(value) or value.type in DICTS:
+        return isinstance(size_of(ctx, value), Constant) or ctx.stack.rules.has_short_lists
+    return value.type is range or is_iterator(value)
 
 
 @_model(list)
-def _list(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
-    is_here = tracer.all_events(given) or _is_listable(tracer, given)
-    return Built(list, tracer.contents(given)) if is_here else None
+def _list(ctx: Context, given: Value = _EMPTY, /) -> Value | None:
+    is_here = ctx.events.all_in(given) or _is_listable(ctx, given)
+    return Virtual(list, contents_of(ctx, given)) if is_here else None
 
 
 @_model(tuple)
-def _tuple(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
-    if given.kind is tuple:
+def _tuple(ctx: Context, given: Value = _EMPTY, /) -> Value | None:
+    if given.type is tuple:
         return given
-    return tuple_of(list(tracer.items(given))) if _is_listable(tracer, given) else None
+    return tuple_of(list(iterate(ctx, given))) if _is_listable(ctx, given) else None
 
 
 @_model(set)
-def _set(tracer: "Tracer", given: Value = _EMPTY, /) -> Value | None:
+def _set(ctx: Context, given: Value = _EMPTY, /) -> Value | None:
     """Not of a dict, for which Python sizes the table at once, and so orders it otherwise."""
-    if not (is_sequence(given) or viewed(given)) or not _is_listable(tracer, given):
+    if not (is_sequence(given) or viewed(given)) or not _is_listable(ctx, given):
         return None
-    members = list(tracer.items(given))
-    is_hashable = all(each.kind in (*NUMBERS, str) for each in members)
-    return Built(set, [tuple_of(members)]) if is_hashable else None
+    members = list(iterate(ctx, given))
+    is_hashable = all(each.type in (*NUMBERS, str) for each in members)
+    return Virtual(set, [tuple_of(members)]) if is_hashable else None
 
 
 def _dict_models(kind: Any) -> None:
     @_model(kind)
-    def make(tracer: "Tracer", /, *given: Value, **keywords: Value) -> Value | None:
-        return None if given else Built(kind, keywords)
+    def make(ctx: Context, /, *given: Value, **keywords: Value) -> Value | None:
+        return None if given else Virtual(kind, keywords)
 
     @_model(kind.pop)
-    def pop(tracer: "Tracer", owner: Value, key: Value, /, *default: Value) -> Value | None:
-        owner = tracer.resizable(owner)
-        is_key = isinstance(key, Constant) or key.kind is str
-        if not (is_key and isinstance(owner, Built) and owner.kind is kind):
+    def pop(ctx: Context, owner: Value, key: Value, /, *default: Value) -> Value | None:
+        owner = resizable(ctx, owner)
+        is_key = isinstance(key, Constant) or key.type is str
+        if not (is_key and isinstance(owner, Virtual) and owner.type is kind):
             return None
-        return owner.parts.pop(tracer.tape.pin(key).now, *default)
+        return owner.parts.pop(ctx.recorder.specialize(key).example, *default)
 
 
 def _view_model(kind: type, name: str) -> None:
     @_model(method := getattr(kind, name))
-    def model(tracer: "Tracer", owner: Value, /) -> Value | None:
-        is_known = getattr(owner.kind, name, None) is method and behind(owner).kind in DICTS
+    def model(ctx: Context, owner: Value, /) -> Value | None:
+        is_known = getattr(owner.type, name, None) is method and behind(owner).type in DICTS
         return view_of(behind(owner), name) if is_known else None
 
 
@@ -174,52 +182,52 @@ for _kind, _name in product((*DICTS, MappingProxyType), set(VIEWS.values())):
 
 
 @_model(MappingProxyType)
-def _proxy(tracer: "Tracer", owner: Value, /) -> Value | None:
-    return Built(MappingProxyType, [owner]) if owner.kind in DICTS else None
+def _proxy(ctx: Context, owner: Value, /) -> Value | None:
+    return Virtual(MappingProxyType, [owner]) if owner.type in DICTS else None
 
 
 @_model(iter)
-def _iter(tracer: "Tracer", given: Value, /) -> Value | None:
-    return tracer.iterator(given) if _is_listable(tracer, given) else None
+def _iter(ctx: Context, given: Value, /) -> Value | None:
+    return iterator_over(ctx, given) if _is_listable(ctx, given) else None
 
 
 @_model(next)
-def _next(tracer: "Tracer", iterator: Value, default: Value | None = None, /) -> Value | None:
+def _next(ctx: Context, iterator: Value, default: Value | None = None, /) -> Value | None:
     if not is_iterator(iterator):
         return None
-    if result := tracer.next(iterator, "next()") or default:
+    if result := next_item(ctx, iterator, "next()") or default:
         return result
     raise StopIteration
 
 
 @_model(sum)
-def _sum(tracer: "Tracer", given: Value, /, start: Value = _ZERO) -> Value | None:
-    is_here = given.kind is not range and _is_listable(tracer, given)
-    return _summed(tracer, tracer.items(given), start) if is_here else None
+def _sum(ctx: Context, given: Value, /, start: Value = _ZERO) -> Value | None:
+    is_here = given.type is not range and _is_listable(ctx, given)
+    return _summed(ctx, iterate(ctx, given), start) if is_here else None
 
 
-def _summed(tracer: "Tracer", terms: Iterator[Value], start: Value) -> Value:
+def _summed(ctx: Context, terms: Iterator[Value], start: Value) -> Value:
     """Python sums a run of its own numbers with extra care, so those go to it together."""
-    if issubclass(start.kind, str | bytes | bytearray):
-        return tracer.hand_over("sum()", "sum((), {})", start)  # which raises
+    if issubclass(start.type, str | bytes | bytearray):
+        return ctx.graph_break("sum()", applied(sum, _EMPTY, start))  # which raises
     numbers: list[Value] = []
     for term in terms:
-        if not {term.kind, start.kind} <= {bool, int, float, complex}:
+        if not {term.type, start.type} <= {bool, int, float, complex}:
             rest = chain([term], terms)
             break
         numbers.append(term)
     else:
         rest = chain()
     if numbers:
-        start = tracer.tape.compute("sum({}, {})", Built(list, numbers), start, path="sum(...)")
-    return reduce(lambda a, b: tracer.binary(BINARY[ast.Add], a, b), rest, start)
+        start = ctx.recorder.compute(applied(sum, Virtual(list, numbers), start), path="sum(...)")
+    return reduce(lambda a, b: binary_op(ctx, BINARY[ast.Add], a, b), rest, start)
 
 
 def _consumer_model(function: Callable[..., bool]) -> None:
     @_model(function)
-    def model(tracer: "Tracer", given: Value, /) -> Value | None:
-        is_here = _is_listable(tracer, given)
-        return consumed(tracer, Constant(function), tracer.items(given)) if is_here else None
+    def model(ctx: Context, given: Value, /) -> Value | None:
+        is_here = _is_listable(ctx, given)
+        return consumed(ctx, Constant(function), iterate(ctx, given)) if is_here else None
 
 
 _consumer_model(any)
@@ -227,49 +235,51 @@ _consumer_model(all)
 
 
 @_model(reduce)
-def _reduce(tracer: "Tracer", function: Value, given: Value, start: Value, /) -> Value | None:
+def _reduce(ctx: Context, function: Value, given: Value, start: Value, /) -> Value | None:
     if not is_sequence(given):
         return None
-    return reduce(lambda a, b: tracer.call(function, [a, b]), tracer.items(given), start)
+    return reduce(lambda a, b: ctx.call(function, [a, b]), iterate(ctx, given), start)
 
 
 @_model(list.append)
-def _append(tracer: "Tracer", owner: Value, value: Value, /) -> Value | None:
-    if owner.kind is not list:
+def _append(ctx: Context, owner: Value, value: Value, /) -> Value | None:
+    if owner.type is not list:
         return None
-    if isinstance(owner, Built):
+    if isinstance(owner, Virtual):
         owner.parts.append(value)
     else:
-        tracer.store(Place(owner, None), value, resizes=True)
+        ctx.effects.store(Reference(owner, None), value, resizes=True)
     return NONE
 
 
 @_model(list.extend)
-def _extend(tracer: "Tracer", owner: Value, given: Value, /) -> Value | None:
-    if owner.kind is not list or not is_sequence(given):
+def _extend(ctx: Context, owner: Value, given: Value, /) -> Value | None:
+    if owner.type is not list or not is_sequence(given):
         return None
-    is_own = isinstance(owner, Built)
-    for each in tracer.contents(given) if is_own else list(tracer.items(given)):
-        _append(tracer, current(owner), each)
+    is_own = isinstance(owner, Virtual)
+    for each in contents_of(ctx, given) if is_own else list(iterate(ctx, given)):
+        _append(ctx, current(owner), each)
     return NONE
 
 
 @_model(list.pop)
-def _pop(tracer: "Tracer", owner: Value, at: Value = _LAST, /) -> Value | None:
-    is_known = isinstance(owner := tracer.counted(owner), Built) and isinstance(at, Constant)
-    return owner.parts.pop(at.now) if is_known else None  # type: ignore[union-attr]
+def _pop(ctx: Context, owner: Value, at: Value = _LAST, /) -> Value | None:
+    is_known = isinstance(owner := ctx.events.counted(owner), Virtual) and isinstance(at, Constant)
+    return owner.parts.pop(at.example) if is_known else None  # type: ignore[union-attr]
 
 
 @_model(list.index)
-def _index(tracer: "Tracer", owner: Value, wanted: Value, /) -> Value | None:
-    if owner.kind is not list or not tracer.in_library:  # the program's lists may be long
+def _index(ctx: Context, owner: Value, wanted: Value, /) -> Value | None:
+    if (
+        owner.type is not list or not ctx.stack.rules.has_short_lists
+    ):  # the program's lists may be long
         return None
-    items = Built(list, list(tracer.items(owner)))
+    items = Virtual(list, list(iterate(ctx, owner)))
     is_pure = is_plain(items) and is_plain(wanted)
-    return tracer.tape.compute("{}.index({})", items, wanted) if is_pure else None
+    return ctx.recorder.compute(method_call(items, "index", wanted)) if is_pure else None
 
 
 @_model(dict.get)
-def _get(tracer: "Tracer", owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
-    has_it = tracer.has_key(owner, key) if owner.kind in DICTS else None
-    return None if has_it is None else tracer.item(owner, key) if has_it else default
+def _get(ctx: Context, owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
+    has_it = has_key(ctx, owner, key) if owner.type in DICTS else None
+    return None if has_it is None else get_item(ctx, owner, key) if has_it else default

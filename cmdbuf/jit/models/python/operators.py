@@ -9,21 +9,30 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.jit.ir import Role
-from cmdbuf.jit.models.python.containers import Containers, behind, is_sequence, viewed
-from cmdbuf.jit.trace.evaluation import path_of
+from cmdbuf.jit.data import DICTS, MISSING, NUMBERS, module_of
+from cmdbuf.jit.ir import Expr, Opcode, Symbol, infix
+from cmdbuf.jit.models.context import Context
+from cmdbuf.jit.models.python.classes import class_attribute, special_method
+from cmdbuf.jit.models.python.containers import (
+    behind,
+    contents_of,
+    has_key,
+    is_sequence,
+    iterate,
+    size_of,
+    unpacked,
+    viewed,
+)
+from cmdbuf.jit.trace.evaluation import applied, call_of, described
 from cmdbuf.jit.trace.values import (
-    DICTS,
-    MISSING,
-    NUMBERS,
-    Built,
     Constant,
     Method,
     Value,
+    Virtual,
     current,
     is_plain,
-    module_of,
-    tuple_of,
+    path_of,
+    sequence_of,
 )
 
 
@@ -35,6 +44,9 @@ class Operator(NamedTuple):
     @property
     def compares(self) -> bool:
         return self.reflected != f"r{self.name}"
+
+    def __call__(self, left: Value, right: Value) -> Expr:
+        return infix(left, self.symbol, right)
 
 
 BINARY: dict[type, Operator] = {
@@ -60,172 +72,176 @@ _SETS = {set, frozenset}  # which only a call that is handed over can change
 TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
 
 
-class Operators(Containers):
-    def binary(self, op: Operator, left: Value, right: Value) -> Value:
-        tape, template = self.tape, f"({{}} {op.symbol} {{}})"
-        left, right = current(left), current(right)
-        if isinstance(left, Constant) and isinstance(right, Constant):
-            if {left.kind, right.kind} <= _EXACT:
-                return Constant(getattr(operator, f"__{op.name}__")(left.now, right.now))
-            if self.in_library and np.ndarray in (left.kind, right.kind):
-                return tape.fold(template, left, right)
+def binary_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
+    recorder = ctx.recorder
+    left, right = current(left), current(right)
+    if isinstance(left, Constant) and isinstance(right, Constant):
+        if {left.type, right.type} <= _EXACT:
+            return Constant(getattr(operator, f"__{op.name}__")(left.example, right.example))
+        if ctx.stack.rules.trusts_constants and np.ndarray in (left.type, right.type):
+            return recorder.fold(op(left, right))
+    else:
+        if op.name == "add" and left.type is right.type and left.type in (list, tuple):
+            return sequence_of(left.type, contents_of(ctx, left) + contents_of(ctx, right))
+        if op.name == "mul" and left.type in (list, tuple) and right.type is int:
+            return sequence_of(
+                left.type, list(iterate(ctx, left)) * recorder.specialize(right).example
+            )
+    left, right = unpacked(ctx, left), unpacked(ctx, right)
+    if is_plain(left) and is_plain(right):
+        kinds = {left.type, right.type}
+        is_typed = op.name != "pow" and kinds <= set(NUMBERS)
+        is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
+        is_typed |= op.compares and TYPES_IGNORE_VALUES and kinds <= set(NUMBERS)
+        return recorder.compute(op(left, right), is_typed=is_typed)
+    if op.compares and all(_compares_natively(ctx, op, each) for each in (left, right)):
+        return Constant(recorder.guard(op(left, right)))
+    if op.name in ("eq", "ne") and (answer := _equality(ctx, op, left, right)):
+        return answer
+    return _dispatch(ctx, op, left, right)
+
+
+def _dispatch(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
+    """Ask each operand's special method in Python's order, and none of them twice."""
+    attempts = [(left, op.name, right), (right, op.reflected, left)]
+    is_subclass = right.type is not left.type and issubclass(right.type, left.type)
+    if _gives_way(left, right):
+        del attempts[0]
+    elif left.type is right.type and not op.compares:
+        del attempts[1]
+    if is_subclass and class_attribute(ctx, right.type, f"__{op.reflected}__") is not MISSING:
+        inherited = class_attribute(ctx, left.type, f"__{op.reflected}__")
+        if op.compares or class_attribute(ctx, right.type, f"__{op.reflected}__") is not inherited:
+            attempts.reverse()  # the subclass goes first
+    what, has_declined = described(op(left, right)), False
+    for owner, name, other in attempts:
+        if method := special_method(ctx, owner, f"__{name}__"):
+            result = ctx.call(method, [owner, other])
+        elif (found := class_attribute(ctx, owner.type, f"__{name}__")) is MISSING:
+            continue
+        elif has_declined:
+            result = ctx.graph_break(what, applied(_call_special, Constant(found), owner, other))
         else:
-            if op.name == "add" and left.kind is right.kind and left.kind in (list, tuple):
-                return self.sequence(left.kind, self.contents(left) + self.contents(right))
-            if op.name == "mul" and left.kind in (list, tuple) and right.kind is int:
-                return self.sequence(left.kind, list(self.items(left)) * tape.pin(right).now)
-        left, right = self.unpacked(left), self.unpacked(right)
-        if is_plain(left) and is_plain(right):
-            kinds = {left.kind, right.kind}
-            is_typed = op.name != "pow" and kinds <= set(NUMBERS)
-            is_typed &= kinds <= {bool, int, float} or (TYPES_IGNORE_VALUES and int not in kinds)
-            is_typed |= op.compares and TYPES_IGNORE_VALUES and kinds <= set(NUMBERS)
-            is_tally = op.name in ("add", "sub") and kinds in ({int}, {float})
-            role = Role.TALLY if is_tally else Role.COMPUTE
-            return tape.compute(template, left, right, is_typed=is_typed, role=role)
-        if op.compares and all(self._compares_natively(op, each) for each in (left, right)):
-            return Constant(tape.decide(template, left, right))
-        if op.name in ("eq", "ne") and (answer := self._equality(op, template, left, right)):
-            return answer
-        return self._dispatch(op, template, left, right)
+            break
+        if result.type is not type(NotImplemented):
+            return result
+        has_declined = True
+    if not has_declined:
+        return ctx.graph_break(what, op(left, right))
+    if op.name in ("eq", "ne"):
+        return Constant(is_same(ctx, left, right) == (op.name == "eq"))
+    raise _unsupported(op, left.type, right.type)
 
-    def _dispatch(self, op: Operator, template: str, left: Value, right: Value) -> Value:
-        """Ask each operand's special method in Python's order, and none of them twice."""
-        attempts = [(left, op.name, right), (right, op.reflected, left)]
-        is_subclass = right.kind is not left.kind and issubclass(right.kind, left.kind)
-        if _gives_way(left, right):
-            del attempts[0]
-        elif left.kind is right.kind and not op.compares:
-            del attempts[1]
-        if is_subclass and self.of_class(right.kind, f"__{op.reflected}__") is not MISSING:
-            inherited = self.of_class(left.kind, f"__{op.reflected}__")
-            if op.compares or self.of_class(right.kind, f"__{op.reflected}__") is not inherited:
-                attempts.reverse()  # the subclass goes first
-        what, has_declined = template.format(path_of(left), path_of(right)), False
-        for owner, name, other in attempts:
-            if method := self.special_method(owner, f"__{name}__"):
-                result = self.call(method, [owner, other])
-            elif (found := self.of_class(owner.kind, f"__{name}__")) is MISSING:
-                continue
-            elif has_declined:
-                given = Constant(_call_special), Constant(found), owner, other
-                result = self.hand_over(what, "{}({}, {}, {})", *given)
-            else:
-                break
-            if result.kind is not type(NotImplemented):
-                return result
-            has_declined = True
-        if not has_declined:
-            return self.hand_over(what, template, left, right)
-        if op.name in ("eq", "ne"):
-            return Constant(self.is_same(left, right) == (op.name == "eq"))
-        raise _unsupported(op, left.kind, right.kind)
 
-    def _compares_natively(self, op: Operator, value: Value) -> bool:
-        """A set, or a subclass of int or str that leaves comparisons to those."""
-        base = next((each for each in (int, str) if issubclass(value.kind, each)), None)
-        if base is None:
-            return value.kind in _SETS
-        names = f"__{op.name}__", f"__{op.reflected}__"
-        return all(self.of_class(value.kind, name) is vars(base)[name] for name in names)
+def _compares_natively(ctx: Context, op: Operator, value: Value) -> bool:
+    """A set, or a subclass of int or str that leaves comparisons to those."""
+    base = next((each for each in (int, str) if issubclass(value.type, each)), None)
+    if base is None:
+        return value.type in _SETS
+    names = f"__{op.name}__", f"__{op.reflected}__"
+    return all(class_attribute(ctx, value.type, name) is vars(base)[name] for name in names)
 
-    def _equality(self, op: Operator, template: str, left: Value, right: Value) -> Value | None:
-        """Of functions, classes and PyOpenCL's handles, which is by identity."""
-        if isinstance(left, Constant) and isinstance(right, Constant):
-            hooks = (
-                self.special_method(each, f"__{n}__")
-                for each in (left, right)
-                for n in ("eq", "ne")
-            )
-            if self.in_library or not (any(hooks) or {left.kind, right.kind} & {list, dict}):
-                return self.tape.fold(template, left, right)
-        elif all(_is_handle(each.kind) for each in (left, right)):
-            return self.tape.compute(template, left, right)
-        return None
 
-    def in_place(self, op: Operator, left: Value, right: Value) -> Value:
-        left, name = current(left), f"__i{op.name}__"
-        if left.kind is list and op.name == "add" and is_sequence(right):
-            self.call(Constant(list.extend), [left, right])
-            return left
-        if method := self.special_method(left, name):
-            if (result := self.call(method, [left, right])).kind is not type(NotImplemented):
-                return result
-        elif self.of_class(left.kind, name) is not MISSING:
-            function, what = Constant(getattr(operator, name)), f"{path_of(left)} {op.symbol}= ..."
-            return self.hand_over(what, "{}({}, {})", function, left, right)
-        try:
-            return self.binary(op, left, right)
-        except TypeError as error:
-            _name_augmented(error, op, left.kind, right.kind)
-            raise
-
-    def unary(self, op: Operator, operand: Value) -> Value:
-        template = f"({op.symbol}{{}})"
-        if is_plain(operand):
-            return self.tape.compute(template, current(operand), is_typed=operand.kind in NUMBERS)
-        if method := self.special_method(operand, f"__{op.name}__"):
-            return self.call(method, [operand])
-        return self.hand_over(template.format(path_of(operand)), template, operand)
-
-    @staticmethod
-    def sequence(kind: type, parts: list[Value]) -> Value:
-        return Built(list, parts) if kind is list else tuple_of(parts)
-
-    def is_same(self, left: Value, right: Value) -> bool:
-        left, right = (
-            each.made[0] if isinstance(each, Method) and each.made else current(each)
-            for each in (left, right)
+def _equality(ctx: Context, op: Operator, left: Value, right: Value) -> Value | None:
+    """Of functions, classes and PyOpenCL's handles, which is by identity."""
+    if isinstance(left, Constant) and isinstance(right, Constant):
+        hooks = (
+            special_method(ctx, each, f"__{n}__") for each in (left, right) for n in ("eq", "ne")
         )
-        if left.kind is not right.kind or isinstance(left, Method) or isinstance(right, Method):
-            return left is right
-        if isinstance(left, Constant) and isinstance(right, Constant):
-            return left.now is right.now
-        if left is right or any(isinstance(e, Built) and not e.escaped for e in (left, right)):
-            return left is right
-        if issubclass(left.kind, cl.Event):  # which a replay has only once it has submitted
-            return self.truth(self.hand_over("a comparison of events", "{} is {}", left, right))
-        return self.tape.decide(
-            "id({}) == id({})" if left.kind in NUMBERS else "{} is {}", left, right
+        if ctx.stack.rules.trusts_constants or not (
+            any(hooks) or {left.type, right.type} & {list, dict}
+        ):
+            return ctx.recorder.fold(op(left, right))
+    elif all(_is_handle(each.type) for each in (left, right)):
+        return ctx.recorder.compute(op(left, right))
+    return None
+
+
+def inplace_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
+    left, name = current(left), f"__i{op.name}__"
+    if left.type is list and op.name == "add" and is_sequence(right):
+        ctx.call(Constant(list.extend), [left, right])
+        return left
+    if method := special_method(ctx, left, name):
+        if (result := ctx.call(method, [left, right])).type is not type(NotImplemented):
+            return result
+    elif class_attribute(ctx, left.type, name) is not MISSING:
+        function, what = Constant(getattr(operator, name)), f"{path_of(left)} {op.symbol}= ..."
+        return ctx.graph_break(what, call_of(function, [left, right]))
+    try:
+        return binary_op(ctx, op, left, right)
+    except TypeError as error:
+        _name_augmented(error, op, left.type, right.type)
+        raise
+
+
+def unary_op(ctx: Context, op: Operator, operand: Value) -> Value:
+    expr = Opcode.UNARY(Symbol(op.symbol), current(operand))
+    if is_plain(operand):
+        return ctx.recorder.compute(expr, is_typed=operand.type in NUMBERS)
+    if method := special_method(ctx, operand, f"__{op.name}__"):
+        return ctx.call(method, [operand])
+    return ctx.graph_break(described(expr), expr)
+
+
+def is_same(ctx: Context, left: Value, right: Value) -> bool:
+    left, right = (
+        each.made[0] if isinstance(each, Method) and each.made else current(each)
+        for each in (left, right)
+    )
+    if left.type is not right.type or isinstance(left, Method) or isinstance(right, Method):
+        return left is right
+    if isinstance(left, Constant) and isinstance(right, Constant):
+        return left.example is right.example
+    if left is right or any(isinstance(e, Virtual) and not e.materialized for e in (left, right)):
+        return left is right
+    if issubclass(left.type, cl.Event):  # which a replay has only once it has submitted
+        return truth_of(ctx, ctx.graph_break("a comparison of events", Opcode.IS(left, right)))
+    return ctx.recorder.guard(Opcode.IS(left, right))
+
+
+def contains(ctx: Context, whole: Value, part: Value) -> bool:
+    owner, view = viewed(whole) or (whole, "")
+    whole, part = unpacked(ctx, behind(owner if view == "keys" else whole)), unpacked(ctx, part)
+    if is_plain(whole) and is_plain(part):
+        return truth_of(ctx, ctx.recorder.compute(Opcode.CONTAINS(part, whole)))
+    if (
+        isinstance(whole, Constant)
+        and isinstance(part, Constant)
+        and ctx.stack.rules.trusts_constants
+    ):
+        return ctx.recorder.fold(Opcode.CONTAINS(part, whole)).example
+    if whole.type in _SETS and is_plain(part):
+        return bool(ctx.recorder.guard(Opcode.CONTAINS(part, whole)))
+    if whole.type in DICTS and (answer := has_key(ctx, whole, part)) is not None:
+        return answer
+    if is_sequence(whole) and isinstance(size_of(ctx, whole), Constant):
+        return any(
+            is_same(ctx, each, part) or truth_of(ctx, binary_op(ctx, BINARY[ast.Eq], each, part))
+            for each in iterate(ctx, whole)
         )
+    return truth_of(ctx, ctx.graph_break(f"in {path_of(whole)}", Opcode.CONTAINS(part, whole)))
 
-    def contains(self, whole: Value, part: Value) -> bool:
-        owner, view = viewed(whole) or (whole, "")
-        whole, part = self.unpacked(behind(owner if view == "keys" else whole)), self.unpacked(part)
-        if is_plain(whole) and is_plain(part):
-            return self.truth(self.tape.compute("({} in {})", part, whole))
-        if isinstance(whole, Constant) and isinstance(part, Constant) and self.in_library:
-            return self.tape.fold("{} in {}", part, whole).now
-        if whole.kind in _SETS and is_plain(part):
-            return bool(self.tape.decide("{} in {}", part, whole))
-        if whole.kind in DICTS and (answer := self.has_key(whole, part)) is not None:
-            return answer
-        if is_sequence(whole) and isinstance(self.size(whole), Constant):
-            return any(
-                self.is_same(each, part) or self.truth(self.binary(BINARY[ast.Eq], each, part))
-                for each in self.items(whole)
-            )
-        return self.truth(self.hand_over(f"in {path_of(whole)}", "{} in {}", part, whole))
 
-    def truth(self, value: Value) -> bool:
-        if not self.in_library and self.is_due_an_event(value := current(value)):
-            return True
-        value = self.counted(value)
-        if isinstance(value, Built) and (is_sequence(value) or value.kind in DICTS):
-            return bool(value.parts)
-        if value.kind is type(NotImplemented):  # which warns, or raises
-            return self.truth(self.hand_over("bool(NotImplemented)", "bool({})", value))
-        if isinstance(value, Constant) and (is_plain(value) or value.kind is tuple):
-            return bool(value.now)
-        if is_plain(value) or is_sequence(value) or value.kind in (*DICTS, *_SETS):
-            self.before_sizing(value)
-            return self.tape.decide("bool({})", value)
-        for name in "__bool__", "__len__":
-            if method := self.special_method(value, name):
-                return self.truth(self.call(method, [value]))
-            if self.of_class(value.kind, name) is not MISSING:
-                return self.truth(self.hand_over(f"bool({path_of(value)})", "bool({})", value))
+def truth_of(ctx: Context, value: Value) -> bool:
+    if not ctx.stack.rules.passes_events_on and ctx.events.is_due_an_event(value := current(value)):
         return True
+    value = ctx.events.counted(value)
+    if isinstance(value, Virtual) and (is_sequence(value) or value.type in DICTS):
+        return bool(value.parts)
+    if value.type is type(NotImplemented):  # which warns, or raises
+        return truth_of(ctx, ctx.graph_break("bool(NotImplemented)", Opcode.BOOL(value)))
+    if isinstance(value, Constant) and (is_plain(value) or value.type is tuple):
+        return bool(value.example)
+    if is_plain(value) or is_sequence(value) or value.type in (*DICTS, *_SETS):
+        ctx.effects.before_sizing(value)
+        return ctx.recorder.guard(Opcode.BOOL(value))
+    for name in "__bool__", "__len__":
+        if method := special_method(ctx, value, name):
+            return truth_of(ctx, ctx.call(method, [value]))
+        if class_attribute(ctx, value.type, name) is not MISSING:
+            return truth_of(ctx, ctx.graph_break(f"bool({path_of(value)})", Opcode.BOOL(value)))
+    return True
 
 
 def _call_special(method: Any, owner: Any, other: Any) -> Any:
@@ -257,6 +273,6 @@ def _is_handle(kind: type) -> bool:
 
 def _gives_way(left: Value, right: Value) -> bool:
     """Whether the left operand's own method is known to leave it to the right one's."""
-    if left.kind in (bool, int, float, complex):
-        return not issubclass(right.kind, int | float | complex)
-    return is_plain(left) and left.kind in (*NUMBERS, np.ndarray) and issubclass(right.kind, Array)
+    if left.type in (bool, int, float, complex):
+        return not issubclass(right.type, int | float | complex)
+    return is_plain(left) and left.type in (*NUMBERS, np.ndarray) and issubclass(right.type, Array)

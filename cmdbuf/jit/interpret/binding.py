@@ -1,0 +1,81 @@
+"""Binding a call's arguments, defaults and closure to the variables of a frame."""
+
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from cmdbuf.jit.data import MISSING
+from cmdbuf.jit.interpret.source import Definition
+from cmdbuf.jit.ir import ARGS, KEYWORDS, attribute_of
+from cmdbuf.jit.models.context import Context
+from cmdbuf.jit.models.python.attributes import get_attribute
+from cmdbuf.jit.models.python.containers import get_item, has_key, iterate, length_of
+from cmdbuf.jit.models.python.operators import truth_of
+from cmdbuf.jit.trace.effects import Reference
+from cmdbuf.jit.trace.values import Constant, Keywords, Value, Virtual, current, tuple_of
+
+
+def outer_arguments(ctx: Context, function: Any) -> tuple[list[Value], Keywords]:
+    """Load the arguments of the jitted call, and give each the path of its parameter."""
+    recorder = ctx.recorder
+    given, by_keyword = (recorder.argument(each) for each in (ARGS, KEYWORDS))
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    names = names[1:] if isinstance(function, MethodType) else names
+
+    def loaded(holder: Value, key: int | str, name: str) -> Value:
+        if recorder.query(lambda all: isinstance(all[key], float | np.floating), holder):
+            recorder.profile.expect_change(name)  # it is usually the time
+        return ctx.effects.read(Reference(holder, Constant(key)), name)
+
+    numbers = range(length_of(ctx, given))
+    args = [loaded(given, n, names[n] if n < len(names) else f"args[{n}]") for n in numbers]
+    keys = iterate(ctx, by_keyword) if truth_of(ctx, by_keyword) else ()
+    spelled = [recorder.specialize(key).example for key in keys]
+    return args, {key: loaded(by_keyword, key, key) for key in spelled}
+
+
+def bound_arguments(
+    ctx: Context, function: Value, definition: Definition, args: list[Value], keywords: Keywords
+) -> Keywords | None:
+    """Return the value of each parameter, or None if the arguments do not fit."""
+    try:
+        bound = definition.bind(*args, **keywords)
+    except TypeError:
+        return None
+    positional = definition.code.co_varnames[: definition.code.co_argcount]
+    for name, given in bound.items():
+        if type(given) is tuple:
+            bound[name] = tuple_of(list(given))
+        elif type(given) is dict:
+            bound[name] = Virtual(dict, given)
+        elif given is MISSING and name in positional:
+            defaults = get_attribute(ctx, function, "__defaults__")
+            from_end = len(positional) - positional.index(name)
+            if defaults.type is not tuple or (count := length_of(ctx, defaults)) < from_end:
+                return None
+            bound[name] = get_item(ctx, defaults, Constant(count - from_end))
+        elif given is MISSING:
+            defaults = get_attribute(ctx, function, "__kwdefaults__")
+            if defaults.type is not dict or not has_key(ctx, defaults, Constant(name)):
+                return None
+            bound[name] = get_item(ctx, defaults, Constant(name))
+    return bound
+
+
+def closure_of(ctx: Context, function: Value, definition: Definition) -> Keywords:
+    """Return the cell of each of a function's free variables."""
+    if not (names := definition.code.co_freevars):
+        return {}
+    if isinstance(function, Constant):
+        cells = function.example.__closure__
+        return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
+    return dict(zip(names, iterate(ctx, get_attribute(ctx, function, "__closure__")), strict=True))
+
+
+def built_ins_of(ctx: Context, function: Value) -> Constant:
+    """Return the built-ins that a function's globals had when it was made."""
+    if isinstance(function := current(function), Virtual):
+        return function.parts["__builtins__"]
+    return ctx.recorder.fold(attribute_of(function, "__builtins__"))
