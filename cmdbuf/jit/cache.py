@@ -1,4 +1,4 @@
-"""A function's traces: the tree that they form, and when to stop making them."""
+"""The trace cache: the tree of a function's traces, and the policy for when to stop making them."""
 
 import gc
 import threading
@@ -42,6 +42,8 @@ class Trace:
 
 
 class TraceCache:
+    """Holds one function's traces, and decides when it falls back to plain Python."""
+
     def __init__(self) -> None:
         self.root = Fragment((ARGS, KEYWORDS))
         self.profile = ValueProfile()
@@ -55,7 +57,7 @@ class TraceCache:
         self._lock = threading.RLock()
 
     def count(self, stats: Stats) -> int:
-        """One that is about to be made. Returns its number."""
+        """Charge for a trace that is about to be made, and return its number."""
         with self._lock:
             stats.traces += 1
             replays, self._replays = max(stats.replays - self._replays, 0), stats.replays
@@ -68,7 +70,7 @@ class TraceCache:
     def add(
         self, number: int, cause: Reason | None, recorder: TraceRecorder, *, has_raised: bool
     ) -> bool:
-        """Returns whether it is the one that makes the function fall back."""
+        """Keep a trace, and return whether it is the one that makes the function fall back."""
         with self._lock:
             self.has_cleanup |= recorder.has_cleanup
             if recorder.profile.programs:
@@ -106,7 +108,10 @@ class TraceCache:
             return bool(self.fallback)
 
     def review(self, stats: Stats) -> None:
-        """Not before the latest trace has been replayed: it may only have filled their caches."""
+        """Stop inlining the packages that did not pay.
+
+        That waits for a replay of the latest trace, which may only have filled their caches.
+        """
         with self._lock:
             if self.unprofitable and (stats.replays > self._replays or len(self.kept) > _TRIALS):
                 self.start_again(self.unprofitable)
@@ -146,7 +151,7 @@ class TraceCache:
 
 
 def _unlink(fragment: Fragment) -> None:
-    """Break the cycles of a tree of stretches, so that its memory is freed at once."""
+    """Break the cycles of a tree of fragments, so that its memory is freed at once."""
     waiting = [fragment]
     while waiting:
         fragment = waiting.pop()

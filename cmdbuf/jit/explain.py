@@ -11,6 +11,7 @@ from cmdbuf.jit.trace.objects import OWN_OBJECT
 
 
 def explanation(name: str, stats: Stats, caches: list[TraceCache]) -> str:
+    """Return the text for a function's own cache, and for those of its loops."""
     lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
     lines += (f"It runs as plain Python: {each.fallback}" for each in caches if each.fallback)
     if left := sorted({name for each in caches for name in each.profile.left_packages}):

@@ -56,6 +56,8 @@ AnyJitted: TypeAlias = "Jitted[..., Any]"
 
 
 class Options(NamedTuple):
+    """The options of a jitted function or a loop, checked."""
+
     optimize: bool | None
     strict: bool
 
@@ -95,7 +97,7 @@ def jit(function: Any = None, /, *, optimize: bool | None = None, strict: bool =
 
 
 class Jitted(Wrapper, Generic[P, R]):
-    """What `jit` returns. It is called like the function, and has `stats` and `explain()`."""
+    """A jitted function. It is called like the plain one, and has `stats` and `explain()`."""
 
     __qualname__: str
 
@@ -167,6 +169,7 @@ class Jitted(Wrapper, Generic[P, R]):
         signals: DeferredSignals | None,
         is_whole: bool = True,
     ) -> Any:
+        """Run the fragments after this one, and trace the rest of the call if none fits."""
         cause = due = None
         try:
             while choices := fragment.next:
@@ -268,7 +271,7 @@ class Jitted(Wrapper, Generic[P, R]):
         )
 
     def explain(self) -> str:
-        """Its traces, their guards and launches, and the line and reason of each use of Python."""
+        """Describe the traces: their guards, their launches, and each use of Python."""
         of_loops = map(cache_of, list(self._loops.values()))
         return explanation(self._name, self.stats, [self._cache, *of_loops])
 
@@ -276,7 +279,7 @@ class Jitted(Wrapper, Generic[P, R]):
 def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:
     """Return a function's variables, for a callee that had not read them when it was traced.
 
-    A replay does not have them by name, so the tracer is led to that call by its old answers.
+    A replay does not have them by name, so the tracer is led to that call by the resume log.
     """
     if (function := reference()) is None or (place := running()) is None:
         return {}
@@ -310,7 +313,7 @@ def cache_of(function: AnyJitted) -> TraceCache:
 
 
 def _try_others(before: Fragment, tried: Fragment, outputs: Any, miss: int) -> tuple[Fragment, Any]:
-    """The one whose guards pass, and its result; or else the nearest, and its failed guard."""
+    """Return the fragment whose guards pass and its result, or the nearest and its failure."""
     nearest = tried
     for each in [other for other in before.next if other is not tried]:
         if type(result := each.run(outputs)) is not int:

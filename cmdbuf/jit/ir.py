@@ -284,4 +284,5 @@ _abbreviations.maxother = _abbreviations.maxstring = 80
 
 def abbreviated(thing: Any) -> str:
     """Return a short text for data, or the name of a function or a class. Others have none."""
-    return _abbreviations.repr(thing) if is_data(thing) else getattr(thing, "__name__", "")
+    is_shown = is_data(thing) and type(thing) is not type
+    return _abbreviations.repr(thing) if is_shown else getattr(thing, "__name__", "")

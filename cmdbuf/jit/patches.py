@@ -85,6 +85,7 @@ class PatchCheck:
         return any([self.note(*each) for each in named])  # noqa: C419
 
     def has_changed(self) -> bool:
+        """Return whether any of the members has been replaced, added or deleted."""
         if (checks := self._checks) is None:
             checks = self._checks = [
                 each for pair in list(self._noted.values()) for each in _checks_of(*pair)

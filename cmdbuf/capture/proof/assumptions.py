@@ -24,7 +24,7 @@ class Read(ValueNode):
     __slots__ = ("expr", "is_result", "is_snapshot", "line", "path", "value")
 
     def __init__(self, expr: Expr, path: str, line: SourceLine | None) -> None:
-        """`expr` has only constants as its operands, and changes nothing."""
+        """Make a read. `expr` has only constants as its operands, and changes nothing."""
         super().__init__()
         self.expr, self.path, self.line = expr, path, line
         self.value = self.again()
@@ -59,7 +59,7 @@ class Assumptions:
         self, by_value: list[Read], by_type: list[Read], of_varying: Container[ValueNode],
         keepers: list[Any],
     ) -> None:  # fmt: skip
-        """A read that reaches no command and no branch only has to give the same type.
+        """Compile the reads. Those `by_type` reach no command and no branch.
 
         Those in `of_varying` reach nothing but the scalars that the program updates.
         """
@@ -84,7 +84,7 @@ class Assumptions:
             self._expected = tuple(expected)
 
     def violation(self) -> str | None:
-        """Say what has changed, if anything has."""
+        """Return a message that says what has changed, if anything has."""
         found = self._read()
         for at in compress(count(), map(is_not, self._expected, found)):
             old, new, (path, line, is_result) = self._expected[at], found[at], self._about[at]

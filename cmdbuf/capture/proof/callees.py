@@ -24,7 +24,7 @@ from cmdbuf.replay.submission import Submission
 
 
 class CallEffect(Enum):
-    """None of these enqueues unseen. Any other call might."""
+    """What a known function may do. None enqueues unseen, as any other might."""
 
     STORES = auto()  # an item in its first operand, or takes one out, and looks at no other
     ITERATES = auto()  # over its operands, and leaves their items alone

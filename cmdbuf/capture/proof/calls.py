@@ -34,15 +34,15 @@ _OUTPUT = (CallEffect.REPORTS, CallEffect.OPENS)
 
 
 class AccountedCall:
-    """Make one before the call, to note what it reads. Raises Unseen."""
+    """Notes what one call reads when it is made, and what it has written in `finish`."""
 
     def __init__(
-        self, recorder: ProofRecorder, what: str, function: Any, effect: CallEffect, operands: list[Operand],
-        given: ValueNode, keywords: Collection[str],
+        self, recorder: ProofRecorder, what: str, function: Any, effect: CallEffect,
+        operands: list[Operand], given: ValueNode, keywords: Collection[str],
     ) -> None:  # fmt: skip
-        """`given` is the node for the operands themselves, as against what they hold.
+        """Note the reads, or raise Unseen. The last operands are passed by `keywords`.
 
-        The last operands are those that are passed by `keywords`.
+        `given` is the node for the operands themselves, as against what they hold.
         """
         self._recorder, self._state, self._memory = recorder, recorder.state, recorder.memory
         self._what, self._function, self._effect = what, function, effect

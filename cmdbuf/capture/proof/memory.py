@@ -44,6 +44,8 @@ class _HostAccess(NamedTuple):
 
 
 class HostAccesses:
+    """Notes the step's reads and writes of host memory, with their addresses."""
+
     def __init__(self, state: HostState, live: LiveArrays) -> None:
         self.live, self._state = live, state
         self._accesses: list[_HostAccess] = []

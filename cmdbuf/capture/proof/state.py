@@ -77,7 +77,10 @@ class _Object:
 
 
 class HostState:
-    """A holder is what has some locations: a container, an instance's dict, or host memory."""
+    """Notes the reads, the writes and the sinks of one step.
+
+    A holder is what has some locations: a container, an instance's dict, or host memory.
+    """
 
     def __init__(self) -> None:
         self.line: SourceLine | None = None  # where the step is

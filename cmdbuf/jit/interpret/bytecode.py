@@ -1,4 +1,4 @@
-"""One call of a function whose source is not to be had, followed by its instructions.
+"""The interpreter for a function whose source is not to be had, which runs its instructions.
 
 Such code is mostly generated, as loopy's is, or typed at a prompt. Only the plain part of the
 language is known here: no handlers, inner functions or comprehensions.
@@ -52,7 +52,10 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 @lru_cache(maxsize=1024)
 def definition_of(code: CodeType, _file: str) -> Definition | None:
-    """None unless all of it is known. Code compares equal to the same in another file."""
+    """Return the definition of some code, or None unless all its instructions are known.
+
+    The file is in the cache's key, since code compares equal to the same in another file.
+    """
     reads_frame = {*READ_THE_FRAME, "vars", "dir", "super"} & {*code.co_names}
     if sys.version_info[:2] > _NEWEST or code.co_exceptiontable or reads_frame:
         return None
@@ -62,6 +65,8 @@ def definition_of(code: CodeType, _file: str) -> Definition | None:
 
 
 class BytecodeFrame(Frame):
+    """One inlined call, with a stack of values and a rule for each instruction."""
+
     def run(self) -> Value:
         instructions = list(dis.get_instructions(self.definition.code))
         places = {each.offset: at for at, each in enumerate(instructions)}
@@ -89,13 +94,13 @@ class BytecodeFrame(Frame):
             self._stack.clear()
 
     def _take(self, count: int | None) -> list[Any]:
-        """In the order in which they were pushed."""
+        """Pop some values, and return them in the order in which they were pushed."""
         start = len(self._stack) - (count or 0)
         taken, self._stack[start:] = self._stack[start:], []
         return taken
 
     def _give(self, it: dis.Instruction, value: Any, taken: int, *, jump: bool = False) -> None:
-        """With as many nulls below it as this version of Python has."""
+        """Push a value, with as many nulls below it as this version of Python has."""
         count = taken + dis.stack_effect(it.opcode, it.arg, jump=jump)
         self._stack += [*[_NULL] * (count - 1), value][:count]
 

@@ -1,11 +1,11 @@
-"""Closing a loop within a trace, so that one traced lap serves any number of them.
+"""Closing a loop within a trace by a back edge, so that one iteration serves any number.
 
 A loop is unrolled at first. But one that reads from the device to know when to stop would need a
-trace for each count, and a long one would never end. So a stretch is ended at the loop's head. If
+trace for each count, and a long one would never end. So a fragment is ended at the loop's head. If
 the tracer is then in the state that it was in at an earlier head, a replay goes back to there.
 
-Should a guard fail after that, the tracer is served the answers of the first time round, which
-lead it to that same state, and is given the latest values.
+Should a guard fail after that, the resume log of the first time round leads the tracer to that same
+state, and it is given the latest values.
 """
 
 import weakref
@@ -26,7 +26,7 @@ _MAX_CLOSINGS = 12  # of one loop in all traces, since each costs a trace
 
 
 class _LoopState(NamedTuple):
-    """All that a frame can reach. It keeps none of that alive."""
+    """An outline of all that a frame can reach, which keeps none of that alive."""
 
     outline: tuple[Any, ...]
     members: list[weakref.ref[Variable | Virtual]]  # in the order in which the outline has them
@@ -34,15 +34,15 @@ class _LoopState(NamedTuple):
 
 
 class LoopCloser:
-    """One run of a loop, whose body can reach only the `cells` and the `variables`."""
+    """Looks for a back edge in one run of a loop."""
 
     def __init__(
         self, ctx: FrameContext, variables: list[Keywords], cells: Keywords, length: int,
         *, may_stop: bool,
     ) -> None:  # fmt: skip
-        """The `length` is 0 if it is not known."""
+        """The body reaches only the `variables` and the `cells`. An unknown `length` is 0."""
         self._ctx, self._variables, self._cells = ctx, variables, cells
-        self._length, self._may_stop = length, may_stop  # after any number of laps
+        self._length, self._may_stop = length, may_stop  # after any number of iterations
         self._heads: list[tuple[Fragment, _LoopState]] = []
         self._numbers = self._constant_numbers()
         self._lengths = weakref.WeakKeyDictionary[Virtual, int]()
@@ -51,7 +51,7 @@ class LoopCloser:
         self._count = self._specialized_numbers = 0
 
     def end_iteration(self) -> None:
-        """Raises GoBack if the loop is closed here."""
+        """Come back to the loop's head. Raises BackEdge if the loop is closed here."""
         ctx, recorder = self._ctx, self._ctx.recorder
         self._count += 1
         if recorder.aborted or not recorder.closes_loops or len(self._heads) >= _MAX_HEADS:
@@ -72,7 +72,7 @@ class LoopCloser:
         self._specialized_numbers = recorder.specialized_numbers
 
     def _is_too_long(self) -> bool:
-        """To unroll. A loop with no device work is better left to Python."""
+        """Return whether the loop has device work, and is too long to unroll."""
         recorder, left = (
             self._ctx.recorder,
             self._length - self._count if self._length else self._count,
@@ -89,7 +89,7 @@ class LoopCloser:
         }
 
     def _free_numbers(self) -> None:
-        """Those that have changed in this lap, such as a count, are variables from now on."""
+        """Make variables of the constants that this iteration has changed, such as a count."""
         before, self._numbers = self._numbers, self._constant_numbers()
         for name, number in self._numbers.items():
             if name not in before or not same(before[name].example, number.example):
@@ -97,7 +97,7 @@ class LoopCloser:
                 variables[name] = self._ctx.recorder.make(Opcode.VALUE(number), Effect.PURE, name)
 
     def _free_containers(self) -> None:
-        """While only built, an iterator or a container that grows makes each lap's state new."""
+        """Materialize iterators and growing containers, which would make each state new."""
         for variables in self._variables:
             for name, value in variables.items():
                 if is_iterator(value):
@@ -147,12 +147,10 @@ class LoopCloser:
         return value.is_plain, ctx.events.queues.get(var), *(var in each for each in groups)
 
     def _closing(self, state: _LoopState) -> tuple[Fragment, list[Any]] | None:
-        """An earlier head with this state, and the variables that are its outputs now."""
+        """Return an earlier head with this state, and the variables that are its outputs now."""
         recorder = self._ctx.recorder
-        if (
-            recorder.specialized_numbers > self._specialized_numbers
-        ):  # so the next lap would need its own trace
-            return None
+        if recorder.specialized_numbers > self._specialized_numbers:
+            return None  # the next iteration would need its own trace
         for head, earlier in reversed(self._heads):
             if not same(earlier.outline, state.outline):
                 continue

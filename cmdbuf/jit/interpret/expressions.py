@@ -1,4 +1,4 @@
-"""The names and the expressions of one call that the tracer follows."""
+"""The interpreter for the names and the expressions of an inlined call."""
 
 import ast
 import builtins as python
@@ -64,6 +64,8 @@ class Stopped(Exception):
 
 
 class Expressions:
+    """The variables of one call. The method `_x` evaluates an expression of the type `ast.X`."""
+
     def __init__(
         self, ctx: FrameContext, definition: Definition, namespace: Constant, bound: Keywords,
         closure: Keywords, built_ins: Constant,
@@ -79,6 +81,7 @@ class Expressions:
             self.set_name(*bound.popitem())
 
     def name(self, name: str) -> Value:
+        """Return the value of a local, a free or a global variable."""
         ctx = self.ctx
         if name in self.locals:
             return self.locals[name]
@@ -108,7 +111,7 @@ class Expressions:
         return found | self.scope
 
     def clear(self) -> None:
-        """In Python's order, which finalizers show."""
+        """Drop the variables in Python's order, which finalizers show."""
         if self.is_kept:
             return
         code = self.definition.code
@@ -119,6 +122,7 @@ class Expressions:
         self.locals.clear()
 
     def set_name(self, name: str, value: Value) -> None:
+        """Assign a local, a free or a global variable."""
         if value.type is cl.Event and self.ctx.stack.rules.is_observable:
             self.ctx.events.note_named(value)
         if name in self.cells:
@@ -129,7 +133,7 @@ class Expressions:
             set_item(self.ctx, self.globals, Constant(name), value)
 
     def assign(self, target: ast.expr, value: Value, scope: Scope, *, binds: bool = False) -> None:
-        """With `binds`, names are the comprehension's own."""
+        """Assign a value to a target. With `binds`, names are the comprehension's own."""
         ctx = self.ctx
         match target:
             case ast.Name() if binds:
@@ -153,6 +157,7 @@ class Expressions:
 
     @staticmethod
     def exactly(wanted: int, items: Iterator[Value], *, or_more: bool = False) -> list[Value]:
+        """Return the items to unpack, or raise Python's error if their number is wrong."""
         values = list(items if or_more else islice(items, wanted + 1))
         if len(values) < wanted:
             expected = f"at least {wanted}" if or_more else wanted
@@ -166,6 +171,7 @@ class Expressions:
     def unpack(
         self, targets: list[ast.expr], items: Iterator[Value], scope: Scope, *, binds: bool = False
     ) -> None:
+        """Assign items to targets, of which one may have a star."""
         stars = [at for at, each in enumerate(targets) if isinstance(each, ast.Starred)]
         wanted = len(targets) - len(stars)
         values = self.exactly(wanted, items, or_more=bool(stars))
@@ -185,14 +191,14 @@ class Expressions:
         return value
 
     def test(self, node: ast.expr, scope: Scope) -> bool:
-        """Without asking anything for its truth twice."""
+        """Return the truth of a condition, without asking any value for its truth twice."""
         if isinstance(node, ast.BoolOp):
             combine = all if isinstance(node.op, ast.And) else any
             return combine(self.test(each, scope) for each in node.values)
         return truth_of(self.ctx, self.value(node, scope))
 
     def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
-        """Where the value is only gone through, so that no generator or zip need be made."""
+        """Iterate over an expression, without making a generator or a zip for it."""
         if isinstance(node, ast.GeneratorExp):
             return self._generated(node, self._scopes(node.generators, scope))
         if not isinstance(node, ast.Call) or _has_generator(node):
@@ -246,6 +252,7 @@ class Expressions:
         return keywords
 
     def function(self, node: Function, scope: Scope) -> Value:
+        """Return the virtual function that a `def` or a `lambda` makes."""
         code, arguments = self.definition.inner[node], node.args
         defaults = [self.value(each, scope) for each in arguments.defaults]
         pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
@@ -364,7 +371,7 @@ class Expressions:
             self.scope = {}
 
     def call_giving_up(self, parts: list[Value], keywords: Keywords) -> Value:
-        """The callee, then its arguments. As in Python, a function may free them before it ends."""
+        """Call `parts[0]` with the rest. As in Python, it may free them before it returns."""
         if isinstance(parts[0], Method):
             parts[:1] = parts[0][:2]
         function = parts.pop(0)
@@ -397,7 +404,7 @@ class Expressions:
         return ctx.recorder.variable(generate(), "a generator")
 
     def real(self, value: Value) -> Any:
-        """Return the object itself. Only once the trace is abandoned, since a replay lacks it."""
+        """Return the real object for a value. The trace has to be aborted: a replay lacks it."""
         self.ctx.effects.end_fragment()
         return concrete(self.ctx.objects.materialize(value))
 
@@ -449,7 +456,7 @@ class Expressions:
 
 
 def rules_in(owner: type, prefix: str, base: type[ast.AST]) -> dict[type, Any]:
-    """The method for each kind of node."""
+    """Return a class's method for each type of syntax node."""
     names = {kind: prefix + kind.__name__.lower() for kind in base.__subclasses__()}
     return {kind: getattr(owner, name) for kind, name in names.items() if hasattr(owner, name)}
 

@@ -42,11 +42,13 @@ _NEWER_SYNTAX = ("TemplateStr", "TypeAlias", "TypeVar", "ParamSpec", "TypeVarTup
 
 
 class Untraceable(Exception):
-    """Its arguments are the reason and the line."""
+    """A function cannot be inlined. The arguments are the reason and the line."""
 
 
 @attrs.frozen(eq=False)
 class Definition:
+    """What a frame needs to know of a function's code."""
+
     code: CodeType
     body: list[ast.stmt]  # empty if only its bytecode is known
     locals: frozenset[str]
@@ -56,7 +58,7 @@ class Definition:
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition:
-    """Raises Untraceable."""
+    """Return the definition of some code from its source. Raises Untraceable."""
     key = code.co_filename, code  # which compares equal to the same text in another file
     if key not in _definitions:
         try:
@@ -92,9 +94,10 @@ def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
 
 
 def _from_pyopencl(code: CodeType, namespace: dict[str, Any], lines: list[str]) -> Function | None:
-    """To parse and compile its long files would take twice as long as a first trace.
+    """Return the syntax tree of one of PyOpenCL's functions, from its own lines alone.
 
-    So Python's cache of their code vouches for the text, and only the function's lines are parsed.
+    To parse and compile the long files would take twice as long as a first trace, so Python's
+    cache of their code vouches for the text.
     """
     name, loader = str(namespace.get("__name__")), namespace.get("__loader__")
     if name.partition(".")[0] != "pyopencl" or type(loader) is not SourceFileLoader:
@@ -125,7 +128,7 @@ def _indentation(line: str) -> int:
 
 @lru_cache(maxsize=16)
 def _cached_codes(loader: SourceFileLoader, text: str) -> list[CodeType]:
-    """By the text too, since the package may be upgraded while the program runs."""
+    """Return a module's code objects. The text is in the key, since it may be upgraded."""
     module = loader.get_code(loader.name)
     return list(_within(module)) if module else []
 
@@ -151,7 +154,7 @@ def _first_line(node: Any) -> int:
 
 
 def _functions_at(node: Any, line: int, owner: str) -> Iterator[tuple[Function, str]]:
-    """Inner ones first, each with the name of the class around it."""
+    """Yield the functions that start at a line, inner ones first, each with its class's name."""
     if not hasattr(node, "lineno") or _first_line(node) <= line <= node.end_lineno:
         for child in ast.iter_child_nodes(node):
             yield from _functions_at(
@@ -186,7 +189,7 @@ def _encloses(node: ast.expr, start: Any, end: Any) -> bool:
 
 
 def _mangled(node: Function, owner: str) -> Function:
-    """As Python spells `self.__name` within a class."""
+    """Return a function with `self.__name` spelled as Python spells it within a class."""
     for each in ast.walk(node) if owner.strip("_") else ():
         field = {ast.Attribute: "attr", ast.Name: "id"}.get(type(each), "")
         if (name := getattr(each, field, "")).startswith("__") and not name.endswith("__"):
@@ -287,7 +290,7 @@ def _is_consumed(generator: ast.GeneratorExp, parent: Any) -> bool:
 
 
 def binder(code: CodeType) -> tuple[Callable[..., dict[str, Any]], set[str]]:
-    """A function with the same parameters, so that Python itself matches arguments to them."""
+    """Return a function with the same parameters, which binds arguments, and their names."""
     count, only = code.co_argcount, code.co_kwonlyargcount
     names = iter(code.co_varnames[count + only :])
     star = next(names) if code.co_flags & 0x04 else ""

@@ -1,4 +1,4 @@
-"""The statements of one call that the tracer follows."""
+"""The interpreter for the statements of an inlined call."""
 
 import ast
 import operator
@@ -37,9 +37,12 @@ Outcome = Value | _Jump | None
 
 
 class Frame(Expressions):
+    """One inlined call. The method `_do_x` runs a statement of the type `ast.X`."""
+
     _blamed = 0  # the id of the latest error that has been given its line
 
     def run(self) -> Value:
+        """Run the function's body, and return its result."""
         try:
             outcome = self._block(self.definition.body)
         except BaseException as error:
@@ -191,7 +194,7 @@ class Frame(Expressions):
         return self._block(node.orelse)
 
     def _counted(self, numbers: Value, node: ast.For) -> Iterator[Value]:
-        """The items of a range, by a position that can become a variable."""
+        """Yield the items of a range, by a position that can become a variable."""
         ctx, own = self.ctx, dict[str, Value]({_POSITION: Constant(0)})
         path = f"len({path_of(numbers)})"
         length = ctx.recorder.compute(applied(_length_of_range, numbers), path, is_typed=True)
@@ -355,7 +358,7 @@ def _length_of_range(numbers: range) -> int:
 
 
 def _cleans_up(statement: ast.stmt) -> bool:
-    """Whether it may act on an error from a signal's handler, or from the driver."""
+    """Return whether a statement may act on an error from a signal's handler or the driver."""
     if not isinstance(statement, ast.Try):
         return isinstance(statement, ast.With)
     kinds = (one for each in statement.handlers for one in getattr(each.type, "elts", [each.type]))

@@ -34,7 +34,7 @@ def scan(
     body: Callable[[S, Any], tuple[S, Any]], state: S, xs: Any = None, length: int | None = None,
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
 ) -> tuple[S, Any]:  # fmt: skip
-    """`for x in xs: state, y = body(state, x)`. Returns the last state, and the ys stacked."""
+    """Run `for x in xs: state, y = body(state, x)`. Return the last state, and the ys stacked."""
     _require_function(body, "body", "the state and an item of xs", 2)
     step, length = _step(scan_step, [body], Options.of(optimize, strict)), _length(xs, length)
     progress = flag(progress, "progress")
@@ -54,7 +54,7 @@ def while_loop(
     cond: Callable[[S], Any], body: Callable[[S], S], state: S, max_steps: int | None = None,
     *, optimize: bool | None = None, strict: bool = False, progress: bool = False,
 ) -> S:  # fmt: skip
-    """`while cond(state): state = body(state)`, for `max_steps` at most. Returns the last state."""
+    """Run `while cond(state): state = body(state)`, up to `max_steps` times. Return the state."""
     _require_function(cond, "cond", "the state", 1)
     _require_function(body, "body", "the state", 1)
     progress = flag(progress, "progress")

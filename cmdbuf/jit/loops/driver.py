@@ -44,6 +44,8 @@ class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
 
 
 class LoopDriver:
+    """Takes the steps of one loop, in batches where it can, and keeps pace with the device."""
+
     def __init__(self, step: AnyJitted, done: int, signals: DeferredSignals, bar: Any) -> None:
         self.done = done  # steps
         self._step, self._cache = step, cache_of(step)
@@ -97,7 +99,7 @@ class LoopDriver:
     def _batched(
         self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
     ) -> list[Any] | None:
-        """By the trace that ran last. None if not one step can be taken so."""
+        """Take a batch of steps by the trace that ran last. Returns None if it can take none."""
         self._cache.drop_if_patched()
         fragment = next(iter(self._cache.root.next), None)
         if buffer.enqueue_hook or not fragment or not (batch := _batch_for(fragment)):
@@ -157,7 +159,10 @@ class LoopDriver:
         return min(max(self._stride, _FIRST_SPECULATION), _MAX_STEPS)
 
     def _note_miss(self, taken: int) -> None:
-        """Two calls bring the usual trace to the front again. Batches that stay tiny cost more."""
+        """Have some steps called singly after a batch that was cut short.
+
+        Two calls bring the usual trace to the front again. Batches that stay tiny back off further.
+        """
         self._backoff = 2 if taken >= _WORTH_A_BATCH else min(2 * self._backoff, _MAX_CALLS)
         self._calls_to_batch = self._backoff
 
@@ -178,13 +183,13 @@ class LoopDriver:
 
 
 def _latest_path(fragment: Fragment) -> Iterator[Fragment]:
-    """The others may be of an earlier loop, whose queue is held up or has been closed."""
+    """Yield the fragments that ran last. Others may have a queue that is held up or closed."""
     while fragment.next:
         yield (fragment := fragment.next[0])
 
 
 def _batch_for(fragment: Fragment) -> Batch | None:
-    """Only once it has been replayed: the trace of a loop's first step may never be."""
+    """Return a step's batch once it has been replayed, as a first step's trace may never be."""
     if (
         fragment not in _batches
         and fragment.is_last
@@ -196,7 +201,7 @@ def _batch_for(fragment: Fragment) -> Batch | None:
 
 
 def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes], int]]:
-    """Rows, and how many steps they serve: the first few once, and then a cycle if there is one."""
+    """Split rows into a lead-in and a cycle, each with how many steps it serves."""
     start, period = batch.lead, batch.period
     if len(rows) < start + period or rows[start + period :] != rows[start:-period]:
         return [(rows, total)]
@@ -213,7 +218,7 @@ def _distinct(lists: list[Events]) -> list[Events]:
 
 
 def _is_flag(queue: cl.CommandQueue, dtype: np.dtype[Any] | None, answer: Any) -> bool:
-    """Whether the C loop can read it."""
+    """Return whether the C loop can read the answer of a `cond` from the device."""
     if not isinstance(answer, Array) or dtype is None or dtype.kind == "V":
         return False
     is_alike = answer.size == 1 and answer.dtype == dtype and answer.queue == queue

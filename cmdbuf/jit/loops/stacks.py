@@ -37,6 +37,7 @@ class HostStack:
 
 
 def stack_for(first: Any, length: int) -> Any:
+    """Return an empty stack for so many outputs like the first."""
     if isinstance(first, Array):
         _require_c_order(first)
         return Array(first.queue, (length, *first.shape), first.dtype, allocator=first.allocator)
@@ -48,6 +49,7 @@ def stack_for(first: Any, length: int) -> Any:
 
 
 def put(stack: Any, at: int, output: Any) -> None:
+    """Put a step's output into its stack, or raise if it is not like the first."""
     if stack is None and output is None:
         return
     if isinstance(stack, Array) and isinstance(output, Array):
@@ -86,7 +88,7 @@ def _require_c_order(output: Array) -> None:
 
 
 def stacked(stack: Any, first: Any) -> Any:
-    """In the structure of the first output."""
+    """Return a full stack as `scan` gives it, in the structure of the first output."""
     if isinstance(stack, tuple):
         parts = list(map(stacked, stack, first))
         return first._make(parts) if hasattr(first, "_make") else type(first)(parts)

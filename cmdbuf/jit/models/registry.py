@@ -1,6 +1,7 @@
-"""What stands for a native function in a trace.
+"""The table of models. A model is what stands for a native function in a trace.
 
-A model returns None for a case that it does not cover, and then has changed nothing.
+It takes the context, and then the function's own parameters as values. It returns None for a case
+that it does not cover, and then has changed nothing.
 """
 
 import inspect
@@ -18,9 +19,11 @@ Model = Callable[..., Value | None]
 
 
 class Models(dict[int, Model]):
-    """By the id of the function that each stands for."""
+    """Maps the id of a function to its model."""
 
     def of(self, *functions: Any) -> Callable[[Model], Model]:
+        """Return a decorator that registers a model for these functions."""
+
         def register(model: Model) -> Model:
             self.update(dict.fromkeys(map(id, functions), model))
             return model
@@ -30,6 +33,7 @@ class Models(dict[int, Model]):
     def call(
         self, ctx: Context, function: Any, args: Sequence[Value], keywords: Keywords
     ) -> Value | None:
+        """Call a function's model. Returns None if it has none that takes these arguments."""
         if (model := self.get(id(function))) is None:
             return None
         if not _takes(model, len(args), *keywords):

@@ -1,4 +1,4 @@
-"""The frame from which a call is handed over. To the callee it looks like the function's own.
+"""The frame from which a residual call is made. To the callee it looks like the function's own.
 
 It has the function's file, line and globals, for warnings and log records. Its locals are made
 only if the callee looks at them, as numexpr and `np.bmat` do.
@@ -58,7 +58,7 @@ for _name in "__contains__", "__iter__", "__len__", "copy", "get", "items", "key
 
 
 class Caller:
-    """`caller(function, *args)` calls it from a line of the program."""
+    """Calls a function from a line of the program, as `caller(function, *args)`."""
 
     def __init__(
         self,

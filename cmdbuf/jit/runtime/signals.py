@@ -22,7 +22,10 @@ _SIGNALS = tuple(_signal.valid_signals())
 
 
 class DeferredSignals:
-    """A second Ctrl-C is never put off, nor is a signal that finds the program's code running."""
+    """Puts signal handlers off while it is entered.
+
+    A second Ctrl-C is never put off, nor is a signal that finds the program's code running.
+    """
 
     def __init__(self) -> None:
         self.due: dict[int, None] = {}
@@ -76,7 +79,7 @@ class DeferredSignals:
 
 
 def _is_in_cmdbuf(frame: FrameType | None) -> bool:
-    """Or in a library that cmdbuf has called, or at the very start of what it calls."""
+    """Return whether a frame is ours, a library's that we called, or has only just begun."""
     while frame and not is_ours(frame.f_code):
         is_programs = frame.f_lasti > 0 and not is_library(frame.f_code.co_filename)
         if is_programs or is_in_residual_call(frame):
@@ -86,7 +89,7 @@ def _is_in_cmdbuf(frame: FrameType | None) -> bool:
 
 
 def is_from_handler(error: BaseException) -> bool:
-    """A signal's handler is known by its arguments: it is given the frame that it interrupts."""
+    """Return whether a signal's handler raised an error. It has the frame that it stopped."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, frame in pairwise(frames):
         names, star, _, values = inspect.getargvalues(frame)

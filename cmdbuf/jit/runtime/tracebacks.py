@@ -16,7 +16,7 @@ _OURS = "<cmdbuf.jit>"
 
 
 def moved_to(line: SourceLine, namespace: dict[str, Any], code: CodeType) -> Callable[..., Any]:
-    """Code of ours that uses no globals, so that its warnings come from that line."""
+    """Return a function for code that uses no globals, whose warnings come from that line."""
     return FunctionType(placed(code, line, _OURS), namespace)
 
 
@@ -25,7 +25,7 @@ def is_ours(code: CodeType) -> bool:
 
 
 def own_depth() -> int:
-    """How many frames of ours lie between the program and here, the caller's included."""
+    """Return how many frames of ours lie between the program and here, with the caller's."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return len(list(takewhile(lambda frame: is_ours(frame.f_code), frames)))
 
@@ -64,6 +64,7 @@ class CaughtErrors:
         self.clean_ups: list[Callable[[], None]] = []
 
     def drop_own_frames(self, error: BaseException) -> None:
+        """Take our frames out of an error's traceback."""
         self._errors[id(error)] = error
         kept, entry = [], error.__traceback__
         while entry:
@@ -77,6 +78,7 @@ class CaughtErrors:
         error.__traceback__ = entry
 
     def clear(self) -> None:
+        """Free the errors, the frames and the variables that they have kept."""
         for error in list(self._errors.values()):
             self.drop_own_frames(error)
         self._errors.clear()

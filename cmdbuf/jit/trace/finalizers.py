@@ -1,7 +1,7 @@
 """Objects whose death runs code: a `__del__`, a weak reference's callback, a wait or an unmap.
 
-That code may read or change anything, so it is like a call that is handed over. The tracer keeps
-such an object alive, ends the stretch where the function lets go of it, and drops it only then.
+That code may read or change anything, so it is like a residual call. The tracer keeps such an
+object alive, ends the fragment where the function lets go of it, and drops it only then.
 """
 
 import gc
@@ -33,9 +33,9 @@ _SEQUENCES = {id(each) for each in (list, set, deque)}
 
 
 def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int] = ()) -> bool:
-    """Whether to drop an object may run code, if some others live on. This itself runs none.
+    """Return whether dropping an object may run code, if some others live on.
 
-    `gaining` has the ids of objects that are about to be given one with a finalizer.
+    This itself runs none. `gaining` has the ids of objects that are about to be given a finalizer.
     """
     waiting, seen = list[Iterable[Any]]([[dropped]]), set(map(id, kept))
     for thing in islice(chain.from_iterable(waiting), _MOST_OBJECTS):
@@ -48,7 +48,7 @@ def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int]
 
 
 def slot_value(owner: Any, name: str) -> Any:
-    """Of a slot or a cell. None if it is empty."""
+    """Return what a slot or a cell holds, or None if it is empty."""
     try:
         return object.__getattribute__(owner, name)
     except (AttributeError, ValueError):
@@ -86,12 +86,12 @@ def _has_finalizer(thing: Any) -> bool:
 class FinalizerWatch:
     """The variables of a trace whose objects may have finalizers.
 
-    The tracer may steer by `names`. What the methods return is for the tape's steps only.
+    The tracer may steer by `watched`. What the methods return has to go through the resume log.
     """
 
     def __init__(self) -> None:
         self.watched: set[Var] = set()
-        self.examined: set[Var] = set()  # all that have lived through a call that was handed over
+        self.examined: set[Var] = set()  # all that have lived through a graph break
         self._held: dict[Var, tuple[Any, weakref.ref[Variable]]] = {}
         self._deaths: list[Var] = []
 
@@ -101,14 +101,14 @@ class FinalizerWatch:
         self._held[var] = variable.example, weakref.ref(variable, lambda _: deaths.append(var))
 
     def found_in(self, live: Mapping[Var, Variable], held: Container[Var]) -> frozenset[Var]:
-        """Something else is known to have those that are `held`."""
+        """Return the live variables to watch. Something else has those that are `held`."""
         new = {n: each for n, each in live.items() if n not in self.examined and n not in held}
         self.examined.update(new)
         known = self.watched.intersection(live)
         return frozenset({*known, *(n for n in new if n in known or may_finalize(new[n].example))})
 
     def dead(self) -> tuple[Var, ...]:
-        """Those that the function has let go of, in that order."""
+        """Return the watched variables that the function has let go of, in that order."""
         return tuple(var for var in dict.fromkeys(self._deaths) if var in self.watched)
 
     def release_dead(self) -> None:

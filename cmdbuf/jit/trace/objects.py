@@ -92,7 +92,7 @@ class Materializer:
         self.recorder.block.gives_event = True
 
     def _stop_sharing(self, constant: Any) -> None:
-        """Note that the program gets a kernel. It may count on its arguments, so it has it alone."""
+        """Note that the program gets a kernel. It may rely on its arguments, so none shares it."""
         if type(constant) is tuple and self.shared_kernels:
             for each in constant:
                 self._stop_sharing(each)

@@ -1,4 +1,4 @@
-"""Which installed packages the tracer follows: those built on PyOpenCL, and those that they call.
+"""Which installed packages the tracer inlines: those built on PyOpenCL, and those that they call.
 
 Any other, such as a logger, has no launches to find, and is quicker called than traced.
 """
@@ -15,16 +15,16 @@ _given_a_queue = {"pytools"}  # which may import PyOpenCL only within their func
 
 
 class InliningCost:
-    """Whether it pays to follow each package that a trace enters.
+    """Measures whether it pays to inline each package that a trace enters.
 
-    To call it is one hand-over. A launch that is found within it saves about as much as another.
+    To call it is one graph break. A launch that is found within it saves about as much as another.
     """
 
     def __init__(self) -> None:
         self.launches = 0
         self.losses = Counter[str]()
         self._within: list[str] = []
-        self._avoidable = 0  # hand-overs that are charged to a package already
+        self._avoidable = 0  # graph breaks that are charged to a package already
 
     @property
     def is_within(self) -> bool:
@@ -32,7 +32,10 @@ class InliningCost:
 
     @contextmanager
     def of(self, package: str, graph_breaks: Callable[[], int]) -> Iterator[None]:
-        """Another package that it loses by counts as one call."""
+        """Count the graph breaks that inlining this package adds.
+
+        Another package within it that does not pay counts as one call.
+        """
         is_entry = package not in self._within
         before = graph_breaks() - self.launches - self._avoidable
         self._within.append(package)
@@ -54,7 +57,7 @@ def uses_pyopencl(package: str, is_given_a_queue: bool) -> bool:
 
 @lru_cache(maxsize=256)
 def _names_pyopencl(package: str, _module_count: int) -> bool:
-    """Whether one of its modules has imported it, or a class from it."""
+    """Return whether one of a package's modules has imported PyOpenCL, or a class of it."""
     modules = [each for name, each in list(sys.modules.items()) if name.split(".")[0] == package]
     members = (
         each for module in modules for each in list(getattr(module, "__dict__", {}).values())

@@ -1,6 +1,6 @@
 """Models of PyOpenCL's native calls that become part of a segment: allocations, copies and fills.
 
-launches.py has kernels. Any other enqueue, and one whose sizes keep changing, is handed over.
+launches.py has kernels. Any other enqueue, or one whose sizes keep changing, is a residual call.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ _ZERO, _WHOLE = Constant(0), Constant(-1)
 
 
 def settled(ctx: DeviceContext, value: Value, what: str) -> Value:
-    """A size, as a Constant unless it has had several values here."""
+    """Return a size as a Constant, unless it has had several values here."""
     value = sequence_of(tuple, list(iterate(ctx, value))) if is_sequence(value) else value
     if isinstance(value, Constant) or not is_plain(value):
         return value
@@ -48,6 +48,7 @@ def settled(ctx: DeviceContext, value: Value, what: str) -> Value:
 
 
 def allocate(ctx: DeviceContext, maker: Constant | Variable, args: Sequence[Value]) -> Value | None:
+    """Model an allocation. Returns None unless its size is constant, and not zero."""
     given = [settled(ctx, each, "size") for each in args]
     constants = [each for each in given if isinstance(each, Constant)]
     is_known = given and len(constants) == len(given) and constants[-1].example
@@ -62,7 +63,7 @@ def _buffer(ctx: DeviceContext, context: Value, flags: Value, size: Value) -> Va
 def _allocator_model(kind: type) -> None:
     @models.of(kind)
     def model(ctx: DeviceContext, *args: Value) -> Value | None:
-        """It has no state, so one will do for every call."""
+        """Model the making of an allocator. It has no state, so one serves every call."""
         given = call_of(Constant(kind), args, {})
         return ctx.recorder.fold(given, path="an allocator") if all(map(is_fixed, args)) else None
 
@@ -89,7 +90,7 @@ def _contiguous_bytes(array: Any) -> int:
 
 
 def is_ready(ctx: DeviceContext, queue: Value) -> bool:
-    """A segment has one queue."""
+    """Return whether a command can be recorded on a queue. Another queue ends the segment."""
     if not isinstance(queue, Constant) or not issubclass(queue.type, cl.CommandQueue):
         return False
     if ctx.device.is_elsewhere(queue):
@@ -105,7 +106,7 @@ def keep_apart(ctx: DeviceContext, waits: list[Value]) -> None:
 
 
 def awaited(ctx: DeviceContext, given: Value) -> list[Value] | None:
-    """None if it is not a list of events."""
+    """Return the events of a wait list, or None if it is not a list of events."""
     if not is_sequence(given):
         return [] if given.type is type(None) else None
     events = ctx.events.all_in(given) or list(iterate(ctx, given))
@@ -116,7 +117,7 @@ def awaited(ctx: DeviceContext, given: Value) -> list[Value] | None:
 
 
 def operand(ctx: DeviceContext, given: Value) -> Constant | Variable | None:
-    """Memory, bytes, or a Constant that a kernel takes as it is."""
+    """Return an argument as memory, bytes or a Constant that a kernel takes, or else None."""
     if given.type is np.void or (
         is_plain(given) and issubclass(given.type, np.generic | np.ndarray)
     ):

@@ -67,9 +67,9 @@ def _call(
 
 @models.of(NATIVES["nd_range_kernel"])
 def _enqueue(
-    ctx: DeviceContext, queue: Value, kernel: Value, global_work_size: Value, local_work_size: Value,
-    global_work_offset: Value = NONE, wait_for: Value = NONE, g_times_l: Value = _FALSE,
-    allow_empty_ndrange: Value = _FALSE,
+    ctx: DeviceContext, queue: Value, kernel: Value, global_work_size: Value,
+    local_work_size: Value, global_work_offset: Value = NONE, wait_for: Value = NONE,
+    g_times_l: Value = _FALSE, allow_empty_ndrange: Value = _FALSE,
 ) -> Value | None:  # fmt: skip
     if not _is_kernel(kernel) or not is_ready(ctx, queue):
         return None
@@ -167,7 +167,7 @@ def _arrays(sources: Sequence[Source], args: Sequence[Value]) -> list[Value]:
 
 
 def _events_of(ctx: DeviceContext, array: Value, queue: Value) -> list[Value] | None:
-    """None if the invoker would refuse the array."""
+    """Return the events of an array argument, or None if the invoker would refuse it."""
     if not issubclass(array.type, Array):
         return None
     with ctx.stack.under(PYOPENCL):  # as its invoker reads these
@@ -191,7 +191,7 @@ def _passed(
 
 
 def _assigned(ctx: DeviceContext, assignments: list[Any]) -> Arguments | None:
-    """Each has an index, a declared type or None, and a value."""
+    """Return arguments from triples of an index, a declared type or None, and a value."""
     assigned = {}
     for index, declared, given in assignments:
         if index.type is not int or (declared and declared.type is not bytes):

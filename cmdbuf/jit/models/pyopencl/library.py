@@ -1,4 +1,4 @@
-"""PyOpenCL's Python code, as the tracer follows it down to allocations and enqueues.
+"""Which of PyOpenCL's own Python is inlined, and models for the rest.
 
 Nothing of pyopencl.array is written again here. Only what would make a poor trace is modelled:
 its caches, which go by shapes and types, and its lists of events.
@@ -67,25 +67,26 @@ _TRANSFERS = {id(enqueues.NATIVES[name]) for name in ("read_buffer", "write_buff
 
 
 def _module_of(function: Any) -> str:
-    """Where its code is from. A wrapper's __module__ names what it wraps."""
+    """Return the module of a function's code. A wrapper's `__module__` names what it wraps."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
 def is_inlined(function: FunctionType) -> bool:
+    """Return whether a function is PyOpenCL's own, and is to be inlined under its rules."""
     owner, _, name = function.__qualname__.partition(".")
     makes_kernels = name == "__init__" and owner != "Array"
     return _module_of(function) in _INLINED and owner != "Program" and not makes_kernels
 
 
 def blocks(function: Value, keywords: Keywords) -> bool:
-    """Whether it is a transfer that has ended when it returns."""
+    """Return whether a call is a transfer that has ended when it returns."""
     given = keywords.get("is_blocking", Constant(True))
     is_plain_transfer = isinstance(function, Constant) and id(function.example) in _TRANSFERS
     return is_plain_transfer and isinstance(given, Constant) and given.example is True
 
 
 def queue_in(args: Sequence[Value]) -> Queue | None:
-    """That of an enqueue, if it is constant."""
+    """Return the queue among an enqueue's arguments, if it is constant."""
     is_known = args and isinstance(args[0], Constant) and issubclass(args[0].type, cl.CommandQueue)
     try:
         return queue_of(concrete(args[0])) if is_known else None
@@ -116,6 +117,7 @@ def allocate(
 def call(
     ctx: DeviceContext, function: Constant, args: list[Value], keywords: Keywords
 ) -> Value | None:
+    """Model a call of a function of PyOpenCL's. Returns None if no model covers it."""
     callee = function.example
     if function.type is cl.Kernel:
         return launches.call(ctx, function, args, keywords)
@@ -140,7 +142,7 @@ def call(
 
 
 def _is_query(callee: Any, args: Sequence[Value]) -> bool:
-    """Whether the answer never changes."""
+    """Return whether a call only asks something whose answer never changes."""
     name = getattr(callee, "__name__", "")
     if callee is cl.LocalMemory or callee is cl.get_cl_header_version or callee is tools.bitlog2:
         return True
@@ -152,7 +154,7 @@ def _is_query(callee: Any, args: Sequence[Value]) -> bool:
 def _by_layout(
     ctx: DeviceContext, function: Constant, args: Sequence[Value], keywords: Keywords
 ) -> Value | None:
-    """For a function that reads no more of an array than its layout, or of a number its type."""
+    """Model a function that reads only the layouts of arrays, and the types of numbers."""
 
     def described(value: Value) -> Value:
         if issubclass(value.type, Array):
@@ -191,7 +193,7 @@ def _stand_in(*layout: Any) -> Array:
 
 
 def before_inlining(ctx: DeviceContext, function: Value, bound: Keywords) -> None:
-    """A new array's layout is constant while it can be, even if changing numbers gave it."""
+    """Specialize on a new array's layout while that can be, even if variables gave it."""
     if isinstance(function, Constant) and function.example is Array.__init__:
         if issubclass(bound["shape"].type, int | np.integer):
             bound["shape"] = sequence_of(tuple, [bound["shape"]])
@@ -215,7 +217,7 @@ def _add_event(ctx: DeviceContext, array: Value, event: Value, /) -> Value:
 
 
 def _not_before(ctx: DeviceContext, events: list[Value], latest: Value) -> list[Value]:
-    """Those for which the latest does not stand, as it does for all earlier ones of its queue."""
+    """Return the events that the latest does not imply, as it does those of its own queue."""
 
     def queue_of_event(event: Value) -> Queue | None:
         return ctx.events.queues.get(event.var) if isinstance(event, Variable) else None
@@ -239,7 +241,7 @@ def _memory_property(name: str) -> None:
 
 @_models.of(vars(cl.MemoryObjectHolder)["int_ptr"].fget)
 def _handle(ctx: DeviceContext, memory: Value, /) -> Value:
-    """For a native call. It is no mere load, since whoever has the handle has the memory."""
+    """Model `int_ptr`. It is no mere load, since whoever has the handle has the memory."""
     return ctx.recorder.compute(
         attribute_of(memory, "int_ptr"), path=f"{memory.path}.int_ptr", is_typed=True
     )

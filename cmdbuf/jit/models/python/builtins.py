@@ -35,6 +35,8 @@ _model, call = _models.of, _models.call
 
 
 def named_tuple(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
+    """Model the making of a named tuple. Returns None for any other class."""
+
     def is_generated() -> bool:
         new = getattr(lookup(kind, "__new__"), "__func__", None)
         is_own = "_tuple_new" in getattr(new, "__globals__", ())
@@ -49,7 +51,7 @@ def named_tuple(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keywor
 
 
 def data_class(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
-    """Its __init__ has no source to follow."""
+    """Model the making of a dataclass, whose `__init__` has no source to inline."""
 
     fields = ctx.recorder.query(lambda: _simple_fields(kind))
     if fields is None or len(args) > len(fields):
@@ -63,7 +65,7 @@ def data_class(ctx: Context, kind: Any, args: Sequence[Value], keywords: Keyword
 
 
 def _simple_fields(kind: Any) -> tuple[dataclasses.Field[Any], ...] | None:
-    """Those of a dataclass whose __init__ only stores its arguments."""
+    """Return the fields of a dataclass whose `__init__` only stores its arguments."""
     code = getattr(vars(kind).get("__init__"), "__code__", None)
     if not code or code.co_filename != "<string>" or "__dataclass_fields__" not in vars(kind):
         return None
@@ -156,7 +158,7 @@ def _setattr(ctx: Context, owner: Value, name: Value, value: Value, /) -> Value 
 
 
 def _identifier(ctx: Context, name: Value) -> str:
-    """Only a name that generated code can spell. Any other is handed over as a string."""
+    """Return an attribute's name if generated code can spell it, and else an empty string."""
     spelled = ctx.recorder.specialize(name).example if name.type is str else ""
     is_spellable = spelled.isascii() and spelled.isidentifier() and not keyword.iskeyword(spelled)
     return spelled if is_spellable else ""

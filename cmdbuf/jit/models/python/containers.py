@@ -33,6 +33,7 @@ _END = Constant(MISSING)
 
 
 def is_sequence(value: Value) -> bool:
+    """Return whether a value is a list, a tuple or an ordinary named tuple."""
     kind = value.type
     return kind is list or (issubclass(kind, tuple) and (kind is tuple or is_named_tuple(kind)))
 
@@ -47,7 +48,7 @@ def view_of(owner: Value, name: str) -> Virtual:
 
 
 def viewed(value: Value) -> tuple[Value, str] | None:
-    """The dict and the method, if the function has made a view such as `d.keys()`."""
+    """Return the dict and the method's name, if a value is a virtual view such as `d.keys()`."""
     if isinstance(value := current(value), Virtual) and value.type in VIEWS:
         return current(value.parts[0]), VIEWS[value.type]
     return None
@@ -58,13 +59,14 @@ def is_iterator(value: Value) -> bool:
 
 
 def behind(value: Value) -> Value:
-    """The dict, if the function has made a read-only proxy of one."""
+    """Return the dict behind a virtual read-only proxy, and any other value as it is."""
     value = current(value)
     is_proxy = isinstance(value, Virtual) and value.type is MappingProxyType
     return current(value.parts[0]) if is_proxy else value  # type: ignore[union-attr]
 
 
 def get_item(ctx: Context, owner: Value, key: Value) -> Value:
+    """Return `owner[key]`."""
     recorder, owner, key = ctx.recorder, ctx.events.counted(behind(owner)), unpacked(ctx, key)
     if isinstance(owner, Virtual) and is_plain(key) and key.type is not np.ndarray:
         if owner.type in DICTS:
@@ -99,6 +101,7 @@ def _part(whole: Value, part: Any, is_slice: bool) -> Value:
 
 
 def _item_reference(ctx: Context, owner: Value, key: Value) -> Reference | None:
+    """Return a reference to an item, or None if only Python can tell which it is."""
     if isinstance(owner, Virtual) or key.type is np.ndarray:
         return None
     if exact := ctx.effects.exact_reference(owner, key):
@@ -124,7 +127,7 @@ def _item_reference(ctx: Context, owner: Value, key: Value) -> Reference | None:
 
 
 def _is_unique(ctx: Context, key: Value) -> bool:
-    """Whether it is a key by its identity, as a parameter is in an optimizer's state."""
+    """Return whether a value is a key by its identity, as a parameter is in an optimizer."""
     return isinstance(key, Constant | Variable) and all(
         class_attribute(ctx, key.type, name) is lookup(object, name)
         for name in ("__hash__", "__eq__")
@@ -132,6 +135,7 @@ def _is_unique(ctx: Context, key: Value) -> bool:
 
 
 def set_item(ctx: Context, owner: Value, key: Value, value: Value) -> None:
+    """Do `owner[key] = value`."""
     recorder, owner, key = ctx.recorder, ctx.events.counted(owner), unpacked(ctx, key)
     is_simple = is_plain(key) and key.type not in (slice, np.ndarray)
     is_own_dict = isinstance(owner, Virtual) and owner.type in DICTS
@@ -156,7 +160,7 @@ def set_item(ctx: Context, owner: Value, key: Value, value: Value) -> None:
 
 
 def has_key(ctx: Context, owner: Value, key: Value) -> bool | None:
-    """Of a dict. None if only asking it would tell."""
+    """Return whether a dict has a key, or None if only asking the real one would tell."""
     owner, key = current(owner), unpacked(ctx, key)
     if isinstance(owner, Virtual) and is_plain(key) and key.type is not np.ndarray:
         return ctx.recorder.specialize(key).example in owner.parts
@@ -166,7 +170,7 @@ def has_key(ctx: Context, owner: Value, key: Value) -> bool | None:
 
 
 def size_of(ctx: Context, owner: Value) -> Value:
-    """Of a sequence or a dict: a Constant, unless it is known to change."""
+    """Return the length of a sequence or a dict: a Constant, unless it is known to change."""
     if isinstance(owner := ctx.events.counted(owner), Virtual | Constant):
         return Constant(length_of(ctx, owner))
     ctx.effects.before_sizing(owner)
@@ -174,7 +178,7 @@ def size_of(ctx: Context, owner: Value) -> Value:
 
 
 def length_of(ctx: Context, owner: Value) -> int:
-    """Of a sequence or a dict, as a constant."""
+    """Return the length of a sequence or a dict, and guard that it stays the same."""
     if isinstance(owner := ctx.events.counted(owner), Virtual):
         return len(owner.parts)
     if is_frozen(ctx, owner):
@@ -184,7 +188,7 @@ def length_of(ctx: Context, owner: Value) -> int:
 
 
 def iterate(ctx: Context, iterable: Value) -> Iterator[Value]:
-    """In PyOpenCL's code, an array's events come as one Spread."""
+    """Yield the items of a value. In PyOpenCL's code, an array's events come as one AllEvents."""
     iterable = behind(iterable)
     kind = iterable.type
     if ctx.stack.rules.passes_events_on and (events := ctx.events.all_in(iterable)) is not None:
@@ -204,7 +208,7 @@ def iterate(ctx: Context, iterable: Value) -> Iterator[Value]:
 
 
 def contents_of(ctx: Context, sequence: Value) -> list[Value]:
-    """Its items, to be put into another list, where an array's events need not be counted."""
+    """Return a sequence's items for another list, where an array's events need no count."""
     events = ctx.events.all_in(sequence)
     if events is None or ctx.stack.rules.passes_events_on:
         return list(iterate(ctx, sequence))
@@ -212,7 +216,10 @@ def contents_of(ctx: Context, sequence: Value) -> list[Value]:
 
 
 def iterator_over(ctx: Context, iterable: Value) -> Value | None:
-    """Its parts are what it goes through, how many it has given, and a dict's keys."""
+    """Return a virtual iterator over a list, a tuple or a dict, and else None.
+
+    Its parts are what it goes through, how many it has given, and a dict's keys.
+    """
     if is_iterator(iterable := behind(iterable)):
         return iterable
     if iterable.type in (list, tuple):
@@ -234,7 +241,7 @@ def _keys(ctx: Context, owner: Value) -> Value:
 
 
 def next_item(ctx: Context, iterator: Value, what: str) -> Value | None:
-    """None at its end."""
+    """Return an iterator's next item, or None at its end."""
     if not is_iterator(iterator := current(iterator)):
         each = ctx.graph_break(what, applied(next, iterator, _END))
         is_end = each.type is object and ctx.recorder.guard(Opcode.IS(each, _END))
@@ -270,7 +277,7 @@ def resizable(ctx: Context, owner: Value) -> Value:
 
 
 def unpacked(ctx: Context, value: Value) -> Value:
-    """A tuple of the program's as its items, so that it can be seen to be plain."""
+    """Return a tuple of the program's as a virtual one, so that it can be seen to be plain."""
     if value.type is tuple and isinstance(value, Variable) and not value.is_plain:
         return tuple_of([unpacked(ctx, each) for each in iterate(ctx, value)])
     return current(value)

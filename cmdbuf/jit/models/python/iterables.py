@@ -54,7 +54,7 @@ _model, call = _models.of, _models.call
 def lazily(
     ctx: Context, function: Value, args: Sequence[Value], keywords: Keywords
 ) -> Iterator[Value] | None:
-    """The items of a call such as zip(a, b), where it is gone through at once."""
+    """Return the items of a call such as `zip(a, b)` that is iterated over at once, or None."""
     if not isinstance(function, Constant) or not all(map(is_fixed, keywords.values())):
         return None
     options = {key: each.example for key, each in keywords.items() if isinstance(each, Constant)}
@@ -124,7 +124,7 @@ def _len(ctx: Context, value: Value, /) -> Value | None:
 
 
 def _is_listable(ctx: Context, value: Value) -> bool:
-    """Whether it is worth going through it here: one that grows would need a trace each time."""
+    """Return whether a value is worth unrolling. One that grows needs a trace each time."""
     value, _ = viewed(value) or (behind(value), "")
     if is_sequence(value) or value.type in DICTS:
         return isinstance(size_of(ctx, value), Constant) or ctx.stack.rules.has_short_lists
@@ -146,7 +146,7 @@ def _tuple(ctx: Context, given: Value = _EMPTY, /) -> Value | None:
 
 @_model(set)
 def _set(ctx: Context, given: Value = _EMPTY, /) -> Value | None:
-    """Not of a dict, for which Python sizes the table at once, and so orders it otherwise."""
+    """Model `set()`, but not of a dict: Python sizes that table at once, in another order."""
     if not (is_sequence(given) or viewed(given)) or not _is_listable(ctx, given):
         return None
     members = list(iterate(ctx, given))
@@ -207,7 +207,7 @@ def _sum(ctx: Context, given: Value, /, start: Value = _ZERO) -> Value | None:
 
 
 def _summed(ctx: Context, terms: Iterator[Value], start: Value) -> Value:
-    """Python sums a run of its own numbers with extra care, so those go to it together."""
+    """Return a sum. Python adds a run of its own numbers with extra care, so it is given those."""
     if issubclass(start.type, str | bytes | bytearray):
         return ctx.graph_break("sum()", applied(sum, _EMPTY, start))  # which raises
     numbers: list[Value] = []

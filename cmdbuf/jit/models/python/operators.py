@@ -37,6 +37,8 @@ from cmdbuf.jit.trace.values import (
 
 
 class Operator(NamedTuple):
+    """An operator's sign, and the names of its special methods. Call it for an expression."""
+
     symbol: str
     name: str
     reflected: str = ""
@@ -67,12 +69,13 @@ UNARY = {
     ast.Invert: Operator("~", "invert"),
 }
 _EXACT = {bool, int, str}  # whose operators neither warn nor give a NaN
-_SETS = {set, frozenset}  # which only a call that is handed over can change
+_SETS = {set, frozenset}  # which only a residual call can change
 # On numpy 1, a result's type can depend on a scalar's value.
 TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
 
 
 def binary_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
+    """Return `left op right`."""
     recorder = ctx.recorder
     left, right = current(left), current(right)
     if isinstance(left, Constant) and isinstance(right, Constant):
@@ -134,7 +137,7 @@ def _dispatch(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
 
 
 def _compares_natively(ctx: Context, op: Operator, value: Value) -> bool:
-    """A set, or a subclass of int or str that leaves comparisons to those."""
+    """Return whether a value is a set, or leaves its comparisons to int or str."""
     base = next((each for each in (int, str) if issubclass(value.type, each)), None)
     if base is None:
         return value.type in _SETS
@@ -143,7 +146,7 @@ def _compares_natively(ctx: Context, op: Operator, value: Value) -> bool:
 
 
 def _equality(ctx: Context, op: Operator, left: Value, right: Value) -> Value | None:
-    """Of functions, classes and PyOpenCL's handles, which is by identity."""
+    """Compare functions, classes or PyOpenCL's handles, which is by identity."""
     if isinstance(left, Constant) and isinstance(right, Constant):
         hooks = (
             special_method(ctx, each, f"__{n}__") for each in (left, right) for n in ("eq", "ne")
@@ -158,6 +161,7 @@ def _equality(ctx: Context, op: Operator, left: Value, right: Value) -> Value | 
 
 
 def inplace_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
+    """Return the result of `left op= right`."""
     left, name = current(left), f"__i{op.name}__"
     if left.type is list and op.name == "add" and is_sequence(right):
         ctx.call(Constant(list.extend), [left, right])
@@ -176,6 +180,7 @@ def inplace_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:
 
 
 def unary_op(ctx: Context, op: Operator, operand: Value) -> Value:
+    """Return `op operand`."""
     expr = Opcode.UNARY(Symbol(op.symbol), current(operand))
     if is_plain(operand):
         return ctx.recorder.compute(expr, is_typed=operand.type in NUMBERS)
@@ -185,6 +190,7 @@ def unary_op(ctx: Context, op: Operator, operand: Value) -> Value:
 
 
 def is_same(ctx: Context, left: Value, right: Value) -> bool:
+    """Return `left is right`."""
     left, right = (
         each.made[0] if isinstance(each, Method) and each.made else current(each)
         for each in (left, right)
@@ -201,6 +207,7 @@ def is_same(ctx: Context, left: Value, right: Value) -> bool:
 
 
 def contains(ctx: Context, whole: Value, part: Value) -> bool:
+    """Return `part in whole`."""
     owner, view = viewed(whole) or (whole, "")
     whole, part = unpacked(ctx, behind(owner if view == "keys" else whole)), unpacked(ctx, part)
     if is_plain(whole) and is_plain(part):
@@ -224,6 +231,7 @@ def contains(ctx: Context, whole: Value, part: Value) -> bool:
 
 
 def truth_of(ctx: Context, value: Value) -> bool:
+    """Return `bool(value)`, and guard that it stays the same."""
     if not ctx.stack.rules.passes_events_on and ctx.events.is_due_an_event(value := current(value)):
         return True
     value = ctx.events.counted(value)
@@ -272,7 +280,7 @@ def _is_handle(kind: type) -> bool:
 
 
 def _gives_way(left: Value, right: Value) -> bool:
-    """Whether the left operand's own method is known to leave it to the right one's."""
+    """Return whether the left operand's method is known to leave it to the right one's."""
     if left.type in (bool, int, float, complex):
         return not issubclass(right.type, int | float | complex)
     return is_plain(left) and left.type in (*NUMBERS, np.ndarray) and issubclass(right.type, Array)

@@ -79,7 +79,7 @@ def _is_candidate(function: Any) -> bool:
 
 
 def _is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
-    """Of a candidate."""
+    """Return whether a candidate has no effect when it is given these arguments."""
     depth = 3 if function is np.array or function is np.asarray else 1
     if "out" in keywords or not all(is_plain(each, depth) for each in (*args, *keywords.values())):
         return False
@@ -92,7 +92,7 @@ def _is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
 
 
 def _is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
-    """Whether the types of the arguments settle that of the result."""
+    """Return whether the types of the arguments settle that of the result."""
     if keywords or not all(each.type in NUMBERS for each in args):
         return False
     is_simple = isinstance(function, np.ufunc) and len(args) == function.nout == 1

@@ -1,0 +1,221 @@
+"""Each pass, on a few operations of IR."""
+
+import pyopencl as cl
+import pytest
+
+from cmdbuf.jit.ir import (
+    ARGS,
+    KEYWORDS,
+    AnyKey,
+    Block,
+    Const,
+    Effect,
+    Location,
+    Op,
+    Opcode,
+    Var,
+    attribute_of,
+    infix,
+)
+from cmdbuf.jit.passes.atomicity import defer_signals
+from cmdbuf.jit.passes.carried import Aged, CarriedValues
+from cmdbuf.jit.passes.history import History
+from cmdbuf.jit.passes.hoisting import variant_ops
+from cmdbuf.jit.passes.induction import repetition_of
+from cmdbuf.jit.passes.liveness import delete_dead_variables
+from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, loop_body_of
+from cmdbuf.jit.passes.reuse import recycle_buffers
+from cmdbuf.jit.passes.verify import verify
+from cmdbuf.jit.runtime.memory import Allocation
+from cmdbuf.opencl.queues import queue_of
+
+
+class Builder:
+    """Writes a block as the recorder would."""
+
+    def __init__(self):
+        self.block, self._count = Block((ARGS, KEYWORDS)), 0
+        self.ops = self.block.guarded
+
+    def add(self, effect, expr, kind=None, **details):
+        self._count += 1
+        results = [Var(f"v{self._count}", kind)] if kind else []
+        self.ops.append(Op.of(effect, expr, *results, **details))
+        return next(iter(results), None)
+
+    def item(self, owner, at, kind):
+        location = Location(owner, at, False, owner, owner.type)
+        self.block.reads.append(location)
+        loaded = self.add(Effect.READ, Opcode.GET_ITEM(owner, Const(at)), kind, location=location)
+        self.add(Effect.GUARD, Opcode.HAS_TYPE(loaded, Const(kind)))
+        return loaded
+
+    def compute(self, left, sign, right):
+        return self.add(Effect.PURE, infix(left, sign, Const(right)), left.type)
+
+    def allocate(self, allocation=None):
+        expr = Opcode.ALLOCATE(Const(allocation), Const(cl.Buffer))
+        return self.add(Effect.NEW_OBJECT, expr, cl.Buffer)
+
+    def submit(self, *row):
+        self.ops = self.block.committed
+        self.add(Effect.DEVICE, Opcode.SUBMIT(Const(print), Opcode.TUPLE(*row)))
+
+    def store(self, owner, key, value):
+        location = Location(owner, key, False, owner, owner.type)
+        self.add(Effect.WRITE, Opcode.SET_ITEM(owner, Const(key), value), location=location)
+
+    def make(self, display, *parts):
+        made = self.add(
+            Effect.NEW_OBJECT, display(*parts), list if display is Opcode.LIST else tuple
+        )
+        self.block.fields[made] = {(False, at): each for at, each in enumerate(parts)}
+        return made
+
+    def end(self, *outputs):
+        self.block.committed.append(Op.of(Effect.ANY, Opcode.RETURN(*outputs)))
+        return verify(self.block)
+
+
+class Step(Builder):
+    """A loop's step, whose state is of this type."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.state, self.number = self.item(ARGS, 0, kind), self.item(ARGS, 1, int)
+
+    def analysed(self, *results):
+        body = loop_body_of(self.end(self.make(Opcode.LIST, *results)))
+        return body, CarriedValues(body)
+
+
+def opcodes(ops):
+    return " ".join(each.opcode.name.lower() for each in ops)
+
+
+def test_a_variable_is_deleted_after_its_last_use_and_never_before_the_submission():
+    b = Builder()
+    table, unused, number = b.item(ARGS, 0, dict), b.item(ARGS, 1, list), b.item(ARGS, 2, int)
+    b.submit()
+    b.store(table, "n", number)
+    ops = verify(delete_dead_variables(b.end())).committed
+    assert opcodes(ops) == "submit delete set_item delete return"
+    assert (ops[1].uses, ops[3].uses) == ([unused], [table])
+
+
+@pytest.mark.parametrize(
+    ("is_reordered", "wanted"),
+    [
+        (False, "submit set_item return"),
+        (True, "defer_signals submit set_item resume_signals return"),
+    ],
+)
+def test_signals_are_deferred_only_around_what_was_reordered(is_reordered, wanted):
+    b = Builder()
+    table, b.block.is_reordered = b.item(ARGS, 0, dict), is_reordered
+    b.submit()
+    b.store(table, "n", Const(1))
+    assert opcodes(defer_signals(b.end()).committed) == wanted
+
+
+def test_only_a_buffer_that_does_not_escape_is_recycled(queue):
+    given = queue.context, cl.mem_flags.READ_WRITE, 16
+    b, on = Builder(), queue_of(queue)
+    table = b.item(ARGS, 0, dict)
+    dead, passed_on, stored = buffers = [
+        b.allocate(Allocation.of(cl.Buffer(*given), given, cl.Buffer)) for _ in range(3)
+    ]
+    b.block.queues = {each: [on] for each in buffers}
+    b.submit(*map(Opcode.HANDLE, buffers))
+    b.store(table, "kept", stored)
+    block, non_escaping = recycle_buffers(b.end(passed_on, stored), {})
+    assert [op.uses for op in verify(block).find(Opcode.CALL)] == [[dead]]
+    assert list(non_escaping) == [passed_on]
+
+
+def test_a_body_guards_its_stores_and_drops_an_unused_counter():
+    s = Step(float)
+    table = s.item(ARGS, 2, dict)
+    s.submit()
+    s.store(table, "last", s.state)
+    body, _ = s.analysed(s.state)
+    assert COUNTER not in [op.location for op in body.ops]
+    assert body.ops[-1].expr == Opcode.CONTAINS(Const("last"), table)
+    assert list(body.stored.values()) == [s.state, s.state]
+
+
+def test_an_answer_on_the_device_goes_into_the_row():
+    s = Step(float)
+    answer = s.item(ARGS, 2, object)
+    s.submit()
+    body, _ = s.analysed(s.state, answer)
+    assert body.has_flag and body.ops[-1].opcode is Opcode.DESCRIBE
+
+
+def test_a_step_that_gives_the_program_an_event_has_no_body():
+    s = Step(float)
+    s.submit()
+    s.block.gives_event = True
+    with pytest.raises(Irregular):
+        s.analysed(s.state)
+
+
+def test_only_what_depends_on_a_carried_value_stays_in_the_loop():
+    s = Step(float)
+    rate = s.item(ARGS, 2, float)
+    half, following = s.compute(rate, "/", 2), s.compute(s.state, "*", 0.5)
+    s.submit(half, following)
+    body, carried = s.analysed(following)
+    assert carried.changing == {s.state, following}
+    assert carried.sources == {s.state: Aged(following, 1)}
+    # The last step has computed the state, so its type needs no guard.
+    assert opcodes(variant_ops(body, carried, carried.changing)) == "get_item binary"
+
+
+def test_a_swap_repeats_with_period_two():
+    s = Step(tuple)
+    a, b = s.item(s.state, 0, list), s.item(s.state, 1, list)
+    s.submit(a, b)
+    repetition = repetition_of(*s.analysed(s.make(Opcode.TUPLE, b, a)))
+    assert (repetition.period, repetition.inductions) == (2, set())
+
+
+@pytest.mark.parametrize(
+    ("sign", "is_used", "repeats"), [("+", False, True), ("+", True, False), ("*", False, False)]
+)
+def test_a_count_that_nothing_uses_lets_the_steps_repeat(sign, is_used, repeats):
+    s = Step(int)
+    following = s.compute(s.state, sign, 3)
+    s.submit(*[following] * is_used)
+    repetition = repetition_of(*s.analysed(following))
+    assert (repetition and repetition.inductions) == ({s.state, following} if repeats else None)
+
+
+def test_a_buffer_that_two_states_hold_needs_a_ring_of_three():
+    s = Step(tuple)
+    latest, new = s.item(s.state, 0, cl.Buffer), s.allocate()
+    s.submit(Opcode.HANDLE(new))
+    state = s.make(Opcode.TUPLE, new, latest)
+    history = History(*s.analysed(state))
+    assert history.ring_sizes == {new: 3}
+    *buffers, (made, op) = history.remaking()
+    assert [each for each, _ in buffers] == [Aged(new, 1), Aged(new, 0)]
+    assert (made, op.args) == (Aged(state, 0), (Aged(new, 0), Aged(new, 1)))
+
+
+def test_a_state_that_keeps_growing_is_irregular():
+    s = Step(tuple)
+    s.submit()
+    body, carried = s.analysed(s.make(Opcode.TUPLE, s.state))
+    with pytest.raises(Irregular):
+        History(body, carried)
+
+
+def test_a_step_that_looks_into_a_new_object_is_irregular():
+    s = Step(tuple)
+    anywhere = Location(s.state, AnyKey.ITEM, False, s.state, tuple)
+    index = attribute_of(s.number, "real")
+    s.add(Effect.READ, Opcode.GET_ITEM(s.state, index), int, location=anywhere)
+    s.submit()
+    with pytest.raises(Irregular):
+        s.analysed(s.make(Opcode.TUPLE, Const(1)))
