@@ -16,8 +16,9 @@ from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.recorder import State
 from cmdbuf.replay.pending import PendingSubmission
-from cmdbuf.replay.player import NO_FIRST_EVENT, Bare, Route
+from cmdbuf.replay.player import NO_FIRST_EVENT, Route
 from cmdbuf.replay.rows import words
+from cmdbuf.replay.runner import Runner
 
 _REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
 # Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
@@ -34,7 +35,7 @@ class Shortcut:
         self._route: Route | None = None  # of the latest execution, while it is open
         self._latest: cl.Event | None = None
         self._has_flight = True  # for the latest
-        self._bare: Bare | None = None
+        self._runner: Runner | None = None
 
         @lru_cache(_REMEMBERED_QUEUES)
         def route_on(handle: int) -> Route:
@@ -70,35 +71,34 @@ class Shortcut:
             waits += words(self._latest.int_ptr)
         if _doubtful_user_events.value and (waits or quirks.needs_gated_events_held):
             return None
-        if (bare := self._bare or self._prepare()) is None:
+        if (runner := self._runner or self._find_runner()) is None:
             return None
         if route is not before:
             before.flush(before.queues[0].cl)
-        unwanted = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
+        flags = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
         with queue.lock:
-            first, last = bare(route, waits, unwanted)
-            self._route, self._latest, self._has_flight = route, last, False
-        return first, last
+            if (ends := runner.submit_direct(route, waits, flags)) is None:
+                return None
+            self._route, self._latest, self._has_flight = route, ends[1], False
+        return ends[:2]
 
-    def _prepare(self) -> Bare | None:
-        """None while a merge has yet to be checked, or an argument to be set."""
-        executable = executable_of(self._buffer, "enqueue")
-        merging = executable.merging
-        if merging.ready and merging.ready_below > 1 and self._buffer.state is State.EXECUTABLE:
-            self._bare = executable.player.bare(merging.ready)
-        return self._bare
+    def _find_runner(self) -> Runner | None:
+        """Return the buffer's runner, or None while a launch has an argument that is unset."""
+        if self._buffer.state is State.EXECUTABLE:
+            self._runner = executable_of(self._buffer, "enqueue").runner
+        return self._runner
 
     def forget_table(self) -> None:
         """An update has changed its rows, and may have let go of operands."""
-        self._bare = None
+        self._runner = None
 
     def close(self) -> PendingSubmission | None:
         """Returns the flight that now stands for its executions, if there were any."""
         route, latest, has_flight = self._route, self._latest, self._has_flight
-        self._route = self._latest = self._bare = None
+        self._route = self._latest = self._runner = None
         self._has_flight = True
         if route is None or latest is None or has_flight:
             return None
         with route.locks[0]:
             route.flush(route.queues[0].cl)  # or work on another queue may wait for it for ever
-        return executable_of(self._buffer, "enqueue").player.follow(latest, route)
+        return executable_of(self._buffer, "enqueue").player.track(latest, route)

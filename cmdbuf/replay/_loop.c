@@ -36,7 +36,7 @@ enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum step_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
-                NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64, HAS_ARGUMENTS = 128 };
+                NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -338,12 +338,12 @@ static PyObject *take_exception(void) {
 /* _loop.pyi describes the arguments. The caller's lock keeps the rows and slots from changing. */
 static PyObject *run(PyObject *module, PyObject *args) {
     struct run run = {.window = FIRST_WINDOW};
-    PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *scratch;
+    PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *workspace;
     Py_ssize_t guard_count;
     unsigned long long counter, feed, batch, count, commands;
     if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
                           &queues, &gates, &guard_count, &counter, &feed, &batch, &count, &commands,
-                          &run.flags, &run.begun_status, &scratch))
+                          &run.flags, &run.begun_status, &workspace))
         return NULL;
     run.steps = (const void *)PyBytes_AsString(steps);
     run.step_waits = (const void *)PyBytes_AsString(step_waits);
@@ -365,19 +365,22 @@ static PyObject *run(PyObject *module, PyObject *args) {
     size_t kernel_bytes = run.kernel_count * sizeof(struct arguments);
     size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
     Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
-    if (PyByteArray_Size(scratch) < needed && PyByteArray_Resize(scratch, needed)) return NULL;
-    run.arguments = (void *)PyByteArray_AsString(scratch);
+    int is_new = PyByteArray_Size(workspace) < needed;
+    if (is_new && PyByteArray_Resize(workspace, needed)) return NULL;
+    run.arguments = (void *)PyByteArray_AsString(workspace);
     run.rows = (void *)(run.arguments + run.kernel_count);
     run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
     run.waits = run.events + run.step_count;
-    if (run.flags & HAS_ARGUMENTS) forget_slots(&run); /* the scratch is as this table's last run left it */
-    else memset(run.arguments, 0, kernel_bytes);
-    for (size_t i = 0; i < row_count; i++)
+    /* Unless it is new, the workspace has the rows and the arguments of this table's last run. */
+    if (is_new) memset(run.arguments, 0, kernel_bytes);
+    else forget_slots(&run);
+    for (size_t i = 0; is_new && i < row_count; i++)
         run.rows[i] = (const void *)PyBytes_AsString(PyList_GetItem(rows, (Py_ssize_t)i));
 
     run.python = PyEval_SaveThread();
     handle tail = NULL;
     int code = repeat(&run, 0, run.step_count - 1, count, batch, !(run.flags & NO_LAST_EVENT));
+    if (code) memset(run.arguments, 0, kernel_bytes); /* a launch may have set only some */
     flush(&run, 0, run.queue_count);
     if (!code && run.events[run.step_count - 1] != run.head)
         replace_event(&tail, run.events[run.step_count - 1]);

@@ -20,7 +20,7 @@ def run(
     commands: int,
     flags: int,
     begun_status: int,
-    scratch: bytearray,
+    workspace: bytearray,
     /,
 ) -> tuple[int, int, int, int, bytes, BaseException | None]:
     """Enqueue `repeat` executions, `batch` of them to each pass over the schedule.

@@ -43,8 +43,8 @@ class Executable:
         # Submissions hold this list. An update puts what it replaces there, and then the next
         # such list, so an operand lives exactly as long as a submission that may use it.
         self._replaced: list[object] = [graph]
-        self._runner = Runner(graph, recorder.queues, player, optimize)
-        self.merging = self._runner.merging
+        self.runner = Runner(graph, recorder.queues, player, optimize)
+        self.merging = self.runner.merging
         self._is_busy = False
         self._note(range(len(graph.nodes)))
 
@@ -140,7 +140,7 @@ class Executable:
             raise _reentered()
         self._is_busy = True
         try:
-            submission = self._runner.run(route, gates, repeat, self._replaced, by_node, stream)
+            submission = self.runner.submit(route, gates, repeat, self._replaced, by_node, stream)
         finally:
             self._is_busy = False
         pending_of(submission).executions = repeat if stream is None else stream

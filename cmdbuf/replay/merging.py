@@ -177,12 +177,12 @@ class Merging:
             self._void()
         for index, command in commands.items():
             if self._plain:
-                self._plain.rows[index] = self._plain.encode(command)
+                self._plain.replace(index, command)
             if self.optimized:
                 nodes, node = self.optimized.graph.nodes, self.optimized.node_of[index]
                 nodes[node] = attrs.evolve(nodes[node], command=command)
                 if self.merged:
-                    self.merged.rows[node] = self.merged.encode(command)
+                    self.merged.replace(node, command)
             if self.changes[index] < _CHANGES_TO_STAND_APART:
                 self._merge_at = execution + _EXECUTIONS_WORTH_A_MERGE
                 series = command.series() if isinstance(command, Launch) else ()

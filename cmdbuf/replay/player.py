@@ -1,7 +1,7 @@
 """The player: runs a table on queues, and turns what the C loop did into a Submission."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from cmdbuf.validation import listed, shown
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
 _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
-NO_FIRST_EVENT, NO_LAST_EVENT, _HAS_ARGUMENTS = 32, 64, 128
+NO_FIRST_EVENT, NO_LAST_EVENT = 32, 64
 _adopt = cl.Event.from_int_ptr
 
 
@@ -73,10 +73,6 @@ class Route:
             raise Error(code, "the driver refused a marker")
 
 
-# Takes the handles of a wait list, and flags for the events that are not wanted. Gives both events.
-Bare = Callable[[Route, bytes, int], tuple[Any, Any]]
-
-
 def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
     """The events of a wait list, checked, and on their way."""
     gates = []
@@ -125,7 +121,6 @@ class Player:
         self._counter = ctypes.c_uint64()  # the loop's own, so that Ctrl-C cannot lose a count
         self._counter_address = ctypes.addressof(self._counter)
         self.ledger = ledger
-        self._scratch = bytearray()
         self.simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
         self._ordered_route: Route | None = None  # where the queue itself waits for the latest
@@ -155,34 +150,24 @@ class Player:
 
         A list of `events` is given one for each node. `before` is the submission's earlier part.
         """
-        schedule = table.schedules[route.in_order, events is not None]
         waits: Sequence[cl.Event] = ()
         guard_count, keep = 0, [kept, table, before and before.kept]
         try:
             if gates or route is not self._ordered_route:
                 waits, guard_count = self._wait_list(route, gates, before)
-            code, failed_step, head, tail, held, interruption = _loop.run(
-                table.rows,
-                schedule.steps,
-                schedule.waits,
-                table.kernel_handles,
-                route.encoded,
+                keep.append(waits)
+            first, last, held, interruption = self.enqueue(
+                table,
+                route,
                 words(*[event.int_ptr for event in waits]) if waits else b"",
-                guard_count,
-                self._counter_address if is_counted else 0,
-                0 if stream is None else ctypes.addressof(stream),
-                table.batch,
-                repeat,
-                table.commands,
                 route.flags if events is None else route.flags | _KEEP_EVENTS,
-                route.quirks.begun_status,
-                self._scratch,
+                repeat,
+                guard_count,
+                stream,
+                is_counted,
+                keep,
             )
-            first = _adopt(head, False) if head else None
-            keep += waits, first, held and _HeldEvents(held)
-            if code:
-                raise _refusal(code, table, schedule.nodes()[failed_step])
-            last = self._latest = _adopt(tail, False) if tail else first
+            self._latest = last
             for queue in route.other_in_order:
                 keep.append(route.mark(queue, [last]))
             for each in route.queues if route.quirks.finish_needs_unflushed_work else ():
@@ -198,34 +183,53 @@ class Player:
         if interruption is not None:
             raise interruption
         if events is not None:
-            events += _events_by_node(schedule, held)
+            events += _events_by_node(table.schedules[route.in_order, True], held)
         return submission
 
-    def bare(self, table: Table) -> Bare:
-        """Enqueues one execution as PyOpenCL would its commands: with no flush and no flight.
+    def enqueue(
+        self,
+        table: Table,
+        route: Route,
+        waits: bytes,
+        flags: int,
+        repeat: int = 1,
+        guard_count: int = 0,
+        stream: ArgumentStream | None = None,
+        is_counted: bool = True,
+        keep: list[Any] | None = None,
+    ) -> tuple[Any, Any, bytes, BaseException | None]:
+        """Hand a table to the driver. Every submission, full or direct, comes through here.
 
-        Only for one queue, and for memory that the driver itself keeps alive. It holds until the
-        table is played or changed, since it relies on the arguments that it has set.
+        Return the first event, the last, the handles of those that the C loop has held, and what a
+        signal handler raised. The events that must outlive the call are added to `keep`, even if
+        the driver refuses a command. _loop.pyi describes the other arguments.
         """
-        rows, schedules, kernels = table.rows, table.schedules, table.kernel_handles
-        counter, commands, scratch, known = self._counter_address, table.commands, bytearray(), 0
+        schedule = table.schedules[route.in_order, flags & _KEEP_EVENTS != 0]
+        code, failed_step, head, tail, held, interruption = _loop.run(
+            table.rows,
+            schedule.steps,
+            schedule.waits,
+            table.kernel_handles,
+            route.encoded,
+            waits,
+            guard_count,
+            self._counter_address if is_counted else 0,
+            0 if stream is None else ctypes.addressof(stream),
+            table.batch,
+            repeat,
+            table.commands,
+            flags,
+            route.quirks.begun_status,
+            table.workspace,
+        )
+        first = _adopt(head, False) if head else None
+        if keep is not None:
+            keep += first, held and _HeldEvents(held)
+        if code:
+            raise _refusal(code, table, schedule.nodes()[failed_step])
+        return first, _adopt(tail, False) if tail else first, held, interruption
 
-        def enqueue(route: Route, gates: bytes, unwanted: int) -> tuple[Any, Any]:
-            nonlocal known
-            steps, waits = schedule = schedules[route.in_order, False]
-            code, failed_step, head, tail, _, _ = _loop.run(
-                rows, steps, waits, kernels, route.encoded, gates, 0, counter, 0, 1, 1, commands,
-                unwanted | known, 0, scratch,
-            )  # fmt: skip
-            known = 0 if code else _HAS_ARGUMENTS
-            first = _adopt(head, False) if head else None
-            if code:
-                raise _refusal(code, table, schedule.nodes()[failed_step])
-            return first, _adopt(tail, False) if tail else first
-
-        return enqueue
-
-    def follow(self, event: cl.Event, route: Route) -> PendingSubmission:
+    def track(self, event: cl.Event, route: Route) -> PendingSubmission:
         """Make a flight of the latest bare execution, so that others and the exit wait for it."""
         self._latest, self._ordered_route = event, None
         pending = PendingSubmission(event, event, route.queues, (), self.ledger, ())

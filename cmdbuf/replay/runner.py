@@ -37,7 +37,22 @@ class Runner:
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
-    def run(
+    def submit_direct(self, route: Route, waits: bytes, flags: int) -> tuple[Any, ...] | None:
+        """Enqueue one execution as PyOpenCL would its commands: with no flush and no Submission.
+
+        This is the fast way to submit. Return a tuple that starts with the first event and the
+        last, or None if a merge is due or has yet to be checked, which only `submit` does.
+
+        `waits` has the handles of a wait list, and `flags` may have NO_FIRST_EVENT and
+        NO_LAST_EVENT. There must be one queue, whose lock the caller holds. The caller also orders
+        this execution after the one before. Nothing keeps the operands alive but the driver.
+        """
+        merging = self.merging
+        if merging.ready is None or merging.ready_below <= 1:
+            return None
+        return self.player.enqueue(merging.ready, route, waits, flags)
+
+    def submit(
         self,
         route: Route,
         gates: Sequence[cl.Event],
@@ -50,7 +65,7 @@ class Runner:
         """A list of `events` is given one for each node of the optimized graph, if there is one."""
         with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(route.locks):
-                return self.run(route, gates, repeat, kept, events, stream, locked + 1)
+                return self.submit(route, gates, repeat, kept, events, stream, locked + 1)
             player, merging, pending = self.player, self.merging, None
             end = player.executions + repeat
             is_long = gates and self._enqueues * repeat > BACKLOG and events is None
@@ -194,7 +209,9 @@ def _run_alone(
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
     route = Route(queues, is_private=True)
-    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None, stream).wait()
+    Runner(graph, queues, player, optimize).submit(
+        route, (), end - start, None, None, stream
+    ).wait()
 
 
 def _frozen(graph: Graph) -> Graph:

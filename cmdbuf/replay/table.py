@@ -51,14 +51,21 @@ class Table:
         self._origins = origins  # of each node, the first recorded command that it stands for
         self._kernel_numbers: dict[Hashable, int] = {}
         self._kernels: list[PrivateKernel] = []
-        self.rows = [self.encode(node.command) for node in graph.nodes]
+        self.rows = [self._encode(node.command) for node in graph.nodes]
+        # The C loop notes here which arguments each kernel has, so as not to set them again.
+        self.workspace = bytearray()
 
     @classmethod
     def of(cls, commands: Sequence[Command], batch: int = 1) -> "Table":
         """For cmdbuf's own commands, one after another."""
         return cls(Graph(list(map(Node, commands)), (True,)), [0] * len(commands), batch)
 
-    def encode(self, command: Command) -> bytes:
+    def replace(self, node: int, command: Command) -> None:
+        """Encode a new command in the place of a node's."""
+        self.workspace.clear()  # first, since it points into the old row
+        self.rows[node] = self._encode(command)
+
+    def _encode(self, command: Command) -> bytes:
         if type(command) is Launch:
             return launch_row(command, self._kernel_number(command))
         return command_row(command)

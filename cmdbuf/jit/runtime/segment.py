@@ -20,7 +20,7 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.pending import Ledger
-from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Bare, Player, Route, gates_of
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Player, Route, gates_of
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.stream import ArgumentStream
 
@@ -70,7 +70,6 @@ class Segment:
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
-        self._bare: Bare | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
         """Enqueue one execution. The first command waits for the lists of events."""
@@ -84,22 +83,26 @@ class Segment:
                     break
         with self.queue.lock:
             blocks = self._scratch.blocks()  # kept until the driver has the commands
-            is_ready = blocks is not None and self._executions < self._prepare_at
-            if self._bare is None or not is_ready or self._is_busy or self._gives_own_events():
+            runner, own, ends = self.runner, self.events, None
+            if (
+                runner is not None
+                and blocks is not None
+                and self._executions < self._prepare_at
+                and not self._is_busy
+                and not (own is not None and own.profile.keeps_events)
+            ):
+                flags = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
+                try:
+                    self._is_busy, self._row.raw = True, row
+                    ends = runner.submit_direct(self._route, b"", flags)
+                finally:
+                    self._is_busy = False
+            if ends is None:
                 return self._run(self._route, [], 1, row)
-            unwanted = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
-            try:
-                self._is_busy, self._row.raw = True, row
-                _, done = self._bare(self._route, b"", unwanted)
-            finally:
-                self._is_busy = False
             self._executions += 1
             if self.has_event and self._remembers:
-                order.remember(done)
-        return done
-
-    def _gives_own_events(self) -> bool:
-        return self.events is not None and self.events.profile.keeps_events
+                order.remember(ends[1])
+        return ends[1]
 
     @property
     def executions(self) -> int:
@@ -142,9 +145,9 @@ class Segment:
                     "that function. Set a flag in the handler, and act on it afterwards",
                 )
             try:
-                self._is_busy, self._bare = True, None
-                is_call = route is self._route and self._gives_own_events()
-                by_command = list[Any]() if is_call else None
+                self._is_busy = True
+                keeps_events = self.events is not None and self.events.profile.keeps_events
+                by_command = list[Any]() if keeps_events and route is self._route else None
                 if by_command is not None and self._optimize is not False:
                     self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
                 blocks = self._prepare() if self._executions >= self._prepare_at else []
@@ -154,16 +157,13 @@ class Segment:
                 self._executions += count
                 # Behind a gate, the rest of a long submission may be enqueued later.
                 kept = (self, blocks) if gates else None
-                done = runner.run(route, gates, count, kept, by_command, stream).event
+                done = runner.submit(route, gates, count, kept, by_command, stream).event
             finally:
                 self._is_busy = False
             if self._remembers:
                 self.order.remember(done)
             if by_command and self.events:
                 self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
-            table = runner.merging.ready if runner.merging.ready_below > 1 else None
-            if table is not None:
-                self._bare = self._player.bare(table)
         if complaint := runner.merging.complaint:
             runner.merging.complaint = None
             warnings.warn(complaint, RuntimeWarning, stacklevel=5)
