@@ -32,8 +32,9 @@ def no_collector(device):
 
 def kept_for_reuse(*counts):
     """Return the bytes in scratch blocks and free lists, for arrays of so many floats."""
-    spares = (each for free in memory._free_lists.values() for each in free.blocks() or ())
-    sizes = [each.size for each in (*memory._blocks.values(), *spares)]
+    blocks = (each for pool in memory._pools.values() for each in pool._blocks.values())
+    freed = (each for share in memory._free_lists.values() for each in share.blocks() or ())
+    sizes = [each.size for each in (*blocks, *freed)]
     return sum(size for size in sizes if size // 4 in counts)
 
 
@@ -147,6 +148,17 @@ def test_the_bound_holds_however_many_sizes_are_in_use(queue, monkeypatch, block
                 *counts
             ) <= bound
     assert step.stats.replays == 12
+
+
+def test_one_free_list_cannot_outgrow_the_bound(queue, monkeypatch):
+    count = LARGE + 20
+    monkeypatch.setattr(memory, "_SHARE_OF_DEVICE", queue.device.global_mem_size // (10 * count))
+    user = start(queue, count).data
+    allocation = memory.Allocation.of(user, (queue.context, user.flags, user.size), cl.Buffer)
+    free_list = memory.free_list_of(queue_of(queue), allocation)
+    for _ in range(5):
+        free_list.give_back(memory.allocate(allocation, cl.Buffer)[0])
+    assert kept_for_reuse(count) == 2 * user.size
 
 
 def test_a_pool_goes_when_the_program_drops_it(queue):

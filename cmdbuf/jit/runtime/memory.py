@@ -1,13 +1,15 @@
-"""Device memory in a replay: its signature, its allocation, and what is kept for reuse.
+"""Device memory in a replay: its signature, its allocation, and each queue's scratch pool.
 
-Scratch blocks and free lists are kept only while both their trace and their users live. Their users
-are the program's buffers of the size that the trace works on. In all, they take no more than an
-eighth of the device's memory. Small ones are exempt from both rules, and live as long as the trace.
+A pool keeps buffers for reuse, and each trace that needs some has a share of it. A share is kept
+only while both its trace and its users live. Its users are the program's buffers of the size that
+the trace works on. The pools of one device keep no more than an eighth of its memory in all. A
+small share is exempt from both rules, and lives as long as its trace.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -28,7 +30,7 @@ class _Users:
     """Lives as long as the program has a buffer of one size, since each of those refers to it."""
 
     @cached_property
-    def kept(self) -> "weakref.WeakKeyDictionary[_Lease, Blocks]":
+    def kept(self) -> "weakref.WeakKeyDictionary[Share, Blocks]":
         return weakref.WeakKeyDictionary()
 
 
@@ -52,87 +54,100 @@ def signature_of(memory: cl.MemoryObjectHolder) -> Signature:
 
 
 class Blocks(list[Any]):
-    """Buffers that are kept for reuse."""
+    """The buffers of a share. Unlike a plain list, this takes weak references."""
 
-    room = 0  # for how many, in a free list
+    capacity = 0  # how many a free list may hold before it has to ask the pool again
 
 
-class _Lease:
-    """A trace's claim on some blocks, which ends with the trace or with their last user."""
+class _WeakBuffer(cl.Buffer):
+    """A buffer that takes weak references, which PyOpenCL's own class does not."""
 
-    def __init__(self, queue: Queue, users_size: int) -> None:
-        self.blocks: Callable[[], Blocks | None] = lambda: None
-        self._queue, self._users_size = queue, users_size
 
-    def _keep(self, blocks: Blocks, size: int) -> bool:
-        """Keep blocks, of which `size` bytes are new. Returns False if there is no room."""
-        if size <= SMALL_BYTES:
-            self.blocks = lambda: blocks
-            return True
+class ScratchPool:
+    """The buffers that one queue keeps for reuse. It lives as long as any share of it."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._blocks = weakref.WeakValueDictionary[tuple[int, int], _WeakBuffer]()
+        self._counted = weakref.WeakSet[Share]()  # toward the bound
+
+    def block(self, size: int, number: int) -> cl.Buffer:
+        """Return the block with this number among those of its size, allocating it if need be.
+
+        All segments of the queue use the same blocks, since they never overlap in time.
+        """
+        if (block := self._blocks.get((size, number))) is None:
+            block = _WeakBuffer(self._queue.device.context, cl.mem_flags.READ_WRITE, size)
+            self._blocks[size, number] = block
+        return block
+
+    def admit(self, share: "Share", blocks: Sequence[cl.Buffer]) -> bool:
+        """Count a share's blocks toward the bound, or return False if they alone exceed it.
+
+        If they do not fit beside the device's other shares, all of those are evicted.
+        """
         device = self._queue.device
-        if size > (room := device.cl.global_mem_size // _SHARE_OF_DEVICE):
+        bound = device.cl.global_mem_size // _SHARE_OF_DEVICE
+        if _total_bytes(blocks) > bound:
             return False
-        kept = [users.kept for users in list(_users.values())]
-        leases = [(e, lease) for e in kept for lease in list(e) if lease._is_on(device.handle)]
-        sizes = {id(e): e.size for _, lease in leases for e in lease.blocks() or ()}
-        if sum(sizes.values()) + size > room:
-            for each, lease in leases:
-                each.pop(lease, None)
-        _users_of(self._users_size).kept[self] = blocks
+        pools = [e for e in list(_pools.values()) if e._queue.device.handle == device.handle]
+        others = [each for pool in pools for each in list(pool._counted) if each is not share]
+        if _total_bytes(chain(blocks, *(each.blocks() or () for each in others))) > bound:
+            for each in others:
+                each.evict()
+        self._counted.add(share)
+        return True
+
+
+_pools: weakref.WeakValueDictionary[int, ScratchPool] = weakref.WeakValueDictionary()  # by handle
+
+
+def pool_of(queue: Queue) -> ScratchPool:
+    return _pools.get(queue.handle) or _pools.setdefault(queue.handle, ScratchPool(queue))
+
+
+def _total_bytes(blocks: Iterable[cl.Buffer]) -> int:
+    return sum({id(each): each.size for each in blocks}.values())
+
+
+class Share:
+    """The buffers that a pool keeps for a trace: a segment's scratch blocks, or a free list.
+
+    A free list has buffers of one kind that calls have finished with. `blocks()` returns the
+    buffers, or None once they have been freed.
+    """
+
+    def __init__(self, pool: ScratchPool, users_size: int, *, is_small: bool) -> None:
+        self.pool, self._users_size, self._is_small = pool, users_size, is_small
+        self.blocks: Callable[[], Blocks | None] = lambda: None
+        self._small_blocks: Blocks | None = None  # larger ones are owned by their users
+
+    def keep(self, blocks: Blocks, *coming: cl.Buffer) -> bool:
+        """Keep blocks, with space for any that are `coming`. Return False if they do not fit."""
+        if self._is_small:
+            self._small_blocks = blocks
+        elif self.pool.admit(self, [*blocks, *coming]):
+            _users_of(self._users_size).kept[self] = blocks
+        else:
+            return False
         self.blocks = weakref.ref(blocks)
         return True
 
-    def _is_on(self, device_handle: int) -> bool:
-        return bool(self._queue.device.handle == device_handle)
-
-
-class _Block(cl.Buffer):
-    """A scratch buffer. Unlike PyOpenCL's own class, this takes weak references."""
-
-
-_blocks: weakref.WeakValueDictionary[object, _Block] = weakref.WeakValueDictionary()
-
-
-def scratch_block(queue: Queue, size: int, number: int) -> cl.Buffer:
-    """Return the queue's block with this number among those of its size.
-
-    All segments of the queue share it, since they never overlap in time.
-    """
-    if (block := _blocks.get(key := (queue.handle, size, number))) is None:
-        block = _blocks[key] = _Block(queue.device.context, cl.mem_flags.READ_WRITE, size)
-        block.queue = queue  # so that no other has its handle meanwhile
-    return block
-
-
-class Scratch(_Lease):
-    """The blocks that hold a segment's temporaries."""
-
-    def __init__(self, queue: Queue, users_size: int, places: Sequence[tuple[int, int]]) -> None:
-        """Each place has a block's size and its number."""
-        super().__init__(queue, users_size)
-        self._places = places
-
-    def take(self) -> Blocks:
-        """Return the blocks, newly allocated if they have been freed. Keep them if they may be."""
-        blocks = Blocks(scratch_block(self._queue, *place) for place in self._places)
-        self._keep(blocks, sum(size for size, _ in self._places))
-        return blocks
-
-
-class FreeList(_Lease):
-    """Buffers of one kind that calls have finished with, on one queue. See spares.py."""
+    def evict(self) -> None:
+        _users_of(self._users_size).kept.pop(self, None)
 
     def give_back(self, memory: cl.MemoryObjectHolder) -> None:
-        blocks, size = self.blocks(), self._users_size
-        blocks = Blocks() if blocks is None else blocks
-        if len(blocks) < blocks.room or self._keep(blocks, size):
+        """Add a buffer to this free list, if it fits. `allocate` takes it out again."""
+        if (blocks := self.blocks()) is None:
+            blocks = Blocks()
+        if len(blocks) < blocks.capacity or self.keep(blocks, memory):
             blocks.append(memory)
-            blocks.room = max(blocks.room, len(blocks))
-        if size > SMALL_BYTES:
-            memory._cmdbuf_users = None
+            blocks.capacity = max(blocks.capacity, len(blocks))
+        if not self._is_small:
+            memory._cmdbuf_users = None  # or it would keep its own free list alive
 
 
-_free_lists: weakref.WeakValueDictionary[object, FreeList] = weakref.WeakValueDictionary()
+_free_lists: weakref.WeakValueDictionary[tuple[Queue, str], Share] = weakref.WeakValueDictionary()
 
 
 @attrs.define(eq=False)
@@ -144,7 +159,7 @@ class Allocation:
     size: int
     is_plain: bool  # it is not from an allocator, which would miss it
     from_pool: tuple[int, int, int] | None  # the size, flags and context that a pool has to give
-    free_list: FreeList | None = None
+    free_list: Share | None = None
     users: Callable[[], _Users | None] = lambda: None
 
     @classmethod
@@ -159,15 +174,17 @@ def _kind_of(memory: cl.MemoryObjectHolder) -> tuple[int, int, int]:
     return memory.size, memory.flags, memory.context.int_ptr
 
 
-def free_list_of(queue: Queue, allocation: Allocation) -> FreeList:
-    return _free_lists.setdefault((queue, allocation.traits), FreeList(queue, allocation.size))
+def free_list_of(queue: Queue, allocation: Allocation) -> Share:
+    """Return the free list that all allocations of this kind share on a queue."""
+    share = Share(pool_of(queue), allocation.size, is_small=allocation.size <= SMALL_BYTES)
+    return _free_lists.setdefault((queue, allocation.traits), share)
 
 
 def allocate(allocation: Allocation, maker: Any) -> tuple[cl.MemoryObjectHolder, int]:
     """Return a buffer for this allocation, and its handle."""
-    spares = allocation.free_list and allocation.free_list.blocks()
+    free = allocation.free_list and allocation.free_list.blocks()
     try:
-        memory = spares.pop() if spares else maker(*allocation.arguments)
+        memory = free.pop() if free else maker(*allocation.arguments)
     except IndexError:  # another thread was first
         memory = maker(*allocation.arguments)
     if allocation.from_pool and allocation.from_pool != _kind_of(memory):

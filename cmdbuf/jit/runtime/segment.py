@@ -13,7 +13,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
-from cmdbuf.jit.runtime.memory import Blocks, Scratch, scratch_block
+from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
@@ -60,8 +60,8 @@ class Segment:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
         self.slots, self.temporaries = slots, temporaries
-        self._scratch = Scratch(self.queue, 0, ())
-        self._tenants: list[list[Slot[Any]]] = []  # the temporaries in each of its blocks
+        self._scratch = Share(pool_of(self.queue), 0, is_small=True)
+        self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
         self._optimize = optimize
         self._merge_at: float = _NEVER  # an execution count
         if optimize is not False:
@@ -172,7 +172,7 @@ class Segment:
     def _prepare(self) -> list[cl.Buffer]:
         """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
-        blocks = self._share_out_scratch() if self.temporaries else []
+        blocks = self._assign_blocks() if self.temporaries else []
         optimize = self._optimize if is_hot else False
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
         if self._merge_at:  # it takes another compilation, and saves a launch at each step
@@ -180,38 +180,41 @@ class Segment:
         self._prepare_at = _NEVER if is_hot else self._merge_at
         return blocks
 
-    def _share_out_scratch(self) -> list[cl.Buffer]:
-        """Give each temporary a block, and leave it to `Scratch` how long that is kept."""
-        places, blocks, counts = list[tuple[int, int]](), list[cl.Buffer](), Counter[int]()
+    def _assign_blocks(self) -> list[cl.Buffer]:
+        """Give each temporary a block of the queue's pool, and return the blocks."""
+        pool, counts = self._scratch.pool, Counter[int]()
+        blocks: dict[tuple[int, int], cl.Buffer] = {}  # by size and number
 
         def take(size: int) -> cl.Buffer:
-            places.append((size, counts[size]))
             counts[size] += 1
-            blocks.append(scratch_block(self.queue, *places[-1]))
-            return blocks[-1]
+            return blocks.setdefault((size, counts[size]), pool.block(size, counts[size]))
 
         for slot in self.temporaries:
             self.recorder.temporaries.note_dropped(slot, take)
         self.recorder.settled_graph()
-        tenants: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks}
+        by_handle: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks.values()}
         for slot in self.temporaries:
-            tenants.get(slot.value.handle, []).append(slot)
-        for slots in tenants.values():
+            by_handle.get(slot.value.handle, []).append(slot)
+        for slots in by_handle.values():  # the pool decides how long a block lives, not the slots
             described = copy.copy(slots[0].value)
             described.hold = None
             for slot in slots:
                 slot.value = described
         sizes = (slot.value.size for slot in self.slots if isinstance(slot.value, Storage))
-        self._scratch = Scratch(self.queue, max(sizes, default=0), places)
-        self.temporaries, self._tenants = [], list(tenants.values())
-        return blocks
+        is_small = sum(size for size, _ in blocks) <= SMALL_BYTES
+        self._scratch = Share(pool, max(sizes, default=0), is_small=is_small)
+        self._slots_by_block = dict(zip(blocks, by_handle.values(), strict=True))
+        self.temporaries = []
+        return list(blocks.values())
 
     def _bind_scratch(self) -> Blocks:
+        """Return the scratch blocks. If they have been freed, bind the temporaries to new ones."""
         if (blocks := self._scratch.blocks()) is None:
-            blocks = self._scratch.take()
-        for block, slots in zip(blocks, self._tenants, strict=True):
-            for slot in slots:
-                slot.cell.raw = struct.pack("N", block.int_ptr)
+            blocks = Blocks(self._scratch.pool.block(*key) for key in self._slots_by_block)
+            for block, slots in zip(blocks, self._slots_by_block.values(), strict=True):
+                for slot in slots:
+                    slot.cell.raw = struct.pack("N", block.int_ptr)
+            self._scratch.keep(blocks)  # last, since `submit` takes kept blocks to be bound
         return blocks
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
