@@ -59,7 +59,7 @@ class Segment:
         for slot in slots:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
-        self.slots, self.temporaries = slots, temporaries
+        self._slots, self._temporaries = slots, temporaries
         self._scratch = Share(pool_of(self.queue), 0, is_small=True)
         self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
         self._optimize = optimize
@@ -103,11 +103,6 @@ class Segment:
             if self.has_event and self._remembers:
                 order.remember(ends[1])
         return ends[1]
-
-    @property
-    def executions(self) -> int:
-        """That the driver has been given, even if Ctrl-C came just afterwards."""
-        return self._player.executions
 
     @property
     def executions_to_merge(self) -> float:
@@ -172,7 +167,7 @@ class Segment:
     def _prepare(self) -> list[cl.Buffer]:
         """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
-        blocks = self._assign_blocks() if self.temporaries else []
+        blocks = self._assign_blocks() if self._temporaries else []
         optimize = self._optimize if is_hot else False
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
         if self._merge_at:  # it takes another compilation, and saves a launch at each step
@@ -189,22 +184,22 @@ class Segment:
             counts[size] += 1
             return blocks.setdefault((size, counts[size]), pool.block(size, counts[size]))
 
-        for slot in self.temporaries:
+        for slot in self._temporaries:
             self.recorder.temporaries.note_dropped(slot, take)
         self.recorder.settled_graph()
         by_handle: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks.values()}
-        for slot in self.temporaries:
+        for slot in self._temporaries:
             by_handle.get(slot.value.handle, []).append(slot)
         for slots in by_handle.values():  # the pool decides how long a block lives, not the slots
             described = copy.copy(slots[0].value)
             described.hold = None
             for slot in slots:
                 slot.value = described
-        sizes = (slot.value.size for slot in self.slots if isinstance(slot.value, Storage))
+        sizes = (slot.value.size for slot in self._slots if isinstance(slot.value, Storage))
         is_small = sum(size for size, _ in blocks) <= SMALL_BYTES
         self._scratch = Share(pool, max(sizes, default=0), is_small=is_small)
         self._slots_by_block = dict(zip(blocks, by_handle.values(), strict=True))
-        self.temporaries = []
+        self._temporaries = []
         return list(blocks.values())
 
     def _bind_scratch(self) -> Blocks:
