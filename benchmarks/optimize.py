@@ -52,30 +52,30 @@ def alternating(name):
     return record
 
 
-def compare(title, record, items, launches, repeat=1, rivals=None):
-    entrants = {}
+def compare(title, record, items, launches, repeat=1, baselines=None):
+    candidates = {}
     for name, optimize in ("optimized", True), ("plain", False):
         cb = cmdbuf.CommandBuffer(queue)
         record(cb, items, launches)
         cb.finalize(optimize)
-        entrants[name] = lambda cb=cb: cb.enqueue(repeat=repeat)
+        candidates[name] = lambda cb=cb: cb.enqueue(repeat=repeat)
         if optimize:
             merged = cb.optimization_report().launches
     title = f"{launches} {title} of {items:,} items, merged to {merged}, per launch"
-    race(title, entrants | (rivals or {}), launches * repeat, rounds=15)
+    race(title, candidates | (baselines or {}), launches * repeat, rounds=15)
 
 
 def first_execution(items, launches, rounds=9):
     """What the check of a merge costs: it runs within a buffer's first execution."""
-    entrants = {}
+    candidates = {}
     for name, optimize in ("plain", False), ("optimized, with its check", True):
         fresh = [cmdbuf.CommandBuffer(queue) for _ in range(rounds + 1)]
         for cb in fresh:
             updates(cb, items, launches)
             cb.finalize(optimize)
         turns = iter(fresh)
-        entrants[name] = lambda turns=turns: next(turns).enqueue().wait()
-    race(f"The first execution of {launches} updates of {items:,} items", entrants, 1, rounds)
+        candidates[name] = lambda turns=turns: next(turns).enqueue().wait()
+    race(f"The first execution of {launches} updates of {items:,} items", candidates, 1, rounds)
 
 
 def stencil_launches(cupy):
@@ -88,12 +88,12 @@ stencil_graph = cuda_graph(
     f"{{ int i = blockIdx.x * blockDim.x + threadIdx.x; {STENCIL} }}",
     stencil_launches,
 )
-compare("updates", updates, ITEMS, LAUNCHES, rivals=cuda_axpb_chain())
+compare("updates", updates, ITEMS, LAUNCHES, baselines=cuda_axpb_chain())
 compare("updates, repeated 500 times,", updates, ITEMS, 2, repeat=500)
 compare("updates", updates, 2**16, 100)
 compare("updates", updates, 2**22, 32)
 compare("updates", updates, 2**24, 2)
-compare("stencils", alternating("stencil"), 1024, LAUNCHES, rivals=stencil_graph)
+compare("stencils", alternating("stencil"), 1024, LAUNCHES, baselines=stencil_graph)
 compare("stencils", alternating("stencil"), 8192, 100)
 compare("stencils", alternating("stencil"), 2**16, 100)
 compare("sines", alternating("wave"), 4096, 32)

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue, python
 
-from cmdbuf.optimize import machines, optimizer, teams
+from cmdbuf.optimize import grids, machines, optimizer
 from cmdbuf.replay import timing
 
 settings.register_profile(
@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-teams.MOST_POLLS = 2**24  # so that a fault ends in seconds
+grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
 timing._NOISE = math.inf  # so that what is merged does not depend on the machine's load
 
 

@@ -34,7 +34,7 @@ def isolated(read: Callable[[], Result]) -> Result:
     """
     outcome = Future[Result]()
 
-    def alone() -> None:
+    def run() -> None:
         try:
             with _lock:
                 outcome.set_result(read())
@@ -44,7 +44,7 @@ def isolated(read: Callable[[], Result]) -> Result:
     if sys.is_finalizing():
         raise Unproved("Python is ending")
     try:
-        threading.Thread(target=alone, name="cmdbuf reader").start()
+        threading.Thread(target=run, name="cmdbuf reader").start()
     except RuntimeError as error:
         raise Unproved(f"it cannot be read: {error}") from None
     return outcome.result()

@@ -15,13 +15,13 @@ from cmdbuf.kernels.effects import ANY, Touch
 from cmdbuf.kernels.loops import Loop
 from cmdbuf.kernels.polynomials import Polynomial, Range, range_of
 from cmdbuf.kernels.source import Kernel, kernel_of
-from cmdbuf.kernels.tree import Kind
+from cmdbuf.kernels.tree import AstKind
 from cmdbuf.opencl.devices import Device
 
 # Below this, an index that a kernel works out in 32 bits equals the one that we work out.
 MAX_INDEX = 2**31 - 2**16
 _WORD = 4  # bytes; a touch of unknown size, such as an atomic's, is listed as one byte
-_BRANCHES = {Kind.CHOICE, Kind.FOR, Kind.LOOP, Kind.SWITCH}
+_BRANCHES = {AstKind.CHOICE, AstKind.FOR, AstKind.LOOP, AstKind.SWITCH}
 
 
 class Footprint(NamedTuple):
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     access: Access
 
 
-class Instance:
+class KernelInstance:
     """A kernel as one launch runs it. Scalars in slots and series count as unknown."""
 
     def __init__(self, kernel: Kernel, geometry: Geometry, arguments: Sequence[Argument]) -> None:
@@ -90,15 +90,17 @@ class Instance:
                 return False
             ranges, _ = self._within(touch.loops)
             reach = range_of(touch.offset.given(ranges), ranges)
-            room = min(pointer.slot.value.size, MAX_INDEX) - pointer.offset - touch.size
-            if reach is None or reach[0] < -pointer.offset or reach[1] > room:
+            last_offset = min(pointer.slot.value.size, MAX_INDEX) - pointer.offset - touch.size
+            if reach is None or reach[0] < -pointer.offset or reach[1] > last_offset:
                 return False
         return True
 
     def _unrolled(self, geometry: Geometry) -> Geometry:
         assert self._kernel.effects.stride
         loop, size = self._kernel.effects.stride[0], geometry.items
-        count = loop._replace(start=Polynomial.of(0), step=Polynomial.of(1)).passes(self._ranges)
+        count = loop._replace(start=Polynomial.of(0), increment=Polynomial.of(1)).passes(
+            self._ranges
+        )
         is_plain = len(geometry.global_size) == 1 and not any(geometry.offset or ())
         if (
             count is None
@@ -131,19 +133,19 @@ class Instance:
             return whole
         base, element = storage.start + pointer.offset, None
         # Work-items are numbered row by row, so each axis must step over all of those before it.
-        steps, sizes = [], self.geometry.global_size
+        strides, sizes = [], self.geometry.global_size
         for axis in (axis for axis, size in enumerate(sizes) if size > 1):
-            steps.append(divmod(terms.pop((f"item {axis}",), 0), math.prod(sizes[:axis])))
+            strides.append(divmod(terms.pop((f"item {axis}",), 0), math.prod(sizes[:axis])))
         least, most = range_of(terms, ranges) or reach
-        steps = steps or [(most - least + touch.size, 0)]
-        if len(set(steps)) == 1 and steps[0][0] > 0 == steps[0][1]:
-            element = Element(base + least, steps[0][0], most - least + touch.size)
+        strides = strides or [(most - least + touch.size, 0)]
+        if len(set(strides)) == 1 and strides[0][0] > 0 == strides[0][1]:
+            element = Element(base + least, strides[0][0], most - least + touch.size)
         is_dense = least == most and (
             element.stride <= touch.size if element else reach[0] == reach[1]
         )
         branches = self._kernel.kinds & _BRANCHES
         if self._kernel.effects.stride and not touch.loops:  # each of its passes is a work-item
-            branches -= {Kind.FOR}
+            branches -= {AstKind.FOR}
         return whole._replace(
             start=max(whole.start, base + reach[0]),
             stop=min(whole.stop, base + reach[1] + touch.size),
@@ -169,10 +171,12 @@ class AccessFinder:
     def _proved(self, kernel: Kernel, launch: Launch) -> Iterable[Access]:
         given = zip(kernel.parameters, launch.arguments, strict=True)
         # Of the scalars, only integers can say where it reads and writes.
-        steering = (None if type(a) is bytes and p.type.is_signed is None else a for p, a in given)
-        key = launch.function, launch.geometry, *steering
+        addressing = (
+            None if type(a) is bytes and p.type.is_signed is None else a for p, a in given
+        )
+        key = launch.function, launch.geometry, *addressing
         if key not in self._known:
-            instance = Instance(kernel, launch.geometry, launch.arguments)
+            instance = KernelInstance(kernel, launch.geometry, launch.arguments)
             found = sorted((each.access for each in instance.footprints()), key=lambda a: a[:5])
             # Of those with the same bytes, the last writes if any does.
             self._known[key] = {a[:3]: a for a in found if instance.geometry.items}.values()

@@ -13,7 +13,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from cmdbuf.kernels import Unproved, compiler
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.opencl import programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import STARTED
@@ -42,25 +42,23 @@ _UNDEFINED, _DEFINED, _UNUSABLE = -1, -2, -3
 _answers: dict[object, dict[str, int]] = {}
 
 
-def expand(source: str, options: Options, device: Device | None) -> str:
+def expand(source: str, options: BuildOptions, device: Device | None) -> str:
     if clash := _standard_macros() & {name for name, _ in options.definitions}:
         raise Unproved(f"its option -D {min(clash)} redefines a macro of OpenCL C")
     definitions = "".join(f"#define {name} {body}\n" for name, body in options.definitions)
-    main, headers, questions = _quoted(definitions + source), dict[str, str](), set[str]()
+    main, headers, queries = _quoted(definitions + source), dict[str, str](), set[str]()
     flags = [*_FLAGS, *(f"-I{folder}" for folder in options.include_path)]
     while True:
-        known = len(headers), len(questions)
+        known = len(headers), len(queries)
         tested = re.findall(_TESTED, "".join([main, *headers.values()]))
-        questions.update(f"defined({name})" for name in tested)
-        prelude = _drivers_macros(questions, options, device) if questions else ""
+        queries.update(f"defined({name})" for name in tested)
+        prelude = _drivers_macros(queries, options, device) if queries else ""
         unit = compiler.parse(f"{prelude}{_QUOTING}{main};", flags, headers)
-        questions.update(
-            d.spelling.split("'")[1] for d in unit.diagnostics if d.option == "-Wundef"
-        )
+        queries.update(d.spelling.split("'")[1] for d in unit.diagnostics if d.option == "-Wundef")
         for path in {each.include.name for each in unit.get_includes()} - headers.keys():
             options.check_header(path, STARTED)
             headers[path] = _quoted(Path(path).read_text("utf-8-sig", "replace"))
-        if known == (len(headers), len(questions)):
+        if known == (len(headers), len(queries)):
             break
     if faults := compiler.errors(unit):
         raise Unproved(f"clang cannot expand its macros: {faults[0].spelling}")
@@ -103,18 +101,20 @@ def _standard_macros() -> set[str]:
     return set(re.findall(r"#define (\w+)", compiler.HEADER.read_text()))
 
 
-def _drivers_macros(questions: set[str], options: Options, device: Device | None) -> str:
+def _drivers_macros(queries: set[str], options: BuildOptions, device: Device | None) -> str:
     assert device is not None
     answers = _answers.setdefault((device.handle, options.carried), {})
-    if unasked := sorted(questions - answers.keys()):
+    if unasked := sorted(queries - answers.keys()):
         try:
-            values = programs.evaluate(device, "", options.carried, list(map(_question, unasked)))
+            values = programs.evaluate(
+                device, "", options.carried, list(map(_query_source, unasked))
+            )
         except cl.Error:
             values = [_UNUSABLE] * len(unasked)
         answers.update(zip(unasked, values, strict=True))
     macros = {}
-    for question in sorted(questions, key=str.isidentifier):  # a value has the last word
-        name, answer = question.removeprefix("defined(").rstrip(")"), answers[question]
+    for query in sorted(queries, key=str.isidentifier):  # a value has the last word
+        name, answer = query.removeprefix("defined(").rstrip(")"), answers[query]
         if answer == _UNUSABLE or name in ("__LINE__", "__COUNTER__"):
             raise Unproved(f"a condition in its source depends on the driver's macro {name}")
         macros[name] = {_UNDEFINED: "", _DEFINED: f"#define {name} {name}\n"}.get(
@@ -123,7 +123,7 @@ def _drivers_macros(questions: set[str], options: Options, device: Device | None
     return "".join(f"#undef {name}\n{definition}" for name, definition in macros.items())
 
 
-def _question(text: str) -> str:
+def _query_source(text: str) -> str:
     if not text.isidentifier():
         return f"#if {text}\n{_DEFINED}\n#else\n{_UNDEFINED}\n#endif"
     return (

@@ -12,10 +12,10 @@ _CARRIED = (
     "-cl-fp32-correctly-rounded-divide-sqrt",
 )
 BEFORE_1_2 = frozenset({"-cl-std=CL1.0", "-cl-std=CL1.1"})
-_IDLE = ("-w", "-Werror", "-g", "-cl-kernel-arg-info", "-cl-uniform-work-group-size")
+_HARMLESS = ("-w", "-Werror", "-g", "-cl-kernel-arg-info", "-cl-uniform-work-group-size")
 
 
-class Options(NamedTuple):
+class BuildOptions(NamedTuple):
     carried: tuple[str, ...] = ()
     definitions: tuple[tuple[str, str], ...] = ()
     include_path: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Options(NamedTuple):
                 definitions.append((name, body if equals else "1"))
             elif word.startswith(_CARRIED):
                 carried.append(word)
-            elif word not in _IDLE:
+            elif word not in _HARMLESS:
                 raise Unproved(f"it is built with {word}, under which merging may change results")
         return cls(tuple(carried), tuple(definitions), tuple(include_path))
 

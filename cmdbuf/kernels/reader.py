@@ -7,21 +7,21 @@ from typing import Any
 from clang.cindex import CursorKind, TypeKind
 
 from cmdbuf.kernels import Unproved, compiler
-from cmdbuf.kernels.tree import Definition, Kind, Node, Space, Type
+from cmdbuf.kernels.tree import AstFunction, AstKind, AstNode, Space, Type
 
 MAX_NODES = 50_000  # in the functions that one kernel reaches
 MAX_DEPTH = 300  # of expressions, and of calls
 
 _PLAIN = {
-    "CSTYLE_CAST_EXPR": Kind.CAST,
-    "DECL_STMT": Kind.DECLARATIONS,
-    "SWITCH_STMT": Kind.SWITCH,
-    **dict.fromkeys(["IF_STMT", "CONDITIONAL_OPERATOR"], Kind.CHOICE),
-    **dict.fromkeys(["FOR_STMT", "WHILE_STMT", "DO_STMT"], Kind.LOOP),
-    **dict.fromkeys(["CASE_STMT", "DEFAULT_STMT"], Kind.CASE),
-    **dict.fromkeys(["BREAK_STMT", "CONTINUE_STMT", "RETURN_STMT"], Kind.JUMP),
-    **dict.fromkeys(["COMPOUND_STMT", "NULL_STMT", "StmtExpr"], Kind.SEQUENCE),
-    **dict.fromkeys(["INIT_LIST_EXPR", "COMPOUND_LITERAL_EXPR"], Kind.SEQUENCE),
+    "CSTYLE_CAST_EXPR": AstKind.CAST,
+    "DECL_STMT": AstKind.DECLARATIONS,
+    "SWITCH_STMT": AstKind.SWITCH,
+    **dict.fromkeys(["IF_STMT", "CONDITIONAL_OPERATOR"], AstKind.CHOICE),
+    **dict.fromkeys(["FOR_STMT", "WHILE_STMT", "DO_STMT"], AstKind.LOOP),
+    **dict.fromkeys(["CASE_STMT", "DEFAULT_STMT"], AstKind.CASE),
+    **dict.fromkeys(["BREAK_STMT", "CONTINUE_STMT", "RETURN_STMT"], AstKind.JUMP),
+    **dict.fromkeys(["COMPOUND_STMT", "NULL_STMT", "StmtExpr"], AstKind.SEQUENCE),
+    **dict.fromkeys(["INIT_LIST_EXPR", "COMPOUND_LITERAL_EXPR"], AstKind.SEQUENCE),
 }
 _SIGNED = {TypeKind.CHAR_S, TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG}
 _UNSIGNED = {TypeKind.CHAR_U, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG}
@@ -33,9 +33,9 @@ _KNOWN_TYPES = re.compile(
 )
 _ARITHMETIC = ("+", "-", "*", "/", "%", "<<", ">>", "&", "|", "^")
 _BINARY = {
-    **dict.fromkeys([*_ARITHMETIC, "<", "<=", ">", ">=", "==", "!=", ","], Kind.OPERATOR),
-    **dict.fromkeys(["=", *(f"{each}=" for each in _ARITHMETIC)], Kind.ASSIGN),
-    **dict.fromkeys(["&&", "||"], Kind.CHOICE),
+    **dict.fromkeys([*_ARITHMETIC, "<", "<=", ">", ">=", "==", "!=", ","], AstKind.OPERATOR),
+    **dict.fromkeys(["=", *(f"{each}=" for each in _ARITHMETIC)], AstKind.ASSIGN),
+    **dict.fromkeys(["&&", "||"], AstKind.CHOICE),
 }
 _SWIZZLE = re.compile(r"(\.|->)\w+")
 _DESIGNATOR = re.compile(r"\[|\. ?[A-Za-z_]")
@@ -48,12 +48,12 @@ class Reader:
         self._types: dict[int, Type] = {}
         self._count = 0
 
-    def definition(self, cursor: Any) -> Definition:
+    def definition(self, cursor: Any) -> AstFunction:
         head = slice(compiler.span(cursor).start, compiler.offset(cursor.location))
         is_kernel = bool(re.search(r"\b(__)?kernel\b", self._text[head]))
         parameters = list(map(self._node, cursor.get_arguments()))
         *_, body = cursor.get_children()
-        return Definition(cursor.spelling, head, is_kernel, parameters, self._node(body))
+        return AstFunction(cursor.spelling, head, is_kernel, parameters, self._node(body))
 
     def _type(self, given: Any) -> Type:
         if given.kind == TypeKind.INVALID:
@@ -89,7 +89,7 @@ class Reader:
         )
         return Type("", -1, Space.PRIVATE, None, False, False, False, target)
 
-    def _node(self, cursor: Any, depth: int = 0) -> Node:
+    def _node(self, cursor: Any, depth: int = 0) -> AstNode:
         self._count += 1
         if depth > MAX_DEPTH:
             raise RecursionError
@@ -102,32 +102,34 @@ class Reader:
         parts = list(filter(_is_code, cursor.get_children()))
         read = partial(self._node, depth=depth + 1)
 
-        def made(kind: Kind, children: list[Node], name: str = "", number: Any = None) -> Node:
-            return Node(kind, of_type, span, children, name, number)
+        def made(
+            kind: AstKind, children: list[AstNode], name: str = "", number: Any = None
+        ) -> AstNode:
+            return AstNode(kind, of_type, span, children, name, number)
 
         match kind:
             case "DECL_REF_EXPR" if cursor.referenced.kind != CursorKind.ENUM_CONSTANT_DECL:
                 if of_type.space is Space.GLOBAL:
                     raise Unproved(f"it uses the program-scope variable {text}")
                 if of_type.space is Space.CONSTANT and of_type.is_signed is not None:
-                    return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor.referenced))
-                return made(Kind.VARIABLE, [], text, compiler.offset(cursor.referenced.location))
+                    return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor.referenced))
+                return made(AstKind.VARIABLE, [], text, compiler.offset(cursor.referenced.location))
             case "DECL_REF_EXPR" | "CXX_UNARY_EXPR":  # an enumerator, or sizeof
-                return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor))
+                return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor))
             case _ if text.isidentifier() and kind not in ("UNEXPOSED_EXPR", "PARM_DECL"):
                 is_jump = text in ("break", "continue", "return")  # or else the driver's macro
-                return made(Kind.JUMP if is_jump else Kind.CONSTANT, [], text)
+                return made(AstKind.JUMP if is_jump else AstKind.CONSTANT, [], text)
             case "INTEGER_LITERAL" | "CHARACTER_LITERAL" | "FLOATING_LITERAL" | "STRING_LITERAL":
-                return made(Kind.CONSTANT, [], "", compiler.integer_value(cursor))
+                return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor))
             case "VAR_DECL" | "PARM_DECL":
                 place = compiler.offset(cursor.location)
                 given = [e for e in parts if "=" in self._text[place : compiler.span(e).start]]
-                return made(Kind.DECLARE, list(map(read, given)), cursor.spelling, place)
+                return made(AstKind.DECLARE, list(map(read, given)), cursor.spelling, place)
             case "CALL_EXPR":
                 callee = cursor.referenced
                 is_own = callee is not None and callee.get_definition() is not None
                 arguments = list(map(read, parts[1:]))
-                return made(Kind.CALL if is_own else Kind.BUILTIN, arguments, cursor.spelling)
+                return made(AstKind.CALL if is_own else AstKind.BUILTIN, arguments, cursor.spelling)
             case "CSTYLE_CAST_EXPR" | "COMPOUND_LITERAL_EXPR":
                 parts = parts[-1:]  # any before it are within the type
         children = list(map(read, parts))
@@ -140,33 +142,35 @@ class Reader:
             case "UNARY_OPERATOR", [operand]:
                 operator = self._around(span, parts[0])
                 if operator in ("++", "--"):
-                    one = made(Kind.CONSTANT, [], "", 1)
-                    return made(Kind.ASSIGN, [operand, one], operator[0] + "=")
-                kinds = {"*": Kind.DEREFERENCE, "&": Kind.ADDRESS}
+                    one = made(AstKind.CONSTANT, [], "", 1)
+                    return made(AstKind.ASSIGN, [operand, one], operator[0] + "=")
+                kinds = {"*": AstKind.DEREFERENCE, "&": AstKind.ADDRESS}
                 if operator in ("*", "&", "+", "-", "!", "~"):
-                    return made(kinds.get(operator, Kind.OPERATOR), children, operator)
+                    return made(kinds.get(operator, AstKind.OPERATOR), children, operator)
             case "ARRAY_SUBSCRIPT_EXPR", [left, right]:
                 if not (left.type.target or right.type.target):
-                    return made(Kind.COMPONENT, children)
+                    return made(AstKind.COMPONENT, children)
                 pointer = left.type if left.type.target else right.type
-                return made(Kind.DEREFERENCE, [Node(Kind.OPERATOR, pointer, span, children, "+")])
+                return made(
+                    AstKind.DEREFERENCE, [AstNode(AstKind.OPERATOR, pointer, span, children, "+")]
+                )
             case "MEMBER_REF_EXPR", [whole]:
                 record = parts[0].type.get_canonical()
                 record = record.get_pointee() if whole.type.target else record
                 if (bits := record.get_offset(cursor.spelling)) >= 0:  # not if it has no name
-                    return made(Kind.MEMBER, [_object(whole)], "", bits // 8)
+                    return made(AstKind.MEMBER, [_object(whole)], "", bits // 8)
             case "FOR_STMT", [_, _, _, _]:
-                return made(Kind.FOR, children)
+                return made(AstKind.FOR, children)
             case "UNEXPOSED_EXPR", [_] if not self._around(span, parts[0]):
                 # as_int(x) is a macro, which puts parentheses of its own around x.
                 keeps_bits = parts[0].kind == CursorKind.PAREN_EXPR and not text.startswith("(")
-                return made(Kind.CAST, children, "as" * keeps_bits)
+                return made(AstKind.CAST, children, "as" * keeps_bits)
             case "UNEXPOSED_EXPR", [inner] if _SWIZZLE.fullmatch(self._around(span, parts[0])):
-                return made(Kind.COMPONENT, [_object(inner)])
+                return made(AstKind.COMPONENT, [_object(inner)])
             case "UNEXPOSED_EXPR", _ if _DESIGNATOR.match(text):
-                return made(Kind.SEQUENCE, children)
-            case "UNEXPOSED_STMT", [inner] if inner.kind in (Kind.FOR, Kind.LOOP):
-                return made(Kind.SEQUENCE, children)  # with a hint to unroll it
+                return made(AstKind.SEQUENCE, children)
+            case "UNEXPOSED_STMT", [inner] if inner.kind in (AstKind.FOR, AstKind.LOOP):
+                return made(AstKind.SEQUENCE, children)  # with a hint to unroll it
             case _ if kind in _PLAIN:
                 return made(_PLAIN[kind], children, "return" * (kind == "RETURN_STMT"))
         raise Unproved(f"cmdbuf does not follow `{text}` in its source")
@@ -195,6 +199,6 @@ def _scalars(given: Any) -> frozenset[str]:
     return frozenset([_NUMBERS.get(name, name.lower())])
 
 
-def _object(node: Node) -> Node:
+def _object(node: AstNode) -> AstNode:
     target = node.type.target
-    return node if target is None else Node(Kind.DEREFERENCE, target, node.span, [node])
+    return node if target is None else AstNode(AstKind.DEREFERENCE, target, node.span, [node])

@@ -6,9 +6,9 @@ code with no error: to one of them, `=` is no write.
 
 from cmdbuf.kernels import Unproved
 from cmdbuf.kernels.macros import expand
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.kernels.tree import Kind
+from cmdbuf.kernels.tree import AstKind
 
 _SOURCE = """
 #define NEXT(i) ((i) + 1)
@@ -30,12 +30,12 @@ _TOUCHES = {(0, 44, 4, True), (1, 17, 1, False), (2, 164, 2, False), (2, 164, 2,
 
 def check() -> None:
     """Raise an exception unless the known kernel is read rightly."""
-    kernel = Kernel("known", expand(_SOURCE, Options(), None), Options())
+    kernel = Kernel("known", expand(_SOURCE, BuildOptions(), None), BuildOptions())
     item = {"item 0": (10, 10), "offset 0": (0, 0)}
     touches = {
         (each.parameter, each.offset and each.offset.given(item).get(()), each.size, each.writes)
         for each in kernel.effects.touches
     }
     operators = [node.name for node in kernel.nodes() if node.name and not node.name.isidentifier()]
-    if (touches, operators, kernel.kinds) != (_TOUCHES, _OPERATORS.split(), set(Kind)):
+    if (touches, operators, kernel.kinds) != (_TOUCHES, _OPERATORS.split(), set(AstKind)):
         raise Unproved("it misreads a known kernel")

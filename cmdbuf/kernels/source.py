@@ -11,9 +11,9 @@ from clang.cindex import CursorKind
 from cmdbuf.kernels import Unproved, compiler
 from cmdbuf.kernels.effects import Effects
 from cmdbuf.kernels.macros import expand
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.reader import MAX_DEPTH, Reader
-from cmdbuf.kernels.tree import Definition, Kind, Node
+from cmdbuf.kernels.tree import AstFunction, AstKind, AstNode
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.programs import makers_options
@@ -26,10 +26,10 @@ _COMPILERS_MACRO = re.compile(r"\b(__[A-Z]\w*__|__func__|overloadable)\b")
 class Kernel:
     """A kernel and the functions that it reaches, each after those that it calls."""
 
-    def __init__(self, name: str, text: str, options: Options, address_bits: int = 64) -> None:
+    def __init__(self, name: str, text: str, options: BuildOptions, address_bits: int = 64) -> None:
         """`text` has no macros."""
         self.name, self.text, self.options = name, text, options
-        self.functions: dict[str, Definition] = {}
+        self.functions: dict[str, AstFunction] = {}
         standard = (each for each in options.carried if each.startswith(("-cl-std=", "-cl-single")))
         program = _program(text, ("-target", "spir64" if address_bits == 64 else "spir", *standard))
         self.declarations, self.names = program.declarations, program.names
@@ -41,7 +41,7 @@ class Kernel:
         self.effects = summaries[name]
         self.kinds = {node.kind for node in self.nodes()}
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[AstNode]:
         for function in self.functions.values():
             yield from function.parameters
             yield from function.body.walk()
@@ -53,7 +53,7 @@ class Kernel:
             raise RecursionError
         function = reader.definition(program.definition(name))
         for node in function.body.walk():
-            if node.kind is Kind.CALL and node.name not in self.functions:
+            if node.kind is AstKind.CALL and node.name not in self.functions:
                 self._read(node.name, program, reader, (*callers, name))
         self.functions[name] = function
 
@@ -134,7 +134,7 @@ def _kernel(function: Function, device: Device) -> Kernel:
         alive = "Build it from a Program of your own, and keep that alive"
         remedy = alive if function.program is None else "Set PYOPENCL_NO_CACHE=1"
         raise Unproved(f"the driver has lost its build options. {remedy}")
-    options = Options.parse(words)
+    options = BuildOptions.parse(words)
     if len(text) > MAX_CHARACTERS or len(text := expand(text, options, device)) > MAX_CHARACTERS:
         raise Unproved(f"its program has more than {MAX_CHARACTERS:,} characters")
     kernel = Kernel(function.name, text, options, device.cl.address_bits)

@@ -35,7 +35,7 @@ class Type(NamedTuple):
     scalars: frozenset[str] = frozenset()  # the types of the numbers that it is made of
 
 
-class Kind(Enum):
+class AstKind(Enum):
     CONSTANT = auto()  # `number` is its value, if that is a known integer
     VARIABLE = auto()  # `number` tells it from others of the same name
     DECLARE = auto()  # numbered likewise; its child is the initial value
@@ -59,36 +59,36 @@ class Kind(Enum):
 
 
 @attrs.frozen(eq=False)
-class Node:
-    kind: Kind
+class AstNode:
+    kind: AstKind
     type: Type
     span: slice  # of the program's text
-    children: list["Node"]
+    children: list["AstNode"]
     name: str = ""  # of a variable, a callee or a jump; or an operator
     number: int | None = None
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["AstNode"]:
         stack = [self]
         while stack:
             yield (node := stack.pop())
             stack += reversed(node.children)
 
-    def uncast(self) -> "Node":
-        return self.children[0].uncast() if self.kind is Kind.CAST else self
+    def uncast(self) -> "AstNode":
+        return self.children[0].uncast() if self.kind is AstKind.CAST else self
 
     def variable(self) -> int | None:
         """The variable that it is, or is a part of."""
-        if self.kind in (Kind.MEMBER, Kind.COMPONENT):
+        if self.kind in (AstKind.MEMBER, AstKind.COMPONENT):
             return self.children[0].variable()
-        return self.number if self.kind in (Kind.VARIABLE, Kind.DECLARE) else None
+        return self.number if self.kind in (AstKind.VARIABLE, AstKind.DECLARE) else None
 
 
 @attrs.frozen(eq=False)
-class Definition:
+class AstFunction:
     """Of a function."""
 
     name: str
     head: slice  # all that comes before its name
     is_kernel: bool
-    parameters: list[Node]
-    body: Node
+    parameters: list[AstNode]
+    body: AstNode

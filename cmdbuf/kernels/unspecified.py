@@ -7,7 +7,7 @@ for a short saturates in a vector and wraps in a scalar, and `(float)(int)x` may
 import re
 from typing import NamedTuple
 
-from cmdbuf.kernels.tree import FLOATS, Kind, Node
+from cmdbuf.kernels.tree import FLOATS, AstKind, AstNode
 
 _BITS = {"char": 8, "short": 16, "int": 32, "long": 64}
 _WRAPPING_CONVERSION = re.compile(r"convert_[a-z]+\d*(_rt.)?")
@@ -22,14 +22,14 @@ class Operation(NamedTuple):
     is_narrow: bool = False  # it converts to fewer than 32 bits
 
 
-def operation_at(node: Node, text: str) -> Operation | None:
+def operation_at(node: AstNode, text: str) -> Operation | None:
     """Return the operation that a node is, unless its result is always specified."""
     if not node.children or node.type.target or node.type.scalars & {*FLOATS, "bool", "void"}:
         return None
-    operand, is_assignment = node.children[-1], node.kind is Kind.ASSIGN
+    operand, is_assignment = node.children[-1], node.kind is AstKind.ASSIGN
     converts = (
-        (node.kind is Kind.CAST and node.name != "as")
-        or (node.kind is Kind.BUILTIN and _WRAPPING_CONVERSION.fullmatch(node.name))
+        (node.kind is AstKind.CAST and node.name != "as")
+        or (node.kind is AstKind.BUILTIN and _WRAPPING_CONVERSION.fullmatch(node.name))
         or is_assignment  # `i *= 0.5f` has no cast
     )
     spelling = " ".join(text[node.span.start : node.span.stop][:80].split())[:60]
@@ -43,17 +43,17 @@ def operation_at(node: Node, text: str) -> Operation | None:
             return None
         fault = "the value is out of range. Use convert_int_sat or its like"
         return Operation(spelling, fault, is_narrow=bits < 32)
-    if node.kind in (Kind.OPERATOR, Kind.ASSIGN) and node.name in ("/", "%", "/=", "%="):
+    if node.kind in (AstKind.OPERATOR, AstKind.ASSIGN) and node.name in ("/", "%", "/=", "%="):
         divisor = operand.uncast()
-        if not (divisor.kind is Kind.CONSTANT and (divisor.number or 0) > 0):
+        if not (divisor.kind is AstKind.CONSTANT and (divisor.number or 0) > 0):
             return Operation(spelling, "the divisor is zero", may_trap=True)
     return None
 
 
-def _is_clamped(node: Node, least: int, most: int, text: str) -> bool:
+def _is_clamped(node: AstNode, least: int, most: int, text: str) -> bool:
     """Say whether it is `clamp` between two literals of that range, which turns a NaN to one."""
     call = _as_written(node)
-    if call.kind is not Kind.BUILTIN or call.name != "clamp" or not call.type.scalars <= FLOATS:
+    if call.kind is not AstKind.BUILTIN or call.name != "clamp" or not call.type.scalars <= FLOATS:
         return False
     ends = (text[_as_written(each).span].replace(" ", "") for each in call.children[1:])
     return all(
@@ -62,8 +62,8 @@ def _is_clamped(node: Node, least: int, most: int, text: str) -> bool:
     )
 
 
-def _as_written(node: Node) -> Node:
+def _as_written(node: AstNode) -> AstNode:
     """Strip the conversions to floating types."""
-    while node.kind is Kind.CAST and node.name != "as" and node.type.scalars <= FLOATS:
+    while node.kind is AstKind.CAST and node.name != "as" and node.type.scalars <= FLOATS:
         node = node.children[0]
     return node

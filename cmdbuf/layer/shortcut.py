@@ -22,7 +22,7 @@ from cmdbuf.replay.runner import Runner
 
 _REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
 # Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
-_doubtful_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
+_unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
 
 
 class Shortcut:
@@ -32,9 +32,9 @@ class Shortcut:
         recorder = recorder_of(buffer)
         self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
         self._may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
-        self._route: Route | None = None  # of the latest execution, while it is open
+        self._queue_set: Route | None = None  # of the latest execution, while it is open
         self._latest: cl.Event | None = None
-        self._has_flight = True  # for the latest
+        self._is_tracked = True  # for the latest
         self._runner: Runner | None = None
 
         @lru_cache(_REMEMBERED_QUEUES)
@@ -45,17 +45,17 @@ class Shortcut:
         self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
 
     def open_after(self, pending: PendingSubmission) -> None:
-        self._route, self._latest = self.route_on(pending.queues[0].handle), pending.last
+        self._queue_set, self._latest = self.route_on(pending.queues[0].handle), pending.last
 
     def enqueue(
         self, handle: int, wait_count: int, wait_list: int, gives_event: bool
     ) -> tuple[cl.Event, cl.Event] | None:
         """Its first event, as far as a profile can tell, and its last. None to go the long way."""
-        if (before := self._route) is None or self._latest is None:
+        if (before := self._queue_set) is None or self._latest is None:
             return None
-        route = before if before.queues[0].handle == handle else self.route_on(handle)
-        queue, quirks = route.queues[0], route.quirks
-        if quirks.needs_every_queue_flushed and (wait_list or route is not before):
+        queue_set = before if before.queues[0].handle == handle else self.route_on(handle)
+        queue, quirks = queue_set.queues[0], queue_set.quirks
+        if quirks.needs_every_queue_flushed and (wait_list or queue_set is not before):
             return None
         waits = b""
         if wait_count or wait_list:
@@ -65,21 +65,21 @@ class Shortcut:
             if not is_valid:
                 return None
             waits = ctypes.string_at(wait_list, wait_count * _HANDLE_SIZE)
-        if route is not before or not queue.in_order:
+        if queue_set is not before or not queue.in_order:
             if self._may_overlap:
                 return None
             waits += words(self._latest.int_ptr)
-        if _doubtful_user_events.value and (waits or quirks.needs_gated_events_held):
+        if _unset_or_failed_user_events.value and (waits or quirks.needs_gated_events_held):
             return None
         if (runner := self._runner or self._find_runner()) is None:
             return None
-        if route is not before:
+        if queue_set is not before:
             before.flush(before.queues[0].cl)
         flags = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
         with queue.lock:
-            if (ends := runner.submit_direct(route, waits, flags)) is None:
+            if (ends := runner.submit_direct(queue_set, waits, flags)) is None:
                 return None
-            self._route, self._latest, self._has_flight = route, ends[1], False
+            self._queue_set, self._latest, self._is_tracked = queue_set, ends[1], False
         return ends[:2]
 
     def _find_runner(self) -> Runner | None:
@@ -94,11 +94,13 @@ class Shortcut:
 
     def close(self) -> PendingSubmission | None:
         """Returns the flight that now stands for its executions, if there were any."""
-        route, latest, has_flight = self._route, self._latest, self._has_flight
-        self._route = self._latest = self._runner = None
-        self._has_flight = True
-        if route is None or latest is None or has_flight:
+        queue_set, latest, is_tracked = self._queue_set, self._latest, self._is_tracked
+        self._queue_set = self._latest = self._runner = None
+        self._is_tracked = True
+        if queue_set is None or latest is None or is_tracked:
             return None
-        with route.locks[0]:
-            route.flush(route.queues[0].cl)  # or work on another queue may wait for it for ever
-        return executable_of(self._buffer, "enqueue").player.track(latest, route)
+        with queue_set.locks[0]:
+            queue_set.flush(
+                queue_set.queues[0].cl
+            )  # or work on another queue may wait for it for ever
+        return executable_of(self._buffer, "enqueue").player.track(latest, queue_set)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local
 from cmdbuf.opencl.devices import CompilerQuirks
+from cmdbuf.optimize.grids import WARP, BarrierScope, Grid
 from cmdbuf.optimize.routines import Routine, aligned
 from cmdbuf.optimize.tasks import Task
-from cmdbuf.optimize.teams import WARP, Team, Wait
 
 _PRELUDE = """
 typedef struct {
@@ -27,10 +27,10 @@ CMDBUF_GETTER(num_groups, 1)
 """
 _KERNEL = """
 __attribute__((reqd_work_group_size({lanes}, 1, 1)))
-__kernel void merged(__global const char *tape, __global uint *state, int tile, int zero,
+__kernel void merged(__global const char *command_table, __global uint *state, int tile, int zero,
                      ulong execution, ulong batch, __local long16 *arena, {parameters}) {{
-    __local char *const room = (__local char *)arena;
-    const int bay = 0, span = 0;
+    __local char *const local_base = (__local char *)arena;
+    const int virtual_group = 0, span = 0;
     {opening}
     {body}
     {closing}
@@ -42,16 +42,16 @@ _ROW = "x1 = (uint)v / size0 % size1, x2 = (uint)v / size0 / size1"
 _GROUP_BY_GROUP = """const uint across = size0 / span0, down = size1 / span1,
     x0 = g % across * span0 + l % span0, x1 = g / across % down * span1 + l / span0 % span1,
     x2 = g / across / down * span2 + l / span0 / span1;"""
-# Our work-group is cut into bays of whole warps, each of which runs one of the kernel's at a time.
-_BAY_BY_BAY = """
+# Our work-group is cut into virtual_groups of whole warps, each of which runs one of the kernel's at a time.
+_FOR_EACH_VIRTUAL_GROUP = """
 const uint span = span0 * span1 * span2, width = (span + {warp} - 1) & -{warp};
-const uint bay = lane / width, l = lane % width;
-__local char *const room = (__local char *)arena + bay * room_bytes;
-if (bay < bays && l < span)
-    for (uint g = rank + members * bay; g < items / span; g += members * bays) {{
+const uint virtual_group = lane / width, l = lane % width;
+__local char *const local_base = (__local char *)arena + virtual_group * local_bytes;
+if (virtual_group < virtual_groups && l < span)
+    for (uint g = rank + active_groups * virtual_group; g < items / span; g += active_groups * virtual_groups) {{
         const int v = g * span + l;
         {item}
-        cmdbuf_await(bay + 1, span);
+        cmdbuf_await(virtual_group + 1, span);
     }}
 """
 # Assigned one by one: an initializer with a row of zeros crashes rusticl's compiler.
@@ -65,34 +65,34 @@ _IDS = re.findall(r"ids\.(\w+)", _AXIS)
 _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
 
-class Rooms(NamedTuple):
+class LocalMemoryPlan(NamedTuple):
     """A task's local memory."""
 
-    bays: int  # how many of its work-groups one of ours runs at once
+    virtual_groups: int  # how many of its work-groups one of ours runs at once
     size: int  # for each
     offsets: dict[int, int]  # of its LocalMemory arguments
 
     @classmethod
-    def of(cls, task: Task, team: Team) -> "Rooms":
-        size, offsets, bays = task.routine.local_bytes, {}, 1
+    def of(cls, task: Task, grid: Grid) -> "LocalMemoryPlan":
+        size, offsets, virtual_groups = task.routine.local_bytes, {}, 1
         for index, argument in enumerate(task.arguments):
             if type(argument) is Local:
                 offsets[index], size = size, size + aligned(argument.size)
-        if team.has_bays and task.routine.is_cooperative:
-            fitting = team.lanes // aligned(task.group_size, WARP), _ARENA_BYTES // max(size, 1)
-            bays = max(1, min(*fitting, task.geometry.groups, _NAMED_BARRIERS))
-        return cls(bays, size, offsets)
+        if grid.has_virtual_groups and task.routine.is_cooperative:
+            fitting = grid.lanes // aligned(task.group_size, WARP), _ARENA_BYTES // max(size, 1)
+            virtual_groups = max(1, min(*fitting, task.geometry.groups, _NAMED_BARRIERS))
+        return cls(virtual_groups, size, offsets)
 
 
-def program(team: Team, routines: Iterable[str], parameters: Iterable[str], body: str) -> str:
+def program(grid: Grid, routines: Iterable[str], parameters: Iterable[str], body: str) -> str:
     kernel = _KERNEL.format(
-        lanes=team.lanes,
+        lanes=grid.lanes,
         parameters=", ".join(parameters),
-        opening=team.opening(),
+        opening=grid.opening(),
         body=body,
-        closing=team.closing(),
+        closing=grid.closing(),
     )
-    return "\n".join([_PRELUDE, team.prelude(), *dict.fromkeys(routines), kernel])
+    return "\n".join([_PRELUDE, grid.prelude(), *dict.fromkeys(routines), kernel])
 
 
 def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straight: bool) -> str:
@@ -110,17 +110,17 @@ def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straig
     return _AS_VECTORS.format("assume_safety" if assumes_safety else "enable")
 
 
-def for_each_item(team: Team, dimensions: int, arguments: str, body: str, hint: str) -> str:
+def for_each_item(grid: Grid, dimensions: int, arguments: str, body: str, hint: str) -> str:
     """It expects `items` and the shape.
 
     A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
     item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
     """
     end = "const int end = first + min(tile, items - first);"
-    if team.lanes > 1:
+    if grid.lanes > 1:
         place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
-        loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += leap)"
-        return f"{end} {loop} {{ {_blind('v')} {arguments} {place} {body} }}"
+        loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += grid_stride)"
+        return f"{end} {loop} {{ {_opaque_zero('v')} {arguments} {place} {body} }}"
     loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
     if dimensions > 1:
         loop = (
@@ -129,21 +129,24 @@ def for_each_item(team: Team, dimensions: int, arguments: str, body: str, hint: 
             f" {hint}for (int x0 = left; x0 < right; x0++) {{"
             f" const int v = x0 + size0 * (x1 + size1 * x2); {body} }} v += right - left; }}"
         )
-    return f"{end} {_blind('0')} {arguments} {loop}"
+    return f"{end} {_opaque_zero('0')} {arguments} {loop}"
 
 
-def for_each_group(team: Team, arguments: str, body: str) -> str:
-    """For a kernel with barriers or local memory. It also expects `bays` and `room_bytes`."""
-    item, barrier = f"{_blind('v')} {arguments} {_GROUP_BY_GROUP} {body}", team.barrier(Wait.GROUP)
-    if team.has_bays:
-        return _BAY_BY_BAY.format(warp=WARP, item=item) + barrier
-    group = f"const uint l = lane; const int v = g * {team.lanes} + l; {item} {barrier}"
-    return f"for (uint g = rank; g < items / {team.lanes}; g += members) {{ {group} }}"
+def for_each_group(grid: Grid, arguments: str, body: str) -> str:
+    """For a kernel with barriers or local memory. It also expects `virtual_groups` and `local_bytes`."""
+    item, barrier = (
+        f"{_opaque_zero('v')} {arguments} {_GROUP_BY_GROUP} {body}",
+        grid.barrier(BarrierScope.GROUP),
+    )
+    if grid.has_virtual_groups:
+        return _FOR_EACH_VIRTUAL_GROUP.format(warp=WARP, item=item) + barrier
+    group = f"const uint l = lane; const int v = g * {grid.lanes} + l; {item} {barrier}"
+    return f"for (uint g = rank; g < items / {grid.lanes}; g += active_groups) {{ {group} }}"
 
 
-def _blind(item: str) -> str:
+def _opaque_zero(item: str) -> str:
     """Zero, but the compiler cannot know that, nor that it stays the same."""
-    return f"const int blind = ({item} + (int)execution) & zero;"
+    return f"const int opaque_zero = ({item} + (int)execution) & zero;"
 
 
 def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]) -> str:
@@ -152,11 +155,11 @@ def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]
     axes: Iterable[str] = (
         _AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3)
     )
-    hidden = (f"ids.{name}[{axis}] ^= blind;" for name in _IDS for axis in range(3))
+    hidden = (f"ids.{name}[{axis}] ^= opaque_zero;" for name in _IDS for axis in range(3))
     if routine.hides_ids:
-        axes = chain(axes, hidden, ["ids.work_dim ^= blind;"])
+        axes = chain(axes, hidden, ["ids.work_dim ^= opaque_zero;"])
     return (
-        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = room; ids.barrier = bay + 1;"
+        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = local_base; ids.barrier = virtual_group + 1;"
         f" ids.lanes = span; {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"
     )
 
@@ -173,9 +176,9 @@ def from_words(kind: str, name: str, words: list[str]) -> str:
     return f"{union}{filling} {kind} {name} = u{name}.value;"
 
 
-def table(team: Team, kind: str, name: str, entries: list[str]) -> str:
+def parameter_array(grid: Grid, kind: str, name: str, entries: list[str]) -> str:
     """An array of the kernel's parameters. A barrier must come before it is read."""
-    if team.lanes == 1:
+    if grid.lanes == 1:
         return f"{kind}{name}[] = {{{', '.join(entries)}}};\n"
     filling = " ".join(f"{name}[{number}] = {entry};" for number, entry in enumerate(entries))
     return f"{kind}__local {name}[{len(entries)}]; if (lane == 0) {{ {filling} }}\n"

@@ -24,11 +24,11 @@ from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import HostMemory, Memory
-from cmdbuf.optimize import copies, probes
-from cmdbuf.optimize.copies import Part
+from cmdbuf.optimize import check_kernels, copies
+from cmdbuf.optimize.check_kernels import MadeUpData
+from cmdbuf.optimize.copies import BufferRange
 from cmdbuf.optimize.merged import outcome_of, with_own_state
 from cmdbuf.optimize.optimizer import Optimized
-from cmdbuf.optimize.probes import Data
 from cmdbuf.optimize.runs import Run
 
 Slots = Mapping[Slot[Any], Slot[Any]]  # what takes the place of each
@@ -37,16 +37,19 @@ _Command = TypeVar("_Command", bound=Command)
 
 EXECUTION, BATCH = arguments.Counter.EXECUTION, arguments.Counter.BATCH
 _TIMED_PASSES = 64
-_MADE_UP_PASSES = {Data.ORDINARY: 2, Data.EXTREME: 1}  # two show what a pass hands to the next
+_MADE_UP_PASSES = {
+    MadeUpData.ORDINARY: 2,
+    MadeUpData.EXTREME: 1,
+}  # two show what a pass hands to the next
 
 
-class _Copy(NamedTuple):
+class _ShadowCopy(NamedTuple):
     slot: Slot[Memory]
-    part: Part  # of the original
-    steers: bool  # and so always holds the original's values
+    part: BufferRange  # of the original
+    is_critical: bool  # and so always holds the original's values
 
 
-class Verdict:
+class HashComparison:
     """One form adds the hashes of its results to a sum, and the other subtracts its own."""
 
     def __init__(self, executions: int, device: Device) -> None:
@@ -78,19 +81,19 @@ class Verdict:
     def _closing(self) -> Command:
         return Copy(Slot(HostMemory(self._result, "")), self._total, self._result.nbytes, 0, 0)
 
-    def _digests(self, kept: Sequence[_Copy], device: Device) -> tuple[list[Command], ...]:
+    def _digests(self, kept: Sequence[_ShadowCopy], device: Device) -> tuple[list[Command], ...]:
         """Return the commands that add the copies' hashes, and those that subtract them."""
         compared = [(each, next(self._seeds)) for each in kept if each.part.is_compared]
         return tuple(
             [
-                probes.digesting(*each[:2], seed, sign, self._total, device)
+                check_kernels.digesting(*each[:2], seed, sign, self._total, device)
                 for each, seed in compared
             ]
             for sign in (1, -1)
         )
 
     def _on_real_data(
-        self, kept: Sequence[_Copy], merged: Command, device: Device
+        self, kept: Sequence[_ShadowCopy], merged: Command, device: Device
     ) -> tuple[list[Command], list[Command]]:
         """Return what goes before the real executions, and what goes after them."""
         adding, subtracting = self._digests(kept, device)
@@ -99,7 +102,7 @@ class Verdict:
 
     def _on_made_up_data(
         self,
-        kept: Sequence[_Copy],
+        kept: Sequence[_ShadowCopy],
         scalars: Collection[Slot[bytes]],
         passes: int,
         forms: tuple[Form, Form],
@@ -109,16 +112,20 @@ class Verdict:
 
         They take no more, so what steers goes only through values that the program gives it.
         """
-        free = [each for each in kept if not each.steers]
+        free = [each for each in kept if not each.is_critical]
         for data, most in _MADE_UP_PASSES.items() if passes and (free or scalars) else ():
-            filling = _copying([each for each in kept if each.steers], device)
-            filling += (probes.making_up(*e[:2], data, next(self._seeds), device) for e in free)
-            values = {slot: probes.made_up_scalar(slot, next(self._seeds)) for slot in scalars}
+            filling = _copying([each for each in kept if each.is_critical], device)
+            filling += (
+                check_kernels.making_up(*e[:2], data, next(self._seeds), device) for e in free
+            )
+            values = {
+                slot: check_kernels.made_up_scalar(slot, next(self._seeds)) for slot in scalars
+            }
             for form, digests in zip(forms, self._digests(kept, device), strict=True):
                 yield from (*filling, *form(min(passes, most), values), *digests)
 
 
-class Trial(NamedTuple):
+class Benchmark(NamedTuple):
     """What it takes to time a run on the data of its check. All of it is on copies."""
 
     run: Run
@@ -129,7 +136,7 @@ class Trial(NamedTuple):
     plain: list[Command]
 
 
-class Check(Verdict):
+class MergeCheck(HashComparison):
     def __init__(
         self,
         recorded: Graph,
@@ -142,25 +149,27 @@ class Check(Verdict):
         self.graph = Graph([], optimized.graph.in_order)
         self.origins: list[int] = []  # as in Optimized
         self.positions: list[int] = []  # for each optimized node, ours that ends it
-        self.trials: list[Trial] = []
+        self.benchmarks: list[Benchmark] = []
         self._recorded, self._devices, self._execution = recorded, devices, executions.start
         self._is_peeled = False  # within a body whose first passes have been checked already
         self._parts = {
             number: copies.copied(copies.parts_of(run, devices[run.queue]))
             for number, run in optimized.merged.items()
         }
-        timed = (self._parts[n] for n, run in optimized.merged.items() if run.is_doubtful)
+        timed = (self._parts[n] for n, run in optimized.merged.items() if run.needs_timing)
         extra = sum(part.slot.value.size for parts in timed for part in parts.values())
         self._copies = copies.allocated(self._parts, extra, devices)
         self._allocated += (slot for each in self._copies.values() for slot in each.values())
-        self._kept_for_trials: list[object] = []
+        self._kept_for_benchmarks: list[object] = []
         self._add(self._opening(), 0)
         for number, origin in enumerate(optimized.origins):
             self._add_node(optimized, number, origin)
         self._add(self._closing(), 0)
 
     def note_enqueued(self, end: cl.Event) -> None:
-        self._kept_for_trials += (slot.value.hold for slot in self._allocated if self.trials)
+        self._kept_for_benchmarks += (
+            slot.value.hold for slot in self._allocated if self.benchmarks
+        )
         super().note_enqueued(end)
 
     @property
@@ -170,7 +179,7 @@ class Check(Verdict):
         A command buffer holds its own, but a jitted function does not.
         """
         parts = (part for each in self._parts.values() for part in each.values())
-        return bool(self.trials) and not any(part.slot.value.hold for part in parts)
+        return bool(self.benchmarks) and not any(part.slot.value.hold for part in parts)
 
     def _add(self, command: Command, origin: int) -> int:
         """One after another, so that nothing else changes a buffer while it is compared."""
@@ -206,9 +215,16 @@ class Check(Verdict):
     def _add_checked(self, optimized: Optimized, number: int, passes: int) -> int:
         run, launch = optimized.merged[number], optimized.graph.nodes[number].command
         assert isinstance(launch, Launch)
-        origin, device, steering = run.indices[0], self._devices[run.queue], copies.steering(run)
+        origin, device, critical_inputs = (
+            run.indices[0],
+            self._devices[run.queue],
+            copies.critical_inputs(run),
+        )
         by_handle = self._copies[number]
-        kept = [_Copy(by_handle[h], p, h in steering) for h, p in self._parts[number].items()]
+        kept = [
+            _ShadowCopy(by_handle[h], p, h in critical_inputs)
+            for h, p in self._parts[number].items()
+        ]
         on_copies = _replacing(run, by_handle)
 
         def plain(passes: int, scalars: Slots) -> list[Command]:
@@ -219,18 +235,20 @@ class Check(Verdict):
         def merged(passes: int, scalars: Slots) -> list[Command]:
             return [_counting(_on(launch, {**on_copies, **scalars}), {BATCH: passes})]
 
-        scalars = _free_scalars(run, steering)
+        scalars = _free_scalars(run, critical_inputs)
         commands = list(self._on_made_up_data(kept, scalars, passes, (plain, merged), device))
         # A trial runs later, when the originals may have changed or gone. An image has no copy.
         has_copies = all(type(slot.value) is bytes or slot in on_copies for slot in run.slots)
-        if passes and run.is_doubtful and self._surely_runs(origin) and has_copies:
+        if passes and run.needs_timing and self._surely_runs(origin) and has_copies:
             timed = min(passes, _TIMED_PASSES)
             frozen = {slot: on_copies.get(slot) or slot.snapshot() for slot in run.slots}
-            apart = _counting(_on(with_own_state(launch, device), frozen), {BATCH: timed})
+            independent = _counting(_on(with_own_state(launch, device), frozen), {BATCH: timed})
             saving, restoring = self._saving(kept, device)
             commands += saving
-            trial = Trial(run, self._execution, timed, restoring, [apart], plain(timed, frozen))
-            self.trials.append(trial)
+            benchmark = Benchmark(
+                run, self._execution, timed, restoring, [independent], plain(timed, frozen)
+            )
+            self.benchmarks.append(benchmark)
         before, after = self._on_real_data(kept, merged(passes, {})[0], device)
         for command in (*commands, *before):
             self._add(command, origin)
@@ -240,7 +258,9 @@ class Check(Verdict):
             last = self._add(command, origin)
         return last
 
-    def _saving(self, kept: Sequence[_Copy], device: Device) -> tuple[list[Command], list[Command]]:
+    def _saving(
+        self, kept: Sequence[_ShadowCopy], device: Device
+    ) -> tuple[list[Command], list[Command]]:
         """Return commands that save the originals in new buffers, and that copy them from there."""
         saved = [e._replace(slot=copies.new_buffer(e.part.slot.value.size, device)) for e in kept]
         self._allocated += (each.slot for each in saved)
@@ -256,7 +276,7 @@ class Check(Verdict):
         return all(isinstance(e, Repeat) and isinstance(e.count, int) and e.count for e in around)
 
 
-class FedCheck(Verdict):
+class StreamCheck(HashComparison):
     """Of a fed launch, against executions that are fed one by one between `before` and `after`."""
 
     def __init__(
@@ -269,7 +289,7 @@ class FedCheck(Verdict):
         execution: int,
         device: Device,
         *,
-        is_frugal: bool,
+        limits_memory: bool,
     ) -> None:
         """`rows` bind the slots of `single` for the first executions, each of which is sure to run.
 
@@ -279,32 +299,40 @@ class FedCheck(Verdict):
         self._launch, self._device = launch, device
         self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
         rotating = {run.handles[slot] for slot in rows[0] if slot in run.handles}
-        own, steering = copies.parts_of(run, device), copies.steering(run, rotating)
+        own, critical_inputs = copies.parts_of(run, device), copies.critical_inputs(run, rotating)
         is_sparse = any(own[handle].sparse_bytes for handle in rotating)
-        if is_frugal and is_sparse and sum(s.value.size for s in pool) > copies.MOST_SPARSE_BYTES:
+        if (
+            limits_memory
+            and is_sparse
+            and sum(s.value.size for s in pool) > copies.MOST_SPARSE_BYTES
+        ):
             raise Unproved("it touches little of the buffers that its check would copy")
         parts = {h: part for h, part in copies.copied(own).items() if h not in rotating}
         has_floats = any(own[handle].has_floats for handle in rotating)
         places = {-1 - at: slot for at, slot in enumerate(pool)}  # no handle is negative
-        parts |= {k: Part(s, 0, s.value.size, 0, True, True, has_floats) for k, s in places.items()}
-        steering.update(places if rotating & steering else ())
+        parts |= {
+            k: BufferRange(s, 0, s.value.size, 0, True, True, has_floats) for k, s in places.items()
+        }
+        critical_inputs.update(places if rotating & critical_inputs else ())
         made = copies.allocated({0: parts}, 0, [device])[0]
         self._allocated += made.values()
-        self._kept = [_Copy(made[key], part, key in steering) for key, part in parts.items()]
+        self._kept = [
+            _ShadowCopy(made[key], part, key in critical_inputs) for key, part in parts.items()
+        ]
         self._on_copies = _replacing(run, made) | {s: made[key] for key, s in places.items()}
 
         def one_by_one(passes: int, scalars: Slots) -> list[Command]:
             commands: list[Command] = []
             for number, row in enumerate(rows[:passes], execution):
-                fed = {run.handles[s]: self._on_copies[row[s]] for s in row if s in run.handles}
-                slots = {**row, **scalars, **_replacing(run, made | fed)}
+                rotated = {run.handles[s]: self._on_copies[row[s]] for s in row if s in run.handles}
+                slots = {**row, **scalars, **_replacing(run, made | rotated)}
                 commands.append(_counting(_on(single, slots), {EXECUTION: number, BATCH: 1}))
             return commands
 
         def at_once(passes: int, scalars: Slots) -> list[Command]:
-            return [self._fed(range(execution, execution + passes), scalars)]
+            return [self._streamed_launch(range(execution, execution + passes), scalars)]
 
-        scalars = [slot for slot in _free_scalars(run, steering) if slot not in rows[0]]
+        scalars = [slot for slot in _free_scalars(run, critical_inputs) if slot not in rows[0]]
         made_up = self._on_made_up_data(
             self._kept, scalars, len(rows), (one_by_one, at_once), device
         )
@@ -314,31 +342,33 @@ class FedCheck(Verdict):
     def follow(self, executions: range, has_stopped: bool | None) -> None:
         """Make `after`, given what those did. `has_stopped` is None if there is no flag."""
         self.executions = len(executions)
-        _, self.after = self._on_real_data(self._kept, self._fed(executions, {}), self._device)
+        _, self.after = self._on_real_data(
+            self._kept, self._streamed_launch(executions, {}), self._device
+        )
         if has_stopped is not None:
             self._expected = [len(executions), has_stopped]
             self.after.append(outcome_of(self._launch, self._outcome))
         self.after.append(self._closing())
 
     def found_difference(self) -> bool:
-        has_strayed = self._result[0] and self._outcome.tolist() != self._expected
-        return super().found_difference() or bool(has_strayed)
+        stopped_elsewhere = self._result[0] and self._outcome.tolist() != self._expected
+        return super().found_difference() or bool(stopped_elsewhere)
 
-    def _fed(self, executions: range, scalars: Slots) -> Launch:
+    def _streamed_launch(self, executions: range, scalars: Slots) -> Launch:
         launch = _on(self._launch, {**self._on_copies, **scalars})
         return _counting(launch, {EXECUTION: executions.start, BATCH: len(executions)})
 
 
-def _free_scalars(run: Run, steering: Collection[object]) -> list[Slot[bytes]]:
-    return [slot for alike in run.scalars.values() for slot in alike if slot not in steering]
+def _free_scalars(run: Run, critical_inputs: Collection[object]) -> list[Slot[bytes]]:
+    return [slot for alike in run.scalars.values() for slot in alike if slot not in critical_inputs]
 
 
 def _replacing(run: Run, by_handle: Mapping[int, Slot[Any]]) -> dict[Slot[Any], Slot[Any]]:
     return {slot: by_handle[handle] for slot, handle in run.handles.items() if handle in by_handle}
 
 
-def _copying(kept: Sequence[_Copy], device: Device) -> list[Command]:
-    return [probes.copying(each.slot, each.part, device) for each in kept]
+def _copying(kept: Sequence[_ShadowCopy], device: Device) -> list[Command]:
+    return [check_kernels.copying(each.slot, each.part, device) for each in kept]
 
 
 def _on(command: _Command, slots: Slots) -> _Command:

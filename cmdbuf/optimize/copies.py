@@ -14,7 +14,7 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import hold
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Run
-from cmdbuf.optimize.tasks import Task, Use
+from cmdbuf.optimize.tasks import BufferUse, Task
 
 WORD = 8  # bytes; a copy is filled and summed in whole words
 _SHARE_OF_MEMORY = 4  # the copies may take a quarter of the device's
@@ -23,7 +23,7 @@ _SPARSE = 8  # a buffer is sparse if its copy takes this many times the bytes th
 MOST_SPARSE_BYTES = 2**24  # that a merge which nobody asked for may take in copies of those
 
 
-class Part(NamedTuple):
+class BufferRange(NamedTuple):
     """Bytes `start` to `stop` of one of a run's buffers."""
 
     slot: Slot[Any]
@@ -35,9 +35,9 @@ class Part(NamedTuple):
     has_floats: bool  # whose NaNs may differ
 
 
-def parts_of(run: Run, device: Device) -> dict[int, Part]:
+def parts_of(run: Run, device: Device) -> dict[int, BufferRange]:
     """Return a part for each of a run's buffers, by the handle that it had in the proof."""
-    used, traffic = defaultdict[int, set[Use]](set), defaultdict[int, float](float)
+    used, traffic = defaultdict[int, set[BufferUse]](set), defaultdict[int, float](float)
     floats = set[object]()
     for task in _distinct(run):
         for use in task.uses:
@@ -58,7 +58,7 @@ def parts_of(run: Run, device: Device) -> dict[int, Part]:
             touched = min(traffic[handle], sum(e.access.stop - e.access.start for e in uses))
             is_dense = taken <= max(_COPIED_WHOLE, _SPARSE * touched)
             sparse_bytes = 0 if is_dense else taken
-        parts[handle] = Part(
+        parts[handle] = BufferRange(
             pointer.slot,
             start // WORD * WORD,
             min(aligned(stop, WORD), size),
@@ -70,7 +70,7 @@ def parts_of(run: Run, device: Device) -> dict[int, Part]:
     return parts
 
 
-def copied(parts: Mapping[int, Part]) -> dict[int, Part]:
+def copied(parts: Mapping[int, BufferRange]) -> dict[int, BufferRange]:
     """Leave out the large buffers of which little is read and nothing written.
 
     Both forms read the original.
@@ -82,7 +82,7 @@ def copied(parts: Mapping[int, Part]) -> dict[int, Part]:
     }
 
 
-def too_dear_to_check(runs: Iterable[Run], devices: Sequence[Device]) -> Iterator[int]:
+def too_costly_to_check(runs: Iterable[Run], devices: Sequence[Device]) -> Iterator[int]:
     """Yield the commands that write a little of large buffers, if copies of those take too much."""
     sparse = {
         run: {h: p.sparse_bytes for h, p in copied(parts_of(run, devices[run.queue])).items()}
@@ -95,7 +95,7 @@ def too_dear_to_check(runs: Iterable[Run], devices: Sequence[Device]) -> Iterato
                 yield index
 
 
-def steering(run: Run, rotating: Collection[int] = ()) -> set[object]:
+def critical_inputs(run: Run, rotating: Collection[int] = ()) -> set[object]:
     """Return the buffers, by handle, and the scalars' slots that must keep their real values.
 
     They may reach an address, a loop's bound or a divisor, perhaps by way of other buffers.
@@ -106,8 +106,8 @@ def steering(run: Run, rotating: Collection[int] = ()) -> set[object]:
     roots = set[object]()
     for task in _distinct(run):
         flow, holders = task.routine.dataflow, [_holder(run, each) for each in task.arguments]
-        roots.update(holders[at] for at in flow.steering)
-        roots.update(holders[at] for at in flow.guarding if not task.may_take_any_branch)
+        roots.update(holders[at] for at in flow.critical)
+        roots.update(holders[at] for at in flow.predicates if not task.may_take_any_branch)
         for holder, inputs in zip(holders, flow.inputs, strict=True):
             needs[holder].update(holders[at] for at in inputs if holder is not None)
     return closure(roots, needs)
@@ -133,7 +133,7 @@ def _distinct(run: Run) -> Iterable[Task]:
 
 
 def allocated(
-    parts: Mapping[int, Mapping[int, Part]], extra: int, devices: Sequence[Device]
+    parts: Mapping[int, Mapping[int, BufferRange]], extra: int, devices: Sequence[Device]
 ) -> dict[int, dict[int, Slot[Any]]]:
     """Allocate a copy for each part of each run. The runs take turns, so they share them.
 

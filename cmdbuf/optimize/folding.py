@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from cmdbuf.kernels import Unproved, builtins
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.kernels.tree import Kind, Node, Space, Type
+from cmdbuf.kernels.tree import AstKind, AstNode, Space, Type
 
 _ZERO = re.compile(r"[0.]+[fFhH]?|NAN")  # whose products are exact
 _INTEGERS = re.compile(r"\bu?(char|short|int|long)\d+\b")
@@ -32,22 +32,22 @@ class Known(IntEnum):
 _Frame = defaultdict[int | str | None, Known]
 
 
-class Folding:
+class ConstantFolding:
     """A variable counts as the most known of all that is ever put in it, for one call's sake."""
 
     def __init__(self, kernel: Kernel, *, hides_ids: bool) -> None:
         """It `hides_ids` if neither form of the kernel lets the compiler know an id or a size."""
         self._kernel, self._hides_ids = kernel, hides_ids
         # By call: each variable by its number, and the result by the function's name.
-        self._frames: defaultdict[Node | str, _Frame] = defaultdict(
+        self._frames: defaultdict[AstNode | str, _Frame] = defaultdict(
             lambda: defaultdict(lambda: Known.NEVER)
         )
-        self._calls = [node for node in kernel.nodes() if node.kind is Kind.CALL]
+        self._calls = [node for node in kernel.nodes() if node.kind is AstKind.CALL]
         sizes = {name: sum(1 for _ in each.body.walk()) for name, each in kernel.functions.items()}
         self._tells_calls_apart = sum(sizes[each.name] for each in self._calls) <= _MAX_NODES
 
     def check(self) -> None:
-        calls: Iterable[Node | str] = reversed(self._kernel.functions)
+        calls: Iterable[AstNode | str] = reversed(self._kernel.functions)
         if self._tells_calls_apart:
             calls = self._kernel.name, *reversed(self._calls)
         calls = list(calls)
@@ -61,7 +61,7 @@ class Folding:
                 return
         raise Unproved("its constants pass through too many variables to follow")
 
-    def _call(self, node: Node, parts: list[Known]) -> Known:
+    def _call(self, node: AstNode, parts: list[Known]) -> Known:
         caller, callee = self._known, self._frames[node if self._tells_calls_apart else node.name]
         parameters = self._kernel.functions[node.name].parameters
         for parameter, given, part in zip(parameters, node.children, parts, strict=True):
@@ -74,40 +74,40 @@ class Folding:
                 self._store(given, callee[parameter.number])
         return callee[node.name]
 
-    def _value(self, node: Node) -> Known:
+    def _value(self, node: AstNode) -> Known:
         parts = list(map(self._value, node.children))
         match node.kind:
-            case Kind.CONSTANT:
+            case AstKind.CONSTANT:
                 is_zero = _ZERO.fullmatch(self._kernel.text[node.span])
                 return Known.IF_ZERO if is_zero else Known.ALWAYS
-            case Kind.VARIABLE:
+            case AstKind.VARIABLE:
                 is_constant = node.type.space is Space.CONSTANT
                 return Known.ALWAYS if is_constant else self._known[node.number]
-            case Kind.CAST | Kind.ADDRESS | Kind.MEMBER:
+            case AstKind.CAST | AstKind.ADDRESS | AstKind.MEMBER:
                 return parts[0]
-            case Kind.DEREFERENCE | Kind.COMPONENT:
+            case AstKind.DEREFERENCE | AstKind.COMPONENT:
                 return _one_of(parts[:1])
-            case Kind.OPERATOR:
+            case AstKind.OPERATOR:
                 return self._operate(node, parts)
-            case Kind.DECLARE if parts:
+            case AstKind.DECLARE if parts:
                 self._assign(node, node.children[0], parts[0])
-            case Kind.ASSIGN:
+            case AstKind.ASSIGN:
                 value = _one_of(parts[1:] if node.name == "=" else [self._operate(node, parts)])
                 self._assign(node.children[0], node.children[1], value)
                 return value
-            case Kind.CALL:
+            case AstKind.CALL:
                 return self._call(node, parts)
-            case Kind.JUMP:
+            case AstKind.JUMP:
                 self._put(self._function, _one_of(parts))
-            case Kind.BUILTIN:
+            case AstKind.BUILTIN:
                 return self._builtin(node, parts)
-            case Kind.CHOICE:
+            case AstKind.CHOICE:
                 return _one_of(parts if node.name else parts[1:])
-            case Kind.SEQUENCE:
+            case AstKind.SEQUENCE:
                 return _one_of(parts) if min(parts, default=0) < Known.ALWAYS else max(parts)
         return Known.NEVER
 
-    def _operate(self, node: Node, parts: list[Known]) -> Known:
+    def _operate(self, node: AstNode, parts: list[Known]) -> Known:
         operator = node.name.removesuffix("=")
         if operator == ",":
             return parts[-1]
@@ -128,7 +128,7 @@ class Folding:
             raise self._unproved(node)
         return result
 
-    def _builtin(self, node: Node, parts: list[Known]) -> Known:
+    def _builtin(self, node: AstNode, parts: list[Known]) -> Known:
         if node.name in builtins.WORK_ITEM_FUNCTIONS:
             return Known.NEVER if self._hides_ids else Known.MAYBE
         if node.name.startswith("vload"):
@@ -140,25 +140,25 @@ class Folding:
             self._store(pointer, _one_of([result]))
         return result
 
-    def _assign(self, target: Node, source: Node, value: Known) -> None:
+    def _assign(self, target: AstNode, source: AstNode, value: Known) -> None:
         self._store(target, value)
         if target.type.target:  # what is stored through the new pointer is behind the old one too
             self._store(source, self._known[target.variable()])
 
-    def _store(self, place: Node, value: Known) -> None:
+    def _store(self, place: AstNode, value: Known) -> None:
         if (variable := place.variable()) is not None:
             self._put(variable, value)
         elif value:
             for node in place.walk():
-                if node.kind is Kind.ADDRESS or node.type.is_array or node.type.target:
-                    whole = node.children[0] if node.kind is Kind.ADDRESS else node
+                if node.kind is AstKind.ADDRESS or node.type.is_array or node.type.target:
+                    whole = node.children[0] if node.kind is AstKind.ADDRESS else node
                     self._put(whole.variable(), value)
 
     def _put(self, holder: int | str | None, value: Known) -> None:
         if holder is not None and value > self._known[holder]:
             self._known[holder], self._is_settled = value, False
 
-    def _unproved(self, node: Node) -> Unproved:
+    def _unproved(self, node: AstNode) -> Unproved:
         text = " ".join(self._kernel.text[node.span].split())
         return Unproved(
             f"the compiler may work out `{text[:60]}` ahead of time, and so round it differently "

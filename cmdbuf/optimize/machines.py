@@ -9,29 +9,29 @@ import attrs
 from cmdbuf.ir.arguments import Local
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import CompilerQuirks, Device
+from cmdbuf.optimize.grids import WARP, Grid
 from cmdbuf.optimize.tasks import Task
-from cmdbuf.optimize.teams import WARP, Team
 
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
 _SMALL_WORK_ON_A_CPU, _TIMED_WORK_ON_A_CPU = 20_000, 400_000  # the second, with luck
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
-_TEAM_BARRIER = 1.0  # microseconds
+_GRID_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
-_RESIDENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
+_PERSISTENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
 _SURE_MICROSECONDS = 2.5  # a resident phase this short is faster than a launch
 _NARROWEST = 256
 
 
-class Grid(NamedTuple):
-    team: Team
+class LaunchConfig(NamedTuple):
+    grid: Grid
     groups: int
     tile: int  # the most items for each
 
     def microseconds(self, task: Task) -> float:
         """For one phase, roughly, as measured on an H100."""
-        rounds = -(-task.geometry.items // (self.team.lanes * self.groups))
-        return 0.2 * rounds + task.work / self.groups / 300_000 + _TEAM_BARRIER * (self.groups > 1)
+        rounds = -(-task.geometry.items // (self.grid.lanes * self.groups))
+        return 0.2 * rounds + task.work / self.groups / 300_000 + _GRID_BARRIER * (self.groups > 1)
 
 
 @attrs.frozen
@@ -43,7 +43,7 @@ class Machine:
     max_buffers: int
     compiler: CompilerQuirks
     is_nvidia: bool  # and new enough for the instructions in teams.py
-    may_reside: bool
+    may_persist: bool
 
     @classmethod
     def of(cls, device: Device, *, may_overlap: bool) -> "Machine":
@@ -70,7 +70,7 @@ class Machine:
         return task.routine.takes_images or (task.routine.is_cooperative and self.max_lanes == 1)
 
     @property
-    def takes_cells(self) -> bool:
+    def promotes_elements(self) -> bool:
         """Only where it is known which of two products the compiler then fuses."""
         return self.is_nvidia or self.max_lanes == 1
 
@@ -86,9 +86,9 @@ class Machine:
                 "it has a loop, or calls a math function that may, and this driver may cut a "
                 "merged kernel's loops short"
             )
-        if compiler.fuses_either_product and routine.fusion.ambiguous:
+        if compiler.fuses_either_product and routine.contraction.ambiguous:
             raise Unproved(
-                f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
+                f"the compiler may round `{routine.contraction.ambiguous}` differently once merged, "
                 "since it adds a product of scalar arguments. Pass that product as one argument"
             )
         for operation, sources in routine.dataflow.operands:
@@ -110,7 +110,9 @@ class Machine:
         """Whether it can run between barriers, whatever it touches."""
         if self.max_lanes == 1 and self.takes_straight_code and task.work <= _TIMED_WORK_ON_A_CPU:
             return True
-        return self.is_small(task) or (self.may_reside and task.geometry.items <= _RESIDENT_ITEMS)
+        return self.is_small(task) or (
+            self.may_persist and task.geometry.items <= _PERSISTENT_ITEMS
+        )
 
     def is_small(self, task: Task) -> bool:
         """Whether one work-group does it in less time than a launch takes."""
@@ -125,11 +127,11 @@ class Machine:
         is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
         return is_light or geometry.items <= _FEW_ITEMS
 
-    def is_sure_to_gain(self, task: Task, grid: Grid) -> bool:
-        is_short = self.may_reside and grid.microseconds(task) <= _SURE_MICROSECONDS
+    def is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
+        is_short = self.may_persist and config.microseconds(task) <= _SURE_MICROSECONDS
         may_crash = self.compiler.crashes_on_calls_after_branching
         is_scalar = may_crash and task.routine.calls_after_branching
-        is_tile = grid.team.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
+        is_tile = config.grid.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
         return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
@@ -143,7 +145,7 @@ class Machine:
         idle = 2 + 2 * cases
         return 3 * items + 2 * idle  # for its own step, and for the one after the last
 
-    def streams(self, task: Task) -> bool:
+    def can_tile(self, task: Task) -> bool:
         """Whether it can be cut into tiles that run on their own."""
         return task.is_elementwise and not task.routine.is_cooperative
 
@@ -161,34 +163,38 @@ class Machine:
             return "it computes too much for each element to gain on a CPU"
         return None
 
-    def tiles(self, items: int) -> Grid:
+    def tiles(self, items: int) -> LaunchConfig:
         """Few enough items in each to cache, and to fill the device with groups."""
         lanes = min(self.max_lanes, 256)
         if lanes == 1:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
             tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
-        return Grid(Team(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
+        return LaunchConfig(Grid(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
-    def fits_a_bay(self, group_size: int) -> bool:
+    def fits_virtual_group(self, group_size: int) -> bool:
         """Whether such a work-group can have barriers of its own, within a larger one."""
         return self.is_nvidia and (group_size <= WARP or group_size % WARP == 0)
 
-    def phases(self, tasks: Sequence[Task]) -> Grid:
+    def phases(self, tasks: Sequence[Task]) -> LaunchConfig:
         items = max(task.geometry.items for task in tasks)
         group_size = max(task.group_size for task in tasks)
-        has_bays = self.fits_a_bay(group_size)
+        has_virtual_groups = self.fits_virtual_group(group_size)
 
-        def grid(lanes: int, most_groups: int) -> Grid:
-            lanes = min(lanes, self.max_lanes) if has_bays or not group_size else group_size
+        def configured(lanes: int, most_groups: int) -> LaunchConfig:
+            lanes = (
+                min(lanes, self.max_lanes) if has_virtual_groups or not group_size else group_size
+            )
             groups = min(-(-items // lanes), most_groups)
-            return Grid(Team(lanes, False, groups > 1, self.is_nvidia, has_bays), groups, items)
+            return LaunchConfig(
+                Grid(lanes, False, groups > 1, self.is_nvidia, has_virtual_groups), groups, items
+            )
 
-        alone = grid(1024 if items > _NARROWEST else _NARROWEST, 1)
-        if not self.may_reside:
+        alone = configured(1024 if items > _NARROWEST else _NARROWEST, 1)
+        if not self.may_persist:
             return alone
         share = 1 << (items // self.compute_units).bit_length()
-        together = grid(max(share, _NARROWEST, group_size), self.compute_units)
+        together = configured(max(share, _NARROWEST, group_size), self.compute_units)
         return min(alone, together, key=lambda each: sum(map(each.microseconds, tasks)))
 
 

@@ -21,74 +21,90 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function, function_of
 from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import HostMemory
-from cmdbuf.optimize.calls import Rooms
-from cmdbuf.optimize.interpreter import Style, source_of
-from cmdbuf.optimize.machines import Grid
+from cmdbuf.optimize.calls import LocalMemoryPlan
+from cmdbuf.optimize.command_table import command_table_of
+from cmdbuf.optimize.grids import OUTCOME_OFFSET, STATE_BYTES
+from cmdbuf.optimize.interpreter import ProgramVariant, source_of
+from cmdbuf.optimize.machines import LaunchConfig
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Case, Run
-from cmdbuf.optimize.straight import Diet, Straight
-from cmdbuf.optimize.tape import tape_of
-from cmdbuf.optimize.teams import OUTCOME_OFFSET, STATE_BYTES
+from cmdbuf.optimize.straight import StraightLineKernel, StreamSignature
 
 _COMMON_PARAMETERS = 7
-_NOTHING = Diet()
+_NO_STREAM = StreamSignature()
 _PLAIN_FUNCTIONS = "#define static\n#define inline\n"
 
 # Merging again after an update or a rebind finds the program that is in use.
 _in_use: weakref.WeakValueDictionary[object, Function] = weakref.WeakValueDictionary()
 
 
-def style_of(run: Run) -> Style:
-    return Style(
-        run.options or (), run.grid().team, aligned(max(map(len, run.scalars.values())), 8)
+def variant_of(run: Run) -> ProgramVariant:
+    return ProgramVariant(
+        run.options or (), run.launch_config().grid, aligned(max(map(len, run.scalars.values())), 8)
     )
 
 
-class Interpreter:
-    def __init__(self, cases: Sequence[Case], style: Style, buffers: int, device: Device) -> None:
-        self._cases, self._style, self._device = cases, style, device
+class InterpreterProgram:
+    def __init__(
+        self, cases: Sequence[Case], variant: ProgramVariant, buffers: int, device: Device
+    ) -> None:
+        self._cases, self._style, self._device = cases, variant, device
         self._buffers = max(4, 1 << (buffers - 1).bit_length())
-        source = source_of(cases, style, self._buffers, device.compiler)
-        self._function = built(source, "merged", style.options, device)
+        source = source_of(cases, variant, self._buffers, device.compiler)
+        self._function = built(source, "merged", variant.options, device)
 
     def launch(self, run: Run) -> Launch:
-        _, team, scalars = self._style
+        _, grid, scalars = self._style
         arguments: list[Argument] = [struct.pack("i", len(run.tasks))]
         arguments += [*run.buffers.values(), *[None] * self._buffers][: self._buffers]
         for size, slots in run.scalars.items():
             arguments += [*slots, *[bytes(size)] * scalars][:scalars]
-        tape = tape_of(run, self._cases, team, scalars)
-        return _launch(self._function, run, run.grid(), tape, arguments, self._device)
+        command_table = command_table_of(run, self._cases, grid, scalars)
+        return _launch(
+            self._function, run, run.launch_config(), command_table, arguments, self._device
+        )
 
 
 def straight_launch(
-    run: Run, device: Device, diet: Diet = _NOTHING, fed: Sequence[Argument] = ()
+    run: Run,
+    device: Device,
+    signature: StreamSignature = _NO_STREAM,
+    streamed: Sequence[Argument] = (),
 ) -> Launch:
     """`fed` is the rows and the pool, if the diet has any."""
     try:
-        code = Straight(run, (grid := run.grid()).team, diet)
+        code = StraightLineKernel(run, (config := run.launch_config()).grid, signature)
     except Unproved:  # a flag, or buffers that change places, can make tiles depend on each other
-        code = Straight(run, (grid := run.grid(may_tile=False)).team, diet)
-    arguments = [*(value for _, value in code.parameters.values()), *fed]
+        code = StraightLineKernel(
+            run, (config := run.launch_config(may_tile=False)).grid, signature
+        )
+    arguments = [*(value for _, value in code.parameters.values()), *streamed]
     if 8 * (_COMMON_PARAMETERS + len(arguments)) > device.cl.max_parameter_size:
         raise Unproved("it has more buffers and scalars than a kernel can take")
     function = built(code.source, "merged", run.options or (), device)
-    return _launch(function, run, grid, code.tape, arguments, device)
+    return _launch(function, run, config, code.command_table, arguments, device)
 
 
 def _launch(
-    function: Function, run: Run, grid: Grid, tape: bytearray, own: list[Argument], device: Device
+    function: Function,
+    run: Run,
+    config: LaunchConfig,
+    command_table: bytearray,
+    own: list[Argument],
+    device: Device,
 ) -> Launch:
     """It takes the recording's own slots, so it follows them when they are bound anew."""
-    team, groups, tile = grid
-    rooms = (Rooms.of(task, team) for task in run.tasks if task.routine.is_cooperative)
-    arena = max([16, *(each.bays * each.size for each in rooms)])
+    grid, groups, tile = config
+    local_memory = (
+        LocalMemoryPlan.of(task, grid) for task in run.tasks if task.routine.is_cooperative
+    )
+    arena = max([16, *(each.virtual_groups * each.size for each in local_memory)])
     arguments = (
-        *(Pointer(uploaded(data, device)) for data in (tape, bytes(STATE_BYTES))),
+        *(Pointer(uploaded(data, device)) for data in (command_table, bytes(STATE_BYTES))),
         *(struct.pack("i", number) for number in (tile, 0)),
         *(Counter.EXECUTION, Counter.BATCH, Local(arena), *own),
     )
-    launch = Launch(function, Geometry((groups * team.lanes,), (team.lanes,)), arguments)
+    launch = Launch(function, Geometry((groups * grid.lanes,), (grid.lanes,)), arguments)
     launch.check(device)
     return launch
 
@@ -102,9 +118,9 @@ def outcome_of(launch: Launch, into: np.ndarray[Any, Any]) -> Copy:
 
 def with_own_state(launch: Launch, device: Device) -> Launch:
     """One that may run while the other does."""
-    tape, _, *rest = launch.arguments
+    command_table, _, *rest = launch.arguments
     state = Pointer(uploaded(bytes(STATE_BYTES), device))
-    return attrs.evolve(launch, arguments=(tape, state, *rest))
+    return attrs.evolve(launch, arguments=(command_table, state, *rest))
 
 
 def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:

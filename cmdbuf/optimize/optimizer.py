@@ -15,10 +15,10 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize.copies import too_dear_to_check
-from cmdbuf.optimize.interpreter import Style
+from cmdbuf.optimize.copies import too_costly_to_check
+from cmdbuf.optimize.interpreter import ProgramVariant
 from cmdbuf.optimize.machines import Machine
-from cmdbuf.optimize.merged import Interpreter, straight_launch, style_of
+from cmdbuf.optimize.merged import InterpreterProgram, straight_launch, variant_of
 from cmdbuf.optimize.report import Merged, Report, Unmerged
 from cmdbuf.optimize.routines import Routine
 from cmdbuf.optimize.runs import MAX_CASES, Case, Run
@@ -27,7 +27,7 @@ from cmdbuf.optimize.tasks import Task, TaskMaker
 _ALONE = "no neighbour on its queue can be merged"
 _UNBUILDABLE = "the driver could not build it as part of a merged kernel"
 _ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short step"
-_TOO_DEAR = (
+_TOO_COSTLY = (
     "it writes a little of a large buffer, which the check of a merge would have to copy. "
     "optimize=True allows that"
 )
@@ -59,21 +59,23 @@ class _BuildFailed(Exception):
 
 
 class Optimizer:
-    def __init__(self, devices: Sequence[Device], *, may_overlap: bool, is_frugal: bool) -> None:
+    def __init__(
+        self, devices: Sequence[Device], *, may_overlap: bool, limits_memory: bool
+    ) -> None:
         """One that `is_frugal` merges nothing whose check takes far more memory than it touches."""
-        self.devices, self.is_frugal = devices, is_frugal
+        self.devices, self.limits_memory = devices, limits_memory
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._refused: dict[Routine, str] = {}
         self._latest: object = None  # held, so that merging again builds nothing
 
-    def optimize(self, graph: Graph, apart: Mapping[int, str]) -> Optimized:
+    def optimize(self, graph: Graph, excluded: Mapping[int, str]) -> Optimized:
         """The commands in `apart` are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
-            runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
+            runs = list(self._runs(graph, self._tasks(graph, excluded, reasons), reasons))
             _note_temporaries(graph, runs)
-            if self.is_frugal and (dear := list(too_dear_to_check(runs, self.devices))):
-                apart = {**apart, **dict.fromkeys(dear, _TOO_DEAR)}
+            if self.limits_memory and (costly := list(too_costly_to_check(runs, self.devices))):
+                excluded = {**excluded, **dict.fromkeys(costly, _TOO_COSTLY)}
                 continue
             try:
                 launches = self._latest = self._launches(runs, reasons)
@@ -82,7 +84,7 @@ class Optimizer:
             return _contracted(graph, launches, reasons)
 
     def _tasks(
-        self, graph: Graph, apart: Mapping[int, str], reasons: dict[int, str]
+        self, graph: Graph, excluded: Mapping[int, str], reasons: dict[int, str]
     ) -> dict[int, Task]:
         tasks, maker = {}, TaskMaker()
         # Kernels go first, so that fills and copies can be cut into the same elements.
@@ -92,8 +94,8 @@ class Optimizer:
             if isinstance(node.command, Barrier):
                 continue
             try:
-                if index in apart:
-                    raise Unproved(apart[index])
+                if index in excluded:
+                    raise Unproved(excluded[index])
                 task = maker.task_of(node.command, self.devices[node.queue])
                 if task is None:
                     continue
@@ -104,7 +106,7 @@ class Optimizer:
                 reasons[index] = str(reason)
                 continue
             tasks[index] = (
-                task if self._machines[node.queue].takes_cells else task._replace(cells={})
+                task if self._machines[node.queue].promotes_elements else task._replace(promoted={})
             )
         return tasks
 
@@ -130,13 +132,13 @@ class Optimizer:
         for run in runs:
             # A lone command gains only as all that is repeated, whose passes then share a launch.
             is_small = all(map(run.machine.is_small, run.tasks))
-            is_whole = run.takes_phases and _repeater_of(run, graph) is not None
+            is_whole = run.takes_phases and _enclosing_repeat(run, graph) is not None
             has_kernel = not all(task.routine.is_transfer for task in run.tasks)
             if (len(run.tasks) > 1 or is_whole) and (has_kernel or is_small):
                 yield run
             else:
                 why = run.began_because or run.ended_because or _ALONE
-                _leave(
+                _leave_unmerged(
                     run,
                     why if len(run.tasks) == 1 else "the driver fills and copies faster",
                     reasons,
@@ -149,38 +151,46 @@ class Optimizer:
                 with suppress(cl.Error, Unproved):  # the interpreter finds out who is at fault
                     launches[run] = straight_launch(run, self.devices[run.queue])
         rest = [run for run in runs if run not in launches]
-        if fussy := {t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)}:
-            self._refused |= dict.fromkeys(fussy, _ONLY_STRAIGHT)
+        if straight_only := {
+            t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)
+        }:
+            self._refused |= dict.fromkeys(straight_only, _ONLY_STRAIGHT)
             raise _BuildFailed
-        for (queue, style), cases, members in _share_programs(rest):
+        for (queue, variant), cases, members in _share_programs(rest):
             device, buffers = self.devices[queue], max(len(run.buffers) for run in members)
             try:
-                program = Interpreter(cases, style, buffers, device)
+                program = InterpreterProgram(cases, variant, buffers, device)
             except (cl.Error, Unproved):
-                self._blame(cases, style, device)
+                self._refuse_unbuildable(cases, variant, device)
                 raise _BuildFailed from None
             for run in members:
                 try:
                     launches[run] = program.launch(run)
                 except cl.Error as error:
-                    _leave(run, f"the device cannot run the merged kernel: {error}", reasons)
+                    _leave_unmerged(
+                        run, f"the device cannot run the merged kernel: {error}", reasons
+                    )
         return launches
 
-    def _blame(self, cases: list[Case], style: Style, device: Device) -> None:
-        culprits = set()
+    def _refuse_unbuildable(
+        self, cases: list[Case], variant: ProgramVariant, device: Device
+    ) -> None:
+        unbuildable = set()
         for case in cases:
             try:
-                Interpreter([case], style, 1, device)
+                InterpreterProgram([case], variant, 1, device)
             except (cl.Error, Unproved):
-                culprits.add(case.routine)
-        self._refused |= dict.fromkeys(culprits or (case.routine for case in cases), _UNBUILDABLE)
+                unbuildable.add(case.routine)
+        self._refused |= dict.fromkeys(
+            unbuildable or (case.routine for case in cases), _UNBUILDABLE
+        )
 
 
 def is_straight(run: Run) -> bool:
     return run.machine.takes_straight_code and len(run.period) <= _STRAIGHT_TASKS
 
 
-def _repeater_of(run: Run, graph: Graph) -> int | None:
+def _enclosing_repeat(run: Run, graph: Graph) -> int | None:
     """The index of the Repeat whose whole body the run is; -1 if it is the whole graph."""
     nodes, before, after = graph.nodes, run.indices[0] - 1, run.indices[-1] + 1
     while before >= 0 and type(nodes[before].command) is Barrier:
@@ -205,18 +215,18 @@ def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
         run.temporaries = {slot: lives[slot] for slot in own if slot.value.handle not in needed}
 
 
-def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
+def _leave_unmerged(run: Run, reason: str, reasons: dict[int, str]) -> None:
     reasons.update(dict.fromkeys(run.indices, reason))
 
 
 def _share_programs(
     runs: list[Run],
-) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
+) -> Iterator[tuple[tuple[int, ProgramVariant], list[Case], list[Run]]]:
     """As few programs as can serve the runs."""
-    programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]
+    programs: defaultdict[tuple[int, ProgramVariant], list[tuple[dict[Case, None], list[Run]]]]
     programs = defaultdict(list)
     for run in runs:
-        alike = programs[run.queue, style_of(run)]
+        alike = programs[run.queue, variant_of(run)]
         fitting = next((each for each in alike if len(each[0] | run.cases) <= MAX_CASES), None)
         if fitting is None:
             alike.append(fitting := ({}, []))
@@ -248,12 +258,12 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
         nodes.append(node)
     whole = None
     for run in launches:
-        if (repeater := _repeater_of(run, graph)) == -1:
+        if (repeat_index := _enclosing_repeat(run, graph)) == -1:
             whole = run
-        elif repeater is not None and not run.has_series:  # which counts executions, not passes
-            node = nodes[node_of[repeater]]
+        elif repeat_index is not None and not run.has_series:  # which counts executions, not passes
+            node = nodes[node_of[repeat_index]]
             assert isinstance(node.command, Repeat)
-            nodes[node_of[repeater]] = attrs.evolve(
+            nodes[node_of[repeat_index]] = attrs.evolve(
                 node, command=attrs.evolve(node.command, batch=run.batch)
             )
     merged = {node_of[origin]: run for origin, run in runs.items()}
@@ -275,7 +285,7 @@ def _report(graph: Graph, runs: dict[int, Run], reasons: dict[int, str]) -> Repo
             "element-wise"
             if run.is_elementwise
             else "resident"
-            if run.grid().team.is_resident
+            if run.launch_config().grid.is_persistent
             else "phases",
             run.ended_because,
         )

@@ -11,14 +11,14 @@ from cmdbuf.kernels.dataflow import Dataflow
 from cmdbuf.kernels.divergence import Divergence
 from cmdbuf.kernels.effects import ANY
 from cmdbuf.kernels.macros import TOKEN
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel, kernel_of
-from cmdbuf.kernels.tree import FLOATS, Definition, Kind, Node, Space
+from cmdbuf.kernels.tree import FLOATS, AstFunction, AstKind, AstNode, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.optimize import traits
-from cmdbuf.optimize.folding import Folding
-from cmdbuf.optimize.fusion import Fusion
+from cmdbuf.optimize.contraction import FmaContraction
+from cmdbuf.optimize.folding import ConstantFolding
 
 Edit = tuple[int, int, str]  # what takes the place of a span of the text
 
@@ -43,16 +43,16 @@ class Routine:
         digest = hashlib.sha256(kernel.text.encode()).hexdigest()
         self._prefix = f"cmdbuf_{digest[:12]}{'c' * self._takes_constant}_"
         nodes = list(kernel.nodes())
-        calls = {node.name for node in nodes if node.kind is Kind.BUILTIN}
+        calls = {node.name for node in nodes if node.kind is AstKind.BUILTIN}
         traits.check(kernel, calls)
         self.hides_ids = False  # from the compiler, which costs some speed
         try:
-            Folding(kernel, hides_ids=False).check()
+            ConstantFolding(kernel, hides_ids=False).check()
         except Unproved:
             if not may_hide_ids or ("get_local_size" in calls and "reqd_work_group" in kernel.text):
                 raise
             self.hides_ids = True
-            Folding(kernel, hides_ids=True).check()
+            ConstantFolding(kernel, hides_ids=True).check()
         self.local_bytes, self._local_offsets = 0, dict[int | None, int]()
         for node in filter(_is_local_variable, nodes):
             self._local_offsets[node.number] = self.local_bytes
@@ -69,15 +69,15 @@ class Routine:
         self.calls_after_branching = traits.calls_after_branching(kernel)
         self.takes_images = any(each.type.is_opaque for each in kernel.parameters)
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
-        loops = sum(node.kind in (Kind.FOR, Kind.LOOP) for node in nodes)
+        loops = sum(node.kind in (AstKind.FOR, AstKind.LOOP) for node in nodes)
         self.has_loops = loops > self.is_strided
         places = kernel.effects.places
         self.reads = {parameter for _, parameter, writes in places if not writes}
         self.written = places[-1][1] if places else ANY  # as far as it has `cell_types`
 
     @cached_property
-    def fusion(self) -> Fusion:
-        return Fusion(self.kernel)
+    def contraction(self) -> FmaContraction:
+        return FmaContraction(self.kernel)
 
     @cached_property
     def dataflow(self) -> Dataflow:
@@ -93,9 +93,11 @@ class Routine:
         return {at for at, each in types if each and each.scalars & {*FLOATS, "void"}}
 
     @cached_property
-    def cell_types(self) -> dict[int, str]:
-        is_plain = not (self.has_loops or self.is_cooperative or self.fusion.has_uniform_arithmetic)
-        return traits.cell_types(self.kernel) if is_plain else {}
+    def promotable_types(self) -> dict[int, str]:
+        is_plain = not (
+            self.has_loops or self.is_cooperative or self.contraction.has_uniform_arithmetic
+        )
+        return traits.promotable_types(self.kernel) if is_plain else {}
 
     def renamed(self, text: str) -> str:
         """With the program's own names set apart from those of other programs."""
@@ -114,7 +116,7 @@ class Routine:
 
         return TOKEN.sub(rename, text)
 
-    def source(self, unrolls_stride: bool, cells: tuple[int, ...] = ()) -> Iterator[str]:
+    def source(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> Iterator[str]:
         """In parts, some of which other routines of its program have too. The last is `entry`.
 
         That also takes a pointer to a variable for each of the parameters in `cells`.
@@ -123,7 +125,7 @@ class Routine:
         for function in self.kernel.functions.values():
             edits = list(self._body_edits(function.body))
             if function.name == self.name:
-                for edit in self._entry_edits(function, unrolls_stride, cells):
+                for edit in self._entry_edits(function, unrolls_stride, promoted):
                     edits = [each for each in edits if not edit[0] <= each[0] < edit[1]] + [edit]
             else:
                 edits += self._head_edits(function)
@@ -134,8 +136,8 @@ class Routine:
             text = "".join([*parts, self.kernel.text[end : function.body.span.stop]])
             yield self.renamed(TOKEN.sub(self._requalified, text))
 
-    def entry(self, unrolls_stride: bool, cells: tuple[int, ...] = ()) -> str:
-        return "_".join([f"{self._prefix}{self.name}_entry{unrolls_stride:d}", *map(str, cells)])
+    def entry(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> str:
+        return "_".join([f"{self._prefix}{self.name}_entry{unrolls_stride:d}", *map(str, promoted)])
 
     def _requalified(self, token: re.Match[str]) -> str:
         """What an earlier task wrote must not be read through a cache that is not kept in step."""
@@ -144,67 +146,75 @@ class Routine:
         return "" if token[0] in ("restrict", "__restrict", "__restrict__") else token[0]
 
     def _entry_edits(
-        self, function: Definition, unrolls_stride: bool, cells: tuple[int, ...]
+        self, function: AstFunction, unrolls_stride: bool, promoted: tuple[int, ...]
     ) -> Iterator[Edit]:
-        entry, text = self.entry(unrolls_stride, cells), self.kernel.text
+        entry, text = self.entry(unrolls_stride, promoted), self.kernel.text
         yield (
             function.head.start,
             text.index("(", function.head.stop),
             f"static inline void {entry}",
         )
         yield self._item_parameter(function)
-        if cells:
+        if promoted:
             end = text.rindex(")", 0, function.body.span.start)
-            yield end, end, "".join(f", {self.cell_types[n]} *cmdbuf_cell{n}" for n in cells)
+            yield (
+                end,
+                end,
+                "".join(f", {self.promotable_types[n]} *cmdbuf_promoted{n}" for n in promoted),
+            )
         for node, parameter, _ in self.kernel.effects.places:
-            if parameter in cells:
-                yield node.span.start, node.span.stop, f"(*cmdbuf_cell{parameter})"
+            if parameter in promoted:
+                yield node.span.start, node.span.stop, f"(*cmdbuf_promoted{parameter})"
         if unrolls_stride and self.kernel.effects.stride:
             loop = self.kernel.effects.stride[1]
             yield loop.span.start, loop.span.start, "int cmdbuf_once = 1; "
             yield *_ends(*loop.children[1:3]), "cmdbuf_once; cmdbuf_once = 0"
 
-    def _head_edits(self, function: Definition) -> Iterator[Edit]:
+    def _head_edits(self, function: AstFunction) -> Iterator[Edit]:
         if function.is_kernel:
             yield function.head.start, function.head.stop, "static void "
         yield self._item_parameter(function)
 
-    def _item_parameter(self, function: Definition) -> Edit:
+    def _item_parameter(self, function: AstFunction) -> Edit:
         """Every function is also handed the work-item that it is to stand for."""
         opening = self.kernel.text.index("(", function.head.stop) + 1
         if function.parameters:
             return opening, opening, "cmdbuf_ids cmdbuf_item, "
         return opening, self.kernel.text.index(")", opening), "cmdbuf_ids cmdbuf_item"
 
-    def _body_edits(self, node: Node) -> Iterator[Edit]:
+    def _body_edits(self, node: AstNode) -> Iterator[Edit]:
         start, stop = node.span.start, node.span.stop
-        if node.kind is Kind.DECLARATIONS and any(map(_is_local_variable, node.children)):
+        if node.kind is AstKind.DECLARATIONS and any(map(_is_local_variable, node.children)):
             if not all(map(_is_local_variable, node.children)):
                 raise Unproved("it declares a __local variable and a pointer in one statement")
-            yield start, stop, ";"  # only a kernel may declare them, so the merged one lends room
+            yield (
+                start,
+                stop,
+                ";",
+            )  # only a kernel may declare them, so the merged one lends local_base
             return
-        if node.kind is Kind.BUILTIN and node.name in builtins.BARRIERS:
+        if node.kind is AstKind.BUILTIN and node.name in builtins.BARRIERS:
             yield start, stop, "cmdbuf_barrier(cmdbuf_item)"
             return
-        if node.kind is Kind.VARIABLE and node.number in self._local_offsets:
+        if node.kind is AstKind.VARIABLE and node.number in self._local_offsets:
             place = f"cmdbuf_item.arena + {self._local_offsets[node.number]}"
             yield start, stop, f"(*(__typeof__({node.type.text}) *)({place}))"
-        elif node.kind is Kind.CALL or (
-            node.kind is Kind.BUILTIN and node.name in builtins.WORK_ITEM_FUNCTIONS
+        elif node.kind is AstKind.CALL or (
+            node.kind is AstKind.BUILTIN and node.name in builtins.WORK_ITEM_FUNCTIONS
         ):
-            callee = "cmdbuf_" * (node.kind is Kind.BUILTIN) + node.name
+            callee = "cmdbuf_" * (node.kind is AstKind.BUILTIN) + node.name
             opening = self.kernel.text.index("(", start) + 1
             yield start, opening, f"{callee}(cmdbuf_item" + ", " * bool(node.children)
         for child in node.children:
             yield from self._body_edits(child)
 
 
-def _ends(first: Node, last: Node) -> tuple[int, int]:
+def _ends(first: AstNode, last: AstNode) -> tuple[int, int]:
     return first.span.start, last.span.stop
 
 
-def _is_local_variable(node: Node) -> bool:
-    return node.kind is Kind.DECLARE and node.type.space is Space.LOCAL
+def _is_local_variable(node: AstNode) -> bool:
+    return node.kind is AstKind.DECLARE and node.type.space is Space.LOCAL
 
 
 _routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.WeakKeyDictionary()
@@ -214,9 +224,9 @@ def routine_of(function: Function, device: Device) -> Routine:
     by_device = _routines.setdefault(function, {})
     if device.handle not in by_device:
         kernel = kernel_of(function, device)
-        if device.compiler.miscompiles_switches and Kind.SWITCH in kernel.kinds:
+        if device.compiler.miscompiles_switches and AstKind.SWITCH in kernel.kinds:
             raise Unproved("it has a switch, which this driver may miscompile in a merged kernel")
-        copied = [*kernel.parameters, *(n for n in kernel.nodes() if n.kind is Kind.CAST)]
+        copied = [*kernel.parameters, *(n for n in kernel.nodes() if n.kind is AstKind.CAST)]
         if device.compiler.crashes_on_struct_copies and any(each.type.is_record for each in copied):
             raise Unproved("it copies a struct, which this driver may crash on in a merged kernel")
         may_hide_ids = device.compiler.compiles_for_any_size
@@ -233,4 +243,4 @@ def transfer_routine(name: str, size: int) -> Routine:
         f"kernel void {name}(global {word} *to, {source})"
         f"{{ size_t i = get_global_id(0); to[i] = {value}; }}"
     )
-    return Routine(compiler.isolated(lambda: Kernel(name, text, Options())), is_transfer=True)
+    return Routine(compiler.isolated(lambda: Kernel(name, text, BuildOptions())), is_transfer=True)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
-from cmdbuf.optimize.machines import Grid, Machine
+from cmdbuf.optimize.machines import LaunchConfig, Machine
 from cmdbuf.optimize.routines import Routine
-from cmdbuf.optimize.tasks import SLOT_SIZES, Task, Use
+from cmdbuf.optimize.tasks import SLOT_SIZES, BufferUse, Task
 
 MAX_CASES = 24  # in one merged program
 _MAX_SCALARS = 32  # slots of each size in one run
@@ -58,9 +58,9 @@ class Run:
         self._group_sizes: set[int] = set()  # that the kernels with barriers have
         self.seconds: float | None = None  # for each pass, if it has been timed
         self._total_items, self._loop_passes, self._work, self._is_guessed = 0, 0, 0.0, False
-        self._uses: defaultdict[int, set[Use]] = defaultdict(set)
+        self._uses: defaultdict[int, set[BufferUse]] = defaultdict(set)
 
-    def grid(self, *, may_tile: bool = True) -> Grid:
+    def launch_config(self, *, may_tile: bool = True) -> LaunchConfig:
         if not self.is_elementwise:
             return self._phases
         if may_tile:
@@ -71,7 +71,7 @@ class Run:
         return self._phases
 
     @cached_property
-    def _phases(self) -> Grid:
+    def _phases(self) -> LaunchConfig:
         return self.machine.phases(self.tasks)
 
     @cached_property
@@ -101,13 +101,13 @@ class Run:
         }
 
     @property
-    def is_doubtful(self) -> bool:
+    def needs_timing(self) -> bool:
         """Whether it has to be timed, to know that it is faster than its commands."""
-        return bool(self.doubtful_indices())
+        return bool(self.indices_to_time())
 
-    def doubtful_indices(self) -> list[int]:
-        grid, pairs = self.grid(), zip(self.indices, self.tasks, strict=True)
-        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, grid)]
+    def indices_to_time(self) -> list[int]:
+        config, pairs = self.launch_config(), zip(self.indices, self.tasks, strict=True)
+        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, config)]
 
     @property
     def time_to_beat(self) -> float:
@@ -115,10 +115,8 @@ class Run:
 
         On a GPU, a phase costs so much less than a launch that this makes no odds.
         """
-        doubtful = set(self.doubtful_indices())
-        launches = len(doubtful) + sum(
-            not key for key, _ in groupby(self.indices, doubtful.__contains__)
-        )
+        timed = set(self.indices_to_time())
+        launches = len(timed) + sum(not key for key, _ in groupby(self.indices, timed.__contains__))
         return launches / len(self.tasks) if self.machine.max_lanes == 1 else 1
 
     @property
@@ -127,7 +125,7 @@ class Run:
 
     def batch_within(self, tasks: int) -> int:
         """How many passes one launch may stand for, if it is to have no more tasks than that."""
-        units = min(self.grid().groups, self.machine.compute_units)
+        units = min(self.launch_config().groups, self.machine.compute_units)
         limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
         limits.append(units * _BATCH_WORK / self._work)
         limits.append(self.machine.compiler.max_loop_passes / self._loop_passes)
@@ -146,7 +144,7 @@ class Run:
         given = (getattr(each, "slot", each) for task in self.tasks for each in task.arguments)
         return list(dict.fromkeys(each for each in given if type(each) is Slot))
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[BufferUse]:
         return (use for in_space in self._uses.values() for use in in_space)
 
     def add(self, task: Task, index: int) -> str | None:
@@ -159,11 +157,13 @@ class Run:
             if slot not in (alike := scalars[len(slot.value)]):
                 scalars = scalars | {len(slot.value): [*alike, slot]}
         sizes = self._group_sizes | {task.group_size} - {0}
-        fixed_size = next((each for each in sizes if not self.machine.fits_a_bay(each)), None)
+        fixed_size = next(
+            (each for each in sizes if not self.machine.fits_virtual_group(each)), None
+        )
         fresh = [each for each in task.uses if each not in self._uses[each.access.space]]
         pairs = [(new, old) for new in fresh for old in self._uses[new.access.space]]
         takes_phases = self.takes_phases and self.machine.takes_as_phase(task)
-        is_elementwise = self.is_elementwise and self.machine.streams(task)
+        is_elementwise = self.is_elementwise and self.machine.can_tile(task)
         is_elementwise = is_elementwise and not any(a.access.crosses(b.access) for a, b in pairs)
 
         if len({self.options, routine.options} - {None}) > 1:
@@ -181,7 +181,7 @@ class Run:
                 f"{routine.name} needs groups of {task.group_size}, and a kernel before it {other}"
             )
         is_narrow = fixed_size and max(items, self.items) > _MAX_PASSES * fixed_size
-        if is_narrow and self.tasks and not self.machine.may_reside:
+        if is_narrow and self.tasks and not self.machine.may_persist:
             return (
                 f"barriers fix the work-group size at {fixed_size}, which would be slow for "
                 f"{max(items, self.items):,} work-items"

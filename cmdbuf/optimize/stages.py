@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cmdbuf.ir.regions import Access
-from cmdbuf.optimize.tasks import Task, Use
-from cmdbuf.optimize.teams import Team, Wait
+from cmdbuf.optimize.grids import BarrierScope, Grid
+from cmdbuf.optimize.tasks import BufferUse, Task
 
 
 class Stage(NamedTuple):
-    uses: frozenset[Use]
+    uses: frozenset[BufferUse]
     items: float  # that are spread over the lanes in order; infinite if any lane may take part
     is_in_order: bool = True  # item v runs on the lane that runs item v of every other such stage
 
@@ -21,14 +21,16 @@ class Stage(NamedTuple):
             return cls(uses, first.geometry.items)
         return cls(uses, first.group_size if first.geometry.groups == 1 else float("inf"), False)
 
-    def wait_for(self, earlier: "Stage", team: Team) -> Wait:
+    def barrier_after(self, earlier: "Stage", grid: Grid) -> BarrierScope:
         items = max(self.items, earlier.items)
         clash = Access.crosses if self.is_in_order and earlier.is_in_order else Access.conflicts
         if items == 1 or not any(
             clash(a.access, b.access) for a in self.uses for b in earlier.uses
         ):
-            return Wait.NOBODY
-        return Wait.GROUP if team.is_resident and items <= team.lanes else Wait.TEAM
+            return BarrierScope.NONE
+        return (
+            BarrierScope.GROUP if grid.is_persistent and items <= grid.lanes else BarrierScope.GRID
+        )
 
     def with_any_of(self, handles: Collection[int]) -> "Stage":
         """As if all those of these buffers that have the same size were one."""
@@ -37,7 +39,7 @@ class Stage(NamedTuple):
         )
 
 
-def _from_start(use: Use) -> Use:
+def _from_start(use: BufferUse) -> BufferUse:
     access, (_, start, stop, *_) = use.access, use.extent
     element = access.element and access.element._replace(base=access.element.base - start)
     moved = {"start": access.start - start, "stop": access.stop - start, "element": element}
@@ -55,32 +57,34 @@ def fused(tasks: Sequence[Task]) -> Iterator[range]:
 
 
 def _may_share_a_loop(a: Task, b: Task) -> bool:
-    is_alike = a.cells and b.cells and a.geometry.global_size == b.geometry.global_size
+    is_alike = a.promoted and b.promoted and a.geometry.global_size == b.geometry.global_size
     return bool(is_alike) and not any(x.clashes(y) for x in a.uses for y in b.uses)
 
 
-def waits(stages: Sequence[Stage], team: Team, rotating: Collection[int] = ()) -> list[Wait]:
+def barriers_for(
+    stages: Sequence[Stage], grid: Grid, rotating: Collection[int] = ()
+) -> list[BarrierScope]:
     """Before each stage of a loop. From one pass to the next, `rotating` buffers change places."""
-    needed, since = list[Wait](), _Since()
+    needed, open_stages = list[BarrierScope](), _OpenStages()
     for stage in stages:
-        needed.append(since.cross(stage, team, Wait.NOBODY))
-        since[stage] = Wait.NOBODY
-    carried = _Since()
-    for stage, wait in since.items():
+        needed.append(open_stages.cross(stage, grid, BarrierScope.NONE))
+        open_stages[stage] = BarrierScope.NONE
+    carried = _OpenStages()
+    for stage, scope in open_stages.items():
         alike = stage.with_any_of(rotating)
-        carried[alike] = min(wait, carried.get(alike, wait))
+        carried[alike] = min(scope, carried.get(alike, scope))
     pairs = zip(stages, needed, strict=True)
-    return [carried.cross(stage.with_any_of(rotating), team, wait) for stage, wait in pairs]
+    return [carried.cross(stage.with_any_of(rotating), grid, scope) for stage, scope in pairs]
 
 
-class _Since(dict[Stage, Wait]):
+class _OpenStages(dict[Stage, BarrierScope]):
     """For each stage that some lane may still be in, the strongest barrier since."""
 
-    def cross(self, stage: Stage, team: Team, least: Wait) -> Wait:
+    def cross(self, stage: Stage, grid: Grid, least: BarrierScope) -> BarrierScope:
         """Pass the barrier that `stage` needs, and return it."""
-        wants = ((stage.wait_for(earlier, team), passed) for earlier, passed in self.items())
-        wait = max([least, *(wanted for wanted, passed in wants if wanted > passed)])
-        self.update({earlier: max(passed, wait) for earlier, passed in self.items()})
-        if wait is Wait.TEAM:
+        wants = ((stage.barrier_after(earlier, grid), passed) for earlier, passed in self.items())
+        scope = max([least, *(wanted for wanted, passed in wants if wanted > passed)])
+        self.update({earlier: max(passed, scope) for earlier, passed in self.items()})
+        if scope is BarrierScope.GRID:
             self.clear()
-        return wait
+        return scope

@@ -15,21 +15,24 @@ from cmdbuf.ir.arguments import Argument, Local, SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize import calls
+from cmdbuf.optimize.command_table import CommandTable
+from cmdbuf.optimize.grids import OUTCOME_OFFSET, BarrierScope, Grid
 from cmdbuf.optimize.runs import Run
-from cmdbuf.optimize.stages import Stage, fused, waits
-from cmdbuf.optimize.tape import Tape
-from cmdbuf.optimize.tasks import Cell, Task, Use
-from cmdbuf.optimize.teams import OUTCOME_OFFSET, Team, Wait
+from cmdbuf.optimize.stages import Stage, barriers_for, fused
+from cmdbuf.optimize.tasks import BufferUse, PromotedElement, Task
 
 _BITS = {"float": "int", "double": "long"}
 # NVIDIA's compiler fuses the product whose factors came first, so cells must come as loads would.
-_IN_TURN = {"float": 'asm volatile("" : "+f"({}));', "double": 'asm volatile("" : "+d"({}));'}
+_ORDERING_FENCE = {
+    "float": 'asm volatile("" : "+f"({}));',
+    "double": 'asm volatile("" : "+d"({}));',
+}
 # Never done. It keeps the stages in order, though they may take the same bytes for other types.
 _FENCE = "if (zero) ((__global char *)state)[zero] = 0;"
 _NEXT_ROW = """{barrier}
 for (int at = lane; at < {count}; at += {lanes}) {{
     const ulong word = rows[taken * {count} + at];
-    if (at < {buffers}) fed_buffers[at] = pool[word]; else fed_words[at] = word;
+    if (at < {buffers}) stream_buffers[at] = pool[word]; else stream_words[at] = word;
 }}
 {barrier}"""
 
@@ -42,7 +45,7 @@ class Flag(NamedTuple):
     goes_on_if: bool
 
 
-class Diet(NamedTuple):
+class StreamSignature(NamedTuple):
     """What a launch is fed. Each pass has a row, with a word for each of these slots.
 
     For a buffer, the word is its place in a pool of parameters.
@@ -54,60 +57,68 @@ class Diet(NamedTuple):
     flag: Flag | None = None
 
 
-class Straight:
-    def __init__(self, run: Run, team: Team, diet: Diet) -> None:
+class StraightLineKernel:
+    def __init__(self, run: Run, grid: Grid, signature: StreamSignature) -> None:
         """Raises Unproved if the passes would have to wait for each other, and cannot."""
-        self.tape = Tape()
+        self.command_table = CommandTable()
         self.parameters: dict[object, tuple[str, Argument]] = {}  # their declarations and values
-        self._run, self._team, self._diet = run, team, diet
+        self._run, self._grid, self._signature = run, grid, signature
         self._routines: list[str] = []
         self._masks = count(1, 2)
-        self._fed = {run.handles[slot]: f"fed_buffers[{n}]" for n, slot in enumerate(diet.buffers)}
+        self._streamed_buffers = {
+            run.handles[slot]: f"stream_buffers[{n}]" for n, slot in enumerate(signature.buffers)
+        }
         spaces = {(use.extent.space, use.handle) for use in run.uses()}
-        if any(a == b and h != k and h in self._fed for a, h in spaces for b, k in spaces):
+        if any(
+            a == b and h != k and h in self._streamed_buffers for a, h in spaces for b, k in spaces
+        ):
             raise Unproved("a buffer that changes is a part of another")
         body = self._passes(run.period)
         declarations = [declaration for declaration, _ in self.parameters.values()]
-        if diet.buffers or diet.scalars:
+        if signature.buffers or signature.scalars:
             declarations.append("__global const ulong *rows")
-            declarations += (f"__global char *p{n}" for n in range(diet.pool))
-        self.source = calls.program(team, self._routines, declarations, body)
+            declarations += (f"__global char *p{n}" for n in range(signature.pool))
+        self.source = calls.program(grid, self._routines, declarations, body)
 
     def _passes(self, tasks: Sequence[Task]) -> str:
-        team, flag, loops = self._team, self._diet.flag, list(fused(tasks))
+        grid, flag, loops = self._grid, self._signature.flag, list(fused(tasks))
         stages = [Stage.of(tasks[at] for at in loop) for loop in loops]
-        before, before_flag = waits(stages, team, self._fed), Wait.NOBODY
+        before, before_flag = barriers_for(stages, grid, self._streamed_buffers), BarrierScope.NONE
         if flag:  # it is read after the last period, and not between one and the next
-            *around_flag, before_flag = waits([*stages, self._reading(flag)], team, self._fed)
+            *around_flag, before_flag = barriers_for(
+                [*stages, self._reading(flag)], grid, self._streamed_buffers
+            )
             is_one_period = len(tasks) == len(self._run.tasks)
             before = around_flag if is_one_period else list(map(max, before, around_flag))
-        if team.is_tiled and (any(before) or before_flag):
+        if grid.is_tiled and (any(before) or before_flag):
             raise Unproved("a tile would need what another did in the same launch")
         body = "\n".join(
-            f"{team.barrier(wait)} {{ {self._stage(tasks, loop)} }} {_FENCE}"
-            for wait, loop in zip(before, loops, strict=True)
+            f"{grid.barrier(scope)} {{ {self._stage(tasks, loop)} }} {_FENCE}"
+            for scope, loop in zip(before, loops, strict=True)
         )
         if (periods := len(self._run.tasks) // len(tasks)) > 1:
             times = self._constant(struct.pack("Q", periods))
             body = f"for (int period = 0; period < (int){times}; period++) {{ {body} }}"
-        tables, next_row = self._feeding()
+        arrays, next_row = self._streaming()
         test, outcome = self._stopping(flag, before_flag) if flag else ("", "")
         return (
-            f"{tables} uint taken = 0, has_stopped = 0;"
+            f"{arrays} uint taken = 0, has_stopped = 0;"
             " for (; batch && !has_stopped; batch--, execution++, taken++)"
             f" {{ {next_row} {body} {test} }} {outcome}"
         )
 
-    def _feeding(self) -> tuple[str, str]:
-        team, buffers = self._team, len(self._diet.buffers)
-        if not (width := buffers + len(self._diet.scalars)):
+    def _streaming(self) -> tuple[str, str]:
+        grid, buffers = self._grid, len(self._signature.buffers)
+        if not (width := buffers + len(self._signature.scalars)):
             return "", ""
-        space, pool = "__local" * (team.lanes > 1), [f"p{n}" for n in range(self._diet.pool)]
-        tables = calls.table(team, "__global char *", "pool", pool)
-        tables += f"__global char *{space} fed_buffers[{width}]; {space} ulong fed_words[{width}];"
-        barrier = team.barrier(Wait.GROUP)
-        row = _NEXT_ROW.format(barrier=barrier, count=width, lanes=team.lanes, buffers=buffers)
-        return tables, row
+        space, pool = "__local" * (grid.lanes > 1), [f"p{n}" for n in range(self._signature.pool)]
+        arrays = calls.parameter_array(grid, "__global char *", "pool", pool)
+        arrays += (
+            f"__global char *{space} stream_buffers[{width}]; {space} ulong stream_words[{width}];"
+        )
+        barrier = grid.barrier(BarrierScope.GROUP)
+        row = _NEXT_ROW.format(barrier=barrier, count=width, lanes=grid.lanes, buffers=buffers)
+        return arrays, row
 
     def _reading(self, flag: Flag) -> Stage:
         handle = self._run.handles[flag.pointer.slot]
@@ -116,67 +127,69 @@ class Straight:
         ]
         if not extents:
             raise Unproved("it never touches the flag")
-        return Stage(frozenset([Use(extents[0], handle, extents[0])]), math.inf, False)
+        return Stage(frozenset([BufferUse(extents[0], handle, extents[0])]), math.inf, False)
 
-    def _stopping(self, flag: Flag, wait: Wait) -> tuple[str, str]:
+    def _stopping(self, flag: Flag, scope: BarrierScope) -> tuple[str, str]:
         """Every lane reads the flag, so all of them stop together."""
         start = f"{self._buffer(flag.pointer.slot)} + {flag.pointer.offset}"
         bits = " | ".join(f"({start})[{at}] & {mask}" for at, mask in enumerate(flag.mask))
         test = (
-            f"{self._team.barrier(wait)} has_stopped = {'!' if flag.goes_on_if else '!!'}({bits});"
+            f"{self._grid.barrier(scope)} has_stopped = {'!' if flag.goes_on_if else '!!'}({bits});"
         )
         outcome = f"vstore2((uint2)(taken, has_stopped), 0, state + {OUTCOME_OFFSET // 4});"
         return test, f"if (rank == 0 && lane == 0) {outcome}"
 
     def _stage(self, tasks: Sequence[Task], loop: range) -> str:
-        team, first = self._team, tasks[loop.start]
+        grid, first = self._grid, tasks[loop.start]
         dimensions = len(first.geometry.global_size)
         head = f"const int items = {first.geometry.items}; {_shape(first)}"
         arguments = " ".join(each for at in loop for each in self._arguments(tasks[at], at))
-        cells: dict[Cell, str] = {}
+        promoted: dict[PromotedElement, str] = {}
         if len(loop) > 1:
-            distinct = dict.fromkeys(cell for at in loop for cell in tasks[at].cells.values())
-            cells = {cell: f"c{number}" for number, cell in enumerate(distinct)}
-        body = " ".join(self._call(tasks[at], at, cells) for at in loop)
+            distinct = dict.fromkeys(
+                element for at in loop for element in tasks[at].promoted.values()
+            )
+            promoted = {element: f"c{number}" for number, element in enumerate(distinct)}
+        body = " ".join(self._call(tasks[at], at, promoted) for at in loop)
         if first.routine.is_cooperative:
-            bays, size, _ = calls.Rooms.of(first, team)
-            head += f"const int bays = {bays}, room_bytes = {size};"
-            return head + calls.for_each_group(team, arguments, body)
-        if cells:
-            body = self._with_cells(body, cells, tasks, loop)
+            virtual_groups, size, _ = calls.LocalMemoryPlan.of(first, grid)
+            head += f"const int virtual_groups = {virtual_groups}, local_bytes = {size};"
+            return head + calls.for_each_group(grid, arguments, body)
+        if promoted:
+            body = self._with_promoted(body, promoted, tasks, loop)
         routines = [tasks[at].routine for at in loop]
         hint = calls.hint_for(routines, self._run.machine.compiler, is_straight=True)
-        return head + calls.for_each_item(team, dimensions, arguments, body, hint)
+        return head + calls.for_each_item(grid, dimensions, arguments, body, hint)
 
-    def _with_cells(
-        self, body: str, cells: Mapping[Cell, str], tasks: Sequence[Task], loop: range
+    def _with_promoted(
+        self, body: str, promoted: Mapping[PromotedElement, str], tasks: Sequence[Task], loop: range
     ) -> str:
         """A temporary that only this loop sees never reaches memory."""
         hidden = self._run.confined_to(loop)
-        loads, stores = dict[Cell, str](), dict[Cell, str]()
+        loads, stores = dict[PromotedElement, str](), dict[PromotedElement, str]()
         for task in (tasks[at] for at in loop):
-            for index, cell in task.cells.items():
-                slot, name = task.arguments[index].slot, cells[cell]
-                start = f"{self._buffer(slot)} + {cell.offset}"
-                place = f"*(__global {cell.type} *)({start} + (size_t)v * {cell.stride})"
+            for index, element in task.promoted.items():
+                slot, name = task.arguments[index].slot, promoted[element]
+                start = f"{self._buffer(slot)} + {element.offset}"
+                place = f"*(__global {element.type} *)({start} + (size_t)v * {element.stride})"
                 if index in task.routine.reads:
-                    loads.setdefault(cell, f"{cell.type} {name} = {place};")
+                    loads.setdefault(element, f"{element.type} {name} = {place};")
                 if index == task.routine.written:
-                    loads.setdefault(cell, f"{cell.type} {name} = 0;")
-                    stores |= {} if slot in hidden else {cell: f"{place} = {name};"}
+                    loads.setdefault(element, f"{element.type} {name} = 0;")
+                    stores |= {} if slot in hidden else {element: f"{place} = {name};"}
         return " ".join([*loads.values(), body, *stores.values()])
 
-    def _call(self, task: Task, number: int, cells: Mapping[Cell, str]) -> str:
-        routine, own = task.routine, task.cells if cells else {}
-        is_unrolled = self._team.lanes == 1 or bool(task.cells)
+    def _call(self, task: Task, number: int, promoted: Mapping[PromotedElement, str]) -> str:
+        routine, own = task.routine, task.promoted if promoted else {}
+        is_unrolled = self._grid.lanes == 1 or bool(task.promoted)
         self._routines += routine.source(is_unrolled, tuple(own))
         copies, results = [], []
-        for index, cell in own.items():
-            bits, name = _BITS.get(cell.type, cell.type), f"e{index}"
-            mixed = f"({bits})(as_{bits}({cells[cell]}) ^ {self._zero()})"
-            copies.append(f"{cell.type} {name} = as_{cell.type}({mixed});")
-            copies.append(_IN_TURN.get(cell.type, "").format(name) * self._team.is_nvidia)
-            results.append(f"{cells[cell]} = {name};" * (index == routine.written))
+        for index, element in own.items():
+            bits, name = _BITS.get(element.type, element.type), f"e{index}"
+            mixed = f"({bits})(as_{bits}({promoted[element]}) ^ {self._zero()})"
+            copies.append(f"{element.type} {name} = as_{element.type}({mixed});")
+            copies.append(_ORDERING_FENCE.get(element.type, "").format(name) * self._grid.is_nvidia)
+            results.append(f"{promoted[element]} = {name};" * (index == routine.written))
         arguments = [
             self._parameter(given, f"{calls.type_of(routine, index)} ", given)
             if routine.kernel.parameters[index].type.is_opaque
@@ -201,27 +214,31 @@ class Straight:
                     null = self._parameter(None, "__global char *", None)
                     yield f"__global void *{name} = {null};"
                 case Local():
-                    offset = calls.Rooms.of(task, self._team).offsets[index]
-                    yield f"__local void *{name} = room + {offset};"
+                    offset = calls.LocalMemoryPlan.of(task, self._grid).offsets[index]
+                    yield f"__local void *{name} = local_base + {offset};"
                 case SeriesValues():
-                    start = self._constant(struct.pack("q", self.tape.start_of(argument)))
-                    values = f"(__global const {kind} *)(tape + (long){start} + {self._zero()})"
+                    start = self._constant(struct.pack("q", self.command_table.start_of(argument)))
+                    values = (
+                        f"(__global const {kind} *)(command_table + (long){start} + {self._zero()})"
+                    )
                     yield f"{kind} {name} = ({values})[execution];"
                 case _:
                     words = self._words(argument)
-                    if not task.cells:  # which have no arithmetic of scalars alone
+                    if not task.promoted:  # which have no arithmetic of scalars alone
                         words = [f"{word} ^ {self._zero()}" for word in words]
                     yield calls.from_words(kind, name, words)
 
     def _zero(self) -> str:
         """Another one each time, for all that the compiler knows."""
-        return f"(blind & {next(self._masks)})"
+        return f"(opaque_zero & {next(self._masks)})"
 
     def _words(self, scalar: bytes | Slot[bytes]) -> list[str]:
         if isinstance(scalar, bytes):
             return [self._constant(scalar[at : at + 8]) for at in range(0, len(scalar), 8)]
-        if scalar in self._diet.scalars:
-            return [f"fed_words[{len(self._diet.buffers) + self._diet.scalars.index(scalar)}]"]
+        if scalar in self._signature.scalars:
+            return [
+                f"stream_words[{len(self._signature.buffers) + self._signature.scalars.index(scalar)}]"
+            ]
         return [self._parameter(scalar, "uint " if len(scalar.value) == 4 else "ulong ", scalar)]
 
     def _constant(self, word: bytes) -> str:
@@ -231,7 +248,9 @@ class Straight:
     def _buffer(self, slot: Slot[Any]) -> str:
         handle = self._run.handles[slot]
         pointer = self._run.buffers[handle]
-        return self._fed.get(handle) or self._parameter(handle, "__global char *", pointer)
+        return self._streamed_buffers.get(handle) or self._parameter(
+            handle, "__global char *", pointer
+        )
 
     def _parameter(self, key: object, kind: str, value: Argument) -> str:
         declaration, _ = self.parameters.setdefault(key, (f"{kind}k{len(self.parameters)}", value))

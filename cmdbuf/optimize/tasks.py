@@ -17,7 +17,7 @@ from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
 from cmdbuf.kernels.effects import ANY
-from cmdbuf.kernels.footprints import MAX_INDEX, Footprint, Instance
+from cmdbuf.kernels.footprints import MAX_INDEX, Footprint, KernelInstance
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
@@ -26,7 +26,7 @@ SLOT_SIZES = (4, 8)  # of the scalars that a merged kernel takes as arguments of
 _USUAL_PASSES = 8  # of a loop that cannot be counted
 
 
-class Cell(NamedTuple):
+class PromotedElement(NamedTuple):
     """Work-item v's own number in a buffer, at `offset + v * stride`."""
 
     handle: int
@@ -35,29 +35,31 @@ class Cell(NamedTuple):
     type: str
 
 
-class Use(NamedTuple):
+class BufferUse(NamedTuple):
     access: Access
     handle: int
     extent: Access  # all of the buffer
-    cell: Cell | None = None
+    element: PromotedElement | None = None
 
-    def aliases(self, other: "Use") -> bool:
+    def aliases(self, other: "BufferUse") -> bool:
         """Whether it takes two overlapping memory objects, which one kernel must not."""
         return self.handle != other.handle and self.extent.conflicts(other.extent)
 
-    def clashes(self, other: "Use") -> bool:
+    def clashes(self, other: "BufferUse") -> bool:
         """Whether one depends on the other, other than through a cell that they share."""
-        return self.access.conflicts(other.access) and (not self.cell or self.cell != other.cell)
+        return self.access.conflicts(other.access) and (
+            not self.element or self.element != other.element
+        )
 
 
 class Task(NamedTuple):
     routine: Routine
     geometry: Geometry
-    uses: frozenset[Use]
+    uses: frozenset[BufferUse]
     work: float  # of all work-items, in simple operations
     is_counted: bool  # or else that is a guess
     is_elementwise: bool  # no work-item touches what another writes
-    cells: Mapping[int, Cell]  # by parameter; if it has any, what it writes is one
+    promoted: Mapping[int, PromotedElement]  # by parameter; if it has any, what it writes is one
     may_take_any_branch: bool  # with no race, and no access out of bounds
     traffic: Mapping[int, float]  # roughly the bytes that it reads and writes, by buffer's handle
     arguments: tuple[Any, ...] = ()
@@ -98,10 +100,10 @@ class TaskMaker:
         if any(type(each) is Slot and len(each.value) not in SLOT_SIZES for each in arguments):
             raise Unproved("it has a changing scalar of neither 4 nor 8 bytes")
         read = routine.kernel.effects.symbols
-        telling = (
+        relevant = (
             a for i, a in enumerate(arguments) if type(a) is Pointer or f"argument {i}" in read
         )
-        key = (routine, geometry, *telling, *map(type, arguments))
+        key = (routine, geometry, *relevant, *map(type, arguments))
         if key not in self._known:
             task = self._known[key] = _task(routine, geometry, arguments)
             for access, *_ in task.uses:
@@ -116,8 +118,8 @@ def _check_arguments(launch: Launch, routine: Routine) -> None:
         raise Unproved("it has an argument that is unset, or that cmdbuf did not see set")
     storages = (each.slot.value for each in launch.arguments if type(each) is Pointer)
     sizes = [each.size for each in storages if type(each) is not Memory]
-    is_lost = any(touch.parameter == ANY for touch in routine.kernel.effects.touches)
-    if launch.exec_info or (sizes and (is_lost or not all(sizes))):
+    has_unknown_pointer = any(touch.parameter == ANY for touch in routine.kernel.effects.touches)
+    if launch.exec_info or (sizes and (has_unknown_pointer or not all(sizes))):
         raise Unproved("it may reach SVM that is not among its arguments, or of unknown size")
     if any(type(each) is Pointer and each.offset for each in launch.arguments):
         raise Unproved("it takes a pointer into the middle of SVM, which no copy can stand for")
@@ -157,16 +159,18 @@ def _transfer(
 
 
 def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
-    instance = Instance(routine.kernel, geometry, arguments)
-    has_laps = instance.geometry.items > geometry.items  # a work-item makes several passes
+    instance = KernelInstance(routine.kernel, geometry, arguments)
+    has_several_passes = (
+        instance.geometry.items > geometry.items
+    )  # a work-item makes several passes
     if routine.is_strided or not routine.sees_groups:
         geometry = instance.geometry._replace(local_size=None)
     needs_groups = routine.is_cooperative or (routine.sees_groups and not routine.is_strided)
     if needs_groups and (geometry.local_size is None or not geometry.is_uniform):
         raise Unproved("it uses its work-group's size. Give it a local_size that divides evenly")
     footprints = list(instance.footprints()) if geometry.items else []
-    cells = _cells(routine, footprints, arguments)
-    uses = frozenset(_use(each, arguments, cells) for each in footprints)
+    promoted = _promoted_elements(routine, footprints, arguments)
+    uses = frozenset(_use(each, arguments, promoted) for each in footprints)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
     is_elementwise &= all(touch.parameter != ANY for touch in routine.kernel.effects.touches)
     for a, b in combinations(uses, 2):
@@ -179,35 +183,41 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
                 "its work-items read or overwrite what others write in the same launch. "
                 "Write to a separate buffer"
             )
-    if has_laps and not is_elementwise:
+    if has_several_passes and not is_elementwise:
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     work = instance.work(_USUAL_PASSES)
     is_counted, is_safe = work == instance.work(), is_elementwise and instance.stays_in_bounds()
     traffic = defaultdict[int, float](float)
     for at in {each.parameter for each in footprints}:
         traffic[arguments[at].slot.value.handle] += instance.traffic(at, _USUAL_PASSES)
-    return Task(routine, geometry, uses, work, is_counted, is_elementwise, cells, is_safe, traffic)
+    return Task(
+        routine, geometry, uses, work, is_counted, is_elementwise, promoted, is_safe, traffic
+    )
 
 
-def _use(footprint: Footprint, arguments: tuple[Any, ...], cells: Mapping[int, Cell]) -> Use:
+def _use(
+    footprint: Footprint, arguments: tuple[Any, ...], promoted: Mapping[int, PromotedElement]
+) -> BufferUse:
     memory, access = arguments[footprint.parameter].slot.value, footprint.access
     extent = Access.anywhere_in(memory, writes=access.writes)
-    return Use(access, memory.handle, extent, cells.get(footprint.parameter))
+    return BufferUse(access, memory.handle, extent, promoted.get(footprint.parameter))
 
 
-def _cells(
+def _promoted_elements(
     routine: Routine, footprints: list[Footprint], arguments: tuple[Any, ...]
-) -> dict[int, Cell]:
-    cells = {}
-    for index, kind in routine.cell_types.items():
+) -> dict[int, PromotedElement]:
+    promoted = {}
+    for index, kind in routine.promotable_types.items():
         accesses = [each.access for each in footprints if each.parameter == index]
         elements = {each.element if each.is_certain else None for each in accesses}
         if len(elements) == 1 and (element := elements.pop()):
             memory = arguments[index].slot.value
-            cells[index] = Cell(memory.handle, element.base - memory.start, element.stride, kind)
-    uses = [_use(each, arguments, cells) for each in footprints]
+            promoted[index] = PromotedElement(
+                memory.handle, element.base - memory.start, element.stride, kind
+            )
+    uses = [_use(each, arguments, promoted) for each in footprints]
     return (
         {}
-        if any(a.clashes(b) for a in uses for b in uses) or routine.written not in cells
-        else cells
+        if any(a.clashes(b) for a in uses for b in uses) or routine.written not in promoted
+        else promoted
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cmdbuf.kernels import Unproved, builtins
 from cmdbuf.kernels.options import BEFORE_1_2
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.kernels.tree import FLOATS, Kind, Node
+from cmdbuf.kernels.tree import FLOATS, AstKind, AstNode
 from cmdbuf.optimize.folding import is_floating
 
 _UNROLLED_PASSES = 16
@@ -17,14 +17,14 @@ def accumulates(kernel: Kernel) -> bool:
     loops = {loop for nest in kernel.effects.work for loop in nest}
     short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
     stride = kernel.effects.stride and kernel.effects.stride[1]
-    for loop in (each for each in kernel.nodes() if each.kind in (Kind.FOR, Kind.LOOP)):
+    for loop in (each for each in kernel.nodes() if each.kind in (AstKind.FOR, AstKind.LOOP)):
         inner = list(loop.walk())
         waits = any(each.name in builtins.BARRIERS for each in inner)
         if loop is stride or waits or f"pass {loop.span.start}" in short:
             continue
-        for node in kernel.nodes() if any(each.kind is Kind.CALL for each in inner) else inner:
+        for node in kernel.nodes() if any(each.kind is AstKind.CALL for each in inner) else inner:
             is_float = (
-                node.kind is Kind.ASSIGN and is_floating(node.type) and not node.type.is_record
+                node.kind is AstKind.ASSIGN and is_floating(node.type) and not node.type.is_record
             )
             if is_float and (node.name != "=" or node.children[0].variable() is not None):
                 return True
@@ -37,9 +37,9 @@ def calls_after_branching(kernel: Kernel) -> bool:
     An integer division counts, since a driver makes a call of it.
     """
     for node in kernel.nodes():
-        is_fixed = all(each.uncast().kind is Kind.CONSTANT for each in node.children)
+        is_fixed = all(each.uncast().kind is AstKind.CONSTANT for each in node.children)
         divides = node.name in ("/", "%", "/=", "%=") and not node.type.scalars & FLOATS
-        if (node.kind is Kind.BUILTIN or divides) and not is_fixed:
+        if (node.kind is AstKind.BUILTIN or divides) and not is_fixed:
             return _joins_paths(kernel)
     return False
 
@@ -51,27 +51,27 @@ def _joins_paths(kernel: Kernel) -> bool:
     """
     guards = set(_guards(kernel.functions[kernel.name].body, kernel, is_last=True))
     for node in kernel.nodes():
-        if node.kind in (Kind.CHOICE, Kind.SWITCH) and node not in guards:
+        if node.kind in (AstKind.CHOICE, AstKind.SWITCH) and node not in guards:
             arms = (each.uncast() for each in node.children[1:])
-            if not all(each.kind in (Kind.VARIABLE, Kind.CONSTANT) for each in arms):
+            if not all(each.kind in (AstKind.VARIABLE, AstKind.CONSTANT) for each in arms):
                 return True
     return False
 
 
-def _guards(statement: Node, kernel: Kernel, *, is_last: bool) -> Iterator[Node]:
+def _guards(statement: AstNode, kernel: Kernel, *, is_last: bool) -> Iterator[AstNode]:
     """Yield each `if` that skips the rest of a work-item, and the `&&` and `||` of its test."""
     children = statement.children
-    if statement.kind is Kind.SEQUENCE:
+    if statement.kind is AstKind.SEQUENCE:
         for each in children:
             yield from _guards(each, kernel, is_last=is_last and each is children[-1])
     elif kernel.effects.stride and statement is kernel.effects.stride[1]:
         yield from _guards(children[-1], kernel, is_last=True)
-    elif statement.kind is Kind.CHOICE and not statement.type.text and len(children) == 2:
+    elif statement.kind is AstKind.CHOICE and not statement.type.text and len(children) == 2:
         test, body = children
-        only_returns = all(e.kind is Kind.SEQUENCE or e.name == "return" for e in body.walk())
+        only_returns = all(e.kind is AstKind.SEQUENCE or e.name == "return" for e in body.walk())
         if is_last or only_returns:
             yield statement
-            while test.uncast().kind is Kind.CHOICE and test.uncast().name:
+            while test.uncast().kind is AstKind.CHOICE and test.uncast().name:
                 yield (test := test.uncast())
                 test = test.children[0]
             yield from _guards(body, kernel, is_last=is_last)
@@ -86,13 +86,13 @@ def check(kernel: Kernel, calls: set[str]) -> None:
             raise Unproved(f"it calls {name}, which is not known to be safe to merge")
     is_old = not BEFORE_1_2.isdisjoint(kernel.options.carried)
     for node in kernel.nodes():
-        if is_old and node.kind is Kind.CONSTANT and node.type.number == "double":
+        if is_old and node.kind is AstKind.CONSTANT and node.type.number == "double":
             # Whether it is a float depends on a pragma, which another merged program may have.
             raise Unproved("it has a number such as 0.1 with no f, before OpenCL C 1.2")
         for child in node.children:
-            if child.type.is_volatile and node.kind is not Kind.ADDRESS:
+            if child.type.is_volatile and node.kind is not AstKind.ADDRESS:
                 raise Unproved("it uses volatile memory")
-            is_atomic = child.kind is Kind.BUILTIN and child.name.startswith("atom")
+            is_atomic = child.kind is AstKind.BUILTIN and child.name.startswith("atom")
             if is_atomic and not _is_statement(child, node, kernel.text):
                 raise Unproved(f"it uses what {child.name} returns, which a merge would change")
     for attributes in re.findall(r"__attribute__ ?\( ?\((.*?)\) ?\)", kernel.text):
@@ -102,15 +102,17 @@ def check(kernel: Kernel, calls: set[str]) -> None:
         raise Unproved(f"its program defines {clash[0]}, which is also a built-in function")
 
 
-def _is_statement(node: Node, parent: Node, text: str) -> bool:
+def _is_statement(node: AstNode, parent: AstNode, text: str) -> bool:
     """Whether its value is dropped."""
-    is_last = parent.kind in (Kind.FOR, Kind.LOOP, Kind.CASE) and node is parent.children[-1]
-    is_branch = parent.kind is Kind.CHOICE and node is not parent.children[0]
-    is_within = (is_last or is_branch or parent.kind is Kind.SEQUENCE) and not parent.type.text
+    is_last = (
+        parent.kind in (AstKind.FOR, AstKind.LOOP, AstKind.CASE) and node is parent.children[-1]
+    )
+    is_branch = parent.kind is AstKind.CHOICE and node is not parent.children[0]
+    is_within = (is_last or is_branch or parent.kind is AstKind.SEQUENCE) and not parent.type.text
     return is_within and text[node.span.stop :][:2].lstrip().startswith(";") and "( {" not in text
 
 
-def cell_types(kernel: Kernel) -> dict[int, str]:
+def promotable_types(kernel: Kernel) -> dict[int, str]:
     """The parameters whose element could be a variable instead, in the order of their use.
 
     That changes nothing that a compiler may do only if all else is read before one write.
@@ -120,15 +122,15 @@ def cell_types(kernel: Kernel) -> dict[int, str]:
     is_seen = all(each.spelling and each.parameter >= 0 for each in touches)
     if not (places and is_seen and written == {places[-1][0]}):
         return {}
-    jumps = (n for n in kernel.functions[kernel.name].body.walk() if n.kind is Kind.JUMP)
+    jumps = (n for n in kernel.functions[kernel.name].body.walk() if n.kind is AstKind.JUMP)
     if any(each.span.start < places[-1][0].span.start for each in jumps) or _counts_in_floats(
         kernel
     ):
         return {}
     types: dict[int, set[str]] = {}
     for node, parameter, _ in places:
-        has_effects = any(each.kind in (Kind.ASSIGN, Kind.CALL) for each in node.walk())
-        is_plain = node.kind is Kind.DEREFERENCE and not has_effects
+        has_effects = any(each.kind in (AstKind.ASSIGN, AstKind.CALL) for each in node.walk())
+        is_plain = node.kind is AstKind.DEREFERENCE and not has_effects
         types.setdefault(parameter, set()).add(node.type.number if is_plain else "")
     return {index: min(each) for index, each in types.items() if len(each) == 1 and all(each)}
 
@@ -137,11 +139,13 @@ def _counts_in_floats(kernel: Kernel) -> bool:
     """Whether it may turn an id into a float, whose products its neighbours could share."""
     given = {each.number for each in kernel.parameters}
     for node in kernel.nodes():
-        converts = node.kind is Kind.CAST or node.name.startswith("convert_")
+        converts = node.kind is AstKind.CAST or node.name.startswith("convert_")
         if converts and node.children and node.type.is_signed is None and not node.type.target:
             operand = node.children[0]
             source = operand.uncast()
-            is_own = source.kind in (Kind.CONSTANT, Kind.DEREFERENCE) or source.variable() in given
+            is_own = (
+                source.kind in (AstKind.CONSTANT, AstKind.DEREFERENCE) or source.variable() in given
+            )
             if operand.type.is_signed is not None and not is_own:
                 return True
     return False

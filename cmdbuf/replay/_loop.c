@@ -34,8 +34,8 @@ static struct { OPENCL(DECLARE) } cl;
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x11D3 };
 enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
-enum step_flag { SIGNALS = 1, FLUSHES = 2 };
-enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STALL = 8, MAY_BLOCK = 16,
+enum entry_flag { SIGNALS = 1, FLUSHES = 2 };
+enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8, MAY_BLOCK = 16,
                 NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
@@ -43,7 +43,7 @@ enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 /* A run longer than PACED commands stays at most two windows ahead of the device. Until that has
  * begun, it may be behind a user event, so the run goes on; after BACKLOG commands it gives up. */
 enum { PACED = 8192, BACKLOG = 16384, FIRST_WINDOW = 16, LAST_WINDOW = 2048 };
-enum { NAP_MICROSECONDS = 100, NAPS_UNBEGUN = 16, NAPS_SLOW = 128, FLAGS_UNHEEDED = 1024 };
+enum { SLEEP_MICROSECONDS = 100, SLEEPS_UNBEGUN = 16, SLEEPS_SLOW = 128, READS_PER_SIGNAL_CHECK = 1024 };
 static PyThread_type_lock never_free; /* waiting for it is a sleep on every system */
 
 struct queue { handle queue; word in_order, is_legacy; handle scratch; };
@@ -52,10 +52,10 @@ struct call { word kind, function, count; struct operand operands[]; };
 struct repeat { word kind; struct operand count; word batch; };
 struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
-/* `body_end` is the last step of the body that a REPEAT begins, and otherwise 0. */
-struct step { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
-/* feed.py describes it. */
-struct feed { char *rows; word stride; char *block; word block_size; char *mask, *reading;
+/* `body_end` is the last entry of the body that a REPEAT begins, and otherwise 0. */
+struct entry { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
+/* stream.py describes it. */
+struct stream { char *rows; word stride; char *block; word block_size; char *mask, *reading;
               word flag_size, goes_on_if, executions, has_stopped, period; };
 
 /* Whose arguments a kernel has now. Its slots may have been bound anew since they were set. */
@@ -63,20 +63,20 @@ struct arguments { const struct launch *of; word are_slots_stale; };
 
 struct run {
     sizes *rows;
-    const struct step *steps;
-    const uint32_t *step_waits;
+    const struct entry *entries;
+    const uint32_t *entry_waits;
     const handle *kernels, *gates;
     const struct queue *queues;
-    struct feed *feed;
-    size_t kernel_count, step_count, queue_count, gate_count, guard_count;
+    struct stream *stream;
+    size_t kernel_count, entry_count, queue_count, gate_count, shared_gate_count;
     uint64_t execution, batch, issued, window, commands; /* in one execution, before merging */
     int flags, begun_status;
 
     struct arguments *arguments;   /* by kernel */
-    handle *events, *waits, *held; /* `events` has each step's latest */
-    size_t held_count, held_room, failed_step;
+    handle *events, *waits, *held; /* `events` has each entry's latest */
+    size_t held_count, held_capacity, failed_entry;
     handle head, checkpoint;
-    time_t heeded_at; /* when signals last were */
+    time_t signals_checked_at; /* when signals last were */
     PyThreadState *python;
 };
 
@@ -170,9 +170,9 @@ static int call(const struct call *c, handle queue, unsigned count, const handle
     return CL_INVALID_VALUE;
 }
 
-static int issue(struct run *run, const struct step *step, unsigned count, handle *event) {
-    const struct queue *on = &run->queues[step->queue];
-    const word *row = step->row == NO_ROW ? NULL : run->rows[step->row];
+static int issue(struct run *run, const struct entry *entry, unsigned count, handle *event) {
+    const struct queue *on = &run->queues[entry->queue];
+    const word *row = entry->row == NO_ROW ? NULL : run->rows[entry->row];
     const handle *waits = count ? run->waits : NULL;
     if (row && *row == CALL) return call((const void *)row, on->queue, ORDER);
     if (!row || *row != LAUNCH) return count || event ? join(on, ORDER) : 0;
@@ -183,35 +183,35 @@ static int issue(struct run *run, const struct step *step, unsigned count, handl
         k->global, k->local[0] ? k->local : NULL, ORDER);
 }
 
-static unsigned gather_waits(struct run *run, const struct step *step) {
+static unsigned gather_waits(struct run *run, const struct entry *entry) {
     unsigned count = 0;
-    for (; count < (run->head ? run->guard_count : run->gate_count); count++)
+    for (; count < (run->head ? run->shared_gate_count : run->gate_count); count++)
         run->waits[count] = run->gates[count];
-    if (step == run->steps && run->head && !run->queues[0].in_order)
-        run->waits[count++] = run->events[run->step_count - 1]; /* of the execution before */
-    for (uint32_t i = 0; i < step->wait_count; i++)
-        run->waits[count++] = run->events[run->step_waits[step->first_wait + i]];
+    if (entry == run->entries && run->head && !run->queues[0].in_order)
+        run->waits[count++] = run->events[run->entry_count - 1]; /* of the execution before */
+    for (uint32_t i = 0; i < entry->wait_count; i++)
+        run->waits[count++] = run->events[run->entry_waits[entry->first_wait + i]];
     return count;
 }
 
 static int hold(struct run *run, handle event) {
-    if (run->held_count == run->held_room) {
-        handle *larger = realloc(run->held, (2 * run->held_room + 4) * sizeof(handle));
+    if (run->held_count == run->held_capacity) {
+        handle *larger = realloc(run->held, (2 * run->held_capacity + 4) * sizeof(handle));
         if (!larger) return CL_OUT_OF_HOST_MEMORY;
         run->held = larger;
-        run->held_room = 2 * run->held_room + 4;
+        run->held_capacity = 2 * run->held_capacity + 4;
     }
     cl.RetainEvent(run->held[run->held_count++] = event);
     return 0;
 }
 
-static int take_step(struct run *run, size_t at, int signals) {
-    const struct step *step = &run->steps[at];
+static int enqueue_entry(struct run *run, size_t at, int signals) {
+    const struct entry *entry = &run->entries[at];
     handle event = NULL;
-    signals |= step->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS);
+    signals |= entry->flags & SIGNALS || run->flags & (HOLD_UNTIL_BEGUN | KEEP_EVENTS);
     signals |= !run->head && !(run->flags & NO_FIRST_EVENT);
-    int code = issue(run, step, gather_waits(run, step), signals ? &event : NULL);
-    run->failed_step = at;
+    int code = issue(run, entry, gather_waits(run, entry), signals ? &event : NULL);
+    run->failed_entry = at;
     run->issued++;
     if (code) return code;
     if (run->events[at]) cl.ReleaseEvent(run->events[at]);
@@ -219,7 +219,7 @@ static int take_step(struct run *run, size_t at, int signals) {
     if (!run->head) replace_event(&run->head, event);
     else if (run->flags & HOLD_UNTIL_BEGUN) code = hold(run, event);
     if (run->flags & HOLD_UNTIL_BEGUN && has_begun(run)) run->flags &= ~HOLD_UNTIL_BEGUN;
-    if (step->flags & FLUSHES) flush(run, step->queue, 1);
+    if (entry->flags & FLUSHES) flush(run, entry->queue, 1);
     return code;
 }
 
@@ -233,17 +233,17 @@ static int is_interrupted(struct run *run) {
 /* Waits for the window before the last, unless the run may be behind an unset user event.
  * The window grows while that takes little time, so Ctrl-C leaves little work queued. */
 static int pace(struct run *run, handle latest, int may_stop) {
-    int naps = 0;
+    int sleeps = 0;
     flush(run, 0, run->queue_count);
     while (run->checkpoint && status_of(run->checkpoint) > 0) {
-        if (++naps > NAPS_UNBEGUN && !(run->flags & MAY_BLOCK) && !has_begun(run)) {
-            if (may_stop && run->flags & MAY_STALL && run->issued > BACKLOG) return 1;
+        if (++sleeps > SLEEPS_UNBEGUN && !(run->flags & MAY_BLOCK) && !has_begun(run)) {
+            if (may_stop && run->flags & MAY_STOP_EARLY && run->issued > BACKLOG) return 1;
             break;
         }
-        if (may_stop && naps % NAPS_SLOW == 0 && is_interrupted(run)) return -1;
-        PyThread_acquire_lock_timed(never_free, NAP_MICROSECONDS, 1);
+        if (may_stop && sleeps % SLEEPS_SLOW == 0 && is_interrupted(run)) return -1;
+        PyThread_acquire_lock_timed(never_free, SLEEP_MICROSECONDS, 1);
     }
-    if (naps < NAPS_SLOW && run->window < LAST_WINDOW) run->window *= 2;
+    if (sleeps < SLEEPS_SLOW && run->window < LAST_WINDOW) run->window *= 2;
     replace_event(&run->checkpoint, latest);
     return may_stop && is_interrupted(run);
 }
@@ -252,46 +252,46 @@ static void forget_slots(struct run *run) {
     for (size_t at = 0; at < run->kernel_count; at++) run->arguments[at].are_slots_stale = 1;
 }
 
-static const char *next_row(const struct feed *feed) {
-    return feed->rows + feed->executions % feed->period * feed->stride;
+static const char *next_row(const struct stream *stream) {
+    return stream->rows + stream->executions % stream->period * stream->stride;
 }
 
-static void bind_row(struct run *run, const struct feed *feed) {
-    memcpy(feed->block, next_row(feed), feed->block_size);
+static void bind_row(struct run *run, const struct stream *stream) {
+    memcpy(stream->block, next_row(stream), stream->block_size);
     forget_slots(run);
 }
 
 /* Waits for the execution, since no command can keep a later one from running. */
-static int read_flag(struct run *run, struct feed *feed, handle latest) {
+static int read_flag(struct run *run, struct stream *stream, handle latest) {
     word place[2], is_set = 0;
-    memcpy(place, next_row(feed) + feed->block_size, sizeof place);
+    memcpy(place, next_row(stream) + stream->block_size, sizeof place);
     flush(run, 1, run->queue_count - 1);
     int code = cl.EnqueueReadBuffer(run->queues[0].queue, (handle)place[0], 1, place[1],
-                                    feed->flag_size, feed->reading, 1, &latest, NULL);
-    for (word at = 0; at < feed->flag_size; at++) is_set |= (feed->reading[at] & feed->mask[at]) != 0;
-    feed->has_stopped |= is_set != feed->goes_on_if;
+                                    stream->flag_size, stream->reading, 1, &latest, NULL);
+    for (word at = 0; at < stream->flag_size; at++) is_set |= (stream->reading[at] & stream->mask[at]) != 0;
+    stream->has_stopped |= is_set != stream->goes_on_if;
     time_t now = time(NULL);
-    int is_due = now != run->heeded_at || feed->executions % FLAGS_UNHEEDED == 0;
-    if (is_due && is_interrupted(run)) feed->has_stopped = 1;
-    run->heeded_at = now;
+    int is_due = now != run->signals_checked_at || stream->executions % READS_PER_SIGNAL_CHECK == 0;
+    if (is_due && is_interrupted(run)) stream->has_stopped = 1;
+    run->signals_checked_at = now;
     return code;
 }
 
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals);
 
-/* One pass over steps `first` to `last`, which stands for `batch` of them. */
+/* One pass over entries `first` to `last`, which stands for `batch` of them. */
 static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int last_signals) {
     int code = 0;
     for (size_t at = first; at <= last && !code; at++) {
-        size_t end = run->steps[at].body_end;
+        size_t end = run->entries[at].body_end;
         run->batch = batch;
         if (!end) {
-            code = take_step(run, at, at == last && last_signals);
+            code = enqueue_entry(run, at, at == last && last_signals);
             continue;
         }
-        const struct repeat *body = (const void *)run->rows[run->steps[at].row];
+        const struct repeat *body = (const void *)run->rows[run->entries[at].row];
         word count = value_of(&body->count, body);
-        if (!(code = take_step(run, at, !count)))
+        if (!(code = enqueue_entry(run, at, !count)))
             code = repeat(run, at + 1, end, count, body->batch, end == last && last_signals);
         for (size_t skipped = at + 1; !count && skipped <= end; skipped++)
             replace_event(&run->events[skipped], run->events[at]);
@@ -300,25 +300,25 @@ static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int 
     return code;
 }
 
-/* The whole schedule, whose passes are executions, or the body after the step `first - 1`. */
+/* The whole schedule, whose passes are executions, or the body after the entry `first - 1`. */
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
     int is_whole = first == 0, is_long = count > PACED / (is_whole ? run->commands : last - first + 1);
-    struct feed *feed = is_whole ? run->feed : NULL;
-    int has_flag = feed && feed->flag_size;
+    struct stream *stream = is_whole ? run->stream : NULL;
+    int has_flag = stream && stream->flag_size;
     for (uint64_t paced_at = run->issued; count;) {
-        uint64_t now = feed ? 1 : batch < count ? batch : count;
+        uint64_t now = stream ? 1 : batch < count ? batch : count;
         count -= now;
         int paces = count && !has_flag && (is_long || run->issued > PACED) &&
                     run->issued + last - first + 1 - paced_at >= run->window;
         int is_awaited = count ? is_whole && !run->queues[0].in_order : signals;
-        if (feed && feed->block_size) bind_row(run, feed);
+        if (stream && stream->block_size) bind_row(run, stream);
         int code = pass(run, first, last, now, paces || is_awaited || has_flag);
         if (code) return code;
         if (is_whole) run->execution += now;
         else replace_event(&run->events[first - 1], run->events[last]); /* the next pass follows it */
-        if (has_flag) code = read_flag(run, feed, run->events[last]);
-        if (feed) feed->executions++;
-        if (code || (feed && feed->has_stopped)) return code;
+        if (has_flag) code = read_flag(run, stream, run->events[last]);
+        if (stream) stream->executions++;
+        if (code || (stream && stream->has_stopped)) return code;
         if (paces && pace(run, run->events[last], is_whole)) break;
         if (paces) paced_at = run->issued;
     }
@@ -338,24 +338,24 @@ static PyObject *take_exception(void) {
 /* _loop.pyi describes the arguments. The caller's lock keeps the rows and slots from changing. */
 static PyObject *run(PyObject *module, PyObject *args) {
     struct run run = {.window = FIRST_WINDOW};
-    PyObject *rows, *steps, *step_waits, *kernels, *queues, *gates, *workspace;
-    Py_ssize_t guard_count;
-    unsigned long long counter, feed, batch, count, commands;
-    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKKiiY", &PyList_Type, &rows, &steps, &step_waits, &kernels,
-                          &queues, &gates, &guard_count, &counter, &feed, &batch, &count, &commands,
+    PyObject *rows, *entries, *entry_waits, *kernels, *queues, *gates, *workspace;
+    Py_ssize_t shared_gate_count;
+    unsigned long long counter, stream, batch, count, commands;
+    if (!PyArg_ParseTuple(args, "O!SSYSSnKKKKKiiY", &PyList_Type, &rows, &entries, &entry_waits, &kernels,
+                          &queues, &gates, &shared_gate_count, &counter, &stream, &batch, &count, &commands,
                           &run.flags, &run.begun_status, &workspace))
         return NULL;
-    run.steps = (const void *)PyBytes_AsString(steps);
-    run.step_waits = (const void *)PyBytes_AsString(step_waits);
+    run.entries = (const void *)PyBytes_AsString(entries);
+    run.entry_waits = (const void *)PyBytes_AsString(entry_waits);
     run.kernels = (const void *)PyByteArray_AsString(kernels);
     run.queues = (const void *)PyBytes_AsString(queues);
     run.gates = (const void *)PyBytes_AsString(gates);
-    run.step_count = (size_t)PyBytes_Size(steps) / sizeof(struct step);
+    run.entry_count = (size_t)PyBytes_Size(entries) / sizeof(struct entry);
     run.queue_count = (size_t)PyBytes_Size(queues) / sizeof(struct queue);
     run.gate_count = (size_t)PyBytes_Size(gates) / sizeof(handle);
-    run.guard_count = (size_t)guard_count;
+    run.shared_gate_count = (size_t)shared_gate_count;
     run.commands = commands;
-    run.feed = (struct feed *)(uintptr_t)feed;
+    run.stream = (struct stream *)(uintptr_t)stream;
     uint64_t *executions = (uint64_t *)(uintptr_t)counter;
     if (executions) run.execution = *executions;
 
@@ -363,14 +363,14 @@ static PyObject *run(PyObject *module, PyObject *args) {
     size_t row_count = (size_t)PyList_Size(rows);
     run.kernel_count = (size_t)PyByteArray_Size(kernels) / sizeof(handle);
     size_t kernel_bytes = run.kernel_count * sizeof(struct arguments);
-    size_t words = row_count + 2 * run.step_count + run.gate_count + 1;
+    size_t words = row_count + 2 * run.entry_count + run.gate_count + 1;
     Py_ssize_t needed = (Py_ssize_t)(words * sizeof(word) + kernel_bytes);
     int is_new = PyByteArray_Size(workspace) < needed;
     if (is_new && PyByteArray_Resize(workspace, needed)) return NULL;
     run.arguments = (void *)PyByteArray_AsString(workspace);
     run.rows = (void *)(run.arguments + run.kernel_count);
-    run.events = memset(run.rows + row_count, 0, run.step_count * sizeof(handle));
-    run.waits = run.events + run.step_count;
+    run.events = memset(run.rows + row_count, 0, run.entry_count * sizeof(handle));
+    run.waits = run.events + run.entry_count;
     /* Unless it is new, the workspace has the rows and the arguments of this table's last run. */
     if (is_new) memset(run.arguments, 0, kernel_bytes);
     else forget_slots(&run);
@@ -379,12 +379,12 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
     run.python = PyEval_SaveThread();
     handle tail = NULL;
-    int code = repeat(&run, 0, run.step_count - 1, count, batch, !(run.flags & NO_LAST_EVENT));
+    int code = repeat(&run, 0, run.entry_count - 1, count, batch, !(run.flags & NO_LAST_EVENT));
     if (code) memset(run.arguments, 0, kernel_bytes); /* a launch may have set only some */
     flush(&run, 0, run.queue_count);
-    if (!code && run.events[run.step_count - 1] != run.head)
-        replace_event(&tail, run.events[run.step_count - 1]);
-    for (size_t at = 0; at < run.step_count; at++) {
+    if (!code && run.events[run.entry_count - 1] != run.head)
+        replace_event(&tail, run.events[run.entry_count - 1]);
+    for (size_t at = 0; at < run.entry_count; at++) {
         if (!code && run.flags & KEEP_EVENTS) code = hold(&run, run.events[at]);
         replace_event(&run.events[at], NULL);
     }
@@ -395,7 +395,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *interruption = take_exception();
     PyObject *held = PyBytes_FromStringAndSize((char *)run.held, run.held_count * sizeof(handle));
     free(run.held);
-    return Py_BuildValue("inNNNN", code, (Py_ssize_t)run.failed_step, PyLong_FromVoidPtr(run.head),
+    return Py_BuildValue("inNNNN", code, (Py_ssize_t)run.failed_entry, PyLong_FromVoidPtr(run.head),
                          PyLong_FromVoidPtr(tail), held, interruption);
 }
 

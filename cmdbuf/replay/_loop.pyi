@@ -7,14 +7,14 @@ def bind(address_of: Callable[[str], int], /) -> None:
 
 def run(
     rows: list[bytes],
-    steps: bytes,
-    step_waits: bytes,
+    entries: bytes,
+    entry_waits: bytes,
     kernels: bytearray,
     queues: bytes,
     gates: bytes,
-    guard_count: int,
+    shared_gate_count: int,
     counter_address: int,
-    feed_address: int,
+    stream_address: int,
     batch: int,
     repeat: int,
     commands: int,

@@ -34,8 +34,8 @@ class Executable:
         self.player = player
         self._recorder = recorder
         self._graph = graph = recorder.settled_graph()
-        self._route = Route(recorder.queues)
-        self._substitute_route: Route | None = None
+        self._queue_set = Route(recorder.queues)
+        self._substitute_set: Route | None = None
         self._indexed: Bindings | None = None
         self._swap: Swap | None = None  # the latest change, if it was one
         self._incomplete: set[int] = set()  # launches with an argument still to be set
@@ -83,7 +83,7 @@ class Executable:
         if self._swap is not None and not self._is_busy and self._swap.repeat(old, new):
             return
         bindings = self._bindings()
-        values = rebound(bindings, old, new, self._route.queues[0].device)
+        values = rebound(bindings, old, new, self._queue_set.queues[0].device)
         swap = Swap.of(bindings, old, new, values)
         self.bind(values)
         self._swap = swap
@@ -124,7 +124,7 @@ class Executable:
     def enqueue(
         self, queue: Any, wait_for: Any, repeat: Any, events: bool, until: Any = None
     ) -> Submission:
-        route = self._route if queue is None else self._route_on(queue)
+        queue_set = self._queue_set if queue is None else self._queue_set_for(queue)
         if type(repeat) is not int or not 0 < repeat < _MAX_REPEAT:
             repeat = natural(repeat, "repeat", least=1)
             if repeat >= _MAX_REPEAT:
@@ -133,14 +133,16 @@ class Executable:
             raise Error(Code.INVALID_VALUE, f"events=True needs repeat=1, not {repeat}")
         if self._series_ends:
             self.check_series(repeat)
-        gates = () if wait_for is None else gates_of(wait_for, route)
-        stream = None if until is None else self._stream_for(until, route, gates, events)
+        gates = () if wait_for is None else gates_of(wait_for, queue_set)
+        stream = None if until is None else self._stream_for(until, queue_set, gates, events)
         by_node: list[Any] | None = [] if events else None
         if self._is_busy:
             raise _reentered()
         self._is_busy = True
         try:
-            submission = self.runner.submit(route, gates, repeat, self._replaced, by_node, stream)
+            submission = self.runner.submit(
+                queue_set, gates, repeat, self._replaced, by_node, stream
+            )
         finally:
             self._is_busy = False
         pending_of(submission).executions = repeat if stream is None else stream
@@ -150,18 +152,18 @@ class Executable:
             node_of = optimized.node_of if optimized else range(len(by_node))
             as_run, issuer = Graph(list(graph.nodes), graph.in_order), self._recorder.issuer
             pending_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
-        if complaint := self.merging.complaint:
-            self.merging.complaint = None
-            warnings.warn(complaint, RuntimeWarning, stacklevel=3)
+        if warning := self.merging.warning:
+            self.merging.warning = None
+            warnings.warn(warning, RuntimeWarning, stacklevel=3)
         return submission
 
     def _stream_for(
-        self, until: Any, route: Route, gates: Sequence[cl.Event], events: bool
+        self, until: Any, queue_set: Route, gates: Sequence[cl.Event], events: bool
     ) -> ArgumentStream:
-        stream = stream_until(until, route.queues[0].device)
+        stream = stream_until(until, queue_set.queues[0].device)
         # The next enqueue has to know where each Series stands, and the caller needs the events.
-        stream.may_wait_apart = route.can_defer and not self._series_ends and not events
-        if not stream.may_wait_apart and any(map(is_unset_user_event, gates)):
+        stream.may_defer = queue_set.can_defer and not self._series_ends and not events
+        if not stream.may_defer and any(map(is_unset_user_event, gates)):
             raise Error(
                 Code.INVALID_OPERATION,
                 "with a Series, with events=True, or on this driver, enqueue(until=) waits for the "
@@ -169,15 +171,15 @@ class Executable:
             )
         return stream
 
-    def _route_on(self, given: Any) -> Route:
-        queues = substitutes(given, self._route.queues)
-        if self._substitute_route is None or self._substitute_route.queues != queues:
-            self._substitute_route = Route(queues)
-        return self._substitute_route
+    def _queue_set_for(self, given: Any) -> Route:
+        queues = substitutes(given, self._queue_set.queues)
+        if self._substitute_set is None or self._substitute_set.queues != queues:
+            self._substitute_set = Route(queues)
+        return self._substitute_set
 
     def _bindings(self) -> Bindings:
         if self._indexed is None:
-            self._indexed = Bindings(self._graph, self._route.queues)
+            self._indexed = Bindings(self._graph, self._queue_set.queues)
         return self._indexed
 
     def _retire(self, operands: object) -> None:

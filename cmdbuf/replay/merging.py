@@ -16,19 +16,19 @@ from cmdbuf.replay.pending import status_of
 from cmdbuf.replay.table import Table
 
 if TYPE_CHECKING:
-    from cmdbuf.optimize.check import Check
+    from cmdbuf.optimize.check import MergeCheck
     from cmdbuf.optimize.optimizer import Optimized, Optimizer
-    from cmdbuf.replay.feeding import Feeder
+    from cmdbuf.replay.streaming import StreamLauncher
 
 # Merging takes about as long as this many plain executions, so it waits until they are due.
 _EXECUTIONS_WORTH_A_MERGE = 16
 # The second change gives scalars slots. A command that needs a third is cheaper on its own.
-_CHANGES_TO_STAND_APART = 3
+_CHANGES_TO_EXCLUDE = 3
 _KEEPS_CHANGING = "its sizes or memory keep changing. rebind() keeps it merged"
 _OTHER_BITS = "on this device, the merged kernel gave other bits than the commands"
 _TIMED_SLOWER = "it was timed, and is faster on its own"
 _ANY_REPEAT = 2**62
-_EXECUTIONS_WORTH_FEEDING = 64  # which takes another compilation
+_EXECUTIONS_WORTH_STREAMING = 64  # which takes another compilation
 
 
 class Merging:
@@ -47,35 +47,35 @@ class Merging:
 
             devices = [queue.device for queue in queues]
             self.optimizer = optimizer.Optimizer(
-                devices, may_overlap=may_overlap, is_frugal=not optimize
+                devices, may_overlap=may_overlap, limits_memory=not optimize
             )
         self.changes: Counter[int] = Counter()  # by command
-        self.complaint: str | None = None  # for a warning, once the enqueue is done
-        self.streams_from = _EXECUTIONS_WORTH_FEEDING
+        self.warning: str | None = None  # for a warning, once the enqueue is done
+        self.streams_from = _EXECUTIONS_WORTH_STREAMING
         self._graph, self._quirks = graph, queues[0].device.quirks
         self._slower: set[int] = set()  # commands
-        self._distrust: str | None = None  # why nothing is merged any more
+        self._disabled_because: str | None = None  # why nothing is merged any more
         self._merge_at = 0  # an execution count
         self.forget()
 
     def forget(self) -> None:
         self._plain: Table | None = None
-        self._void()
+        self._invalidate()
 
-    def _void(self) -> None:
+    def _invalidate(self) -> None:
         self.ready_below = 0  # for a smaller repeat, nothing needs deciding: `ready` is the table
         self.ready: Table | None = None
         self.optimized: Optimized | None = None
         self.merged: Table | None = None  # its batch is the largest that has passed the check
-        self.check: Check | None = None  # that has yet to give its verdict
-        self._feeder: Feeder | None = None
+        self.check: MergeCheck | None = None  # that has yet to give its verdict
+        self._stream_launcher: StreamLauncher | None = None
 
-    def next_part(self, execution: int, repeat: int, due: int) -> tuple[Table, "Check | None"]:
+    def next_part(self, execution: int, repeat: int, due: int) -> tuple[Table, "MergeCheck | None"]:
         """The table for the next executions, of which `repeat` are alike.
 
         That of a check serves only its own number.
         """
-        self.take_verdict()
+        self.collect_check()
         optimized = self.merge() if execution + due >= self._merge_at else self.optimized
         if optimized and optimized.merged and self.check is None:
             checked = self.merged.batch if self.merged else 0
@@ -94,87 +94,89 @@ class Merging:
         return self._plain, None
 
     def merge(self) -> "Optimized | None":
-        self.take_verdict()
+        self.collect_check()
         if self.optimizer is not None and self.optimized is None:
-            changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_STAND_APART)
-            apart = dict.fromkeys(changing, _KEEPS_CHANGING) | dict.fromkeys(
+            changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_EXCLUDE)
+            excluded = dict.fromkeys(changing, _KEEPS_CHANGING) | dict.fromkeys(
                 self._slower, _TIMED_SLOWER
             )
-            if self._distrust:
-                apart = dict.fromkeys(range(len(self._graph.nodes)), self._distrust)
-            self.optimized = self.optimizer.optimize(self._graph, apart)
+            if self._disabled_because:
+                excluded = dict.fromkeys(range(len(self._graph.nodes)), self._disabled_because)
+            self.optimized = self.optimizer.optimize(self._graph, excluded)
         return self.optimized
 
-    def _new_check(self, optimized: "Optimized", executions: range) -> "Check | None":
-        from cmdbuf.optimize.check import Check
+    def _new_check(self, optimized: "Optimized", executions: range) -> "MergeCheck | None":
+        from cmdbuf.optimize.check import MergeCheck
 
         assert self.optimizer is not None
         self.ready_below = 0
         try:
-            return Check(self._graph, optimized, self.optimizer.devices, executions)
+            return MergeCheck(self._graph, optimized, self.optimizer.devices, executions)
         except Unproved as reason:
             self._give_up(str(reason))
         except cl.Error as error:
             self._give_up(f"the driver refused what checking the merge takes: {error}")
         return None
 
-    def take_verdict(self) -> None:
+    def collect_check(self) -> None:
         """If the check has ended, run its trials, and trust the merge or give it up."""
         check, optimized = self.check, self.optimized
         if check is None or optimized is None or status_of(check.end, self._quirks) > 0:
             return
         if check.found_difference():
             self._give_up(_OTHER_BITS)
-        elif check.has_passed() and self._passes_its_trials(check):
+        elif check.has_passed() and self._is_faster(check):
             commands = len(self._graph.nodes)
             self.merged = self.merged or Table(optimized.graph, optimized.origins, 1, commands)
             self.merged.batch = min(check.executions, optimized.batch)
         self.check = None
 
-    def _passes_its_trials(self, check: "Check") -> bool:
+    def _is_faster(self, check: "MergeCheck") -> bool:
         from cmdbuf.replay.timing import seconds_if_faster
 
         assert self.optimizer is not None
         slower = set[int]()
-        for trial in check.trials:
-            run = trial.run
-            run.seconds = seconds_if_faster(trial, self.optimizer.devices[run.queue])
-            slower.update(run.doubtful_indices() if run.seconds is None else ())
+        for benchmark in check.benchmarks:
+            run = benchmark.run
+            run.seconds = seconds_if_faster(benchmark, self.optimizer.devices[run.queue])
+            slower.update(run.indices_to_time() if run.seconds is None else ())
         if slower:
             self._slower |= slower
-            self._void()
+            self._invalidate()
         return not slower
 
-    def feeder(self, due: int) -> "Feeder | None":
+    def stream_launcher(self, due: int) -> "StreamLauncher | None":
         """Once the graph is trusted as one launch, and that many executions in all are due."""
-        if self._feeder and self._feeder.has_differed:
+        if self._stream_launcher and self._stream_launcher.has_differed:
             self._give_up(_OTHER_BITS)
         run = self.optimized and self.optimized.whole
         if (
-            self._feeder is None
+            self._stream_launcher is None
             and run
             and self.merged
             and self.optimizer
             and due >= self.streams_from
         ):
             from cmdbuf.optimize.optimizer import is_straight
-            from cmdbuf.replay.feeding import Feeder
+            from cmdbuf.replay.streaming import StreamLauncher
 
             if is_straight(run):
                 device = self.optimizer.devices[run.queue]
-                self._feeder = Feeder(run, self.merged, device, is_frugal=self.optimizer.is_frugal)
-        return self._feeder
+                self._stream_launcher = StreamLauncher(
+                    run, self.merged, device, limits_memory=self.optimizer.limits_memory
+                )
+        return self._stream_launcher
 
     def _give_up(self, reason: str) -> None:
-        self._distrust = reason
+        self._disabled_because = reason
         if self.optimize:
-            self.complaint = f"optimize=True has no effect on this command buffer: {reason}"
-        self._void()
+            self.warning = f"optimize=True has no effect on this command buffer: {reason}"
+        self._invalidate()
 
     def replace(self, commands: Mapping[int, Command], execution: int) -> None:
         optimized = self.optimized
         if optimized and any(optimized.node_of[index] in optimized.merged for index in commands):
-            self._void()
+            self._invalidate()
         for index, command in commands.items():
             if self._plain:
                 self._plain.replace(index, command)
@@ -183,7 +185,7 @@ class Merging:
                 nodes[node] = attrs.evolve(nodes[node], command=command)
                 if self.merged:
                     self.merged.replace(node, command)
-            if self.changes[index] < _CHANGES_TO_STAND_APART:
+            if self.changes[index] < _CHANGES_TO_EXCLUDE:
                 self._merge_at = execution + _EXECUTIONS_WORTH_A_MERGE
                 series = command.series() if isinstance(command, Launch) else ()
                 # A new Series is meant to last.

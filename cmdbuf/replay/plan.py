@@ -12,7 +12,7 @@ _MAX_BARRIER_LIST = 8
 _SEARCH_BUDGET = 512
 
 
-class Step(NamedTuple):
+class ScheduleEntry(NamedTuple):
     """One enqueue. A step with no node does nothing but join what it waits for."""
 
     node: int | None
@@ -20,7 +20,9 @@ class Step(NamedTuple):
     waits: tuple[int, ...] = ()  # indices of earlier steps
 
 
-def plan(graph: Graph, in_order: Sequence[bool], *, keep_barriers: bool = False) -> list[Step]:
+def plan(
+    graph: Graph, in_order: Sequence[bool], *, keep_barriers: bool = False
+) -> list[ScheduleEntry]:
     """The steps that run `graph` on queues that are, or are not, `in_order`.
 
     The first step precedes all others and the last follows them, both on queue 0. So the first
@@ -28,42 +30,42 @@ def plan(graph: Graph, in_order: Sequence[bool], *, keep_barriers: bool = False)
     """
     nodes = graph.nodes
     if len(in_order) == 1 and in_order[0]:
-        steps = [
-            Step(index, 0)
+        entries = [
+            ScheduleEntry(index, 0)
             for index, node in enumerate(nodes)
             if keep_barriers or type(node.command) is not Barrier
         ]
-        return steps or [Step(None, 0)]
+        return entries or [ScheduleEntry(None, 0)]
 
-    schedule = _Schedule(in_order)
+    planner = _Planner(in_order)
     completions: list[Sequence[int]] = []  # for each node, the steps that stand for it
     for index, (node, waits) in enumerate(zip(nodes, graph.dependencies(), strict=True)):
-        steps_awaited = {step for wait in waits for step in completions[wait]}
+        awaited = {entry for wait in waits for entry in completions[wait]}
         if type(node.command) is Barrier and not keep_barriers:
-            needed = schedule.essential(steps_awaited)
+            needed = planner.essential(awaited)
             if len(needed) <= _MAX_BARRIER_LIST:
                 completions.append(needed)
                 continue
-        completions.append((schedule.add(index, node.queue, steps_awaited),))
-    return schedule.close()
+        completions.append((planner.add(index, node.queue, awaited),))
+    return planner.close()
 
 
-class _Schedule:
+class _Planner:
     """Steps so far, after an opening join that is dropped if it proves needless."""
 
     def __init__(self, in_order: Sequence[bool]) -> None:
         self._in_order = in_order
-        self._steps = [Step(None, 0)]
+        self._entries = [ScheduleEntry(None, 0)]
         self._predecessors: list[tuple[int, ...]] = [()]  # queue order included
         self._latest_on = {0: 0}
         self._unawaited = {0}
 
     def add(self, node: int | None, queue: int, waits: Iterable[int]) -> int:
-        index = len(self._steps)
+        index = len(self._entries)
         previous = self._latest_on.get(queue) if self._in_order[queue] else None
         predecessors = self.essential({*waits, previous or 0})
-        listed = tuple(step for step in predecessors if step != previous)
-        self._steps.append(Step(node, queue, listed))
+        listed = tuple(entry for entry in predecessors if entry != previous)
+        self._entries.append(ScheduleEntry(node, queue, listed))
         self._predecessors.append(predecessors)
         self._latest_on[queue] = index
         self._unawaited.difference_update(waits, predecessors)
@@ -76,16 +78,16 @@ class _Schedule:
             waits = waits - {0}
         if len(waits) > 1:
             # Of the steps on one in-order queue, the latest implies the rest, however far back.
-            queues = {step: self._steps[step].queue for step in sorted(waits)}
-            latest = {queue: step for step, queue in queues.items()}
+            queues = {entry: self._entries[entry].queue for entry in sorted(waits)}
+            latest = {queue: entry for entry, queue in queues.items()}
             waits = {s for s, q in queues.items() if not self._in_order[q] or latest[q] == s}
         if len(waits) <= 1:
             return tuple(waits)
         oldest, budget = min(waits), _SEARCH_BUDGET + 4 * len(waits)
         implied: set[int] = set()
         frontier = list(waits)
-        for step in frontier:
-            for earlier in reversed(self._predecessors[step]):
+        for entry in frontier:
+            for earlier in reversed(self._predecessors[entry]):
                 budget -= 1
                 if earlier < oldest or budget < 0:
                     break
@@ -94,14 +96,14 @@ class _Schedule:
                     frontier.append(earlier)
         return tuple(sorted(waits - implied))
 
-    def close(self) -> list[Step]:
-        if len(self._unawaited) > 1 or self._steps[-1].queue != 0:
+    def close(self) -> list[ScheduleEntry]:
+        if len(self._unawaited) > 1 or self._entries[-1].queue != 0:
             self.add(None, 0, set(self._unawaited))
-        steps = self._steps
-        roots = [step for step, earlier in enumerate(self._predecessors) if earlier == (0,)]
-        if roots != [1] or steps[1].queue != 0:
-            return steps
+        entries = self._entries
+        roots = [entry for entry, earlier in enumerate(self._predecessors) if earlier == (0,)]
+        if roots != [1] or entries[1].queue != 0:
+            return entries
         return [
-            Step(node, queue, tuple(wait - 1 for wait in waits if wait))
-            for node, queue, waits in steps[1:]
+            ScheduleEntry(node, queue, tuple(wait - 1 for wait in waits if wait))
+            for node, queue, waits in entries[1:]
         ]

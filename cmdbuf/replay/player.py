@@ -20,7 +20,7 @@ from cmdbuf.validation import listed, shown
 
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
-_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STALL, _MAY_BLOCK = 1, 2, 4, 8, 16
+_MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STOP_EARLY, _MAY_BLOCK = 1, 2, 4, 8, 16
 NO_FIRST_EVENT, NO_LAST_EVENT = 32, 64
 _adopt = cl.Event.from_int_ptr
 
@@ -42,8 +42,8 @@ class Route:
         self.encoded = b"".join(queue.encoded for queue in queues)
         self.quirks = quirks = queues[0].device.quirks
         self.can_defer = not quirks.flush_blocks
-        patience = _MAY_BLOCK if is_private else _MAY_STALL
-        self.flags = _MAY_FLUSH | patience if self.can_defer else 0
+        when_blocked = _MAY_BLOCK if is_private else _MAY_STOP_EARLY
+        self.flags = _MAY_FLUSH | when_blocked if self.can_defer else 0
         self.flags |= _HOLD_UNTIL_BEGUN if quirks.needs_gated_events_held else 0
         self.locks = [queue.lock for queue in sorted(set(queues), key=id)]
         # The submission is one command to these too, though it starts and ends on the first.
@@ -73,12 +73,12 @@ class Route:
             raise Error(code, "the driver refused a marker")
 
 
-def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
+def gates_of(wait_for: Any, queue_set: Route) -> list[cl.Event]:
     """The events of a wait list, checked, and on their way."""
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
         if isinstance(each, Submission):
-            gates += _standing_for(each, route)
+            gates += _standing_for(each, queue_set)
         elif isinstance(each, cl.Event):
             gates.append(each)
         else:
@@ -87,26 +87,26 @@ def gates_of(wait_for: Any, route: Route) -> list[cl.Event]:
                 f"wait_for takes events or submissions, not {shown(each)}",
             )
     for gate in gates:
-        route.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
-        if (status := status_of(gate, route.quirks)) < 0:
+        queue_set.queues[0].device.require_context(gate.context.int_ptr, "an event in wait_for")
+        if (status := status_of(gate, queue_set.quirks)) < 0:
             raise Error(
                 Code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
                 f"an event in wait_for has failed with status {status}, so nothing was enqueued",
             )
-        if status and route.quirks.needs_every_queue_flushed:
-            route.flush_queue_of(gate)
+        if status and queue_set.quirks.needs_every_queue_flushed:
+            queue_set.flush_queue_of(gate)
     return gates
 
 
-def _standing_for(submission: Submission, route: Route) -> list[cl.Event]:
+def _standing_for(submission: Submission, queue_set: Route) -> list[cl.Event]:
     """Its gates too, since not every driver passes a failure on."""
     pending = pending_of(submission)
     if pending.has_ended():
         submission.wait()
-    inherited = [gate for gate in pending.gates if status_of(gate, route.quirks)]
-    if inherited and route.quirks.crashes_on_two_failed_waits and route.in_order == (True,):
-        route.queues[0].device.require_context(submission.context.int_ptr, "a submission")
-        route.mark(route.queues[0].cl, [submission.event])
+    inherited = [gate for gate in pending.gates if status_of(gate, queue_set.quirks)]
+    if inherited and queue_set.quirks.crashes_on_two_failed_waits and queue_set.in_order == (True,):
+        queue_set.queues[0].device.require_context(submission.context.int_ptr, "a submission")
+        queue_set.mark(queue_set.queues[0].cl, [submission.event])
         return inherited
     return [submission.event, *inherited]
 
@@ -123,7 +123,7 @@ class Player:
         self.ledger = ledger
         self.simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
-        self._ordered_route: Route | None = None  # where the queue itself waits for the latest
+        self._ordered_set: Route | None = None  # where the queue itself waits for the latest
 
     @property
     def executions(self) -> int:
@@ -136,7 +136,7 @@ class Player:
     def play(
         self,
         table: Table,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         repeat: int,
         kept: object,
@@ -151,49 +151,49 @@ class Player:
         A list of `events` is given one for each node. `before` is the submission's earlier part.
         """
         waits: Sequence[cl.Event] = ()
-        guard_count, keep = 0, [kept, table, before and before.kept]
+        shared_gate_count, keep = 0, [kept, table, before and before.kept]
         try:
-            if gates or route is not self._ordered_route:
-                waits, guard_count = self._wait_list(route, gates, before)
+            if gates or queue_set is not self._ordered_set:
+                waits, shared_gate_count = self._wait_list(queue_set, gates, before)
                 keep.append(waits)
             first, last, held, interruption = self.enqueue(
                 table,
-                route,
+                queue_set,
                 words(*[event.int_ptr for event in waits]) if waits else b"",
-                route.flags if events is None else route.flags | _KEEP_EVENTS,
+                queue_set.flags if events is None else queue_set.flags | _KEEP_EVENTS,
                 repeat,
-                guard_count,
+                shared_gate_count,
                 stream,
                 is_counted,
                 keep,
             )
             self._latest = last
-            for queue in route.other_in_order:
-                keep.append(route.mark(queue, [last]))
-            for each in route.queues if route.quirks.finish_needs_unflushed_work else ():
-                route.let_finish_wait(each.handle)
+            for queue in queue_set.other_in_order:
+                keep.append(queue_set.mark(queue, [last]))
+            for each in queue_set.queues if queue_set.quirks.finish_needs_unflushed_work else ():
+                queue_set.let_finish_wait(each.handle)
             start = before.first if before else first
-            pending = PendingSubmission(start, last, route.queues, gates, self.ledger, keep)
+            pending = PendingSubmission(start, last, queue_set.queues, gates, self.ledger, keep)
             add(pending, submission := Submission(pending))
         except BaseException:
-            self._abandon(route, gates, keep)
+            self._abandon(queue_set, gates, keep)
             raise
         if before:
             in_flight.pop(before, None)
         if interruption is not None:
             raise interruption
         if events is not None:
-            events += _events_by_node(table.schedules[route.in_order, True], held)
+            events += _events_by_node(table.schedules[queue_set.in_order, True], held)
         return submission
 
     def enqueue(
         self,
         table: Table,
-        route: Route,
+        queue_set: Route,
         waits: bytes,
         flags: int,
         repeat: int = 1,
-        guard_count: int = 0,
+        shared_gate_count: int = 0,
         stream: ArgumentStream | None = None,
         is_counted: bool = True,
         keep: list[Any] | None = None,
@@ -204,60 +204,60 @@ class Player:
         signal handler raised. The events that must outlive the call are added to `keep`, even if
         the driver refuses a command. _loop.pyi describes the other arguments.
         """
-        schedule = table.schedules[route.in_order, flags & _KEEP_EVENTS != 0]
-        code, failed_step, head, tail, held, interruption = _loop.run(
+        schedule = table.schedules[queue_set.in_order, flags & _KEEP_EVENTS != 0]
+        code, failed_entry, head, tail, held, interruption = _loop.run(
             table.rows,
-            schedule.steps,
+            schedule.entries,
             schedule.waits,
             table.kernel_handles,
-            route.encoded,
+            queue_set.encoded,
             waits,
-            guard_count,
+            shared_gate_count,
             self._counter_address if is_counted else 0,
             0 if stream is None else ctypes.addressof(stream),
             table.batch,
             repeat,
             table.commands,
             flags,
-            route.quirks.begun_status,
+            queue_set.quirks.begun_status,
             table.workspace,
         )
         first = _adopt(head, False) if head else None
         if keep is not None:
             keep += first, held and _HeldEvents(held)
         if code:
-            raise _refusal(code, table, schedule.nodes()[failed_step])
+            raise _refusal(code, table, schedule.nodes()[failed_entry])
         return first, _adopt(tail, False) if tail else first, held, interruption
 
-    def track(self, event: cl.Event, route: Route) -> PendingSubmission:
+    def track(self, event: cl.Event, queue_set: Route) -> PendingSubmission:
         """Make a flight of the latest bare execution, so that others and the exit wait for it."""
-        self._latest, self._ordered_route = event, None
-        pending = PendingSubmission(event, event, route.queues, (), self.ledger, ())
+        self._latest, self._ordered_set = event, None
+        pending = PendingSubmission(event, event, queue_set.queues, (), self.ledger, ())
         add(pending, Submission(pending))
         return pending
 
     def _wait_list(
-        self, route: Route, gates: Sequence[cl.Event], before: PendingSubmission | None
+        self, queue_set: Route, gates: Sequence[cl.Event], before: PendingSubmission | None
     ) -> tuple[list[cl.Event], int]:
         """All that the first command waits for, and how many of those the others list too."""
-        guards = []
-        if route.quirks.needs_gate_on_every_command:
+        shared = []
+        if queue_set.quirks.needs_gate_on_every_command:
             # Any of them may be behind a user event.
-            guards = [gate for gate in gates if gate.command_execution_status > 0]
-        waits = [*guards, *(gate for gate in gates if gate not in guards)]
-        latest = None if self.simultaneous_use or route is self._ordered_route else self._latest
+            shared = [gate for gate in gates if gate.command_execution_status > 0]
+        waits = [*shared, *(gate for gate in gates if gate not in shared)]
+        latest = None if self.simultaneous_use or queue_set is self._ordered_set else self._latest
         earlier = self._preceding if latest is None else [latest]
         if before:
-            earlier = [] if route.in_order == (True,) else [before.last]
-        waits += [event for event in earlier if status_of(event, route.quirks) > 0]
-        self._ordered_route = route if route.in_order == (True,) else None
-        return [*waits, *map(route.mark, route.other_in_order)], len(guards)
+            earlier = [] if queue_set.in_order == (True,) else [before.last]
+        waits += [event for event in earlier if status_of(event, queue_set.quirks) > 0]
+        self._ordered_set = queue_set if queue_set.in_order == (True,) else None
+        return [*waits, *map(queue_set.mark, queue_set.other_in_order)], len(shared)
 
-    def _abandon(self, route: Route, gates: Sequence[cl.Event], kept: object) -> None:
+    def _abandon(self, queue_set: Route, gates: Sequence[cl.Event], kept: object) -> None:
         """Keep the operands for as long as the commands that did go out may use them."""
-        ends = [route.mark(queue.cl) for queue in route.queues]
-        self._latest = end = route.mark(route.queues[0].cl, ends)
-        pending = PendingSubmission(end, end, route.queues, gates, self.ledger, kept)
+        ends = [queue_set.mark(queue.cl) for queue in queue_set.queues]
+        self._latest = end = queue_set.mark(queue_set.queues[0].cl, ends)
+        pending = PendingSubmission(end, end, queue_set.queues, gates, self.ledger, kept)
         add(pending, Submission(pending))
 
 
@@ -268,5 +268,5 @@ def _refusal(code: int, table: Table, node: int | None) -> Error:
 
 def _events_by_node(schedule: Schedule, held: bytes) -> list[cl.Event]:
     nodes = schedule.nodes()
-    by_step = zip(nodes, memoryview(held).cast("P")[-len(nodes) :], strict=True)
-    return [_adopt(event, True) for node, event in by_step if node is not None]
+    by_entry = zip(nodes, memoryview(held).cast("P")[-len(nodes) :], strict=True)
+    return [_adopt(event, True) for node, event in by_entry if node is not None]

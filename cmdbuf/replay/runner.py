@@ -22,8 +22,8 @@ from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
 
-_PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
-_PATIENCE_FOR_TRIALS = 2.0  # likewise; the steps before a check of large buffers take a while
+_START_TIMEOUT = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
+_CHECK_START_TIMEOUT = 2.0  # likewise; the steps before a check of large buffers take a while
 
 
 class Runner:
@@ -37,7 +37,7 @@ class Runner:
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
-    def submit_direct(self, route: Route, waits: bytes, flags: int) -> tuple[Any, ...] | None:
+    def submit_direct(self, queue_set: Route, waits: bytes, flags: int) -> tuple[Any, ...] | None:
         """Enqueue one execution as PyOpenCL would its commands: with no flush and no Submission.
 
         This is the fast way to submit. Return a tuple that starts with the first event and the
@@ -50,11 +50,11 @@ class Runner:
         merging = self.merging
         if merging.ready is None or merging.ready_below <= 1:
             return None
-        return self.player.enqueue(merging.ready, route, waits, flags)
+        return self.player.enqueue(merging.ready, queue_set, waits, flags)
 
     def submit(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         repeat: int,
         kept: object,
@@ -63,16 +63,16 @@ class Runner:
         locked: int = 0,
     ) -> Submission:
         """A list of `events` is given one for each node of the optimized graph, if there is one."""
-        with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
-            if locked + 1 < len(route.locks):
-                return self.submit(route, gates, repeat, kept, events, stream, locked + 1)
+        with queue_set.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
+            if locked + 1 < len(queue_set.locks):
+                return self.submit(queue_set, gates, repeat, kept, events, stream, locked + 1)
             player, merging, pending = self.player, self.merging, None
             end = player.executions + repeat
             is_long = gates and self._enqueues * repeat > BACKLOG and events is None
-            if (is_long if stream is None else stream.may_wait_apart) and route.can_defer:
-                pending = pending_of(self._mark(route, gates, kept, None))
-                if not watcher.ends_soon(pending, _PATIENCE):
-                    return self._defer(route, gates, end, kept, pending, stream)
+            if (is_long if stream is None else stream.may_defer) and queue_set.can_defer:
+                pending = pending_of(self._mark(queue_set, gates, kept, None))
+                if not watcher.ends_soon(pending, _START_TIMEOUT):
+                    return self._defer(queue_set, gates, end, kept, pending, stream)
             while True:
                 table, check = merging.ready, None
                 batch = repeat if stream is None else 1
@@ -84,17 +84,17 @@ class Runner:
                     stream is not None
                     and check is None
                     and events is None
-                    and len(route.queues) == 1
+                    and len(queue_set.queues) == 1
                 ):
-                    served = self._serve(route, gates, end, kept, pending, stream)
-                    if served and (player.executions == end or stream.has_stopped):
-                        return served
-                    if served:
-                        pending, repeat = pending_of(served), end - player.executions
+                    launched = self._launch_streamed(queue_set, gates, end, kept, pending, stream)
+                    if launched and (player.executions == end or stream.has_stopped):
+                        return launched
+                    if launched:
+                        pending, repeat = pending_of(launched), end - player.executions
                         continue
                 part = check.executions if check else repeat
                 submission = player.play(
-                    table, route, gates, part, kept, events, pending, stream=stream
+                    table, queue_set, gates, part, kept, events, pending, stream=stream
                 )
                 if check:
                     check.note_enqueued(submission.event)
@@ -109,18 +109,18 @@ class Runner:
                     return submission
                 pending = pending_of(submission)
                 if not check:
-                    return self._defer(route, gates, end, kept, pending, stream)
-                watcher.ends_soon(pending, _PATIENCE)
+                    return self._defer(queue_set, gates, end, kept, pending, stream)
+                watcher.ends_soon(pending, _START_TIMEOUT)
 
     def _settle_check(self, pending: PendingSubmission) -> None:
         """Take the verdict now, which frees the trials' copies: there may be no next execution."""
         may_be_gated = is_any_gated(pending.queues[0].device.context)
-        if watcher.ends_soon(pending, 0 if may_be_gated else _PATIENCE_FOR_TRIALS):
-            self.merging.take_verdict()
+        if watcher.ends_soon(pending, 0 if may_be_gated else _CHECK_START_TIMEOUT):
+            self.merging.collect_check()
 
-    def _serve(
+    def _launch_streamed(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
@@ -129,7 +129,7 @@ class Runner:
     ) -> Submission | None:
         """The next executions as one launch, if the device can take their rows and their flag."""
         player, held = self.player, kept
-        if not (route.in_order[0] and (feeder := self.merging.feeder(end))):
+        if not (queue_set.in_order[0] and (launcher := self.merging.stream_launcher(end))):
             return None
 
         def play(table: Table, repeat: int, kept: object = None, **options: Any) -> Submission:
@@ -137,31 +137,31 @@ class Runner:
             if pending and pending.kept and pending.has_ended():
                 pending.kept = ()  # or each part of a long loop would keep all those before it
             submission = player.play(
-                table, route, gates, repeat, (held, kept), None, pending, **options
+                table, queue_set, gates, repeat, (held, kept), None, pending, **options
             )
             pending = pending_of(submission)
             return submission
 
-        start, fed = player.executions, stream.executions
-        submission = feeder.serve(stream, end - start, start, play, route.queues[0].cl)
-        player.executions = start + stream.executions - fed
-        if submission and pending and feeder.is_checking and player.executions < end:
-            watcher.ends_soon(pending, _PATIENCE)
+        start, streamed_before = player.executions, stream.executions
+        submission = launcher.launch_next(stream, end - start, start, play, queue_set.queues[0].cl)
+        player.executions = start + stream.executions - streamed_before
+        if submission and pending and launcher.is_checking and player.executions < end:
+            watcher.ends_soon(pending, _START_TIMEOUT)
         return submission
 
     def _mark(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         kept: object,
         before: PendingSubmission | None,
     ) -> Submission:
-        nothing = Table(Graph([], route.in_order), ())
-        return self.player.play(nothing, route, gates, 1, kept, None, before, is_counted=False)
+        nothing = Table(Graph([], queue_set.in_order), ())
+        return self.player.play(nothing, queue_set, gates, 1, kept, None, before, is_counted=False)
 
     def _defer(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
@@ -174,7 +174,7 @@ class Runner:
         """
         graph, start = _frozen(self._graph), self.player.executions
         optimize = self.merging.optimize
-        done = cl.UserEvent(route.queues[0].device.context)
+        done = cl.UserEvent(queue_set.queues[0].device.context)
         awaited = attrs.evolve(before, ledger=Ledger())
 
         def run_rest() -> None:
@@ -185,14 +185,14 @@ class Runner:
                 awaited.settle()
                 if awaited.failure is not None:
                     raise awaited.failure
-                _run_alone(graph, route, start, end, optimize, stream)
+                _run_alone(graph, queue_set, start, end, optimize, stream)
             except BaseException as error:
                 status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
             done.set_status(status)
 
-        threading.Thread(target=run_rest, name="cmdbuf feeder").start()
+        threading.Thread(target=run_rest, name="cmdbuf deferred submission").start()
         self.player.executions = end
-        submission = self._mark(route, [done], kept, before)
+        submission = self._mark(queue_set, [done], kept, before)
         pending_of(submission).gates = [done, *gates]
         return submission
 
@@ -208,9 +208,9 @@ def _run_alone(
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
-    route = Route(queues, is_private=True)
+    queue_set = Route(queues, is_private=True)
     Runner(graph, queues, player, optimize).submit(
-        route, (), end - start, None, None, stream
+        queue_set, (), end - start, None, None, stream
     ).wait()
 
 

@@ -26,7 +26,7 @@ class ArgumentStream(ctypes.Structure):
     """
 
     _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
-    may_wait_apart = False  # whether a thread may run it, if the device is held up
+    may_defer = False  # whether a thread may run it, if the device is held up
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class ArgumentStream(ctypes.Structure):
     ) -> None:
         """The flag counts as set if it has any bit of the `mask`."""
         self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
-        self.menus: dict[object, Any] = {}  # what menus.py has made of it
+        self.packed: dict[object, Any] = {}  # what menus.py has made of it
         self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
         self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
         self.period = len(rows) // stride if stride else 1

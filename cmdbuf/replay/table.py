@@ -10,7 +10,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.memory import SharedMemory
-from cmdbuf.replay.plan import Step, plan
+from cmdbuf.replay.plan import ScheduleEntry, plan
 from cmdbuf.replay.rows import command_row, launch_row, words
 
 _SIGNALS, _FLUSHES = 1, 2
@@ -18,12 +18,12 @@ _NO_ROW = 2**32 - 1
 
 
 class Schedule(NamedTuple):
-    steps: bytes  # each a `struct step` of _loop.c
+    entries: bytes  # each a `struct step` of _loop.c
     waits: bytes
 
     def nodes(self) -> list[int | None]:
         """Of each step."""
-        return [None if row == _NO_ROW else row for row in memoryview(self.steps).cast("I")[::6]]
+        return [None if row == _NO_ROW else row for row in memoryview(self.entries).cast("I")[::6]]
 
 
 class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
@@ -33,8 +33,8 @@ class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
         self._graph = graph
 
     def __missing__(self, key: tuple[tuple[bool, ...], bool]) -> Schedule:
-        steps = plan(self._graph, key[0], keep_barriers=key[1])
-        return self.setdefault(key, _encode(steps, dict(self._graph.bodies())))
+        entries = plan(self._graph, key[0], keep_barriers=key[1])
+        return self.setdefault(key, _encode(entries, dict(self._graph.bodies())))
 
 
 class Table:
@@ -91,18 +91,18 @@ def _is_svm(argument: object) -> bool:
     return type(argument) is Pointer and type(argument.slot.value) is SharedMemory
 
 
-def _encode(steps: list[Step], bodies: dict[int, int]) -> Schedule:
-    flags = bytearray(len(steps))
-    for step in steps:
-        for wait in step.waits:
+def _encode(entries: list[ScheduleEntry], bodies: dict[int, int]) -> Schedule:
+    flags = bytearray(len(entries))
+    for entry in entries:
+        for wait in entry.waits:
             # Some drivers never start an unflushed command that another queue waits for.
-            flags[wait] |= _SIGNALS if steps[wait].queue == step.queue else _SIGNALS | _FLUSHES
-    step_of = {step.node: at for at, step in enumerate(steps)} if bodies else {}
-    ends = {step_of[start]: step_of[end] for start, end in bodies.items()}
+            flags[wait] |= _SIGNALS if entries[wait].queue == entry.queue else _SIGNALS | _FLUSHES
+    entry_of = {entry.node: at for at, entry in enumerate(entries)} if bodies else {}
+    ends = {entry_of[start]: entry_of[end] for start, end in bodies.items()}
     for start, end in ends.items():  # the loop lets either's event stand for the other's
         flags[start] = flags[end] = flags[start] | flags[end]
     encoded, waits = array("I"), array("I")
-    for at, (node, queue, awaited) in enumerate(steps):
+    for at, (node, queue, awaited) in enumerate(entries):
         row = _NO_ROW if node is None else node
         encoded.extend((row, queue, flags[at], ends.get(at, 0), len(waits), len(awaited)))
         waits.extend(awaited)

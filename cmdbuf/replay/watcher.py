@@ -14,9 +14,9 @@ from cmdbuf.replay.pending import PendingSubmission, in_flight
 
 Callback = Callable[[], object]
 
-_SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 50e-6, 2e-3
 # At exit, how long to wait for a submission that may be behind somebody's unset user event.
-_EXIT_PATIENCE = 3.0
+_EXIT_TIMEOUT = 3.0
 
 _lock = threading.RLock()
 _watched: dict[PendingSubmission, list[Callback]] = {}
@@ -45,13 +45,13 @@ def unwatch(pending: PendingSubmission, callback: Callback) -> None:
 
 def _watch() -> None:
     global _watcher
-    nap = _SHORTEST_NAP
-    while not _leaving.wait(nap):
+    pause = _SHORTEST_SLEEP
+    while not _leaving.wait(pause):
         started = time.monotonic()
         if _call_back():
-            nap = _SHORTEST_NAP
+            pause = _SHORTEST_SLEEP
         else:  # at most a tenth of a core, however many are watched
-            nap = max(min(2 * nap, _LONGEST_NAP), 10 * (time.monotonic() - started))
+            pause = max(min(2 * pause, _LONGEST_SLEEP), 10 * (time.monotonic() - started))
         with _lock:
             if not _watched:
                 _watcher = None
@@ -72,13 +72,13 @@ def _call_back() -> bool:
     return bool(ended)
 
 
-def ends_soon(pending: PendingSubmission, patience: float) -> bool:
+def ends_soon(pending: PendingSubmission, timeout: float) -> bool:
     """Wait for it, unless it has not begun in that many seconds: a user event may hold it."""
-    deadline = time.monotonic() + (0 if pending.is_gated() else patience)
+    deadline = time.monotonic() + (0 if pending.is_gated() else timeout)
     while not pending.poll():
         if not pending.has_begun() and time.monotonic() > deadline:
             return False
-        time.sleep(_SHORTEST_NAP)
+        time.sleep(_SHORTEST_SLEEP)
     return True
 
 
@@ -86,11 +86,11 @@ def ends_before_exit(pending: PendingSubmission) -> bool:
     while threading.main_thread().is_alive():
         if pending.has_ended():
             return True
-        time.sleep(_LONGEST_NAP)
-    return ends_soon(pending, _EXIT_PATIENCE)
+        time.sleep(_LONGEST_SLEEP)
+    return ends_soon(pending, _EXIT_TIMEOUT)
 
 
-def _disown() -> None:
+def _forget_after_fork() -> None:
     """A forked child has none of the driver's threads, so the parent's work never ends there."""
     global _lock, _watcher
     _inherited.extend([*in_flight, *_watched.items()])  # freeing them now would call the driver
@@ -100,21 +100,21 @@ def _disown() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def let_work_end() -> None:
     """Wait for all that no user event holds back."""
     gated: set[Queue] = set()
-    patience = _EXIT_PATIENCE
+    timeout = _EXIT_TIMEOUT
     for pending in list(in_flight):
         if pending.is_gated():
             gated.update(queue for queue in pending.queues if queue.in_order)
         elif gated.isdisjoint(pending.queues):
-            if ends_soon(pending, patience):
+            if ends_soon(pending, timeout):
                 pending.settle()
             else:
-                patience = 0
+                timeout = 0
 
 
 @atexit.register
@@ -122,7 +122,7 @@ def leave() -> None:
     """Drivers crash if the process is torn down under running work, so let that work end."""
     _leaving.set()
     if (watcher := _watcher) and watcher.is_alive():
-        watcher.join(_EXIT_PATIENCE)
+        watcher.join(_EXIT_TIMEOUT)
     let_work_end()
     _call_back()
     # What can never run is never freed: releasing its queue would wait for it.

@@ -7,7 +7,7 @@ import pytest
 from support import python, script
 
 from cmdbuf.kernels import Unproved, compiler
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.platform]
@@ -63,7 +63,7 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
 def test_what_the_reader_does_not_know_is_unproved(code):
     with pytest.raises(Unproved, match=r"does not follow|uses the type"):
         compiler.isolated(
-            lambda: Kernel("k", f"kernel void k(global int *a) {{ {code} }}", Options())
+            lambda: Kernel("k", f"kernel void k(global int *a) {{ {code} }}", BuildOptions())
         )
 
 
@@ -74,13 +74,13 @@ def test_merging_leaves_the_signal_handlers_and_the_environment_alone():
     libc = ctypes.CDLL(None)
 
     def process_state():
-        state, room = {"os.environ": dict(os.environ)}, ctypes.create_string_buffer(256)
+        state, raw = {"os.environ": dict(os.environ)}, ctypes.create_string_buffer(256)
         for number in range(1, 65):
-            libc.sigaction(number, None, room)
-            state[number] = room[:16], room[136:140]  # the handler and the mask; the flags
-        libc.sigaltstack(None, room)
+            libc.sigaction(number, None, raw)
+            state[number] = raw[:16], raw[136:140]  # the handler and the mask; the flags
+        libc.sigaltstack(None, raw)
         entries = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
-        return state | {"stack": room[:24], "environ": list(itertools.takewhile(bool, entries))}
+        return state | {"stack": raw[:24], "environ": list(itertools.takewhile(bool, entries))}
 
     x, y = cla.to_device(queue, i32([6, 7, 8])), cla.to_device(queue, i32([3, 0, 2]))
     divide = Kernels(context, "kernel void k(global int *x, global int *y) {"

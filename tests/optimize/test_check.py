@@ -134,7 +134,7 @@ def test_the_check_sees_the_data_of_the_run_and_not_of_finalize(queue, gate):
     holds(queue, to, 40)
 
 
-def test_without_room_for_the_copies_it_runs_plain(queue, kernels, monkeypatch):
+def test_without_memory_for_the_copies_it_runs_plain(queue, kernels, monkeypatch):
     monkeypatch.setattr(copies, "_SHARE_OF_MEMORY", queue.device.global_mem_size)
     data = zeros(queue)
     cb = adding(queue, kernels, data)
@@ -296,7 +296,7 @@ def test_the_copies_are_freed_though_nothing_runs_after_the_check(
         return slot
 
     monkeypatch.setattr(copies, "new_buffer", noted)
-    monkeypatch.setattr(Run, "is_doubtful", "timed" in user)
+    monkeypatch.setattr(Run, "needs_timing", "timed" in user)
     add, data = kernels.add, zeros(queue)
 
     @cmdbuf.jit(optimize=True, strict=True)
@@ -320,10 +320,10 @@ def test_the_copies_are_freed_though_nothing_runs_after_the_check(
 
 
 def test_a_command_buffer_does_not_wait_for_its_check(queue, kernels, monkeypatch):
-    monkeypatch.setattr(Run, "is_doubtful", True)
+    monkeypatch.setattr(Run, "needs_timing", True)
     cb = adding(queue, kernels, zeros(queue))
     run(cb)
-    assert executable_of(cb, "test").merging.check.trials
+    assert executable_of(cb, "test").merging.check.benchmarks
     assert trusted_batch(cb) == 1
 
 
@@ -337,21 +337,21 @@ def test_a_default_merge_that_fails_its_check_is_only_reported(queue, kernels, h
     assert "gave other bits" in step.explain()
 
 
-@pytest.mark.parametrize("user", ["the verdict", "a sweep", "the next submission"])
+@pytest.mark.parametrize("user", ["the check", "a sweep", "the next submission"])
 def test_an_event_that_reads_as_complete_is_still_waited_for(queue, kernels, monkeypatch, user):
     """To ask for its status does not make what its command wrote visible."""
     if queue.device.platform.name in ("rusticl", "Oclgrind"):
         pytest.skip("the driver's clFinish would return early, or it runs nothing unless asked")
     waited, wait, data = [], cl.Event.wait, zeros(queue)
     cb = adding(queue, kernels, data)
-    if user != "the verdict":
+    if user != "the check":
         run(cb)
         assert trusted_batch(cb) == 1
     monkeypatch.setattr(cl.Event, "wait", lambda it: waited.append(it.int_ptr) or wait(it))
     event = cb.enqueue().event
     eventually(lambda: event.command_execution_status == 0)
     assert event.int_ptr not in waited
-    if user == "the verdict":
+    if user == "the check":
         cb.optimization_report()
     elif user == "a sweep":
         pending.sweep()

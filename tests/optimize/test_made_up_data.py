@@ -9,7 +9,7 @@ from support import Kernels, N, both_ways, holds, i32, is_nvidia, run, upload, z
 import cmdbuf
 from cmdbuf.kernels import compiler
 from cmdbuf.kernels.dataflow import Dataflow
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
 from cmdbuf.optimize import calls
 
@@ -21,7 +21,7 @@ void put(int *to, int x) { *to = x; }
 void bump(global int *p) { *p += 1; }
 global int *next(global int *p) { return p + 1; }
 """
-# The parameters that steer, and the others that decide whether global memory is touched.
+# The critical parameters, and the others that decide whether global memory is touched.
 FLOWS = {
     "a[i] = b[i] * n + c[i] / 2;": ("", ""),
     "for (int k = 0; k < 3; k++) a[i] += b[i + k];": ("", ""),
@@ -63,11 +63,11 @@ FLOWS = {
 
 
 @pytest.mark.parametrize("body", FLOWS)
-def test_what_steers_a_kernel_is_found(body):
+def test_a_kernels_critical_parameters_are_found(body):
     head = "kernel void k(global int *a, global int *b, global int *c, int n)"
     text = f"{HELPERS} {head} {{ int i = get_global_id(0); {body} }}"
-    flow = Dataflow(compiler.isolated(lambda: Kernel("k", text, Options())))
-    found = flow.steering, flow.guarding - flow.steering
+    flow = Dataflow(compiler.isolated(lambda: Kernel("k", text, BuildOptions())))
+    found = flow.critical, flow.predicates - flow.critical
     assert tuple("".join("abcn"[at] for at in sorted(each)) for each in found) == FLOWS[body]
 
 
@@ -134,8 +134,8 @@ def test_a_fault_that_zeros_would_hide_is_found(queue, program, monkeypatch, con
 
 def test_a_loops_launch_is_checked_on_made_up_data_too(queue, program, monkeypatch):
     if queue.device.platform.name in ("rusticl", "Oclgrind"):
-        pytest.skip("no loop is fed on the device")
-    miscompile(monkeypatch, "x > 1 && x < 2", only_with="fed_words")
+        pytest.skip("no loop's arguments are streamed to the device")
+    miscompile(monkeypatch, "x > 1 && x < 2", only_with="stream_words")
     mark, (x, y) = program.mark, (cla.zeros(queue, 256, f32) for _ in range(2))
 
     def body(_, k):

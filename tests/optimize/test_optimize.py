@@ -127,7 +127,7 @@ def library(context):
 def tiles_only(monkeypatch):
     """Or else large launches could run as phases too."""
     monkeypatch.setattr(machines, "_TIMED_WORK_ON_A_CPU", 0)
-    monkeypatch.setattr(machines, "_RESIDENT_ITEMS", 0)
+    monkeypatch.setattr(machines, "_PERSISTENT_ITEMS", 0)
 
 
 def launcher(queue, library, n):
@@ -167,7 +167,7 @@ def test_element_wise_kernels_become_one_launch(queue, library, is_large, genera
 
 
 @pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
-def test_each_temptation_between_element_wise_neighbours(queue, library, is_large):
+def test_each_hazard_between_element_wise_neighbours(queue, library, is_large):
     n = large(queue.device, barely=True) if is_large else 320
     launch = launcher(queue, library, n)
 
@@ -349,7 +349,7 @@ def test_a_product_that_the_compiler_may_know_is_not_merged(queue):
 
 
 @pytest.mark.parametrize(("shape", "kinds"), [((64,), 1), ((1, 64), 1), ((1, 1), 24)])
-def test_no_step_is_lost_to_a_limit_on_loops(queue, shape, kinds):
+def test_no_command_is_lost_to_a_limit_on_loops(queue, shape, kinds):
     """The check's long batches see only zeros, so it cannot tell."""
     body = "int i = get_global_id(1); a[i] += b[i];"
     if len(shape) == 1:
@@ -571,7 +571,7 @@ def test_updates_and_rebind_are_proved_again(queue, kernels, gate, tiles_only):
         holds(queue, buffer, expected)
 
 
-def test_a_command_that_keeps_changing_is_kept_apart(queue, kernels):
+def test_a_command_that_keeps_changing_is_left_unmerged(queue, kernels):
     data, cb = zeros(queue), CommandBuffer(queue, mutable=True)
     points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(5)]
     cb.finalize(optimize=True)

@@ -13,9 +13,9 @@ from support import Kernels, both_ways, download, holds, i32, is_nvidia, run, up
 
 import cmdbuf
 from cmdbuf.kernels import Unproved
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.optimize import machines, merged, teams
+from cmdbuf.optimize import grids, machines, merged
 from cmdbuf.optimize.routines import Routine
 
 SOURCE = """
@@ -53,9 +53,9 @@ ON_A_CPU = """
 
 
 @pytest.fixture
-def resident(device, monkeypatch):
+def persistent(device, monkeypatch):
     """A CPU's atomics order memory too. With fewer cores than groups, some come too late."""
-    monkeypatch.setattr(machines, "_TEAM_BARRIER", -9)
+    monkeypatch.setattr(machines, "_GRID_BARRIER", -9)
     if is_nvidia(device):
         return
     if device.platform.name != "Intel(R) OpenCL":
@@ -63,12 +63,12 @@ def resident(device, monkeypatch):
     of = machines.Machine.of
 
     def like_a_gpu(device, may_overlap):
-        changes = {"max_lanes": 64, "compute_units": 5, "may_reside": not may_overlap}
+        changes = {"max_lanes": 64, "compute_units": 5, "may_persist": not may_overlap}
         return attrs.evolve(of(device, may_overlap=may_overlap), **changes)
 
     monkeypatch.setattr(machines.Machine, "of", like_a_gpu)
-    monkeypatch.setattr(teams, "MEMORY_ORDER", ON_A_CPU)
-    monkeypatch.setattr(teams, "MOST_POLLS", 2**31)
+    monkeypatch.setattr(grids, "MEMORY_ORDER", ON_A_CPU)
+    monkeypatch.setattr(grids, "MOST_POLLS", 2**31)
     monkeypatch.setattr(machines.Machine, "is_sure_to_gain", lambda *_: True)
 
 
@@ -86,7 +86,7 @@ def kinds(report):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_phases(queue, program, resident, generator, seed):
+def test_random_phases(queue, program, persistent, generator, seed):
     choose, wide = random.Random(seed), is_nvidia(queue.device)
     rows = choose.choice([16, 64, 128] if wide else [2, 4])
     n, groups = rows * 480, [8, 32, 96, 160, 480] if wide and seed else [240]
@@ -102,23 +102,29 @@ def test_random_phases(queue, program, resident, generator, seed):
                     (program.own, (choose.choice([n, 50]),), None, *pair),
                     (program.poke, (1,), None, *pair, i32(choose.randrange(n))),
                     (program.tally, (n,), None, *pair),
-                    (program.total, (choose.choice([n, group]),), (group,), *pair, room(group)),
+                    (
+                        program.total,
+                        (choose.choice([n, group]),),
+                        (group,),
+                        *pair,
+                        local_memory(group),
+                    ),
                 ][kind]
             )
 
-    def room(group):
+    def local_memory(group):
         return cl.LocalMemory(4 * group)
 
     assert kinds(both_ways(queue, numbers(n, seed), record, repeat=5)) == (["resident"], 1)
 
 
 def test_groups_that_cannot_all_start_do_not_hold_up_the_rest(
-    queue, program, resident, monkeypatch
+    queue, program, persistent, monkeypatch
 ):
     launch = merged._launch
 
-    def crowded(function, run, grid, *rest):
-        return launch(function, run, grid._replace(groups=4000), *rest)
+    def crowded(function, run, config, *rest):
+        return launch(function, run, config._replace(groups=4000), *rest)
 
     def record(cb, a, b, _):
         cb.nd_range_kernel(program.smear, (30_000,), None, a, b, i32(777))
@@ -129,7 +135,7 @@ def test_groups_that_cannot_all_start_do_not_hold_up_the_rest(
     assert kinds(both_ways(queue, numbers(30_000), record, repeat=3)) == (["resident"], 1)
 
 
-def test_periods_wait_for_each_other_in_a_loop_that_has_a_flag(queue, program, resident):
+def test_periods_wait_for_each_other_in_a_loop_that_has_a_flag(queue, program, persistent):
     """The check's long batches see only zeros, so it cannot tell."""
     n, results = 3000, []
     for optimize in False, True:
@@ -149,7 +155,7 @@ def test_periods_wait_for_each_other_in_a_loop_that_has_a_flag(queue, program, r
     assert kinds(cb.optimization_report()) == (["resident"], 1)
 
 
-def test_submissions_that_may_overlap_are_not_resident(queue, program, resident):
+def test_submissions_that_may_overlap_are_not_persistent(queue, program, persistent):
     cb = cmdbuf.CommandBuffer(queue, simultaneous_use=True)
     a, b = zeros(queue, 30_000), upload(queue, np.ones(30_000, i32))
     cb.nd_range_kernel(program.smear, (30_000,), None, a, b, i32(1))
@@ -160,14 +166,14 @@ def test_submissions_that_may_overlap_are_not_resident(queue, program, resident)
     assert not cb.optimization_report().merged
 
 
-TOGETHER = [
+UNIFORM = [
     "for (int k = get_group_id(0); k < 3; k++) WAIT;",
     "if (get_group_id(0) > a[0]) return; WAIT;",
     "for (int k = 0; k < 3; k++) { for (int j = 0; j < 9; j++) if (j > l) break; WAIT; }",
     "local int n; if (l == 0) n = 2; WAIT; if (n) waits();",
     "WAIT; if (l) return; a[0] = 1;",
 ]
-APART = [
+DIVERGENT = [
     "if (l >= 40) return; WAIT;",
     "if (l) waits();",
     "if (is_odd(l)) WAIT;",
@@ -183,14 +189,14 @@ APART = [
 ]
 
 
-@pytest.mark.parametrize("body", TOGETHER + APART)
+@pytest.mark.parametrize("body", UNIFORM + DIVERGENT)
 def test_a_barrier_that_some_may_skip_is_not_merged(body):
     source = f"""
     void waits(void) {{ WAIT; }}
     int is_odd(int n) {{ if (n & 1) return 1; return 0; }}
     kernel void k(global int *a) {{ int l = get_local_id(0); {body} }}"""
-    kernel = Kernel("k", source.replace("WAIT", "barrier(CLK_LOCAL_MEM_FENCE)"), Options())
-    with pytest.raises(Unproved, match="may skip") if body in APART else nullcontext():
+    kernel = Kernel("k", source.replace("WAIT", "barrier(CLK_LOCAL_MEM_FENCE)"), BuildOptions())
+    with pytest.raises(Unproved, match="may skip") if body in DIVERGENT else nullcontext():
         assert Routine(kernel).is_cooperative
 
 

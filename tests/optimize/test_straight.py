@@ -1,4 +1,4 @@
-"""Straight-line code: elements that stay in variables, and loops that are fed on the device."""
+"""Straight-line code: elements that stay in variables, and loops whose arguments are streamed to the device."""
 
 import itertools
 import os
@@ -33,7 +33,7 @@ from support import (
 
 import cmdbuf
 from cmdbuf.optimize import calls
-from cmdbuf.replay import feeding, timing
+from cmdbuf.replay import streaming, timing
 
 f32 = np.float32
 SOURCE = """
@@ -100,18 +100,18 @@ def sources(monkeypatch, straight):
 
 @pytest.fixture
 def launches(monkeypatch, straight, device):
-    """The steps of each launch that was fed on the device."""
+    """The steps of each launch that read its arguments from a stream."""
     if device.platform.name == "Oclgrind":
         pytest.skip("the device is too slow for a loop to run far ahead of it")
-    steps, serve = [], feeding.Feeder.serve
+    steps, launch_next = [], streaming.StreamLauncher.launch_next
 
     def counting(self, stream, *rest):
-        before, submission = stream.executions, serve(self, stream, *rest)
+        before, submission = stream.executions, launch_next(self, stream, *rest)
         if submission and not self.is_checking:
             steps.append(stream.executions - before)
         return submission
 
-    monkeypatch.setattr(feeding.Feeder, "serve", counting)
+    monkeypatch.setattr(streaming.StreamLauncher, "launch_next", counting)
     return steps
 
 
@@ -127,7 +127,7 @@ def test_no_product_is_fused_across_calls(queue, program, sources, request):
                 cb.nd_range_kernel(getattr(program, name), (500,), None, z, x, y, *scalars)
 
         assert both_ways(queue, noise(500, seed, buffers=6), record, repeat=2).launches == 1
-    assert "cmdbuf_cell" in sources[0] or queue.device.platform.name == "Oclgrind"
+    assert "cmdbuf_promoted" in sources[0] or queue.device.platform.name == "Oclgrind"
 
 
 def test_only_temporaries_stay_out_of_memory(queue, sources):
@@ -189,7 +189,7 @@ def test_until_is_tested_on_the_device(queue, program, kernels, launches, limit,
 
 
 @pytest.mark.parametrize(("name", "is_large"), [("shifted", False), ("stepped", True)])
-def test_scan_feeds_its_scalars_and_buffers(queue, program, launches, name, is_large):
+def test_scan_streams_its_scalars_and_buffers(queue, program, launches, name, is_large):
     """The second is element-wise within a step, but not from one step to the next."""
     n, kernel = large(queue.device) if is_large else 200, getattr(program, name)
     ones = cla.zeros(queue, n + 1, np.uint32) + np.uint32(1)
@@ -240,7 +240,7 @@ def test_while_loop_stops_on_the_device(queue, launches):
     assert max(launches) >= 32
 
 
-def test_a_fed_launch_is_checked(queue, program, kernels, monkeypatch, straight):
+def test_a_streamed_launch_is_checked(queue, program, kernels, monkeypatch, straight):
     source = calls.program
     never = ("has_stopped = !!", "has_stopped = 0 && ")
     monkeypatch.setattr(calls, "program", lambda *a: source(*a).replace(*never))
@@ -464,5 +464,5 @@ def test_random_loops(queue, launches, request, tmp_path):
         for _ in range(2):
             state, rows = cmdbuf.scan(body, start(), range(150), optimize=True)
             assert [each.get().tobytes() for each in (*state, rows)] == expected, (seed, lines)
-    print(f"{sum(launches)} steps were fed on the device")
+    print(f"{sum(launches)} steps were streamed to the device")
     assert launches or not is_nvidia(queue.device)

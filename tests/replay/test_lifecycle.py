@@ -330,15 +330,15 @@ def test_exit_waits_for_a_long_run_only_if_its_gate_is_open(backlog):
 def unprotected_jumps(code):
     """Functions with a loop in a `with` or a `try`, whose jump, where signals land, is not."""
     handlers = dis.Bytecode(code).exception_entries
-    steps = {each.offset: each for each in dis.get_instructions(code)}
+    by_offset = {each.offset: each for each in dis.get_instructions(code)}
 
     def is_protected(offset):
-        caught = [steps[each.target] for each in handlers if each.start <= offset < each.end]
+        caught = [by_offset[each.target] for each in handlers if each.start <= offset < each.end]
         return any(each.opname == "PUSH_EXC_INFO" for each in caught)
 
-    for step in steps.values():
-        if step.opname == "JUMP_BACKWARD" and is_protected(step.argval):
-            yield from [] if is_protected(step.offset) else [code.co_name]
+    for jump in by_offset.values():
+        if jump.opname == "JUMP_BACKWARD" and is_protected(jump.argval):
+            yield from [] if is_protected(jump.offset) else [code.co_name]
     for inner in filter(inspect.iscode, code.co_consts):
         yield from unprotected_jumps(inner)
 

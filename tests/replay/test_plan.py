@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Graph, Node
-from cmdbuf.replay.plan import Step, plan
+from cmdbuf.replay.plan import ScheduleEntry, plan
 
 WORK = object()
 
@@ -44,53 +44,55 @@ def specified_ancestors(graph):
     )
 
 
-def queue_order(steps, in_order, at):
-    queue = steps[at].queue
-    return [index for index in range(at) if steps[index].queue == queue and in_order[queue]]
+def queue_order(entries, in_order, at):
+    queue = entries[at].queue
+    return [index for index in range(at) if entries[index].queue == queue and in_order[queue]]
 
 
 @settings(max_examples=400)
 @given(graphs())
 def test_plans_keep_every_edge_with_no_needless_wait(case):
     graph, in_order = case
-    steps = plan(graph, in_order)
-    edges = [[*step.waits, *queue_order(steps, in_order, at)] for at, step in enumerate(steps)]
+    entries = plan(graph, in_order)
+    edges = [
+        [*entry.waits, *queue_order(entries, in_order, at)] for at, entry in enumerate(entries)
+    ]
     ancestors = closure(edges)
     work = {
-        step.node: at
-        for at, step in enumerate(steps)
-        if step.node is not None and graph.nodes[step.node].command is WORK
+        entry.node: at
+        for at, entry in enumerate(entries)
+        if entry.node is not None and graph.nodes[entry.node].command is WORK
     }
     assert list(work) == [at for at, node in enumerate(graph.nodes) if node.command is WORK]
 
     specified = specified_ancestors(graph)
     for node, at in work.items():
-        planned = {other for other, step in work.items() if step in ancestors[at]}
+        planned = {other for other, entry in work.items() if entry in ancestors[at]}
         assert planned >= specified[node] & work.keys()
         assert any(in_order) or planned <= specified[node]
-    for at, step in enumerate(steps):
+    for at, entry in enumerate(entries):
         implied = set().union(*(ancestors[each] for each in edges[at]))
-        assert not implied.union(queue_order(steps, in_order, at)) & set(step.waits)
+        assert not implied.union(queue_order(entries, in_order, at)) & set(entry.waits)
         assert at == 0 or 0 in ancestors[at]
-    assert ancestors[-1] == set(range(len(steps) - 1))
-    assert steps[0].queue == steps[-1].queue == 0
+    assert ancestors[-1] == set(range(len(entries) - 1))
+    assert entries[0].queue == entries[-1].queue == 0
 
 
 def test_an_in_order_queue_needs_no_events():
     nodes = [Node(WORK), Node(Barrier(waits_for_all=True)), Node(WORK, waits=(0,))]
-    assert plan(Graph(nodes, (False,)), (True,)) == [Step(0, 0), Step(2, 0)]
+    assert plan(Graph(nodes, (False,)), (True,)) == [ScheduleEntry(0, 0), ScheduleEntry(2, 0)]
 
 
 def test_a_barrier_becomes_wait_lists():
     nodes = [Node(WORK), Node(WORK), Node(Barrier(waits_for_all=True)), Node(WORK)]
     assert plan(Graph(nodes, (False,)), (False,)) == [
-        Step(None, 0),
-        Step(0, 0, (0,)),
-        Step(1, 0, (0,)),
-        Step(3, 0, (1, 2)),
+        ScheduleEntry(None, 0),
+        ScheduleEntry(0, 0, (0,)),
+        ScheduleEntry(1, 0, (0,)),
+        ScheduleEntry(3, 0, (1, 2)),
     ]
 
 
 def test_a_wide_barrier_is_joined_once():
     nodes = [Node(WORK)] * 1000 + [Node(Barrier(waits_for_all=True))] + [Node(WORK)] * 1000
-    assert sum(len(step.waits) for step in plan(Graph(nodes, (False,)), (False,))) == 4000
+    assert sum(len(entry.waits) for entry in plan(Graph(nodes, (False,)), (False,))) == 4000

@@ -50,9 +50,9 @@ class Segment:
         self.events: OwnEvents | None = None  # unless only the last command's can be kept
         self.order = order_of(self.queue)
         self._remembers = type(recorder.graph.nodes[-1].command) is not Fill  # its event
-        self._route = Route(recorder.queues)
+        self._queue_set = Route(recorder.queues)
         # A loop waits for a device that is held up, since no thread could take its feed over.
-        self._patient_route = Route(recorder.queues, is_private=True)
+        self._blocking_queue_set = Route(recorder.queues, is_private=True)
         self._player = Player(Ledger(), [], simultaneous_use=False)
         self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
         offset = 0
@@ -79,7 +79,7 @@ class Segment:
             for event in events:
                 if id(event) not in recent and id(event) not in ended:
                     if order.unordered(events):
-                        return self._run(self._route, self._gates(awaited), 1, row)
+                        return self._run(self._queue_set, self._gates(awaited), 1, row)
                     break
         with self.queue.lock:
             blocks = self._scratch.blocks()  # kept until the driver has the commands
@@ -94,11 +94,11 @@ class Segment:
                 flags = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
                 try:
                     self._is_busy, self._row.raw = True, row
-                    ends = runner.submit_direct(self._route, b"", flags)
+                    ends = runner.submit_direct(self._queue_set, b"", flags)
                 finally:
                     self._is_busy = False
             if ends is None:
-                return self._run(self._route, [], 1, row)
+                return self._run(self._queue_set, [], 1, row)
             self._executions += 1
             if self.has_event and self._remembers:
                 order.remember(ends[1])
@@ -119,14 +119,14 @@ class Segment:
         """Also returns how many executions it took."""
         gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
         if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
-            return self._run(self._patient_route, gates, count, row), count
-        done = self._run(self._patient_route, gates, count, row, stream)
+            return self._run(self._blocking_queue_set, gates, count, row), count
+        done = self._run(self._blocking_queue_set, gates, count, row, stream)
         self._executions -= count - stream.executions
         return done, stream.executions
 
     def _run(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Events,
         count: int,
         row: bytes,
@@ -142,7 +142,7 @@ class Segment:
             try:
                 self._is_busy = True
                 keeps_events = self.events is not None and self.events.profile.keeps_events
-                by_command = list[Any]() if keeps_events and route is self._route else None
+                by_command = list[Any]() if keeps_events and queue_set is self._queue_set else None
                 if by_command is not None and self._optimize is not False:
                     self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
                 blocks = self._prepare() if self._executions >= self._prepare_at else []
@@ -152,16 +152,16 @@ class Segment:
                 self._executions += count
                 # Behind a gate, the rest of a long submission may be enqueued later.
                 kept = (self, blocks) if gates else None
-                done = runner.submit(route, gates, count, kept, by_command, stream).event
+                done = runner.submit(queue_set, gates, count, kept, by_command, stream).event
             finally:
                 self._is_busy = False
             if self._remembers:
                 self.order.remember(done)
             if by_command and self.events:
                 self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
-        if complaint := runner.merging.complaint:
-            runner.merging.complaint = None
-            warnings.warn(complaint, RuntimeWarning, stacklevel=5)
+        if warning := runner.merging.warning:
+            runner.merging.warning = None
+            warnings.warn(warning, RuntimeWarning, stacklevel=5)
         return done
 
     def _prepare(self) -> list[cl.Buffer]:
@@ -214,4 +214,4 @@ class Segment:
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
         gates = [gate for events in awaited for gate in self.order.unordered(events)]
-        return gates and gates_of(gates, self._route)
+        return gates and gates_of(gates, self._queue_set)

@@ -14,12 +14,12 @@ from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.transfers import Copy
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.optimize.copies import WORD, Part
+from cmdbuf.optimize.copies import WORD, BufferRange
 from cmdbuf.optimize.merged import built
 from cmdbuf.optimize.routines import aligned
 
 
-class Data(Enum):
+class MadeUpData(Enum):
     """Made-up values for one round of a check. Each kind suits every type of element."""
 
     # Floats from 0.5 to 2, or doubles from 2**-15 to 2. They breed no NaN to hide a fault.
@@ -80,7 +80,7 @@ kernel void copy(global uchar *to, ulong start, ulong stop, global const uchar *
 """
 
 
-def copying(to: Slot[Memory], part: Part, device: Device) -> Command:
+def copying(to: Slot[Memory], part: BufferRange, device: Device) -> Command:
     """Return a command that copies a part of a buffer, or of SVM, to the same place in another."""
     given, start, stop = part[:3]
     if type(given.value) is Memory:
@@ -88,8 +88,10 @@ def copying(to: Slot[Memory], part: Part, device: Device) -> Command:
     return _launch("copy", device, to, range(start, stop), 1, Pointer(given))
 
 
-def making_up(to: Slot[Memory], part: Part, data: Data, seed: int, device: Device) -> Command:
-    numbers = _uints(seed, 7 if data is Data.EXTREME else 0, part.has_floats)
+def making_up(
+    to: Slot[Memory], part: BufferRange, data: MadeUpData, seed: int, device: Device
+) -> Command:
+    numbers = _uints(seed, 7 if data is MadeUpData.EXTREME else 0, part.has_floats)
     return _launch("make_up", device, to, _words(part), 1, *numbers)
 
 
@@ -100,14 +102,14 @@ def made_up_scalar(like: Slot[bytes], seed: int) -> Slot[bytes]:
 
 
 def digesting(
-    copy: Slot[Memory], part: Part, seed: int, sign: int, total: Slot[Memory], device: Device
+    copy: Slot[Memory], part: BufferRange, seed: int, sign: int, total: Slot[Memory], device: Device
 ) -> Command:
     """Return a command that adds a hash of a copy's part to `total[1]`, or subtracts it."""
     numbers = _uints(seed, part.has_floats, sign % 2**32)
     return _launch("digest", device, copy, _words(part), _WORDS_SUMMED, *numbers, Pointer(total))
 
 
-def _words(part: Part) -> range:
+def _words(part: BufferRange) -> range:
     return range(part.start // WORD, aligned(part.stop, WORD) // WORD)
 
 

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from cmdbuf.ir.arguments import Local, SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
-from cmdbuf.optimize.calls import Rooms
+from cmdbuf.optimize.calls import LocalMemoryPlan
+from cmdbuf.optimize.grids import Grid
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Case, Run
-from cmdbuf.optimize.stages import Stage, waits
+from cmdbuf.optimize.stages import Stage, barriers_for
 from cmdbuf.optimize.tasks import SLOT_SIZES
-from cmdbuf.optimize.teams import Team
 
 SHAPE_OFFSET = 20
 
 
-class Tape(bytearray):
+class CommandTable(bytearray):
     def __init__(self, size: int = 16) -> None:
         super().__init__(size)
         self._starts: dict[SeriesValues, int] = {}
@@ -36,21 +36,21 @@ class Tape(bytearray):
         return self._starts[series]
 
 
-class Layout(NamedTuple):
+class EntryLayout(NamedTuple):
     offsets: list[int]  # of the arguments within a step
     size: int
     alignment: int
 
 
 @lru_cache(maxsize=256)
-def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> Layout:
+def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> EntryLayout:
     offsets, end, widest = [], SHAPE_OFFSET + 12 * dimensions, 16
     for form, size in forms:
         size = size if form is bytes else 8
         alignment = min(size & -size, 128)
         offsets.append(aligned(end, alignment))
         end, widest = offsets[-1] + size, max(widest, alignment)
-    return Layout(offsets, end, widest)
+    return EntryLayout(offsets, end, widest)
 
 
 def stride_of(cases: Sequence[Case]) -> int:
@@ -58,19 +58,30 @@ def stride_of(cases: Sequence[Case]) -> int:
     return aligned(max(each.size for each in layouts), max(each.alignment for each in layouts))
 
 
-def tape_of(run: Run, cases: Sequence[Case], team: Team, scalars: int) -> Tape:
+def command_table_of(run: Run, cases: Sequence[Case], grid: Grid, scalars: int) -> CommandTable:
     """For a program with that many parameters for slots of each size."""
     stride = stride_of(cases)
-    tape = Tape(stride * len(run.tasks))
+    command_table = CommandTable(stride * len(run.tasks))
     numbers = {case: number for number, case in enumerate(cases)}
     buffers = {handle: number for number, handle in enumerate(run.buffers)}
-    before = waits([Stage.of([task]) for task in run.tasks], team) if team.is_resident else None
+    before = (
+        barriers_for([Stage.of([task]) for task in run.tasks], grid) if grid.is_persistent else None
+    )
     for number, (task, case) in enumerate(zip(run.tasks, run.task_cases, strict=True)):
-        (size, local, offset), rooms, start = task.geometry, Rooms.of(task, team), number * stride
-        header = [numbers[case], task.geometry.items, before[number] if before else 0, *rooms[:2]]
+        (size, local, offset), local_memory, start = (
+            task.geometry,
+            LocalMemoryPlan.of(task, grid),
+            number * stride,
+        )
+        header = [
+            numbers[case],
+            task.geometry.items,
+            before[number] if before else 0,
+            *local_memory[:2],
+        ]
         axes = zip(size, local or size, offset or (0, 0, 0), strict=False)
         header += (n for axis in axes for n in axis)
-        struct.pack_into(f"{len(header)}i", tape, start, *header)
+        struct.pack_into(f"{len(header)}i", command_table, start, *header)
         for index, at in enumerate(layout_of(*case[1:]).offsets):
             match argument := task.arguments[index]:
                 case bytes():
@@ -81,10 +92,10 @@ def tape_of(run: Run, cases: Sequence[Case], team: Team, scalars: int) -> Tape:
                     first = scalars * SLOT_SIZES.index(len(value))
                     data = struct.pack("I", first + run.scalars[len(value)].index(argument))
                 case SeriesValues():
-                    data = struct.pack("q", tape.start_of(argument))
+                    data = struct.pack("q", command_table.start_of(argument))
                 case Local():
-                    data = struct.pack("I", rooms.offsets[index])
+                    data = struct.pack("I", local_memory.offsets[index])
                 case _:
                     data = struct.pack("II", buffers[0], 0)
-            tape[start + at : start + at + len(data)] = data
-    return tape
+            command_table[start + at : start + at + len(data)] = data
+    return command_table

@@ -4,7 +4,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 WARP = 32
-STATE_BYTES = 32  # roll call, arrivals, departures; then a fed launch's steps, and if it stopped
+STATE_BYTES = (
+    32  # discovered call, arrivals, departures; then a fed launch's steps, and if it stopped
+)
 OUTCOME_OFFSET = 12
 
 # A wait this long, some minutes, is a fault. It ends in an error and not in a hang.
@@ -22,9 +24,9 @@ static inline void cmdbuf_arrive(__global uint *at) {
 #define cmdbuf_give_up() asm volatile("trap;")
 """
 # Groups that have not started may be waiting for our place on the device. So the team is those that
-# answer the roll call in time. Its low half counts them, and its high half is set to close it.
-_ROLL_CALL = """
-__local uint roll[2];
+# answer the discovered call in time. Its low half counts them, and its high half is set to close it.
+_OCCUPANCY_DISCOVERY = """
+__local uint discovered[2];
 if (lane == 0) {
     const uint ticket = atomic_inc(state), launched = get_num_groups(0);
     uint seen = ticket + 1;
@@ -32,24 +34,24 @@ if (lane == 0) {
         if (polls >= 64) atomic_cmpxchg(state, seen, seen | seen << 16);
         seen = cmdbuf_acquire(state);
     }
-    roll[0] = ticket & 0xFFFF;
-    roll[1] = seen >> 16 ? seen >> 16 : launched;
+    discovered[0] = ticket & 0xFFFF;
+    discovered[1] = seen >> 16 ? seen >> 16 : launched;
 }
 barrier(CLK_LOCAL_MEM_FENCE);
-const int rank = roll[0], members = roll[1];
+const int rank = discovered[0], active_groups = discovered[1];
 uint arrivals = 0;
-if (rank >= members) batch = 0;
+if (rank >= active_groups) batch = 0;
 """
 _GROUP_BARRIER = "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
-_TEAM_BARRIER = """{group}
-arrivals += members;
+_GRID_BARRIER = """{group}
+arrivals += active_groups;
 if (lane == 0) {{
     cmdbuf_arrive(state + 1);
     for (uint polls = 0; (int)(cmdbuf_acquire(state + 1) - arrivals) < 0; polls++)
         if (polls == {polls}u) cmdbuf_give_up();
 }}
 {group}"""
-_LAST_ONE_TIDIES = """
+_RESET_STATE = """
 if (lane == 0 && atomic_inc(state + 2) == get_num_groups(0) - 1) state[0] = state[1] = state[2] = 0;
 """
 # A kernel's barrier is for its own work-group, which is a part of ours.
@@ -62,41 +64,43 @@ static inline void cmdbuf_await(uint name, uint lanes) {
 """
 
 
-class Wait(IntEnum):
+class BarrierScope(IntEnum):
     """Who must have finished what came before."""
 
-    NOBODY = 0
+    NONE = 0
     GROUP = 1
-    TEAM = 2
+    GRID = 2
 
 
-class Team(NamedTuple):
+class Grid(NamedTuple):
     """Its size is left to the launch, so that one program serves any."""
 
     lanes: int
     is_tiled: bool  # each group keeps to its own items, and so never waits
-    is_resident: bool  # its groups stay on the device together, and wait for each other
+    is_persistent: bool  # its groups stay on the device together, and wait for each other
     is_nvidia: bool
-    has_bays: bool = False  # a group runs several of a kernel's work-groups side by side
+    has_virtual_groups: bool = False  # a group runs several of a kernel's work-groups side by side
 
     def prelude(self) -> str:
         plain = f"#define cmdbuf_barrier(item) {_GROUP_BARRIER[:-1]}\n"
-        return (_NAMED_BARRIER if self.has_bays else plain) + MEMORY_ORDER * self.is_resident
+        return (
+            _NAMED_BARRIER if self.has_virtual_groups else plain
+        ) + MEMORY_ORDER * self.is_persistent
 
     def opening(self) -> str:
-        """A lane takes the items from `first + lane`, `leap` apart."""
+        """A lane takes the items from `first + lane`, `grid_stride` apart."""
         lane = f"const int lane = {'get_local_id(0)' if self.lanes > 1 else 0};"
-        if self.is_resident:
-            spread = f"const int first = rank * {self.lanes}, leap = members * {self.lanes};"
-            return lane + _ROLL_CALL + spread
+        if self.is_persistent:
+            spread = f"const int first = rank * {self.lanes}, grid_stride = active_groups * {self.lanes};"
+            return lane + _OCCUPANCY_DISCOVERY + spread
         rank = "get_group_id(0)" if self.is_tiled else 0
-        spread = f"members = 1, first = rank * tile, leap = {self.lanes}"
+        spread = f"active_groups = 1, first = rank * tile, grid_stride = {self.lanes}"
         return f"{lane} const int rank = {rank}, {spread};"
 
     def closing(self) -> str:
-        return _LAST_ONE_TIDIES * self.is_resident
+        return _RESET_STATE * self.is_persistent
 
-    def barrier(self, wait: Wait) -> str:
-        if wait is Wait.TEAM and self.is_resident:
-            return _TEAM_BARRIER.format(group=_GROUP_BARRIER, polls=MOST_POLLS)
-        return _GROUP_BARRIER if wait and self.lanes > 1 else ""
+    def barrier(self, scope: BarrierScope) -> str:
+        if scope is BarrierScope.GRID and self.is_persistent:
+            return _GRID_BARRIER.format(group=_GROUP_BARRIER, polls=MOST_POLLS)
+        return _GROUP_BARRIER if scope and self.lanes > 1 else ""

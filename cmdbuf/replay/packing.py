@@ -10,36 +10,36 @@ import pyopencl as cl
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.memory import stands_alone
 from cmdbuf.optimize.runs import Run
-from cmdbuf.optimize.straight import Diet, Flag
+from cmdbuf.optimize.straight import Flag, StreamSignature
 from cmdbuf.replay.stream import ArgumentStream
 
 _TURNS, _LARGEST_POOL = 4, 80  # buffers for each slot that changes, and in all
 _LONGEST_FLAG = 16
 
 
-class Menu(NamedTuple):
-    diet: Diet
+class PackedStream(NamedTuple):
+    signature: StreamSignature
     rows: bytes  # one for each of the feed's
     pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
 
-    def next_rows(self, stream: ArgumentStream, steps: int) -> bytes:
+    def next_rows(self, stream: ArgumentStream, passes: int) -> bytes:
         width, first = len(self.rows) // stream.period, stream.executions % stream.period
-        return (self.rows * ((first + steps) // stream.period + 1))[first * width :][
-            : steps * width
+        return (self.rows * ((first + passes) // stream.period + 1))[first * width :][
+            : passes * width
         ]
 
 
-class MenuMaker:
+class StreamPacker:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._rotating: set[Slot[Any]] = set()  # in any feed so far, so that one diet serves all
 
-    def menu_of(self, stream: ArgumentStream) -> Menu | None:
-        if self not in stream.menus:
-            stream.menus[self] = self._menu(stream)
-        return stream.menus[self]
+    def pack(self, stream: ArgumentStream) -> PackedStream | None:
+        if self not in stream.packed:
+            stream.packed[self] = self._pack(stream)
+        return stream.packed[self]
 
-    def _menu(self, stream: ArgumentStream) -> Menu | None:
+    def _pack(self, stream: ArgumentStream) -> PackedStream | None:
         columns = {slot: stream.column(slot) for slot in self._run.slots if stream.binds(slot)}
         scalars = tuple(slot for slot in columns if type(slot.value) is bytes)
         changing = (slot for slot, each in columns.items() if each.count(each[0]) < len(each))
@@ -56,12 +56,14 @@ class MenuMaker:
         ):
             return None
         place_of = dict(zip(pool, count())).__getitem__
-        fed = [
+        values = [
             *(map(place_of, columns[slot]) for slot in rotating),
             *(columns[slot] for slot in scalars),
         ]
-        rows = array("Q", chain.from_iterable(zip(*fed, strict=True))).tobytes()
-        return Menu(Diet(rotating, scalars, pool_size, flag), rows, list(pool.items()))
+        rows = array("Q", chain.from_iterable(zip(*values, strict=True))).tobytes()
+        return PackedStream(
+            StreamSignature(rotating, scalars, pool_size, flag), rows, list(pool.items())
+        )
 
     def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
         """It has to be at the same place of the same slot at every step."""

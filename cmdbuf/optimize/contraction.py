@@ -11,10 +11,10 @@ from functools import reduce
 from operator import or_
 
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.kernels.tree import Kind, Node
+from cmdbuf.kernels.tree import AstKind, AstNode
 
 
-class May(Flag):
+class ValueKind(Flag):
     """What a value may be."""
 
     UNIFORM = auto()  # made of scalar arguments and constants
@@ -23,18 +23,20 @@ class May(Flag):
     NAMED = auto()  # such a product, from a variable or a call
 
 
-_NOTHING = May(0)
+_NOTHING = ValueKind(0)
 _MAX_PASSES = 16
 
 
-class Fusion:
+class FmaContraction:
     def __init__(self, kernel: Kernel) -> None:
         self.ambiguous: str | None = None  # the text of such a sum
         self.has_uniform_arithmetic = False  # which a compiler may lift out of a loop around it
         self._kernel = kernel
         # By a variable's number, or by a function's name for its result.
-        self._may: defaultdict[int | str | None, May] = defaultdict(lambda: _NOTHING)
-        self._may.update({p.number: May.UNIFORM for p in kernel.parameters if not p.type.target})
+        self._may: defaultdict[int | str | None, ValueKind] = defaultdict(lambda: _NOTHING)
+        self._may.update(
+            {p.number: ValueKind.UNIFORM for p in kernel.parameters if not p.type.target}
+        )
         for _ in range(_MAX_PASSES):
             before = dict(self._may)
             for function in reversed(kernel.functions.values()):
@@ -43,51 +45,57 @@ class Fusion:
             if self._may == before:
                 break
 
-    def _value(self, node: Node) -> May:
+    def _value(self, node: AstNode) -> ValueKind:
         parts = list(map(self._value, node.children))
         match node.kind:
-            case Kind.CONSTANT:
-                return May.UNIFORM
-            case Kind.VARIABLE:
+            case AstKind.CONSTANT:
+                return ValueKind.UNIFORM
+            case AstKind.VARIABLE:
                 return self._named(node.number)
-            case Kind.CAST | Kind.MEMBER | Kind.COMPONENT:
+            case AstKind.CAST | AstKind.MEMBER | AstKind.COMPONENT:
                 return parts[0]
-            case Kind.OPERATOR:
+            case AstKind.OPERATOR:
                 return self._operate(node, parts)
-            case Kind.DECLARE if parts:
+            case AstKind.DECLARE if parts:
                 self._may[node.number] |= parts[0]
-            case Kind.ASSIGN:
+            case AstKind.ASSIGN:
                 value = parts[-1] if node.name == "=" else self._operate(node, parts)
                 self._may[node.children[0].variable()] |= value
                 return value
-            case Kind.CALL:
+            case AstKind.CALL:
                 parameters = self._kernel.functions[node.name].parameters
                 for parameter, part in zip(parameters, parts, strict=True):
                     self._may[parameter.number] |= part
                 return self._named(node.name)
-            case Kind.JUMP if parts:
+            case AstKind.JUMP if parts:
                 self._may[self._function] |= parts[0]
-            case Kind.BUILTIN if node.type.is_signed is None:
-                self.has_uniform_arithmetic |= all(May.UNIFORM in part for part in parts)
-            case Kind.CHOICE:
+            case AstKind.BUILTIN if node.type.is_signed is None:
+                self.has_uniform_arithmetic |= all(ValueKind.UNIFORM in part for part in parts)
+            case AstKind.CHOICE:
                 return reduce(or_, parts[1:], _NOTHING)
         return _NOTHING
 
-    def _named(self, holder: int | str | None) -> May:
+    def _named(self, holder: int | str | None) -> ValueKind:
         may = self._may[holder]
-        return may | May.NAMED if May.UNIFORM_PRODUCT in may else may
+        return may | ValueKind.NAMED if ValueKind.UNIFORM_PRODUCT in may else may
 
-    def _operate(self, node: Node, parts: list[May]) -> May:
+    def _operate(self, node: AstNode, parts: list[ValueKind]) -> ValueKind:
         operator = node.name.removesuffix("=")
         if len(parts) == 1:
             return parts[0]
         first, second = parts
-        uniform = first & second & May.UNIFORM
+        uniform = first & second & ValueKind.UNIFORM
         if node.type.is_signed is not None or node.type.target:
             return uniform
         self.has_uniform_arithmetic |= bool(uniform)
-        if operator == "*" and any(e.uncast().kind is not Kind.CONSTANT for e in node.children):
-            return May.PRODUCT | (May.UNIFORM | May.UNIFORM_PRODUCT if uniform else _NOTHING)
-        if operator in ("+", "-") and May.PRODUCT in first & second and May.NAMED in first | second:
+        if operator == "*" and any(e.uncast().kind is not AstKind.CONSTANT for e in node.children):
+            return ValueKind.PRODUCT | (
+                ValueKind.UNIFORM | ValueKind.UNIFORM_PRODUCT if uniform else _NOTHING
+            )
+        if (
+            operator in ("+", "-")
+            and ValueKind.PRODUCT in first & second
+            and ValueKind.NAMED in first | second
+        ):
             self.ambiguous = " ".join(self._kernel.text[node.span].split())[:60]
         return uniform

@@ -1,0 +1,150 @@
+"""Feeding a merged launch: it takes many of a feed's rows at once, and tests the flag itself."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Pointer, Slot
+from cmdbuf.kernels import Unproved
+from cmdbuf.opencl.devices import Device
+from cmdbuf.optimize.check import Slots, StreamCheck
+from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
+from cmdbuf.optimize.runs import Run
+from cmdbuf.optimize.straight import StreamSignature
+from cmdbuf.replay.packing import PackedStream, StreamPacker
+from cmdbuf.replay.pending import status_of
+from cmdbuf.replay.rows import words
+from cmdbuf.replay.stream import ArgumentStream
+from cmdbuf.replay.submission import Submission
+from cmdbuf.replay.table import Table
+
+_FEWEST_EXECUTIONS = 8  # that are worth an upload of their rows
+_TASKS = 16384  # in one launch
+_MOST_SIGNATURES = 4  # since each is compiled
+
+Play = Callable[..., Submission]  # Player.play, given only a table, a repeat and any options
+
+
+class _StreamedLaunch:
+    def __init__(self, run: Run, signature: StreamSignature, device: Device) -> None:
+        width = len(signature.buffers + signature.scalars)
+        self.rows = uploaded(bytes(8 + 8 * width * _TASKS // len(run.tasks)), device)
+        self.pool = [signature.buffers[0].snapshot() for _ in range(signature.pool)]
+        streamed = [Pointer(slot) for slot in (self.rows, *self.pool) if width]
+        self.launch = straight_launch(run, device, signature, streamed)
+        self.outcome = np.zeros(2, np.uint32)
+        reading = [outcome_of(self.launch, self.outcome)] if signature.flag else []
+        self.table = Table.of([self.launch, *reading], batch=0)  # the most that has been checked
+        self.check: StreamCheck | None = None  # that has yet to give its verdict
+
+    def upload_rows(
+        self, packed: PackedStream, stream: ArgumentStream, passes: int, queue: cl.CommandQueue
+    ) -> cl.Event | None:
+        """Give it the rows of the next steps. The upload has to be kept until it has ended."""
+        for at, slot in enumerate(self.pool):
+            handle, like = packed.pool[at] if at < len(packed.pool) else (0, slot)
+            slot.value, slot.cell.raw = like.value, words(handle)
+        if not (rows := packed.next_rows(stream, passes)):
+            return None
+        return cl.enqueue_copy(queue, self.rows.value.hold.owner, rows, is_blocking=False)
+
+    def bindings(self, packed: PackedStream, stream: ArgumentStream, passes: int) -> list[Slots]:
+        """Return what the rows of the next steps put in each slot, once they have been laid."""
+        row = iter(memoryview(packed.next_rows(stream, passes)).cast("Q"))
+        return [
+            {slot: self.pool[next(row)] for slot in packed.signature.buffers}
+            | {
+                s: Slot(next(row).to_bytes(len(s.value), sys.byteorder))
+                for s in packed.signature.scalars
+            }
+            for _ in range(passes)
+        ]
+
+
+class StreamLauncher:
+    """For a graph that is one run, on one in-order queue."""
+
+    def __init__(self, run: Run, single: Table, device: Device, *, limits_memory: bool) -> None:
+        self.has_differed, self._limits_memory = False, limits_memory
+        self._run, self._single, self._device = run, single, device
+        self._packer = StreamPacker(run)
+        self._launches: dict[StreamSignature, _StreamedLaunch | None] = {}
+
+    @property
+    def is_checking(self) -> bool:
+        return any(each and each.check for each in self._launches.values())
+
+    def launch_next(
+        self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
+    ) -> Submission | None:
+        """Some of the feed's next executions; None if they have to be taken one by one."""
+        passes = min(left, self._run.batch_within(_TASKS))
+        if passes < _FEWEST_EXECUTIONS or not (packed := self._packer.pack(stream)):
+            return None
+        if not (streamed := self._launch_for(packed.signature)):
+            return None
+        play = partial(play, kept=streamed.upload_rows(packed, stream, passes, queue))
+        # A loop that has a flag asks for more steps than it will take.
+        due = min(passes, stream.executions) if packed.signature.flag else passes
+        if due >= 2 * streamed.table.batch:
+            return self._check(streamed, packed, stream, range(execution, execution + passes), play)
+        streamed.outcome[:] = (passes := min(passes, streamed.table.batch)), False
+        submission = play(streamed.table, passes)
+        if packed.signature.flag:
+            submission.event.wait()
+        taken, has_stopped = streamed.outcome.tolist()
+        stream.executions += taken
+        if has_stopped:  # a signal handler may set it too
+            stream.has_stopped = True
+        return submission
+
+    def _check(
+        self,
+        streamed: _StreamedLaunch,
+        packed: PackedStream,
+        stream: ArgumentStream,
+        executions: range,
+        play: Play,
+    ) -> Submission | None:
+        commands = (node.command for node in self._single.graph.nodes)
+        single = next(each for each in commands if type(each) is Launch and each.geometry.items)
+        rows = streamed.bindings(
+            packed, stream, 1 if packed.signature.flag else 2
+        )  # a flag may end the loop
+        pool, start = streamed.pool[: len(packed.pool)], executions.start
+        try:
+            check = StreamCheck(
+                self._run, streamed.launch, single, rows, pool, start, self._device,
+                limits_memory=self._limits_memory,
+            )  # fmt: skip
+        except (Unproved, cl.Error):
+            self._launches[packed.signature] = None
+            return None
+        before = stream.executions
+        play(Table.of(check.before), 1, is_counted=False)
+        play(self._single, len(executions), stream=stream)
+        has_stopped = stream.flag_says_stop if packed.signature.flag else None
+        check.follow(executions[: stream.executions - before], has_stopped)
+        submission = play(Table.of(check.after), 1, is_counted=False)
+        check.note_enqueued(submission.event)
+        streamed.check = check
+        return submission
+
+    def _launch_for(self, signature: StreamSignature) -> _StreamedLaunch | None:
+        """None while it awaits a verdict, or if there can be none."""
+        if signature not in self._launches and len(self._launches) < _MOST_SIGNATURES:
+            self._launches[signature] = None
+            with suppress(Unproved, cl.Error):
+                self._launches[signature] = _StreamedLaunch(self._run, signature, self._device)
+        streamed = self._launches.get(signature)
+        if streamed and streamed.check and status_of(streamed.check.end, self._device.quirks) <= 0:
+            self.has_differed |= streamed.check.found_difference()
+            if streamed.check.has_passed():
+                streamed.table.batch = max(streamed.table.batch, streamed.check.executions)
+            streamed.check = None
+        return None if self.has_differed or not streamed or streamed.check else streamed
