@@ -66,7 +66,7 @@ def compare(title, record, items, launches, repeat=1, baselines=None):
 
 
 def first_execution(items, launches, rounds=9):
-    """What the check of a merge costs: it runs within a buffer's first execution."""
+    """Time the check of a merge, which runs within a buffer's first execution."""
     candidates = {}
     for name, optimize in ("plain", False), ("optimized, with its check", True):
         fresh = [cmdbuf.CommandBuffer(queue) for _ in range(rounds + 1)]

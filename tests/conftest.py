@@ -55,14 +55,14 @@ def device():
 
 @pytest.fixture(scope="session", autouse=True)
 def small_phases_on_a_simulator(device):
-    """So that a long recording of large launches takes seconds there, and not minutes."""
+    """Limit phases on Oclgrind, so that long recordings take seconds there and not minutes."""
     if device.platform.name == "Oclgrind":
         machines._SMALL_ITEMS_ON_A_GPU = 1024
 
 
 @pytest.fixture(params=["straight-line", "interpreted"])
 def generator(request, monkeypatch):
-    """The second is otherwise only for long recordings."""
+    """Run a test with each code generator. The interpreter is otherwise for long recordings."""
     if request.param == "interpreted":
         monkeypatch.setattr(optimizer, "_STRAIGHT_RUNS", 0)
     launch = optimizer.straight_launch
@@ -84,7 +84,7 @@ def context(device):
 
 @pytest.fixture(scope="session")
 def layered_loaders():
-    """For track_native_calls(), which needs PyOpenCL's loader and the system's to load layers."""
+    """Skip unless PyOpenCL's loader and the system's load layers, as track_native_calls() needs."""
     if sys.platform != "linux" or not ctypes.util.find_library("OpenCL"):
         pytest.skip("the system has no OpenCL loader for a C library to link to")
     body = "import ctypes; ctypes.CDLL('libOpenCL.so.1'); print(open('/proc/self/maps').read())"
@@ -126,7 +126,7 @@ def any_queue(request):
 
 @pytest.fixture
 def gate(context, queue):
-    """An unset user event, which is opened at the end if the test left it shut."""
+    """An unset user event, which is set at the end if the test has not set it."""
     event = cl.UserEvent(context)
     yield event
     if event.command_execution_status > 0:
@@ -135,7 +135,7 @@ def gate(context, queue):
 
 @pytest.fixture(scope="session")
 def device_pair(device):
-    """Queues on two devices of one context."""
+    """Give queues on two devices of one context."""
     devices = device.platform.get_devices()[:2]
     if len(devices) < 2:
         pytest.skip("the platform has one device")
@@ -157,6 +157,6 @@ def svm(device):
 
 @pytest.fixture
 def doubles(device):
-    """pyopencl.array brings them in for Python's own floats."""
+    """Skip without double precision, which pyopencl.array uses for Python's own floats."""
     if not device.double_fp_config:
         pytest.skip("the device has no double precision")

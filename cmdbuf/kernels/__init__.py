@@ -1,4 +1,4 @@
-"""OpenCL C, read by clang into a typed tree, and from that what each launch reads and writes.
+"""This package reads OpenCL C with clang, and finds what each launch reads and writes.
 
 Only this file can be imported without the optimize extra.
 """
@@ -14,12 +14,12 @@ from cmdbuf.opencl.devices import Device
 
 
 class Unproved(Exception):
-    """Why something runs as recorded. The text finishes the sentence "Not merged: ..."."""
+    """The reason why a command runs as recorded. Its text follows "Not merged: " in the report."""
 
 
 @cache
 def compiler_fault() -> str | None:
-    """Say why libclang cannot be used, and the remedy; None if it can.
+    """Return why libclang cannot be used, with the remedy, or None if it can.
 
     The first call loads libclang and tests it, so ask only when it is needed.
     """
@@ -43,12 +43,16 @@ def has_compiler() -> bool:
 
 
 def require_compiler(what: str) -> None:
+    """Raise an error that names `what` unless libclang can be used."""
     if fault := compiler_fault():
         raise Error(Code.INVALID_OPERATION, f"{what} needs libclang, but {fault}")
 
 
 def access_finder() -> Callable[[Command, Device], Iterable[Access]]:
-    """With the optimize extra, a kernel's source tells what it touches."""
+    """Return a function that lists a command's accesses.
+
+    With the optimize extra, it reads a kernel's source to narrow them down.
+    """
     if not has_compiler():
         return lambda command, _: command.accesses()
     from cmdbuf.kernels.footprints import AccessFinder

@@ -1,4 +1,4 @@
-"""What is known of OpenCL C's built-in functions."""
+"""This module lists what is known of OpenCL C's built-in functions."""
 
 import re
 
@@ -30,7 +30,7 @@ COMMUTING = re.compile(r"atom(ic)?_(add|sub|inc|dec|min|max|and|or|xor)")
 
 
 def is_known(name: str) -> bool:
-    """Whether it is one whose only effects are its result and what its arguments point to."""
+    """Say whether a function is known to affect only its result and what its arguments point to."""
     is_named = name in WORK_ITEM_FUNCTIONS or name in BARRIERS
     return is_named or bool(
         EXACT.fullmatch(name) or LIBRARY.fullmatch(name) or COMMUTING.fullmatch(name)
@@ -38,7 +38,7 @@ def is_known(name: str) -> bool:
 
 
 def work_item_value(name: str, axis: int) -> Polynomial | None:
-    """In the symbols to which footprints.py gives a launch's values."""
+    """Return a work-item function's result, in the symbols to which footprints.py gives values."""
     item, offset, size, group, group_size, groups = (
         Polynomial.of(f"{symbol} {axis}")
         for symbol in ("item", "offset", "size", "group", "group size", "groups")

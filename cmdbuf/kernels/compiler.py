@@ -1,4 +1,4 @@
-"""libclang, with the few calls that its Python binding leaves out."""
+"""This module wraps libclang, with the few calls that its Python binding leaves out."""
 
 import ctypes
 import os
@@ -29,8 +29,10 @@ _library.clang_EvalResult_getAsLongLong.restype = ctypes.c_longlong
 
 
 def isolated(read: Callable[[], Result]) -> Result:
-    """libclang calls back into Python, where a RecursionError or a Ctrl-C would be lost, and a part
-    of the tree with it. A new thread has neither. An executor would refuse once the main one ends.
+    """Call a function that uses libclang on a new thread, and return its result.
+
+    libclang calls back into Python, where a RecursionError or a Ctrl-C would be lost, and a part of
+    the tree with it. A new thread has neither. An executor would refuse once the main thread ends.
     """
     outcome = Future[Result]()
 
@@ -42,7 +44,7 @@ def isolated(read: Callable[[], Result]) -> Result:
             outcome.set_exception(error)
 
     if sys.is_finalizing():
-        raise Unproved("Python is ending")
+        raise Unproved("Python is shutting down")
     try:
         threading.Thread(target=run, name="cmdbuf reader").start()
     except RuntimeError as error:
@@ -51,7 +53,7 @@ def isolated(read: Callable[[], Result]) -> Result:
 
 
 def parse(text: str, flags: Sequence[str], files: Mapping[str, str] = {}) -> Any:
-    """`files` stand in for those of the same names on disk."""
+    """Parse OpenCL C into a translation unit. `files` stand in for their namesakes on disk."""
     return cindex.TranslationUnit.from_source(
         MAIN, [*_FLAGS, *flags], [(MAIN, text), *files.items()], index=_index()
     )
@@ -78,7 +80,10 @@ def errors(unit: Any) -> list[Any]:
 
 
 def offset(location: Any) -> int:
-    """Where it is written. The binding would put a macro's argument at the macro's name."""
+    """Return the offset in the text at which a location is written.
+
+    The binding would put a macro's argument at the macro's name.
+    """
     answer = ctypes.c_uint()
     _library.clang_getFileLocation(location, None, None, None, ctypes.byref(answer))
     return answer.value
@@ -89,6 +94,7 @@ def span(cursor: Any) -> slice:
 
 
 def integer_value(cursor: Any) -> int | None:
+    """Return an expression's value if it is a constant integer, or else None."""
     if not (result := ctypes.c_void_p(_library.clang_Cursor_Evaluate(cursor))):
         return None
     is_integer = _library.clang_EvalResult_getKind(result) == _INTEGER

@@ -1,4 +1,4 @@
-"""Which of a kernel's arguments can reach an address, a loop's bound, a divisor or a buffer.
+"""This analysis finds which arguments can reach an address, a loop's bound, a divisor or a buffer.
 
 It is a graph of dependencies, on data and on control, that ignores the order of statements and
 tells no call of a helper from another. So it may find a dependency that is not there, but misses
@@ -33,7 +33,10 @@ class UnsafeOperand(NamedTuple):
 
 
 class Dataflow:
-    """Its answers are sets of parameters. A pointer or an image stands for its contents."""
+    """The dependencies within one kernel, as sets of its parameters.
+
+    A pointer or an image stands for its contents.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -47,7 +50,7 @@ class Dataflow:
             ("behind", each.number) if each.type.target else each.number
             for each in kernel.parameters
         ]
-        # Other values in these may make it crash or hang.
+        # Other values in these parameters may make the kernel crash or hang.
         self.critical = self._sources([_CRITICAL])
         # These decide whether it touches global memory, which is harmless only within bounds.
         self.predicates = self._sources([_PREDICATE])
@@ -57,6 +60,7 @@ class Dataflow:
         ]
 
     def _sources(self, holders: Iterable[Hashable]) -> frozenset[int]:
+        """Return the parameters that any of these holders may depend on."""
         found = closure(holders, self._needs)
         return frozenset(
             n
@@ -121,7 +125,10 @@ class Dataflow:
         return value
 
     def _loop(self, node: AstNode, control: Holders) -> None:
-        """The tree does not tell which part of a LOOP is its test, so any expression may be."""
+        """Make a loop's test critical, and all within the loop depend on it.
+
+        The tree does not tell which part of a LOOP is its test, so any expression may be.
+        """
         self._flow([_CRITICAL], within := control | {node})
         for child in node.children:
             value = self._value(child, within)
@@ -191,7 +198,7 @@ class Dataflow:
 
 
 def closure(start: Iterable[Key], needs: Mapping[Key, Iterable[Key]]) -> set[Key]:
-    """Return these, and all that they need, directly or not."""
+    """Return the keys in `start`, and all that they need, directly or not."""
     found, stack = set[Key](), list(start)
     while stack:
         if (each := stack.pop()) not in found:

@@ -1,4 +1,4 @@
-"""Whether all the work-items of a group surely reach the same barriers.
+"""This analysis proves that all the work-items of a group reach the same barriers.
 
 OpenCL demands it, but a GPU forgives those that return early. In a merged kernel they go on to
 other work, and the rest would wait for ever.
@@ -14,7 +14,7 @@ _BRANCHES = (AstKind.CHOICE, AstKind.SWITCH)
 
 
 class Divergence:
-    """A value, or a path, varies if it may differ between the work-items of a group."""
+    """An analysis of the values and paths that vary between the work-items of a group."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -29,6 +29,7 @@ class Divergence:
         self._around: list[AstNode] = []
 
     def check(self) -> None:
+        """Raise Unproved if only some work-items of a group may reach a barrier."""
         for _ in range(_MAX_PASSES):
             known = len(self._varying)
             for function in self._kernel.functions.values():
@@ -39,7 +40,7 @@ class Divergence:
         raise Unproved("its barriers depend on too many variables to follow")
 
     def _visit(self, node: AstNode, is_divergent: bool) -> bool:
-        """Whether its value varies. `is_apart` if only some of the work-items may get here."""
+        """Say whether a node's value varies. It `is_divergent` if only some work-items get here."""
         is_divergent |= self._has_returned
         if node.kind in (AstKind.FOR, AstKind.LOOP, AstKind.SWITCH, AstKind.CHOICE):
             return self._control(node, is_divergent)
@@ -64,7 +65,10 @@ class Divergence:
         return any(parts)
 
     def _control(self, node: AstNode, is_divergent: bool) -> bool:
-        """The tree does not tell which part of a LOOP is its test, so any expression may be."""
+        """Visit a branch or a loop, and say whether its test or its value varies.
+
+        The tree does not tell which part of a LOOP is its test, so any expression may be.
+        """
         children, varies = node.children, False
         if node.kind in _BRANCHES:
             varies, children = self._visit(children[0], is_divergent), children[1:]

@@ -1,8 +1,8 @@
-"""A function's summary: what it does to the memory behind its parameters, and how much work.
+"""A function is summarized here: what it does to the memory behind its parameters, and its work.
 
-Every expression is given a value: a polynomial in the arguments, the work-item's place and the
-passes of loops; a pointer at such an offset from a parameter; or None for anything else. Each node
-is visited once. Where paths meet, what any of them changed is forgotten.
+Every expression is given a value: a polynomial in the arguments, the work-item's ids and the passes
+of loops; a pointer at such an offset from a parameter; or None for anything else. Each node is
+visited once. Where paths meet, what any of them changed is forgotten.
 """
 
 import re
@@ -25,11 +25,15 @@ _MAX_SUMMARY, _MAX_DEPTH = 128, 8  # touches, and nested loops; past these, less
 
 
 class SymbolicPointer(NamedTuple):
+    """A pointer at some offset from a parameter. The offset is None if it is unknown."""
+
     parameter: int
     offset: Polynomial | None = None  # in bytes
 
 
 class Touch(NamedTuple):
+    """One read or write of `size` bytes, at a symbolic offset from a parameter."""
+
     parameter: int
     offset: Polynomial | None
     size: int
@@ -42,6 +46,8 @@ Value = Polynomial | SymbolicPointer | None
 
 
 class Effects:
+    """The summary of one function, made from its tree and the summaries of its callees."""
+
     def __init__(
         self, function: AstFunction, callees: Mapping[str, "Effects"], text: str, is_entry: bool
     ) -> None:
@@ -88,13 +94,14 @@ class Effects:
 
     @cached_property
     def symbols(self) -> set[str]:
-        """All that the summary depends on."""
+        """The symbols that the summary depends on."""
         loops = {loop for nest in (*self.work, *(t.loops for t in self.touches)) for loop in nest}
         parts = [part for loop in (*loops, *(self.stride or ())[:1]) for part in loop[1:4]]
         parts += (touch.offset for touch in self.touches)
         return {symbol for part in parts if part for symbol in part.symbols}
 
     def _value(self, node: AstNode) -> Value:
+        """Note an expression's or a statement's effects, and return its value."""
         match node.kind:
             case AstKind.CONSTANT:
                 return None if node.number is None else of(node.number)
@@ -140,7 +147,7 @@ class Effects:
             self._values[variable.number] = value
 
     def _find_changes(self, node: AstNode) -> frozenset[tuple[int | None, bool]]:
-        """The variables that it may change, each with whether it only adds to it."""
+        """Return the variables that a node may change, each with whether it only adds to it."""
         changes = frozenset[tuple[int | None, bool]]().union(*map(self._changes, node.children))
         if node.kind is AstKind.ASSIGN:
             return changes | {(node.children[0].variable(), node.name != "=")}
@@ -164,6 +171,7 @@ class Effects:
         self._loops, self._switch = outer
 
     def _for(self, node: AstNode, before: list[AstNode] | None = None) -> None:
+        """Summarize a `for` loop. If it ends a kernel, `before` has the statements ahead of it."""
         start, condition, increment, body = node.children
         self._value(start)
         counter, outer, loop = counter_of(node), self._loops, Loop()
@@ -220,7 +228,10 @@ class Effects:
         return not self.touches and has_independent_passes(before, loop, unfollowed, using_ids)
 
     def _assign(self, node: AstNode) -> Value:
-        """The result is only ever a pointer's parameter, which is the same for p++ and ++p."""
+        """Note an assignment's effects, and return as much of its value as is safe to know.
+
+        That is only ever a pointer's parameter, which is the same for p++ and ++p.
+        """
         target, source = node.children
         self.work[self._loops] += 1
         value, place = self._value(source), self._place(target)
@@ -287,6 +298,7 @@ class Effects:
         return None
 
     def _call(self, node: AstNode) -> Value:
+        """Add a callee's summary to this one, with the call's arguments for its parameters."""
         callee, outer = self._callees[node.name], self._loops
         given = [self._pointer(e) if e.type.target else self._value(e) for e in node.children]
         values = {

@@ -1,4 +1,4 @@
-"""The bytes that a launch may touch: a kernel's summary, given that launch's sizes and scalars."""
+"""The bytes that a launch may touch are found from its kernel's summary, sizes and scalars."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +25,8 @@ _BRANCHES = {AstKind.CHOICE, AstKind.FOR, AstKind.LOOP, AstKind.SWITCH}
 
 
 class Footprint(NamedTuple):
+    """One access of a launch, with the parameter that it goes through."""
+
     parameter: int
     access: Access
 
@@ -53,7 +55,10 @@ class KernelInstance:
             self._ranges |= {f"{name} {axis}": (value, value) for name, value in fixed.items()}
 
     def work(self, uncounted: float = math.inf) -> float:
-        """Of all work-items, in simple operations, if an `uncounted` loop has so many passes."""
+        """Count the simple operations of all work-items.
+
+        A loop whose passes cannot be counted is taken to make `uncounted` of them.
+        """
         nests = self._kernel.effects.work.items()
         each = sum(count * self._within(loops, uncounted)[1] for loops, count in nests)
         return (1 + each) * self.geometry.items
@@ -65,6 +70,7 @@ class KernelInstance:
         return each * self.geometry.items
 
     def footprints(self) -> Iterator[Footprint]:
+        """Yield each range of bytes that the launch may read or write, with its parameter."""
         for index, given in enumerate(self._arguments):
             if self._kernel.parameters[index].type.is_opaque and type(given) is Pointer:
                 yield Footprint(index, Access.anywhere_in(given.slot.value, writes=False))
@@ -96,6 +102,7 @@ class KernelInstance:
         return True
 
     def _unrolled(self, geometry: Geometry) -> Geometry:
+        """Return a geometry with one work-item for each pass of the kernel's grid-stride loop."""
         assert self._kernel.effects.stride
         loop, size = self._kernel.effects.stride[0], geometry.items
         count = loop._replace(start=Polynomial.of(0), increment=Polynomial.of(1)).passes(
@@ -113,7 +120,7 @@ class KernelInstance:
     def _within(
         self, loops: Sequence[Loop], uncounted: float = math.inf
     ) -> tuple[dict[str, Range], float]:
-        """The symbols' ranges inside these loops, and how often the innermost body runs."""
+        """Return the symbols' ranges inside these loops, and how often the innermost body runs."""
         ranges, total = dict(self._ranges) if loops else self._ranges, 1.0
         for loop in loops:
             if (passes := loop.passes(ranges)) is not None:
@@ -122,6 +129,7 @@ class KernelInstance:
         return ranges, total
 
     def _access(self, touch: Touch, pointer: Pointer) -> Access:
+        """Turn a touch into a range of bytes, which is all of the buffer if nothing is known."""
         storage = pointer.slot.value
         whole = Access.anywhere_in(storage, writes=touch.writes)
         if touch.offset is None or storage.size >= MAX_INDEX:
@@ -132,7 +140,7 @@ class KernelInstance:
         if reach is None or max(map(abs, reach)) >= MAX_INDEX:
             return whole
         base, element = storage.start + pointer.offset, None
-        # Work-items are numbered row by row, so each axis must step over all of those before it.
+        # Work-items are numbered row by row, so each axis must stride over all of those before it.
         strides, sizes = [], self.geometry.global_size
         for axis in (axis for axis, size in enumerate(sizes) if size > 1):
             strides.append(divmod(terms.pop((f"item {axis}",), 0), math.prod(sizes[:axis])))
@@ -155,7 +163,7 @@ class KernelInstance:
 
 
 class AccessFinder:
-    """A command's accesses; for a kernel, as narrow and as sure as its source makes them."""
+    """A finder lists a command's accesses, for a kernel as narrowly as its source allows."""
 
     def __init__(self) -> None:
         self._known: dict[object, Iterable[Access]] = {}

@@ -1,4 +1,4 @@
-"""Loops whose passes can be counted, and the grid-stride loop, whose passes are work-items."""
+"""This module counts the passes of loops, and recognizes a grid-stride loop."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -12,7 +12,7 @@ ITEM = of("item 0")
 
 
 class Loop(NamedTuple):
-    """Its counter is `start + step * symbol`, for as long as that is short of `stop`."""
+    """A loop whose counter is `start + increment * symbol`, while that is short of `stop`."""
 
     symbol: str = ""
     start: Polynomial | None = None
@@ -27,7 +27,10 @@ class Loop(NamedTuple):
         return self._replace(start=start, stop=stop, increment=increment)
 
     def passes(self, ranges: Mapping[str, Range]) -> int | None:
-        """At most. None unless it is sure that neither the counter nor its bound wraps around."""
+        """Return the most passes that the loop makes, or None if they cannot be counted.
+
+        They can be only if neither the counter nor its bound may wrap around.
+        """
         start, stop, increment = self[1:4]
         if start is None or stop is None or increment is None:
             return None
@@ -45,6 +48,7 @@ class Loop(NamedTuple):
         return max(0, -(-distance // least_increment)) if least_increment > 0 else None
 
     def is_grid_stride(self) -> bool:
+        """Say whether the loop goes from the global id to a fixed bound, by the global size."""
         starts = ITEM, work_item_value("get_global_id", 0)
         is_fixed = self.stop and all(each.startswith("argument") for each in self.stop.symbols)
         is_stride = self.increment == work_item_value("get_global_size", 0) and self.direction == 1
@@ -52,7 +56,7 @@ class Loop(NamedTuple):
 
 
 def counter_of(loop: AstNode) -> AstNode | None:
-    """The variable of `for (...; i < n; i += step)`, with any comparison and either sign."""
+    """Return the `i` of `for (...; i < n; i += k)`, with any comparison and either sign."""
     _, condition, increment, _ = loop.children
     if increment.kind is not AstKind.ASSIGN or increment.name not in ("+=", "-="):
         return None
@@ -75,10 +79,10 @@ def has_independent_passes(
     unfollowed: Collection[int | None],
     using_ids: Collection[str],
 ) -> bool:
-    """Whether no pass can tell which work-item runs it, or what passes ran before.
+    """Say whether no pass of a loop can tell which work-item runs it, or what ran before.
 
     `unfollowed` are the outer variables that the body changes, or through which it might change
-    private memory. `telling` are the helpers that ask for a work-item's place.
+    private memory. `using_ids` are the helpers that ask for a work-item's ids.
     """
     calls, variables = {*WORK_ITEM_FUNCTIONS, *BARRIERS, *using_ids}, set(unfollowed)
 

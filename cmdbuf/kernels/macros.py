@@ -1,4 +1,4 @@
-"""Expanding a program's macros as the driver did, with clang's preprocessor.
+"""A program's macros are expanded here as the driver did, with clang's preprocessor.
 
 libclang has no call that gives preprocessed text. So the code between directives is made the
 argument of a macro that expands it, and then turns it into a string. The driver's own macros, such
@@ -43,6 +43,7 @@ _answers: dict[object, dict[str, int]] = {}
 
 
 def expand(source: str, options: BuildOptions, device: Device | None) -> str:
+    """Return a program's text with its headers included and its macros expanded."""
     if clash := _standard_macros() & {name for name, _ in options.definitions}:
         raise Unproved(f"its option -D {min(clash)} redefines a macro of OpenCL C")
     definitions = "".join(f"#define {name} {body}\n" for name, body in options.definitions)
@@ -68,8 +69,10 @@ def expand(source: str, options: BuildOptions, device: Device | None) -> str:
 
 
 def _quoted(source: str) -> str:
+    """Wrap the code between a source's directives in the macro that makes a string of it."""
+
     def spaced(token: re.Match[str]) -> str:
-        """Or `-X` would be quoted as `--x`, where X is `-x`."""
+        """Put a space before a token, or `-X` would be quoted as `--x`, where X is `-x`."""
         return " " * (token[0] != "(") + _uncommented(token)
 
     source = re.sub(r"\\[ \t]*\n", "", re.sub(r"\r\n?", "\n", source))
@@ -102,6 +105,7 @@ def _standard_macros() -> set[str]:
 
 
 def _drivers_macros(queries: set[str], options: BuildOptions, device: Device | None) -> str:
+    """Ask the driver about some macros, and return directives that define them as it does."""
     assert device is not None
     answers = _answers.setdefault((device.handle, options.carried), {})
     if unasked := sorted(queries - answers.keys()):

@@ -1,4 +1,4 @@
-"""A program's build options."""
+"""A program's build options are parsed here, and those that rule out a merge are refused."""
 
 import os
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ _HARMLESS = ("-w", "-Werror", "-g", "-cl-kernel-arg-info", "-cl-uniform-work-gro
 
 
 class BuildOptions(NamedTuple):
+    """The options that a merged program carries over, and those that the preprocessor needs."""
+
     carried: tuple[str, ...] = ()
     definitions: tuple[tuple[str, str], ...] = ()
     include_path: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Self:
+        """Sort the words of an option string, or raise Unproved for one that is not safe."""
         carried, definitions, include_path = [], [], []
         rest = iter(words)
         for word in rest:
@@ -39,7 +42,7 @@ class BuildOptions(NamedTuple):
         return cls(tuple(carried), tuple(definitions), tuple(include_path))
 
     def check_header(self, path: str, started: float) -> None:
-        """Refuse unless this is surely the file that the driver read."""
+        """Raise Unproved unless a header is surely the file that the driver read."""
         status, name = os.stat(path), os.path.basename(path)
         if max(status.st_mtime, status.st_ctime) > started:
             raise Unproved(f"{path} has changed since cmdbuf was imported")

@@ -1,4 +1,4 @@
-"""Integer polynomials over named symbols: the addresses and loop bounds of a kernel."""
+"""Integer polynomials over named symbols stand for the addresses and loop bounds of a kernel."""
 
 import math
 from collections import Counter
@@ -13,7 +13,10 @@ _MAX_TERMS, _MAX_DEGREE, _MAX_FACTOR = 32, 6, 2**64
 
 @attrs.frozen(cache_hash=True)
 class Polynomial:
-    """It equals what the kernel works out modulo 2**32; unless it `wraps`, in all of its bits."""
+    """A polynomial that equals what the kernel works out, modulo 2**32.
+
+    Unless it `wraps`, the two are equal in all of their bits.
+    """
 
     terms: frozenset[tuple[Monomial, int]]
     wraps: bool = False
@@ -41,16 +44,17 @@ class Polynomial:
         return _sum(terms, self.wraps or other.wraps)
 
     def if_small(self) -> "Polynomial | None":
-        """A limit on size keeps the cost of the analysis linear."""
+        """Return the polynomial, or None if it is too large to keep the analysis linear."""
         is_small = all(len(m) <= _MAX_DEGREE and abs(f) <= _MAX_FACTOR for m, f in self.terms)
         return self if is_small and len(self.terms) <= _MAX_TERMS else None
 
     def widened(self) -> "Polynomial":
-        """From 32 bits to 64. Arithmetic may have wrapped; a lone symbol or number has not."""
+        """Convert from 32 bits to 64. Arithmetic may have wrapped; a lone symbol or number not."""
         is_lone = all(f == len(m) == 1 or (not m and 0 <= f < 2**31) for m, f in self.terms)
         return self if is_lone and len(self.terms) <= 1 else Polynomial(self.terms, True)
 
     def substituted(self, values: Mapping[str, "Polynomial | None"]) -> "Polynomial | None":
+        """Replace symbols with values. Return None if one is unknown, or the result too large."""
         total = Polynomial(frozenset(), self.wraps)
         for monomial, factor in self.terms:
             product: Polynomial | None = Polynomial.of(factor)
@@ -63,7 +67,7 @@ class Polynomial:
         return total.if_small()
 
     def given(self, ranges: Mapping[str, Range]) -> dict[Monomial, int]:
-        """The terms that are left when each symbol with just one value is given it."""
+        """Return the terms that are left when each symbol with just one value is given it."""
         left: Counter[Monomial] = Counter()
         for monomial, factor in self.terms:
             fixed = [s for s in monomial if s in ranges and ranges[s][0] == ranges[s][1]]
@@ -73,7 +77,10 @@ class Polynomial:
 
 
 def range_of(terms: Mapping[Monomial, int], ranges: Mapping[str, Range]) -> Range | None:
-    """Of what `given` left, whose symbols are never negative."""
+    """Return the range of the terms that `given` left, or None if a symbol has no range.
+
+    Their symbols are never negative.
+    """
     if any(symbol not in ranges for monomial in terms for symbol in monomial):
         return None
     ends = [

@@ -1,4 +1,4 @@
-"""From clang's cursors to our tree. What is not listed here is not understood, and is refused."""
+"""The reader turns clang's cursors into our tree. It refuses any syntax that is not listed here."""
 
 import re
 from functools import partial
@@ -43,12 +43,15 @@ _NO_TYPE = Type("", -1, Space.NONE, None, False, False, False, None)
 
 
 class Reader:
+    """A reader converts the functions of one kernel, and limits their total size."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._types: dict[int, Type] = {}
         self._count = 0
 
     def definition(self, cursor: Any) -> AstFunction:
+        """Convert the cursor of a function's definition."""
         head = slice(compiler.span(cursor).start, compiler.offset(cursor.location))
         is_kernel = bool(re.search(r"\b(__)?kernel\b", self._text[head]))
         parameters = list(map(self._node, cursor.get_arguments()))
@@ -82,7 +85,7 @@ class Reader:
         return self._types[given.data[0]]
 
     def _decayed(self, array: Any) -> Type:
-        """libclang gives a parameter `float a[]` that type, though it is a pointer."""
+        """Return the pointer type of a parameter `float a[]`, which libclang types as an array."""
         whole, element = self._type(array), array.get_canonical().element_type
         target = self._type(element)._replace(
             space=whole.space, is_const=whole.is_const, is_volatile=whole.is_volatile
@@ -173,9 +176,10 @@ class Reader:
                 return made(AstKind.SEQUENCE, children)  # with a hint to unroll it
             case _ if kind in _PLAIN:
                 return made(_PLAIN[kind], children, "return" * (kind == "RETURN_STMT"))
-        raise Unproved(f"cmdbuf does not follow `{text}` in its source")
+        raise Unproved(f"cmdbuf cannot analyse `{text}` in its source")
 
     def _around(self, span: slice, child: Any) -> str:
+        """Return the text of a span that lies outside one child, without spaces."""
         inner = compiler.span(child)
         text = self._text[span.start : inner.start] + self._text[inner.stop : span.stop]
         return text.replace(" ", "")

@@ -1,4 +1,4 @@
-"""A kernel whose meaning is known, by which libclang is tested before it is trusted.
+"""libclang is tested on a kernel whose meaning is known, before it is trusted.
 
 Several packages install a `clang` over one another. Some of the mixtures load, and then misread
 code with no error: to one of them, `=` is no write.

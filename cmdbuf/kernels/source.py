@@ -1,4 +1,4 @@
-"""A kernel's source: parsed, read into trees, and summarized."""
+"""A kernel's source is parsed here, read into trees, and summarized."""
 
 import re
 import weakref
@@ -27,7 +27,7 @@ class Kernel:
     """A kernel and the functions that it reaches, each after those that it calls."""
 
     def __init__(self, name: str, text: str, options: BuildOptions, address_bits: int = 64) -> None:
-        """`text` has no macros."""
+        """Read the kernel of this name from a program's `text`, whose macros are expanded."""
         self.name, self.text, self.options = name, text, options
         self.functions: dict[str, AstFunction] = {}
         standard = (each for each in options.carried if each.startswith(("-cl-std=", "-cl-single")))
@@ -59,7 +59,7 @@ class Kernel:
 
 
 class _Program:
-    """An error in one function does not stand in the way of the others."""
+    """A parsed program. An error in one of its functions does not keep the others from use."""
 
     def __init__(self, text: str, flags: tuple[str, ...]) -> None:
         unit = compiler.parse(text, [*_FLAGS, *flags])
@@ -98,7 +98,7 @@ def _is_own(cursor: Any) -> bool:
 
 
 def _declared_names(cursor: Any) -> Iterator[str]:
-    """At file scope, which takes in the tags and enumerators within a type."""
+    """Yield the names that a declaration adds at file scope, with its tags and enumerators."""
     is_new = cursor.kind != CursorKind.FIELD_DECL and _is_own(cursor.canonical)
     if is_new and cursor.spelling.isidentifier():
         yield cursor.spelling
@@ -111,6 +111,7 @@ _known: weakref.WeakKeyDictionary[Function, dict[int, Kernel | str]] = weakref.W
 
 
 def kernel_of(function: Function, device: Device) -> Kernel:
+    """Return the analysed source of a kernel, or raise Unproved with why it cannot be read."""
     by_device = _known.setdefault(function, {})
     if device.handle not in by_device:
         try:

@@ -1,4 +1,4 @@
-"""OpenCL C as a typed tree. The analysis reads it, and generated code is made by editing it."""
+"""OpenCL C is a typed tree here. The analyses read it, and generated code is made by editing it."""
 
 from collections.abc import Iterator
 from enum import Enum, IntEnum, auto
@@ -10,7 +10,7 @@ FLOATS = frozenset({"half", "float", "double"})
 
 
 class Space(IntEnum):
-    """As clang numbers them."""
+    """An address space, numbered as clang does."""
 
     NONE = 0
     GLOBAL = 1
@@ -21,6 +21,8 @@ class Space(IntEnum):
 
 
 class Type(NamedTuple):
+    """The facts about an OpenCL C type that the analyses need."""
+
     text: str
     size: int  # in bytes; negative if it has none
     space: Space
@@ -36,6 +38,8 @@ class Type(NamedTuple):
 
 
 class AstKind(Enum):
+    """The kinds of node. Syntax that means the same to the analyses shares a kind."""
+
     CONSTANT = auto()  # `number` is its value, if that is a known integer
     VARIABLE = auto()  # `number` tells it from others of the same name
     DECLARE = auto()  # numbered likewise; its child is the initial value
@@ -60,6 +64,8 @@ class AstKind(Enum):
 
 @attrs.frozen(eq=False)
 class AstNode:
+    """An expression or a statement."""
+
     kind: AstKind
     type: Type
     span: slice  # of the program's text
@@ -68,16 +74,18 @@ class AstNode:
     number: int | None = None
 
     def walk(self) -> Iterator["AstNode"]:
+        """Yield this node and all below it, in the order of the text."""
         stack = [self]
         while stack:
             yield (node := stack.pop())
             stack += reversed(node.children)
 
     def uncast(self) -> "AstNode":
+        """Return the expression within any casts."""
         return self.children[0].uncast() if self.kind is AstKind.CAST else self
 
     def variable(self) -> int | None:
-        """The variable that it is, or is a part of."""
+        """Return the number of the variable that this node is, or is a part of, or else None."""
         if self.kind in (AstKind.MEMBER, AstKind.COMPONENT):
             return self.children[0].variable()
         return self.number if self.kind in (AstKind.VARIABLE, AstKind.DECLARE) else None
@@ -85,7 +93,7 @@ class AstNode:
 
 @attrs.frozen(eq=False)
 class AstFunction:
-    """Of a function."""
+    """The definition of a function."""
 
     name: str
     head: slice  # all that comes before its name

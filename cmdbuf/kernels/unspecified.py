@@ -1,4 +1,4 @@
-"""Operations to which OpenCL gives no particular result for some operands.
+"""This module finds operations to which OpenCL gives no particular result for some operands.
 
 A CPU's result then depends on the instructions that the compiler chose. A float that is too large
 for a short saturates in a vector and wraps in a scalar, and `(float)(int)x` may become `trunc(x)`.
@@ -16,6 +16,8 @@ _EXACT_IN_A_FLOAT = 2**24
 
 
 class Operation(NamedTuple):
+    """A conversion or a division whose result may be unspecified."""
+
     text: str
     fault: str  # finishes "the result is unspecified if ..."
     may_trap: bool = False
@@ -51,7 +53,7 @@ def operation_at(node: AstNode, text: str) -> Operation | None:
 
 
 def _is_clamped(node: AstNode, least: int, most: int, text: str) -> bool:
-    """Say whether it is `clamp` between two literals of that range, which turns a NaN to one."""
+    """Say whether a node is a `clamp` between two literals of that range, which also ends a NaN."""
     call = _as_written(node)
     if call.kind is not AstKind.BUILTIN or call.name != "clamp" or not call.type.scalars <= FLOATS:
         return False

@@ -1,4 +1,4 @@
-"""Enqueuing a buffer again, with none of a submission's bookkeeping.
+"""A buffer that is enqueued again is submitted directly, with none of a submission's bookkeeping.
 
 The driver keeps alive what its commands use, as it does for a program's own launches, and each
 execution follows the one before. So only the latest event is kept, for whatever has to follow it.
@@ -26,7 +26,10 @@ _unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_e
 
 
 class Shortcut:
-    """Hold the `lock` around each call, and `close` it before any other submission."""
+    """A shortcut orders one buffer's direct executions, and checks their wait lists.
+
+    Hold the `lock` around each call, and `close` the shortcut before any other submission.
+    """
 
     def __init__(self, buffer: CommandBuffer) -> None:
         recorder = recorder_of(buffer)
@@ -45,12 +48,16 @@ class Shortcut:
         self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
 
     def open_after(self, pending: PendingSubmission) -> None:
+        """Allow direct executions, which will follow this full submission."""
         self._queue_set, self._latest = self.route_on(pending.queues[0].handle), pending.last
 
     def enqueue(
         self, handle: int, wait_count: int, wait_list: int, gives_event: bool
     ) -> tuple[cl.Event, cl.Event] | None:
-        """Its first event, as far as a profile can tell, and its last. None to go the long way."""
+        """Enqueue one execution directly, or return None if it takes a full submission.
+
+        Return its first event, as far as a profile can tell, and its last.
+        """
         if (before := self._queue_set) is None or self._latest is None:
             return None
         queue_set = before if before.queues[0].handle == handle else self.route_on(handle)
@@ -89,11 +96,11 @@ class Shortcut:
         return self._runner
 
     def forget_table(self) -> None:
-        """An update has changed its rows, and may have let go of operands."""
+        """Look at the buffer's state again, since an update has replaced some of its commands."""
         self._runner = None
 
     def close(self) -> PendingSubmission | None:
-        """Returns the flight that now stands for its executions, if there were any."""
+        """End direct executions, and return a pending submission for them if there were any."""
         queue_set, latest, is_tracked = self._queue_set, self._latest, self._is_tracked
         self._queue_set = self._latest = self._runner = None
         self._is_tracked = True

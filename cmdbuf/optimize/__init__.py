@@ -1,1 +1,1 @@
-"""Commands in, fewer commands out, with bit-identical results. docs/optimize.md has the proof."""
+"""The optimizer merges commands, with bit-identical results. docs/optimize.md has the proof."""

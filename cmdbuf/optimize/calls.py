@@ -1,4 +1,4 @@
-"""What every merged kernel is made of: a loop over work-items, and a routine's call for each."""
+"""The OpenCL C that all merged kernels share: loops over work-items, and calls of routines."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -42,13 +42,15 @@ _ROW = "x1 = (uint)v / size0 % size1, x2 = (uint)v / size0 / size1"
 _GROUP_BY_GROUP = """const uint across = size0 / span0, down = size1 / span1,
     x0 = g % across * span0 + l % span0, x1 = g / across % down * span1 + l / span0 % span1,
     x2 = g / across / down * span2 + l / span0 / span1;"""
-# Our work-group is cut into virtual_groups of whole warps, each of which runs one of the kernel's at a time.
+# Our work-group is cut into virtual work-groups of whole warps. Each runs one of the kernel's own
+# work-groups at a time.
 _FOR_EACH_VIRTUAL_GROUP = """
 const uint span = span0 * span1 * span2, width = (span + {warp} - 1) & -{warp};
 const uint virtual_group = lane / width, l = lane % width;
 __local char *const local_base = (__local char *)arena + virtual_group * local_bytes;
 if (virtual_group < virtual_groups && l < span)
-    for (uint g = rank + active_groups * virtual_group; g < items / span; g += active_groups * virtual_groups) {{
+    for (uint g = rank + active_groups * virtual_group; g < items / span;
+         g += active_groups * virtual_groups) {{
         const int v = g * span + l;
         {item}
         cmdbuf_await(virtual_group + 1, span);
@@ -66,14 +68,15 @@ _NAMED_BARRIERS, _ARENA_BYTES = 15, 32768
 
 
 class LocalMemoryPlan(NamedTuple):
-    """A task's local memory."""
+    """The layout of a task's local memory within that of the merged kernel."""
 
-    virtual_groups: int  # how many of its work-groups one of ours runs at once
+    virtual_groups: int  # how many of the task's work-groups one of ours runs at once
     size: int  # for each
     offsets: dict[int, int]  # of its LocalMemory arguments
 
     @classmethod
     def of(cls, task: Task, grid: Grid) -> "LocalMemoryPlan":
+        """Lay out a task's local memory, and fit as many of its work-groups as the grid allows."""
         size, offsets, virtual_groups = task.routine.local_bytes, {}, 1
         for index, argument in enumerate(task.arguments):
             if type(argument) is Local:
@@ -85,6 +88,7 @@ class LocalMemoryPlan(NamedTuple):
 
 
 def program(grid: Grid, routines: Iterable[str], parameters: Iterable[str], body: str) -> str:
+    """Return the source of a merged program: its helpers, its routines and its kernel."""
     kernel = _KERNEL.format(
         lanes=grid.lanes,
         parameters=", ".join(parameters),
@@ -111,7 +115,7 @@ def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straig
 
 
 def for_each_item(grid: Grid, dimensions: int, arguments: str, body: str, hint: str) -> str:
-    """It expects `items` and the shape.
+    """Return a loop that runs `body` for each work-item. It expects `items` and the shape.
 
     A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
     item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
@@ -133,7 +137,10 @@ def for_each_item(grid: Grid, dimensions: int, arguments: str, body: str, hint: 
 
 
 def for_each_group(grid: Grid, arguments: str, body: str) -> str:
-    """For a kernel with barriers or local memory. It also expects `virtual_groups` and `local_bytes`."""
+    """Return a loop over the work-groups of a kernel that has barriers or local memory.
+
+    It expects `virtual_groups` and `local_bytes`, as well as `items` and the shape.
+    """
     item, barrier = (
         f"{_opaque_zero('v')} {arguments} {_GROUP_BY_GROUP} {body}",
         grid.barrier(BarrierScope.GROUP),
@@ -145,12 +152,15 @@ def for_each_group(grid: Grid, arguments: str, body: str) -> str:
 
 
 def _opaque_zero(item: str) -> str:
-    """Zero, but the compiler cannot know that, nor that it stays the same."""
+    """Declare a zero that the compiler can know neither to be zero, nor to stay the same."""
     return f"const int opaque_zero = ({item} + (int)execution) & zero;"
 
 
 def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]) -> str:
-    """A grid-stride loop runs as one group of all its passes, so that no id needs a division."""
+    """Return the code that works out a work-item's ids and calls a routine with them.
+
+    A grid-stride loop runs as one group of all its passes, so that no id needs a division.
+    """
     within = ("x{0}", "0") if routine.is_strided else ("x{0} % span{0}", "x{0} / span{0}")
     axes: Iterable[str] = (
         _AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3)
@@ -159,25 +169,27 @@ def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]
     if routine.hides_ids:
         axes = chain(axes, hidden, ["ids.work_dim ^= opaque_zero;"])
     return (
-        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = local_base; ids.barrier = virtual_group + 1;"
-        f" ids.lanes = span; {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"
+        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = local_base;"
+        " ids.barrier = virtual_group + 1; ids.lanes = span;"
+        f" {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"
     )
 
 
 def type_of(routine: Routine, index: int) -> str:
-    """Of a scalar parameter."""
+    """Return the type of a routine's scalar parameter, as the merged program spells it."""
     text = routine.kernel.parameters[index].type.text
     return routine.renamed(re.sub(r"\b(const|__private)\b", "", text))
 
 
 def from_words(kind: str, name: str, words: list[str]) -> str:
+    """Declare a variable of any type, whose bits are these 64-bit words."""
     union = f"union {{ ulong bits[{len(words)}]; {kind} value; }} u{name};"
     filling = "".join(f" u{name}.bits[{at}] = {word};" for at, word in enumerate(words))
     return f"{union}{filling} {kind} {name} = u{name}.value;"
 
 
 def parameter_array(grid: Grid, kind: str, name: str, entries: list[str]) -> str:
-    """An array of the kernel's parameters. A barrier must come before it is read."""
+    """Declare an array of the kernel's parameters. A barrier must come before it is read."""
     if grid.lanes == 1:
         return f"{kind}{name}[] = {{{', '.join(entries)}}};\n"
     filling = " ".join(f"{name}[{number}] = {entry};" for number, entry in enumerate(entries))

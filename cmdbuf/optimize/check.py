@@ -1,9 +1,9 @@
-"""The check of a merge: a proof cannot cover the driver's compiler.
+"""A merge is checked on the device, since a proof cannot cover the driver's compiler.
 
-It is a graph that stands for the first executions. The recorded commands give the real results, and
-each merged launch runs beside them on copies of its buffers. Zeros would hide most faults, so both
-forms also run on made-up values, in the copies where those can steer no address and no loop. Hashes
-of the results are compared, so that one set of copies serves both forms.
+The check is a graph that stands for the first executions. The recorded commands give the real
+results, and each merged launch runs beside them on copies of its buffers. Zeros would hide most
+faults, so both forms also run on made-up values, in the copies where those can reach no address and
+no loop's bound. Hashes of the results are compared, so that one set of copies serves both forms.
 """
 
 import struct
@@ -44,32 +44,38 @@ _MADE_UP_PASSES = {
 
 
 class _ShadowCopy(NamedTuple):
+    """A buffer that stands in for one of the program's during a check."""
+
     slot: Slot[Memory]
     part: BufferRange  # of the original
     is_critical: bool  # and so always holds the original's values
 
 
 class HashComparison:
-    """One form adds the hashes of its results to a sum, and the other subtracts its own."""
+    """A comparison of the results of two forms of the same work, on the device.
+
+    One form adds the hashes of its results to a sum, and the other subtracts its own.
+    """
 
     def __init__(self, executions: int, device: Device) -> None:
         self.executions = executions
         self.end: cl.Event | None = None  # once it has been enqueued. Wait for it before asking
-        self._result = np.zeros(2, np.uint32)  # 1, unless a failed event skips the check; the sum
+        self._result = np.zeros(2, np.uint32)  # 1 if the check has run; the sum of the hashes
         self._total = copies.new_buffer(self._result.nbytes, device)
         self._seeds = count()
         self._allocated: list[Slot[Memory]] = []  # the copies
 
     def note_enqueued(self, end: cl.Event) -> None:
-        """Note its last event, and leave the copies to the driver, which frees them as it ends.
+        """Note the last event, and leave the copies to the driver, which frees them at the end.
 
-        The verdict is taken by a later execution, and there may never be one.
+        The result is collected by a later execution, and there may never be one.
         """
         self.end = end
         for slot in self._allocated:
             slot.value.hold = None
 
     def has_passed(self) -> bool:
+        """Say whether the check ran and found no difference. A failed event may skip it."""
         return bool(self._result[0]) and not self.found_difference()
 
     def found_difference(self) -> bool:
@@ -110,7 +116,8 @@ class HashComparison:
     ) -> Iterator[Command]:
         """Yield the rounds that go before the real executions, of which there are `passes`.
 
-        They take no more, so what steers goes only through values that the program gives it.
+        They take no more passes than that, so critical inputs go only through values that the
+        program gives them.
         """
         free = [each for each in kept if not each.is_critical]
         for data, most in _MADE_UP_PASSES.items() if passes and (free or scalars) else ():
@@ -126,7 +133,7 @@ class HashComparison:
 
 
 class Benchmark(NamedTuple):
-    """What it takes to time a run on the data of its check. All of it is on copies."""
+    """The commands that time a run, merged and plain, on copies of the data of its check."""
 
     run: Run
     execution: int
@@ -137,6 +144,8 @@ class Benchmark(NamedTuple):
 
 
 class MergeCheck(HashComparison):
+    """The check of a graph's merged launches against its recorded commands."""
+
     def __init__(
         self,
         recorded: Graph,
@@ -144,7 +153,10 @@ class MergeCheck(HashComparison):
         devices: Sequence[Device],
         executions: range,
     ) -> None:
-        """More than one execution only if all of the graph is one run. Raises if out of room."""
+        """Build the check's graph, or raise Unproved if the device lacks memory for the copies.
+
+        There may be more than one execution only if all of the graph is one run.
+        """
         super().__init__(len(executions), devices[0])
         self.graph = Graph([], optimized.graph.in_order)
         self.origins: list[int] = []  # as in Optimized
@@ -174,15 +186,15 @@ class MergeCheck(HashComparison):
 
     @property
     def may_outlive_the_originals(self) -> bool:
-        """Whether it keeps copies for trials, of buffers that the program is free to drop.
+        """Say whether the benchmarks keep copies of buffers that the program is free to drop.
 
-        A command buffer holds its own, but a jitted function does not.
+        A command buffer holds its own buffers, but a jitted function does not.
         """
         parts = (part for each in self._parts.values() for part in each.values())
         return bool(self.benchmarks) and not any(part.slot.value.hold for part in parts)
 
     def _add(self, command: Command, origin: int) -> int:
-        """One after another, so that nothing else changes a buffer while it is compared."""
+        """Append a command after the last, so that nothing changes a buffer as it is compared."""
         nodes, like = self.graph.nodes, self._recorded.nodes[origin]
         waits = (len(nodes) - 1,) if nodes else ()
         nodes.append(Node(command, like.queue, waits, like.label, like.line))
@@ -190,6 +202,7 @@ class MergeCheck(HashComparison):
         return len(nodes) - 1
 
     def _add_node(self, optimized: Optimized, number: int, origin: int) -> None:
+        """Append the commands that stand for one node of the optimized graph."""
         command, run = optimized.graph.nodes[number].command, optimized.merged.get(number)
         if isinstance(command, Repeat) and command.batch > 1 and isinstance(command.count, int):
             # The body is one run. Its first batch is checked ahead of the rest.
@@ -213,6 +226,7 @@ class MergeCheck(HashComparison):
         return last
 
     def _add_checked(self, optimized: Optimized, number: int, passes: int) -> int:
+        """Append a run's recorded commands, with its merged launch beside them on copies."""
         run, launch = optimized.merged[number], optimized.graph.nodes[number].command
         assert isinstance(launch, Launch)
         origin, device, critical_inputs = (
@@ -237,7 +251,7 @@ class MergeCheck(HashComparison):
 
         scalars = _free_scalars(run, critical_inputs)
         commands = list(self._on_made_up_data(kept, scalars, passes, (plain, merged), device))
-        # A trial runs later, when the originals may have changed or gone. An image has no copy.
+        # A benchmark runs later, when the originals may have changed or gone. No image has a copy.
         has_copies = all(type(slot.value) is bytes or slot in on_copies for slot in run.slots)
         if passes and run.needs_timing and self._surely_runs(origin) and has_copies:
             timed = min(passes, _TIMED_PASSES)
@@ -269,6 +283,7 @@ class MergeCheck(HashComparison):
         return _copying(saved, device), _copying(restored, device)
 
     def _surely_runs(self, index: int) -> bool:
+        """Say whether each Repeat around a command has a fixed count that is not zero."""
         nodes = self._recorded.nodes
         around = (
             nodes[start].command for start, end in self._recorded.bodies() if start < index < end
@@ -277,7 +292,10 @@ class MergeCheck(HashComparison):
 
 
 class StreamCheck(HashComparison):
-    """Of a fed launch, against executions that are fed one by one between `before` and `after`."""
+    """The check of a streamed launch against executions that are enqueued one by one.
+
+    The caller enqueues those between the commands of `before` and those of `after`.
+    """
 
     def __init__(
         self,
@@ -291,9 +309,10 @@ class StreamCheck(HashComparison):
         *,
         limits_memory: bool,
     ) -> None:
-        """`rows` bind the slots of `single` for the first executions, each of which is sure to run.
+        """Make `before`, or raise Unproved if the copies would take too much memory.
 
-        A buffer that changes is bound to one of the `pool`. Raises if out of room.
+        `rows` bind the slots of `single` for the first executions, each of which is sure to run. A
+        buffer that changes is bound to one of the `pool`.
         """
         super().__init__(0, device)
         self._launch, self._device = launch, device
@@ -306,7 +325,7 @@ class StreamCheck(HashComparison):
             and is_sparse
             and sum(s.value.size for s in pool) > copies.MOST_SPARSE_BYTES
         ):
-            raise Unproved("it touches little of the buffers that its check would copy")
+            raise Unproved("its check would have to copy large buffers of which it touches little")
         parts = {h: part for h, part in copies.copied(own).items() if h not in rotating}
         has_floats = any(own[handle].has_floats for handle in rotating)
         places = {-1 - at: slot for at, slot in enumerate(pool)}  # no handle is negative
@@ -340,7 +359,7 @@ class StreamCheck(HashComparison):
         self.after: list[Command] = []
 
     def follow(self, executions: range, has_stopped: bool | None) -> None:
-        """Make `after`, given what those did. `has_stopped` is None if there is no flag."""
+        """Make `after`, given the executions that ran. With no flag, `has_stopped` is None."""
         self.executions = len(executions)
         _, self.after = self._on_real_data(
             self._kept, self._streamed_launch(executions, {}), self._device
@@ -372,11 +391,12 @@ def _copying(kept: Sequence[_ShadowCopy], device: Device) -> list[Command]:
 
 
 def _on(command: _Command, slots: Slots) -> _Command:
+    """Return a command with some of its slots replaced."""
     return command.with_slots(lambda slot: slots.get(slot, slot))
 
 
 def _counting(launch: Launch, counters: Mapping[arguments.Counter, int]) -> Launch:
-    """Return it with these values in the place of the replay loop's."""
+    """Return a launch with these values in the place of the C loop's counters."""
     given = (
         struct.pack("Q", counters[each])
         if type(each) is arguments.Counter and each in counters
@@ -387,7 +407,7 @@ def _counting(launch: Launch, counters: Mapping[arguments.Counter, int]) -> Laun
 
 
 def _later(command: Command, executions: int) -> Command:
-    """As it is that many executions on."""
+    """Return a command with each Series advanced by that many executions."""
     if not (executions and isinstance(command, Launch) and any(command.series())):
         return command
     given = (

@@ -1,4 +1,4 @@
-"""The check's own kernels: they fill a copy with made-up values, and sum up what is in it."""
+"""The check's own kernels fill a copy with made-up values, and hash what is in it."""
 
 import struct
 from enum import Enum, auto
@@ -91,12 +91,13 @@ def copying(to: Slot[Memory], part: BufferRange, device: Device) -> Command:
 def making_up(
     to: Slot[Memory], part: BufferRange, data: MadeUpData, seed: int, device: Device
 ) -> Command:
+    """Return a command that fills a copy's part with made-up values."""
     numbers = _uints(seed, 7 if data is MadeUpData.EXTREME else 0, part.has_floats)
     return _launch("make_up", device, to, _words(part), 1, *numbers)
 
 
 def made_up_scalar(like: Slot[bytes], seed: int) -> Slot[bytes]:
-    """Return an ordinary value. An extreme one would spoil every element."""
+    """Return a slot with an ordinary made-up value. An extreme one would spoil every element."""
     halves = 0.5 + 1.5 * np.random.default_rng(seed).random(len(like.value) // 4, np.float32)
     return Slot(halves.astype(np.float32).tobytes())
 

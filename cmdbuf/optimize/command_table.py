@@ -1,8 +1,8 @@
-"""The tape: what a merged kernel reads from memory.
+"""A command table is the data that a merged kernel reads from memory.
 
-For the interpreter, it begins with a step for each call: its case, its count of work-items, whom it
-waits for, its bays and their local memory; the global size, local size and offset of each axis; and
-its arguments. The values of any Series follow.
+For the interpreter, it begins with an entry for each call: its case, its count of work-items, the
+barrier before it, its virtual work-groups and their local memory; the global size, local size and
+offset of each axis; and its arguments. The values of any Series follow.
 """
 
 import struct
@@ -23,12 +23,14 @@ SHAPE_OFFSET = 20
 
 
 class CommandTable(bytearray):
+    """The bytes of a command table, which grow as the values of each Series are added."""
+
     def __init__(self, size: int = 16) -> None:
         super().__init__(size)
         self._starts: dict[SeriesValues, int] = {}
 
     def start_of(self, series: SeriesValues) -> int:
-        """Where the value for execution 0 would be."""
+        """Return the offset at which a Series' value for execution 0 would be, adding it if new."""
         if series not in self._starts:
             self.extend(bytes(aligned(len(self)) - len(self)))
             self._starts[series] = len(self) - series.origin * series.values.itemsize
@@ -37,13 +39,16 @@ class CommandTable(bytearray):
 
 
 class EntryLayout(NamedTuple):
-    offsets: list[int]  # of the arguments within a step
+    """The places of one call's arguments within its entry of the table."""
+
+    offsets: list[int]  # of the arguments within an entry
     size: int
     alignment: int
 
 
 @lru_cache(maxsize=256)
 def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> EntryLayout:
+    """Lay out the entry for a call with arguments of these forms."""
     offsets, end, widest = [], SHAPE_OFFSET + 12 * dimensions, 16
     for form, size in forms:
         size = size if form is bytes else 8
@@ -54,12 +59,13 @@ def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> EntryLayo
 
 
 def stride_of(cases: Sequence[Case]) -> int:
+    """Return a size of entry that suits all of these cases."""
     layouts = [layout_of(*case[1:]) for case in cases]
     return aligned(max(each.size for each in layouts), max(each.alignment for each in layouts))
 
 
 def command_table_of(run: Run, cases: Sequence[Case], grid: Grid, scalars: int) -> CommandTable:
-    """For a program with that many parameters for slots of each size."""
+    """Encode a run for an interpreter that has `scalars` parameters for slots of each size."""
     stride = stride_of(cases)
     command_table = CommandTable(stride * len(run.tasks))
     numbers = {case: number for number, case in enumerate(cases)}

@@ -1,8 +1,9 @@
-"""Sums of two products, which a GPU's compiler may fuse one way alone and another way merged.
+"""This analysis finds sums of two products, whose FMA contraction may change in a merge.
 
-It fuses one of the products with the sum, and chooses by where their factors come from. A product
-of scalar arguments comes first in the kernel alone, but in the merged one those are loaded too.
-Within one expression, the order of the text decides, so only a product that has a name counts.
+A GPU's compiler contracts one of the products with the sum, and chooses by where their factors come
+from. A product of scalar arguments comes first in the kernel alone, but in the merged one those are
+loaded too. Within one expression, the order of the text decides, so only a product that has a name
+counts.
 """
 
 from collections import defaultdict
@@ -15,7 +16,7 @@ from cmdbuf.kernels.tree import AstKind, AstNode
 
 
 class ValueKind(Flag):
-    """What a value may be."""
+    """The kinds of value that an expression may have."""
 
     UNIFORM = auto()  # made of scalar arguments and constants
     PRODUCT = auto()
@@ -28,6 +29,8 @@ _MAX_PASSES = 16
 
 
 class FmaContraction:
+    """An analysis of where a kernel computes with its scalar arguments alone."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.ambiguous: str | None = None  # the text of such a sum
         self.has_uniform_arithmetic = False  # which a compiler may lift out of a loop around it

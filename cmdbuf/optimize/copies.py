@@ -1,4 +1,4 @@
-"""The copies on which a merge is checked: of which bytes, and which may hold made-up values."""
+"""A merge is checked on copies. This module picks their bytes, and which may be made up."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -71,9 +71,10 @@ def parts_of(run: Run, device: Device) -> dict[int, BufferRange]:
 
 
 def copied(parts: Mapping[int, BufferRange]) -> dict[int, BufferRange]:
-    """Leave out the large buffers of which little is read and nothing written.
+    """Return the parts that need a copy.
 
-    Both forms read the original.
+    A large buffer of which little is read and nothing written has none: both forms read the
+    original.
     """
     return {
         handle: part
@@ -114,6 +115,7 @@ def critical_inputs(run: Run, rotating: Collection[int] = ()) -> set[object]:
 
 
 def _holder(run: Run, argument: object) -> object:
+    """Return what holds an argument's value: a buffer's handle, a scalar's slot, or None."""
     if type(argument) is Pointer:
         return run.handles.get(argument.slot)
     return argument if type(argument) is Slot else None
@@ -137,7 +139,7 @@ def allocated(
 ) -> dict[int, dict[int, Slot[Any]]]:
     """Allocate a copy for each part of each run. The runs take turns, so they share them.
 
-    Raises Unproved unless there is room for that, and for `extra` bytes more.
+    Raise Unproved unless the device has memory for that, and for `extra` bytes more.
     """
     ranked = {  # the nth largest buffers of all runs share a copy
         number: sorted(((e.slot.value.size, handle) for handle, e in of_run.items()), reverse=True)
@@ -146,12 +148,13 @@ def allocated(
     sizes = [max(alike)[0] for alike in zip_longest(*ranked.values(), fillvalue=(0, 0))]
     needed = sum(sizes) + extra
     if needed * _SHARE_OF_MEMORY > min(device.cl.global_mem_size for device in devices):
-        raise Unproved(f"the device has no room for the {needed:,} bytes that checking it takes")
+        raise Unproved(f"the device cannot spare the {needed:,} bytes that the merge's check needs")
     pool = [new_buffer(size, devices[0]) for size in sizes]
     return {n: {h: pool[rank] for rank, (_, h) in enumerate(each)} for n, each in ranked.items()}
 
 
 def new_buffer(size: int, device: Device) -> Slot[Any]:
+    """Allocate a buffer now, so that a lack of memory shows before anything is enqueued."""
     memory = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, aligned(size, WORD))
     cl.enqueue_copy(device.side_queue, memory, bytes(1))  # drivers allocate at the first use
     return Slot(hold(memory, device))

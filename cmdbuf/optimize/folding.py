@@ -1,8 +1,8 @@
-"""Arithmetic that a compiler may do ahead of time in a kernel but not in its merged form.
+"""This analysis finds arithmetic that a compiler may constant-fold in only one form of a kernel.
 
 A compiler fuses `a * b + c` and rounds once. But if it comes to know both factors, it rounds their
-product first. What it knows differs between the two forms: PoCL builds a kernel for each local
-size, so ids become constants, and any driver may unroll a loop in one form only.
+product first. What it knows differs between a kernel and its merged form: PoCL builds a kernel for
+each local size, so ids become constants, and any driver may unroll a loop in one form only.
 """
 
 import re
@@ -21,7 +21,7 @@ _MAX_PASSES, _MAX_NODES = 32, 100_000
 
 
 class Known(IntEnum):
-    """What a compiler knows of a value. For a pointer, of the values behind it."""
+    """How far a compiler knows a value, or for a pointer the values behind it."""
 
     NEVER = 0  # it comes from an argument or a buffer
     IF_ZERO = 1  # the same, or else it is zero
@@ -33,10 +33,13 @@ _Frame = defaultdict[int | str | None, Known]
 
 
 class ConstantFolding:
-    """A variable counts as the most known of all that is ever put in it, for one call's sake."""
+    """An analysis of which of a kernel's values a compiler may know.
+
+    Within one call, a variable counts as the most known of all that is ever put in it.
+    """
 
     def __init__(self, kernel: Kernel, *, hides_ids: bool) -> None:
-        """It `hides_ids` if neither form of the kernel lets the compiler know an id or a size."""
+        """Prepare the analysis. With `hides_ids`, the compiler knows no id and no size."""
         self._kernel, self._hides_ids = kernel, hides_ids
         # By call: each variable by its number, and the result by the function's name.
         self._frames: defaultdict[AstNode | str, _Frame] = defaultdict(
@@ -47,6 +50,7 @@ class ConstantFolding:
         self._tells_calls_apart = sum(sizes[each.name] for each in self._calls) <= _MAX_NODES
 
     def check(self) -> None:
+        """Raise Unproved if a product or a math function may be folded in only one form."""
         calls: Iterable[AstNode | str] = reversed(self._kernel.functions)
         if self._tells_calls_apart:
             calls = self._kernel.name, *reversed(self._calls)
@@ -167,13 +171,13 @@ class ConstantFolding:
 
 
 def _one_of(values: list[Known]) -> Known:
-    """Even among constants, the compiler may or may not know which."""
+    """Combine values of which one is chosen. The compiler may or may not know which."""
     most = max(values, default=Known.NEVER)
     return Known.MAYBE if most is Known.ALWAYS else most
 
 
 def _result_of(operands: list[Known]) -> Known:
-    """One operand may settle it, as in `n & get_local_id(0)`."""
+    """Combine the operands of an operation. One may settle it, as in `n & get_local_id(0)`."""
     if Known.NEVER in operands and Known.MAYBE not in operands:
         return Known.NEVER
     return Known.ALWAYS if set(operands) == {Known.ALWAYS} else Known.MAYBE

@@ -1,17 +1,17 @@
-"""The work-groups of a merged launch, and the code by which they wait for each other."""
+"""A grid is the work-groups of a merged launch. This module writes the code by which they wait."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
 WARP = 32
-STATE_BYTES = (
-    32  # discovered call, arrivals, departures; then a fed launch's steps, and if it stopped
-)
+# A launch's state has three counters: of groups that have started, of arrivals at barriers, and of
+# groups that have ended. Its outcome follows: the passes made, and whether a flag stopped it.
+STATE_BYTES = 32
 OUTCOME_OFFSET = 12
 
 # A wait this long, some minutes, is a fault. It ends in an error and not in a hang.
 MOST_POLLS = 2**30
-# These hold from Volta on. An acquire also drops what the multiprocessor has cached.
+# These instructions exist from Volta on. An acquire also drops what the multiprocessor has cached.
 MEMORY_ORDER = r"""
 static inline uint cmdbuf_acquire(__global uint *at) {
     uint seen;
@@ -23,8 +23,9 @@ static inline void cmdbuf_arrive(__global uint *at) {
 }
 #define cmdbuf_give_up() asm volatile("trap;")
 """
-# Groups that have not started may be waiting for our place on the device. So the team is those that
-# answer the discovered call in time. Its low half counts them, and its high half is set to close it.
+# Groups that have not started may be waiting for our place on the device, so a barrier among all of
+# them could deadlock. Only those that register in time take part. The low half of the counter
+# counts them, and its high half is set to close it.
 _OCCUPANCY_DISCOVERY = """
 __local uint discovered[2];
 if (lane == 0) {
@@ -65,7 +66,7 @@ static inline void cmdbuf_await(uint name, uint lanes) {
 
 
 class BarrierScope(IntEnum):
-    """Who must have finished what came before."""
+    """The work-items that must have finished what came before a barrier."""
 
     NONE = 0
     GROUP = 1
@@ -73,7 +74,10 @@ class BarrierScope(IntEnum):
 
 
 class Grid(NamedTuple):
-    """Its size is left to the launch, so that one program serves any."""
+    """The kind of grid that a merged kernel is written for.
+
+    Its size is left to the launch, so that one program serves any.
+    """
 
     lanes: int
     is_tiled: bool  # each group keeps to its own items, and so never waits
@@ -82,25 +86,31 @@ class Grid(NamedTuple):
     has_virtual_groups: bool = False  # a group runs several of a kernel's work-groups side by side
 
     def prelude(self) -> str:
+        """Return the helpers that go ahead of the routines."""
         plain = f"#define cmdbuf_barrier(item) {_GROUP_BARRIER[:-1]}\n"
         return (
             _NAMED_BARRIER if self.has_virtual_groups else plain
         ) + MEMORY_ORDER * self.is_persistent
 
     def opening(self) -> str:
-        """A lane takes the items from `first + lane`, `grid_stride` apart."""
+        """Return the kernel's first statements, which share out the work-items.
+
+        A lane takes the items from `first + lane`, `grid_stride` apart.
+        """
         lane = f"const int lane = {'get_local_id(0)' if self.lanes > 1 else 0};"
         if self.is_persistent:
-            spread = f"const int first = rank * {self.lanes}, grid_stride = active_groups * {self.lanes};"
-            return lane + _OCCUPANCY_DISCOVERY + spread
+            spread = f"first = rank * {self.lanes}, grid_stride = active_groups * {self.lanes}"
+            return f"{lane}{_OCCUPANCY_DISCOVERY}const int {spread};"
         rank = "get_group_id(0)" if self.is_tiled else 0
         spread = f"active_groups = 1, first = rank * tile, grid_stride = {self.lanes}"
         return f"{lane} const int rank = {rank}, {spread};"
 
     def closing(self) -> str:
+        """Return the kernel's last statements, which reset the counters for the next launch."""
         return _RESET_STATE * self.is_persistent
 
     def barrier(self, scope: BarrierScope) -> str:
+        """Return the code of a barrier, which is empty if this grid needs none."""
         if scope is BarrierScope.GRID and self.is_persistent:
             return _GRID_BARRIER.format(group=_GROUP_BARRIER, polls=MOST_POLLS)
         return _GROUP_BARRIER if scope and self.lanes > 1 else ""

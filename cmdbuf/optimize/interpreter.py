@@ -1,8 +1,9 @@
-"""A merged kernel for runs of any length: a loop over a command_table, with a case for each routine.
+"""The interpreter is a merged kernel for runs of any length.
 
-Sizes, scalars and pointers all come from the command_table. So one program serves every run of the same
-kernels, and the compiler cannot carry a value from one call into the next, where it might fuse
-a multiplication with an addition that the separate kernels rounded apart.
+It loops over a command table, with a case for each routine. Sizes, scalars and pointers all come
+from the table. So one program serves every run of the same kernels, and the compiler cannot carry a
+value from one call into the next, where it might fuse a multiplication with an addition that the
+separate kernels rounded apart.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,13 +32,13 @@ for (; batch; batch--, execution++)
         }}
     }}
 """
-# The lanes read the command_table together first, or each step would wait for its own cache miss.
+# The lanes read the table together first, or each entry would wait for its own cache miss.
 _WARM_UP = """for (int at = 32 * lane; at < entries * {stride}; at += 32 * {lanes})
     if (zero & *(__global const int *)(command_table + at)) zero = 0;"""
 
 
 class ProgramVariant(NamedTuple):
-    """What the runs that share a program have in common."""
+    """The settings that runs must have in common to share a program."""
 
     options: tuple[str, ...]
     grid: Grid
@@ -47,6 +48,7 @@ class ProgramVariant(NamedTuple):
 def source_of(
     cases: Sequence[Case], variant: ProgramVariant, buffer_count: int, compiler: CompilerQuirks
 ) -> str:
+    """Return the source of an interpreter that has these cases."""
     grid, stride = variant.grid, stride_of(cases)
     buffers = [f"b{number}" for number in range(buffer_count)]
     scalars = [f"s{number}" for number in range(2 * variant.scalars)]
@@ -58,7 +60,8 @@ def source_of(
     arrays += calls.parameter_array(grid, "ulong ", "scalars", scalars) if scalars else ""
     barrier = "" if grid.is_tiled else grid.barrier(BarrierScope.GROUP)
     if grid.is_persistent:
-        barrier = f"if (head.z == {BarrierScope.GRID}) {{ {grid.barrier(BarrierScope.GRID)} }} else {barrier}"
+        scope = BarrierScope.GRID
+        barrier = f"if (head.z == {scope}) {{ {grid.barrier(scope)} }} else {barrier}"
     bodies = (_case(each, grid, compiler) for each in cases)
     body = _BODY.format(
         arrays=arrays + grid.barrier(BarrierScope.GROUP),
@@ -83,6 +86,7 @@ def _case(case: Case, grid: Grid, compiler: CompilerQuirks) -> str:
 
 
 def _shape(case: Case) -> Iterator[str]:
+    """Yield the declarations that read a call's sizes and offsets from its entry."""
     for axis in range(3):
         for name, at, absent in ("size", 0, 1), ("span", 4, 1), ("from", 8, 0):
             is_known = axis >= case.dimensions or (name == "from" and case.routine.is_strided)
@@ -91,6 +95,7 @@ def _shape(case: Case) -> Iterator[str]:
 
 
 def _loads(case: Case) -> Iterator[str]:
+    """Yield the declarations that read a call's arguments from its entry."""
     offsets = layout_of(*case[1:]).offsets
     for index, ((form, _), at) in enumerate(zip(case.forms, offsets, strict=True)):
         kind, name, number = (

@@ -1,4 +1,4 @@
-"""How a device runs a merged kernel, and when that is faster than separate launches."""
+"""A model of how a device runs a merged kernel, and of when that beats separate launches."""
 
 import math
 from collections.abc import Sequence
@@ -19,35 +19,44 @@ _GRID_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
 _PERSISTENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
-_SURE_MICROSECONDS = 2.5  # a resident phase this short is faster than a launch
+_SURE_MICROSECONDS = 2.5  # a phase of a persistent kernel this short is faster than a launch
 _NARROWEST = 256
 
 
 class LaunchConfig(NamedTuple):
+    """The shape of a merged launch: its kind of grid, and the number of work-groups in it."""
+
     grid: Grid
     groups: int
     tile: int  # the most items for each
 
     def microseconds(self, task: Task) -> float:
-        """For one phase, roughly, as measured on an H100."""
+        """Estimate the time of a task as one phase, from measurements on an H100."""
         rounds = -(-task.geometry.items // (self.grid.lanes * self.groups))
         return 0.2 * rounds + task.work / self.groups / 300_000 + _GRID_BARRIER * (self.groups > 1)
 
 
 @attrs.frozen
 class Machine:
-    """A GPU spreads the items over a work-group's lanes. A CPU has one lane, which loops."""
+    """A device as the optimizer sees it.
+
+    A GPU spreads the items over a work-group's lanes. A CPU has one lane, which loops.
+    """
 
     max_lanes: int
     compute_units: int
     max_buffers: int
     compiler: CompilerQuirks
-    is_nvidia: bool  # and new enough for the instructions in teams.py
+    is_nvidia: bool  # and new enough for the instructions in grids.py
     may_persist: bool
 
     @classmethod
     def of(cls, device: Device, *, may_overlap: bool) -> "Machine":
-        """Launches that `may_overlap` with themselves would share a resident team's counters."""
+        """Describe a device.
+
+        Launches that `may_overlap` with themselves cannot be persistent, since they would share the
+        counters of the grid's barrier.
+        """
         widest = min(device.cl.max_work_group_size, device.cl.max_work_item_sizes[0], 1024)
         is_nvidia = device.cl.platform.name == "NVIDIA CUDA" and device.cl.address_bits == 64
         is_nvidia = is_nvidia and device.cl.compute_capability_major_nv >= 7
@@ -62,19 +71,29 @@ class Machine:
 
     @property
     def takes_straight_code(self) -> bool:
-        """Where loops are cut short, only the interpreter's have been counted."""
+        """Say whether straight-line code may be used.
+
+        Where a driver cuts loops short, only the interpreter's passes have been counted.
+        """
         return self.compiler.max_loop_passes == math.inf
 
     def needs_straight_code(self, task: Task) -> bool:
-        """No table can hold an image, and a CPU's compiler is lost among barriers in a switch."""
+        """Say whether the interpreter cannot run a task.
+
+        No table can hold an image, and a CPU's compiler cannot cope with barriers in a switch.
+        """
         return task.routine.takes_images or (task.routine.is_cooperative and self.max_lanes == 1)
 
     @property
     def promotes_elements(self) -> bool:
-        """Only where it is known which of two products the compiler then fuses."""
+        """Say whether elements may be kept in variables from one task to the next.
+
+        That is safe only where it is known which of two products the compiler then contracts.
+        """
         return self.is_nvidia or self.max_lanes == 1
 
     def admit(self, task: Task) -> None:
+        """Raise Unproved if a task cannot be merged on this device, whatever its neighbours."""
         routine, compiler = task.routine, self.compiler
         if routine.library_calls and not compiler.has_one_math_library:
             raise Unproved(
@@ -88,8 +107,9 @@ class Machine:
             )
         if compiler.fuses_either_product and routine.contraction.ambiguous:
             raise Unproved(
-                f"the compiler may round `{routine.contraction.ambiguous}` differently once merged, "
-                "since it adds a product of scalar arguments. Pass that product as one argument"
+                f"the compiler may round `{routine.contraction.ambiguous}` differently once "
+                "merged, since it adds a product of scalar arguments. Pass that product as one "
+                "argument"
             )
         for operation, sources in routine.dataflow.operands:
             is_steady = compiler.specifies_wide_results and not operation.is_narrow
@@ -104,10 +124,10 @@ class Machine:
             raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
-            raise Unproved(f"{size} are too many to run as a phase, and {obstacle}")
+            raise Unproved(f"{size} are too many to run between barriers, and {obstacle}")
 
     def takes_as_phase(self, task: Task) -> bool:
-        """Whether it can run between barriers, whatever it touches."""
+        """Say whether a task can run between barriers, whatever it touches."""
         if self.max_lanes == 1 and self.takes_straight_code and task.work <= _TIMED_WORK_ON_A_CPU:
             return True
         return self.is_small(task) or (
@@ -115,7 +135,7 @@ class Machine:
         )
 
     def is_small(self, task: Task) -> bool:
-        """Whether one work-group does it in less time than a launch takes."""
+        """Say whether one work-group does a task in less time than a launch takes."""
         geometry = task.geometry
         if self.max_lanes == 1:
             is_light = geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
@@ -128,6 +148,7 @@ class Machine:
         return is_light or geometry.items <= _FEW_ITEMS
 
     def is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
+        """Say whether counting alone shows that a task is faster merged."""
         is_short = self.may_persist and config.microseconds(task) <= _SURE_MICROSECONDS
         may_crash = self.compiler.crashes_on_calls_after_branching
         is_scalar = may_crash and task.routine.calls_after_branching
@@ -135,25 +156,26 @@ class Machine:
         return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
-        """At most, of one lane, where the driver has a limit and so `admit` lets no loop in.
+        """Return the most loop passes that one lane makes for a task.
 
-        Such a driver runs all code under a mask. So a loop makes one more pass to find that it has
-        ended, and one even in a case that is not taken. A case is at most two loops deep.
+        This matters only where the driver has a limit, and so `admit` lets no loop in. Such a
+        driver runs all code under a mask. So a loop makes one more pass to find that it has ended,
+        and one even in a case that is not taken. A case is at most two loops deep.
         """
         items = task.geometry.items if self.is_small(task) else _LARGEST_TILE
         items = -(-items // min(self.max_lanes, _NARROWEST))
         idle = 2 + 2 * cases
-        return 3 * items + 2 * idle  # for its own step, and for the one after the last
+        return 3 * items + 2 * idle  # for its own entry, and for the one after the last
 
     def can_tile(self, task: Task) -> bool:
-        """Whether it can be cut into tiles that run on their own."""
+        """Say whether a task can be cut into tiles that run on their own."""
         return task.is_elementwise and not task.routine.is_cooperative
 
     def _obstacle_to_tiling(self, task: Task) -> str | None:
         if task.routine.is_cooperative:
             return "it has barriers or local memory"
         if not task.is_elementwise:
-            return "its work-items are not seen to keep to elements of their own, in order"
+            return "cmdbuf cannot prove that work-item i touches only element i"
         if self.max_lanes > 1:
             return None
         # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
@@ -164,7 +186,7 @@ class Machine:
         return None
 
     def tiles(self, items: int) -> LaunchConfig:
-        """Few enough items in each to cache, and to fill the device with groups."""
+        """Cut items into tiles that are small enough to cache, and to fill the device with."""
         lanes = min(self.max_lanes, 256)
         if lanes == 1:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
@@ -173,10 +195,11 @@ class Machine:
         return LaunchConfig(Grid(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
     def fits_virtual_group(self, group_size: int) -> bool:
-        """Whether such a work-group can have barriers of its own, within a larger one."""
+        """Say whether a work-group of this size can have its own barriers within a larger one."""
         return self.is_nvidia and (group_size <= WARP or group_size % WARP == 0)
 
     def phases(self, tasks: Sequence[Task]) -> LaunchConfig:
+        """Choose the faster way to run tasks in turn: one work-group, or a persistent grid."""
         items = max(task.geometry.items for task in tasks)
         group_size = max(task.group_size for task in tasks)
         has_virtual_groups = self.fits_virtual_group(group_size)
@@ -199,7 +222,7 @@ class Machine:
 
 
 def _may_be_unsafe(argument: object) -> bool:
-    """Say whether it is memory, a scalar that changes, 0 or -1.
+    """Say whether an argument is memory, a scalar that changes, 0 or -1.
 
     What is made of other constants and of ids is the same in every execution, so the check sees it.
     """

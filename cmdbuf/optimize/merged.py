@@ -1,4 +1,4 @@
-"""Merged programs, and the launch by which each stands for a run."""
+"""Merged programs are built here, with the launch by which each stands for a run."""
 
 import struct
 import weakref
@@ -45,6 +45,8 @@ def variant_of(run: Run) -> ProgramVariant:
 
 
 class InterpreterProgram:
+    """A built interpreter, which serves every run that needs no other cases."""
+
     def __init__(
         self, cases: Sequence[Case], variant: ProgramVariant, buffers: int, device: Device
     ) -> None:
@@ -54,6 +56,7 @@ class InterpreterProgram:
         self._function = built(source, "merged", variant.options, device)
 
     def launch(self, run: Run) -> Launch:
+        """Upload a run's command table, and return the launch that stands for the run."""
         _, grid, scalars = self._style
         arguments: list[Argument] = [struct.pack("i", len(run.tasks))]
         arguments += [*run.buffers.values(), *[None] * self._buffers][: self._buffers]
@@ -71,13 +74,16 @@ def straight_launch(
     signature: StreamSignature = _NO_STREAM,
     streamed: Sequence[Argument] = (),
 ) -> Launch:
-    """`fed` is the rows and the pool, if the diet has any."""
+    """Build straight-line code for a run, and return the launch that stands for the run.
+
+    `streamed` has the arguments for the rows and the pool, if the signature needs them.
+    """
     try:
-        code = StraightLineKernel(run, (config := run.launch_config()).grid, signature)
+        config = run.launch_config()
+        code = StraightLineKernel(run, config.grid, signature)
     except Unproved:  # a flag, or buffers that change places, can make tiles depend on each other
-        code = StraightLineKernel(
-            run, (config := run.launch_config(may_tile=False)).grid, signature
-        )
+        config = run.launch_config(may_tile=False)
+        code = StraightLineKernel(run, config.grid, signature)
     arguments = [*(value for _, value in code.parameters.values()), *streamed]
     if 8 * (_COMMON_PARAMETERS + len(arguments)) > device.cl.max_parameter_size:
         raise Unproved("it has more buffers and scalars than a kernel can take")
@@ -93,7 +99,10 @@ def _launch(
     own: list[Argument],
     device: Device,
 ) -> Launch:
-    """It takes the recording's own slots, so it follows them when they are bound anew."""
+    """Return a launch of a merged kernel, with the common arguments ahead of its `own`.
+
+    It takes the recording's own slots, so it follows them when they are bound anew.
+    """
     grid, groups, tile = config
     local_memory = (
         LocalMemoryPlan.of(task, grid) for task in run.tasks if task.routine.is_cooperative
@@ -110,25 +119,27 @@ def _launch(
 
 
 def outcome_of(launch: Launch, into: np.ndarray[Any, Any]) -> Copy:
-    """Reads how many passes a launch with a flag has made, and whether the flag stopped it."""
+    """Return a command that reads a launch's count of passes, and whether its flag stopped it."""
     state = launch.arguments[1]
     assert type(state) is Pointer
     return Copy(Slot(HostMemory(into, "")), state.slot, into.nbytes, OUTCOME_OFFSET, 0)
 
 
 def with_own_state(launch: Launch, device: Device) -> Launch:
-    """One that may run while the other does."""
+    """Return a copy of a merged launch that may run while the original does."""
     command_table, _, *rest = launch.arguments
     state = Pointer(uploaded(bytes(STATE_BYTES), device))
     return attrs.evolve(launch, arguments=(command_table, state, *rest))
 
 
 def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:
+    """Return a slot that holds a new buffer with this data."""
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     return Slot(hold(cl.Buffer(device.context, flags, hostbuf=data), device))
 
 
 def built(source: str, name: str, options: tuple[str, ...], device: Device) -> Function:
+    """Build a kernel from source, or return the same one if it is still in use."""
     key = (source, name, options, device.context_handle, device.handle)
     if (function := _in_use.get(key)) is None:
         # OpenCL C 1.1 has no `static`, and `inline` alone would leave a function undefined.

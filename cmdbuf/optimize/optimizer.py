@@ -1,4 +1,4 @@
-"""The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
+"""The optimizer cuts a graph into runs, and puts one launch in the place of each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,17 +26,19 @@ from cmdbuf.optimize.tasks import Task, TaskMaker
 
 _ALONE = "no neighbour on its queue can be merged"
 _UNBUILDABLE = "the driver could not build it as part of a merged kernel"
-_ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short step"
+_ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short sequence of commands"
 _TOO_COSTLY = (
     "it writes a little of a large buffer, which the check of a merge would have to copy. "
     "optimize=True allows that"
 )
-# Straight-line code is compiled for each run, so it is for a step and not for a long recording.
+# Straight-line code is compiled for each run, so it is for a few short runs, and no more.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
 
 @attrs.frozen
 class Optimized:
+    """A graph after merging, with how its nodes correspond to the recorded ones."""
+
     graph: Graph
     origins: Sequence[int]  # for each of its nodes, the first recorded one
     node_of: Sequence[int]  # for each recorded node, the one that runs it
@@ -46,30 +48,36 @@ class Optimized:
 
     @property
     def batch(self) -> int:
+        """The most executions that one launch may stand for."""
         return self.whole.batch if self.whole else 1
 
     @property
     def positions(self) -> list[int]:
-        """For each of its nodes, the last recorded one."""
+        """The last recorded node that each of the nodes stands for."""
         return [origin - 1 for origin in (*self.origins[1:], len(self.node_of))]
 
 
 class _BuildFailed(Exception):
-    pass
+    """Some routines have been refused, so the graph has to be cut into runs again."""
 
 
 class Optimizer:
+    """An optimizer merges one buffer's graph, and remembers the kernels that failed to build."""
+
     def __init__(
         self, devices: Sequence[Device], *, may_overlap: bool, limits_memory: bool
     ) -> None:
-        """One that `is_frugal` merges nothing whose check takes far more memory than it touches."""
+        """Prepare to merge for the device of each queue.
+
+        With `limits_memory`, nothing is merged whose check takes far more memory than it touches.
+        """
         self.devices, self.limits_memory = devices, limits_memory
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._refused: dict[Routine, str] = {}
         self._latest: object = None  # held, so that merging again builds nothing
 
     def optimize(self, graph: Graph, excluded: Mapping[int, str]) -> Optimized:
-        """The commands in `apart` are left as they are, for the reasons given."""
+        """Merge a graph. The `excluded` commands are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
             runs = list(self._runs(graph, self._tasks(graph, excluded, reasons), reasons))
@@ -86,6 +94,7 @@ class Optimizer:
     def _tasks(
         self, graph: Graph, excluded: Mapping[int, str], reasons: dict[int, str]
     ) -> dict[int, Task]:
+        """Return a task for each command that may merge, and add to `reasons` for the others."""
         tasks, maker = {}, TaskMaker()
         # Kernels go first, so that fills and copies can be cut into the same elements.
         for index, node in sorted(
@@ -111,6 +120,7 @@ class Optimizer:
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
+        """Join consecutive tasks into runs, and yield those that are worth a merged launch."""
         runs: list[Run] = []
         run = None
         for index, node in enumerate(graph.nodes):
@@ -145,10 +155,11 @@ class Optimizer:
                 )
 
     def _launches(self, runs: list[Run], reasons: dict[int, str]) -> dict[Run, Launch]:
+        """Build a launch for each run: straight-line code if possible, or else an interpreter."""
         launches = {}
         for run in runs if len(runs) <= _STRAIGHT_RUNS else ():
             if is_straight(run):
-                with suppress(cl.Error, Unproved):  # the interpreter finds out who is at fault
+                with suppress(cl.Error, Unproved):  # the interpreter finds the kernel at fault
                     launches[run] = straight_launch(run, self.devices[run.queue])
         rest = [run for run in runs if run not in launches]
         if straight_only := {
@@ -175,6 +186,7 @@ class Optimizer:
     def _refuse_unbuildable(
         self, cases: list[Case], variant: ProgramVariant, device: Device
     ) -> None:
+        """Build each case alone, and refuse the routines that fail, or all if none does."""
         unbuildable = set()
         for case in cases:
             try:
@@ -187,11 +199,15 @@ class Optimizer:
 
 
 def is_straight(run: Run) -> bool:
+    """Say whether a run may become straight-line code."""
     return run.machine.takes_straight_code and len(run.period) <= _STRAIGHT_TASKS
 
 
 def _enclosing_repeat(run: Run, graph: Graph) -> int | None:
-    """The index of the Repeat whose whole body the run is; -1 if it is the whole graph."""
+    """Return the index of the Repeat whose whole body a run is, or -1 for the whole graph.
+
+    Return None if the run is neither.
+    """
     nodes, before, after = graph.nodes, run.indices[0] - 1, run.indices[-1] + 1
     while before >= 0 and type(nodes[before].command) is Barrier:
         before -= 1
@@ -202,7 +218,7 @@ def _enclosing_repeat(run: Run, graph: Graph) -> int | None:
 
 
 def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
-    """Tell each run of those that are left, when it ends, in blocks that nothing else needs."""
+    """Tell each run of the temporaries that only it uses, in blocks that it needs for no other."""
     lives: dict[Slot[Any], tuple[int, int]] = {}
     for index, node in enumerate(graph.nodes if graph.temporaries else ()):
         for slot in graph.temporaries.intersection(node.command.slots()):
@@ -222,7 +238,7 @@ def _leave_unmerged(run: Run, reason: str, reasons: dict[int, str]) -> None:
 def _share_programs(
     runs: list[Run],
 ) -> Iterator[tuple[tuple[int, ProgramVariant], list[Case], list[Run]]]:
-    """As few programs as can serve the runs."""
+    """Group runs so that as few interpreters as possible serve them."""
     programs: defaultdict[tuple[int, ProgramVariant], list[tuple[dict[Case, None], list[Run]]]]
     programs = defaultdict(list)
     for run in runs:
@@ -238,7 +254,10 @@ def _share_programs(
 
 
 def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, str]) -> Optimized:
-    """Record order is a valid schedule, so joining consecutive nodes makes no cycle."""
+    """Replace each run's nodes with one node for its launch.
+
+    Record order is a valid schedule, so joining consecutive nodes makes no cycle.
+    """
     runs = {run.indices[0]: run for run in launches}
     origins, index = [], 0
     while index < len(graph.nodes):

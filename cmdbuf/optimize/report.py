@@ -1,4 +1,4 @@
-"""What optimization did, and why it did no more."""
+"""The report says what the optimizer merged, and why it merged no more."""
 
 from collections import defaultdict
 
@@ -7,15 +7,19 @@ import attrs
 
 @attrs.frozen
 class Merged:
+    """A run of commands that became one launch."""
+
     first: int  # sync-point ids
     last: int
     commands: int
-    kind: str  # "element-wise", "phases" or "resident"
+    kind: str  # "element-wise", "phases", or "resident" for a persistent kernel
     ended_because: str | None = None
 
 
 @attrs.frozen
 class Unmerged:
+    """A command that runs as recorded, with the reason."""
+
     id: int
     name: str
     source: str | None
@@ -24,23 +28,29 @@ class Unmerged:
 
 @attrs.frozen
 class Report:
+    """The result of optimizing a command buffer. Print it for a summary."""
+
     merged: tuple[Merged, ...]
     unmerged: tuple[Unmerged, ...]
 
     @property
     def commands(self) -> int:
-        """As recorded, barriers aside."""
+        """The number of commands that were recorded, barriers aside."""
         return sum(run.commands for run in self.merged) + len(self.unmerged)
 
     @property
     def launches(self) -> int:
-        """What a replay enqueues for them."""
+        """The number of commands that a replay enqueues for them."""
         return len(self.merged) + len(self.unmerged)
 
     def __str__(self) -> str:
         lines = [f"{self.commands} commands run as {self.launches}."]
         for run in self.merged[:_SHOWN]:
-            ending = f"; the next stands apart: {run.ended_because}" if run.ended_because else ""
+            ending = (
+                f"; the next command could not join: {run.ended_because}"
+                if run.ended_because
+                else ""
+            )
             lines.append(f"Merged {run.first}-{run.last} ({run.kind}){ending}")
         if len(self.merged) > _SHOWN:
             lines.append(f"Merged {len(self.merged) - _SHOWN} more runs")

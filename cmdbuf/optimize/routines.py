@@ -1,4 +1,4 @@
-"""A kernel made into a function that a merged kernel can call, by edits at nodes of its tree."""
+"""A kernel is made into a function that a merged kernel can call, by edits at nodes of its tree."""
 
 import hashlib
 import re
@@ -28,10 +28,16 @@ _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 
 def aligned(size: int, alignment: int = LOCAL_ALIGNMENT) -> int:
+    """Round a size up to a multiple of the alignment."""
     return -(-size // alignment) * alignment
 
 
 class Routine:
+    """A kernel as a function, with the facts about it that decide how it may merge.
+
+    Making one raises Unproved if the kernel can never merge.
+    """
+
     def __init__(
         self, kernel: Kernel, *, is_transfer: bool = False, may_hide_ids: bool = False
     ) -> None:
@@ -73,7 +79,7 @@ class Routine:
         self.has_loops = loops > self.is_strided
         places = kernel.effects.places
         self.reads = {parameter for _, parameter, writes in places if not writes}
-        self.written = places[-1][1] if places else ANY  # as far as it has `cell_types`
+        self.written = places[-1][1] if places else ANY  # if it has `promotable_types`
 
     @cached_property
     def contraction(self) -> FmaContraction:
@@ -94,13 +100,14 @@ class Routine:
 
     @cached_property
     def promotable_types(self) -> dict[int, str]:
+        """The type of each parameter whose element may be kept in a variable."""
         is_plain = not (
             self.has_loops or self.is_cooperative or self.contraction.has_uniform_arithmetic
         )
         return traits.promotable_types(self.kernel) if is_plain else {}
 
     def renamed(self, text: str) -> str:
-        """With the program's own names set apart from those of other programs."""
+        """Prefix the program's own names in some text, so that no other program has them."""
 
         def rename(token: re.Match[str]) -> str:
             if token[0] not in self.kernel.names:
@@ -117,9 +124,10 @@ class Routine:
         return TOKEN.sub(rename, text)
 
     def source(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> Iterator[str]:
-        """In parts, some of which other routines of its program have too. The last is `entry`.
+        """Yield the routine's source in parts, some of which other routines of its program share.
 
-        That also takes a pointer to a variable for each of the parameters in `cells`.
+        The last part is the function that `entry` names. It also takes a pointer to a variable for
+        each of the `promoted` parameters.
         """
         yield self.renamed(self.kernel.declarations)
         for function in self.kernel.functions.values():
@@ -137,10 +145,14 @@ class Routine:
             yield self.renamed(TOKEN.sub(self._requalified, text))
 
     def entry(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> str:
+        """Return the name of the function that stands for the kernel."""
         return "_".join([f"{self._prefix}{self.name}_entry{unrolls_stride:d}", *map(str, promoted)])
 
     def _requalified(self, token: re.Match[str]) -> str:
-        """What an earlier task wrote must not be read through a cache that is not kept in step."""
+        """Drop `restrict` from a token, and turn `constant` into `global const`.
+
+        What an earlier task wrote must not be read through a cache that is not kept coherent.
+        """
         if self._takes_constant and token[0] in ("constant", "__constant"):
             return "__global const"
         return "" if token[0] in ("restrict", "__restrict", "__restrict__") else token[0]
@@ -176,7 +188,7 @@ class Routine:
         yield self._item_parameter(function)
 
     def _item_parameter(self, function: AstFunction) -> Edit:
-        """Every function is also handed the work-item that it is to stand for."""
+        """Return the edit that hands a function the ids of the work-item that it stands for."""
         opening = self.kernel.text.index("(", function.head.stop) + 1
         if function.parameters:
             return opening, opening, "cmdbuf_ids cmdbuf_item, "
@@ -191,7 +203,7 @@ class Routine:
                 start,
                 stop,
                 ";",
-            )  # only a kernel may declare them, so the merged one lends local_base
+            )  # only a kernel may declare them, so the merged one has the space
             return
         if node.kind is AstKind.BUILTIN and node.name in builtins.BARRIERS:
             yield start, stop, "cmdbuf_barrier(cmdbuf_item)"
@@ -221,6 +233,7 @@ _routines: weakref.WeakKeyDictionary[Function, dict[int, Routine]] = weakref.Wea
 
 
 def routine_of(function: Function, device: Device) -> Routine:
+    """Return a kernel's routine for a device, or raise Unproved if it cannot merge there."""
     by_device = _routines.setdefault(function, {})
     if device.handle not in by_device:
         kernel = kernel_of(function, device)
@@ -236,7 +249,7 @@ def routine_of(function: Function, device: Device) -> Routine:
 
 @cache
 def transfer_routine(name: str, size: int) -> Routine:
-    """A fill or a copy as a kernel that moves `size` bytes for each work-item."""
+    """Return a fill or a copy as a routine that moves `size` bytes for each work-item."""
     word = _WORDS[size]
     source, value = (f"{word} v", "v") if name == "fill" else (f"global {word} *v", "v[i]")
     text = (

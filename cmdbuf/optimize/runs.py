@@ -1,4 +1,4 @@
-"""Runs: consecutive commands that are proved to give the same result as one launch."""
+"""A run is a series of commands that are proved to give the same result as one launch."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,10 @@ class Case(NamedTuple):
 
 
 class Run:
-    """It stays element-wise while no work-item depends on another's, or else runs in phases."""
+    """Consecutive tasks on one queue that become one launch.
+
+    A run stays element-wise while no work-item depends on another's, and otherwise runs in phases.
+    """
 
     def __init__(self, queue: int, machine: Machine, began_because: str | None) -> None:
         self.queue, self.machine, self.began_because = queue, machine, began_because
@@ -61,6 +64,7 @@ class Run:
         self._uses: defaultdict[int, set[BufferUse]] = defaultdict(set)
 
     def launch_config(self, *, may_tile: bool = True) -> LaunchConfig:
+        """Return the shape of the run's launch: tiles if it may have them, or else phases."""
         if not self.is_elementwise:
             return self._phases
         if may_tile:
@@ -76,7 +80,7 @@ class Run:
 
     @cached_property
     def period(self) -> list[Task]:
-        """The fewest tasks which, done again and again, are all of it."""
+        """The fewest tasks which, done again and again, make up the whole run."""
         alike: dict[object, int] = {}
         keys = [
             alike.setdefault((*task[:2], *map(_value, task.arguments)), len(alike))
@@ -86,7 +90,7 @@ class Run:
         return self.tasks[: next(n for n in lengths if keys[n:] == keys[:-n])]
 
     def confined_to(self, tasks: range) -> set[Slot[Any]]:
-        """The temporaries that these tasks make and use up."""
+        """Return the temporaries that these tasks write first, and that no other task uses."""
         confined, read_first = set[Slot[Any]](), set[Slot[Any]]()
         for task in self.tasks[tasks.start : tasks.stop]:
             for index, argument in enumerate(task.arguments):
@@ -102,18 +106,20 @@ class Run:
 
     @property
     def needs_timing(self) -> bool:
-        """Whether it has to be timed, to know that it is faster than its commands."""
+        """Say whether only a measurement can show that the run is faster than its commands."""
         return bool(self.indices_to_time())
 
     def indices_to_time(self) -> list[int]:
+        """Return the commands that are not sure to be faster merged."""
         config, pairs = self.launch_config(), zip(self.indices, self.tasks, strict=True)
         return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, config)]
 
     @property
     def time_to_beat(self) -> float:
-        """As a share of its commands'. Its sure tasks would merge without the doubtful ones.
+        """The time that the merged launch must beat, as a share of the commands' time.
 
-        On a GPU, a phase costs so much less than a launch that this makes no odds.
+        The tasks that are sure to gain would merge without the others. On a GPU, a phase costs so
+        much less than a launch that this makes no difference.
         """
         timed = set(self.indices_to_time())
         launches = len(timed) + sum(not key for key, _ in groupby(self.indices, timed.__contains__))
@@ -124,7 +130,7 @@ class Run:
         return self.batch_within(_BATCH_TASKS)
 
     def batch_within(self, tasks: int) -> int:
-        """How many passes one launch may stand for, if it is to have no more tasks than that."""
+        """Return how many passes one launch may stand for, if it may have only that many tasks."""
         units = min(self.launch_config().groups, self.machine.compute_units)
         limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
         limits.append(units * _BATCH_WORK / self._work)
@@ -148,7 +154,7 @@ class Run:
         return (use for in_space in self._uses.values() for use in in_space)
 
     def add(self, task: Task, index: int) -> str | None:
-        """Take the task in, or say why not."""
+        """Append a task and return None, or return the reason why it cannot join the run."""
         case, routine, items = Case.of(task), task.routine, task.geometry.items
         pointers = task.pointers
         buffers = {p.slot.value.handle if p else 0: p and Pointer(p.slot) for p in pointers}
@@ -173,12 +179,13 @@ class Run:
         if not is_elementwise and not takes_phases:
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
-                f"and {max(items, self.items):,} work-items are too many to run as phases"
+                f"and {max(items, self.items):,} work-items are too many to run between barriers"
             )
         if fixed_size and len(sizes) > 1:
             other = min(self._group_sizes)
             return (
-                f"{routine.name} needs groups of {task.group_size}, and a kernel before it {other}"
+                f"{routine.name} needs groups of {task.group_size}, and a kernel before it "
+                f"needs groups of {other}"
             )
         is_narrow = fixed_size and max(items, self.items) > _MAX_PASSES * fixed_size
         if is_narrow and self.tasks and not self.machine.may_persist:

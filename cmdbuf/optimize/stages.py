@@ -1,4 +1,4 @@
-"""Stages: the loops of a merged kernel, and who has to wait for whom between them."""
+"""Stages are the loops of a merged kernel. This module finds the barriers between them."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from cmdbuf.optimize.tasks import BufferUse, Task
 
 
 class Stage(NamedTuple):
+    """One loop over work-items, described by the memory that it touches."""
+
     uses: frozenset[BufferUse]
     items: float  # that are spread over the lanes in order; infinite if any lane may take part
     is_in_order: bool = True  # item v runs on the lane that runs item v of every other such stage
@@ -22,6 +24,7 @@ class Stage(NamedTuple):
         return cls(uses, first.group_size if first.geometry.groups == 1 else float("inf"), False)
 
     def barrier_after(self, earlier: "Stage", grid: Grid) -> BarrierScope:
+        """Return the barrier that this stage needs after an earlier one."""
         items = max(self.items, earlier.items)
         clash = Access.crosses if self.is_in_order and earlier.is_in_order else Access.conflicts
         if items == 1 or not any(
@@ -33,7 +36,7 @@ class Stage(NamedTuple):
         )
 
     def with_any_of(self, handles: Collection[int]) -> "Stage":
-        """As if all those of these buffers that have the same size were one."""
+        """Return the stage as if all of these buffers that have the same size were one."""
         return self._replace(
             uses=frozenset(_from_start(use) if use.handle in handles else use for use in self.uses)
         )
@@ -47,7 +50,7 @@ def _from_start(use: BufferUse) -> BufferUse:
 
 
 def fused(tasks: Sequence[Task]) -> Iterator[range]:
-    """The tasks of each loop. Within one, all that passes from task to task does so in cells."""
+    """Yield the tasks of each loop, within which all data passes in promoted elements."""
     start = 0
     for at, task in enumerate(tasks):
         if at and not all(_may_share_a_loop(task, each) for each in tasks[start:at]):
@@ -64,7 +67,10 @@ def _may_share_a_loop(a: Task, b: Task) -> bool:
 def barriers_for(
     stages: Sequence[Stage], grid: Grid, rotating: Collection[int] = ()
 ) -> list[BarrierScope]:
-    """Before each stage of a loop. From one pass to the next, `rotating` buffers change places."""
+    """Return the barrier that goes before each stage, where the stages repeat in a loop.
+
+    From one pass to the next, `rotating` buffers change places.
+    """
     needed, open_stages = list[BarrierScope](), _OpenStages()
     for stage in stages:
         needed.append(open_stages.cross(stage, grid, BarrierScope.NONE))
@@ -78,7 +84,7 @@ def barriers_for(
 
 
 class _OpenStages(dict[Stage, BarrierScope]):
-    """For each stage that some lane may still be in, the strongest barrier since."""
+    """The stages that some lane may still be in, each with the strongest barrier since."""
 
     def cross(self, stage: Stage, grid: Grid, least: BarrierScope) -> BarrierScope:
         """Pass the barrier that `stage` needs, and return it."""

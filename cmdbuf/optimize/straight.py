@@ -1,6 +1,6 @@
-"""A merged kernel for one short run, as straight-line code.
+"""A short run becomes a merged kernel of straight-line code.
 
-Element-wise neighbours share a loop, and hand their elements on in variables, called cells. Each
+Element-wise neighbours share a loop, and their elements are promoted from memory to variables. Each
 call gets its operands mixed with a zero that the compiler cannot see through. So it cannot carry a
 product from one call into the next, and fuse what the separate kernels rounded apart.
 """
@@ -22,12 +22,13 @@ from cmdbuf.optimize.stages import Stage, barriers_for, fused
 from cmdbuf.optimize.tasks import BufferUse, PromotedElement, Task
 
 _BITS = {"float": "int", "double": "long"}
-# NVIDIA's compiler fuses the product whose factors came first, so cells must come as loads would.
+# NVIDIA's compiler fuses the product whose factors came first, so promoted elements must come in
+# the order that loads would.
 _ORDERING_FENCE = {
     "float": 'asm volatile("" : "+f"({}));',
     "double": 'asm volatile("" : "+d"({}));',
 }
-# Never done. It keeps the stages in order, though they may take the same bytes for other types.
+# This store never runs. It keeps the stages in order, though they may alias under other types.
 _FENCE = "if (zero) ((__global char *)state)[zero] = 0;"
 _NEXT_ROW = """{barrier}
 for (int at = lane; at < {count}; at += {lanes}) {{
@@ -38,7 +39,7 @@ for (int at = lane; at < {count}; at += {lanes}) {{
 
 
 class Flag(NamedTuple):
-    """A loop goes on while these bytes have, or have not, a bit of the mask."""
+    """A loop's exit test: it goes on while these bytes have, or have not, a bit of the mask."""
 
     pointer: Pointer
     mask: bytes
@@ -46,7 +47,7 @@ class Flag(NamedTuple):
 
 
 class StreamSignature(NamedTuple):
-    """What a launch is fed. Each pass has a row, with a word for each of these slots.
+    """The slots that a launch reads from a stream. Each pass has a row, with a word for each.
 
     For a buffer, the word is its place in a pool of parameters.
     """
@@ -58,8 +59,10 @@ class StreamSignature(NamedTuple):
 
 
 class StraightLineKernel:
+    """The source of one run's merged kernel, with the arguments for its parameters."""
+
     def __init__(self, run: Run, grid: Grid, signature: StreamSignature) -> None:
-        """Raises Unproved if the passes would have to wait for each other, and cannot."""
+        """Write the source. Raise Unproved if it needs a barrier that this grid cannot have."""
         self.command_table = CommandTable()
         self.parameters: dict[object, tuple[str, Argument]] = {}  # their declarations and values
         self._run, self._grid, self._signature = run, grid, signature
@@ -81,6 +84,7 @@ class StraightLineKernel:
         self.source = calls.program(grid, self._routines, declarations, body)
 
     def _passes(self, tasks: Sequence[Task]) -> str:
+        """Return the kernel's body: a loop that makes one pass over the run for each execution."""
         grid, flag, loops = self._grid, self._signature.flag, list(fused(tasks))
         stages = [Stage.of(tasks[at] for at in loop) for loop in loops]
         before, before_flag = barriers_for(stages, grid, self._streamed_buffers), BarrierScope.NONE
@@ -108,6 +112,7 @@ class StraightLineKernel:
         )
 
     def _streaming(self) -> tuple[str, str]:
+        """Return the arrays that hold a row of the stream, and the code that loads the next."""
         grid, buffers = self._grid, len(self._signature.buffers)
         if not (width := buffers + len(self._signature.scalars)):
             return "", ""
@@ -121,6 +126,7 @@ class StraightLineKernel:
         return arrays, row
 
     def _reading(self, flag: Flag) -> Stage:
+        """Return a stage in which every lane reads the flag."""
         handle = self._run.handles[flag.pointer.slot]
         extents = [
             use.extent._replace(writes=False) for use in self._run.uses() if use.handle == handle
@@ -130,7 +136,10 @@ class StraightLineKernel:
         return Stage(frozenset([BufferUse(extents[0], handle, extents[0])]), math.inf, False)
 
     def _stopping(self, flag: Flag, scope: BarrierScope) -> tuple[str, str]:
-        """Every lane reads the flag, so all of them stop together."""
+        """Return the code that tests the flag, and the code that stores the outcome.
+
+        Every lane reads the flag, so all of them stop together.
+        """
         start = f"{self._buffer(flag.pointer.slot)} + {flag.pointer.offset}"
         bits = " | ".join(f"({start})[{at}] & {mask}" for at, mask in enumerate(flag.mask))
         test = (
@@ -140,6 +149,7 @@ class StraightLineKernel:
         return test, f"if (rank == 0 && lane == 0) {outcome}"
 
     def _stage(self, tasks: Sequence[Task], loop: range) -> str:
+        """Return one loop over work-items, which calls each of the tasks in `loop`."""
         grid, first = self._grid, tasks[loop.start]
         dimensions = len(first.geometry.global_size)
         head = f"const int items = {first.geometry.items}; {_shape(first)}"
@@ -164,7 +174,10 @@ class StraightLineKernel:
     def _with_promoted(
         self, body: str, promoted: Mapping[PromotedElement, str], tasks: Sequence[Task], loop: range
     ) -> str:
-        """A temporary that only this loop sees never reaches memory."""
+        """Put the loads of the promoted elements before a loop's body, and their stores after.
+
+        A temporary that only this loop sees never reaches memory.
+        """
         hidden = self._run.confined_to(loop)
         loads, stores = dict[PromotedElement, str](), dict[PromotedElement, str]()
         for task in (tasks[at] for at in loop):
@@ -202,6 +215,7 @@ class StraightLineKernel:
         return f"{{ {_shape(task)} {' '.join(copies)} {call} {' '.join(results)} }}"
 
     def _arguments(self, task: Task, number: int) -> Iterator[str]:
+        """Yield the declaration of a variable for each of a task's arguments."""
         for index, argument in enumerate(task.arguments):
             name, kind = f"a{number}_{index}", calls.type_of(task.routine, index)
             match argument:
@@ -229,16 +243,15 @@ class StraightLineKernel:
                     yield calls.from_words(kind, name, words)
 
     def _zero(self) -> str:
-        """Another one each time, for all that the compiler knows."""
+        """Return a zero that, for all that the compiler knows, differs from each earlier one."""
         return f"(opaque_zero & {next(self._masks)})"
 
     def _words(self, scalar: bytes | Slot[bytes]) -> list[str]:
         if isinstance(scalar, bytes):
             return [self._constant(scalar[at : at + 8]) for at in range(0, len(scalar), 8)]
         if scalar in self._signature.scalars:
-            return [
-                f"stream_words[{len(self._signature.buffers) + self._signature.scalars.index(scalar)}]"
-            ]
+            column = len(self._signature.buffers) + self._signature.scalars.index(scalar)
+            return [f"stream_words[{column}]"]
         return [self._parameter(scalar, "uint " if len(scalar.value) == 4 else "ulong ", scalar)]
 
     def _constant(self, word: bytes) -> str:
@@ -253,6 +266,7 @@ class StraightLineKernel:
         )
 
     def _parameter(self, key: object, kind: str, value: Argument) -> str:
+        """Return the name of the kernel's parameter for a key, adding it if it is new."""
         declaration, _ = self.parameters.setdefault(key, (f"{kind}k{len(self.parameters)}", value))
         return declaration.removeprefix(kind)
 

@@ -1,4 +1,4 @@
-"""A command as a call of a routine: the bytes that each work-item touches, and the cost."""
+"""A task is a command as a call of a routine, with the bytes that it touches and its cost."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ _USUAL_PASSES = 8  # of a loop that cannot be counted
 
 
 class PromotedElement(NamedTuple):
-    """Work-item v's own number in a buffer, at `offset + v * stride`."""
+    """Work-item v's own element of a buffer, at `offset + v * stride`, kept in a variable."""
 
     handle: int
     offset: int
@@ -36,23 +36,27 @@ class PromotedElement(NamedTuple):
 
 
 class BufferUse(NamedTuple):
+    """One access of a task, with the buffer that it goes through."""
+
     access: Access
     handle: int
     extent: Access  # all of the buffer
     element: PromotedElement | None = None
 
     def aliases(self, other: "BufferUse") -> bool:
-        """Whether it takes two overlapping memory objects, which one kernel must not."""
+        """Say whether two uses go through overlapping memory objects, as one kernel must not."""
         return self.handle != other.handle and self.extent.conflicts(other.extent)
 
     def clashes(self, other: "BufferUse") -> bool:
-        """Whether one depends on the other, other than through a cell that they share."""
+        """Say whether one use depends on the other, except through a shared promoted element."""
         return self.access.conflicts(other.access) and (
             not self.element or self.element != other.element
         )
 
 
 class Task(NamedTuple):
+    """One command of a run: a routine, its work-items and arguments, and what they touch."""
+
     routine: Routine
     geometry: Geometry
     uses: frozenset[BufferUse]
@@ -66,25 +70,28 @@ class Task(NamedTuple):
 
     @property
     def pointers(self) -> list[Pointer | None]:
-        """Its arguments that are buffers or SVM, or null."""
+        """The arguments that are buffers, SVM or null."""
         pairs = zip(self.routine.kernel.parameters, self.arguments, strict=True)
         return [given for each, given in pairs if each.type.target and type(given) is not Local]
 
     @property
     def group_size(self) -> int:
-        """If its work-items must run together; or else 0."""
+        """The size of a work-group whose work-items must run together, or else 0."""
         return self.geometry.items // self.geometry.groups if self.routine.is_cooperative else 0
 
 
 class TaskMaker:
-    """It reads only the layout of the slots, so its proofs hold while that does."""
+    """A maker turns commands into tasks, and analyses commands that are alike only once.
+
+    It reads only the layout of the slots, so its proofs hold while that does.
+    """
 
     def __init__(self) -> None:
         self._known: dict[object, Task] = {}
         self._element_sizes: dict[int, int] = {}  # by space: how best to cut a fill or a copy
 
     def task_of(self, command: Command, device: Device) -> Task | None:
-        """None if it does nothing."""
+        """Return a command's task, or None if it is empty. Raise Unproved if it cannot merge."""
         if type(command) is Launch:
             if not command.geometry.items:
                 return None
@@ -98,7 +105,7 @@ class TaskMaker:
         else:
             raise Unproved("only kernels, buffer fills and buffer copies are merged")
         if any(type(each) is Slot and len(each.value) not in SLOT_SIZES for each in arguments):
-            raise Unproved("it has a changing scalar of neither 4 nor 8 bytes")
+            raise Unproved("it has a scalar that changes, and such a scalar must have 4 or 8 bytes")
         read = routine.kernel.effects.symbols
         relevant = (
             a for i, a in enumerate(arguments) if type(a) is Pointer or f"argument {i}" in read
@@ -122,12 +129,15 @@ def _check_arguments(launch: Launch, routine: Routine) -> None:
     if launch.exec_info or (sizes and (has_unknown_pointer or not all(sizes))):
         raise Unproved("it may reach SVM that is not among its arguments, or of unknown size")
     if any(type(each) is Pointer and each.offset for each in launch.arguments):
-        raise Unproved("it takes a pointer into the middle of SVM, which no copy can stand for")
+        raise Unproved(
+            "it takes a pointer into the middle of SVM, which the merge's check cannot copy"
+        )
 
 
 def _transfer(
     command: Fill | Copy, element_sizes: Mapping[int, int]
 ) -> tuple[Routine, Geometry, tuple[Any, ...]]:
+    """Return the routine, the work-items and the arguments that do a fill or a copy."""
     dest, source, least = command.dest, None, 1
     sizes = [element_sizes.get(dest.value.space, 4), 4, 8, 16, 2, 1]
     if isinstance(command, Fill):
@@ -144,7 +154,7 @@ def _transfer(
     if dest.value.flags & cl.mem_flags.READ_ONLY or (
         source and source.flags & cl.mem_flags.WRITE_ONLY
     ):
-        raise Unproved("the flags of its buffer forbid a kernel to do the same")
+        raise Unproved("its buffer's READ_ONLY or WRITE_ONLY flag forbids a kernel to do it")
     whole = math.gcd(16, command.size, *(each.slot.value.start + each.offset for each in pointers))
     size = next((n for n in sizes if least <= n and whole % n == 0), None)
     if size is None:
@@ -206,6 +216,7 @@ def _use(
 def _promoted_elements(
     routine: Routine, footprints: list[Footprint], arguments: tuple[Any, ...]
 ) -> dict[int, PromotedElement]:
+    """Return, by parameter, the elements that a task may keep in variables."""
     promoted = {}
     for index, kind in routine.promotable_types.items():
         accesses = [each.access for each in footprints if each.parameter == index]

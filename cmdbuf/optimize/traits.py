@@ -1,4 +1,4 @@
-"""What a kernel's code allows: whether it may be merged at all, and in which ways."""
+"""These tests of a kernel's code decide whether it may be merged at all, and in which ways."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _UNROLLED_PASSES = 16
 
 
 def accumulates(kernel: Kernel) -> bool:
-    """Whether it may carry a float from pass to pass of a loop that is too long to unroll."""
+    """Say whether a kernel may carry a float through a loop that is too long to unroll."""
     loops = {loop for nest in kernel.effects.work for loop in nest}
     short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
     stride = kernel.effects.stride and kernel.effects.stride[1]
@@ -78,7 +78,7 @@ def _guards(statement: AstNode, kernel: Kernel, *, is_last: bool) -> Iterator[As
 
 
 def check(kernel: Kernel, calls: set[str]) -> None:
-    """Raise Unproved if it does what no merged kernel may."""
+    """Raise Unproved if a kernel does what no merged kernel may."""
     for name in sorted(calls):
         if name.startswith("atom") and not builtins.COMMUTING.fullmatch(name):
             raise Unproved(f"the order of its {name} matters, and a merge would change it")
@@ -103,7 +103,7 @@ def check(kernel: Kernel, calls: set[str]) -> None:
 
 
 def _is_statement(node: AstNode, parent: AstNode, text: str) -> bool:
-    """Whether its value is dropped."""
+    """Say whether an expression's value is dropped."""
     is_last = (
         parent.kind in (AstKind.FOR, AstKind.LOOP, AstKind.CASE) and node is parent.children[-1]
     )
@@ -113,7 +113,7 @@ def _is_statement(node: AstNode, parent: AstNode, text: str) -> bool:
 
 
 def promotable_types(kernel: Kernel) -> dict[int, str]:
-    """The parameters whose element could be a variable instead, in the order of their use.
+    """Return the type of each parameter whose element could be a variable, in order of use.
 
     That changes nothing that a compiler may do only if all else is read before one write.
     """
@@ -136,7 +136,7 @@ def promotable_types(kernel: Kernel) -> dict[int, str]:
 
 
 def _counts_in_floats(kernel: Kernel) -> bool:
-    """Whether it may turn an id into a float, whose products its neighbours could share."""
+    """Say whether a kernel may turn an id into a float, whose products neighbours could share."""
     given = {each.number for each in kernel.parameters}
     for node in kernel.nodes():
         converts = node.kind is AstKind.CAST or node.name.startswith("convert_")

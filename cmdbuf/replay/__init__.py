@@ -1,1 +1,1 @@
-"""Replay: the flat table, the C loop that walks it, and the submissions that come of it."""
+"""Replay hands recordings to the driver: as a flat table, which a C loop walks for each enqueue."""

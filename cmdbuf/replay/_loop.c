@@ -35,8 +35,8 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x1
 enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum entry_flag { SIGNALS = 1, FLUSHES = 2 };
-enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8, MAY_BLOCK = 16,
-                NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
+enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8,
+                MAY_BLOCK = 16, NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
 enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
 #define NO_ROW UINT32_MAX
 
@@ -54,11 +54,11 @@ struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
 /* `body_end` is the last entry of the body that a REPEAT begins, and otherwise 0. */
 struct entry { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
-/* stream.py describes it. */
+/* An argument stream. ArgumentStream in stream.py describes its fields. */
 struct stream { char *rows; word stride; char *block; word block_size; char *mask, *reading;
               word flag_size, goes_on_if, executions, has_stopped, period; };
 
-/* Whose arguments a kernel has now. Its slots may have been bound anew since they were set. */
+/* The launch whose arguments a kernel has now. Its slots may have been bound anew since then. */
 struct arguments { const struct launch *of; word are_slots_stale; };
 
 struct run {
@@ -69,14 +69,14 @@ struct run {
     const struct queue *queues;
     struct stream *stream;
     size_t kernel_count, entry_count, queue_count, gate_count, shared_gate_count;
-    uint64_t execution, batch, issued, window, commands; /* in one execution, before merging */
+    uint64_t execution, batch, issued, window, commands; /* those of one execution, unmerged */
     int flags, begun_status;
 
     struct arguments *arguments;   /* by kernel */
     handle *events, *waits, *held; /* `events` has each entry's latest */
     size_t held_count, held_capacity, failed_entry;
     handle head, checkpoint;
-    time_t signals_checked_at; /* when signals last were */
+    time_t signals_checked_at;
     PyThreadState *python;
 };
 
@@ -155,7 +155,7 @@ static int join(const struct queue *on, unsigned count, const handle *waits, han
     return code || !event ? code : cl.EnqueueMarker(on->queue, event);
 }
 
-/* Every operand of a clEnqueue function is passed as a word is, so only their number matters. */
+/* Calls a clEnqueue function. Each operand is passed as a word is, so only their number matters. */
 static int call(const struct call *c, handle queue, unsigned count, const handle *waits, handle *event) {
     word w[MOST_OPERANDS];
     for (word at = 0; at < c->count && at < MOST_OPERANDS; at++) w[at] = value_of(&c->operands[at], c);
@@ -261,7 +261,7 @@ static void bind_row(struct run *run, const struct stream *stream) {
     forget_slots(run);
 }
 
-/* Waits for the execution, since no command can keep a later one from running. */
+/* Reads the stream's flag on the host, since no command can keep a later one from running. */
 static int read_flag(struct run *run, struct stream *stream, handle latest) {
     word place[2], is_set = 0;
     memcpy(place, next_row(stream) + stream->block_size, sizeof place);
@@ -279,7 +279,7 @@ static int read_flag(struct run *run, struct stream *stream, handle latest) {
 
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals);
 
-/* One pass over entries `first` to `last`, which stands for `batch` of them. */
+/* Enqueues entries `first` to `last` once. That stands for `batch` passes over them. */
 static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int last_signals) {
     int code = 0;
     for (size_t at = first; at <= last && !code; at++) {
@@ -300,7 +300,8 @@ static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int 
     return code;
 }
 
-/* The whole schedule, whose passes are executions, or the body after the entry `first - 1`. */
+/* Enqueues `count` passes over the whole schedule, which are executions, or over the body that
+ * follows the entry `first - 1`. */
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
     int is_whole = first == 0, is_long = count > PACED / (is_whole ? run->commands : last - first + 1);
     struct stream *stream = is_whole ? run->stream : NULL;

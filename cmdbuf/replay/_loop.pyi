@@ -3,7 +3,7 @@ from collections.abc import Callable
 BACKLOG: int
 
 def bind(address_of: Callable[[str], int], /) -> None:
-    """Look up the OpenCL functions."""
+    """Look up the OpenCL functions that the loop calls."""
 
 def run(
     rows: list[bytes],
@@ -25,11 +25,13 @@ def run(
 ) -> tuple[int, int, int, int, bytes, BaseException | None]:
     """Enqueue `repeat` executions, `batch` of them to each pass over the schedule.
 
-    The first step waits for all `gates`, and every step for the first `guard_count` of them.
-    The counter, if there is one, moves on by the executions that were enqueued. Returns the
-    driver's code, the step that it refused, the first event, the last (0 if it is the first), the
-    events held, and what a signal handler raised. With KEEP_EVENTS, those held end with one for
-    each step. The caller owns them all.
+    The first entry waits for all `gates`, and every entry for the first `shared_gate_count` of
+    them. The counter, if there is one, moves on by the executions that were enqueued. The
+    `workspace` belongs to one list of rows, and must be emptied before any of them changes.
+
+    Return the driver's code, the entry that it refused, the first event, the last (0 if it is the
+    first), the events held, and what a signal handler raised. With KEEP_EVENTS, those held end with
+    one for each entry. The caller owns them all.
     """
 
 def release_events(packed: bytes, /) -> None: ...

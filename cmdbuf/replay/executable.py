@@ -1,4 +1,4 @@
-"""A finalized recording: its table, kept in step with updates, and its submissions."""
+"""A finalized recording: its table, kept up to date with changes, and its submissions."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,7 +28,10 @@ _MAX_REPEAT = 2**62
 
 
 class Executable:
-    """Not thread-safe: the recorder's lock guards it."""
+    """An executable applies updates to a finalized recording, and enqueues it.
+
+    It is not thread-safe: the recorder's lock guards it.
+    """
 
     def __init__(self, recorder: Recorder, player: Player, optimize: bool) -> None:
         self.player = player
@@ -51,7 +54,7 @@ class Executable:
     def update(self, changes: Iterable[tuple[Any, Any]]) -> bool:
         """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none.
 
-        Returns whether it has replaced a command, and not only bound slots.
+        Return whether that has replaced a command, and not only bound slots.
         """
         nodes, updated = self._graph.nodes, dict[int, Any]()
         for point, change in changes:
@@ -80,6 +83,7 @@ class Executable:
         return bool(commands)
 
     def rebind(self, old: Any, new: Any) -> None:
+        """Make all later submissions use the memory `new` wherever they used `old`."""
         if self._swap is not None and not self._is_busy and self._swap.repeat(old, new):
             return
         bindings = self._bindings()
@@ -99,7 +103,10 @@ class Executable:
         self._change(apply, values, ())
 
     def _change(self, apply: Callable[[], None], slots: Values, indices: Iterable[int]) -> None:
-        """If Ctrl-C stops it halfway, the slots and nodes are put back, and the rest made anew."""
+        """Apply a change to these slots and nodes, and undo it if Ctrl-C stops it halfway.
+
+        The slots and nodes are then put back, and all that derives from them is made anew.
+        """
         if self._is_busy:
             raise _reentered()
         nodes = self._graph.nodes
@@ -124,6 +131,7 @@ class Executable:
     def enqueue(
         self, queue: Any, wait_for: Any, repeat: Any, events: bool, until: Any = None
     ) -> Submission:
+        """Check the arguments of CommandBuffer.enqueue, and submit."""
         queue_set = self._queue_set if queue is None else self._queue_set_for(queue)
         if type(repeat) is not int or not 0 < repeat < _MAX_REPEAT:
             repeat = natural(repeat, "repeat", least=1)
@@ -160,14 +168,16 @@ class Executable:
     def _stream_for(
         self, until: Any, queue_set: Route, gates: Sequence[cl.Event], events: bool
     ) -> ArgumentStream:
+        """Make the stream for `enqueue(until=)`, unless waiting for its flag would deadlock."""
         stream = stream_until(until, queue_set.queues[0].device)
         # The next enqueue has to know where each Series stands, and the caller needs the events.
         stream.may_defer = queue_set.can_defer and not self._series_ends and not events
         if not stream.may_defer and any(map(is_unset_user_event, gates)):
             raise Error(
                 Code.INVALID_OPERATION,
-                "with a Series, with events=True, or on this driver, enqueue(until=) waits for the "
-                "device, so it cannot be behind a user event. Set the event first",
+                "enqueue(until=) has to wait for the device here, so wait_for cannot have an unset "
+                "user event. That is so with a Series, with events=True, and on some drivers. Set "
+                "the event first",
             )
         return stream
 
@@ -183,6 +193,7 @@ class Executable:
         return self._indexed
 
     def _retire(self, operands: object) -> None:
+        """Keep replaced operands alive for as long as an earlier submission may use them."""
         successor: list[object] = [self._graph]
         self._replaced += operands, successor
         self._replaced = successor
@@ -196,6 +207,7 @@ class Executable:
         self._note(commands)
 
     def _note(self, indices: Iterable[int]) -> None:
+        """Note which of these launches have an unset argument or a Series, and set the state."""
         for index in indices:
             if type(launch := self._graph.nodes[index].command) is Launch:
                 (self._incomplete.discard if launch.is_complete else self._incomplete.add)(index)
@@ -205,6 +217,7 @@ class Executable:
         self._recorder.state = State.FINALIZED if self._incomplete else State.EXECUTABLE
 
     def check_series(self, repeat: int) -> None:
+        """Raise an error unless every Series has values for `repeat` more executions."""
         if not self._series_ends:
             return
         index = min(self._series_ends, key=self._series_ends.__getitem__)

@@ -1,4 +1,4 @@
-"""Which table a buffer runs from: plain, merged, or the check that comes between the two."""
+"""The choice of the table that a buffer runs from: plain, merged, or the check between the two."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,22 +22,28 @@ if TYPE_CHECKING:
 
 # Merging takes about as long as this many plain executions, so it waits until they are due.
 _EXECUTIONS_WORTH_A_MERGE = 16
-# The second change gives scalars slots. A command that needs a third is cheaper on its own.
+# A second change moves a command's scalars into slots. One that needs a third is cheaper unmerged.
 _CHANGES_TO_EXCLUDE = 3
 _KEEPS_CHANGING = "its sizes or memory keep changing. rebind() keeps it merged"
 _OTHER_BITS = "on this device, the merged kernel gave other bits than the commands"
 _TIMED_SLOWER = "it was timed, and is faster on its own"
 _ANY_REPEAT = 2**62
-_EXECUTIONS_WORTH_STREAMING = 64  # which takes another compilation
+_EXECUTIONS_WORTH_STREAMING = 64  # since a streamed launch takes another compilation
 
 
 class Merging:
-    """A merge is proved, then checked. A change to a merged command voids both."""
+    """The state of one graph's merge, which is first proved and then checked on the device.
+
+    A change to a merged command invalidates both.
+    """
 
     def __init__(
         self, graph: Graph, queues: tuple[Queue, ...], optimize: bool | None, *, may_overlap: bool
     ) -> None:
-        """If `optimize` is None, nobody has asked for a merge, so it is no fault to do without."""
+        """Prepare to merge, unless `optimize` is False.
+
+        If it is None, nobody has asked for a merge, so it is no error to do without.
+        """
         self.optimize = optimize
         self.optimizer: Optimizer | None = None
         self.compiler_fault = compiler_fault() if optimize is None else None
@@ -59,21 +65,24 @@ class Merging:
         self.forget()
 
     def forget(self) -> None:
+        """Drop every table, so that each is made anew from the graph."""
         self._plain: Table | None = None
         self._invalidate()
 
     def _invalidate(self) -> None:
-        self.ready_below = 0  # for a smaller repeat, nothing needs deciding: `ready` is the table
+        """Drop the merge and its check, and keep the plain table."""
+        self.ready_below = 0  # for a smaller repeat, `ready` is the table, and no check is due
         self.ready: Table | None = None
         self.optimized: Optimized | None = None
         self.merged: Table | None = None  # its batch is the largest that has passed the check
-        self.check: MergeCheck | None = None  # that has yet to give its verdict
+        self.check: MergeCheck | None = None  # whose result has yet to be collected
         self._stream_launcher: StreamLauncher | None = None
 
     def next_part(self, execution: int, repeat: int, due: int) -> tuple[Table, "MergeCheck | None"]:
-        """The table for the next executions, of which `repeat` are alike.
+        """Return the table for the next executions, and its check if it is one.
 
-        That of a check serves only its own number.
+        `due` executions have been asked for, of which `repeat` are alike. A check's table serves
+        only the check's own number of them.
         """
         self.collect_check()
         optimized = self.merge() if execution + due >= self._merge_at else self.optimized
@@ -94,6 +103,7 @@ class Merging:
         return self._plain, None
 
     def merge(self) -> "Optimized | None":
+        """Return the optimized graph, making it if need be, or None if nothing is to merge."""
         self.collect_check()
         if self.optimizer is not None and self.optimized is None:
             changing = (i for i, count in self.changes.items() if count >= _CHANGES_TO_EXCLUDE)
@@ -115,11 +125,11 @@ class Merging:
         except Unproved as reason:
             self._give_up(str(reason))
         except cl.Error as error:
-            self._give_up(f"the driver refused what checking the merge takes: {error}")
+            self._give_up(f"the driver refused a buffer or a kernel for the merge's check: {error}")
         return None
 
     def collect_check(self) -> None:
-        """If the check has ended, run its trials, and trust the merge or give it up."""
+        """If the check has ended, run its benchmarks, and then trust the merge or give it up."""
         check, optimized = self.check, self.optimized
         if check is None or optimized is None or status_of(check.end, self._quirks) > 0:
             return
@@ -132,6 +142,7 @@ class Merging:
         self.check = None
 
     def _is_faster(self, check: "MergeCheck") -> bool:
+        """Time the check's runs. If any is slower merged, exclude its timed commands."""
         from cmdbuf.replay.timing import seconds_if_faster
 
         assert self.optimizer is not None
@@ -146,7 +157,10 @@ class Merging:
         return not slower
 
     def stream_launcher(self, due: int) -> "StreamLauncher | None":
-        """Once the graph is trusted as one launch, and that many executions in all are due."""
+        """Return the launcher of streams, or None if there is none yet.
+
+        It is made once the graph is trusted as one launch, and enough executions in all are `due`.
+        """
         if self._stream_launcher and self._stream_launcher.has_differed:
             self._give_up(_OTHER_BITS)
         run = self.optimized and self.optimized.whole
@@ -174,6 +188,7 @@ class Merging:
         self._invalidate()
 
     def replace(self, commands: Mapping[int, Command], execution: int) -> None:
+        """Put new commands in the tables, and invalidate the merge if it has any of the old."""
         optimized = self.optimized
         if optimized and any(optimized.node_of[index] in optimized.merged for index in commands):
             self._invalidate()

@@ -1,4 +1,7 @@
-"""A feed as a merged launch reads it: only what changes, and each buffer as its place in a pool."""
+"""An argument stream is packed here for a merged launch to read.
+
+The packed rows have only what changes, and give each buffer as its place in a pool of parameters.
+"""
 
 import struct
 from array import array
@@ -13,16 +16,19 @@ from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.straight import Flag, StreamSignature
 from cmdbuf.replay.stream import ArgumentStream
 
-_TURNS, _LARGEST_POOL = 4, 80  # buffers for each slot that changes, and in all
+_BUFFERS_PER_SLOT, _LARGEST_POOL = 4, 80  # for each slot that changes, and in all
 _LONGEST_FLAG = 16
 
 
 class PackedStream(NamedTuple):
+    """An argument stream in the form that a merged launch reads."""
+
     signature: StreamSignature
-    rows: bytes  # one for each of the feed's
-    pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
+    rows: bytes  # one for each of the stream's
+    pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that is bound to it
 
     def next_rows(self, stream: ArgumentStream, passes: int) -> bytes:
+        """Return the packed rows of the stream's next `passes` executions."""
         width, first = len(self.rows) // stream.period, stream.executions % stream.period
         return (self.rows * ((first + passes) // stream.period + 1))[first * width :][
             : passes * width
@@ -30,11 +36,14 @@ class PackedStream(NamedTuple):
 
 
 class StreamPacker:
+    """A packer packs the argument streams of one run."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._rotating: set[Slot[Any]] = set()  # in any feed so far, so that one diet serves all
+        self._rotating: set[Slot[Any]] = set()  # in any stream so far, so one signature serves all
 
     def pack(self, stream: ArgumentStream) -> PackedStream | None:
+        """Return a stream's packed form, or None if no merged launch can read the stream."""
         if self not in stream.packed:
             stream.packed[self] = self._pack(stream)
         return stream.packed[self]
@@ -46,7 +55,7 @@ class StreamPacker:
         self._rotating.update(set(changing) - set(scalars))
         rotating = tuple(slot for slot in columns if slot in self._rotating)
         pool = {handle: slot for slot in rotating for handle in dict.fromkeys(columns[slot])}
-        pool_size = min(_TURNS * len(rotating), _LARGEST_POOL)
+        pool_size = min(_BUFFERS_PER_SLOT * len(rotating), _LARGEST_POOL)
         flag = self._flag(stream, columns) if stream.flag_size else None
         if (
             (stream.flag_size and not flag)
@@ -66,7 +75,10 @@ class StreamPacker:
         )
 
     def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
-        """It has to be at the same place of the same slot at every step."""
+        """Locate the stream's flag, or return None if the device cannot test it.
+
+        It has to be at the same offset of the same slot in every execution.
+        """
         handles, offsets = stream.flag_places
         # After Ctrl-C, only the C loop's count of executions says where a Series stands.
         if stream.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:

@@ -1,4 +1,4 @@
-"""Work in flight: how it ends, and freeing what it kept alive once it has."""
+"""Pending submissions: how they end, and how what they kept alive is then freed."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,19 +13,19 @@ from cmdbuf.opencl.devices import Quirks
 from cmdbuf.opencl.queues import Queue
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
-_FEW = 32
+_FEWEST_TO_SWEEP = 32
 
 
 @attrs.define
 class Ledger:
-    """Shared by one buffer's flights, so that no failure among them goes unreported."""
+    """The error state that one buffer's submissions share, so that no failure goes unreported."""
 
     unreported: Error | None = None
 
 
 @attrs.define(eq=False)
 class PendingSubmission:
-    """The commands of one enqueue. Users see it as a Submission."""
+    """The commands of one enqueue, and what they keep alive. Users see it as a Submission."""
 
     first: cl.Event
     last: cl.Event
@@ -34,21 +34,22 @@ class PendingSubmission:
     ledger: Ledger
     kept: object  # until it has ended, and then None
     failure: Error | None = None
-    executions: Any = 1  # or the Feed that counts them
+    executions: Any = 1  # or the ArgumentStream that counts them
     command_events: Any = None  # after enqueue(events=True)
 
     def has_ended(self) -> bool:
-        """Poll it. Its results are sure to be visible only after `settle`."""
+        """Ask whether the last command has ended. Only `settle` makes its results visible."""
         return self.last.get_info(_STATUS) <= 0
 
     def has_begun(self) -> bool:
         return self.first.get_info(_STATUS) <= self.queues[0].device.quirks.begun_status
 
     def is_gated(self) -> bool:
+        """Say whether the wait list has a user event that is still unset."""
         return any(map(is_unset_user_event, self.gates))
 
     def poll(self) -> bool:
-        """Whether it has ended, once it has been given the chance."""
+        """Say whether the work has ended, after any flush that it needs in order to start."""
         device = self.queues[0].device
         if device.quirks.flush_blocks and not self.has_ended() and not is_any_gated(device.context):
             for queue in self.queues:
@@ -85,10 +86,11 @@ class PendingSubmission:
 # Oldest first, each with its Submission. Every use of these is atomic, so they have no lock.
 in_flight: OrderedDict[PendingSubmission, Any] = OrderedDict()
 _with_gates: set[PendingSubmission] = set()
-_sweep_at = _FEW
+_sweep_at = _FEWEST_TO_SWEEP
 
 
 def add(pending: PendingSubmission, submission: object) -> None:
+    """Register a pending submission, and now and then free those that have ended."""
     in_flight[pending] = submission
     if pending.gates:
         _with_gates.add(pending)
@@ -97,13 +99,14 @@ def add(pending: PendingSubmission, submission: object) -> None:
 
 
 def reap() -> None:
-    """Free flights from the oldest on, up to the first that has not ended."""
+    """Free submissions from the oldest on, up to the first that has not ended."""
     with suppress(RuntimeError):  # another thread has just added one, and will look in its turn
         while (oldest := next(iter(in_flight), None)) and oldest.has_ended():
             oldest.settle()
 
 
 def flights_of(ledger: Ledger) -> list[PendingSubmission]:
+    """Return one buffer's pending submissions, oldest first."""
     return [each for each in list(in_flight) if each.ledger is ledger]
 
 
@@ -127,13 +130,17 @@ def status_of(event: cl.Event, quirks: Quirks) -> int:
 
 
 def sweep() -> None:
-    """Free all that have ended. It is next due when they have doubled, so each costs O(1)."""
+    """Free all submissions that have ended.
+
+    The next sweep is due when their number has doubled, so each submission costs O(1).
+    """
     global _sweep_at
     for pending in list(in_flight):
         if pending.has_ended():
             pending.settle()
-    _sweep_at = 2 * len(in_flight) + _FEW
+    _sweep_at = 2 * len(in_flight) + _FEWEST_TO_SWEEP
 
 
 def is_any_gated(context: cl.Context) -> bool:
+    """Say whether any submission in a context waits for an unset user event."""
     return any(e.is_gated() for e in list(_with_gates) if e.queues[0].device.context == context)

@@ -1,4 +1,4 @@
-"""The planner: a graph and the kinds of its queues in, enqueues with wait lists out. No driver."""
+"""The planner turns a graph into enqueues with the fewest waits. It makes no call to the driver."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,19 +13,19 @@ _SEARCH_BUDGET = 512
 
 
 class ScheduleEntry(NamedTuple):
-    """One enqueue. A step with no node does nothing but join what it waits for."""
+    """One enqueue. An entry with no node does nothing but join what it waits for."""
 
     node: int | None
     queue: int
-    waits: tuple[int, ...] = ()  # indices of earlier steps
+    waits: tuple[int, ...] = ()  # indices of earlier entries
 
 
 def plan(
     graph: Graph, in_order: Sequence[bool], *, keep_barriers: bool = False
 ) -> list[ScheduleEntry]:
-    """The steps that run `graph` on queues that are, or are not, `in_order`.
+    """Return the entries that run `graph` on queues that are, or are not, `in_order`.
 
-    The first step precedes all others and the last follows them, both on queue 0. So the first
+    The first entry precedes all others and the last follows them, both on queue 0. So the first
     takes the submission's wait list, and the event of the last stands for the whole.
     """
     nodes = graph.nodes
@@ -38,7 +38,7 @@ def plan(
         return entries or [ScheduleEntry(None, 0)]
 
     planner = _Planner(in_order)
-    completions: list[Sequence[int]] = []  # for each node, the steps that stand for it
+    completions: list[Sequence[int]] = []  # for each node, the entries that stand for it
     for index, (node, waits) in enumerate(zip(nodes, graph.dependencies(), strict=True)):
         awaited = {entry for wait in waits for entry in completions[wait]}
         if type(node.command) is Barrier and not keep_barriers:
@@ -51,7 +51,7 @@ def plan(
 
 
 class _Planner:
-    """Steps so far, after an opening join that is dropped if it proves needless."""
+    """The entries so far, after an opening join that is dropped if it proves needless."""
 
     def __init__(self, in_order: Sequence[bool]) -> None:
         self._in_order = in_order
@@ -61,6 +61,7 @@ class _Planner:
         self._unawaited = {0}
 
     def add(self, node: int | None, queue: int, waits: Iterable[int]) -> int:
+        """Append an entry with only the waits that it needs, and return its index."""
         index = len(self._entries)
         previous = self._latest_on.get(queue) if self._in_order[queue] else None
         predecessors = self.essential({*waits, previous or 0})
@@ -73,11 +74,11 @@ class _Planner:
         return index
 
     def essential(self, waits: set[int]) -> tuple[int, ...]:
-        """`waits`, less those that another of them implies."""
+        """Return `waits`, less those that another of them implies."""
         if len(waits) > 1:
             waits = waits - {0}
         if len(waits) > 1:
-            # Of the steps on one in-order queue, the latest implies the rest, however far back.
+            # Of the entries on one in-order queue, the latest implies the rest, however far back.
             queues = {entry: self._entries[entry].queue for entry in sorted(waits)}
             latest = {queue: entry for entry, queue in queues.items()}
             waits = {s for s, q in queues.items() if not self._in_order[q] or latest[q] == s}
@@ -97,6 +98,7 @@ class _Planner:
         return tuple(sorted(waits - implied))
 
     def close(self) -> list[ScheduleEntry]:
+        """Join all open ends on queue 0, and return the finished entries."""
         if len(self._unawaited) > 1 or self._entries[-1].queue != 0:
             self.add(None, 0, set(self._unawaited))
         entries = self._entries

@@ -1,4 +1,4 @@
-"""The player: runs a table on queues, and turns what the C loop did into a Submission."""
+"""The player runs a table on queues, and turns what the C loop did into a Submission."""
 
 import ctypes
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _adopt = cl.Event.from_int_ptr
 
 
 class _HeldEvents(driver.Finalized):
+    """References to events, which are released when this object is freed."""
+
     __slots__ = ()
 
     def __init__(self, packed: bytes) -> None:
@@ -33,10 +35,10 @@ class _HeldEvents(driver.Finalized):
 
 
 class Route:
-    """What the loop needs to know about the queues that a submission runs on."""
+    """The queues that a submission runs on, with what the C loop needs to know about them."""
 
     def __init__(self, queues: tuple[Queue, ...], *, is_private: bool = False) -> None:
-        """Nothing can hold back work on private queues."""
+        """Describe the queues. If they are private, the loop may block until they advance."""
         self.queues = queues
         self.in_order = tuple(queue.in_order for queue in queues)
         self.encoded = b"".join(queue.encoded for queue in queues)
@@ -50,16 +52,19 @@ class Route:
         self.other_in_order = [queue.cl for queue in queues[1:] if queue.in_order]
 
     def mark(self, queue: cl.CommandQueue, wait_for: list[cl.Event] | None = None) -> cl.Event:
+        """Enqueue a marker, flush it, and return its event."""
         event = cl.enqueue_marker(queue, wait_for)
         self.flush(queue)
         return event
 
     def flush(self, queue: cl.CommandQueue) -> None:
+        """Flush a queue, unless a flush may block on this driver."""
         if self.flags & _MAY_FLUSH:
             queue.flush()
             self.let_finish_wait(queue.int_ptr)
 
     def flush_queue_of(self, event: cl.Event) -> None:
+        """Flush the queue of an event's command, if it has one."""
         if (queue := event.command_queue) is not None:
             queue.flush()
             handle = queue.int_ptr
@@ -67,14 +72,14 @@ class Route:
             self.let_finish_wait(handle)
 
     def let_finish_wait(self, handle: int) -> None:
-        """Our flush must not make the user's `queue.finish()` return early."""
+        """Enqueue a marker if our flush would make the user's `queue.finish()` return early."""
         is_needed = self.quirks.finish_needs_unflushed_work
         if is_needed and (code := driver.enqueue_marker(handle, 0, None, None)):
             raise Error(code, "the driver refused a marker")
 
 
 def gates_of(wait_for: Any, queue_set: Route) -> list[cl.Event]:
-    """The events of a wait list, checked, and on their way."""
+    """Check a `wait_for` argument and return its events, flushed if the driver needs that."""
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
         if isinstance(each, Submission):
@@ -99,7 +104,10 @@ def gates_of(wait_for: Any, queue_set: Route) -> list[cl.Event]:
 
 
 def _standing_for(submission: Submission, queue_set: Route) -> list[cl.Event]:
-    """Its gates too, since not every driver passes a failure on."""
+    """Return the events to wait for in the place of a submission.
+
+    They include its own unfinished gates, since not every driver passes a failure on.
+    """
     pending = pending_of(submission)
     if pending.has_ended():
         submission.wait()
@@ -112,7 +120,10 @@ def _standing_for(submission: Submission, queue_set: Route) -> list[cl.Event]:
 
 
 class Player:
-    """One buffer's replays. Not thread-safe: the buffer's lock guards it."""
+    """A player enqueues one buffer's tables, counts its executions and keeps them in order.
+
+    It is not thread-safe: the buffer's lock guards it.
+    """
 
     def __init__(
         self, ledger: Ledger, preceding: list[cl.Event], *, simultaneous_use: bool
@@ -146,9 +157,10 @@ class Player:
         is_counted: bool = True,
         stream: ArgumentStream | None = None,
     ) -> Submission:
-        """Enqueue `repeat` executions, or fewer if the device is held up. Hold the route's locks.
+        """Enqueue `repeat` executions as a Submission, or fewer if the device is held up.
 
-        A list of `events` is given one for each node. `before` is the submission's earlier part.
+        The caller holds the queues' locks. `kept` stays alive until the work has ended. A list of
+        `events` is given one for each node. `before` is the submission's earlier part.
         """
         waits: Sequence[cl.Event] = ()
         shared_gate_count, keep = 0, [kept, table, before and before.kept]
@@ -230,7 +242,10 @@ class Player:
         return first, _adopt(tail, False) if tail else first, held, interruption
 
     def track(self, event: cl.Event, queue_set: Route) -> PendingSubmission:
-        """Make a flight of the latest bare execution, so that others and the exit wait for it."""
+        """Register the latest direct execution as pending, so that others wait for it.
+
+        The program's exit waits for it too.
+        """
         self._latest, self._ordered_set = event, None
         pending = PendingSubmission(event, event, queue_set.queues, (), self.ledger, ())
         add(pending, Submission(pending))
@@ -239,7 +254,7 @@ class Player:
     def _wait_list(
         self, queue_set: Route, gates: Sequence[cl.Event], before: PendingSubmission | None
     ) -> tuple[list[cl.Event], int]:
-        """All that the first command waits for, and how many of those the others list too."""
+        """Return the first command's wait list, and how many of those every command lists."""
         shared = []
         if queue_set.quirks.needs_gate_on_every_command:
             # Any of them may be behind a user event.
@@ -262,7 +277,9 @@ class Player:
 
 
 def _refusal(code: int, table: Table, node: int | None) -> Error:
-    command = "a join between commands" if node is None else table.describe(node)
+    command = (
+        "a marker that cmdbuf put between the commands" if node is None else table.describe(node)
+    )
     return Error(code, f"the driver refused {command}. The commands before it were enqueued")
 
 

@@ -1,4 +1,4 @@
-"""Commands as rows of machine words, laid out as the structs of _loop.c."""
+"""Commands are encoded here as rows of machine words, laid out as the structs of _loop.c."""
 
 import struct
 from enum import IntEnum
@@ -39,6 +39,7 @@ class _Setter(IntEnum):
 
 
 def words(*numbers: int) -> bytes:
+    """Pack numbers as machine words."""
     return struct.pack(f"{len(numbers)}N", *numbers)
 
 
@@ -50,6 +51,7 @@ _NOTHING = words(_Row.NOTHING)
 
 
 def command_row(command: Command) -> bytes:
+    """Encode a command that is not a launch."""
     if isinstance(command, Repeat):
         return words(_Row.REPEAT, *_operand(command.count), command.batch)
     if not (call := command.call()):
@@ -66,7 +68,7 @@ def command_row(command: Command) -> bytes:
 
 
 def _operand(given: Any) -> tuple[int, int]:
-    """A slot to read, and a number to add to it."""
+    """Return an operand as the address of a slot to read, and a number to add to its value."""
     match given:
         case Pointer(slot, offset):
             return slot.address, offset
@@ -78,6 +80,7 @@ def _operand(given: Any) -> tuple[int, int]:
 
 
 def launch_row(launch: Launch, kernel_number: int) -> bytes:
+    """Encode a launch: its sizes, and then a setter for each argument."""
     if not launch.geometry.items:
         return _NOTHING
     setters = [

@@ -1,4 +1,7 @@
-"""One submission, in as many parts as it takes: a check, a run, and a rest that has to wait."""
+"""The runner makes one submission in as many parts as it takes.
+
+The parts may be the check of a merge, ordinary executions, and a rest that a thread enqueues later.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -23,10 +26,12 @@ from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
 
 _START_TIMEOUT = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
-_CHECK_START_TIMEOUT = 2.0  # likewise; the steps before a check of large buffers take a while
+_CHECK_START_TIMEOUT = 2.0  # likewise; the work ahead of a check of large buffers takes a while
 
 
 class Runner:
+    """A runner submits one graph, from whichever table its merge has reached."""
+
     def __init__(
         self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool | None
     ) -> None:
@@ -62,7 +67,12 @@ class Runner:
         stream: ArgumentStream | None = None,
         locked: int = 0,
     ) -> Submission:
-        """A list of `events` is given one for each node of the optimized graph, if there is one."""
+        """Enqueue `repeat` executions behind the `gates`, and return their Submission.
+
+        `kept` stays alive until they have ended. A list of `events` is given one for each node of
+        the optimized graph, if there is one. `locked` counts the queues' locks that are held so
+        far.
+        """
         with queue_set.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(queue_set.locks):
                 return self.submit(queue_set, gates, repeat, kept, events, stream, locked + 1)
@@ -77,7 +87,7 @@ class Runner:
                 table, check = merging.ready, None
                 batch = repeat if stream is None else 1
                 if stream is not None:
-                    stream.bind_next_row()  # a check, or a launch that is fed, reads the slots now
+                    stream.bind_next_row()  # a check, or a streamed launch, reads the slots now
                 if table is None or batch >= merging.ready_below:
                     table, check = merging.next_part(player.executions, batch, repeat)
                 if (
@@ -113,7 +123,7 @@ class Runner:
                 watcher.ends_soon(pending, _START_TIMEOUT)
 
     def _settle_check(self, pending: PendingSubmission) -> None:
-        """Take the verdict now, which frees the trials' copies: there may be no next execution."""
+        """Collect a check now, to free its benchmarks' copies: no execution may ever follow."""
         may_be_gated = is_any_gated(pending.queues[0].device.context)
         if watcher.ends_soon(pending, 0 if may_be_gated else _CHECK_START_TIMEOUT):
             self.merging.collect_check()
@@ -127,7 +137,7 @@ class Runner:
         pending: PendingSubmission | None,
         stream: ArgumentStream,
     ) -> Submission | None:
-        """The next executions as one launch, if the device can take their rows and their flag."""
+        """Enqueue the next executions as one launch, or return None if that cannot be done."""
         player, held = self.player, kept
         if not (queue_set.in_order[0] and (launcher := self.merging.stream_launcher(end))):
             return None
@@ -156,6 +166,7 @@ class Runner:
         kept: object,
         before: PendingSubmission | None,
     ) -> Submission:
+        """Enqueue an empty submission that waits for the gates."""
         nothing = Table(Graph([], queue_set.in_order), ())
         return self.player.play(nothing, queue_set, gates, 1, kept, None, before, is_counted=False)
 
@@ -168,9 +179,10 @@ class Runner:
         before: PendingSubmission,
         stream: ArgumentStream | None,
     ) -> Submission:
-        """The device is held up, perhaps by a user event, and the rest is too long to queue.
+        """Leave the remaining executions to a thread, which runs them on queues of its own.
 
-        A thread will run it on queues of its own. An event keeps its place on the user's.
+        The device is held up, perhaps by a user event, and the rest is too long to queue. An event
+        keeps the submission's place on the user's queues.
         """
         graph, start = _frozen(self._graph), self.player.executions
         optimize = self.merging.optimize
@@ -205,6 +217,7 @@ def _run_alone(
     optimize: bool | None,
     stream: ArgumentStream | None,
 ) -> None:
+    """Run executions `start` to `end` on new queues of the same devices, and wait for them."""
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
@@ -215,14 +228,14 @@ def _run_alone(
 
 
 def _frozen(graph: Graph) -> Graph:
-    """A copy that later updates do not reach."""
+    """Return a copy of a graph that later updates do not reach."""
     copy_of = cache(Slot.snapshot)
     nodes = [attrs.evolve(node, command=node.command.with_slots(copy_of)) for node in graph.nodes]
     return Graph(nodes, graph.in_order)
 
 
 def _enqueues(graph: Graph) -> int:
-    """In one execution, at least."""
+    """Count the enqueues of one execution. The count is a lower bound."""
     total = len(graph.nodes)
     for start, end in graph.bodies():
         head = graph.nodes[start].command

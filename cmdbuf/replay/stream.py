@@ -1,4 +1,4 @@
-"""A feed: values for the slots before each execution, and a flag that may end the run after it."""
+"""An argument stream has values for the slots of each execution, and a flag that may end them."""
 
 import ctypes
 from typing import Any
@@ -19,7 +19,7 @@ _WORDS = """rows stride block block_size mask reading flag_size goes_on_if execu
 
 
 class ArgumentStream(ctypes.Structure):
-    """The `struct feed` of _loop.c.
+    """The arguments of many executions, laid out as the `struct stream` of _loop.c.
 
     Each execution has a row: the bytes for the block of slots, then the flag's buffer and offset.
     After `period` rows they begin again. A signal handler may set `has_stopped` to end the run.
@@ -36,9 +36,9 @@ class ArgumentStream(ctypes.Structure):
         mask: bytes = b"",
         goes_on_if: bool = False,
     ) -> None:
-        """The flag counts as set if it has any bit of the `mask`."""
+        """Copy the rows. The flag counts as set if it has any bit of the `mask`."""
         self.kept: list[Any] = [*map(ctypes.create_string_buffer, (rows, mask, mask))]
-        self.packed: dict[object, Any] = {}  # what menus.py has made of it
+        self.packed: dict[object, Any] = {}  # by packer: what packing.py has made of it
         self.rows, self.mask, self.reading = map(ctypes.addressof, self.kept)
         self.stride, self.flag_size, self.goes_on_if = stride, len(mask), goes_on_if
         self.period = len(rows) // stride if stride else 1
@@ -49,19 +49,20 @@ class ArgumentStream(ctypes.Structure):
         return bool(0 <= slot.address - self.block < self.block_size)
 
     def column(self, slot: Slot[Any]) -> list[int]:
-        """Its bits in each row, as a number."""
+        """Return a slot's bits in each row, as numbers."""
         return self._numbers(slot.address - self.block, len(slot.cell))
 
     def _numbers(self, start: int, size: int) -> list[int]:
         return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,)).tolist()
 
     def bind_next_row(self) -> None:
+        """Copy the next execution's row into the slots, as the C loop will."""
         row = self.rows + self.executions % self.period * self.stride
         ctypes.memmove(self.block, row, self.block_size)
 
     @property
     def flag_places(self) -> tuple[list[int], list[int]]:
-        """The handle in each row, and the offset in each."""
+        """Return the handle of the flag's buffer in each row, and its offset in each."""
         return self._numbers(self.block_size, 8), self._numbers(self.block_size + 8, 8)
 
     @property
@@ -70,22 +71,24 @@ class ArgumentStream(ctypes.Structure):
 
     @property
     def flag_says_stop(self) -> bool:
-        """As it was last read."""
+        """Say whether the flag, as the C loop last read it, ends the run."""
         return any(map(int.__and__, self.flag_mask, self.kept[2].raw)) != bool(self.goes_on_if)
 
 
 def mask_for(dtype: np.dtype[Any]) -> bytes:
-    """The bits that make a value true. Those of -0.0 do not."""
+    """Return the bits that make a value true. The sign bit of -0.0 does not."""
     signs = -np.zeros(1, dtype) if dtype.kind in "fc" else np.zeros(1, dtype)
     return bytes(~byte & 0xFF for byte in signs.tobytes())
 
 
 def stream_until(flag: Any, device: Device) -> ArgumentStream:
-    """For `enqueue(until=flag)`."""
+    """Make the stream for `enqueue(until=flag)`, which has a flag and binds no slot."""
     window = buffer_window(flag, "until", lambda owner: Slot(hold(owner, device)), device)
     memory = window.slot.value
     if memory.flags & (cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_WRITE_ONLY):
-        raise Error(Code.INVALID_OPERATION, "the flags of until forbid the host to read it")
+        raise Error(
+            Code.INVALID_OPERATION, "the host has to read until, but its memory flags forbid that"
+        )
     mask = mask_for(flag.dtype) * flag.size if isinstance(flag, Array) else b"\xff" * window.size
     stream = ArgumentStream(words(memory.handle, window.offset), 0, mask=mask)
     stream.kept.append(memory)

@@ -1,4 +1,7 @@
-"""Feeding a merged launch: it takes many of a feed's rows at once, and tests the flag itself."""
+"""Streamed launches: one merged launch reads many rows of an argument stream on the device.
+
+It also tests the stream's flag there, so the host need not wait after each execution.
+"""
 
 import sys
 from collections.abc import Callable
@@ -24,28 +27,30 @@ from cmdbuf.replay.submission import Submission
 from cmdbuf.replay.table import Table
 
 _FEWEST_EXECUTIONS = 8  # that are worth an upload of their rows
-_TASKS = 16384  # in one launch
+_MOST_TASKS = 16384  # in one launch
 _MOST_SIGNATURES = 4  # since each is compiled
 
 Play = Callable[..., Submission]  # Player.play, given only a table, a repeat and any options
 
 
 class _StreamedLaunch:
+    """The merged launch for one stream signature, with the buffer that holds its rows."""
+
     def __init__(self, run: Run, signature: StreamSignature, device: Device) -> None:
         width = len(signature.buffers + signature.scalars)
-        self.rows = uploaded(bytes(8 + 8 * width * _TASKS // len(run.tasks)), device)
+        self.rows = uploaded(bytes(8 + 8 * width * _MOST_TASKS // len(run.tasks)), device)
         self.pool = [signature.buffers[0].snapshot() for _ in range(signature.pool)]
         streamed = [Pointer(slot) for slot in (self.rows, *self.pool) if width]
         self.launch = straight_launch(run, device, signature, streamed)
         self.outcome = np.zeros(2, np.uint32)
         reading = [outcome_of(self.launch, self.outcome)] if signature.flag else []
         self.table = Table.of([self.launch, *reading], batch=0)  # the most that has been checked
-        self.check: StreamCheck | None = None  # that has yet to give its verdict
+        self.check: StreamCheck | None = None  # whose result has yet to be collected
 
     def upload_rows(
         self, packed: PackedStream, stream: ArgumentStream, passes: int, queue: cl.CommandQueue
     ) -> cl.Event | None:
-        """Give it the rows of the next steps. The upload has to be kept until it has ended."""
+        """Upload the rows of the next passes. Keep the returned event until it has ended."""
         for at, slot in enumerate(self.pool):
             handle, like = packed.pool[at] if at < len(packed.pool) else (0, slot)
             slot.value, slot.cell.raw = like.value, words(handle)
@@ -54,7 +59,7 @@ class _StreamedLaunch:
         return cl.enqueue_copy(queue, self.rows.value.hold.owner, rows, is_blocking=False)
 
     def bindings(self, packed: PackedStream, stream: ArgumentStream, passes: int) -> list[Slots]:
-        """Return what the rows of the next steps put in each slot, once they have been laid."""
+        """Return what each of the next rows puts in each slot. Call `upload_rows` first."""
         row = iter(memoryview(packed.next_rows(stream, passes)).cast("Q"))
         return [
             {slot: self.pool[next(row)] for slot in packed.signature.buffers}
@@ -67,7 +72,10 @@ class _StreamedLaunch:
 
 
 class StreamLauncher:
-    """For a graph that is one run, on one in-order queue."""
+    """A launcher builds, checks and enqueues the streamed launches of one graph.
+
+    The graph must be one run, on one in-order queue.
+    """
 
     def __init__(self, run: Run, single: Table, device: Device, *, limits_memory: bool) -> None:
         self.has_differed, self._limits_memory = False, limits_memory
@@ -82,14 +90,14 @@ class StreamLauncher:
     def launch_next(
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
-        """Some of the feed's next executions; None if they have to be taken one by one."""
-        passes = min(left, self._run.batch_within(_TASKS))
+        """Enqueue some of a stream's next executions, or return None if they must go singly."""
+        passes = min(left, self._run.batch_within(_MOST_TASKS))
         if passes < _FEWEST_EXECUTIONS or not (packed := self._packer.pack(stream)):
             return None
         if not (streamed := self._launch_for(packed.signature)):
             return None
         play = partial(play, kept=streamed.upload_rows(packed, stream, passes, queue))
-        # A loop that has a flag asks for more steps than it will take.
+        # A loop that has a flag asks for more executions than it will take.
         due = min(passes, stream.executions) if packed.signature.flag else passes
         if due >= 2 * streamed.table.batch:
             return self._check(streamed, packed, stream, range(execution, execution + passes), play)
@@ -111,6 +119,7 @@ class StreamLauncher:
         executions: range,
         play: Play,
     ) -> Submission | None:
+        """Enqueue executions one by one, with the streamed launch beside them on copies."""
         commands = (node.command for node in self._single.graph.nodes)
         single = next(each for each in commands if type(each) is Launch and each.geometry.items)
         rows = streamed.bindings(
@@ -136,7 +145,7 @@ class StreamLauncher:
         return submission
 
     def _launch_for(self, signature: StreamSignature) -> _StreamedLaunch | None:
-        """None while it awaits a verdict, or if there can be none."""
+        """Return the launch for a signature, or None if it is being checked or cannot be had."""
         if signature not in self._launches and len(self._launches) < _MOST_SIGNATURES:
             self._launches[signature] = None
             with suppress(Unproved, cl.Error):

@@ -1,4 +1,4 @@
-"""A submission: one enqueue of a command buffer, as its caller sees it."""
+"""A submission is one enqueue of a command buffer, as its caller sees it."""
 
 import asyncio
 from collections.abc import Callable, Generator, Sequence
@@ -30,7 +30,7 @@ class Profile(NamedTuple):
 
 @attrs.frozen
 class CommandEvents:
-    """The events of a submission that was asked for one for each command."""
+    """The event of each command in a submission, as `enqueue(events=True)` asks for."""
 
     graph: Graph  # as it ran: merged launches are single nodes
     events: Sequence[cl.Event]  # by node
@@ -39,7 +39,7 @@ class CommandEvents:
 
 
 class Submission:
-    """Work that was enqueued. `event` is a real event, for any wait list."""
+    """The work of one enqueue. Its `event` is a real OpenCL event, for any wait list."""
 
     command_type = COMMAND_COMMAND_BUFFER
 
@@ -49,17 +49,17 @@ class Submission:
 
     @property
     def queue(self) -> cl.CommandQueue | None:
-        """The queue that it runs on; None if it spans several."""
+        """The queue that the submission runs on, or None if it spans several."""
         return self._pending.queues[0].cl if len(self._pending.queues) == 1 else None
 
     @property
     def context(self) -> cl.Context:
-        """That of the queues that it runs on."""
+        """The context of the queues that the submission runs on."""
         return self._pending.queues[0].device.context
 
     @property
     def done(self) -> bool:
-        """True once the results are visible. Raises, as wait() does, if they never will be."""
+        """Say whether the results are visible. Raise, as wait() does, if they never will be."""
         if not self._pending.poll():
             return False
         self.wait()
@@ -67,14 +67,14 @@ class Submission:
 
     @property
     def executions(self) -> int:
-        """How many it stands for. After `until=`, it waits to see."""
+        """The number of executions in the submission. After `until=`, this waits for the end."""
         if isinstance(count := self._pending.executions, int):
             return count
         self.wait()
         return int(count.executions)
 
     def wait(self) -> None:
-        """Block until it has ended, and raise if it failed."""
+        """Block until the submission has ended, and raise an error if it failed."""
         pending = self._pending
         pending.settle()
         reap()
@@ -84,7 +84,7 @@ class Submission:
             raise Error(*pending.failure.args)
 
     def add_done_callback(self, callback: Callable[["Submission"], object]) -> None:
-        """Call `callback(self)` once, on cmdbuf's one watcher thread, when it ends or fails."""
+        """Call `callback(self)` once, on cmdbuf's watcher thread, when the work ends or fails."""
         if not callable(callback):
             raise Error(Code.INVALID_VALUE, f"the callback must be callable, not {shown(callback)}")
         watcher.watch(self._pending, partial(callback, self))
@@ -107,21 +107,23 @@ class Submission:
 
     @property
     def profile(self) -> Profile:
-        """Its times in nanoseconds, if its queues profile."""
+        """The submission's device times in nanoseconds. Its queues must have profiling on."""
         if not all(queue.profiles for queue in self._pending.queues):
             raise Error(
                 Code.PROFILING_INFO_NOT_AVAILABLE,
                 "every queue that the submission ran on needs the PROFILING_ENABLE property",
             )
         if not self.done:
-            raise Error(Code.PROFILING_INFO_NOT_AVAILABLE, "the submission has not ended; wait()")
+            raise Error(
+                Code.PROFILING_INFO_NOT_AVAILABLE, "the submission has not ended. Call wait() first"
+            )
         first = self._pending.first.profile
         start = first.start
         submit = min(first.submit, start)
         return Profile(min(first.queued, submit), submit, start, max(start, self.event.profile.end))
 
     def event_of(self, point: SyncPoint) -> cl.Event:
-        """The event of one command, after `enqueue(events=True)`."""
+        """Return the event of one command, after `enqueue(events=True)`."""
         commands = command_events(self)
         return commands.events[commands.node_of[commands.issuer.index(point)]]
 
@@ -131,6 +133,7 @@ def pending_of(submission: Submission) -> PendingSubmission:
 
 
 def command_events(submission: Submission) -> CommandEvents:
+    """Return the events of a submission's commands, or raise an error if it has none."""
     if (events := pending_of(submission).command_events) is None:
         raise Error(
             Code.INVALID_OPERATION,

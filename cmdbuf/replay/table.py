@@ -1,4 +1,4 @@
-"""The flat form of a graph: a row for each command, and a schedule for each kind of queues."""
+"""A table is a flat graph: a row for each command, and a schedule for each kind of queues."""
 
 from array import array
 from collections.abc import Hashable, Sequence
@@ -18,16 +18,21 @@ _NO_ROW = 2**32 - 1
 
 
 class Schedule(NamedTuple):
-    entries: bytes  # each a `struct step` of _loop.c
+    """The order in which the C loop enqueues a table's rows, with the wait list of each."""
+
+    entries: bytes  # each a `struct entry` of _loop.c
     waits: bytes
 
     def nodes(self) -> list[int | None]:
-        """Of each step."""
+        """Return the node that each entry enqueues, or None for a join."""
         return [None if row == _NO_ROW else row for row in memoryview(self.entries).cast("I")[::6]]
 
 
 class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
-    """By which queues are in order, and whether barriers need events. Planned on first use."""
+    """A graph's schedules, each planned on first use.
+
+    The key says which queues are in order, and whether barriers need events.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -38,7 +43,11 @@ class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
 
 
 class Table:
-    """Its kernels are its own, so the user's keep their arguments and need no lock."""
+    """A graph in the form that the C loop reads.
+
+    The table has private copies of its kernels, so the user's keep their arguments and need no
+    lock.
+    """
 
     def __init__(
         self, graph: Graph, origins: Sequence[int], batch: int = 1, commands: int = 0
@@ -57,7 +66,7 @@ class Table:
 
     @classmethod
     def of(cls, commands: Sequence[Command], batch: int = 1) -> "Table":
-        """For cmdbuf's own commands, one after another."""
+        """Make a table that runs cmdbuf's own commands one after another."""
         return cls(Graph(list(map(Node, commands)), (True,)), [0] * len(commands), batch)
 
     def replace(self, node: int, command: Command) -> None:
@@ -71,9 +80,11 @@ class Table:
         return command_row(command)
 
     def describe(self, node: int) -> str:
+        """Name a node's command for an error message."""
         return self.graph.nodes[node].describe(self._origins[node])
 
     def _kernel_number(self, launch: Launch) -> int:
+        """Return the number of the private kernel for a launch, creating the kernel if need be."""
         key: Hashable = launch.clone or launch.function
         if launch.exec_info:  # which cannot be unset, so launches without it get another kernel
             key = (key, *(value.name for value in launch.exec_info))
@@ -92,6 +103,7 @@ def _is_svm(argument: object) -> bool:
 
 
 def _encode(entries: list[ScheduleEntry], bodies: dict[int, int]) -> Schedule:
+    """Pack a plan for the C loop. `bodies` maps each Repeat's node to its EndRepeat's."""
     flags = bytearray(len(entries))
     for entry in entries:
         for wait in entry.waits:

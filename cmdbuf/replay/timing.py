@@ -1,4 +1,4 @@
-"""Timing a merged launch against its commands, where counting cannot tell which is faster."""
+"""A merged launch is timed against its commands where counting cannot tell which is faster."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _NOISE, _NOISE_SECONDS = 1.1, 5e-6
 
 
 def seconds_if_faster(benchmark: Benchmark, device: Device) -> float | None:
-    """Of one merged execution. None if it is too slow, beyond noise."""
+    """Return the seconds of one merged execution, or None if it is too slow, beyond noise."""
     queue_set = Route((queue_of(device.side_queue),), is_private=True)
     player = Player(Ledger(), [], simultaneous_use=False)
     restoring, *candidates = map(Table.of, (benchmark.restoring, benchmark.merged, benchmark.plain))

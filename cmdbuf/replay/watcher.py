@@ -1,4 +1,4 @@
-"""Waiting for flights on the program's behalf: to call it back, and when it exits."""
+"""The watcher waits for submissions on the program's behalf: to call it back, and when it exits."""
 
 import atexit
 import ctypes
@@ -26,7 +26,10 @@ _leaving = threading.Event()
 
 
 def watch(pending: PendingSubmission, callback: Callback) -> None:
-    """One thread polls for all, since drivers drop or misreport the callbacks of failed events."""
+    """Have the watcher thread call `callback` once a submission has ended.
+
+    One thread polls for all, since drivers drop or misreport the callbacks of failed events.
+    """
     global _watcher
     with _lock:
         _watched.setdefault(pending, []).append(callback)
@@ -59,6 +62,7 @@ def _watch() -> None:
 
 
 def _call_back() -> bool:
+    """Run the callbacks of the submissions that have ended, and say whether there were any."""
     ended = [each for each in list(_watched) if each.poll()]
     for pending in ended:
         pending.settle()
@@ -73,7 +77,10 @@ def _call_back() -> bool:
 
 
 def ends_soon(pending: PendingSubmission, timeout: float) -> bool:
-    """Wait for it, unless it has not begun in that many seconds: a user event may hold it."""
+    """Wait for a submission, or return False if it has not begun in `timeout` seconds.
+
+    One that has not begun may be behind a user event that only the caller can set.
+    """
     deadline = time.monotonic() + (0 if pending.is_gated() else timeout)
     while not pending.poll():
         if not pending.has_begun() and time.monotonic() > deadline:
@@ -83,6 +90,7 @@ def ends_soon(pending: PendingSubmission, timeout: float) -> bool:
 
 
 def ends_before_exit(pending: PendingSubmission) -> bool:
+    """Wait for a submission, or return False if the program exits while it is held up."""
     while threading.main_thread().is_alive():
         if pending.has_ended():
             return True
@@ -91,7 +99,7 @@ def ends_before_exit(pending: PendingSubmission) -> bool:
 
 
 def _forget_after_fork() -> None:
-    """A forked child has none of the driver's threads, so the parent's work never ends there."""
+    """Forget the parent's submissions, which never end without the driver's threads."""
     global _lock, _watcher
     _inherited.extend([*in_flight, *_watched.items()])  # freeing them now would call the driver
     in_flight.clear()
@@ -104,7 +112,7 @@ if sys.platform != "win32":
 
 
 def let_work_end() -> None:
-    """Wait for all that no user event holds back."""
+    """Wait for all submissions that no user event holds back."""
     gated: set[Queue] = set()
     timeout = _EXIT_TIMEOUT
     for pending in list(in_flight):
@@ -119,7 +127,7 @@ def let_work_end() -> None:
 
 @atexit.register
 def leave() -> None:
-    """Drivers crash if the process is torn down under running work, so let that work end."""
+    """Let running work end at exit, since drivers crash if the process is torn down under it."""
     _leaving.set()
     if (watcher := _watcher) and watcher.is_alive():
         watcher.join(_EXIT_TIMEOUT)

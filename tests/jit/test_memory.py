@@ -43,7 +43,7 @@ def logistic(x):
 
 
 def with_a_read(x):
-    """Its temporary lives through a call that is handed over, so a free list serves it."""
+    """Keep a temporary alive across a graph break, so that a free list serves it."""
     rest = f32(1) - x
     x[:1].get()
     return (x * f32(3)) * rest
@@ -186,7 +186,7 @@ def test_a_subclass_of_a_pool_sees_every_allocation(queue):
 
 
 def test_no_event_of_a_fill_is_kept(queue):
-    """On Intel's driver it would keep the buffer that was filled."""
+    """On Intel's driver, such an event would keep the buffer that was filled."""
 
     @cmdbuf.jit(strict=True)
     def step(x):

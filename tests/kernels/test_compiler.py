@@ -61,7 +61,7 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
 
 @pytest.mark.parametrize("code", ["*a = *a ?: 1;", "*a = __real__ *a;", "_BitInt(7) b = *a;"])
 def test_what_the_reader_does_not_know_is_unproved(code):
-    with pytest.raises(Unproved, match=r"does not follow|uses the type"):
+    with pytest.raises(Unproved, match=r"cannot analyse|uses the type"):
         compiler.isolated(
             lambda: Kernel("k", f"kernel void k(global int *a) {{ {code} }}", BuildOptions())
         )

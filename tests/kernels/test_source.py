@@ -80,9 +80,9 @@ def test_it_is_read_as_the_driver_reads_it(queue, name):
         (
             "((global struct { int m; union { struct { float x; }; }; } *)a)[ID / 2].x += 0;",
             [],
-            "does not follow",
+            "cannot analyse",
         ),
-        ("goto end; end: a[ID] += 1;", [], "does not follow `goto end`"),
+        ("goto end; end: a[ID] += 1;", [], "cannot analyse `goto end`"),
         ("((volatile global float *)a)[ID] += 1;", [], "volatile"),
         pytest.param("a[ID] += 1;" + "{}" * 50_000, [], "more than 50,000", id="long"),
         pytest.param("a[ID] += " + "1 + " * 1500 + "1;", [], "nested too deeply", id="deep"),

@@ -138,10 +138,10 @@ def test_without_memory_for_the_copies_it_runs_plain(queue, kernels, monkeypatch
     monkeypatch.setattr(copies, "_SHARE_OF_MEMORY", queue.device.global_mem_size)
     data = zeros(queue)
     cb = adding(queue, kernels, data)
-    with pytest.warns(RuntimeWarning, match="no room for the 256 bytes"):
+    with pytest.warns(RuntimeWarning, match="cannot spare the 256 bytes"):
         run(cb, repeat=5)
     holds(queue, data, 15)
-    assert "no room" in str(cb.optimization_report())
+    assert "cannot spare" in str(cb.optimization_report())
 
 
 def test_a_buffer_that_kernels_may_only_write_is_compared(queue, kernels):
@@ -199,7 +199,7 @@ def test_a_switch_that_falls_through(queue):
 
 @pytest.fixture
 def hot(monkeypatch):
-    """Calls a jitted step until the default has merged it. Gives the bytes of the copies."""
+    """Give a function that calls a jitted step until it merges, and returns the bytes copied."""
     sizes, new_buffer = [], copies.new_buffer
     monkeypatch.setattr(copies, "new_buffer", lambda n, on: sizes.append(n) or new_buffer(n, on))
     monkeypatch.setattr(copies, "MOST_SPARSE_BYTES", 2**20)

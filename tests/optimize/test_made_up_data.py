@@ -151,7 +151,7 @@ def test_a_loops_launch_is_checked_on_made_up_data_too(queue, program, monkeypat
 
 
 def test_indices_and_guards_keep_their_real_values(queue, program):
-    """Made-up ones would reach far out of bounds."""
+    """Made-up indices would reach far out of bounds."""
     order = np.random.default_rng(0).permutation(N).astype(i32)
     first, values = upload(queue, order), upload(queue, np.arange(N, dtype=i32))
     second, at, to, is_far = (zeros(queue) for _ in range(4))

@@ -125,7 +125,7 @@ def library(context):
 
 @pytest.fixture
 def tiles_only(monkeypatch):
-    """Or else large launches could run as phases too."""
+    """Allow only tiles, since large launches could otherwise run as phases too."""
     monkeypatch.setattr(machines, "_TIMED_WORK_ON_A_CPU", 0)
     monkeypatch.setattr(machines, "_PERSISTENT_ITEMS", 0)
 

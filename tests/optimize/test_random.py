@@ -11,7 +11,7 @@ PAD = 8
 
 
 class Writer:
-    """Programs with no race and no undefined behaviour: `a[i]` is a work-item's own element."""
+    """A writer of programs with no race or undefined behaviour: a work-item owns `a[i]`."""
 
     def __init__(self, seed):
         self.choose = random.Random(seed)
@@ -166,7 +166,7 @@ def test_random_kernels(queue, request, generator):
 
 
 def interleaved_kernel(choose, name, kind, width):
-    """Each work-item loads and stores the fields of its own records, in any order."""
+    """Write a kernel whose work-items load and store their own records' fields in any order."""
 
     def field():
         buffer = choose.choice("aabc")
@@ -201,7 +201,7 @@ def test_random_kernels_on_interleaved_data(queue, request, generator):
 
 
 def branching_kernel(choose, name, kind, calls):
-    """Its branches load and store, so that no compiler can make selects of them."""
+    """Write a kernel whose branches load and store, so that no compiler makes selects of them."""
     is_float = kind == "float"
 
     def leaf():

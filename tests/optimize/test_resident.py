@@ -1,4 +1,4 @@
-"""Launches whose work-groups stay on the device, and wait for each other."""
+"""A persistent kernel's work-groups stay on the device, and wait for each other."""
 
 import random
 from contextlib import nullcontext
@@ -54,7 +54,7 @@ ON_A_CPU = """
 
 @pytest.fixture
 def persistent(device, monkeypatch):
-    """A CPU's atomics order memory too. With fewer cores than groups, some come too late."""
+    """Allow persistent kernels on Intel's CPU too, where some of the groups start too late."""
     monkeypatch.setattr(machines, "_GRID_BARRIER", -9)
     if is_nvidia(device):
         return

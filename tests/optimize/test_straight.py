@@ -100,7 +100,7 @@ def sources(monkeypatch, straight):
 
 @pytest.fixture
 def launches(monkeypatch, straight, device):
-    """The steps of each launch that read its arguments from a stream."""
+    """Collect the number of steps in each launch that read its arguments from a stream."""
     if device.platform.name == "Oclgrind":
         pytest.skip("the device is too slow for a loop to run far ahead of it")
     steps, launch_next = [], streaming.StreamLauncher.launch_next
@@ -190,7 +190,7 @@ def test_until_is_tested_on_the_device(queue, program, kernels, launches, limit,
 
 @pytest.mark.parametrize(("name", "is_large"), [("shifted", False), ("stepped", True)])
 def test_scan_streams_its_scalars_and_buffers(queue, program, launches, name, is_large):
-    """The second is element-wise within a step, but not from one step to the next."""
+    """The second case is element-wise within a step, but not from one step to the next."""
     n, kernel = large(queue.device) if is_large else 200, getattr(program, name)
     ones = cla.zeros(queue, n + 1, np.uint32) + np.uint32(1)
 
@@ -360,7 +360,7 @@ def test_shapes_from_real_packages(queue, straight):
 
 
 def test_another_process_asks_for_the_same_programs(straight, tmp_path):
-    """So PyOpenCL's cache, or the driver's, serves it."""
+    """The sources must be the same, so that PyOpenCL's cache or the driver's serves them."""
     body = """
     import hashlib, pyopencl.array as cla
     from cmdbuf.opencl import programs

@@ -22,7 +22,7 @@ RISKY = {
 
 @pytest.fixture(params=["CPU", "GPU"])
 def stranger(request, device, monkeypatch):
-    """A queue in a context of its own, of which cmdbuf has seen nothing yet."""
+    """Give a queue in a context of its own, of which cmdbuf has seen nothing yet."""
     if device.platform.name in ("rusticl", "Oclgrind"):
         pytest.skip("the driver needs workarounds that would be wrong for another")
     if request.param == "GPU" and "Portable" in device.platform.name:

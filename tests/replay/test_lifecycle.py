@@ -45,7 +45,7 @@ sys.unraisablehook = lambda _: None  # Python drops one that lands in a finalize
 
 
 def at_every_instant(body):
-    """`body` defines `attempt(interrupt)`, which is called for each instant until none is left."""
+    """Call `attempt(interrupt)`, which `body` defines, for each instant until none is left."""
     loop = """
 for instant in itertools.count(1):
     hits = []
@@ -328,7 +328,7 @@ def test_exit_waits_for_a_long_run_only_if_its_gate_is_open(backlog):
 
 
 def unprotected_jumps(code):
-    """Functions with a loop in a `with` or a `try`, whose jump, where signals land, is not."""
+    """Yield the functions with a loop whose jump is outside the `with` or `try` around it."""
     handlers = dis.Bytecode(code).exception_entries
     by_offset = {each.offset: each for each in dis.get_instructions(code)}
 

@@ -25,7 +25,7 @@ def threads(device):
 
 @pytest.fixture
 def spy():
-    """Routes the loop's launches through `spy.on_launch(has_event)`, which may refuse them."""
+    """Send the loop's launches through `spy.on_launch(has_event)`, which may refuse them."""
     pointer = ctypes.c_void_p
     signature = ctypes.CFUNCTYPE(ctypes.c_int, *[pointer] * 9)
     launch = signature(driver.address_of("clEnqueueNDRangeKernel"))

@@ -27,10 +27,11 @@ Signature = tuple[str, int, int]
 
 
 class _Users:
-    """Lives as long as the program has a buffer of one size, since each of those refers to it."""
+    """A token that lives while the program has a buffer of one size, since each refers to it."""
 
     @cached_property
     def kept(self) -> "weakref.WeakKeyDictionary[Share, Blocks]":
+        """The blocks that live as long as this token does, unless their share goes first."""
         return weakref.WeakKeyDictionary()
 
 
@@ -166,6 +167,7 @@ class Allocation:
     def of(
         cls, sample: cl.MemoryObjectHolder, arguments: tuple[Any, ...], maker: Any
     ) -> "Allocation":
+        """Describe the allocation in which `maker(*arguments)` gave `sample`."""
         from_pool = _kind_of(sample) if isinstance(maker, tools.MemoryPool) else None
         return cls(arguments, signature_of(sample)[0], sample.size, maker is cl.Buffer, from_pool)
 
@@ -181,7 +183,7 @@ def free_list_of(queue: Queue, allocation: Allocation) -> Share:
 
 
 def allocate(allocation: Allocation, maker: Any) -> tuple[cl.MemoryObjectHolder, int]:
-    """Return a buffer for this allocation, and its handle."""
+    """Return a buffer for this allocation, from its free list if possible, and its handle."""
     free = allocation.free_list and allocation.free_list.blocks()
     try:
         memory = free.pop() if free else maker(*allocation.arguments)

@@ -1,4 +1,4 @@
-"""A segment: the device work of one stretch, as a recording whose slots each replay binds."""
+"""A segment is the device work of one fragment, as a recording whose slots each replay binds."""
 
 import copy
 import ctypes
@@ -31,11 +31,15 @@ _NEVER = float("inf")
 
 
 def recorder_for(queue: Queue) -> Recorder:
+    """Make an empty recorder for a segment's commands."""
     return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
 
 
 class Segment:
-    """A row is the bytes of all its slots, one after another."""
+    """A segment submits its recording, and merges it once it has run often enough.
+
+    Each execution is given a row: the bytes of all the slots, one after another.
+    """
 
     def __init__(
         self,
@@ -45,13 +49,14 @@ class Segment:
         optimize: bool | None,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
-        self.has_event = True  # whether anyone gets it: it costs as much as a launch
+        self.has_event = True  # whether anyone gets the last event, which costs as much as a launch
         self.runner: Runner | None = None  # made at the first replay, if there is one
         self.events: OwnEvents | None = None  # unless only the last command's can be kept
         self.order = order_of(self.queue)
-        self._remembers = type(recorder.graph.nodes[-1].command) is not Fill  # its event
+        # On Intel's driver, a fill's event would keep its buffer alive.
+        self._remembers_event = type(recorder.graph.nodes[-1].command) is not Fill
         self._queue_set = Route(recorder.queues)
-        # A loop waits for a device that is held up, since no thread could take its feed over.
+        # A loop waits for a device that is held up, since no thread could take its stream over.
         self._blocking_queue_set = Route(recorder.queues, is_private=True)
         self._player = Player(Ledger(), [], simultaneous_use=False)
         self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
@@ -72,7 +77,10 @@ class Segment:
         self._is_busy = False
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
-        """Enqueue one execution. The first command waits for the lists of events."""
+        """Enqueue one execution, and return its last event if `has_event` is set.
+
+        The first command waits for the `awaited` lists of events.
+        """
         order = self.order
         recent, ended = order.recent, order.ended
         for events in awaited:
@@ -100,23 +108,27 @@ class Segment:
             if ends is None:
                 return self._run(self._queue_set, [], 1, row)
             self._executions += 1
-            if self.has_event and self._remembers:
+            if self.has_event and self._remembers_event:
                 order.remember(ends[1])
         return ends[1]
 
     @property
     def executions_to_merge(self) -> float:
+        """The number of executions before a merge is due, or infinity if none will be."""
         left = self._merge_at - self._executions
         return left if left > 0 else _NEVER
 
     def stream_of(self, rows: list[bytes], mask: bytes) -> ArgumentStream:
-        """With a mask, each row ends with a flag, and the run stops once that is clear."""
+        """Make an argument stream of rows.
+
+        With a mask, each row ends with a flag's place, and the run stops once that flag is clear.
+        """
         return ArgumentStream(b"".join(rows), len(rows[0]), self._row, mask, goes_on_if=True)
 
     def submit_many(
         self, stream: ArgumentStream, count: int, awaited: Iterable[Events]
     ) -> tuple[cl.Event, int]:
-        """Also returns how many executions it took."""
+        """Enqueue up to `count` executions from a stream. Return the last event, and how many."""
         gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
         if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
             return self._run(self._blocking_queue_set, gates, count, row), count
@@ -132,6 +144,7 @@ class Segment:
         row: bytes,
         stream: ArgumentStream | None = None,
     ) -> cl.Event:
+        """Enqueue executions as a full submission, which may also merge, check and allocate."""
         with self.queue.lock:
             if self._is_busy:
                 raise Error(
@@ -155,7 +168,7 @@ class Segment:
                 done = runner.submit(queue_set, gates, count, kept, by_command, stream).event
             finally:
                 self._is_busy = False
-            if self._remembers:
+            if self._remembers_event:
                 self.order.remember(done)
             if by_command and self.events:
                 self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
@@ -165,12 +178,12 @@ class Segment:
         return done
 
     def _prepare(self) -> list[cl.Buffer]:
-        """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
+        """Make the runner, merged if that is due, and return any blocks that this allocated."""
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
         blocks = self._assign_blocks() if self._temporaries else []
         optimize = self._optimize if is_hot else False
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
-        if self._merge_at:  # it takes another compilation, and saves a launch at each step
+        if self._merge_at:  # a streamed launch takes another compilation, which has to pay too
             self.runner.merging.streams_from = COMMANDS_WORTH_A_MERGE
         self._prepare_at = _NEVER if is_hot else self._merge_at
         return blocks
@@ -213,5 +226,6 @@ class Segment:
         return blocks
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
+        """Return the awaited events that the queue does not order by itself."""
         gates = [gate for events in awaited for gate in self.order.unordered(events)]
         return gates and gates_of(gates, self._queue_set)
