@@ -11,8 +11,11 @@ import pytest
 from support import N, counter, holds, i32, make_queue, python, refused, run, script, zeros
 
 from cmdbuf import CommandBuffer
+from cmdbuf.buffer import executable_of
 from cmdbuf.opencl import driver
+from cmdbuf.opencl.queues import queue_of
 from cmdbuf.replay import _loop
+from cmdbuf.replay.player import Route
 
 
 @pytest.fixture
@@ -67,6 +70,27 @@ def test_a_driver_error_names_the_command_and_leaks_nothing(any_queue, queue, ke
     cb.release()
     gc.collect()  # pytest's record of the exception is a cycle, which holds our frames
     assert pool.active_blocks == 0
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_direct_submissions_mix_with_full_ones_and_follow_updates(queue, kernels, optimize):
+    cb, data = CommandBuffer(queue, mutable=True), zeros(queue)
+    points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(2)]
+    cb.finalize(optimize)
+    runner, queue_set = executable_of(cb, "test").runner, Route((queue_of(queue),))
+    if optimize:
+        assert runner.submit_direct(queue_set, b"", 0) is None  # the merge is not checked yet
+    for _ in range(2):
+        run(cb)
+    runner.submit_direct(queue_set, b"", 0)[1].wait()
+    holds(queue, data, 6)
+    cb.update(points[1], args={1: i32(10)})
+    if optimize:
+        assert runner.submit_direct(queue_set, b"", 0) is None
+    else:
+        runner.submit_direct(queue_set, b"", 0)[1].wait()
+    run(cb)
+    holds(queue, data, 17 if optimize else 28)
 
 
 def test_threads_record_into_one_buffer_while_the_kernel_is_in_use(queue, kernels, threads):
