@@ -106,8 +106,6 @@ class Shortcut:
         self._is_tracked = True
         if queue_set is None or latest is None or is_tracked:
             return None
-        with queue_set.locks[0]:
-            queue_set.flush(
-                queue_set.queues[0].cl
-            )  # or work on another queue may wait for it for ever
+        with queue_set.locks[0]:  # flush, or work on another queue may wait for it for ever
+            queue_set.flush(queue_set.queues[0].cl)
         return executable_of(self._buffer, "enqueue").player.track(latest, queue_set)

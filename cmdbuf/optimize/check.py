@@ -37,10 +37,8 @@ _Command = TypeVar("_Command", bound=Command)
 
 EXECUTION, BATCH = arguments.Counter.EXECUTION, arguments.Counter.BATCH
 _TIMED_PASSES = 64
-_MADE_UP_PASSES = {
-    MadeUpData.ORDINARY: 2,
-    MadeUpData.EXTREME: 1,
-}  # two show what a pass hands to the next
+# Two passes show what one hands to the next.
+_MADE_UP_PASSES = {MadeUpData.ORDINARY: 2, MadeUpData.EXTREME: 1}
 
 
 class _ShadowCopy(NamedTuple):

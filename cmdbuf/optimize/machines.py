@@ -209,9 +209,8 @@ class Machine:
                 min(lanes, self.max_lanes) if has_virtual_groups or not group_size else group_size
             )
             groups = min(-(-items // lanes), most_groups)
-            return LaunchConfig(
-                Grid(lanes, False, groups > 1, self.is_nvidia, has_virtual_groups), groups, items
-            )
+            grid = Grid(lanes, False, groups > 1, self.is_nvidia, has_virtual_groups)
+            return LaunchConfig(grid, groups, items)
 
         alone = configured(1024 if items > _NARROWEST else _NARROWEST, 1)
         if not self.may_persist:

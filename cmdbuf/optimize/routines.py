@@ -199,11 +199,7 @@ class Routine:
         if node.kind is AstKind.DECLARATIONS and any(map(_is_local_variable, node.children)):
             if not all(map(_is_local_variable, node.children)):
                 raise Unproved("it declares a __local variable and a pointer in one statement")
-            yield (
-                start,
-                stop,
-                ";",
-            )  # only a kernel may declare them, so the merged one has the space
+            yield start, stop, ";"  # only a kernel may declare them, so they go in the arena
             return
         if node.kind is AstKind.BUILTIN and node.name in builtins.BARRIERS:
             yield start, stop, "cmdbuf_barrier(cmdbuf_item)"

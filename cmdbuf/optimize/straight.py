@@ -68,13 +68,12 @@ class StraightLineKernel:
         self._run, self._grid, self._signature = run, grid, signature
         self._routines: list[str] = []
         self._masks = count(1, 2)
-        self._streamed_buffers = {
+        # By handle: the expression for each buffer that comes from the stream.
+        self._streamed = {
             run.handles[slot]: f"stream_buffers[{n}]" for n, slot in enumerate(signature.buffers)
         }
         spaces = {(use.extent.space, use.handle) for use in run.uses()}
-        if any(
-            a == b and h != k and h in self._streamed_buffers for a, h in spaces for b, k in spaces
-        ):
+        if any(a == b and h != k and h in self._streamed for a, h in spaces for b, k in spaces):
             raise Unproved("a buffer that changes is a part of another")
         body = self._passes(run.period)
         declarations = [declaration for declaration, _ in self.parameters.values()]
@@ -87,10 +86,10 @@ class StraightLineKernel:
         """Return the kernel's body: a loop that makes one pass over the run for each execution."""
         grid, flag, loops = self._grid, self._signature.flag, list(fused(tasks))
         stages = [Stage.of(tasks[at] for at in loop) for loop in loops]
-        before, before_flag = barriers_for(stages, grid, self._streamed_buffers), BarrierScope.NONE
+        before, before_flag = barriers_for(stages, grid, self._streamed), BarrierScope.NONE
         if flag:  # it is read after the last period, and not between one and the next
             *around_flag, before_flag = barriers_for(
-                [*stages, self._reading(flag)], grid, self._streamed_buffers
+                [*stages, self._reading(flag)], grid, self._streamed
             )
             is_one_period = len(tasks) == len(self._run.tasks)
             before = around_flag if is_one_period else list(map(max, before, around_flag))
@@ -261,9 +260,7 @@ class StraightLineKernel:
     def _buffer(self, slot: Slot[Any]) -> str:
         handle = self._run.handles[slot]
         pointer = self._run.buffers[handle]
-        return self._streamed_buffers.get(handle) or self._parameter(
-            handle, "__global char *", pointer
-        )
+        return self._streamed.get(handle) or self._parameter(handle, "__global char *", pointer)
 
     def _parameter(self, key: object, kind: str, value: Argument) -> str:
         """Return the name of the kernel's parameter for a key, adding it if it is new."""

@@ -170,9 +170,7 @@ def _transfer(
 
 def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> Task:
     instance = KernelInstance(routine.kernel, geometry, arguments)
-    has_several_passes = (
-        instance.geometry.items > geometry.items
-    )  # a work-item makes several passes
+    has_several_passes = instance.geometry.items > geometry.items  # for each work-item
     if routine.is_strided or not routine.sees_groups:
         geometry = instance.geometry._replace(local_size=None)
     needs_groups = routine.is_cooperative or (routine.sees_groups and not routine.is_strided)

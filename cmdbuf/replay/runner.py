@@ -70,8 +70,7 @@ class Runner:
         """Enqueue `repeat` executions behind the `gates`, and return their Submission.
 
         `kept` stays alive until they have ended. A list of `events` is given one for each node of
-        the optimized graph, if there is one. `locked` counts the queues' locks that are held so
-        far.
+        the optimized graph, if there is one. `locked` counts the queues' locks already held.
         """
         with queue_set.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(queue_set.locks):
@@ -222,9 +221,8 @@ def _run_alone(
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
     queue_set = Route(queues, is_private=True)
-    Runner(graph, queues, player, optimize).submit(
-        queue_set, (), end - start, None, None, stream
-    ).wait()
+    runner = Runner(graph, queues, player, optimize)
+    runner.submit(queue_set, (), end - start, None, None, stream).wait()
 
 
 def _frozen(graph: Graph) -> Graph:

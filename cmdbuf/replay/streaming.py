@@ -61,12 +61,10 @@ class _StreamedLaunch:
     def bindings(self, packed: PackedStream, stream: ArgumentStream, passes: int) -> list[Slots]:
         """Return what each of the next rows puts in each slot. Call `upload_rows` first."""
         row = iter(memoryview(packed.next_rows(stream, passes)).cast("Q"))
+        buffers, scalars, *_ = packed.signature
         return [
-            {slot: self.pool[next(row)] for slot in packed.signature.buffers}
-            | {
-                s: Slot(next(row).to_bytes(len(s.value), sys.byteorder))
-                for s in packed.signature.scalars
-            }
+            {slot: self.pool[next(row)] for slot in buffers}
+            | {s: Slot(next(row).to_bytes(len(s.value), sys.byteorder)) for s in scalars}
             for _ in range(passes)
         ]
 
@@ -122,9 +120,8 @@ class StreamLauncher:
         """Enqueue executions one by one, with the streamed launch beside them on copies."""
         commands = (node.command for node in self._single.graph.nodes)
         single = next(each for each in commands if type(each) is Launch and each.geometry.items)
-        rows = streamed.bindings(
-            packed, stream, 1 if packed.signature.flag else 2
-        )  # a flag may end the loop
+        sure_passes = 1 if packed.signature.flag else 2  # a flag may end the loop
+        rows = streamed.bindings(packed, stream, sure_passes)
         pool, start = streamed.pool[: len(packed.pool)], executions.start
         try:
             check = StreamCheck(
