@@ -1,4 +1,4 @@
-"""A kernel's source: parsed, read into trees, and summarized."""
+"""A kernel's source is parsed here, read into trees, and summarized."""
 
 import re
 import weakref
@@ -11,9 +11,9 @@ from clang.cindex import CursorKind
 from cmdbuf.kernels import Unproved, compiler
 from cmdbuf.kernels.effects import Effects
 from cmdbuf.kernels.macros import expand
-from cmdbuf.kernels.options import Options
+from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.reader import MAX_DEPTH, Reader
-from cmdbuf.kernels.tree import Definition, Kind, Node
+from cmdbuf.kernels.tree import AstFunction, AstKind, AstNode
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.programs import makers_options
@@ -26,10 +26,10 @@ _COMPILERS_MACRO = re.compile(r"\b(__[A-Z]\w*__|__func__|overloadable)\b")
 class Kernel:
     """A kernel and the functions that it reaches, each after those that it calls."""
 
-    def __init__(self, name: str, text: str, options: Options, address_bits: int = 64) -> None:
-        """`text` has no macros."""
+    def __init__(self, name: str, text: str, options: BuildOptions, address_bits: int = 64) -> None:
+        """Read the kernel of this name from a program's `text`, whose macros are expanded."""
         self.name, self.text, self.options = name, text, options
-        self.functions: dict[str, Definition] = {}
+        self.functions: dict[str, AstFunction] = {}
         standard = (each for each in options.carried if each.startswith(("-cl-std=", "-cl-single")))
         program = _program(text, ("-target", "spir64" if address_bits == 64 else "spir", *standard))
         self.declarations, self.names = program.declarations, program.names
@@ -41,7 +41,7 @@ class Kernel:
         self.effects = summaries[name]
         self.kinds = {node.kind for node in self.nodes()}
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[AstNode]:
         for function in self.functions.values():
             yield from function.parameters
             yield from function.body.walk()
@@ -53,13 +53,13 @@ class Kernel:
             raise RecursionError
         function = reader.definition(program.definition(name))
         for node in function.body.walk():
-            if node.kind is Kind.CALL and node.name not in self.functions:
+            if node.kind is AstKind.CALL and node.name not in self.functions:
                 self._read(node.name, program, reader, (*callers, name))
         self.functions[name] = function
 
 
 class _Program:
-    """An error in one function does not stand in the way of the others."""
+    """A parsed program. An error in one of its functions does not keep the others from use."""
 
     def __init__(self, text: str, flags: tuple[str, ...]) -> None:
         unit = compiler.parse(text, [*_FLAGS, *flags])
@@ -98,7 +98,7 @@ def _is_own(cursor: Any) -> bool:
 
 
 def _declared_names(cursor: Any) -> Iterator[str]:
-    """At file scope, which takes in the tags and enumerators within a type."""
+    """Yield the names that a declaration adds at file scope, with its tags and enumerators."""
     is_new = cursor.kind != CursorKind.FIELD_DECL and _is_own(cursor.canonical)
     if is_new and cursor.spelling.isidentifier():
         yield cursor.spelling
@@ -111,6 +111,7 @@ _known: weakref.WeakKeyDictionary[Function, dict[int, Kernel | str]] = weakref.W
 
 
 def kernel_of(function: Function, device: Device) -> Kernel:
+    """Return the analysed source of a kernel, or raise Unproved with why it cannot be read."""
     by_device = _known.setdefault(function, {})
     if device.handle not in by_device:
         try:
@@ -134,7 +135,7 @@ def _kernel(function: Function, device: Device) -> Kernel:
         alive = "Build it from a Program of your own, and keep that alive"
         remedy = alive if function.program is None else "Set PYOPENCL_NO_CACHE=1"
         raise Unproved(f"the driver has lost its build options. {remedy}")
-    options = Options.parse(words)
+    options = BuildOptions.parse(words)
     if len(text) > MAX_CHARACTERS or len(text := expand(text, options, device)) > MAX_CHARACTERS:
         raise Unproved(f"its program has more than {MAX_CHARACTERS:,} characters")
     kernel = Kernel(function.name, text, options, device.cl.address_bits)

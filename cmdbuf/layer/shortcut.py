@@ -1,4 +1,4 @@
-"""Enqueuing a buffer again, with none of a submission's bookkeeping.
+"""A buffer that is enqueued again is submitted directly, with none of a submission's bookkeeping.
 
 The driver keeps alive what its commands use, as it does for a program's own launches, and each
 execution follows the one before. So only the latest event is kept, for whatever has to follow it.
@@ -16,25 +16,29 @@ from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.recorder import State
 from cmdbuf.replay.pending import PendingSubmission
-from cmdbuf.replay.player import NO_FIRST_EVENT, Bare, Route
+from cmdbuf.replay.player import NO_FIRST_EVENT, Route
 from cmdbuf.replay.rows import words
+from cmdbuf.replay.runner import Runner
 
 _REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
 # Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
-_doubtful_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
+_unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
 
 
 class Shortcut:
-    """Hold the `lock` around each call, and `close` it before any other submission."""
+    """A shortcut orders one buffer's direct executions, and checks their wait lists.
+
+    Hold the `lock` around each call, and `close` the shortcut before any other submission.
+    """
 
     def __init__(self, buffer: CommandBuffer) -> None:
         recorder = recorder_of(buffer)
         self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
         self._may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
-        self._route: Route | None = None  # of the latest execution, while it is open
+        self._queue_set: Route | None = None  # of the latest execution, while it is open
         self._latest: cl.Event | None = None
-        self._has_flight = True  # for the latest
-        self._bare: Bare | None = None
+        self._is_tracked = True  # for the latest
+        self._runner: Runner | None = None
 
         @lru_cache(_REMEMBERED_QUEUES)
         def route_on(handle: int) -> Route:
@@ -44,17 +48,21 @@ class Shortcut:
         self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
 
     def open_after(self, pending: PendingSubmission) -> None:
-        self._route, self._latest = self.route_on(pending.queues[0].handle), pending.last
+        """Allow direct executions, which will follow this full submission."""
+        self._queue_set, self._latest = self.route_on(pending.queues[0].handle), pending.last
 
     def enqueue(
         self, handle: int, wait_count: int, wait_list: int, gives_event: bool
     ) -> tuple[cl.Event, cl.Event] | None:
-        """Its first event, as far as a profile can tell, and its last. None to go the long way."""
-        if (before := self._route) is None or self._latest is None:
+        """Enqueue one execution directly, or return None if it takes a full submission.
+
+        Return its first event, as far as a profile can tell, and its last.
+        """
+        if (before := self._queue_set) is None or self._latest is None:
             return None
-        route = before if before.queues[0].handle == handle else self.route_on(handle)
-        queue, quirks = route.queues[0], route.quirks
-        if quirks.needs_every_queue_flushed and (wait_list or route is not before):
+        queue_set = before if before.queues[0].handle == handle else self.route_on(handle)
+        queue, quirks = queue_set.queues[0], queue_set.quirks
+        if quirks.needs_every_queue_flushed and (wait_list or queue_set is not before):
             return None
         waits = b""
         if wait_count or wait_list:
@@ -64,41 +72,40 @@ class Shortcut:
             if not is_valid:
                 return None
             waits = ctypes.string_at(wait_list, wait_count * _HANDLE_SIZE)
-        if route is not before or not queue.in_order:
+        if queue_set is not before or not queue.in_order:
             if self._may_overlap:
                 return None
             waits += words(self._latest.int_ptr)
-        if _doubtful_user_events.value and (waits or quirks.needs_gated_events_held):
+        if _unset_or_failed_user_events.value and (waits or quirks.needs_gated_events_held):
             return None
-        if (bare := self._bare or self._prepare()) is None:
+        if (runner := self._runner or self._find_runner()) is None:
             return None
-        if route is not before:
+        if queue_set is not before:
             before.flush(before.queues[0].cl)
-        unwanted = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
+        flags = 0 if waits or (gives_event and queue.profiles) else NO_FIRST_EVENT
         with queue.lock:
-            first, last = bare(route, waits, unwanted)
-            self._route, self._latest, self._has_flight = route, last, False
-        return first, last
+            if (ends := runner.submit_direct(queue_set, waits, flags)) is None:
+                return None
+            self._queue_set, self._latest, self._is_tracked = queue_set, ends[1], False
+        return ends[:2]
 
-    def _prepare(self) -> Bare | None:
-        """None while a merge has yet to be checked, or an argument to be set."""
-        executable = executable_of(self._buffer, "enqueue")
-        merging = executable.merging
-        if merging.ready and merging.ready_below > 1 and self._buffer.state is State.EXECUTABLE:
-            self._bare = executable.player.bare(merging.ready)
-        return self._bare
+    def _find_runner(self) -> Runner | None:
+        """Return the buffer's runner, or None while a launch has an argument that is unset."""
+        if self._buffer.state is State.EXECUTABLE:
+            self._runner = executable_of(self._buffer, "enqueue").runner
+        return self._runner
 
     def forget_table(self) -> None:
-        """An update has changed its rows, and may have let go of operands."""
-        self._bare = None
+        """Look at the buffer's state again, since an update has replaced some of its commands."""
+        self._runner = None
 
     def close(self) -> PendingSubmission | None:
-        """Returns the flight that now stands for its executions, if there were any."""
-        route, latest, has_flight = self._route, self._latest, self._has_flight
-        self._route = self._latest = self._bare = None
-        self._has_flight = True
-        if route is None or latest is None or has_flight:
+        """End direct executions, and return a pending submission for them if there were any."""
+        queue_set, latest, is_tracked = self._queue_set, self._latest, self._is_tracked
+        self._queue_set = self._latest = self._runner = None
+        self._is_tracked = True
+        if queue_set is None or latest is None or is_tracked:
             return None
-        with route.locks[0]:
-            route.flush(route.queues[0].cl)  # or work on another queue may wait for it for ever
-        return executable_of(self._buffer, "enqueue").player.follow(latest, route)
+        with queue_set.locks[0]:  # flush, or work on another queue may wait for it for ever
+            queue_set.flush(queue_set.queues[0].cl)
+        return executable_of(self._buffer, "enqueue").player.track(latest, queue_set)

@@ -1,4 +1,4 @@
-"""How a device runs a merged kernel, and when that is faster than separate launches."""
+"""A model of how a device runs a merged kernel, and of when that beats separate launches."""
 
 import math
 from collections.abc import Sequence
@@ -9,45 +9,54 @@ import attrs
 from cmdbuf.ir.arguments import Local
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import CompilerQuirks, Device
+from cmdbuf.optimize.grids import WARP, Grid
 from cmdbuf.optimize.tasks import Task
-from cmdbuf.optimize.teams import WARP, Team
 
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
 _SMALL_WORK_ON_A_CPU, _TIMED_WORK_ON_A_CPU = 20_000, 400_000  # the second, with luck
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
-_TEAM_BARRIER = 1.0  # microseconds
+_GRID_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
-_RESIDENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
-_SURE_MICROSECONDS = 2.5  # a resident phase this short is faster than a launch
+_PERSISTENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
+_SURE_MICROSECONDS = 2.5  # a phase of a persistent kernel this short is faster than a launch
 _NARROWEST = 256
 
 
-class Grid(NamedTuple):
-    team: Team
+class LaunchConfig(NamedTuple):
+    """The shape of a merged launch: its kind of grid, and the number of work-groups in it."""
+
+    grid: Grid
     groups: int
     tile: int  # the most items for each
 
     def microseconds(self, task: Task) -> float:
-        """For one phase, roughly, as measured on an H100."""
-        rounds = -(-task.geometry.items // (self.team.lanes * self.groups))
-        return 0.2 * rounds + task.work / self.groups / 300_000 + _TEAM_BARRIER * (self.groups > 1)
+        """Estimate the time of a task as one phase, from measurements on an H100."""
+        rounds = -(-task.geometry.items // (self.grid.lanes * self.groups))
+        return 0.2 * rounds + task.work / self.groups / 300_000 + _GRID_BARRIER * (self.groups > 1)
 
 
 @attrs.frozen
 class Machine:
-    """A GPU spreads the items over a work-group's lanes. A CPU has one lane, which loops."""
+    """A device as the optimizer sees it.
+
+    A GPU spreads the items over a work-group's lanes. A CPU has one lane, which loops.
+    """
 
     max_lanes: int
     compute_units: int
     max_buffers: int
     compiler: CompilerQuirks
-    is_nvidia: bool  # and new enough for the instructions in teams.py
-    may_reside: bool
+    is_nvidia: bool  # and new enough for the instructions in grids.py
+    may_persist: bool
 
     @classmethod
     def of(cls, device: Device, *, may_overlap: bool) -> "Machine":
-        """Launches that `may_overlap` with themselves would share a resident team's counters."""
+        """Describe a device.
+
+        Launches that `may_overlap` with themselves cannot be persistent, since they would share the
+        counters of the grid's barrier.
+        """
         widest = min(device.cl.max_work_group_size, device.cl.max_work_item_sizes[0], 1024)
         is_nvidia = device.cl.platform.name == "NVIDIA CUDA" and device.cl.address_bits == 64
         is_nvidia = is_nvidia and device.cl.compute_capability_major_nv >= 7
@@ -62,19 +71,29 @@ class Machine:
 
     @property
     def takes_straight_code(self) -> bool:
-        """Where loops are cut short, only the interpreter's have been counted."""
+        """Say whether straight-line code may be used.
+
+        Where a driver cuts loops short, only the interpreter's passes have been counted.
+        """
         return self.compiler.max_loop_passes == math.inf
 
     def needs_straight_code(self, task: Task) -> bool:
-        """No table can hold an image, and a CPU's compiler is lost among barriers in a switch."""
+        """Say whether the interpreter cannot run a task.
+
+        No table can hold an image, and a CPU's compiler cannot cope with barriers in a switch.
+        """
         return task.routine.takes_images or (task.routine.is_cooperative and self.max_lanes == 1)
 
     @property
-    def takes_cells(self) -> bool:
-        """Only where it is known which of two products the compiler then fuses."""
+    def promotes_elements(self) -> bool:
+        """Say whether elements may be kept in variables from one task to the next.
+
+        That is safe only where it is known which of two products the compiler then contracts.
+        """
         return self.is_nvidia or self.max_lanes == 1
 
     def admit(self, task: Task) -> None:
+        """Raise Unproved if a task cannot be merged on this device, whatever its neighbours."""
         routine, compiler = task.routine, self.compiler
         if routine.library_calls and not compiler.has_one_math_library:
             raise Unproved(
@@ -86,10 +105,11 @@ class Machine:
                 "it has a loop, or calls a math function that may, and this driver may cut a "
                 "merged kernel's loops short"
             )
-        if compiler.fuses_either_product and routine.fusion.ambiguous:
+        if compiler.fuses_either_product and routine.contraction.ambiguous:
             raise Unproved(
-                f"the compiler may round `{routine.fusion.ambiguous}` differently once merged, "
-                "since it adds a product of scalar arguments. Pass that product as one argument"
+                f"the compiler may round `{routine.contraction.ambiguous}` differently once "
+                "merged, since it adds a product of scalar arguments. Pass that product as one "
+                "argument"
             )
         for operation, sources in routine.dataflow.operands:
             is_steady = compiler.specifies_wide_results and not operation.is_narrow
@@ -104,16 +124,18 @@ class Machine:
             raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
-            raise Unproved(f"{size} are too many to run as a phase, and {obstacle}")
+            raise Unproved(f"{size} are too many to run between barriers, and {obstacle}")
 
     def takes_as_phase(self, task: Task) -> bool:
-        """Whether it can run between barriers, whatever it touches."""
+        """Say whether a task can run between barriers, whatever it touches."""
         if self.max_lanes == 1 and self.takes_straight_code and task.work <= _TIMED_WORK_ON_A_CPU:
             return True
-        return self.is_small(task) or (self.may_reside and task.geometry.items <= _RESIDENT_ITEMS)
+        return self.is_small(task) or (
+            self.may_persist and task.geometry.items <= _PERSISTENT_ITEMS
+        )
 
     def is_small(self, task: Task) -> bool:
-        """Whether one work-group does it in less time than a launch takes."""
+        """Say whether one work-group does a task in less time than a launch takes."""
         geometry = task.geometry
         if self.max_lanes == 1:
             is_light = geometry.items == 1 or task.work <= _SMALL_WORK_ON_A_CPU
@@ -125,33 +147,35 @@ class Machine:
         is_light = geometry.items <= _SMALL_ITEMS_ON_A_GPU and task.work <= _SMALL_WORK_ON_A_GPU
         return is_light or geometry.items <= _FEW_ITEMS
 
-    def is_sure_to_gain(self, task: Task, grid: Grid) -> bool:
-        is_short = self.may_reside and grid.microseconds(task) <= _SURE_MICROSECONDS
+    def is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
+        """Say whether counting alone shows that a task is faster merged."""
+        is_short = self.may_persist and config.microseconds(task) <= _SURE_MICROSECONDS
         may_crash = self.compiler.crashes_on_calls_after_branching
         is_scalar = may_crash and task.routine.calls_after_branching
-        is_tile = grid.team.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
+        is_tile = config.grid.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
         return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
-        """At most, of one lane, where the driver has a limit and so `admit` lets no loop in.
+        """Return the most loop passes that one lane makes for a task.
 
-        Such a driver runs all code under a mask. So a loop makes one more pass to find that it has
-        ended, and one even in a case that is not taken. A case is at most two loops deep.
+        This matters only where the driver has a limit, and so `admit` lets no loop in. Such a
+        driver runs all code under a mask. So a loop makes one more pass to find that it has ended,
+        and one even in a case that is not taken. A case is at most two loops deep.
         """
         items = task.geometry.items if self.is_small(task) else _LARGEST_TILE
         items = -(-items // min(self.max_lanes, _NARROWEST))
         idle = 2 + 2 * cases
-        return 3 * items + 2 * idle  # for its own step, and for the one after the last
+        return 3 * items + 2 * idle  # for its own entry, and for the one after the last
 
-    def streams(self, task: Task) -> bool:
-        """Whether it can be cut into tiles that run on their own."""
+    def can_tile(self, task: Task) -> bool:
+        """Say whether a task can be cut into tiles that run on their own."""
         return task.is_elementwise and not task.routine.is_cooperative
 
     def _obstacle_to_tiling(self, task: Task) -> str | None:
         if task.routine.is_cooperative:
             return "it has barriers or local memory"
         if not task.is_elementwise:
-            return "its work-items are not seen to keep to elements of their own, in order"
+            return "cmdbuf cannot prove that work-item i touches only element i"
         if self.max_lanes > 1:
             return None
         # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
@@ -161,39 +185,43 @@ class Machine:
             return "it computes too much for each element to gain on a CPU"
         return None
 
-    def tiles(self, items: int) -> Grid:
-        """Few enough items in each to cache, and to fill the device with groups."""
+    def tiles(self, items: int) -> LaunchConfig:
+        """Cut items into tiles that are small enough to cache, and to fill the device with."""
         lanes = min(self.max_lanes, 256)
         if lanes == 1:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
             tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
-        return Grid(Team(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
+        return LaunchConfig(Grid(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
-    def fits_a_bay(self, group_size: int) -> bool:
-        """Whether such a work-group can have barriers of its own, within a larger one."""
+    def fits_virtual_group(self, group_size: int) -> bool:
+        """Say whether a work-group of this size can have its own barriers within a larger one."""
         return self.is_nvidia and (group_size <= WARP or group_size % WARP == 0)
 
-    def phases(self, tasks: Sequence[Task]) -> Grid:
+    def phases(self, tasks: Sequence[Task]) -> LaunchConfig:
+        """Choose the faster way to run tasks in turn: one work-group, or a persistent grid."""
         items = max(task.geometry.items for task in tasks)
         group_size = max(task.group_size for task in tasks)
-        has_bays = self.fits_a_bay(group_size)
+        has_virtual_groups = self.fits_virtual_group(group_size)
 
-        def grid(lanes: int, most_groups: int) -> Grid:
-            lanes = min(lanes, self.max_lanes) if has_bays or not group_size else group_size
+        def configured(lanes: int, most_groups: int) -> LaunchConfig:
+            lanes = (
+                min(lanes, self.max_lanes) if has_virtual_groups or not group_size else group_size
+            )
             groups = min(-(-items // lanes), most_groups)
-            return Grid(Team(lanes, False, groups > 1, self.is_nvidia, has_bays), groups, items)
+            grid = Grid(lanes, False, groups > 1, self.is_nvidia, has_virtual_groups)
+            return LaunchConfig(grid, groups, items)
 
-        alone = grid(1024 if items > _NARROWEST else _NARROWEST, 1)
-        if not self.may_reside:
+        alone = configured(1024 if items > _NARROWEST else _NARROWEST, 1)
+        if not self.may_persist:
             return alone
         share = 1 << (items // self.compute_units).bit_length()
-        together = grid(max(share, _NARROWEST, group_size), self.compute_units)
+        together = configured(max(share, _NARROWEST, group_size), self.compute_units)
         return min(alone, together, key=lambda each: sum(map(each.microseconds, tasks)))
 
 
 def _may_be_unsafe(argument: object) -> bool:
-    """Say whether it is memory, a scalar that changes, 0 or -1.
+    """Say whether an argument is memory, a scalar that changes, 0 or -1.
 
     What is made of other constants and of ids is the same in every execution, so the check sees it.
     """

@@ -1,4 +1,4 @@
-"""The optimizer: cuts a graph into runs, and puts one launch in the place of each."""
+"""The optimizer cuts a graph into runs, and puts one launch in the place of each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize.copies import too_dear_to_check
-from cmdbuf.optimize.interpreter import Style
+from cmdbuf.optimize.copies import too_costly_to_check
+from cmdbuf.optimize.interpreter import ProgramVariant
 from cmdbuf.optimize.machines import Machine
-from cmdbuf.optimize.merged import Interpreter, straight_launch, style_of
+from cmdbuf.optimize.merged import InterpreterProgram, straight_launch, variant_of
 from cmdbuf.optimize.report import Merged, Report, Unmerged
 from cmdbuf.optimize.routines import Routine
 from cmdbuf.optimize.runs import MAX_CASES, Case, Run
@@ -26,17 +26,19 @@ from cmdbuf.optimize.tasks import Task, TaskMaker
 
 _ALONE = "no neighbour on its queue can be merged"
 _UNBUILDABLE = "the driver could not build it as part of a merged kernel"
-_ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short step"
-_TOO_DEAR = (
+_ONLY_STRAIGHT = "images, and barriers on a CPU, merge only within a short sequence of commands"
+_TOO_COSTLY = (
     "it writes a little of a large buffer, which the check of a merge would have to copy. "
     "optimize=True allows that"
 )
-# Straight-line code is compiled for each run, so it is for a step and not for a long recording.
+# Straight-line code is compiled for each run, so it is for a few short runs, and no more.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
 
 @attrs.frozen
 class Optimized:
+    """A graph after merging, with how its nodes correspond to the recorded ones."""
+
     graph: Graph
     origins: Sequence[int]  # for each of its nodes, the first recorded one
     node_of: Sequence[int]  # for each recorded node, the one that runs it
@@ -46,34 +48,42 @@ class Optimized:
 
     @property
     def batch(self) -> int:
+        """The most executions that one launch may stand for."""
         return self.whole.batch if self.whole else 1
 
     @property
     def positions(self) -> list[int]:
-        """For each of its nodes, the last recorded one."""
+        """The last recorded node that each of the nodes stands for."""
         return [origin - 1 for origin in (*self.origins[1:], len(self.node_of))]
 
 
 class _BuildFailed(Exception):
-    pass
+    """Some routines have been refused, so the graph has to be cut into runs again."""
 
 
 class Optimizer:
-    def __init__(self, devices: Sequence[Device], *, may_overlap: bool, is_frugal: bool) -> None:
-        """One that `is_frugal` merges nothing whose check takes far more memory than it touches."""
-        self.devices, self.is_frugal = devices, is_frugal
+    """An optimizer merges one buffer's graph, and remembers the kernels that failed to build."""
+
+    def __init__(
+        self, devices: Sequence[Device], *, may_overlap: bool, limits_memory: bool
+    ) -> None:
+        """Prepare to merge for the device of each queue.
+
+        With `limits_memory`, nothing is merged whose check takes far more memory than it touches.
+        """
+        self.devices, self.limits_memory = devices, limits_memory
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._refused: dict[Routine, str] = {}
         self._latest: object = None  # held, so that merging again builds nothing
 
-    def optimize(self, graph: Graph, apart: Mapping[int, str]) -> Optimized:
-        """The commands in `apart` are left as they are, for the reasons given."""
+    def optimize(self, graph: Graph, excluded: Mapping[int, str]) -> Optimized:
+        """Merge a graph. The `excluded` commands are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
-            runs = list(self._runs(graph, self._tasks(graph, apart, reasons), reasons))
+            runs = list(self._runs(graph, self._tasks(graph, excluded, reasons), reasons))
             _note_temporaries(graph, runs)
-            if self.is_frugal and (dear := list(too_dear_to_check(runs, self.devices))):
-                apart = {**apart, **dict.fromkeys(dear, _TOO_DEAR)}
+            if self.limits_memory and (costly := list(too_costly_to_check(runs, self.devices))):
+                excluded = {**excluded, **dict.fromkeys(costly, _TOO_COSTLY)}
                 continue
             try:
                 launches = self._latest = self._launches(runs, reasons)
@@ -82,8 +92,9 @@ class Optimizer:
             return _contracted(graph, launches, reasons)
 
     def _tasks(
-        self, graph: Graph, apart: Mapping[int, str], reasons: dict[int, str]
+        self, graph: Graph, excluded: Mapping[int, str], reasons: dict[int, str]
     ) -> dict[int, Task]:
+        """Return a task for each command that may merge, and add to `reasons` for the others."""
         tasks, maker = {}, TaskMaker()
         # Kernels go first, so that fills and copies can be cut into the same elements.
         for index, node in sorted(
@@ -92,8 +103,8 @@ class Optimizer:
             if isinstance(node.command, Barrier):
                 continue
             try:
-                if index in apart:
-                    raise Unproved(apart[index])
+                if index in excluded:
+                    raise Unproved(excluded[index])
                 task = maker.task_of(node.command, self.devices[node.queue])
                 if task is None:
                     continue
@@ -104,11 +115,12 @@ class Optimizer:
                 reasons[index] = str(reason)
                 continue
             tasks[index] = (
-                task if self._machines[node.queue].takes_cells else task._replace(cells={})
+                task if self._machines[node.queue].promotes_elements else task._replace(promoted={})
             )
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
+        """Join consecutive tasks into runs, and yield those that are worth a merged launch."""
         runs: list[Run] = []
         run = None
         for index, node in enumerate(graph.nodes):
@@ -130,58 +142,72 @@ class Optimizer:
         for run in runs:
             # A lone command gains only as all that is repeated, whose passes then share a launch.
             is_small = all(map(run.machine.is_small, run.tasks))
-            is_whole = run.takes_phases and _repeater_of(run, graph) is not None
+            is_whole = run.takes_phases and _enclosing_repeat(run, graph) is not None
             has_kernel = not all(task.routine.is_transfer for task in run.tasks)
             if (len(run.tasks) > 1 or is_whole) and (has_kernel or is_small):
                 yield run
             else:
                 why = run.began_because or run.ended_because or _ALONE
-                _leave(
+                _leave_unmerged(
                     run,
                     why if len(run.tasks) == 1 else "the driver fills and copies faster",
                     reasons,
                 )
 
     def _launches(self, runs: list[Run], reasons: dict[int, str]) -> dict[Run, Launch]:
+        """Build a launch for each run: straight-line code if possible, or else an interpreter."""
         launches = {}
         for run in runs if len(runs) <= _STRAIGHT_RUNS else ():
             if is_straight(run):
-                with suppress(cl.Error, Unproved):  # the interpreter finds out who is at fault
+                with suppress(cl.Error, Unproved):  # the interpreter finds the kernel at fault
                     launches[run] = straight_launch(run, self.devices[run.queue])
         rest = [run for run in runs if run not in launches]
-        if fussy := {t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)}:
-            self._refused |= dict.fromkeys(fussy, _ONLY_STRAIGHT)
+        if straight_only := {
+            t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)
+        }:
+            self._refused |= dict.fromkeys(straight_only, _ONLY_STRAIGHT)
             raise _BuildFailed
-        for (queue, style), cases, members in _share_programs(rest):
+        for (queue, variant), cases, members in _share_programs(rest):
             device, buffers = self.devices[queue], max(len(run.buffers) for run in members)
             try:
-                program = Interpreter(cases, style, buffers, device)
+                program = InterpreterProgram(cases, variant, buffers, device)
             except (cl.Error, Unproved):
-                self._blame(cases, style, device)
+                self._refuse_unbuildable(cases, variant, device)
                 raise _BuildFailed from None
             for run in members:
                 try:
                     launches[run] = program.launch(run)
                 except cl.Error as error:
-                    _leave(run, f"the device cannot run the merged kernel: {error}", reasons)
+                    _leave_unmerged(
+                        run, f"the device cannot run the merged kernel: {error}", reasons
+                    )
         return launches
 
-    def _blame(self, cases: list[Case], style: Style, device: Device) -> None:
-        culprits = set()
+    def _refuse_unbuildable(
+        self, cases: list[Case], variant: ProgramVariant, device: Device
+    ) -> None:
+        """Build each case alone, and refuse the routines that fail, or all if none does."""
+        unbuildable = set()
         for case in cases:
             try:
-                Interpreter([case], style, 1, device)
+                InterpreterProgram([case], variant, 1, device)
             except (cl.Error, Unproved):
-                culprits.add(case.routine)
-        self._refused |= dict.fromkeys(culprits or (case.routine for case in cases), _UNBUILDABLE)
+                unbuildable.add(case.routine)
+        self._refused |= dict.fromkeys(
+            unbuildable or (case.routine for case in cases), _UNBUILDABLE
+        )
 
 
 def is_straight(run: Run) -> bool:
+    """Say whether a run may become straight-line code."""
     return run.machine.takes_straight_code and len(run.period) <= _STRAIGHT_TASKS
 
 
-def _repeater_of(run: Run, graph: Graph) -> int | None:
-    """The index of the Repeat whose whole body the run is; -1 if it is the whole graph."""
+def _enclosing_repeat(run: Run, graph: Graph) -> int | None:
+    """Return the index of the Repeat whose whole body a run is, or -1 for the whole graph.
+
+    Return None if the run is neither.
+    """
     nodes, before, after = graph.nodes, run.indices[0] - 1, run.indices[-1] + 1
     while before >= 0 and type(nodes[before].command) is Barrier:
         before -= 1
@@ -192,7 +218,7 @@ def _repeater_of(run: Run, graph: Graph) -> int | None:
 
 
 def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
-    """Tell each run of those that are left, when it ends, in blocks that nothing else needs."""
+    """Tell each run of the temporaries that only it uses, in blocks that it needs for no other."""
     lives: dict[Slot[Any], tuple[int, int]] = {}
     for index, node in enumerate(graph.nodes if graph.temporaries else ()):
         for slot in graph.temporaries.intersection(node.command.slots()):
@@ -205,18 +231,18 @@ def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
         run.temporaries = {slot: lives[slot] for slot in own if slot.value.handle not in needed}
 
 
-def _leave(run: Run, reason: str, reasons: dict[int, str]) -> None:
+def _leave_unmerged(run: Run, reason: str, reasons: dict[int, str]) -> None:
     reasons.update(dict.fromkeys(run.indices, reason))
 
 
 def _share_programs(
     runs: list[Run],
-) -> Iterator[tuple[tuple[int, Style], list[Case], list[Run]]]:
-    """As few programs as can serve the runs."""
-    programs: defaultdict[tuple[int, Style], list[tuple[dict[Case, None], list[Run]]]]
+) -> Iterator[tuple[tuple[int, ProgramVariant], list[Case], list[Run]]]:
+    """Group runs so that as few interpreters as possible serve them."""
+    programs: defaultdict[tuple[int, ProgramVariant], list[tuple[dict[Case, None], list[Run]]]]
     programs = defaultdict(list)
     for run in runs:
-        alike = programs[run.queue, style_of(run)]
+        alike = programs[run.queue, variant_of(run)]
         fitting = next((each for each in alike if len(each[0] | run.cases) <= MAX_CASES), None)
         if fitting is None:
             alike.append(fitting := ({}, []))
@@ -228,7 +254,10 @@ def _share_programs(
 
 
 def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, str]) -> Optimized:
-    """Record order is a valid schedule, so joining consecutive nodes makes no cycle."""
+    """Replace each run's nodes with one node for its launch.
+
+    Record order is a valid schedule, so joining consecutive nodes makes no cycle.
+    """
     runs = {run.indices[0]: run for run in launches}
     origins, index = [], 0
     while index < len(graph.nodes):
@@ -248,12 +277,12 @@ def _contracted(graph: Graph, launches: dict[Run, Launch], reasons: dict[int, st
         nodes.append(node)
     whole = None
     for run in launches:
-        if (repeater := _repeater_of(run, graph)) == -1:
+        if (repeat_index := _enclosing_repeat(run, graph)) == -1:
             whole = run
-        elif repeater is not None and not run.has_series:  # which counts executions, not passes
-            node = nodes[node_of[repeater]]
+        elif repeat_index is not None and not run.has_series:  # which counts executions, not passes
+            node = nodes[node_of[repeat_index]]
             assert isinstance(node.command, Repeat)
-            nodes[node_of[repeater]] = attrs.evolve(
+            nodes[node_of[repeat_index]] = attrs.evolve(
                 node, command=attrs.evolve(node.command, batch=run.batch)
             )
     merged = {node_of[origin]: run for origin, run in runs.items()}
@@ -275,7 +304,7 @@ def _report(graph: Graph, runs: dict[int, Run], reasons: dict[int, str]) -> Repo
             "element-wise"
             if run.is_elementwise
             else "resident"
-            if run.grid().team.is_resident
+            if run.launch_config().grid.is_persistent
             else "phases",
             run.ended_because,
         )

@@ -1,4 +1,4 @@
-"""Runs: consecutive commands that are proved to give the same result as one launch."""
+"""A run is a series of commands that are proved to give the same result as one launch."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
-from cmdbuf.optimize.machines import Grid, Machine
+from cmdbuf.optimize.machines import LaunchConfig, Machine
 from cmdbuf.optimize.routines import Routine
-from cmdbuf.optimize.tasks import SLOT_SIZES, Task, Use
+from cmdbuf.optimize.tasks import SLOT_SIZES, BufferUse, Task
 
 MAX_CASES = 24  # in one merged program
 _MAX_SCALARS = 32  # slots of each size in one run
@@ -38,7 +38,10 @@ class Case(NamedTuple):
 
 
 class Run:
-    """It stays element-wise while no work-item depends on another's, or else runs in phases."""
+    """Consecutive tasks on one queue that become one launch.
+
+    A run stays element-wise while no work-item depends on another's, and otherwise runs in phases.
+    """
 
     def __init__(self, queue: int, machine: Machine, began_because: str | None) -> None:
         self.queue, self.machine, self.began_because = queue, machine, began_because
@@ -58,9 +61,10 @@ class Run:
         self._group_sizes: set[int] = set()  # that the kernels with barriers have
         self.seconds: float | None = None  # for each pass, if it has been timed
         self._total_items, self._loop_passes, self._work, self._is_guessed = 0, 0, 0.0, False
-        self._uses: defaultdict[int, set[Use]] = defaultdict(set)
+        self._uses: defaultdict[int, set[BufferUse]] = defaultdict(set)
 
-    def grid(self, *, may_tile: bool = True) -> Grid:
+    def launch_config(self, *, may_tile: bool = True) -> LaunchConfig:
+        """Return the shape of the run's launch: tiles if it may have them, or else phases."""
         if not self.is_elementwise:
             return self._phases
         if may_tile:
@@ -71,12 +75,12 @@ class Run:
         return self._phases
 
     @cached_property
-    def _phases(self) -> Grid:
+    def _phases(self) -> LaunchConfig:
         return self.machine.phases(self.tasks)
 
     @cached_property
     def period(self) -> list[Task]:
-        """The fewest tasks which, done again and again, are all of it."""
+        """The fewest tasks which, done again and again, make up the whole run."""
         alike: dict[object, int] = {}
         keys = [
             alike.setdefault((*task[:2], *map(_value, task.arguments)), len(alike))
@@ -86,7 +90,7 @@ class Run:
         return self.tasks[: next(n for n in lengths if keys[n:] == keys[:-n])]
 
     def confined_to(self, tasks: range) -> set[Slot[Any]]:
-        """The temporaries that these tasks make and use up."""
+        """Return the temporaries that these tasks write first, and that no other task uses."""
         confined, read_first = set[Slot[Any]](), set[Slot[Any]]()
         for task in self.tasks[tasks.start : tasks.stop]:
             for index, argument in enumerate(task.arguments):
@@ -101,24 +105,24 @@ class Run:
         }
 
     @property
-    def is_doubtful(self) -> bool:
-        """Whether it has to be timed, to know that it is faster than its commands."""
-        return bool(self.doubtful_indices())
+    def needs_timing(self) -> bool:
+        """Say whether only a measurement can show that the run is faster than its commands."""
+        return bool(self.indices_to_time())
 
-    def doubtful_indices(self) -> list[int]:
-        grid, pairs = self.grid(), zip(self.indices, self.tasks, strict=True)
-        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, grid)]
+    def indices_to_time(self) -> list[int]:
+        """Return the commands that are not sure to be faster merged."""
+        config, pairs = self.launch_config(), zip(self.indices, self.tasks, strict=True)
+        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, config)]
 
     @property
     def time_to_beat(self) -> float:
-        """As a share of its commands'. Its sure tasks would merge without the doubtful ones.
+        """The time that the merged launch must beat, as a share of the commands' time.
 
-        On a GPU, a phase costs so much less than a launch that this makes no odds.
+        The tasks that are sure to gain would merge without the others. On a GPU, a phase costs so
+        much less than a launch that this makes no difference.
         """
-        doubtful = set(self.doubtful_indices())
-        launches = len(doubtful) + sum(
-            not key for key, _ in groupby(self.indices, doubtful.__contains__)
-        )
+        timed = set(self.indices_to_time())
+        launches = len(timed) + sum(not key for key, _ in groupby(self.indices, timed.__contains__))
         return launches / len(self.tasks) if self.machine.max_lanes == 1 else 1
 
     @property
@@ -126,8 +130,8 @@ class Run:
         return self.batch_within(_BATCH_TASKS)
 
     def batch_within(self, tasks: int) -> int:
-        """How many passes one launch may stand for, if it is to have no more tasks than that."""
-        units = min(self.grid().groups, self.machine.compute_units)
+        """Return how many passes one launch may stand for, if it may have only that many tasks."""
+        units = min(self.launch_config().groups, self.machine.compute_units)
         limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
         limits.append(units * _BATCH_WORK / self._work)
         limits.append(self.machine.compiler.max_loop_passes / self._loop_passes)
@@ -146,11 +150,11 @@ class Run:
         given = (getattr(each, "slot", each) for task in self.tasks for each in task.arguments)
         return list(dict.fromkeys(each for each in given if type(each) is Slot))
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[BufferUse]:
         return (use for in_space in self._uses.values() for use in in_space)
 
     def add(self, task: Task, index: int) -> str | None:
-        """Take the task in, or say why not."""
+        """Append a task and return None, or return the reason why it cannot join the run."""
         case, routine, items = Case.of(task), task.routine, task.geometry.items
         pointers = task.pointers
         buffers = {p.slot.value.handle if p else 0: p and Pointer(p.slot) for p in pointers}
@@ -159,11 +163,13 @@ class Run:
             if slot not in (alike := scalars[len(slot.value)]):
                 scalars = scalars | {len(slot.value): [*alike, slot]}
         sizes = self._group_sizes | {task.group_size} - {0}
-        fixed_size = next((each for each in sizes if not self.machine.fits_a_bay(each)), None)
+        fixed_size = next(
+            (each for each in sizes if not self.machine.fits_virtual_group(each)), None
+        )
         fresh = [each for each in task.uses if each not in self._uses[each.access.space]]
         pairs = [(new, old) for new in fresh for old in self._uses[new.access.space]]
         takes_phases = self.takes_phases and self.machine.takes_as_phase(task)
-        is_elementwise = self.is_elementwise and self.machine.streams(task)
+        is_elementwise = self.is_elementwise and self.machine.can_tile(task)
         is_elementwise = is_elementwise and not any(a.access.crosses(b.access) for a, b in pairs)
 
         if len({self.options, routine.options} - {None}) > 1:
@@ -173,15 +179,16 @@ class Run:
         if not is_elementwise and not takes_phases:
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
-                f"and {max(items, self.items):,} work-items are too many to run as phases"
+                f"and {max(items, self.items):,} work-items are too many to run between barriers"
             )
         if fixed_size and len(sizes) > 1:
             other = min(self._group_sizes)
             return (
-                f"{routine.name} needs groups of {task.group_size}, and a kernel before it {other}"
+                f"{routine.name} needs groups of {task.group_size}, and a kernel before it "
+                f"needs groups of {other}"
             )
         is_narrow = fixed_size and max(items, self.items) > _MAX_PASSES * fixed_size
-        if is_narrow and self.tasks and not self.machine.may_reside:
+        if is_narrow and self.tasks and not self.machine.may_persist:
             return (
                 f"barriers fix the work-group size at {fixed_size}, which would be slow for "
                 f"{max(items, self.items):,} work-items"

@@ -1,4 +1,4 @@
-"""A finalized recording: its table, kept in step with updates, and its submissions."""
+"""A finalized recording: its table, kept up to date with changes, and its submissions."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,14 +28,17 @@ _MAX_REPEAT = 2**62
 
 
 class Executable:
-    """Not thread-safe: the recorder's lock guards it."""
+    """An executable applies updates to a finalized recording, and enqueues it.
+
+    It is not thread-safe: the recorder's lock guards it.
+    """
 
     def __init__(self, recorder: Recorder, player: Player, optimize: bool) -> None:
         self.player = player
         self._recorder = recorder
         self._graph = graph = recorder.settled_graph()
-        self._route = Route(recorder.queues)
-        self._substitute_route: Route | None = None
+        self._queue_set = Route(recorder.queues)
+        self._substitute_set: Route | None = None
         self._indexed: Bindings | None = None
         self._swap: Swap | None = None  # the latest change, if it was one
         self._incomplete: set[int] = set()  # launches with an argument still to be set
@@ -43,15 +46,15 @@ class Executable:
         # Submissions hold this list. An update puts what it replaces there, and then the next
         # such list, so an operand lives exactly as long as a submission that may use it.
         self._replaced: list[object] = [graph]
-        self._runner = Runner(graph, recorder.queues, player, optimize)
-        self.merging = self._runner.merging
+        self.runner = Runner(graph, recorder.queues, player, optimize)
+        self.merging = self.runner.merging
         self._is_busy = False
         self._note(range(len(graph.nodes)))
 
     def update(self, changes: Iterable[tuple[Any, Any]]) -> bool:
         """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none.
 
-        Returns whether it has replaced a command, and not only bound slots.
+        Return whether that has replaced a command, and not only bound slots.
         """
         nodes, updated = self._graph.nodes, dict[int, Any]()
         for point, change in changes:
@@ -80,10 +83,11 @@ class Executable:
         return bool(commands)
 
     def rebind(self, old: Any, new: Any) -> None:
+        """Make all later submissions use the memory `new` wherever they used `old`."""
         if self._swap is not None and not self._is_busy and self._swap.repeat(old, new):
             return
         bindings = self._bindings()
-        values = rebound(bindings, old, new, self._route.queues[0].device)
+        values = rebound(bindings, old, new, self._queue_set.queues[0].device)
         swap = Swap.of(bindings, old, new, values)
         self.bind(values)
         self._swap = swap
@@ -99,7 +103,10 @@ class Executable:
         self._change(apply, values, ())
 
     def _change(self, apply: Callable[[], None], slots: Values, indices: Iterable[int]) -> None:
-        """If Ctrl-C stops it halfway, the slots and nodes are put back, and the rest made anew."""
+        """Apply a change to these slots and nodes, and undo it if Ctrl-C stops it halfway.
+
+        The slots and nodes are then put back, and all that derives from them is made anew.
+        """
         if self._is_busy:
             raise _reentered()
         nodes = self._graph.nodes
@@ -124,7 +131,8 @@ class Executable:
     def enqueue(
         self, queue: Any, wait_for: Any, repeat: Any, events: bool, until: Any = None
     ) -> Submission:
-        route = self._route if queue is None else self._route_on(queue)
+        """Check the arguments of CommandBuffer.enqueue, and submit."""
+        queue_set = self._queue_set if queue is None else self._queue_set_for(queue)
         if type(repeat) is not int or not 0 < repeat < _MAX_REPEAT:
             repeat = natural(repeat, "repeat", least=1)
             if repeat >= _MAX_REPEAT:
@@ -133,14 +141,16 @@ class Executable:
             raise Error(Code.INVALID_VALUE, f"events=True needs repeat=1, not {repeat}")
         if self._series_ends:
             self.check_series(repeat)
-        gates = () if wait_for is None else gates_of(wait_for, route)
-        stream = None if until is None else self._stream_for(until, route, gates, events)
+        gates = () if wait_for is None else gates_of(wait_for, queue_set)
+        stream = None if until is None else self._stream_for(until, queue_set, gates, events)
         by_node: list[Any] | None = [] if events else None
         if self._is_busy:
             raise _reentered()
         self._is_busy = True
         try:
-            submission = self._runner.run(route, gates, repeat, self._replaced, by_node, stream)
+            submission = self.runner.submit(
+                queue_set, gates, repeat, self._replaced, by_node, stream
+            )
         finally:
             self._is_busy = False
         pending_of(submission).executions = repeat if stream is None else stream
@@ -150,37 +160,40 @@ class Executable:
             node_of = optimized.node_of if optimized else range(len(by_node))
             as_run, issuer = Graph(list(graph.nodes), graph.in_order), self._recorder.issuer
             pending_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
-        if complaint := self.merging.complaint:
-            self.merging.complaint = None
-            warnings.warn(complaint, RuntimeWarning, stacklevel=3)
+        if warning := self.merging.warning:
+            self.merging.warning = None
+            warnings.warn(warning, RuntimeWarning, stacklevel=3)
         return submission
 
     def _stream_for(
-        self, until: Any, route: Route, gates: Sequence[cl.Event], events: bool
+        self, until: Any, queue_set: Route, gates: Sequence[cl.Event], events: bool
     ) -> ArgumentStream:
-        stream = stream_until(until, route.queues[0].device)
+        """Make the stream for `enqueue(until=)`, unless waiting for its flag would deadlock."""
+        stream = stream_until(until, queue_set.queues[0].device)
         # The next enqueue has to know where each Series stands, and the caller needs the events.
-        stream.may_wait_apart = route.can_defer and not self._series_ends and not events
-        if not stream.may_wait_apart and any(map(is_unset_user_event, gates)):
+        stream.may_defer = queue_set.can_defer and not self._series_ends and not events
+        if not stream.may_defer and any(map(is_unset_user_event, gates)):
             raise Error(
                 Code.INVALID_OPERATION,
-                "with a Series, with events=True, or on this driver, enqueue(until=) waits for the "
-                "device, so it cannot be behind a user event. Set the event first",
+                "enqueue(until=) has to wait for the device here, so wait_for cannot have an unset "
+                "user event. That is so with a Series, with events=True, and on some drivers. Set "
+                "the event first",
             )
         return stream
 
-    def _route_on(self, given: Any) -> Route:
-        queues = substitutes(given, self._route.queues)
-        if self._substitute_route is None or self._substitute_route.queues != queues:
-            self._substitute_route = Route(queues)
-        return self._substitute_route
+    def _queue_set_for(self, given: Any) -> Route:
+        queues = substitutes(given, self._queue_set.queues)
+        if self._substitute_set is None or self._substitute_set.queues != queues:
+            self._substitute_set = Route(queues)
+        return self._substitute_set
 
     def _bindings(self) -> Bindings:
         if self._indexed is None:
-            self._indexed = Bindings(self._graph, self._route.queues)
+            self._indexed = Bindings(self._graph, self._queue_set.queues)
         return self._indexed
 
     def _retire(self, operands: object) -> None:
+        """Keep replaced operands alive for as long as an earlier submission may use them."""
         successor: list[object] = [self._graph]
         self._replaced += operands, successor
         self._replaced = successor
@@ -194,6 +207,7 @@ class Executable:
         self._note(commands)
 
     def _note(self, indices: Iterable[int]) -> None:
+        """Note which of these launches have an unset argument or a Series, and set the state."""
         for index in indices:
             if type(launch := self._graph.nodes[index].command) is Launch:
                 (self._incomplete.discard if launch.is_complete else self._incomplete.add)(index)
@@ -203,6 +217,7 @@ class Executable:
         self._recorder.state = State.FINALIZED if self._incomplete else State.EXECUTABLE
 
     def check_series(self, repeat: int) -> None:
+        """Raise an error unless every Series has values for `repeat` more executions."""
         if not self._series_ends:
             return
         index = min(self._series_ends, key=self._series_ends.__getitem__)

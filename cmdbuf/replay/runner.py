@@ -1,4 +1,7 @@
-"""One submission, in as many parts as it takes: a check, a run, and a rest that has to wait."""
+"""The runner makes one submission in as many parts as it takes.
+
+The parts may be the check of a merge, ordinary executions, and a rest that a thread enqueues later.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -22,11 +25,13 @@ from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
 
-_PATIENCE = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
-_PATIENCE_FOR_TRIALS = 2.0  # likewise; the steps before a check of large buffers take a while
+_START_TIMEOUT = 0.1  # seconds to wait for a part to begin, before the rest goes on without it
+_CHECK_START_TIMEOUT = 2.0  # likewise; the work ahead of a check of large buffers takes a while
 
 
 class Runner:
+    """A runner submits one graph, from whichever table its merge has reached."""
+
     def __init__(
         self, graph: Graph, queues: tuple[Queue, ...], player: Player, optimize: bool | None
     ) -> None:
@@ -37,9 +42,24 @@ class Runner:
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
-    def run(
+    def submit_direct(self, queue_set: Route, waits: bytes, flags: int) -> tuple[Any, ...] | None:
+        """Enqueue one execution as PyOpenCL would its commands: with no flush and no Submission.
+
+        This is the fast way to submit. Return a tuple that starts with the first event and the
+        last, or None if a merge is due or has yet to be checked, which only `submit` does.
+
+        `waits` has the handles of a wait list, and `flags` may have NO_FIRST_EVENT and
+        NO_LAST_EVENT. There must be one queue, whose lock the caller holds. The caller also orders
+        this execution after the one before. Nothing keeps the operands alive but the driver.
+        """
+        merging = self.merging
+        if merging.ready is None or merging.ready_below <= 1:
+            return None
+        return self.player.enqueue(merging.ready, queue_set, waits, flags)
+
+    def submit(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         repeat: int,
         kept: object,
@@ -47,39 +67,43 @@ class Runner:
         stream: ArgumentStream | None = None,
         locked: int = 0,
     ) -> Submission:
-        """A list of `events` is given one for each node of the optimized graph, if there is one."""
-        with route.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
-            if locked + 1 < len(route.locks):
-                return self.run(route, gates, repeat, kept, events, stream, locked + 1)
+        """Enqueue `repeat` executions behind the `gates`, and return their Submission.
+
+        `kept` stays alive until they have ended. A list of `events` is given one for each node of
+        the optimized graph, if there is one. `locked` counts the queues' locks already held.
+        """
+        with queue_set.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
+            if locked + 1 < len(queue_set.locks):
+                return self.submit(queue_set, gates, repeat, kept, events, stream, locked + 1)
             player, merging, pending = self.player, self.merging, None
             end = player.executions + repeat
             is_long = gates and self._enqueues * repeat > BACKLOG and events is None
-            if (is_long if stream is None else stream.may_wait_apart) and route.can_defer:
-                pending = pending_of(self._mark(route, gates, kept, None))
-                if not watcher.ends_soon(pending, _PATIENCE):
-                    return self._defer(route, gates, end, kept, pending, stream)
+            if (is_long if stream is None else stream.may_defer) and queue_set.can_defer:
+                pending = pending_of(self._mark(queue_set, gates, kept, None))
+                if not watcher.ends_soon(pending, _START_TIMEOUT):
+                    return self._defer(queue_set, gates, end, kept, pending, stream)
             while True:
                 table, check = merging.ready, None
                 batch = repeat if stream is None else 1
                 if stream is not None:
-                    stream.bind_next_row()  # a check, or a launch that is fed, reads the slots now
+                    stream.bind_next_row()  # a check, or a streamed launch, reads the slots now
                 if table is None or batch >= merging.ready_below:
                     table, check = merging.next_part(player.executions, batch, repeat)
                 if (
                     stream is not None
                     and check is None
                     and events is None
-                    and len(route.queues) == 1
+                    and len(queue_set.queues) == 1
                 ):
-                    served = self._serve(route, gates, end, kept, pending, stream)
-                    if served and (player.executions == end or stream.has_stopped):
-                        return served
-                    if served:
-                        pending, repeat = pending_of(served), end - player.executions
+                    launched = self._launch_streamed(queue_set, gates, end, kept, pending, stream)
+                    if launched and (player.executions == end or stream.has_stopped):
+                        return launched
+                    if launched:
+                        pending, repeat = pending_of(launched), end - player.executions
                         continue
                 part = check.executions if check else repeat
                 submission = player.play(
-                    table, route, gates, part, kept, events, pending, stream=stream
+                    table, queue_set, gates, part, kept, events, pending, stream=stream
                 )
                 if check:
                     check.note_enqueued(submission.event)
@@ -94,27 +118,27 @@ class Runner:
                     return submission
                 pending = pending_of(submission)
                 if not check:
-                    return self._defer(route, gates, end, kept, pending, stream)
-                watcher.ends_soon(pending, _PATIENCE)
+                    return self._defer(queue_set, gates, end, kept, pending, stream)
+                watcher.ends_soon(pending, _START_TIMEOUT)
 
     def _settle_check(self, pending: PendingSubmission) -> None:
-        """Take the verdict now, which frees the trials' copies: there may be no next execution."""
+        """Collect a check now, to free its benchmarks' copies: no execution may ever follow."""
         may_be_gated = is_any_gated(pending.queues[0].device.context)
-        if watcher.ends_soon(pending, 0 if may_be_gated else _PATIENCE_FOR_TRIALS):
-            self.merging.take_verdict()
+        if watcher.ends_soon(pending, 0 if may_be_gated else _CHECK_START_TIMEOUT):
+            self.merging.collect_check()
 
-    def _serve(
+    def _launch_streamed(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
         pending: PendingSubmission | None,
         stream: ArgumentStream,
     ) -> Submission | None:
-        """The next executions as one launch, if the device can take their rows and their flag."""
+        """Enqueue the next executions as one launch, or return None if that cannot be done."""
         player, held = self.player, kept
-        if not (route.in_order[0] and (feeder := self.merging.feeder(end))):
+        if not (queue_set.in_order[0] and (launcher := self.merging.stream_launcher(end))):
             return None
 
         def play(table: Table, repeat: int, kept: object = None, **options: Any) -> Submission:
@@ -122,44 +146,46 @@ class Runner:
             if pending and pending.kept and pending.has_ended():
                 pending.kept = ()  # or each part of a long loop would keep all those before it
             submission = player.play(
-                table, route, gates, repeat, (held, kept), None, pending, **options
+                table, queue_set, gates, repeat, (held, kept), None, pending, **options
             )
             pending = pending_of(submission)
             return submission
 
-        start, fed = player.executions, stream.executions
-        submission = feeder.serve(stream, end - start, start, play, route.queues[0].cl)
-        player.executions = start + stream.executions - fed
-        if submission and pending and feeder.is_checking and player.executions < end:
-            watcher.ends_soon(pending, _PATIENCE)
+        start, streamed_before = player.executions, stream.executions
+        submission = launcher.launch_next(stream, end - start, start, play, queue_set.queues[0].cl)
+        player.executions = start + stream.executions - streamed_before
+        if submission and pending and launcher.is_checking and player.executions < end:
+            watcher.ends_soon(pending, _START_TIMEOUT)
         return submission
 
     def _mark(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         kept: object,
         before: PendingSubmission | None,
     ) -> Submission:
-        nothing = Table(Graph([], route.in_order), ())
-        return self.player.play(nothing, route, gates, 1, kept, None, before, is_counted=False)
+        """Enqueue an empty submission that waits for the gates."""
+        nothing = Table(Graph([], queue_set.in_order), ())
+        return self.player.play(nothing, queue_set, gates, 1, kept, None, before, is_counted=False)
 
     def _defer(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
         before: PendingSubmission,
         stream: ArgumentStream | None,
     ) -> Submission:
-        """The device is held up, perhaps by a user event, and the rest is too long to queue.
+        """Leave the remaining executions to a thread, which runs them on queues of its own.
 
-        A thread will run it on queues of its own. An event keeps its place on the user's.
+        The device is held up, perhaps by a user event, and the rest is too long to queue. An event
+        keeps the submission's place on the user's queues.
         """
         graph, start = _frozen(self._graph), self.player.executions
         optimize = self.merging.optimize
-        done = cl.UserEvent(route.queues[0].device.context)
+        done = cl.UserEvent(queue_set.queues[0].device.context)
         awaited = attrs.evolve(before, ledger=Ledger())
 
         def run_rest() -> None:
@@ -170,14 +196,14 @@ class Runner:
                 awaited.settle()
                 if awaited.failure is not None:
                     raise awaited.failure
-                _run_alone(graph, route, start, end, optimize, stream)
+                _run_alone(graph, queue_set, start, end, optimize, stream)
             except BaseException as error:
                 status = error.code if isinstance(error, Error) else Code.OUT_OF_HOST_MEMORY
             done.set_status(status)
 
-        threading.Thread(target=run_rest, name="cmdbuf feeder").start()
+        threading.Thread(target=run_rest, name="cmdbuf deferred submission").start()
         self.player.executions = end
-        submission = self._mark(route, [done], kept, before)
+        submission = self._mark(queue_set, [done], kept, before)
         pending_of(submission).gates = [done, *gates]
         return submission
 
@@ -190,22 +216,24 @@ def _run_alone(
     optimize: bool | None,
     stream: ArgumentStream | None,
 ) -> None:
+    """Run executions `start` to `end` on new queues of the same devices, and wait for them."""
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
     player = Player(Ledger(), [], simultaneous_use=False)
     player.executions = start
-    route = Route(queues, is_private=True)
-    Runner(graph, queues, player, optimize).run(route, (), end - start, None, None, stream).wait()
+    queue_set = Route(queues, is_private=True)
+    runner = Runner(graph, queues, player, optimize)
+    runner.submit(queue_set, (), end - start, None, None, stream).wait()
 
 
 def _frozen(graph: Graph) -> Graph:
-    """A copy that later updates do not reach."""
+    """Return a copy of a graph that later updates do not reach."""
     copy_of = cache(Slot.snapshot)
     nodes = [attrs.evolve(node, command=node.command.with_slots(copy_of)) for node in graph.nodes]
     return Graph(nodes, graph.in_order)
 
 
 def _enqueues(graph: Graph) -> int:
-    """In one execution, at least."""
+    """Count the enqueues of one execution. The count is a lower bound."""
     total = len(graph.nodes)
     for start, end in graph.bodies():
         head = graph.nodes[start].command

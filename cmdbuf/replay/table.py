@@ -1,4 +1,4 @@
-"""The flat form of a graph: a row for each command, and a schedule for each kind of queues."""
+"""A table is a flat graph: a row for each command, and a schedule for each kind of queues."""
 
 from array import array
 from collections.abc import Hashable, Sequence
@@ -10,7 +10,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.memory import SharedMemory
-from cmdbuf.replay.plan import Step, plan
+from cmdbuf.replay.plan import ScheduleEntry, plan
 from cmdbuf.replay.rows import command_row, launch_row, words
 
 _SIGNALS, _FLUSHES = 1, 2
@@ -18,27 +18,36 @@ _NO_ROW = 2**32 - 1
 
 
 class Schedule(NamedTuple):
-    steps: bytes  # each a `struct step` of _loop.c
+    """The order in which the C loop enqueues a table's rows, with the wait list of each."""
+
+    entries: bytes  # each a `struct entry` of _loop.c
     waits: bytes
 
     def nodes(self) -> list[int | None]:
-        """Of each step."""
-        return [None if row == _NO_ROW else row for row in memoryview(self.steps).cast("I")[::6]]
+        """Return the node that each entry enqueues, or None for a join."""
+        return [None if row == _NO_ROW else row for row in memoryview(self.entries).cast("I")[::6]]
 
 
 class _Schedules(dict[tuple[tuple[bool, ...], bool], Schedule]):
-    """By which queues are in order, and whether barriers need events. Planned on first use."""
+    """A graph's schedules, each planned on first use.
+
+    The key says which queues are in order, and whether barriers need events.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
     def __missing__(self, key: tuple[tuple[bool, ...], bool]) -> Schedule:
-        steps = plan(self._graph, key[0], keep_barriers=key[1])
-        return self.setdefault(key, _encode(steps, dict(self._graph.bodies())))
+        entries = plan(self._graph, key[0], keep_barriers=key[1])
+        return self.setdefault(key, _encode(entries, dict(self._graph.bodies())))
 
 
 class Table:
-    """Its kernels are its own, so the user's keep their arguments and need no lock."""
+    """A graph in the form that the C loop reads.
+
+    The table has private copies of its kernels, so the user's keep their arguments and need no
+    lock.
+    """
 
     def __init__(
         self, graph: Graph, origins: Sequence[int], batch: int = 1, commands: int = 0
@@ -51,22 +60,31 @@ class Table:
         self._origins = origins  # of each node, the first recorded command that it stands for
         self._kernel_numbers: dict[Hashable, int] = {}
         self._kernels: list[PrivateKernel] = []
-        self.rows = [self.encode(node.command) for node in graph.nodes]
+        self.rows = [self._encode(node.command) for node in graph.nodes]
+        # The C loop notes here which arguments each kernel has, so as not to set them again.
+        self.workspace = bytearray()
 
     @classmethod
     def of(cls, commands: Sequence[Command], batch: int = 1) -> "Table":
-        """For cmdbuf's own commands, one after another."""
+        """Make a table that runs cmdbuf's own commands one after another."""
         return cls(Graph(list(map(Node, commands)), (True,)), [0] * len(commands), batch)
 
-    def encode(self, command: Command) -> bytes:
+    def replace(self, node: int, command: Command) -> None:
+        """Encode a new command in the place of a node's."""
+        self.workspace.clear()  # first, since it points into the old row
+        self.rows[node] = self._encode(command)
+
+    def _encode(self, command: Command) -> bytes:
         if type(command) is Launch:
             return launch_row(command, self._kernel_number(command))
         return command_row(command)
 
     def describe(self, node: int) -> str:
+        """Name a node's command for an error message."""
         return self.graph.nodes[node].describe(self._origins[node])
 
     def _kernel_number(self, launch: Launch) -> int:
+        """Return the number of the private kernel for a launch, creating the kernel if need be."""
         key: Hashable = launch.clone or launch.function
         if launch.exec_info:  # which cannot be unset, so launches without it get another kernel
             key = (key, *(value.name for value in launch.exec_info))
@@ -84,18 +102,19 @@ def _is_svm(argument: object) -> bool:
     return type(argument) is Pointer and type(argument.slot.value) is SharedMemory
 
 
-def _encode(steps: list[Step], bodies: dict[int, int]) -> Schedule:
-    flags = bytearray(len(steps))
-    for step in steps:
-        for wait in step.waits:
+def _encode(entries: list[ScheduleEntry], bodies: dict[int, int]) -> Schedule:
+    """Pack a plan for the C loop. `bodies` maps each Repeat's node to its EndRepeat's."""
+    flags = bytearray(len(entries))
+    for entry in entries:
+        for wait in entry.waits:
             # Some drivers never start an unflushed command that another queue waits for.
-            flags[wait] |= _SIGNALS if steps[wait].queue == step.queue else _SIGNALS | _FLUSHES
-    step_of = {step.node: at for at, step in enumerate(steps)} if bodies else {}
-    ends = {step_of[start]: step_of[end] for start, end in bodies.items()}
+            flags[wait] |= _SIGNALS if entries[wait].queue == entry.queue else _SIGNALS | _FLUSHES
+    entry_of = {entry.node: at for at, entry in enumerate(entries)} if bodies else {}
+    ends = {entry_of[start]: entry_of[end] for start, end in bodies.items()}
     for start, end in ends.items():  # the loop lets either's event stand for the other's
         flags[start] = flags[end] = flags[start] | flags[end]
     encoded, waits = array("I"), array("I")
-    for at, (node, queue, awaited) in enumerate(steps):
+    for at, (node, queue, awaited) in enumerate(entries):
         row = _NO_ROW if node is None else node
         encoded.extend((row, queue, flags[at], ends.get(at, 0), len(waits), len(awaited)))
         waits.extend(awaited)

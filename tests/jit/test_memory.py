@@ -32,8 +32,9 @@ def no_collector(device):
 
 def kept_for_reuse(*counts):
     """Return the bytes in scratch blocks and free lists, for arrays of so many floats."""
-    spares = (each for free in memory._free_lists.values() for each in free.blocks() or ())
-    sizes = [each.size for each in (*memory._blocks.values(), *spares)]
+    blocks = (each for pool in memory._pools.values() for each in pool._blocks.values())
+    freed = (each for share in memory._free_lists.values() for each in share.blocks() or ())
+    sizes = [each.size for each in (*blocks, *freed)]
     return sum(size for size in sizes if size // 4 in counts)
 
 
@@ -42,7 +43,7 @@ def logistic(x):
 
 
 def with_a_read(x):
-    """Its temporary lives through a call that is handed over, so a free list serves it."""
+    """Keep a temporary alive across a graph break, so that a free list serves it."""
     rest = f32(1) - x
     x[:1].get()
     return (x * f32(3)) * rest
@@ -149,6 +150,17 @@ def test_the_bound_holds_however_many_sizes_are_in_use(queue, monkeypatch, block
     assert step.stats.replays == 12
 
 
+def test_one_free_list_cannot_outgrow_the_bound(queue, monkeypatch):
+    count = LARGE + 20
+    monkeypatch.setattr(memory, "_SHARE_OF_DEVICE", queue.device.global_mem_size // (10 * count))
+    user = start(queue, count).data
+    allocation = memory.Allocation.of(user, (queue.context, user.flags, user.size), cl.Buffer)
+    free_list = memory.free_list_of(queue_of(queue), allocation)
+    for _ in range(5):
+        free_list.give_back(memory.allocate(allocation, cl.Buffer)[0])
+    assert kept_for_reuse(count) == 2 * user.size
+
+
 def test_a_pool_goes_when_the_program_drops_it(queue):
     pool, step = (
         tools.MemoryPool(tools.ImmediateAllocator(queue)),
@@ -174,7 +186,7 @@ def test_a_subclass_of_a_pool_sees_every_allocation(queue):
 
 
 def test_no_event_of_a_fill_is_kept(queue):
-    """On Intel's driver it would keep the buffer that was filled."""
+    """On Intel's driver, such an event would keep the buffer that was filled."""
 
     @cmdbuf.jit(strict=True)
     def step(x):

@@ -1,4 +1,4 @@
-"""A segment: the device work of one stretch, as a recording whose slots each replay binds."""
+"""A segment is the device work of one fragment, as a recording whose slots each replay binds."""
 
 import copy
 import ctypes
@@ -13,14 +13,14 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
-from cmdbuf.jit.runtime.memory import Blocks, Scratch, scratch_block
+from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.pending import Ledger
-from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Bare, Player, Route, gates_of
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Player, Route, gates_of
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.stream import ArgumentStream
 
@@ -31,11 +31,15 @@ _NEVER = float("inf")
 
 
 def recorder_for(queue: Queue) -> Recorder:
+    """Make an empty recorder for a segment's commands."""
     return Recorder((queue,), Budget(None, None, 32, None), mutable=False)
 
 
 class Segment:
-    """A row is the bytes of all its slots, one after another."""
+    """A segment submits its recording, and merges it once it has run often enough.
+
+    Each execution is given a row: the bytes of all the slots, one after another.
+    """
 
     def __init__(
         self,
@@ -45,23 +49,24 @@ class Segment:
         optimize: bool | None,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
-        self.has_event = True  # whether anyone gets it: it costs as much as a launch
+        self.has_event = True  # whether anyone gets the last event, which costs as much as a launch
         self.runner: Runner | None = None  # made at the first replay, if there is one
         self.events: OwnEvents | None = None  # unless only the last command's can be kept
         self.order = order_of(self.queue)
-        self._remembers = type(recorder.graph.nodes[-1].command) is not Fill  # its event
-        self._route = Route(recorder.queues)
-        # A loop waits for a device that is held up, since no thread could take its feed over.
-        self._patient_route = Route(recorder.queues, is_private=True)
+        # On Intel's driver, a fill's event would keep its buffer alive.
+        self._remembers_event = type(recorder.graph.nodes[-1].command) is not Fill
+        self._queue_set = Route(recorder.queues)
+        # A loop waits for a device that is held up, since no thread could take its stream over.
+        self._blocking_queue_set = Route(recorder.queues, is_private=True)
         self._player = Player(Ledger(), [], simultaneous_use=False)
         self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
         offset = 0
         for slot in slots:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
-        self.slots, self.temporaries = slots, temporaries
-        self._scratch = Scratch(self.queue, 0, ())
-        self._tenants: list[list[Slot[Any]]] = []  # the temporaries in each of its blocks
+        self._slots, self._temporaries = slots, temporaries
+        self._scratch = Share(pool_of(self.queue), 0, is_small=True)
+        self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
         self._optimize = optimize
         self._merge_at: float = _NEVER  # an execution count
         if optimize is not False:
@@ -70,70 +75,76 @@ class Segment:
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
-        self._bare: Bare | None = None  # once nothing is left to merge or check
 
     def submit(self, row: bytes, *awaited: Events) -> cl.Event:
-        """Enqueue one execution. The first command waits for the lists of events."""
+        """Enqueue one execution, and return its last event if `has_event` is set.
+
+        The first command waits for the `awaited` lists of events.
+        """
         order = self.order
         recent, ended = order.recent, order.ended
         for events in awaited:
             for event in events:
                 if id(event) not in recent and id(event) not in ended:
                     if order.unordered(events):
-                        return self._run(self._route, self._gates(awaited), 1, row)
+                        return self._run(self._queue_set, self._gates(awaited), 1, row)
                     break
         with self.queue.lock:
             blocks = self._scratch.blocks()  # kept until the driver has the commands
-            is_ready = blocks is not None and self._executions < self._prepare_at
-            if self._bare is None or not is_ready or self._is_busy or self._gives_own_events():
-                return self._run(self._route, [], 1, row)
-            unwanted = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
-            try:
-                self._is_busy, self._row.raw = True, row
-                _, done = self._bare(self._route, b"", unwanted)
-            finally:
-                self._is_busy = False
+            runner, own, ends = self.runner, self.events, None
+            if (
+                runner is not None
+                and blocks is not None
+                and self._executions < self._prepare_at
+                and not self._is_busy
+                and not (own is not None and own.profile.keeps_events)
+            ):
+                flags = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
+                try:
+                    self._is_busy, self._row.raw = True, row
+                    ends = runner.submit_direct(self._queue_set, b"", flags)
+                finally:
+                    self._is_busy = False
+            if ends is None:
+                return self._run(self._queue_set, [], 1, row)
             self._executions += 1
-            if self.has_event and self._remembers:
-                order.remember(done)
-        return done
-
-    def _gives_own_events(self) -> bool:
-        return self.events is not None and self.events.profile.keeps_events
-
-    @property
-    def executions(self) -> int:
-        """That the driver has been given, even if Ctrl-C came just afterwards."""
-        return self._player.executions
+            if self.has_event and self._remembers_event:
+                order.remember(ends[1])
+        return ends[1]
 
     @property
     def executions_to_merge(self) -> float:
+        """The number of executions before a merge is due, or infinity if none will be."""
         left = self._merge_at - self._executions
         return left if left > 0 else _NEVER
 
     def stream_of(self, rows: list[bytes], mask: bytes) -> ArgumentStream:
-        """With a mask, each row ends with a flag, and the run stops once that is clear."""
+        """Make an argument stream of rows.
+
+        With a mask, each row ends with a flag's place, and the run stops once that flag is clear.
+        """
         return ArgumentStream(b"".join(rows), len(rows[0]), self._row, mask, goes_on_if=True)
 
     def submit_many(
         self, stream: ArgumentStream, count: int, awaited: Iterable[Events]
     ) -> tuple[cl.Event, int]:
-        """Also returns how many executions it took."""
+        """Enqueue up to `count` executions from a stream. Return the last event, and how many."""
         gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
         if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
-            return self._run(self._patient_route, gates, count, row), count
-        done = self._run(self._patient_route, gates, count, row, stream)
+            return self._run(self._blocking_queue_set, gates, count, row), count
+        done = self._run(self._blocking_queue_set, gates, count, row, stream)
         self._executions -= count - stream.executions
         return done, stream.executions
 
     def _run(
         self,
-        route: Route,
+        queue_set: Route,
         gates: Events,
         count: int,
         row: bytes,
         stream: ArgumentStream | None = None,
     ) -> cl.Event:
+        """Enqueue executions as a full submission, which may also merge, check and allocate."""
         with self.queue.lock:
             if self._is_busy:
                 raise Error(
@@ -142,9 +153,9 @@ class Segment:
                     "that function. Set a flag in the handler, and act on it afterwards",
                 )
             try:
-                self._is_busy, self._bare = True, None
-                is_call = route is self._route and self._gives_own_events()
-                by_command = list[Any]() if is_call else None
+                self._is_busy = True
+                keeps_events = self.events is not None and self.events.profile.keeps_events
+                by_command = list[Any]() if keeps_events and queue_set is self._queue_set else None
                 if by_command is not None and self._optimize is not False:
                     self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
                 blocks = self._prepare() if self._executions >= self._prepare_at else []
@@ -154,66 +165,67 @@ class Segment:
                 self._executions += count
                 # Behind a gate, the rest of a long submission may be enqueued later.
                 kept = (self, blocks) if gates else None
-                done = runner.run(route, gates, count, kept, by_command, stream).event
+                done = runner.submit(queue_set, gates, count, kept, by_command, stream).event
             finally:
                 self._is_busy = False
-            if self._remembers:
+            if self._remembers_event:
                 self.order.remember(done)
             if by_command and self.events:
                 self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
-            table = runner.merging.ready if runner.merging.ready_below > 1 else None
-            if table is not None:
-                self._bare = self._player.bare(table)
-        if complaint := runner.merging.complaint:
-            runner.merging.complaint = None
-            warnings.warn(complaint, RuntimeWarning, stacklevel=5)
+        if warning := runner.merging.warning:
+            runner.merging.warning = None
+            warnings.warn(warning, RuntimeWarning, stacklevel=5)
         return done
 
     def _prepare(self) -> list[cl.Buffer]:
-        """Make the runner, merged if that is due. Returns any blocks that it has allocated."""
+        """Make the runner, merged if that is due, and return any blocks that this allocated."""
         recorder, is_hot = self.recorder, self._executions >= self._merge_at
-        blocks = self._share_out_scratch() if self.temporaries else []
+        blocks = self._assign_blocks() if self._temporaries else []
         optimize = self._optimize if is_hot else False
         self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
-        if self._merge_at:  # it takes another compilation, and saves a launch at each step
+        if self._merge_at:  # a streamed launch takes another compilation, which has to pay too
             self.runner.merging.streams_from = COMMANDS_WORTH_A_MERGE
         self._prepare_at = _NEVER if is_hot else self._merge_at
         return blocks
 
-    def _share_out_scratch(self) -> list[cl.Buffer]:
-        """Give each temporary a block, and leave it to `Scratch` how long that is kept."""
-        places, blocks, counts = list[tuple[int, int]](), list[cl.Buffer](), Counter[int]()
+    def _assign_blocks(self) -> list[cl.Buffer]:
+        """Give each temporary a block of the queue's pool, and return the blocks."""
+        pool, counts = self._scratch.pool, Counter[int]()
+        blocks: dict[tuple[int, int], cl.Buffer] = {}  # by size and number
 
         def take(size: int) -> cl.Buffer:
-            places.append((size, counts[size]))
             counts[size] += 1
-            blocks.append(scratch_block(self.queue, *places[-1]))
-            return blocks[-1]
+            return blocks.setdefault((size, counts[size]), pool.block(size, counts[size]))
 
-        for slot in self.temporaries:
+        for slot in self._temporaries:
             self.recorder.temporaries.note_dropped(slot, take)
         self.recorder.settled_graph()
-        tenants: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks}
-        for slot in self.temporaries:
-            tenants.get(slot.value.handle, []).append(slot)
-        for slots in tenants.values():
+        by_handle: dict[int, list[Slot[Any]]] = {each.int_ptr: [] for each in blocks.values()}
+        for slot in self._temporaries:
+            by_handle.get(slot.value.handle, []).append(slot)
+        for slots in by_handle.values():  # the pool decides how long a block lives, not the slots
             described = copy.copy(slots[0].value)
             described.hold = None
             for slot in slots:
                 slot.value = described
-        sizes = (slot.value.size for slot in self.slots if isinstance(slot.value, Storage))
-        self._scratch = Scratch(self.queue, max(sizes, default=0), places)
-        self.temporaries, self._tenants = [], list(tenants.values())
-        return blocks
+        sizes = (slot.value.size for slot in self._slots if isinstance(slot.value, Storage))
+        is_small = sum(size for size, _ in blocks) <= SMALL_BYTES
+        self._scratch = Share(pool, max(sizes, default=0), is_small=is_small)
+        self._slots_by_block = dict(zip(blocks, by_handle.values(), strict=True))
+        self._temporaries = []
+        return list(blocks.values())
 
     def _bind_scratch(self) -> Blocks:
+        """Return the scratch blocks. If they have been freed, bind the temporaries to new ones."""
         if (blocks := self._scratch.blocks()) is None:
-            blocks = self._scratch.take()
-        for block, slots in zip(blocks, self._tenants, strict=True):
-            for slot in slots:
-                slot.cell.raw = struct.pack("N", block.int_ptr)
+            blocks = Blocks(self._scratch.pool.block(*key) for key in self._slots_by_block)
+            for block, slots in zip(blocks, self._slots_by_block.values(), strict=True):
+                for slot in slots:
+                    slot.cell.raw = struct.pack("N", block.int_ptr)
+            self._scratch.keep(blocks)  # last, since `submit` takes kept blocks to be bound
         return blocks
 
     def _gates(self, awaited: Iterable[Events]) -> Events:
+        """Return the awaited events that the queue does not order by itself."""
         gates = [gate for events in awaited for gate in self.order.unordered(events)]
-        return gates and gates_of(gates, self._route)
+        return gates and gates_of(gates, self._queue_set)

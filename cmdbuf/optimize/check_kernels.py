@@ -1,4 +1,4 @@
-"""The check's own kernels: they fill a copy with made-up values, and sum up what is in it."""
+"""The check's own kernels fill a copy with made-up values, and hash what is in it."""
 
 import struct
 from enum import Enum, auto
@@ -14,12 +14,12 @@ from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.transfers import Copy
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.optimize.copies import WORD, Part
+from cmdbuf.optimize.copies import WORD, BufferRange
 from cmdbuf.optimize.merged import built
 from cmdbuf.optimize.routines import aligned
 
 
-class Data(Enum):
+class MadeUpData(Enum):
     """Made-up values for one round of a check. Each kind suits every type of element."""
 
     # Floats from 0.5 to 2, or doubles from 2**-15 to 2. They breed no NaN to hide a fault.
@@ -80,7 +80,7 @@ kernel void copy(global uchar *to, ulong start, ulong stop, global const uchar *
 """
 
 
-def copying(to: Slot[Memory], part: Part, device: Device) -> Command:
+def copying(to: Slot[Memory], part: BufferRange, device: Device) -> Command:
     """Return a command that copies a part of a buffer, or of SVM, to the same place in another."""
     given, start, stop = part[:3]
     if type(given.value) is Memory:
@@ -88,26 +88,29 @@ def copying(to: Slot[Memory], part: Part, device: Device) -> Command:
     return _launch("copy", device, to, range(start, stop), 1, Pointer(given))
 
 
-def making_up(to: Slot[Memory], part: Part, data: Data, seed: int, device: Device) -> Command:
-    numbers = _uints(seed, 7 if data is Data.EXTREME else 0, part.has_floats)
+def making_up(
+    to: Slot[Memory], part: BufferRange, data: MadeUpData, seed: int, device: Device
+) -> Command:
+    """Return a command that fills a copy's part with made-up values."""
+    numbers = _uints(seed, 7 if data is MadeUpData.EXTREME else 0, part.has_floats)
     return _launch("make_up", device, to, _words(part), 1, *numbers)
 
 
 def made_up_scalar(like: Slot[bytes], seed: int) -> Slot[bytes]:
-    """Return an ordinary value. An extreme one would spoil every element."""
+    """Return a slot with an ordinary made-up value. An extreme one would spoil every element."""
     halves = 0.5 + 1.5 * np.random.default_rng(seed).random(len(like.value) // 4, np.float32)
     return Slot(halves.astype(np.float32).tobytes())
 
 
 def digesting(
-    copy: Slot[Memory], part: Part, seed: int, sign: int, total: Slot[Memory], device: Device
+    copy: Slot[Memory], part: BufferRange, seed: int, sign: int, total: Slot[Memory], device: Device
 ) -> Command:
     """Return a command that adds a hash of a copy's part to `total[1]`, or subtracts it."""
     numbers = _uints(seed, part.has_floats, sign % 2**32)
     return _launch("digest", device, copy, _words(part), _WORDS_SUMMED, *numbers, Pointer(total))
 
 
-def _words(part: Part) -> range:
+def _words(part: BufferRange) -> range:
     return range(part.start // WORD, aligned(part.stop, WORD) // WORD)
 
 

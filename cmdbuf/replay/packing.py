@@ -1,4 +1,7 @@
-"""A feed as a merged launch reads it: only what changes, and each buffer as its place in a pool."""
+"""An argument stream is packed here for a merged launch to read.
+
+The packed rows have only what changes, and give each buffer as its place in a pool of parameters.
+"""
 
 import struct
 from array import array
@@ -10,43 +13,49 @@ import pyopencl as cl
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.memory import stands_alone
 from cmdbuf.optimize.runs import Run
-from cmdbuf.optimize.straight import Diet, Flag
+from cmdbuf.optimize.straight import Flag, StreamSignature
 from cmdbuf.replay.stream import ArgumentStream
 
-_TURNS, _LARGEST_POOL = 4, 80  # buffers for each slot that changes, and in all
+_BUFFERS_PER_SLOT, _LARGEST_POOL = 4, 80  # for each slot that changes, and in all
 _LONGEST_FLAG = 16
 
 
-class Menu(NamedTuple):
-    diet: Diet
-    rows: bytes  # one for each of the feed's
-    pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that holds it at some step
+class PackedStream(NamedTuple):
+    """An argument stream in the form that a merged launch reads."""
 
-    def next_rows(self, stream: ArgumentStream, steps: int) -> bytes:
+    signature: StreamSignature
+    rows: bytes  # one for each of the stream's
+    pool: list[tuple[int, Slot[Any]]]  # each buffer's handle, and a slot that is bound to it
+
+    def next_rows(self, stream: ArgumentStream, passes: int) -> bytes:
+        """Return the packed rows of the stream's next `passes` executions."""
         width, first = len(self.rows) // stream.period, stream.executions % stream.period
-        return (self.rows * ((first + steps) // stream.period + 1))[first * width :][
-            : steps * width
+        return (self.rows * ((first + passes) // stream.period + 1))[first * width :][
+            : passes * width
         ]
 
 
-class MenuMaker:
+class StreamPacker:
+    """A packer packs the argument streams of one run."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._rotating: set[Slot[Any]] = set()  # in any feed so far, so that one diet serves all
+        self._rotating: set[Slot[Any]] = set()  # in any stream so far, so one signature serves all
 
-    def menu_of(self, stream: ArgumentStream) -> Menu | None:
-        if self not in stream.menus:
-            stream.menus[self] = self._menu(stream)
-        return stream.menus[self]
+    def pack(self, stream: ArgumentStream) -> PackedStream | None:
+        """Return a stream's packed form, or None if no merged launch can read the stream."""
+        if self not in stream.packed:
+            stream.packed[self] = self._pack(stream)
+        return stream.packed[self]
 
-    def _menu(self, stream: ArgumentStream) -> Menu | None:
+    def _pack(self, stream: ArgumentStream) -> PackedStream | None:
         columns = {slot: stream.column(slot) for slot in self._run.slots if stream.binds(slot)}
         scalars = tuple(slot for slot in columns if type(slot.value) is bytes)
         changing = (slot for slot, each in columns.items() if each.count(each[0]) < len(each))
         self._rotating.update(set(changing) - set(scalars))
         rotating = tuple(slot for slot in columns if slot in self._rotating)
         pool = {handle: slot for slot in rotating for handle in dict.fromkeys(columns[slot])}
-        pool_size = min(_TURNS * len(rotating), _LARGEST_POOL)
+        pool_size = min(_BUFFERS_PER_SLOT * len(rotating), _LARGEST_POOL)
         flag = self._flag(stream, columns) if stream.flag_size else None
         if (
             (stream.flag_size and not flag)
@@ -56,15 +65,20 @@ class MenuMaker:
         ):
             return None
         place_of = dict(zip(pool, count())).__getitem__
-        fed = [
+        values = [
             *(map(place_of, columns[slot]) for slot in rotating),
             *(columns[slot] for slot in scalars),
         ]
-        rows = array("Q", chain.from_iterable(zip(*fed, strict=True))).tobytes()
-        return Menu(Diet(rotating, scalars, pool_size, flag), rows, list(pool.items()))
+        rows = array("Q", chain.from_iterable(zip(*values, strict=True))).tobytes()
+        return PackedStream(
+            StreamSignature(rotating, scalars, pool_size, flag), rows, list(pool.items())
+        )
 
     def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
-        """It has to be at the same place of the same slot at every step."""
+        """Locate the stream's flag, or return None if the device cannot test it.
+
+        It has to be at the same offset of the same slot in every execution.
+        """
         handles, offsets = stream.flag_places
         # After Ctrl-C, only the C loop's count of executions says where a Series stands.
         if stream.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:
