@@ -8,8 +8,8 @@ books lack something between two replays. So that is when they are read again.
 import dis
 import gc
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
@@ -19,18 +19,12 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from cmdbuf.capture.heap import (
-    MEMORY_HOLDERS,
-    attributes,
-    handle_of,
-    memory_in,
-    variables,
-)
+from cmdbuf.capture.handles import MEMORY_HOLDERS, handle_of, memory_in
+from cmdbuf.opencl.heap import CONTAINERS, attributes, container_base, variables, walk
 
 # Each function is looked at for so many calls and commands, or until so many entries were read.
 _CALLS, _COMMANDS, _ENTRIES_READ = 3, 64, 20_000
 _OWNERS_SEARCHED, _PARTS_SEARCHED = 16, 1 << 14
-_CONTAINERS = (list, tuple, dict, set, deque)
 _BITMAPS = (bytearray, np.ndarray)
 _INTEGERS = (np.dtype(code).type for code in np.typecodes["AllInteger"])
 _PLAIN = set(map(id, (int, bool, str, type(None), *_INTEGERS)))
@@ -68,7 +62,7 @@ class Book:
 
 
 class _Sight(NamedTuple):
-    owner: Any  # an object, a container, a module's globals, or the code of a closure
+    owner: Any  # an object, a container, a module's globals, or a closure's code; None to skip it
     name: str
     value: object
 
@@ -143,14 +137,20 @@ def _sights_near(frame: FrameType) -> Iterator[_Sight]:
     named = named if own.keys() == outer.keys() else named | own
     for name in _assigned(code) & named.keys():
         yield _Sight(code if name in code.co_freevars else outer, name, named[name])
-    owners, seen = list(named.values()), set[int]()
-    for owner in owners:  # which grows
-        if id(owner) in seen or len(seen) >= _OWNERS_SEARCHED or not (fields := _fields(owner)):
-            continue
-        seen.add(id(owner))
-        for name, value in fields.items():
-            yield _Sight(owner, name, value)
-        owners += [*(e for e in fields.values() if not _is_read_whole(e)), type(owner)]
+    roots = (_Sight(None, name, value) for name, value in named.items())
+    reached = walk(
+        roots, _variables_within, identity=lambda each: id(each.value), max_opened=_OWNERS_SEARCHED
+    )
+    yield from (each for each in reached if each.owner is not None)
+
+
+def _variables_within(variable: _Sight) -> list[_Sight]:
+    """Return the fields of a variable's value, and its class, whose own fields are searched too."""
+    owner = variable.value
+    if variable.owner is not None and _is_read_whole(owner):
+        return []
+    fields = [_Sight(owner, name, value) for name, value in _fields(owner).items()]
+    return [*fields, _Sight(None, "", type(owner))] if fields else []
 
 
 @lru_cache(maxsize=4096)
@@ -165,7 +165,7 @@ def _assigned(code: CodeType) -> frozenset[str]:
 
 
 def _is_read_whole(value: object) -> bool:
-    return issubclass(type(value), (*_CONTAINERS, *_BITMAPS, *MEMORY_HOLDERS))
+    return issubclass(type(value), (*CONTAINERS, *_BITMAPS, *MEMORY_HOLDERS))
 
 
 def _fields(owner: Any) -> dict[str, Any]:
@@ -216,16 +216,9 @@ def _entries(value: object, near: set[int] | None = None) -> Entries:
 
     The handles of its memory are added to `near`.
     """
-    parts: list[Any] = [value]
-    fields: list[object] = []
-    for part in islice(parts, _PARTS_SEARCHED):  # which grows
-        if base := _container_of(type(part)):
-            parts += islice(
-                dict.items(part) if base is dict else base.__iter__(part), _PARTS_SEARCHED
-            )
-        elif part is not value and _entry(part) == "object":
-            fields += attributes(part).values()
-    parts[_PARTS_SEARCHED:] = fields
+    parts = list(walk([value], _contents, max_references=_PARTS_SEARCHED))
+    objects = [part for part in parts if part is not value and _entry(part) == "object"]
+    parts += (field for each in objects for field in attributes(each).values())
     entries = Counter(map(_entry, parts))
     if near is not None and "memory" in entries:
         holders = (each for each in parts if issubclass(type(each), MEMORY_HOLDERS))
@@ -235,9 +228,11 @@ def _entries(value: object, near: set[int] | None = None) -> Entries:
     return entries
 
 
-def _container_of(kind: type) -> Any:
-    """The built-in type, whose methods are not the program's."""
-    return issubclass(kind, _CONTAINERS) and next(e for e in _CONTAINERS if issubclass(kind, e))
+def _contents(thing: Any) -> Iterable[object]:
+    """Return what a container holds; for a dict, pairs of a key and a value."""
+    if (base := container_base(type(thing))) is None:
+        return ()
+    return islice(dict.items(thing) if base is dict else base.__iter__(thing), _PARTS_SEARCHED)
 
 
 def _entry(thing: Any) -> object:
@@ -246,7 +241,7 @@ def _entry(thing: Any) -> object:
         return "plain", thing
     if issubclass(kind, float | complex | np.inexact | tuple):
         return None
-    if base := _container_of(kind):
+    if base := container_base(kind):
         return "length", base.__len__(thing)
     if issubclass(kind, _BITMAPS):
         return _bits(thing)

@@ -19,17 +19,12 @@ from pyopencl.tools import PooledBuffer
 
 from cmdbuf.capture.books import Book, Books
 from cmdbuf.capture.diagnostics import Diagnostics
-from cmdbuf.capture.heap import (
-    ITEMS_SEARCHED,
-    handle_of,
-    is_ours,
-    memory_in,
-    variables,
-)
+from cmdbuf.capture.handles import handle_of, memory_in
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine, user_line
 from cmdbuf.kernels import access_finder
+from cmdbuf.opencl.heap import is_ours, items, variables, walk
 from cmdbuf.opencl.living import living
 from cmdbuf.opencl.memory import Memory, SharedMemory, Storage
 from cmdbuf.record.recorder import Recorder
@@ -260,6 +255,11 @@ def _frames_inside(outermost: FrameType | None) -> Iterator[FrameType]:
 
 
 def _locals_inside(outermost: FrameType | None) -> Iterator[object]:
-    for frame in _frames_inside(outermost):
-        for value in variables(frame).values():
-            yield from value[:ITEMS_SEARCHED] if type(value) in (tuple, list) else (value,)
+    """Yield the values of the variables of the calls under way, and the items of those."""
+    values = (value for frame in _frames_inside(outermost) for value in variables(frame).values())
+    return walk(values, _sequence_items, max_depth=1)
+
+
+def _sequence_items(value: object) -> list[object]:
+    is_sequence = type(value) is tuple or type(value) is list
+    return [item for _, item in items(value)] if is_sequence else []

@@ -4,27 +4,27 @@ A second pass over the block would read the new memory, but a replay reads the o
 """
 
 import sys
-from collections import deque
 from contextlib import suppress
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.capture.heap import ITEMS_SEARCHED, attributes, is_ours, variables
+from cmdbuf.capture.handles import MEMORY
 from cmdbuf.capture.session import Session, memory_of
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.opencl import optional
+from cmdbuf.opencl import heap, optional
 from cmdbuf.opencl.holds import held
 from cmdbuf.opencl.internals import WeakObject
 from cmdbuf.opencl.memory import Storage
 
 _OBJECTS_SEARCHED = 2000
-_PLAIN = (int, float, str, bytes, type(None))
+_PLAIN = set(map(id, (int, float, str, bytes, type(None))))
+
+_Named = tuple[str, Any]  # an expression, and its value
 
 
 class Rebinding:
@@ -74,16 +74,17 @@ def _is_programs(memory: Storage) -> bool:
 def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
     """The memory that the frame's code can name, by expression, the shortest first."""
     used: dict[str, Any] = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
-    scope = used if frame.f_code.co_name == "<module>" else used | variables(frame)
-    pending, visited, found = deque(scope.items()), set[int](), {}
-    while pending:
-        name, value = pending.popleft()
-        value = value.base_data if issubclass(type(value), Array) else value
-        if issubclass(type(value), cl.MemoryObjectHolder | optional.SVMPointer):
-            found[name] = WeakObject(value)
-        elif type(value) not in _PLAIN and id(value) not in visited:
-            visited.add(id(value))
-            pending += _members(name, value) if len(visited) < _OBJECTS_SEARCHED else ()
+    scope = used if frame.f_code.co_name == "<module>" else used | heap.variables(frame)
+    found = {}
+    for name, value in heap.walk(
+        scope.items(),
+        _named_parts,
+        identity=lambda named: id(named[1]),
+        max_opened=_OBJECTS_SEARCHED,
+    ):
+        memory = value.base_data if issubclass(type(value), Array) else value
+        if issubclass(type(memory), MEMORY):
+            found[name] = WeakObject(memory)
     return found
 
 
@@ -104,27 +105,30 @@ def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: Frame
     return bool(told)
 
 
-def _members(name: str, value: Any) -> list[tuple[str, Any]]:
+def _named_parts(named: _Named) -> list[_Named]:
+    name, value = named
     kind = type(value)
-    if issubclass(kind, dict):
-        items = list(islice(dict.items(value), ITEMS_SEARCHED))
-        return [(f"{name}[{key!r}]", item) for key, item in items if type(key) in _PLAIN]
-    if kind in (list, deque) or issubclass(kind, tuple):
-        return [(f"{name}[{at}]", item) for at, item in enumerate(islice(value, ITEMS_SEARCHED))]
-    if kind is np.ndarray and value.dtype == object:  # as pytools' vectors of arrays
-        items = list(enumerate(value.flat[:ITEMS_SEARCHED]))
-        return [(f"{name}.flat[{at}]", item) for at, item in items]
+    if id(kind) in _PLAIN or issubclass(kind, (Array, *MEMORY)):
+        return []
     if kind is MethodType:
         return [(f"{name}.__self__", value.__self__)]
     if kind is FunctionType:
         return [(f"{name}'s {each}", item) for each, item in _outer_variables(value).items()]
-    fields = {} if is_ours(kind.__module__) else attributes(value)
-    return [(f"{name}.{field}", item) for field, item in fields.items()]
+    indexed = f"{name}.flat" if kind is np.ndarray else name
+    fields = {} if heap.is_ours(kind.__module__) else heap.attributes(value)
+    return [
+        *(
+            (f"{indexed}[{key!r}]", item)
+            for key, item in heap.items(value)
+            if id(type(key)) in _PLAIN
+        ),
+        *((f"{name}.{field}", item) for field, item in fields.items()),
+    ]
 
 
 def _outer_variables(function: FunctionType) -> dict[str, Any]:
     code, found = function.__code__, dict[str, Any]()
-    if is_ours(function.__module__):
+    if heap.is_ours(function.__module__):
         return found
     found.update((name, function.__globals__.get(name)) for name in code.co_names)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
