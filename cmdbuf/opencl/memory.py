@@ -1,5 +1,7 @@
 """Descriptions of the memory that commands work on."""
 
+import copy
+import itertools
 import mmap
 import struct
 from typing import Any, NamedTuple, Self
@@ -13,6 +15,8 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.validation import shown
 
 HOST_SPACE = 0
+
+_placeholder_handles = itertools.count(1, 2)  # odd, since a driver's handles are aligned pointers
 
 
 class Storage:
@@ -30,6 +34,17 @@ class Storage:
     def may_be_in(self, device: Device) -> bool:
         """Whether it can belong to the device's context. SVM does not say."""
         return True
+
+    def placeholder(self, overlapping: "Storage | None" = None) -> Self:
+        """Return a copy whose handle no real memory has, and that overlaps no other memory.
+
+        It stays distinct even if the real memory is freed and its handle is given out again. To
+        keep an overlap between two pieces of memory, pass the first one's placeholder.
+        """
+        placeholder = copy.copy(self)
+        placeholder.handle = placeholder.root = next(_placeholder_handles)
+        placeholder.space = overlapping.space if overlapping else placeholder.handle
+        return placeholder
 
 
 class ImageLayout(NamedTuple):

@@ -1,6 +1,5 @@
 """`cb.rebind(old, new)`: which slots it means, and whether the new memory can take their place."""
 
-import copy
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -14,7 +13,7 @@ from cmdbuf.ir.command import Command
 from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
-from cmdbuf.kernels import has_compiler
+from cmdbuf.kernels import access_finder
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import held, hold
@@ -24,10 +23,8 @@ from cmdbuf.record.operands import owner_of
 from cmdbuf.record.updates import not_updatable
 from cmdbuf.validation import shown
 
-_APART = -1  # a space that no memory is in
-_Uses = dict[
-    Access, Command
-]  # from the start of a slot's memory, each with a command that makes it
+# The accesses to one slot's memory, counted from its start in space 0, each with its command.
+_Uses = dict[Access, Command]
 _uses: weakref.WeakKeyDictionary[Bindings, dict[Slot[Any], _Uses]] = weakref.WeakKeyDictionary()
 
 
@@ -86,7 +83,7 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
     gaps, end, size = [], 0, slot.value.size
     for start, count in sorted([*((each.offset, each.nbytes) for each in arrays), (size, 0)]):
         if end < min(start, size):
-            gaps.append(Access(_APART, end, min(start, size), False))
+            gaps.append(Access(0, end, min(start, size), False))
         end = max(end, start + count)
     is_pooled = any(each.offset == 0 and _fills_its_block(each) for each in arrays)
     doubt = None
@@ -110,20 +107,16 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
 def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
     known = _uses.setdefault(bindings, {})
     if slot not in known:
-        find: Any = lambda command, _: command.accesses()  # noqa: E731
-        if has_compiler():
-            from cmdbuf.kernels.footprints import AccessFinder
-
-            find = AccessFinder()
-        apart = Slot(copy.copy(slot.value))  # so that its accesses are told from all others
-        apart.value.space, apart.value.start = _APART, 0
+        accesses_of = access_finder()
+        apart = Slot(slot.value.placeholder())  # so that its accesses are told from all others
+        apart.value.start = 0
         known[slot] = {
-            access: node.command
+            access._replace(space=0): node.command
             for node, queue in bindings.users(slot)
-            for access in find(
+            for access in accesses_of(
                 node.command.with_slots(lambda each: apart if each is slot else each), queue.device
             )
-            if access.space == _APART
+            if access.space == apart.value.space
         }
     return known[slot]
 
