@@ -1,6 +1,5 @@
 """The handlers that PyOpenCL's enqueue functions reach while a capture is open."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -14,10 +13,10 @@ from cmdbuf.capture.scope import Scope
 from cmdbuf.capture.session import Order, Session, memory_of, other_sessions, own_session
 from cmdbuf.capture.tracking import Tracking, is_capturing, notes_of
 from cmdbuf.capture.translations import (
-    TRANSLATIONS,
     Point,
     Translation,
     note_host_transfers,
+    translation_of,
 )
 from cmdbuf.errors import CaptureError
 from cmdbuf.opencl import internals, optional
@@ -92,11 +91,6 @@ def _enqueuing(name: str, translation: Translation, names: list[str], original: 
     return enqueue
 
 
-def _untranslatable(name: str, session: Session, order: Order, /, **_: Any) -> Point:
-    session.diagnostics.refuse(f"enqueue_{name} cannot be replayed. Move it out of the capture")
-    return None
-
-
 def _enqueue_buffer(
     inner: buffer.CommandBuffer, given: Any, wait_for: Any, repeat: Any, events: bool, until: Any
 ) -> Submission | None:
@@ -138,15 +132,7 @@ def _wrappers() -> Iterator[tuple[Any, Wrapper]]:
         if name not in natives:
             raise internals.unrecognised(f"how enqueue_{name} is done", CaptureError)
     for name, (function, names) in natives.items():
-        translation = TRANSLATIONS.get(name, partial(_untranslatable, name))
-        try:
-            passed = dict.fromkeys(set(names) - {"queue", "wait_for"})
-            inspect.signature(translation).bind(None, None, **passed)
-        except TypeError:
-            raise internals.unrecognised(
-                f"the parameters of enqueue_{name}", CaptureError
-            ) from None
-        yield function, partial(_enqueuing, name, translation, names)
+        yield function, partial(_enqueuing, name, translation_of(name, names), names)
     for role, function in internals.observed_functions():
         yield function, OBSERVERS[role]
 

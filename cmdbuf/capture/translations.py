@@ -1,11 +1,13 @@
-"""What each of PyOpenCL's native enqueue functions becomes in a recording.
+"""Record the calls of PyOpenCL's native enqueue functions.
 
-A function here has the name of the native one without `enqueue_`, and its parameters, less
-`queue` and `wait_for`, which arrive in `order`. One that is missing here is refused.
+A translation has the name of the native function without `enqueue_`, and its parameters, less
+`queue` and `wait_for`, which arrive in `order`. A function that has no translation is refused.
 """
 
 import hashlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,20 +16,51 @@ import pyopencl as cl
 from cmdbuf.capture.live import as_array
 from cmdbuf.capture.session import Order, Session
 from cmdbuf.capture.tracking import let_go_of_temporaries, notes_of
+from cmdbuf.errors import CaptureError
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.regions import Box
 from cmdbuf.ir.transfers import Copy
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.holds import svm_allocation_behind
-from cmdbuf.opencl.internals import svm_fill_ignores_count
+from cmdbuf.opencl.internals import svm_fill_ignores_count, unrecognised
 from cmdbuf.opencl.memory import HostMemory
+from cmdbuf.record.calls import RecordCalls
+from cmdbuf.record.enqueues import copied_bytes
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.validation import padded, snapshot
 
 Point = SyncPoint | None
 Translation = Callable[..., Point]
 TRANSLATIONS: dict[str, Translation] = {}
+# These need no translation: the record call of the same name has the same parameters.
+_RECORD_CALLS = (
+    *("fill_buffer", "fill_image", "copy_image"),
+    *("copy_buffer_to_image", "copy_image_to_buffer"),
+)
+
+
+def translation_of(name: str, parameters: Iterable[str]) -> Translation:
+    """Return what records `enqueue_<name>`, or raise if that takes other parameters than we do."""
+    operands = dict.fromkeys(set(parameters) - {"queue", "wait_for"})
+    try:
+        if name in _RECORD_CALLS:
+            inspect.signature(getattr(RecordCalls, name)).bind(None, **operands)
+            return partial(_record_call, name)
+        translation = TRANSLATIONS.get(name, partial(_untranslatable, name))
+        inspect.signature(translation).bind(None, None, **operands)
+        return translation
+    except TypeError:
+        raise unrecognised(f"the parameters of enqueue_{name}", CaptureError) from None
+
+
+def _record_call(name: str, session: Session, order: Order, /, **operands: Any) -> Point:
+    return getattr(session.buffer, name)(**operands, **order)
+
+
+def _untranslatable(name: str, session: Session, order: Order, /, **_: Any) -> Point:
+    session.diagnostics.refuse(f"enqueue_{name} cannot be replayed. Move it out of the capture")
+    return None
 
 
 def _translates(function: Translation) -> Translation:
@@ -60,18 +93,11 @@ def nd_range_kernel(
 
 
 @_translates
-def fill_buffer(
-    session: Session, order: Order, mem: Any, pattern: Any, offset: int, size: int
-) -> Point:
-    return session.buffer.fill_buffer(mem, pattern, offset, size, **order)
-
-
-@_translates
 def copy_buffer(
     session: Session, order: Order, src: Any, dst: Any,
     byte_count: int = -1, src_offset: int = 0, dst_offset: int = 0,
 ) -> Point:  # fmt: skip
-    size = min(src.size, dst.size) if byte_count < 0 else byte_count
+    size = copied_bytes(byte_count, src.size, dst.size)
     return session.buffer.copy_buffer(dst, src, size, src_offset, dst_offset, **order)
 
 
@@ -82,40 +108,6 @@ def copy_buffer_rect(
 ) -> Point:  # fmt: skip
     places = (src_origin, dst_origin, region, src_pitches, dst_pitches)
     return session.buffer.copy_buffer_rect(dst, src, *places, **order)
-
-
-@_translates
-def fill_image(
-    session: Session, order: Order, mem: Any, color: Any, origin: Any, region: Any
-) -> Point:
-    return session.buffer.fill_image(mem, color, origin, region, **order)
-
-
-@_translates
-def copy_image(
-    session: Session,
-    order: Order,
-    src: Any,
-    dest: Any,
-    src_origin: Any,
-    dest_origin: Any,
-    region: Any,
-) -> Point:
-    return session.buffer.copy_image(dest, src, src_origin, dest_origin, region, **order)
-
-
-@_translates
-def copy_buffer_to_image(
-    session: Session, order: Order, src: Any, dest: Any, offset: int, origin: Any, region: Any
-) -> Point:
-    return session.buffer.copy_buffer_to_image(dest, src, offset, origin, region, **order)
-
-
-@_translates
-def copy_image_to_buffer(
-    session: Session, order: Order, src: Any, dest: Any, origin: Any, region: Any, offset: int
-) -> Point:
-    return session.buffer.copy_image_to_buffer(dest, src, origin, region, offset, **order)
 
 
 @_translates

@@ -12,7 +12,7 @@ import pyopencl as cl
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code, Error
 from cmdbuf.layer.leftovers import Flights
-from cmdbuf.layer.native import adopt, require, shim
+from cmdbuf.layer.native import Kernels, require, shim
 from cmdbuf.layer.shortcut import Shortcut
 from cmdbuf.record.points import SyncPoint
 
@@ -30,7 +30,7 @@ class Buffer:
     promises_no_more_groups: bool
     handle: int = attrs.field(factory=_new_handles.__next__)
     references: int = 1
-    kernels: dict[int, cl.Kernel] = attrs.Factory(dict)  # which are slow to wrap
+    kernels: Kernels = attrs.Factory(Kernels)
     commands: list[int] = attrs.Factory(list)
     flights: Flights = attrs.Factory(Flights)
     shortcut: Shortcut = attrs.Factory(lambda self: Shortcut(self.buffer), takes_self=True)
@@ -39,11 +39,6 @@ class Buffer:
         with self.shortcut.lock:
             if pending := self.shortcut.close():
                 self.flights.add(pending)
-
-    def kernel(self, handle: int) -> cl.Kernel:
-        if handle not in self.kernels:
-            self.kernels[handle] = adopt(cl.Kernel, handle, Code.INVALID_KERNEL)
-        return self.kernels[handle]
 
     def add_command(self, command: "MutableCommand") -> int:
         self.commands.append(handle := next(_new_handles))

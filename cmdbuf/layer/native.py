@@ -72,6 +72,11 @@ def sizes(address: int, count: int = 3) -> tuple[int, ...]:
     return tuple(array(c_size_t, address, count))
 
 
+def launch_sizes(dimensions: int, *addresses: int) -> list[tuple[int, ...] | None]:
+    """Read a launch's global size, local size or offset from each address; NULL gives None."""
+    return [sizes(address, dimensions) if address else None for address in addresses]
+
+
 def data(address: int, size: int) -> bytes:
     require(address)
     return ctypes.string_at(address, size)
@@ -118,6 +123,13 @@ def adopt(kind: Any, handle: int | None, code: Code) -> Any:
         return kind.from_int_ptr(handle, True)
     except cl.Error:
         raise Error(code, "a handle is not valid") from None
+
+
+class Kernels(dict[int, cl.Kernel]):
+    """Map handles to PyOpenCL kernels, and wrap each only once, since that is slow."""
+
+    def __missing__(self, handle: int) -> cl.Kernel:
+        return self.setdefault(handle, adopt(cl.Kernel, handle, Code.INVALID_KERNEL))
 
 
 def memory(handle: int) -> Any:

@@ -32,6 +32,11 @@ def loader_path() -> str:
 Assignment = tuple[int, bytes | None, Any]
 
 
+def struct_format(declared: bytes | None) -> str:
+    """Return the struct format that packs a value of a declared type, or "" if there is none."""
+    return (declared or b"").decode().replace("c", "b")  # a char is given as a number
+
+
 def unrecognised(what: str, kind: type[Error] = Error) -> Error:
     return kind(
         Code.INVALID_OPERATION,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from cmdbuf.opencl.internals import BULK_SETTERS, fields_of, unrecognised
+from cmdbuf.opencl.internals import BULK_SETTERS, fields_of, struct_format, unrecognised
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _offsets: list[int] = []
@@ -66,7 +66,7 @@ def sources_of(invoker: FunctionType) -> tuple[Source, ...]:
 
     def note(read: Callable[..., Any], flat: Sequence[Any]) -> None:
         for index, declared, given in read(flat):
-            format = (declared or b"").decode().replace("c", "b")
+            format = struct_format(declared)
             sources[index] = given if isinstance(given, Source) else _packed(format, given)
 
     kernel = SimpleNamespace(**{name: partial(note, read) for name, read in BULK_SETTERS.items()})

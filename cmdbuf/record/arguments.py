@@ -19,7 +19,7 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.holds import Bystanders
-from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for
+from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for, struct_format
 from cmdbuf.opencl.parameters import Kind
 from cmdbuf.record.operands import SlotOf, named_slot, owner_of
 from cmdbuf.validation import flag, listed, shown, snapshot
@@ -149,7 +149,7 @@ def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int 
 
 def _pack(function: Function, index: int, declared: bytes, value: Any) -> bytes:
     try:
-        return struct.pack(declared.replace(b"c", b"b"), value)
+        return struct.pack(struct_format(declared), value)
     except (struct.error, TypeError, ValueError, OverflowError):
         raise Error(
             Code.INVALID_ARG_VALUE,

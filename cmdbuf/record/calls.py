@@ -11,7 +11,6 @@ from pyopencl.tools import PooledBuffer
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.arguments import Missing
 from cmdbuf.ir.command import Barrier
-from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.images import CopyImage, CopyPixels, FillImage
 from cmdbuf.ir.launch import ExecInfo, Field, Launch, Mutability, unrestricted
 from cmdbuf.ir.regions import Box
@@ -19,6 +18,7 @@ from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, CopyRect, Fill, Tiling, needs_tiling
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.record.arguments import convert, exec_values, passed_arguments, preset_arguments
+from cmdbuf.record.enqueues import launch_geometry
 from cmdbuf.record.operands import Window, buffer_window, host_window, image_slot, svm_window
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, WaitFor
@@ -59,8 +59,9 @@ class RecordCalls:
         recorder = self._recorder
         device = recorder.device(queue)
         function = function_of(kernel, device)
-        geometry = Geometry.of(global_size, local_size, global_offset, g_times_l)
-        geometry = geometry.completed(function.limits(device))
+        geometry = launch_geometry(
+            function, device, global_size, local_size, global_offset, g_times_l
+        )
         fields = _updatable_fields(updatable)
         may_defer = recorder.mutable and Field.ARGUMENTS in fields
         if args:

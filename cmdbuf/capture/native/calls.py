@@ -1,7 +1,6 @@
 """What each OpenCL call of a C library becomes in a capture. layer/listen.c lists the calls."""
 
 import ctypes
-from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_size_t
 from functools import partial
@@ -14,11 +13,11 @@ from cmdbuf.capture.live import HostArray, as_array
 from cmdbuf.capture.session import Order, Session
 from cmdbuf.capture.translations import TRANSLATIONS, Point
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.images import color_bytes
 from cmdbuf.ir.regions import Box
 from cmdbuf.layer import native
 from cmdbuf.layer.arguments import settings_of
-from cmdbuf.layer.native import adopt, data, sizes
+from cmdbuf.layer.native import adopt, sizes
+from cmdbuf.layer.transfers import TRANSFERS, Transfers
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.holds import hold
@@ -37,7 +36,7 @@ class Calls:
     def __init__(self, session: Session) -> None:
         self._session, self._buffer = session, session.buffer
         self.queues = {queue.int_ptr: queue for queue in session.buffer.queues}
-        self._kernels: dict[int, cl.Kernel] = {}  # which are slow to wrap
+        self._kernels = native.Kernels()
         self._has_searched = False
 
     def take(self, name: str, words: list[int], result: int) -> None:
@@ -75,8 +74,7 @@ class Calls:
             )
             return
         event = _events(1, event_out)[0] if event_out else None
-        method: Callable[..., Point] = getattr(self, name, partial(self._refuse, name))
-        session.record(lambda order: method(order, *operands), queue, _events(count, waits), event)
+        session.record(partial(self._record, name, operands), queue, _events(count, waits), event)
         if name.startswith(_MAY_BLOCK) and operands[1]:
             session.note_wait(event and [event])
 
@@ -118,23 +116,24 @@ class Calls:
                 memory._cmdbuf_parent = hold(parent, self._session.recorder.queues[0].device)
         return memory
 
-    def _refuse(self, name: str, order: Order, *_: int) -> Point:
-        raise Error(Code.INVALID_OPERATION, f"native code calls clEnqueue{name}")
+    def _record(self, name: str, operands: list[int], order: Order) -> Point:
+        if name in TRANSFERS:
+            return TRANSFERS[name](Transfers(self._buffer, self._memory, **order), *operands)
+        if not hasattr(self, name):
+            raise Error(Code.INVALID_OPERATION, f"native code calls clEnqueue{name}")
+        return getattr(self, name)(order, *operands)
 
     def NDRangeKernel(
         self, order: Order, handle: int, dimensions: int, offset: int, size: int, local: int
     ) -> Point:
         if not size:
             return translations.marker(self._session, order)
-        shapes = (sizes(each, dimensions) if each else None for each in (size, local, offset))
-        return self._launch(order, handle, *shapes)
+        return self._launch(order, handle, *native.launch_sizes(dimensions, size, local, offset))
 
     def Task(self, order: Order, handle: int) -> Point:
         return self._launch(order, handle, (1,), (1,), None)
 
     def _launch(self, order: Order, handle: int, size: Any, local: Any, offset: Any) -> Point:
-        if handle not in self._kernels:
-            self._kernels[handle] = adopt(cl.Kernel, handle, Code.INVALID_KERNEL)
         kernel = self._kernels[handle]
         function = function_of(kernel, self._session.recorder.device(order["queue"]))
         arguments, exec_info = settings_of(handle, function, self._memory)
@@ -146,22 +145,6 @@ class Calls:
         return self._buffer.nd_range_kernel(
             kernel, size, local, *arguments, global_offset=offset, **order
         )
-
-    def FillBuffer(
-        self, order: Order, mem: int, pattern: int, length: int, offset: int, size: int
-    ) -> Point:
-        given = self._memory(mem), data(pattern, length), offset, size
-        return self._buffer.fill_buffer(*given, **order)
-
-    def CopyBuffer(
-        self, order: Order, src: int, dst: int, src_at: int, dst_at: int, size: int
-    ) -> Point:
-        buffers = self._memory(dst), self._memory(src)
-        return self._buffer.copy_buffer(*buffers, size, src_at, dst_at, **order)
-
-    def CopyBufferRect(self, order: Order, src: int, dst: int, *rest: int) -> Point:
-        given = *map(self._memory, (src, dst)), *map(sizes, rest[:3]), rest[3:5], rest[5:]
-        return translations.copy_buffer_rect(self._session, order, *given)
 
     def WriteBuffer(self, order: Order, mem: int, _: int, at: int, size: int, host: int) -> Point:
         given = self._memory(mem), _host(host, size), at
@@ -183,23 +166,6 @@ class Calls:
 
     def MapBuffer(self, order: Order, _mem: int, _blocks: int, flags: int, *_: int) -> Point:
         return TRANSLATIONS["map_buffer"](self._session, order, flags)
-
-    def FillImage(self, order: Order, mem: int, color: int, origin: int, region: int) -> Point:
-        image = self._memory(mem)
-        given = image, data(color, color_bytes(Memory(image))), sizes(origin), sizes(region)
-        return self._buffer.fill_image(*given, **order)
-
-    def CopyImage(self, order: Order, src: int, dst: int, *places: int) -> Point:
-        given = *map(self._memory, (src, dst)), *map(sizes, places)
-        return translations.copy_image(self._session, order, *given)
-
-    def CopyBufferToImage(self, order: Order, src: int, dst: int, at: int, *places: int) -> Point:
-        given = *map(self._memory, (src, dst)), at, *map(sizes, places)
-        return translations.copy_buffer_to_image(self._session, order, *given)
-
-    def CopyImageToBuffer(self, order: Order, src: int, dst: int, *rest: int) -> Point:
-        given = *map(self._memory, (src, dst)), *map(sizes, rest[:2]), rest[2]
-        return translations.copy_image_to_buffer(self._session, order, *given)
 
     def MarkerWithWaitList(self, order: Order, *_: int) -> Point:
         return translations.marker(self._session, order)
