@@ -68,7 +68,7 @@ class _Block(Scope[CommandBuffer]):
         self._rebinding, self._optimize = Rebinding(frame), optimize
         on_record = partial(_note_command, self._rebinding)
         self._session = Session(buffer, permissions, Diagnostics(), frame, on_record)
-        self._listening = hooks.listening(self._session)
+        self._listening = hooks.Listening(self._session)
         self._is_accepted = False
 
     def begin(self) -> CommandBuffer:

@@ -4,14 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.opencl import heap, optional
+from cmdbuf.opencl.memory import MEMORY_TYPES
 
-MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p)
-MEMORY_HOLDERS = (*MEMORY, *_POINTERS, Array)
+MEMORY_HOLDERS = (*MEMORY_TYPES, *_POINTERS, Array)
 _LOWEST_ADDRESS = 1 << 22  # no heap begins below it
 
 
@@ -26,12 +25,12 @@ def memory_in(holder: Any, depth: int = 2) -> Iterator[Any]:
             part = vars(part).get("base_data")
         elif issubclass(type(part), _POINTERS):
             part = ctypes.c_void_p.from_buffer(part).value
-        if issubclass(type(part), MEMORY) or (type(part) is int and part > _LOWEST_ADDRESS):
+        if issubclass(type(part), MEMORY_TYPES) or (type(part) is int and part > _LOWEST_ADDRESS):
             yield part
 
 
 def _members(thing: Any) -> list[Any]:
-    return [] if issubclass(type(thing), (*MEMORY, *_POINTERS)) else heap.members(thing)
+    return [] if issubclass(type(thing), (*MEMORY_TYPES, *_POINTERS)) else heap.members(thing)
 
 
 def handle_of(memory: Any) -> int:

@@ -19,10 +19,10 @@ from cmdbuf.capture.translations import (
     translation_of,
 )
 from cmdbuf.errors import CaptureError
-from cmdbuf.opencl import internals, optional
+from cmdbuf.opencl import internals
 from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.diversion import Diversion, Native, Wrapper
-from cmdbuf.opencl.memory import Storage, describe
+from cmdbuf.opencl.memory import MEMORY_TYPES, Storage, describe
 from cmdbuf.opencl.queues import queues_of
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.copying import nest
@@ -61,7 +61,7 @@ def _operands_among(given: Iterable[Any]) -> list[Storage] | None:
     values = list(given)
     kernels = [each for each in values if isinstance(each, cl.Kernel)]
     values += (value for kernel in kernels for value in notes_of(kernel).values_set())
-    memory = [e for e in values if isinstance(e, cl.MemoryObjectHolder | optional.SVMPointer)]
+    memory = [e for e in values if isinstance(e, MEMORY_TYPES)]
     return list(map(describe, memory)) if memory or kernels else None
 
 
@@ -142,7 +142,7 @@ _diversion = Diversion(_wrappers)
 native_listener: Callable[[Session], Any] | None = None
 
 
-class _Listening(Scope[None]):
+class Listening(Scope[None]):
     def __init__(self, session: Session) -> None:
         self._session, self._tracking = session, Tracking()
         self._hook = partial(_enqueue_buffer)  # unlike any other capture's
@@ -173,8 +173,3 @@ class _Listening(Scope[None]):
             buffer.enqueue_hook.remove(self._hook)
         self._tracking.abandon()
         _diversion.release(self._hook)
-
-
-def listening(session: Session) -> Scope[None]:
-    """Record this thread's calls in `session`."""
-    return _Listening(session)

@@ -13,17 +13,8 @@ from cmdbuf.capture.tracking import is_capturing
 from cmdbuf.capture.translations import write_buffer
 from cmdbuf.ir.sourceline import user_line
 from cmdbuf.opencl import optional
-from cmdbuf.opencl.diversion import Native, Wrapper
+from cmdbuf.opencl.diversion import CMDBUF, CMDBUF_OR_PYOPENCL, Native, Wrapper, is_called_by
 from cmdbuf.opencl.internals import WeakObject
-
-_OURS = ("cmdbuf.",)
-_OURS_OR_PYOPENCLS = ("cmdbuf.", "pyopencl")
-
-
-def _is_called_by(modules: tuple[str, ...]) -> bool:
-    """Whether one of these made the call which a handler has been given."""
-    frame = sys._getframe(1).f_back
-    return str(frame and frame.f_globals.get("__name__")).startswith(modules)
 
 
 def _observing(observe: Callable[..., Any], original: Native) -> Native:
@@ -31,7 +22,7 @@ def _observing(observe: Callable[..., Any], original: Native) -> Native:
 
     def handler(*args: Any, **keywords: Any) -> Any:
         session = own_session()
-        if session is None or _is_called_by(_OURS):
+        if session is None or is_called_by(CMDBUF):
             return original(*args, **keywords)
         with session.busy():
             return observe(session, partial(original, *args, **keywords), *args, **keywords)
@@ -62,10 +53,10 @@ def _exposing(original: Native, *, is_raw: bool = False) -> Native:
     """For calls by which memory comes to be known by more than its one Python object."""
 
     def handler(*args: Any, **keywords: Any) -> Any:
-        for session in () if _is_called_by(_OURS) else list(open_sessions.values()):
+        for session in () if is_called_by(CMDBUF) else list(open_sessions.values()):
             for temporary in filter(None, map(session.temporaries.find, args)):
                 session.temporaries.pin(temporary)
-        own = own_session() if is_raw and not _is_called_by(_OURS_OR_PYOPENCLS) else None
+        own = own_session() if is_raw and not is_called_by(CMDBUF_OR_PYOPENCL) else None
         if own and own.hears_native_calls:
             own.exposed[original(*args)] = WeakObject(args[0])
         elif own and not (own.permissions.allow_queue_handle or own.permissions.is_proved):
@@ -80,7 +71,7 @@ def _exposing(original: Native, *, is_raw: bool = False) -> Native:
 
 def _taking_handle(original: Native) -> Native:
     def handler(queue: Any) -> Any:
-        if not _is_called_by(_OURS_OR_PYOPENCLS):
+        if not is_called_by(CMDBUF_OR_PYOPENCL):
             for session in [own_session(), *(e for e in other_sessions() if e.captures(queue))]:
                 if session and session.hears_native_calls:
                     session.queue_exposed_at.append(user_line())

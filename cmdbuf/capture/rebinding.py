@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 from pyopencl.array import Array
 
-from cmdbuf.capture.handles import MEMORY
 from cmdbuf.capture.session import Session, memory_of
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.opencl import heap, optional
 from cmdbuf.opencl.holds import held
 from cmdbuf.opencl.internals import WeakObject
-from cmdbuf.opencl.memory import Storage
+from cmdbuf.opencl.memory import MEMORY_TYPES, Storage
 
 _OBJECTS_SEARCHED = 2000
 _PLAIN = set(map(id, (int, float, str, bytes, type(None))))
@@ -83,7 +82,7 @@ def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
         max_opened=_OBJECTS_SEARCHED,
     ):
         memory = value.base_data if issubclass(type(value), Array) else value
-        if issubclass(type(memory), MEMORY):
+        if issubclass(type(memory), MEMORY_TYPES):
             found[name] = WeakObject(memory)
     return found
 
@@ -108,7 +107,7 @@ def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: Frame
 def _named_parts(named: _Named) -> list[_Named]:
     name, value = named
     kind = type(value)
-    if id(kind) in _PLAIN or issubclass(kind, (Array, *MEMORY)):
+    if id(kind) in _PLAIN or issubclass(kind, (Array, *MEMORY_TYPES)):
         return []
     if kind is MethodType:
         return [(f"{name}.__self__", value.__self__)]

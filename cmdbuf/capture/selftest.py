@@ -47,7 +47,7 @@ def _missed(device: Device) -> list[str]:
         calls["fill_buffer"] = lambda: cl.enqueue_fill_buffer(queue, first, np.int32(0), 0, 4)
     with CommandBuffer(queue) as buffer:
         session = Session(buffer, Permissions((host,)), Diagnostics(), sys._getframe())
-        with hooks.listening(session):
+        with hooks.Listening(session):
             for call in [*calls.values()] * _ROUNDS:
                 call()
         queue.finish()

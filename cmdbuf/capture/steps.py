@@ -72,7 +72,7 @@ def capture_step(
                 diagnostics,
                 buffer is result,
             )
-            with hooks.listening(session):
+            with hooks.Listening(session):
                 if is_proved and buffer is result:
                     proof = prove(step, session, varying)
                 else:

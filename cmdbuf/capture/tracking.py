@@ -1,6 +1,5 @@
 """Noting the arguments that are set on kernels, which OpenCL gives no way to read back."""
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,7 @@ import pyopencl as cl
 from cmdbuf.capture.scope import Scope
 from cmdbuf.capture.session import own_session
 from cmdbuf.opencl import optional
-from cmdbuf.opencl.diversion import Diversion, Native, Wrapper
+from cmdbuf.opencl.diversion import CMDBUF_OR_PYOPENCL, Diversion, Native, Wrapper, is_called_by
 from cmdbuf.opencl.internals import Assignment, WeakObject, argument_setters, kernel_functions
 from cmdbuf.record.arguments import TRACKED
 from cmdbuf.record.temporaries import Temporaries
@@ -159,7 +158,7 @@ def _cloning(original: Native) -> Native:
 
 def _exposing(original: Native) -> Native:
     def handle(kernel: cl.Kernel) -> int:
-        if not str(sys._getframe(1).f_globals.get("__name__")).startswith(("cmdbuf.", "pyopencl")):
+        if not is_called_by(CMDBUF_OR_PYOPENCL):
             notes_of(kernel).is_exposed = True
         return original(kernel)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_size_t
 from typing import Any
 
 import pyopencl as cl
@@ -14,10 +14,6 @@ from cmdbuf.layer.native import Note, data, memory, require, shim, svm
 from cmdbuf.opencl import driver, optional
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.parameters import HANDLE_BYTES, Kind
-
-_set_exec_info = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint32, c_size_t, c_void_p)(
-    driver.address_of("clSetKernelExecInfo")
-)
 
 
 def settings_of(
@@ -77,7 +73,7 @@ def exec_value(function: Function, name: int, size: int, address: int) -> bytes:
     """Only the driver knows which execution info it takes, and a replay is too late to ask."""
     require(address or not size)
     trial = function.instantiate()
-    if code := _set_exec_info(trial.handle, name, size, address):
+    if code := driver.set_exec_info(trial.handle, name, size, address):
         raise Error(code, f"the driver refused execution info {name:#x} for {function.name}")
     return ctypes.string_at(address, size)
 

@@ -89,27 +89,13 @@ static void put_off_exception(void) {
     PYTHON(int, Py_AddPendingCall, int (*)(void *), void *)(raise_again, error);
 }
 
-/* A destructor may call OpenCL while an exception is being raised. And the collector is paused, as
- * it could run a finalizer that wants a lock which our caller holds. */
-struct visit { int state, was_collecting; void *type, *error, *traceback; };
-
-static struct visit enter_python(void) {
-    struct visit v = {PYTHON(int, PyGILState_Ensure, void)()};
-    v.was_collecting = !is_python_ours && PYTHON(int, PyGC_Disable, void)();
-    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&v.type, &v.error, &v.traceback);
-    return v;
-}
-
-static int leave_python(struct visit v, void *reply) {
-    PYTHON(void, Py_DecRef, void *)(reply);
-    PYTHON(void, PyErr_Restore, void *, void *, void *)(v.type, v.error, v.traceback);
-    if (v.was_collecting) PYTHON(int, PyGC_Enable, void)();
-    PYTHON(void, PyGILState_Release, int)(v.state);
-    return reply != NULL;
-}
-
+/* The current exception is set aside, since a destructor may call OpenCL while one is being raised.
+ * The collector is paused, as it could run a finalizer that wants a lock which our caller holds. */
 int call_python(void *function, const char *name, const word *words, int count, word *result) {
-    struct visit visit = enter_python();
+    int state = PYTHON(int, PyGILState_Ensure, void)();
+    int was_collecting = !is_python_ours && PYTHON(int, PyGC_Disable, void)();
+    void *type, *error, *traceback;
+    PYTHON(void, PyErr_Fetch, void **, void **, void **)(&type, &error, &traceback);
     void *arguments = PYTHON(void *, PyTuple_New, size_t)(1 + count);
     for (int i = 0; arguments && i <= count; i++)
         PYTHON(int, PyTuple_SetItem, void *, size_t, void *)(arguments, i,
@@ -120,7 +106,11 @@ int call_python(void *function, const char *name, const word *words, int count, 
     if (!reply) put_off_exception();
     else if (result) *result = PYTHON(unsigned long, PyLong_AsUnsignedLongMask, void *)(reply);
     PYTHON(void, Py_DecRef, void *)(arguments);
-    return leave_python(visit, reply);
+    PYTHON(void, Py_DecRef, void *)(reply);
+    PYTHON(void, PyErr_Restore, void *, void *, void *)(type, error, traceback);
+    if (was_collecting) PYTHON(int, PyGC_Enable, void)();
+    PYTHON(void, PyGILState_Release, int)(state);
+    return reply != NULL;
 }
 
 static void leave(void) { run_python(CALL("leave", LAST)); }

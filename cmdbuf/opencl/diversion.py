@@ -5,6 +5,7 @@ function object stays, and only the entry point inside it changes.
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +18,16 @@ Native = Callable[..., Any]
 # Given a way to call the function as it was, returns what to call in its place.
 Wrapper = Callable[[Native], Native]
 
+CMDBUF = ("cmdbuf.",)
+CMDBUF_OR_PYOPENCL = ("cmdbuf.", "pyopencl")
+
 _VECTORCALL_OFFSET_FIELD = 7 * ctypes.sizeof(ctypes.c_void_p)  # within PyTypeObject
+
+
+def is_called_by(packages: tuple[str, ...]) -> bool:
+    """Return whether the diverted call came from one of these packages. Only a handler may ask."""
+    frame = sys._getframe(1).f_back
+    return str(frame and frame.f_globals.get("__name__")).startswith(packages)
 
 
 def _entry_point(function: Any) -> ctypes.c_size_t:

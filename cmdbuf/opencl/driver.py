@@ -27,7 +27,6 @@ get_argument_info = _declare("clGetKernelArgInfo", c_int, c_void_p, c_uint, *_QU
 get_work_group_info = _declare("clGetKernelWorkGroupInfo", c_int, c_void_p, c_void_p, *_QUERY)
 set_kernel_argument = _declare("clSetKernelArg", c_int, c_void_p, c_uint, c_size_t, c_void_p)
 set_exec_info = _declare("clSetKernelExecInfo", c_int, c_void_p, c_uint, c_size_t, c_void_p)
-retain_event = _declare("clRetainEvent", c_int, c_void_p)
 enqueue_marker = _declare("clEnqueueMarkerWithWaitList", c_int, c_void_p, c_uint, *[c_void_p] * 2)
 _create_kernel = _declare("clCreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
 _clone_kernel = _declare("clCloneKernel", c_void_p, c_void_p, c_void_p)

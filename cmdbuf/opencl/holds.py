@@ -21,7 +21,7 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import Finalized, RetainedMemory
 from cmdbuf.opencl.internals import WeakObject, bound_queue, is_released
 from cmdbuf.opencl.living import OLDEST, living
-from cmdbuf.opencl.memory import Memory, Storage, describe, exporter_of
+from cmdbuf.opencl.memory import MEMORY_TYPES, Memory, Storage, describe, exporter_of
 
 _lock = threading.RLock()
 
@@ -149,7 +149,7 @@ class _Marker:
 class _Census:
     """PyOpenCL's live objects, to which no handle leads back. The garbage collector knows them."""
 
-    _KINDS = (cl.MemoryObjectHolder, optional.SVMPointer, cl.Sampler)
+    _KINDS = (*MEMORY_TYPES, cl.Sampler)
     _NUMBER = "_cmdbuf_census_number"
 
     def __init__(self) -> None:

@@ -15,6 +15,7 @@ from cmdbuf.opencl.devices import Device
 from cmdbuf.validation import shown
 
 HOST_SPACE = 0
+MEMORY_TYPES = (cl.MemoryObjectHolder, optional.SVMPointer)  # PyOpenCL's, for device memory
 
 _placeholder_handles = itertools.count(1, 2)  # odd, since a driver's handles are aligned pointers
 

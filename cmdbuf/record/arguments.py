@@ -20,6 +20,7 @@ from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.holds import Bystanders
 from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for, struct_format
+from cmdbuf.opencl.memory import MEMORY_TYPES
 from cmdbuf.opencl.parameters import Kind
 from cmdbuf.record.operands import SlotOf, named_slot, owner_of
 from cmdbuf.validation import flag, listed, shown, snapshot
@@ -59,7 +60,6 @@ class Series:
 
 
 _NEVER_PACKED = (Series, Missing, Slot)
-_MEMORY = (cl.MemoryObjectHolder, optional.SVMPointer)
 
 
 def passed_arguments(
@@ -129,7 +129,7 @@ def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int 
         return _pack(function, index, declared, value)
     if isinstance(value, np.number):  # the usual ones first: a match is slower
         return bytes(value.data)
-    if isinstance(value, _MEMORY):
+    if isinstance(value, MEMORY_TYPES):
         return Pointer(named_slot(value, function.name_of(index), slot_of))
     match value:
         case None | Missing() | Slot() | cl.Sampler() | cl.CommandQueue():

@@ -14,10 +14,9 @@ from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import access_finder
-from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import held, hold
-from cmdbuf.opencl.memory import HostMemory, Memory, Storage
+from cmdbuf.opencl.memory import MEMORY_TYPES, HostMemory, Memory, Storage
 from cmdbuf.record.bindings import Bindings
 from cmdbuf.record.operands import owner_of
 from cmdbuf.record.updates import not_updatable
@@ -135,10 +134,7 @@ def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
         _check_arrays(old_array, new_array)
         if isinstance(old_array, Array) and _fills_its_block(old_array):
             needed = old_array.offset + old_array.nbytes
-    if not any(
-        isinstance(old, kind) and isinstance(new, kind)
-        for kind in (cl.MemoryObjectHolder, optional.SVMPointer)
-    ):
+    if not any(isinstance(old, kind) and isinstance(new, kind) for kind in MEMORY_TYPES):
         raise Error(
             Code.INVALID_MEM_OBJECT,
             "old_mem and new_mem must both be OpenCL memory objects, or both SVM, "

@@ -20,7 +20,7 @@ _NOT_NATIVE = (
 )
 _tallies = defaultdict[int, c_size_t](c_size_t)  # by queue. The shim may write to them at any time
 _listeners: dict[int, "Listener"] = {}  # by thread
-vendors_enqueue = (ctypes.c_char * 64).in_dll(shim, "cmdbuf_vendors_enqueue")
+_vendors_enqueue = (ctypes.c_char * 64).in_dll(shim, "cmdbuf_vendors_enqueue")
 
 
 class Listener:
@@ -65,7 +65,7 @@ class Listener:
             )
         if session.permissions.allow_queue_handle:
             return
-        if name := vendors_enqueue.value.decode():
+        if name := _vendors_enqueue.value.decode():
             refuse(
                 f"a library has looked up {name}, and work that is enqueued with a vendor's "
                 "function cannot be seen. Pass allow_queue_handle=True if the capture has none"
