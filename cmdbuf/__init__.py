@@ -1,4 +1,4 @@
-"""Command buffers (cl_khr_command_buffer) for every OpenCL driver."""
+"""Record and replay command buffers (cl_khr_command_buffer) on every OpenCL driver."""
 
 from cmdbuf.buffer import CommandBuffer, Flags
 from cmdbuf.capture.block import capture

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Run the command line, `python -m cmdbuf`."""
 
 import argparse
 import sys
@@ -21,6 +21,7 @@ For a GPU, install its vendor's OpenCL driver."""
 
 
 def info(_: argparse.Namespace) -> None:
+    """Try each device and print its limits. Exit with advice if none works."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # which is how a loader says that it has no driver
@@ -35,6 +36,7 @@ def info(_: argparse.Namespace) -> None:
 
 
 def _describe(device: cl.Device, platform_number: int, device_number: int) -> bool:
+    """Print what is known about a device, and return whether it works."""
     print(f"{device.name} (PYOPENCL_CTX={platform_number}:{device_number})")
     print(f"  {'driver':21}{device.platform.name}, {device.platform.version}", flush=True)
     if fault := trial.fault_of(platform_number, device_number):
@@ -47,10 +49,12 @@ def _describe(device: cl.Device, platform_number: int, device_number: int) -> bo
 
 
 def setup(_: argparse.Namespace) -> None:
+    """Register the driver of the `cpu` extra with PyOpenCL."""
     print(f"PyOpenCL now finds the CPU driver, through {embedded.register()}")
 
 
 def main() -> None:
+    """Parse the arguments and run the subcommand."""
     parser = argparse.ArgumentParser(prog="python -m cmdbuf")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, action, summary in [

@@ -1,4 +1,4 @@
-"""CommandBuffer: the states, and what may be done in each."""
+"""Define CommandBuffer: its states, and what may be done in each."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ from cmdbuf.ir.command import COMMAND_BYTES
 from cmdbuf.ir.launch import ExecInfo
 from cmdbuf.opencl.queues import queues_of
 from cmdbuf.record import copying, updates
-from cmdbuf.record.calls import BufferLike, Queue, RecordCalls, Sizes
+from cmdbuf.record.calls import BufferLike, OptionalQueue, RecordCalls, Sizes
 from cmdbuf.record.capacity import Budget, Capacity, CommandPool
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
@@ -33,14 +33,14 @@ enqueue_hook: list[Callable[..., Submission | None]] = []
 
 
 class Flags(IntFlag):
-    """The values of `CommandBuffer.flags`."""
+    """List the options that `CommandBuffer.flags` reports."""
 
     SIMULTANEOUS_USE = 1
     MUTABLE = 2
 
 
 class CommandBuffer(RecordCalls, Queries):
-    """Commands that are recorded once, finalized, and then enqueued any number of times."""
+    """Record commands once, finalize them, and then enqueue them any number of times."""
 
     def __init__(
         self,
@@ -62,36 +62,39 @@ class CommandBuffer(RecordCalls, Queries):
 
     @property
     def state(self) -> State:
-        """Whether it is still recording, can be enqueued, has failed, or is released."""
+        """Return whether the buffer is recording, can be enqueued, has failed, or is released."""
         return self._recorder.state
 
     @property
     def queues(self) -> tuple[cl.CommandQueue, ...]:
-        """Those that it was made for."""
+        """Return the queues that the buffer was made for."""
         return tuple(queue.cl for queue in self._recorder.queues)
 
     @property
     def context(self) -> cl.Context:
-        """That of its queues."""
+        """Return the context of the buffer's queues."""
         return self._recorder.queues[0].device.context
 
     @property
     def flags(self) -> Flags:
-        """The options that it was made with, as the extension numbers them."""
+        """Return the options that the buffer was made with, as the extension numbers them."""
         return Flags(Flags.MUTABLE * self._recorder.mutable | self._simultaneous_use)
 
     @property
     def capacity(self) -> Capacity:
-        """How much of its limits it has used, and how much is left."""
+        """Return how much of its limits the buffer has used, and how much is left."""
         return self._recorder.budget.capacity()
 
     @property
     def varying(self) -> dict[SyncPoint, tuple[int, ...]]:
-        """The launches whose scalars change from step to step, with those arguments' numbers."""
+        """Return the launches whose scalars change from step to step, with the argument numbers."""
         return dict(self._recorder.varying)
 
     def can_record(self, commands: int = 1, bytes: int = 0) -> bool:
-        """Whether that much more would fit. No command takes less than `command_bytes()`."""
+        """Return whether that many more commands and bytes would fit.
+
+        No command takes less than `command_bytes()`.
+        """
         request, recorder = _request(commands, bytes), self._recorder
         is_open = recorder.state is State.RECORDING and not recorder.overflow
         return is_open and not recorder.budget.shortfall(*request)
@@ -108,10 +111,10 @@ class CommandBuffer(RecordCalls, Queries):
         inner: "CommandBuffer",
         *,
         wait_for: WaitFor = None,
-        queue: Queue = None,
+        queue: OptionalQueue = None,
         label: str | None = None,
     ) -> SyncPoint:
-        """Record a copy of an executable buffer's commands. Beyond the specification."""
+        """Record a copy of an executable buffer's commands. This goes beyond the specification."""
         if not isinstance(inner, CommandBuffer):
             raise Error(
                 Code.INVALID_COMMAND_BUFFER_KHR, f"expected a CommandBuffer, not {shown(inner)}"
@@ -170,14 +173,14 @@ class CommandBuffer(RecordCalls, Queries):
 
     @property
     def in_flight(self) -> list[Submission]:
-        """The submissions that have not ended, oldest first."""
+        """Return the submissions that have not ended, oldest first."""
         pairs = list(in_flight.items())
         return [
             each for pending, each in pairs if pending.ledger is self._ledger and not pending.poll()
         ]
 
     def finish(self) -> None:
-        """Wait for every submission, and raise the first failure that nobody has been told of."""
+        """Wait for every submission, and raise the first failure that has not been reported."""
         for pending in flights_of(self._ledger):
             pending.poll()
             pending.settle()
@@ -222,7 +225,10 @@ class CommandBuffer(RecordCalls, Queries):
                 enqueue_hooks.note_rebind(old_mem, new_mem)
 
     def remap(self, queues: Queues, automatic: bool = False) -> "CommandBuffer":
-        """An independent copy for other queues of the context. Our sync points hold for it too."""
+        """Return an independent copy for other queues of the same context.
+
+        This buffer's sync points are valid for the copy too.
+        """
         recorder, budget = self._recorder, self._recorder.budget
         with recorder.lock:
             recorder.require("remap", State.RECORDING, State.EXECUTABLE, State.FINALIZED)
@@ -239,7 +245,10 @@ class CommandBuffer(RecordCalls, Queries):
             return copy
 
     def release(self) -> None:
-        """Let go of the operands and the pool's room. A submission in flight keeps its own."""
+        """Drop the operands, and give the buffer's capacity back to its pool.
+
+        A submission that has not ended keeps its own operands alive.
+        """
         with self._recorder.lock:
             self._executable = None
             self._recorder.release()
@@ -262,7 +271,7 @@ class CommandBuffer(RecordCalls, Queries):
 
 
 def executable_of(buffer: CommandBuffer, action: str) -> Executable:
-    """What `recorder_of` is to a front end that records, this is to one that updates."""
+    """Return a buffer's executable form, or raise that `action` needs a finalized buffer."""
     if buffer._executable is None:
         raise buffer._recorder.wrong_state(action)
     return buffer._executable
@@ -274,6 +283,7 @@ def revision_of(buffer: CommandBuffer) -> int:
 
 
 def updatable(buffer: CommandBuffer, action: str) -> Executable:
+    """Return a buffer's executable form, or raise that `action` needs a mutable buffer."""
     executable = executable_of(buffer, action)
     if not buffer._recorder.mutable:
         raise Error(Code.INVALID_OPERATION, f"cannot {action}: make the buffer mutable=True")
@@ -281,5 +291,6 @@ def updatable(buffer: CommandBuffer, action: str) -> Executable:
 
 
 def _request(commands: Any, size: Any) -> tuple[int, int]:
+    """Return a checked count of commands, and the bytes that they need at least."""
     commands = natural(commands, "commands")
     return commands, max(natural(size, "bytes"), commands * COMMAND_BYTES)

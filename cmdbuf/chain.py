@@ -1,4 +1,4 @@
-"""CommandChain: a recording of any length, cut into buffers that fit."""
+"""Define CommandChain, which cuts a recording of any length into buffers that fit."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.validation import listed, natural
 
 
-class _Spreader(Recorder):
-    """Passes each command on to the last of its buffers, and adds a buffer when that is full."""
+class _ChainRecorder(Recorder):
+    """Pass each command on to the last buffer, and add a buffer when that is full."""
 
     def __init__(self, queue: Queues, options: dict[str, Any]) -> None:
         self.buffers = [CommandBuffer(queue, **options)]
@@ -58,22 +58,28 @@ class _Spreader(Recorder):
 
 
 class CommandChain(RecordCalls):
-    """Takes the options and record calls of CommandBuffer. Each buffer runs after the last."""
+    """Record any number of commands into buffers that run one after another.
 
-    _recorder: _Spreader
+    A chain takes the options and the record calls of CommandBuffer.
+    """
+
+    _recorder: _ChainRecorder
 
     def __init__(self, queue: Queues, **options: Any) -> None:
-        super().__init__(_Spreader(queue, options))
+        super().__init__(_ChainRecorder(queue, options))
         self._buffers = self._recorder.buffers
         self._latest: Submission | None = None
 
     @property
     def buffers(self) -> tuple[CommandBuffer, ...]:
-        """Those that it has recorded into so far, in order."""
+        """Return the buffers that have been recorded into so far, in order."""
         return tuple(self._buffers)
 
     def locate(self, point: SyncPoint) -> tuple[CommandBuffer, SyncPoint]:
-        """The buffer that has a command, and its sync point there, for updates and queries."""
+        """Return the buffer that has a command, and the command's sync point there.
+
+        Updates and queries take those.
+        """
         index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
         if self._recorder.failure is not None:
             raise self._recorder.failure
@@ -82,7 +88,10 @@ class CommandChain(RecordCalls):
         return buffer, recorder_of(buffer).issuer.point(index - self._recorder.starts[number])
 
     def finalize(self, optimize: bool = False) -> None:
-        """Raises CapacityError only if the pool ran out, or one command fits in no buffer."""
+        """Finalize every buffer.
+
+        This raises CapacityError only if the pool ran out, or one command fits in no buffer.
+        """
         with self._recorder.lock:
             if self._recorder.failure is not None:
                 raise self._recorder.failure
@@ -93,7 +102,7 @@ class CommandChain(RecordCalls):
     def enqueue(
         self, queue: Queues | None = None, wait_for: Events = None, repeat: int = 1
     ) -> Submission:
-        """Run all the buffers in order. Returns the last submission, which ends after the rest."""
+        """Run all the buffers in order, and return the last submission, which ends last."""
         with self._recorder.lock:
             for buffer in self._buffers:
                 recorder_of(buffer).require("enqueue", State.EXECUTABLE)

@@ -1,4 +1,4 @@
-"""The exceptions, and the OpenCL codes that they carry."""
+"""Define the exceptions, and the OpenCL codes that they carry."""
 
 from enum import IntEnum
 
@@ -6,6 +6,8 @@ import pyopencl as cl
 
 
 class Code(IntEnum):
+    """List the OpenCL error codes that cmdbuf raises."""
+
     OUT_OF_RESOURCES = -5
     OUT_OF_HOST_MEMORY = -6
     PROFILING_INFO_NOT_AVAILABLE = -7
@@ -40,6 +42,7 @@ class Code(IntEnum):
 
 
 def code_name(code: int) -> str:
+    """Return the name of an OpenCL error code, without `CL_`."""
     try:
         return Code(code).name
     except ValueError:
@@ -47,24 +50,24 @@ def code_name(code: int) -> str:
 
 
 class Error(cl.Error):
-    """A refused call or a failed submission. `code` is the OpenCL error code."""
+    """A call was refused, or a submission failed. `code` is the OpenCL error code."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(int(code), message)
 
     @property
     def code(self) -> int:
-        """The OpenCL error code."""
+        """Return the OpenCL error code."""
         return int(self.args[0])
 
     @property
     def what(self) -> str:
-        """The message, without the code."""
+        """Return the message, without the code."""
         return str(self.args[1])
 
     @property
     def routine(self) -> str:
-        """Always "cmdbuf". PyOpenCL's errors name an OpenCL function here."""
+        """Return "cmdbuf", where PyOpenCL's errors name an OpenCL function."""
         return "cmdbuf"
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Turning what a caller passed into plain integers and bytes, or into a clear error."""
+"""Turn what a caller passed into plain integers and bytes, or raise a clear error."""
 
 import operator
 import reprlib
@@ -24,7 +24,7 @@ class _Repr(reprlib.Repr):
 
 
 def shown(value: Any) -> str:
-    """A wrong value, briefly, for a message."""
+    """Return a short description of a wrong value, for an error message."""
     try:
         return _Repr().repr(value)
     except Exception:
@@ -32,7 +32,7 @@ def shown(value: Any) -> str:
 
 
 def flag(value: Any, name: str) -> bool:
-    """Whatever Python takes for true or false, short of reading from a device."""
+    """Return a value as a bool. An Array is refused, since that would read from the device."""
     if type(value) is bool:
         return value
     if not isinstance(value, Array):
@@ -42,6 +42,7 @@ def flag(value: Any, name: str) -> bool:
 
 
 def natural(value: Any, name: str, code: Code = Code.INVALID_VALUE, least: int = 0) -> int:
+    """Return a value as an int, or raise if it is no integer or is below `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -52,6 +53,7 @@ def natural(value: Any, name: str, code: Code = Code.INVALID_VALUE, least: int =
 
 
 def naturals(values: Any, name: str, code: Code = Code.INVALID_VALUE) -> tuple[int, ...]:
+    """Return a sequence as a tuple of ints, or raise if one is no integer or is negative."""
     try:
         numbers = tuple(map(operator.index, values if type(values) is tuple else _items(values)))
     except TypeError:
@@ -62,7 +64,7 @@ def naturals(values: Any, name: str, code: Code = Code.INVALID_VALUE) -> tuple[i
 
 
 def padded(values: Any, name: str, length: int, filler: int) -> tuple[int, ...]:
-    """An origin, a region or pitches, whose trailing entries may be left out."""
+    """Return an origin, a region or pitches, with `filler` for the trailing entries left out."""
     numbers = () if values is None else naturals(values, name)
     if len(numbers) > length:
         raise Error(Code.INVALID_VALUE, f"{name} has more than {length} entries: {numbers}")
@@ -70,6 +72,7 @@ def padded(values: Any, name: str, length: int, filler: int) -> tuple[int, ...]:
 
 
 def listed(values: Any, name: str, code: Code) -> list[Any]:
+    """Return the items of an iterable as a list, or raise if it is not one."""
     try:
         return list(_items(values))
     except TypeError:
@@ -83,6 +86,7 @@ def _items(values: Any) -> Iterator[Any]:
 
 
 def snapshot(value: Any, name: str, code: Code = Code.INVALID_VALUE) -> bytes:
+    """Return a copy of the bytes of a host value, such as a numpy scalar or array."""
     if getattr(getattr(value, "dtype", None), "hasobject", False):
         raise Error(code, f"{name} holds Python objects, which mean nothing to a device")
     try:

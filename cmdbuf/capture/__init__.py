@@ -1,1 +1,1 @@
-"""Recording unmodified PyOpenCL code while it runs."""
+"""Record unmodified PyOpenCL code while it runs."""

@@ -1,4 +1,4 @@
-"""`with cmdbuf.capture(queue) as cb:`"""
+"""Capture a block of code: `with cmdbuf.capture(queue) as cb:`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -37,10 +37,11 @@ def capture(
 ) -> AbstractContextManager[CommandBuffer]:
     """Run the block as usual, and record it too. `options` are those of CommandBuffer."""
     permissions, frame = permissions_of(live, allow_reads, allow_queue_handle), sys._getframe(1)
-    return _Block(CommandBuffer(queue, **options), permissions, frame, optimize)
+    return _BlockCapture(CommandBuffer(queue, **options), permissions, frame, optimize)
 
 
 def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Permissions:
+    """Return the checked form of the options that `capture` and `capture_step` share."""
     is_single = isinstance(live, np.ndarray | memoryview | bytearray)
     given = [live] if is_single else listed(live, "live", Code.INVALID_VALUE)
     try:
@@ -53,7 +54,7 @@ def permissions_of(live: Any, allow_reads: bool, allow_queue_handle: bool) -> Pe
 
 @contextmanager
 def released_on_failure(buffer: CommandBuffer) -> Iterator[None]:
-    """So that no half of it can ever run."""
+    """Release the buffer if the block raises, so that half a recording can never run."""
     try:
         yield
     except BaseException:
@@ -61,7 +62,9 @@ def released_on_failure(buffer: CommandBuffer) -> Iterator[None]:
         raise
 
 
-class _Block(Scope[CommandBuffer]):
+class _BlockCapture(Scope[CommandBuffer]):
+    """Open a session for a `with` block, and finalize its buffer if nothing is refused."""
+
     def __init__(
         self, buffer: CommandBuffer, permissions: Permissions, frame: FrameType, optimize: bool
     ) -> None:
@@ -75,7 +78,7 @@ class _Block(Scope[CommandBuffer]):
         selftest.require(self._session.recorder.queues[0].device)
         self._rebinding.note_names()
         self._session.pools.watch_among(living(self._session.pools.is_wanted))
-        self._session.look_at_books()
+        self._session.sample_pool_variables()
         self._listening.begin()
         return self._session.buffer
 

@@ -1,4 +1,4 @@
-"""Whether two calls of a step enqueued the same commands, and if not, why not."""
+"""Find out whether two calls of a step enqueued the same commands, and if not, why not."""
 
 import gc
 import re
@@ -28,11 +28,13 @@ _PRESET = "the preset arguments"
 
 
 class _Upload(NamedTuple):
+    """Stand for uploaded data, which is compared by its contents."""
+
     digest: bytes
 
 
-class _Place(NamedTuple):
-    """Memory, as it is compared: a temporary by its order of appearance, the rest by address."""
+class _MemoryKey(NamedTuple):
+    """Identify memory: a temporary by its order of appearance, and the rest by address."""
 
     is_temporary: bool
     identity: int
@@ -40,8 +42,8 @@ class _Place(NamedTuple):
     size: int
 
 
-class _Entry(NamedTuple):
-    """A command without its operands, so that it keeps no temporary alive."""
+class _CommandSummary(NamedTuple):
+    """Describe a command without its operands, so that no temporary is kept alive."""
 
     name: str
     summary: str
@@ -52,11 +54,11 @@ class _Entry(NamedTuple):
     source: str  # of a kernel
 
 
-class Step:
-    """The commands of one call of the step, in a form that can be compared with another's."""
+class RecordedStep:
+    """Hold the commands of one call of the step, in a form that can be compared."""
 
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+        self.entries: list[_CommandSummary] = []
         # Each temporary, with the position of its last use.
         self.temporaries: dict[Callable[[], Any], int] = {}
         # Other memory is held, so that no later allocation can have its address.
@@ -65,6 +67,7 @@ class Step:
         self._numbers: dict[Callable[[], Any], int] = {}
 
     def note(self, session: Session, index: int, node: Node) -> None:
+        """Add the command that a session has just recorded."""
         command, device = node.command, session.recorder.queues[node.queue].device
         if type(command) is Barrier:  # PyOpenCL's arrays wait for old events now and then
             return
@@ -82,31 +85,31 @@ class Step:
         if isinstance(command, Launch):
             source, clone = command.function.source, command.clone
             parts[_PRESET] = clone and session.originals.get(clone, clone)
-        entry = _Entry(command.name, str(command), node.line, index, kind, parts, source)
+        entry = _CommandSummary(command.name, str(command), node.line, index, kind, parts, source)
         self.entries.append(entry)
 
     def _comparable(self, session: Session, value: Any) -> object:
         match value:
             case Pointer(slot, offset):
-                return self._place(session, slot.value, offset)
+                return self._key(session, slot.value, offset)
             case Slot(value=Storage()):
-                return self._place(session, value.value, 0)
+                return self._key(session, value.value, 0)
             case cl.Sampler():
                 return value.normalized_coords, value.addressing_mode, value.filter_mode
         return value
 
-    def _place(self, session: Session, memory: Storage, offset: int) -> _Place | _Upload:
+    def _key(self, session: Session, memory: Storage, offset: int) -> _MemoryKey | _Upload:
         if type(memory) is Memory and memory.space == HOST_SPACE:
-            return _Place(False, memory.start, 0, memory.size)
+            return _MemoryKey(False, memory.start, 0, memory.size)
         if memory.root in session.uploads:
             return _Upload(session.uploads[memory.root])
         offset += memory.origin if type(memory) is Memory else memory.start - memory.root
         if (temporary := session.temporaries.behind(memory)) is None:
             self.lasting[memory.root] = memory
-            return _Place(False, memory.root, offset, memory.size)
+            return _MemoryKey(False, memory.root, offset, memory.size)
         self.temporaries[temporary.owner] = len(self.entries)
         number = self._numbers.setdefault(temporary.owner, len(self._numbers))
-        return _Place(True, number, offset, memory.size)
+        return _MemoryKey(True, number, offset, memory.size)
 
 
 def _parts(command: Command) -> Iterator[tuple[str | int, object]]:
@@ -122,22 +125,22 @@ def _parts(command: Command) -> Iterator[tuple[str | int, object]]:
 
 
 def compare(
-    first: Step,
-    second: Step,
+    first: RecordedStep,
+    second: RecordedStep,
     varying: Collection[str],
     wrapped: Collection[int],
     diagnostics: Diagnostics,
 ) -> set[tuple[int, int]]:
-    """Refuses each difference, and returns the scalars that vary, by position and number.
+    """Refuse each difference, and return the scalars that vary, by position and number.
 
     `wrapped` has the ids of the memory objects that we keep for a library's pool.
     """
 
-    def refuse(entry: _Entry, reason: str) -> None:
+    def refuse(entry: _CommandSummary, reason: str) -> None:
         diagnostics.refuse(f"the step does not repeat: {reason}", line=entry.line)
 
-    scalars: dict[tuple[int, int], tuple[_Entry, bytes, bytes]] = {}
-    told: set[object] = set()  # one array may differ in many commands
+    scalars: dict[tuple[int, int], tuple[_CommandSummary, bytes, bytes]] = {}
+    reported: set[object] = set()  # one array may differ in many commands
     for position, (before, after) in enumerate(zip_longest(first.entries, second.entries)):
         if before is None or after is None or before.kind != after.kind:
             refuse(after or before, _other_command(before, after))
@@ -147,23 +150,23 @@ def compare(
                 continue
             if isinstance(part, int) and isinstance(old, bytes) and isinstance(new, bytes):
                 scalars[position, part] = after, old, new
-            elif (change := (after.line, repr(old), repr(new))) not in told:
-                told.add(change)
+            elif (change := (after.line, repr(old), repr(new))) not in reported:
+                reported.add(change)
                 refuse(after, f"{_named(part, after)} {_cause(first, second, old, new)}")
     kernels = sorted({entry.name for entry, _, _ in scalars.values()})
     for (_, part), (entry, old, new) in scalars.items():
-        if entry.name not in varying and (entry.line, entry.name, part) not in told:
-            told.add((entry.line, entry.name, part))
+        if entry.name not in varying and (entry.line, entry.name, part) not in reported:
+            reported.add((entry.line, entry.name, part))
             refuse(
                 entry,
                 f"{_named(part, entry)} {_changing_scalar(entry, part, old, new)}, or pass "
                 f"varying={kernels} and update() the launches that cb.varying then lists",
             )
-    # State that is rebound has been told of above.
-    excused = {*wrapped, *(id(each.hold.owner) for each in second.lasting.values() if each.hold)}
-    if _kept_result(first, excused):
+    # State that is rebound has been reported above.
+    exempt = {*wrapped, *(id(each.hold.owner) for each in second.lasting.values() if each.hold)}
+    if _kept_result(first, exempt):
         gc.collect()  # it may be only garbage that holds it
-    if maker := _kept_result(first, excused):
+    if maker := _kept_result(first, exempt):
         refuse(
             maker,
             f"each step keeps a new result of {maker.name}, but a replay would overwrite "
@@ -172,7 +175,7 @@ def compare(
     return set(scalars)
 
 
-def _other_command(before: _Entry | None, after: _Entry | None) -> str:
+def _other_command(before: _CommandSummary | None, after: _CommandSummary | None) -> str:
     old, new = ("nothing" if each is None else each.summary for each in (before, after))
     if old == new:
         return (
@@ -185,11 +188,11 @@ def _other_command(before: _Entry | None, after: _Entry | None) -> str:
     )
 
 
-def _named(part: str | int, entry: _Entry) -> str:
+def _named(part: str | int, entry: _CommandSummary) -> str:
     return f"{f'argument {part}' if isinstance(part, int) else part} of {entry.name}"
 
 
-def _changing_scalar(entry: _Entry, number: int, old: bytes, new: bytes) -> str:
+def _changing_scalar(entry: _CommandSummary, number: int, old: bytes, new: bytes) -> str:
     # pyopencl.array passes the start of a slice in a parameter that is named for it.
     signature = re.search(rf"void\s+{entry.name}\s*\(([^)]*)", entry.source)
     parameters = signature[1].split(",") if signature else []
@@ -200,12 +203,13 @@ def _changing_scalar(entry: _Entry, number: int, old: bytes, new: bytes) -> str:
             f"{starts[1]}). Index by a counter on the device"
         )
     return (
-        f"is a scalar that changes from step to step ({_readings(old)}, then {_readings(new)}). "
-        "Keep it on the device"
+        "is a scalar that changes from step to step "
+        f"({_as_numbers(old)}, then {_as_numbers(new)}). Keep it on the device"
     )
 
 
-def _cause(first: Step, second: Step, old: object, new: object) -> str:
+def _cause(first: RecordedStep, second: RecordedStep, old: object, new: object) -> str:
+    """Return the likely reason why an operand differs between two steps, and the remedy."""
     if isinstance(old, _Upload):
         return "is uploaded, and its bytes change. Upload from one array, and name it in live="
     if isinstance(old, cl.Kernel | PrivateKernel) or isinstance(new, cl.Kernel | PrivateKernel):
@@ -213,7 +217,7 @@ def _cause(first: Step, second: Step, old: object, new: object) -> str:
             "may differ, since each step launches another kernel object. Call "
             "cmdbuf.track_arguments() before they are set, or make one step of a whole cycle"
         )
-    if not isinstance(old, _Place) or not isinstance(new, _Place) or old[:2] == new[:2]:
+    if not isinstance(old, _MemoryKey) or not isinstance(new, _MemoryKey) or old[:2] == new[:2]:
         return f"changes from step to step ({_shown(old)}, then {_shown(new)}). Keep it the same"
     hold = None if new.is_temporary else getattr(second.lasting.get(new.identity), "hold", None)
     if hold and any(each() is hold.owner for each in first.temporaries):
@@ -230,12 +234,12 @@ def _cause(first: Step, second: Step, old: object, new: object) -> str:
 
 def _shown(value: object) -> str:
     match value:
-        case _Place(origin=origin, size=size):
+        case _MemoryKey(origin=origin, size=size):
             return f"{size} bytes" + (f" at offset {origin}" if origin else "")
         case _Upload():
             return "uploaded data"
         case bytes():
-            return _readings(value)
+            return _as_numbers(value)
         case Local(size):
             return f"{size} bytes of local memory"
         case Box():
@@ -244,18 +248,19 @@ def _shown(value: object) -> str:
     return str(value)
 
 
-def _readings(value: bytes) -> str:
+def _as_numbers(value: bytes) -> str:
+    """Return a scalar's bytes as text, read both as an integer and as a float."""
     formats = {4: "if", 8: "qd"}.get(len(value), "")
     return " or ".join(f"{struct.unpack(code, value)[0]:.10g}" for code in formats) or value.hex()
 
 
-def _kept_result(step: Step, excused: Collection[int]) -> _Entry | None:
-    """The last command to use a temporary that the program still has."""
+def _kept_result(step: RecordedStep, exempt: Collection[int]) -> _CommandSummary | None:
+    """Return the last command to use a temporary that the program still has, if any."""
     kept = [
         position
         for temporary, position in step.temporaries.items()
         if (owner := temporary()) is not None
-        and id(owner) not in excused
+        and id(owner) not in exempt
         and not is_released(owner, step.queue)
     ]
     return step.entries[max(kept)] if kept else None

@@ -1,4 +1,4 @@
-"""What captured code did around its commands, and so each enqueue of its buffer must do too."""
+"""Repeat at each enqueue of a captured buffer what the captured code did around its commands."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol, Self
@@ -14,43 +14,51 @@ from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.validation import listed
 
 Events = list[cl.Event]  # the very list that an Array and its views have
-_PARKED = "_cmdbuf_events"
+_SAVED_EVENTS = "_cmdbuf_events"
 
 
-class Operand(NamedTuple):
+class ArrayEvents(NamedTuple):
+    """Hold an Array's list of events, and whether a replay counts as writing the Array."""
+
     events: Events
     is_written: bool
 
 
-class Check(Protocol):
-    """Something on the host that has to stay as it is for a replay to be right."""
+class HostCondition(Protocol):
+    """Watch something on the host that has to stay as it is for a replay to be right."""
 
-    def violation(self) -> str | None: ...
+    def violation(self) -> str | None:
+        """Return what has changed, as a reason to refuse the enqueue, or None."""
 
-    def accept(self, *, only_varying: bool = False) -> None: ...
+    def accept(self, *, only_varying: bool = False) -> None:
+        """Take the present state as right. With `only_varying`, only what varying scalars read."""
 
-    def copy(self) -> Self: ...
+    def copy(self) -> Self:
+        """Return an independent condition, for a copy of the buffer."""
 
 
-class EnqueueHooks:
-    """It keeps `Array.events` true, waits where the code waited, and refuses what is stale."""
+class CapturedEnqueueHooks:
+    """Keep `Array.events` true, wait where the captured code waited, and refuse a stale replay."""
 
     def __init__(self, queues: tuple[Queue, ...]) -> None:
         self.blocks = False  # the code waited for a transfer of a live array
         self._varying: set[tuple[int, int]] = set()  # scalars, by sync point and number
         self._stale: dict[tuple[int, int], str] = {}  # those that have had no update, with names
-        self.checks: list[Check] = []
-        self._operands: dict[object, list[Operand]] = {}
+        self.checks: list[HostCondition] = []
+        self._operands: dict[object, list[ArrayEvents]] = {}
         self._inputs: list[Events] = []
         self._outputs: list[Events] = []
-        self._is_sorted = True  # into those two
+        self._is_sorted = True  # whether those two are up to date
         self._latest: Events = []  # what the outputs were left with
         self._queues = queues
         self._ordered = queues[0].cl if len(queues) == 1 and queues[0].in_order else None
         self._route = Route(queues)
 
-    def follow(self, key: object, operands: Iterable[Operand]) -> None:
-        """`key` is the id of their memory, or the place of an argument."""
+    def follow(self, key: object, operands: Iterable[ArrayEvents]) -> None:
+        """Keep these Arrays' events true from now on.
+
+        `key` is the id of their memory, or the sync point and the number of an argument.
+        """
         known = {id(each.events): each for each in self._operands.get(key, ())}
         for operand in operands:
             if operand.is_written or id(operand.events) not in known:
@@ -63,8 +71,11 @@ class EnqueueHooks:
         self._varying.add((point, number))
         self._stale[point, number] = f"argument {number} of {kernel}"
 
-    def copied_to(self, other: Any, queues: tuple[Queue, ...], shift: int) -> "EnqueueHooks":
-        copy: EnqueueHooks = other or EnqueueHooks(queues)
+    def copied_to(
+        self, other: Any, queues: tuple[Queue, ...], shift: int
+    ) -> "CapturedEnqueueHooks":
+        """Add these hooks to `other`, or to new ones, for a buffer that has our commands."""
+        copy: CapturedEnqueueHooks = other or CapturedEnqueueHooks(queues)
         copy.blocks |= self.blocks
         copy.checks += (each.copy() for each in self.checks)
         copy._varying |= {(at + shift, number) for at, number in self._varying}
@@ -73,11 +84,12 @@ class EnqueueHooks:
         is_moved = copy._queues != self._queues
         for key, group in self._operands.items():
             moved_key = (key[0] + shift, key[1]) if isinstance(key, tuple) else key
-            copy.follow(moved_key, (Operand(e.events, e.is_written or is_moved) for e in group))
+            copy.follow(moved_key, (ArrayEvents(e.events, e.is_written or is_moved) for e in group))
         return copy
 
     def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None:
-        # A loop gives its varying scalars at every turn, which says nothing about other changes.
+        """Follow the Arrays that an update gives, and accept the host's present state."""
+        # A loop gives its varying scalars at every step, which says nothing about other changes.
         only_varying = bool(self._varying)
         for point, change in changes:
             only_varying &= all(given is None for key, given in change.items() if key != "args")
@@ -87,20 +99,23 @@ class EnqueueHooks:
                 self._stale.pop(place, None)
                 if isinstance(value, Array):
                     self._operands.pop(place, None)
-                    self.follow(place, [Operand(value.events, True)])
+                    self.follow(place, [ArrayEvents(value.events, True)])
         for each in self.checks:
             each.accept(only_varying=only_varying)
 
     def note_rebind(self, old: Any, new: Any) -> None:
+        """Follow the new Arrays instead of the old, and accept the host's present state."""
         for check in self.checks:
             check.accept()
         olds, news = (each if isinstance(each, list | tuple) else [each] for each in (old, new))
         for memory in map(_memory_of, olds):  # it may come back without its Array
-            vars(memory)[_PARKED] = [each.events for each in self._operands.pop(id(memory), ())]
+            vars(memory)[_SAVED_EVENTS] = [
+                each.events for each in self._operands.pop(id(memory), ())
+            ]
         for each in news:
-            lists = vars(_memory_of(each)).pop(_PARKED, [])
+            lists = vars(_memory_of(each)).pop(_SAVED_EVENTS, [])
             lists += [each.events] if isinstance(each, Array) else []
-            self.follow(id(_memory_of(each)), [Operand(events, True) for events in lists])
+            self.follow(id(_memory_of(each)), [ArrayEvents(events, True) for events in lists])
 
     def before(self, queue: Any, wait_for: Any) -> Any:
         """Return the wait list for an enqueue, or refuse one that would not do as the code did."""
@@ -125,6 +140,7 @@ class EnqueueHooks:
         return wait_for
 
     def _with_pending(self, queue: Any, wait_for: Any) -> Any:
+        """Return the wait list, with the events of other work on the Arrays added."""
         if not self._is_sorted:
             self._sort()
         if self._outputs.count(self._latest) == len(self._outputs) and not any(self._inputs):
@@ -135,6 +151,7 @@ class EnqueueHooks:
         return wait_for
 
     def after(self, submission: Submission, *, is_moved: bool, may_overlap: bool) -> bool:
+        """Leave the submission's event in the written Arrays, and return whether to wait for it."""
         latest = [submission.event]
         for events in self._outputs:
             events[:] = latest
@@ -143,7 +160,7 @@ class EnqueueHooks:
         self._latest = [] if may_overlap else latest  # else the player orders the next one
         own = pending_of(submission)
         if own.gates and (kept := own.kept) is not None:
-            own.kept = kept, _Retraction(submission.event, own.gates, self._outputs)
+            own.kept = kept, _FailedEventRemover(submission.event, own.gates, self._outputs)
         return self.blocks
 
     def _sort(self) -> None:
@@ -154,7 +171,7 @@ class EnqueueHooks:
         self._is_sorted = True
 
     def _pending(self, ordered: cl.CommandQueue | None) -> Events:
-        """The arrays' events that nothing else makes the replay wait for."""
+        """Return the Arrays' events that nothing else makes the replay wait for."""
         own = self._latest[0] if self._latest else None
         pending = {}
         for events in self._inputs + self._outputs:
@@ -172,8 +189,11 @@ class EnqueueHooks:
         return gates
 
 
-class _Retraction:
-    """Dies when a submission is settled. PoCL hangs on a failed event, so arrays must forget it."""
+class _FailedEventRemover:
+    """Take a failed submission's event out of the Arrays' lists, since PoCL hangs on one.
+
+    It does so as it dies, which is when the submission lets go of its operands.
+    """
 
     def __init__(self, event: cl.Event, gates: Iterable[cl.Event], lists: list[Events]) -> None:
         self._event, self._gates, self._lists = event, gates, lists

@@ -34,6 +34,7 @@ def _members(thing: Any) -> list[Any]:
 
 
 def handle_of(memory: Any) -> int:
+    """Return the driver's handle of something that `memory_in` has yielded."""
     if type(memory) is int:
         return memory
     return int(memory.svm_ptr if isinstance(memory, optional.SVMPointer) else memory.int_ptr)

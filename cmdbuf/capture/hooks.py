@@ -1,4 +1,4 @@
-"""The handlers that PyOpenCL's enqueue functions reach while a capture is open."""
+"""Divert PyOpenCL's enqueue functions, and enqueues of command buffers, into an open capture."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf import buffer
-from cmdbuf.capture.enqueue_hooks import EnqueueHooks
+from cmdbuf.capture.enqueue_hooks import CapturedEnqueueHooks
 from cmdbuf.capture.observers import OBSERVERS
 from cmdbuf.capture.scope import Scope
 from cmdbuf.capture.session import Order, Session, memory_of, other_sessions, own_session
@@ -29,10 +29,13 @@ from cmdbuf.record.copying import nest
 from cmdbuf.replay.submission import Submission, pending_of
 
 
-def _admit(
+def _session_for(
     queue: Any, operands: Callable[[], Iterable[Storage] | None], name: str
 ) -> Session | None:
-    """The session that records this thread's work on `queue`, if there is one."""
+    """Return the session that records this thread's work on `queue`, if there is one.
+
+    Work that some open capture would miss is reported to that capture.
+    """
     if isinstance(queue, SideQueue) or not isinstance(queue, cl.CommandQueue):
         return None
     for other in other_sessions():
@@ -42,10 +45,10 @@ def _admit(
                 "Enqueue it from the capturing thread"
             )
         elif not is_capturing():
-            other.note_order(None)  # it may pass an event on
+            other.note_order(None)  # that thread may pass an event on to the capturing one
             is_let_through = name.startswith("read_") and other.permissions.allow_reads
             if not is_let_through and (used := operands()) is not None:
-                other.bystanders.note(used, is_launch=name == "nd_range_kernel")
+                other.other_threads.note(used, is_launch=name == "nd_range_kernel")
     session = own_session()
     if session is None or session.captures(queue):
         return session
@@ -57,7 +60,7 @@ def _admit(
 
 
 def _operands_among(given: Iterable[Any]) -> list[Storage] | None:
-    """None for a call that only orders others."""
+    """Return the memory among a call's arguments, or None if the call only orders others."""
     values = list(given)
     kernels = [each for each in values if isinstance(each, cl.Kernel)]
     values += (value for kernel in kernels for value in notes_of(kernel).values_set())
@@ -66,10 +69,12 @@ def _operands_among(given: Iterable[Any]) -> list[Storage] | None:
 
 
 def _enqueuing(name: str, translation: Translation, names: list[str], original: Native) -> Native:
+    """Return the handler for an enqueue function, which calls it and then records the command."""
+
     def enqueue(*args: Any, **keywords: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | keywords
         queue = given.pop("queue", None)
-        session = _admit(queue, partial(_operands_among, given.values()), name)
+        session = _session_for(queue, partial(_operands_among, given.values()), name)
         if session is None or len(args) > len(names):
             return original(*args, **keywords)
         for key, value in given.items():
@@ -94,16 +99,19 @@ def _enqueuing(name: str, translation: Translation, names: list[str], original: 
 def _enqueue_buffer(
     inner: buffer.CommandBuffer, given: Any, wait_for: Any, repeat: Any, events: bool, until: Any
 ) -> Submission | None:
+    """Enqueue a command buffer and nest it in this thread's capture. Without one, return None."""
     recorder = recorder_of(inner)
     queues = queues_of(inner.queues if given is None else given)
     sessions = [
-        _admit(queue.cl, partial(memory_of, recorder.graph), "command_buffer") for queue in queues
+        _session_for(queue.cl, partial(memory_of, recorder.graph), "command_buffer")
+        for queue in queues
     ]
     if not all(sessions) or (session := sessions[0]) is None:
         return None
     if until is not None:
         session.diagnostics.refuse(
-            "enqueue(until=) stops by a flag, and a replay could not. Move it out of the capture"
+            "enqueue(until=) stops when its flag is set, but a replay of the capture could not "
+            "stop there. Move it out of the capture"
         )
     session.live.note_value(repeat, "repeat")
     with session.busy():
@@ -120,8 +128,11 @@ def _enqueue_buffer(
             return point
 
         session.record(translate, on[0], pending.gates, submission.event)
-        session.note_flight(pending)
-        if isinstance(recorder.enqueue_hooks, EnqueueHooks) and recorder.enqueue_hooks.blocks:
+        session.note_submission(pending)
+        if (
+            isinstance(recorder.enqueue_hooks, CapturedEnqueueHooks)
+            and recorder.enqueue_hooks.blocks
+        ):
             session.note_wait([submission.event])
     return submission
 
@@ -138,14 +149,16 @@ def _wrappers() -> Iterator[tuple[Any, Wrapper]]:
 
 
 _diversion = Diversion(_wrappers)
-# What hears C libraries for a session, once track_native_calls() has been called.
+# What receives C libraries' calls for a session, once track_native_calls() has been called.
 native_listener: Callable[[Session], Any] | None = None
 
 
 class Listening(Scope[None]):
+    """Record this thread's calls in a session, for the length of a `with` block."""
+
     def __init__(self, session: Session) -> None:
         self._session, self._tracking = session, Tracking()
-        self._hook = partial(_enqueue_buffer)  # unlike any other capture's
+        self._hook = partial(_enqueue_buffer)  # a new object, so that only ours is removed
         self._native: Any = None
 
     def begin(self) -> None:
@@ -153,7 +166,7 @@ class Listening(Scope[None]):
         self._tracking.begin()
         buffer.enqueue_hook.append(self._hook)
         if native_listener:
-            self._native, self._session.hears_native_calls = native_listener(self._session), True
+            self._native, self._session.tracks_native_calls = native_listener(self._session), True
             self._native.start()
         self._session.open()
 

@@ -1,4 +1,7 @@
-"""The arrays in `live=`. A replay repeats their transfers, but not the host's work on them."""
+"""Watch the arrays in `live=`.
+
+A replay repeats their transfers, but not the host's work on them.
+"""
 
 import ctypes
 import sys
@@ -23,7 +26,7 @@ _UNUSED, _TRANSFERRED, _IN_FLIGHT = range(3)  # the states of a byte
 
 
 def as_array(data: Any) -> HostArray:
-    """A view of anything that has the buffer protocol."""
+    """Return a numpy view of anything that has the buffer protocol."""
     if isinstance(data, np.ndarray):
         return data
     view = memoryview(data)
@@ -31,7 +34,7 @@ def as_array(data: Any) -> HostArray:
 
 
 class _Bytes(NamedTuple):
-    """A stretch of host memory, beside what it held when we last looked."""
+    """Hold a range of host memory, beside what it held when we last looked."""
 
     now: HostArray
     seen: HostArray
@@ -43,20 +46,23 @@ class _Bytes(NamedTuple):
         return cls(now, now.copy(), np.zeros(len(now), np.uint8))
 
     def changes(self) -> HostArray:
-        """The states of the bytes that the host has written since we last looked."""
+        """Return the states of the bytes that the host has written since we last looked."""
         states = self.states[self.now != self.seen]
         self.seen[:] = self.now
         return states[states != _IN_FLIGHT]
 
 
 class LiveArrays:
-    """Watches them through one step or block. A transfer costs time for its own bytes only."""
+    """Refuse host writes to the live arrays during one step or block.
+
+    A transfer costs time for its own bytes only.
+    """
 
     def __init__(self, arrays: Iterable[HostArray], diagnostics: Diagnostics) -> None:
         self._arrays, self._diagnostics = list(arrays), diagnostics
         spans = _merged(bounds(array) for array in self._arrays if array.size)
         self._stops = [stop for _, stop in spans]
-        self._stretches = [(start, _Bytes.at(start, stop)) for start, stop in spans]
+        self._ranges = [(start, _Bytes.at(start, stop)) for start, stop in spans]
         self.first_read: SourceLine | None = None
         self._is_awaited = self._has_transfers = False
         self._latest: list[_Bytes] | None = None  # what the call under way transfers and overwrites
@@ -71,11 +77,13 @@ class LiveArrays:
         return any(self._parts(as_array(data)))
 
     def covers(self, storage: Storage) -> bool:
+        """Return whether recorded memory overlaps a live array."""
         at = bisect_right(self._stops, storage.start)
         is_host = storage.space == HOST_SPACE and at < len(self._stops)
-        return is_host and self._stretches[at][0] < storage.start + storage.size
+        return is_host and self._ranges[at][0] < storage.start + storage.size
 
     def note_upload(self, array: HostArray) -> None:
+        """Note an upload from a live array, and refuse it if the host has written those bytes."""
         self._latest = []
         for part in self._parts(array):
             changes = part.changes()
@@ -95,7 +103,7 @@ class LiveArrays:
             np.maximum(part.states, _TRANSFERRED, out=part.states)
 
     def note_value(self, value: Any, what: str) -> None:
-        """The driver has copied it during the call, as it does a scalar or a pattern."""
+        """Refuse a live array that is taken by value, as a scalar or a pattern is."""
         with suppress(TypeError, ValueError):  # it is not host memory
             if value in self:
                 self._diagnostics.refuse(
@@ -105,16 +113,21 @@ class LiveArrays:
                 )
 
     def note_snapshot(self, data: Any) -> None:
-        """An upload of other data."""
+        """Note an upload of data that is not live, whose bytes are recorded."""
         if self._arrays and isinstance(data, np.ndarray):
             self._snapshots.append((weakref.ref(_whole(data)), user_line()))
 
     def refuse_snapshots(self) -> None:
-        """An array that did not last was made for its upload, perhaps from a live one."""
+        """Refuse each upload of an array that has not lasted.
+
+        Such an array was made for its upload, and so may have been computed from a live one.
+        """
         events = (each() for each in self._other_nannies)  # each keeps the array of its transfer
-        wards = Counter(id(_whole(event.get_ward())) for event in events if event is not None)
+        held_by_events = Counter(
+            id(_whole(event.get_ward())) for event in events if event is not None
+        )
         for array, line in self._snapshots:
-            if array() is not None and sys.getrefcount(array()) > 1 + wards[id(array())]:
+            if array() is not None and sys.getrefcount(array()) > 1 + held_by_events[id(array())]:
                 continue
             self._diagnostics.refuse(
                 "this uploads a short-lived array. If it is computed from a live one, every replay "
@@ -124,6 +137,7 @@ class LiveArrays:
             )
 
     def note_read(self, array: HostArray) -> None:
+        """Note a read from the device into a live array."""
         self.note_shared(array)
         self._latest = list(self._parts(array))
         if self.first_read is None:
@@ -131,12 +145,12 @@ class LiveArrays:
             self._look_for_writes()
 
     def note_shared(self, array: HostArray) -> None:
-        """The device may be writing it, so a change is no sign of the host's work."""
+        """Note that the device may be writing an array, so that a change proves nothing."""
         for part in self._parts(array):
             part.states[:] = _IN_FLIGHT
 
     def note_event(self, event: cl.Event | None) -> None:
-        """Of the call that has just been recorded."""
+        """Note the event of the call that has just been recorded."""
         if self._latest is None:
             if self._snapshots and isinstance(event, cl.NannyEvent):
                 self._other_nannies.append(WeakObject(event))
@@ -149,16 +163,18 @@ class LiveArrays:
         self._latest = None
 
     def note_wait(self) -> None:
+        """Note that the host has waited, and take in the bytes of the reads that have ended."""
         self._is_awaited = self._has_transfers
         while self._reads and self._reads[0][0].command_execution_status <= 0:
             for part in self._reads.popleft()[1]:
                 part.seen[:], part.states[:] = part.now, _TRANSFERRED
 
     def is_awaited(self) -> bool:
-        """Whether the program waits for a transfer. Dropping its event does that too."""
+        """Return whether the program waits for a transfer. Dropping its event does that too."""
         return self._is_awaited or any(nanny() is None for nanny in self._nannies)
 
     def check(self) -> None:
+        """Refuse any write by the host, and any live array that was never transferred."""
         self._look_for_writes()
         for array in self._arrays:
             if not any(part.states.any() for part in self._parts(array)):
@@ -169,7 +185,7 @@ class LiveArrays:
                 )
 
     def _look_for_writes(self) -> None:
-        if sum(stretch.changes().size for _, stretch in self._stretches):
+        if sum(memory.changes().size for _, memory in self._ranges):
             self._refuse_writes()
 
     def _refuse_writes(self) -> None:
@@ -181,10 +197,10 @@ class LiveArrays:
     def _parts(self, array: HostArray) -> Iterator[_Bytes]:
         low, high = bounds(array)
         for number in range(bisect_right(self._stops, low), len(self._stops) if array.size else 0):
-            start, stretch = self._stretches[number]
+            start, memory = self._ranges[number]
             if start >= high:
                 break
-            yield _Bytes(*(each[max(low - start, 0) : high - start] for each in stretch))
+            yield _Bytes(*(each[max(low - start, 0) : high - start] for each in memory))
 
 
 def _whole(data: Any) -> Any:
@@ -194,7 +210,10 @@ def _whole(data: Any) -> Any:
 
 
 def bounds(array: HostArray) -> tuple[int, int]:
-    reaches = [(count - 1) * step for count, step in zip(array.shape, array.strides, strict=True)]
+    """Return the address of an array's lowest byte, and the address just past its highest."""
+    reaches = [
+        (count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True)
+    ]
     first = array.ctypes.data
     low = first + sum(reach for reach in reaches if reach < 0)
     return low, low + sum(map(abs, reaches)) + array.itemsize

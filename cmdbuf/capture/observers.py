@@ -1,4 +1,4 @@
-"""The handlers of PyOpenCL's calls that enqueue no work, but bear on a capture."""
+"""Handle those of PyOpenCL's calls that enqueue no work, but bear on a capture."""
 
 import sys
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from cmdbuf.opencl.internals import WeakObject
 
 
 def _observing(observe: Callable[..., Any], original: Native) -> Native:
-    """`observe(session, call, *arguments)` makes the call."""
+    """Return a handler that has `observe(session, call, *arguments)` make a captured call."""
 
     def handler(*args: Any, **keywords: Any) -> Any:
         session = own_session()
@@ -31,16 +31,16 @@ def _observing(observe: Callable[..., Any], original: Native) -> Native:
 
 
 def _waiting(original: Native) -> Native:
-    """A query counts as a wait, since the program may be polling."""
+    """Return the handler for a wait. A query counts as one, since the program may be polling."""
 
     def handler(subject: Any, /, *args: Any, **keywords: Any) -> Any:
         result = original(subject, *args, **keywords)
         if session := own_session():
             events = [subject] if isinstance(subject, cl.Event) else subject
             # An Array waits for old events now and then, which no program can count on.
-            is_chance = sys._getframe(1).f_code.co_name == "add_event"
+            is_incidental = sys._getframe(1).f_code.co_name == "add_event"
             with session.busy():
-                note = session.note_order if is_chance else session.note_wait
+                note = session.note_order if is_incidental else session.note_wait
                 note(events if isinstance(events, list | tuple) else None)
         for other in () if is_capturing() else other_sessions():
             other.note_order(None)  # the capturing thread may be waiting for this one
@@ -50,14 +50,14 @@ def _waiting(original: Native) -> Native:
 
 
 def _exposing(original: Native, *, is_raw: bool = False) -> Native:
-    """For calls by which memory comes to be known by more than its one Python object."""
+    """Return the handler for a call after which more than one Python object refers to memory."""
 
     def handler(*args: Any, **keywords: Any) -> Any:
         for session in () if is_called_by(CMDBUF) else list(open_sessions.values()):
             for temporary in filter(None, map(session.temporaries.find, args)):
                 session.temporaries.pin(temporary)
         own = own_session() if is_raw and not is_called_by(CMDBUF_OR_PYOPENCL) else None
-        if own and own.hears_native_calls:
+        if own and own.tracks_native_calls:
             own.exposed[original(*args)] = WeakObject(args[0])
         elif own and not (own.permissions.allow_queue_handle or own.permissions.is_proved):
             own.lasting_diagnostics.refuse(
@@ -70,10 +70,12 @@ def _exposing(original: Native, *, is_raw: bool = False) -> Native:
 
 
 def _taking_handle(original: Native) -> Native:
+    """Return the handler for `queue.int_ptr`, with which native code could enqueue unseen."""
+
     def handler(queue: Any) -> Any:
         if not is_called_by(CMDBUF_OR_PYOPENCL):
             for session in [own_session(), *(e for e in other_sessions() if e.captures(queue))]:
-                if session and session.hears_native_calls:
+                if session and session.tracks_native_calls:
                     session.queue_exposed_at.append(user_line())
                 elif session and not session.permissions.allow_queue_handle:
                     session.lasting_diagnostics.refuse(
@@ -94,7 +96,7 @@ def _set_callback(session: Session, call: Native, *_: Any, **__: Any) -> Any:
 
 
 class _Buffers(NamedTuple):
-    """Allocates plain buffers."""
+    """Allocate plain buffers. Two of these are equal if their buffers are of the same kind."""
 
     context: cl.Context
     flags: int
@@ -128,7 +130,7 @@ def _construct(session: Session, call: Native, memory: Any, *args: Any, **named:
 
 
 def note_constructed(session: Session, memory: Any, host: Any) -> None:
-    """Memory that is made with contents starts each replay with those contents."""
+    """Note new memory. If it is made with contents, record an upload of those for each replay."""
     _note_allocation(session, memory, None, memory.size)
     if isinstance(memory, optional.SVMPointer):
         return

@@ -1,8 +1,8 @@
-"""Keeping recorded memory out of a library's own pool.
+"""Keep recorded memory out of a library's own pool.
 
 Most pools take a block back when the object that wraps it dies, so the wrapper is kept alive.
 Wrappers are looked for as they are made, in the calls that enqueue, and on the heap. Other pools
-cannot be stopped, and are refused: those that books.py finds, and whatever C code may keep.
+cannot be stopped, and are refused: those that pool_variables.py finds, and whatever C code keeps.
 """
 
 import sys
@@ -17,9 +17,9 @@ from typing import Any
 import pyopencl as cl
 from pyopencl.tools import PooledBuffer
 
-from cmdbuf.capture.books import Book, Books
 from cmdbuf.capture.diagnostics import Diagnostics
 from cmdbuf.capture.handles import handle_of, memory_in
+from cmdbuf.capture.pool_variables import PoolVariable, PoolVariableFinder
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.sourceline import SourceLine, user_line
@@ -35,28 +35,36 @@ _PAUSES_CHEAPLY = sys.version_info < (3, 12)  # later ones rewrite all code at e
 
 
 def has_destructor(kind: type) -> bool:
+    """Return whether a class of the program's has a `__del__` that is written in Python."""
     found = next((vars(each)["__del__"] for each in kind.__mro__ if "__del__" in vars(each)), None)
     return type(found) is FunctionType and not is_ours(kind.__module__)
 
 
 class PoolGuard:
+    """Find the wrappers and the variables of libraries' pools, during one session."""
+
     def __init__(self, temporaries: Temporaries, diagnostics: Diagnostics) -> None:
         self.kept: dict[int, list[object]] = {}  # new memory and its wrappers, by its id
         # Memory whose wrapper is older than the capture and died in it; or is new, and lives on.
         self.given_back, self.taken = set[Storage](), set[Storage]()
         self._older: set[int] = set()  # the ids of those wrappers
-        self.books = Books()
-        self.suspects: list[Book] = []  # of pools that may have got written memory back
-        self._of_c: dict[int, SourceLine | None] = {}  # handles that may have no owner in Python
+        self.finder = PoolVariableFinder()
+        self.pool_variables: list[PoolVariable] = []  # of pools that may lend written memory
+        self._of_c: dict[int, SourceLine | None] = {}  # handles that may be owned by C code alone
         self._temporaries, self._diagnostics = temporaries, diagnostics
-        self._spares: list[tuple[list[object], object]] = []  # a hold's keepers, and one of them
+        self._older_wrappers: list[
+            tuple[list[object], object]
+        ] = []  # each after the list that keeps it
         self._is_paused = self._is_off = False
         self._uses: Counter[Slot[Any]] = Counter()
         self._by_handle: dict[int, Slot[Any]] = {}
         self._wrappers: dict[int, tuple[object, list[Any]]] = {}  # each with its memory
 
     def watch(self) -> None:
-        """A wrapper may come and go between two enqueues, which only a profile function sees."""
+        """Start to watch calls and returns.
+
+        A wrapper may come and go between two enqueues, which only a profile or trace function sees.
+        """
         if sys.getprofile() is None:
             sys.setprofile(self._on_event)
         elif sys.gettrace() is None:
@@ -75,24 +83,26 @@ class PoolGuard:
             sys.settrace(None)
 
     def check(self, recorder: Recorder, *, trusts_c: bool) -> None:
-        books = self.books.close()
-        written = set(_written_among({handle for e in books for handle in e.near}, recorder))
-        self.suspects = [each for each in books if each.near & written]
+        """Keep the wrappers of recorded memory, and find pools that cannot be stopped."""
+        candidates = self.finder.close()
+        written = set(_written_among({handle for e in candidates for handle in e.near}, recorder))
+        self.pool_variables = [each for each in candidates if each.near & written]
         self._keep_wrappers()
         if not trusts_c:
             self._refuse_memory_of_c(recorder)
 
     def note_adopted(self, memory: cl.MemoryObjectHolder) -> None:
-        """It has been made from a handle, so it is not what owns that memory."""
+        """Note an object that was made from a handle, and so does not own its memory."""
         memory._cmdbuf_is_adopted = True
         self._of_c.setdefault(Memory(memory).root, user_line())
 
     def note_released(self, handle: int) -> None:
+        """Note that native code has released a handle."""
         if handle in self._by_handle and self._temporaries.behind(self._by_handle[handle].value):
             self._of_c.pop(handle, None)  # it was a call's scratch memory
 
     def pause(self) -> None:
-        """While cmdbuf records, which the profile function would slow down twofold."""
+        """Stop watching while cmdbuf records, which a profile function slows down twofold."""
         self._is_paused = True
         self._is_off = _PAUSES_CHEAPLY and sys.getprofile() == self._on_event
         if self._is_off:
@@ -103,11 +113,13 @@ class PoolGuard:
         if self._is_off:
             sys.setprofile(self._on_event)
 
-    def look_around(self, outermost: FrameType | None) -> None:
+    def sample_stack(self, outermost: FrameType | None) -> None:
+        """Sample the variables of the calls under way, out to `outermost`."""
         for frame in _frames_inside(outermost and outermost.f_back):
-            self.books.on_command(frame)
+            self.finder.on_command(frame)
 
     def note_use(self, slot: Slot[Any]) -> None:
+        """Note that a command has been recorded on a slot."""
         if type(slot.value) in (Memory, SharedMemory):
             self._by_handle[slot.value.root] = self._by_handle[slot.value.handle] = slot
             self._uses[slot] += 1
@@ -119,25 +131,29 @@ class PoolGuard:
 
     @staticmethod
     def is_wanted(kind: type) -> bool:
+        """Return whether an object of this type may be a wrapper, or a weak reference to one."""
         return kind in (weakref.ref, PooledBuffer) or has_destructor(kind)
 
     def watch_among(self, objects: Iterable[Any]) -> None:
-        """For wrappers that the program has now, and may drop before the capture ends."""
+        """Note the wrappers that the program has now, and may drop before the capture ends."""
         self._consider(_targets(objects))
         self._older = set(self._wrappers)
 
     def keep_among(self, objects: list[Any]) -> None:
-        """For wrappers that the program still has, and may drop while the buffer lives."""
+        """Keep the wrappers that the program still has, and may drop while the buffer lives."""
         self._consider(_targets(objects))
         # One of these may be recorded through a sub-buffer only.
         self._wrappers |= {id(e): (e, [e]) for e in objects if type(e) is PooledBuffer}
         self._keep_wrappers()
 
-    def return_spares(self) -> None:
-        """Of a step that will not be replayed, the last first, so that the next gets the same."""
-        while self._spares:
-            keepers, wrapper = self._spares.pop()
-            del keepers[list(map(id, keepers)).index(id(wrapper))]
+    def release_older_wrappers(self) -> None:
+        """Let go of the wrappers of older memory, after a step that will not be replayed.
+
+        The last goes first, so that the next step gets the same blocks from the pool.
+        """
+        while self._older_wrappers:
+            kept_alive, wrapper = self._older_wrappers.pop()
+            del kept_alive[list(map(id, kept_alive)).index(id(wrapper))]
 
     def _on_trace(self, frame: FrameType, event: str, value: Any) -> Any:
         frame.f_trace_lines = False
@@ -148,9 +164,9 @@ class PoolGuard:
         if self._is_paused:
             return
         if event == "call":
-            self.books.on_call(frame)
+            self.finder.on_call(frame)
         elif event == "return":
-            self.books.on_return(frame, value)
+            self.finder.on_return(frame, value)
             if frame.f_code.co_name == "__init__" and not is_ours(frame.f_globals.get("__name__")):
                 self._consider(variables(frame).values())
             elif weakref.getweakrefcount(value):
@@ -172,19 +188,20 @@ class PoolGuard:
         self._wrappers.clear()
 
     def _keep(self, wrapper: object, memory: Any) -> Storage | None:
-        """None if the memory is not recorded."""
+        """Keep a wrapper for as long as its memory is recorded. Return that memory, or None."""
         if not (slot := self._recorded(memory)):
             return None
         storage, hold = slot.value, slot.value.hold
-        hold.keepers.append(wrapper)
+        hold.kept_alive.append(wrapper)
         if self._temporaries.behind(storage):
             owner = hold.owner if type(memory) is int else memory
             self.kept.setdefault(id(owner), [owner]).append(wrapper)
         else:
-            self._spares.append((hold.keepers, wrapper))
+            self._older_wrappers.append((hold.kept_alive, wrapper))
         return storage
 
     def _refuse_memory_of_c(self, recorder: Recorder) -> None:
+        """Refuse each write to memory that no Python object owns."""
         unowned = dict(self._of_c)
         for each in living(_may_own) if unowned else ():
             if not issubclass(type(each), cl.MemoryObjectHolder):
@@ -202,7 +219,7 @@ class PoolGuard:
             )
 
     def _recorded(self, memory: Any) -> Slot[Any] | None:
-        """The slot that holds this memory or a part of it."""
+        """Return the slot that holds this memory or a part of it, if there is one."""
         slot = self._by_handle.get(handle_of(memory))
         if slot and slot.value.hold is None and (temporary := self._temporaries.find(memory)):
             self._temporaries.pin(temporary)
@@ -210,6 +227,7 @@ class PoolGuard:
 
 
 def _written_among(handles: set[int], recorder: Recorder) -> Iterator[int]:
+    """Yield those of the handles whose memory a recorded command may write."""
     accesses_of = cache(access_finder)
     for node in recorder.graph.nodes if handles else ():
         for memory in (slot.value for slot in node.command.slots()):
@@ -224,6 +242,7 @@ def _may_own(kind: type) -> bool:
 
 
 def _targets(objects: Iterable[Any]) -> Iterator[object]:
+    """Yield each object or, for a weak reference with a callback, the object that it refers to."""
     for each in objects:
         if type(each) is not weakref.ref:
             yield each
@@ -232,7 +251,7 @@ def _targets(objects: Iterable[Any]) -> Iterator[object]:
 
 
 def _recycled_by(candidate: object) -> list[Any]:
-    """The memory that may go back to a pool when `candidate` dies."""
+    """Return the memory that may go back to a pool when `candidate` dies."""
     references, kind = _weak_references(candidate), type(candidate)
     callbacks = [each.__callback__ for each in references if each.__callback__ is not None]
     if not (callbacks or has_destructor(kind)) or is_ours(kind.__module__):

@@ -1,4 +1,4 @@
-"""Variables that a captured block leaves naming other memory, as `x = x + 1` does.
+"""Refuse a captured block that leaves a variable naming other memory, as `x = x + 1` does.
 
 A second pass over the block would read the new memory, but a replay reads the old.
 """
@@ -27,15 +27,19 @@ _Named = tuple[str, Any]  # an expression, and its value
 
 
 class Rebinding:
+    """Compare the memory that a block's variables name before and after it."""
+
     def __init__(self, frame: FrameType) -> None:
         self._frame, self._names = frame, dict[str, WeakObject]()
         self._first_uses: dict[Storage, SourceLine | None] = {}  # of older memory
         self._programs: set[Storage] = set()  # what the program itself had of that
 
     def note_names(self) -> None:
+        """Note the memory that the block can name, before it runs."""
         self._names = _named_memory(self._frame)
 
     def note_use(self, session: Session, node: Node) -> None:
+        """Note the memory of a command that is older than the block."""
         for memory in (slot.value for slot in node.command.slots()):
             if isinstance(memory, Storage) and not session.temporaries.behind(memory):
                 self._first_uses.setdefault(memory, node.line)
@@ -43,11 +47,15 @@ class Rebinding:
                     self._programs.add(memory)
 
     def check(self, session: Session) -> None:
-        if not _tell_of_names(session, self._names, self._frame):
+        """Refuse the block if it has rebound a variable, or seems to have."""
+        if not _refuse_rebound_names(session, self._names, self._frame):
             self._refuse_replaced(session)
 
     def _refuse_replaced(self, session: Session) -> None:
-        """Wherever the variable is, its old memory is left to us, and new memory outlives it."""
+        """Refuse a block that drops memory which it used, and keeps new memory of that size.
+
+        This finds a rebound variable wherever it is, even if the block cannot name it.
+        """
         recorded = memory_of(session.recorder.graph)
         kept_sizes = {memory.size for memory in recorded if session.temporaries.behind(memory)}
         kept_sizes |= {memory.size for memory in session.pools.taken}
@@ -63,7 +71,7 @@ class Rebinding:
 
 
 def _is_programs(memory: Storage) -> bool:
-    """Whether it is a whole allocation, and more than recordings have it."""
+    """Return whether memory is a whole allocation, to which more than recordings refer."""
     if not memory.hold or memory.root != memory.handle:
         return False
     is_wrapper = isinstance(memory.hold.owner, optional.SVM)
@@ -71,7 +79,7 @@ def _is_programs(memory: Storage) -> bool:
 
 
 def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
-    """The memory that the frame's code can name, by expression, the shortest first."""
+    """Return the memory that the frame's code can name, by expression, the shortest first."""
     used: dict[str, Any] = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
     scope = used if frame.f_code.co_name == "<module>" else used | heap.variables(frame)
     found = {}
@@ -87,12 +95,15 @@ def _named_memory(frame: FrameType) -> dict[str, WeakObject]:
     return found
 
 
-def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: FrameType) -> bool:
-    recorded, told = memory_of(session.recorder.graph), set[int]()
+def _refuse_rebound_names(
+    session: Session, before: dict[str, WeakObject], frame: FrameType
+) -> bool:
+    """Refuse each name that has moved from recorded memory to other, and return whether any has."""
+    recorded, reported = memory_of(session.recorder.graph), set[int]()
     after = {name: memory() for name, memory in _named_memory(frame).items()}
     for name, memory in before.items():
         old, new = memory(), after.get(name)
-        if new is None or new is old or held(old) not in recorded or id(old) in told:
+        if new is None or new is old or held(old) not in recorded or id(old) in reported:
             continue
         reason = (
             f"the block uses {name} and then rebinds it to other memory, but every replay uses "
@@ -100,8 +111,8 @@ def _tell_of_names(session: Session, before: dict[str, WeakObject], frame: Frame
         )
         if session.temporaries.find(new) or held(new) in recorded:
             session.diagnostics.refuse(reason)
-            told.add(id(old))
-    return bool(told)
+            reported.add(id(old))
+    return bool(reported)
 
 
 def _named_parts(named: _Named) -> list[_Named]:
@@ -126,6 +137,7 @@ def _named_parts(named: _Named) -> list[_Named]:
 
 
 def _outer_variables(function: FunctionType) -> dict[str, Any]:
+    """Return the globals and closure variables that a function of the program's names."""
     code, found = function.__code__, dict[str, Any]()
     if heap.is_ours(function.__module__):
         return found

@@ -1,4 +1,4 @@
-"""A context manager that ends even if Ctrl-C comes just as `with` enters or leaves it.
+"""Define a context manager that ends even if Ctrl-C comes just as `with` enters or leaves it.
 
 An ordinary one would stay open. But `with` then drops the `__exit__` that it has looked up, and
 that can be watched for.
@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 
 
 class _WatchedExit:
+    """Provide `__exit__`, and abandon the scope if `with` drops that without calling it."""
+
     def __get__(self, scope: "Scope[Any] | None", kind: type) -> Callable[..., None]:
         if scope is None:  # as ExitStack looks it up
             return Scope._leave
@@ -24,19 +26,22 @@ class _WatchedExit:
 
 
 class Scope(ABC, Generic[Value]):
+    """Call `begin`, and then `end` or `abandon`, wherever an exception or Ctrl-C comes."""
+
     _has_begun = False
     _watch: object = None
 
     @abstractmethod
-    def begin(self) -> Value: ...
+    def begin(self) -> Value:
+        """Start the scope, and return the value for `as`."""
 
     @abstractmethod
     def end(self) -> None:
-        """The body has run to its end."""
+        """Finish the scope, after its body has run to its end."""
 
     @abstractmethod
     def abandon(self) -> None:
-        """After an exception anywhere, even in the middle of one of these three."""
+        """Clean up after an exception anywhere, even within one of these three methods."""
 
     def __enter__(self) -> Value:
         try:

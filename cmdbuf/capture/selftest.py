@@ -1,4 +1,4 @@
-"""A trial capture at first use, so that an enqueue which slips past the hooks is loud."""
+"""Run a trial capture at first use, so that an enqueue which slips past the hooks is noticed."""
 
 import sys
 from collections import Counter
@@ -21,6 +21,10 @@ _has_passed = False
 
 
 def require(device: Device) -> None:
+    """Raise unless a trial capture records all of its commands.
+
+    Once passed, it is not run again.
+    """
     global _has_passed
     if not _has_passed and (missed := _missed(device)):
         raise CaptureError(
@@ -33,6 +37,7 @@ def require(device: Device) -> None:
 
 
 def _missed(device: Device) -> list[str]:
+    """Run the trial, and return the kinds of command that it failed to record."""
     queue, host = cl.CommandQueue(device.context, device.cl), np.zeros(1, np.int32)
     kernel = cl.Kernel(programs.build(device, _SOURCE, ()), "trial")
     first, second = (cl.Buffer(device.context, cl.mem_flags.READ_WRITE, 4) for _ in range(2))

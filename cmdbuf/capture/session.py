@@ -1,4 +1,4 @@
-"""One open capture: its buffer, and the order that the program's events and waits imply."""
+"""Define a session: one open capture, with the order that the program's events and waits imply."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +12,10 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.buffer import CommandBuffer
-from cmdbuf.capture.bystanders import Bystanders
 from cmdbuf.capture.diagnostics import Diagnostics
-from cmdbuf.capture.enqueue_hooks import EnqueueHooks, Operand
+from cmdbuf.capture.enqueue_hooks import ArrayEvents, CapturedEnqueueHooks
 from cmdbuf.capture.live import HostArray, LiveArrays
+from cmdbuf.capture.other_threads import OtherThreads
 from cmdbuf.capture.pools import PoolGuard
 from cmdbuf.errors import Error
 from cmdbuf.ir.command import Barrier
@@ -43,13 +43,17 @@ open_sessions: dict[int, "Session"] = {}  # by thread
 
 @attrs.frozen
 class Permissions:
+    """Hold the options by which the user lets a capture accept more."""
+
     live: tuple[HostArray, ...] = ()
     allow_reads: bool = False
     allow_queue_handle: bool = False
-    is_proved: bool = False  # the code's Python is followed, so nothing need be guessed about it
+    is_proved: bool = False  # the code is traced, so nothing need be guessed about its Python
 
 
 class Session:
+    """Record one block, or one call of a step, into a buffer, and collect what is refused."""
+
     def __init__(
         self,
         buffer: CommandBuffer,
@@ -66,13 +70,13 @@ class Session:
         self.temporaries = self.recorder.temporaries
         self.live = LiveArrays((), diagnostics)
         self.pools = PoolGuard(self.temporaries, diagnostics)
-        self.bystanders = Bystanders(self.temporaries, diagnostics)
+        self.other_threads = OtherThreads(self.temporaries, diagnostics)
         self.uploads: dict[int, bytes] = {}  # digests, by the address of their snapshots
         self.originals: dict[PrivateKernel, cl.Kernel] = {}  # of the clones that carry arguments
-        self.hears_native_calls = False
+        self.tracks_native_calls = False
         self.queue_exposed_at: list[SourceLine | None] = []  # where the program took its handle
         self.exposed: dict[int, WeakObject] = {}  # memory that native code may name, by handle
-        self.is_busy = False  # with a call of the program's, so what happens now is our own doing
+        self.is_busy = False  # handling a call of the program's, so any further call is our own
         self._frame, self._thread = frame, 0
         self._outer: Session | None = None
         self._on_record = on_record
@@ -84,9 +88,10 @@ class Session:
         self._points: dict[int, tuple[cl.Event, SyncPoint]] = {}
         self._awaited: dict[SyncPoint, None] = {}
         self._awaits_all = False
-        self._flights: list[PendingSubmission] = []
+        self._submissions: list[PendingSubmission] = []
 
     def open(self) -> None:
+        """Become this thread's session."""
         self._thread = threading.get_ident()
         self._outer = open_sessions.get(self._thread)
         if self._outer:
@@ -99,7 +104,7 @@ class Session:
             self.pools.watch()
 
     def close(self) -> None:
-        """It may be called twice, or after half of open()."""
+        """Stop being this thread's session. This may be called twice, or after half of open()."""
         self.pools.stop_watching()
         if open_sessions.get(self._thread) is self:
             if self._outer:
@@ -110,6 +115,7 @@ class Session:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
+        """Mark the calls within a `with` block as cmdbuf's own, so that they are not recorded."""
         self.is_busy = True
         try:
             self.pools.pause()
@@ -118,8 +124,8 @@ class Session:
             self.is_busy = False
             self.pools.resume()
 
-    def look_at_books(self) -> None:
-        self.pools.look_around(self._frame)
+    def sample_pool_variables(self) -> None:
+        self.pools.sample_stack(self._frame)
 
     def captures(self, queue: Any) -> bool:
         return isinstance(queue, cl.CommandQueue) and queue in self.buffer.queues
@@ -152,33 +158,41 @@ class Session:
         self._inspect_new_commands()
 
     def join(self, order: Order, *, waits_for_all: bool, holds_later: bool) -> SyncPoint | None:
+        """Record a marker or a barrier, unless the queue's own order makes it needless."""
         if not self.follows_events:
             return None
         barrier = Barrier(waits_for_all, holds_later)
         return self.recorder.add(barrier, **order)
 
     def note_order(self, events: Iterable[cl.Event] | None) -> None:
-        """Later commands come after these events; with None, after all earlier commands."""
+        """Order later commands after these events or, with None, after all earlier commands."""
         if events is None:
             self._awaits_all = self.follows_events
         else:
             self._awaited.update(dict.fromkeys(self._points_of(events)))
 
     def note_wait(self, events: Iterable[cl.Event] | None) -> None:
-        """The host has waited for these events, or for all, and may count on their results."""
+        """Note that the host has waited for these events, or for all, and may use their results."""
         self.note_order(events)
         self._has_waited = True
         self.live.note_wait()
 
-    def note_flight(self, pending: PendingSubmission) -> None:
-        """An enqueue may settle earlier ones, and a wait for those then passes us by."""
+    def note_submission(self, pending: PendingSubmission) -> None:
+        """Note the enqueue of a buffer, and order later commands after any that have ended.
+
+        An enqueue may settle earlier submissions, and a wait for those then makes no call that we
+        see.
+        """
         if self.follows_events:
-            self._flights.append(pending)
-            self.note_order(each.last for each in self._flights if each not in in_flight)
-            self._flights = [each for each in self._flights if each in in_flight]
+            self._submissions.append(pending)
+            self.note_order(each.last for each in self._submissions if each not in in_flight)
+            self._submissions = [each for each in self._submissions if each in in_flight]
 
     def refuse_live_reads(self) -> None:
-        """For when commands follow one: there is no seeing what Python does with the values."""
+        """Refuse any read into a live array so far, since commands follow it.
+
+        There is no seeing what Python does with the values.
+        """
         if self.live.first_read and not self.permissions.allow_reads:
             self.diagnostics.refuse(
                 "a replay repeats this read, but not what the program does with the values. Pass "
@@ -187,7 +201,10 @@ class Session:
             )
 
     def refuse_shared_memory(self) -> None:
-        """For when commands follow a wait, in which the host may have worked there."""
+        """Refuse memory that the host shares, since commands follow a wait.
+
+        The host may have worked in that memory during the wait.
+        """
         may_work_there = self._has_waited and not self.permissions.allow_reads
         for memory in memory_of(self.recorder.graph) if may_work_there else ():
             if self._is_open_to_host(memory):
@@ -197,14 +214,15 @@ class Session:
                     "there. Pass allow_reads=True if the captured code does neither"
                 )
 
-    def finalize(self, optimize: bool) -> EnqueueHooks:
+    def finalize(self, optimize: bool) -> CapturedEnqueueHooks:
+        """Finalize the buffer, and return the hooks that run around each of its enqueues."""
         recorder = self.recorder
         recorder.settled_graph()  # first, since an allocator may enqueue work of its own
         recorder.preceding += map(Route(recorder.queues).mark, self.buffer.queues)
         objects = living(lambda kind: issubclass(kind, Array) or self.pools.is_wanted(kind))
         self.pools.keep_among(objects)
-        enqueue_hooks = EnqueueHooks(recorder.queues)
-        enqueue_hooks.checks += self.pools.suspects
+        enqueue_hooks = CapturedEnqueueHooks(recorder.queues)
+        enqueue_hooks.checks += self.pools.pool_variables
         enqueue_hooks.blocks = self.live.is_awaited()
         self._follow(enqueue_hooks, (each for each in objects if issubclass(type(each), Array)))
         if recorder.enqueue_hooks:  # from the buffers that were enqueued inside
@@ -213,18 +231,22 @@ class Session:
         self.buffer.finalize(optimize)
         return enqueue_hooks
 
-    def _follow(self, enqueue_hooks: EnqueueHooks, arrays: Iterable[Array]) -> None:
-        """An array counts as written if eager code could rely on reading it afterwards."""
+    def _follow(self, enqueue_hooks: CapturedEnqueueHooks, arrays: Iterable[Array]) -> None:
+        """Have the hooks keep the events of the Arrays on recorded memory.
+
+        An array counts as written if eager code could rely on reading it afterwards.
+        """
         recorded = memory_of(self.recorder.graph)
         for array in arrays:
             memory, events = vars(array).get("base_data"), vars(array).get("events", [])
             has_our_event = any(each.int_ptr in self._events for each in events if each)
             if has_our_event or held(memory) in recorded:
                 enqueue_hooks.follow(
-                    id(memory), [Operand(events, has_our_event or self._has_waited)]
+                    id(memory), [ArrayEvents(events, has_our_event or self._has_waited)]
                 )
 
     def check(self) -> None:
+        """Make the refusals that can be decided only once the captured code has ended."""
         permissions = self.permissions
         self.pools.check(
             self.recorder, trusts_c=permissions.allow_queue_handle or permissions.is_proved
@@ -242,16 +264,16 @@ class Session:
                     "repeat what the host reads or writes there. Release the map first"
                 )
         self.live.check()
-        self.bystanders.check(memory_of(self.recorder.graph))
+        self.other_threads.check(memory_of(self.recorder.graph))
         if not permissions.is_proved:
-            self.bystanders.refuse_all()
+            self.other_threads.refuse_all()
             if self._has_resumed:
                 self.refuse_shared_memory()
             if not permissions.allow_reads:
                 self.live.refuse_snapshots()
 
     def _is_open_to_host(self, memory: Storage) -> bool:
-        """Whether the host can use it with no call that we would see."""
+        """Return whether the host can use this memory with no call that we would see."""
         if memory.root in self.uploads or self.live.covers(memory) or not memory.hold:
             return False
         if type(memory) is Memory:
@@ -276,7 +298,7 @@ class Session:
             for slot in node.command.slots():
                 self.pools.note_use(slot)
             if not self.permissions.is_proved:
-                self.look_at_books()
+                self.sample_pool_variables()
                 self.pools.look_for_wrappers(node.command.slots(), self._frame)
             if self._on_record is not None:
                 self._on_record(self, index, node)
@@ -284,6 +306,7 @@ class Session:
 
 
 def memory_of(graph: Graph) -> set[Storage]:
+    """Return all the memory that a graph's commands use."""
     values = (slot.value for node in graph.nodes for slot in node.command.slots())
     return {value for value in values if isinstance(value, Storage)}
 
@@ -293,10 +316,11 @@ def _is_mapped(memory: Memory) -> bool:
 
 
 def own_session() -> Session | None:
-    """The one that listens to this thread, unless the call is cmdbuf's own."""
+    """Return this thread's session, or None if it has none or the call is cmdbuf's own."""
     session = open_sessions.get(threading.get_ident())
     return None if session is None or session.is_busy else session
 
 
 def other_sessions() -> list[Session]:
+    """Return the open sessions of all other threads."""
     return [each for thread, each in list(open_sessions.items()) if thread != threading.get_ident()]

@@ -1,4 +1,4 @@
-"""`cmdbuf.capture_step`: a capture that is proved to repeat."""
+"""Define `cmdbuf.capture_step`, a capture that is proved to repeat."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -9,7 +9,7 @@ import attrs
 from cmdbuf.buffer import CommandBuffer, Queues
 from cmdbuf.capture import hooks, selftest
 from cmdbuf.capture.block import HostArrays, permissions_of, released_on_failure
-from cmdbuf.capture.comparison import Step, compare
+from cmdbuf.capture.comparison import RecordedStep, compare
 from cmdbuf.capture.diagnostics import Diagnostics
 from cmdbuf.capture.session import Session
 from cmdbuf.capture.tracking import Tracking
@@ -59,16 +59,19 @@ def capture_step(
     options["mutable"] = options.get("mutable") or bool(varying)
     selftest.require(queues_of(queue)[0].device)
 
-    result, diagnostics, earlier = CommandBuffer(queue, **options), Diagnostics(), Step()
+    result, diagnostics, earlier = CommandBuffer(queue, **options), Diagnostics(), RecordedStep()
     changing: set[tuple[int, int]] = set()
     wrappers: dict[int, object] = {}  # kept, or a library's pool would serve only some steps
     with released_on_failure(result), Tracking():
         for number in range(1, steps + 1):
             # Only the buffer that is returned may draw on the caller's pool.
-            buffer, current = result if number == steps else CommandBuffer(result.queues), Step()
+            buffer, current = (
+                result if number == steps else CommandBuffer(result.queues),
+                RecordedStep(),
+            )
             own_diagnostics = Diagnostics() if number == 1 else diagnostics
             session = Session(buffer, permissions, own_diagnostics, sys._getframe(), current.note)
-            session.lasting_diagnostics, session.pools.books.are_watched = (
+            session.lasting_diagnostics, session.pools.finder.is_enabled = (
                 diagnostics,
                 buffer is result,
             )
@@ -83,11 +86,11 @@ def capture_step(
             wrappers |= session.pools.kept
             if number > 2 and not session.recorder.overflow:
                 changing |= compare(earlier, current, varying, wrappers, diagnostics)
-            if number > 2 and diagnostics.refusals:  # no sooner, or some causes would go untold
+            if number > 2 and diagnostics.refusals:  # no sooner, or some causes would go unreported
                 break
             if buffer is not result:
                 buffer.release()
-                session.pools.return_spares()
+                session.pools.release_older_wrappers()
             earlier = current
         launched = sorted({each.name for each in current.entries})
         for name in () if session.recorder.overflow else sorted({*varying}.difference(launched)):

@@ -1,4 +1,4 @@
-"""Noting the arguments that are set on kernels, which OpenCL gives no way to read back."""
+"""Note the arguments that are set on kernels, which OpenCL gives no way to read back."""
 
 import threading
 import weakref
@@ -24,12 +24,13 @@ _UNCHANGING = (
 
 
 class Notes(dict[int, Assignment]):
-    """The arguments of one cl_kernel, by index. All of its Python wrappers share them."""
+    """Hold the arguments of one cl_kernel, by index. All of its Python wrappers share them."""
 
     is_exposed = False  # the program has the raw handle, so native code may set arguments
     watches = 0
 
     def values_set(self) -> list[Any]:
+        """Return the arguments' values, with None for memory that has been freed."""
         values = [value for _, _, value in list(self.values())]
         return [value() if type(value) is WeakObject else value for value in values]
 
@@ -42,14 +43,14 @@ _noted: list[cl.Kernel] = []  # those whose notes are wiped when the last block 
 
 
 def track_arguments() -> None:
-    """From now on, see the kernel arguments that are set outside any capture."""
+    """Note the kernel arguments that are set from now on, also outside any capture."""
     global _is_permanent
     _setters.hold(track_arguments)
     _is_permanent = True
 
 
 class Tracking(Scope[None]):
-    """Track what any thread sets, until the last such block ends."""
+    """Note the arguments that any thread sets, until the last such block ends."""
 
     def __init__(self) -> None:
         self._key = object()  # not the block itself, which must be free to die
@@ -68,7 +69,7 @@ class Tracking(Scope[None]):
 
 
 class ArgumentWatch:
-    """Keeps one kernel's notes up to date for as long as it lives, and so shows a new argument."""
+    """Keep one kernel's notes up to date while this lives, so that a new argument is seen."""
 
     def __init__(self, kernel: cl.Kernel) -> None:
         _setters.hold(key := object())
@@ -93,11 +94,12 @@ def _forget_unless_tracked() -> None:
 
 
 def is_capturing() -> bool:
-    """Whether this thread is, or is between two steps."""
+    """Return whether this thread is capturing, or is between two steps of a capture."""
     return threading.get_ident() in _trackers.values()
 
 
 def notes_of(kernel: cl.Kernel) -> Notes:
+    """Return the arguments that are known to be set on a kernel."""
     notes: Notes | None = vars(kernel).get(TRACKED)
     if notes is not None:
         return notes
@@ -111,7 +113,7 @@ def notes_of(kernel: cl.Kernel) -> Notes:
 
 
 def let_go_of_temporaries(kernel: cl.Kernel, temporaries: Temporaries) -> None:
-    """After its launch, so that a note does not keep a temporary for longer than the program."""
+    """Make a launched kernel's notes refer to temporaries weakly, so that they can be freed."""
     notes = {} if _is_permanent else notes_of(kernel)
     for index, declared, value in list(notes.values()):
         if temporary := temporaries.find(value):

@@ -47,7 +47,7 @@ def translation_of(name: str, parameters: Iterable[str]) -> Translation:
         if name in _RECORD_CALLS:
             inspect.signature(getattr(RecordCalls, name)).bind(None, **operands)
             return partial(_record_call, name)
-        translation = TRANSLATIONS.get(name, partial(_untranslatable, name))
+        translation = TRANSLATIONS.get(name, partial(_refuse_call, name))
         inspect.signature(translation).bind(None, None, **operands)
         return translation
     except TypeError:
@@ -58,7 +58,7 @@ def _record_call(name: str, session: Session, order: Order, /, **operands: Any) 
     return getattr(session.buffer, name)(**operands, **order)
 
 
-def _untranslatable(name: str, session: Session, order: Order, /, **_: Any) -> Point:
+def _refuse_call(name: str, session: Session, order: Order, /, **_: Any) -> Point:
     session.diagnostics.refuse(f"enqueue_{name} cannot be replayed. Move it out of the capture")
     return None
 
@@ -73,6 +73,7 @@ def nd_range_kernel(
     session: Session, order: Order, kernel: Any, global_work_size: Any, local_work_size: Any,
     global_work_offset: Any = None, g_times_l: bool = False, allow_empty_ndrange: bool = False,
 ) -> Point:  # fmt: skip
+    """Record a launch, with the arguments that are set on its kernel."""
     sizes = (*global_work_size, *(() if local_work_size is None else local_work_size))
     if allow_empty_ndrange and not all(sizes):
         return marker(session, order)
@@ -114,6 +115,7 @@ def copy_buffer_rect(
 def svm_memfill(
     session: Session, order: Order, dst: Any, pattern: Any, byte_count: Any = None
 ) -> Point:
+    """Record a fill of as many bytes of SVM as this version of PyOpenCL has filled."""
     if (
         byte_count is not None
         and dst.size
@@ -127,6 +129,7 @@ def svm_memfill(
 def svm_memcpy(
     session: Session, order: Order, is_blocking: bool, dst: Any, src: Any, byte_count: Any = None
 ) -> Point:
+    """Record a copy of SVM. Ordinary host memory on either side makes it a read or an upload."""
     if svm_allocation_behind(dst) is None:
         if dst.mem not in session.live:
             return _read(session, order)
@@ -151,6 +154,7 @@ def write_buffer(
     dst_offset: int = 0,
     is_blocking: bool = True,
 ) -> Point:
+    """Record an upload: from the array itself if that is live, or else of its present bytes."""
     if hostbuf in session.live:
         session.live.note_upload(array := as_array(hostbuf))
         return session.buffer.write_buffer(mem, array, dst_offset, **order)
@@ -165,6 +169,7 @@ def write_buffer_rect(
     session: Session, order: Order, mem: Any, hostbuf: Any, buffer_origin: Any, host_origin: Any,
     region: Any, buffer_pitches: Any = None, host_pitches: Any = None, is_blocking: bool = True,
 ) -> Point:  # fmt: skip
+    """Record an upload of a rectangle, as a copy from a snapshot of its present bytes."""
     staged = _staged(
         session, _rows(session, hostbuf, Box.of(host_origin, region, host_pitches, "host"))
     )
@@ -177,6 +182,7 @@ def write_image(
     session: Session, order: Order, mem: Any, origin: Any, region: Any, hostbuf: Any,
     row_pitch: int = 0, slice_pitch: int = 0, is_blocking: bool = True,
 ) -> Point:  # fmt: skip
+    """Record an upload to an image, as a copy from a snapshot of its present bytes."""
     width, rows, slices = padded(region, "region", 3, 1)
     if mem.type == cl.mem_object_type.IMAGE1D_ARRAY:
         row_pitch, slice_pitch = slice_pitch or row_pitch, 0
@@ -194,6 +200,7 @@ def read_buffer(
     src_offset: int = 0,
     is_blocking: bool = True,
 ) -> Point:
+    """Record a read into a live array. Any other read is refused, or allowed and left out."""
     if hostbuf in session.live:
         session.live.note_read(array := as_array(hostbuf))
         return session.buffer.read_buffer(array, mem, src_offset, **order)
@@ -211,9 +218,13 @@ def barrier(session: Session, order: Order) -> Point:
 
 
 def _read(session: Session, order: Order, /, **details: Any) -> Point:
+    """Refuse a read that cannot be recorded, unless reads are allowed, and keep its ordering."""
     if details.get("hostbuf") in session.live:
         session.live.note_shared(as_array(details["hostbuf"]))
-        session.diagnostics.refuse("only a plain read of a buffer can fill a live array")
+        session.diagnostics.refuse(
+            "only a plain read of a buffer can fill a live array, "
+            "not a read of an image or a rectangle"
+        )
     elif not session.permissions.allow_reads:
         session.diagnostics.refuse(
             "this reads from the device, and a replay would repeat neither the read nor what the "
@@ -242,7 +253,7 @@ TRANSLATIONS |= {
 
 
 def note_host_transfers(session: Session, graph: Graph) -> None:
-    """Those of a buffer that the program has enqueued. They use their arrays as live ones."""
+    """Note the transfers of a buffer that the program has enqueued, whose arrays must be live."""
     for command in (node.command for node in graph.nodes if type(node.command) is Copy):
         for slot, note in zip(
             command.slots(), (session.live.note_read, session.live.note_upload), strict=False
@@ -257,7 +268,7 @@ def note_host_transfers(session: Session, graph: Graph) -> None:
 
 
 def _staged(session: Session, data: bytes) -> cl.Buffer:
-    """A snapshot of host data, kept on the device so that a replay needs no transfer."""
+    """Return a device buffer with a snapshot of host data, so that a replay needs no transfer."""
     flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
     staged = cl.Buffer(session.buffer.context, flags, hostbuf=data)
     session.uploads[staged.int_ptr] = hashlib.sha256(data).digest()
@@ -265,9 +276,13 @@ def _staged(session: Session, data: bytes) -> cl.Buffer:
 
 
 def _rows(session: Session, hostbuf: Any, box: Box) -> bytes:
+    """Return the bytes of a box within host memory, with no gaps between its rows."""
     if hostbuf in session.live:
         session.live.note_shared(as_array(hostbuf))
-        session.diagnostics.refuse("only a plain write to a buffer can take a live array")
+        session.diagnostics.refuse(
+            "only a plain write to a buffer can take a live array, "
+            "not a write of an image or a rectangle"
+        )
     session.live.note_snapshot(hostbuf)
     strides = (box.slice_pitch, box.row_pitch, 1)
     data = snapshot(hostbuf, "the array")

@@ -1,4 +1,4 @@
-"""`cb.to_dot()`: the dependency graph, for Graphviz."""
+"""Write the dependency graph for Graphviz, as `cb.to_dot()` returns it."""
 
 import shutil
 import subprocess
@@ -15,7 +15,7 @@ _MOST_LINES_DRAWN = 2000  # beyond which Graphviz takes minutes
 
 
 class Dot(str):
-    """DOT text. Jupyter shows it as a picture, if Graphviz is installed."""
+    """Hold DOT text, which Jupyter shows as a picture if Graphviz is installed."""
 
     def _repr_svg_(self) -> str | None:
         if shutil.which("dot") is None or self.count("\n") > _MOST_LINES_DRAWN:
@@ -24,6 +24,7 @@ class Dot(str):
 
 
 def to_dot(graph: Graph, merged: Sequence[Merged]) -> Dot:
+    """Return a graph as DOT text, with a cluster for each queue and for each merged launch."""
     lines = [
         "digraph commands {",
         'graph [fontname="sans-serif", fontsize=11, labeljust=l, color="#9aa0a6", ranksep=0.3]',
@@ -54,7 +55,7 @@ def _node(graph: Graph, index: int) -> str:
 
 
 def _edges(graph: Graph) -> Iterator[str]:
-    """Solid from a wait list; dashed from a queue's order or a barrier."""
+    """Yield the edges: solid from a wait list, and dashed from a queue's order or a barrier."""
     for index, (node, waits) in enumerate(zip(graph.nodes, graph.dependencies(), strict=True)):
         listed = set(node.waits)
         for wait in sorted(waits):

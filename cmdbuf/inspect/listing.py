@@ -1,4 +1,4 @@
-"""`str(cb)`: a line for each command, with repetition folded."""
+"""Write the listing that `str(cb)` returns."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ _WAITS_SHOWN = 6
 
 
 def listing(graph: Graph, state: str, capacity: Capacity) -> str:
+    """Return a line for each command, with repetition folded and a long middle left out."""
     queues = ", ".join("in-order" if each else "out-of-order" for each in graph.in_order)
     lines = [
         f"CommandBuffer, {state} ({queues}): {capacity.used_commands:,} of "
@@ -38,7 +39,7 @@ def _signature(index: int, node: Node) -> Hashable:
 
 
 def _folded(signatures: Sequence[Hashable]) -> Iterator[tuple[int, int, str]]:
-    """Ranges of commands: single ones, and those that only repeat what is above them."""
+    """Yield ranges of commands, each with a note if it only repeats what is above it."""
     at = 0
     while at < len(signatures):
         for period in range(1, min(at, _LONGEST_PERIOD) + 1):

@@ -1,4 +1,4 @@
-"""What a buffer says about its recorded commands."""
+"""Answer questions about a buffer's recorded commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from cmdbuf.validation import natural, shown
 
 @attrs.frozen(eq=False)
 class CommandInfo:
-    """A command as it stands now. The fields from `global_size` on are for kernels."""
+    """Describe a command as it stands now. The fields from `global_size` on are for kernels."""
 
     name: str
     label: str | None
@@ -41,12 +41,14 @@ class CommandInfo:
 
 
 class Queries:
+    """Provide the methods of CommandBuffer that only look at it."""
+
     _recorder: Recorder
     _executable: Executable | None
 
     def command(self, point: SyncPoint) -> CommandInfo:
-        """What was recorded at a sync point, with any updates."""
-        with self._held_still() as recorder:
+        """Return what was recorded at a sync point, with any updates."""
+        with self._locked() as recorder:
             index = recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             if index >= len(recorder.graph.nodes):
                 recorder.raise_overflow()
@@ -55,30 +57,30 @@ class Queries:
     def find(
         self, kernel: str | None = None, line: int | str | None = None, label: str | None = None
     ) -> list[SyncPoint]:
-        """The commands with this kernel (or record call) name, source line and label."""
-        with self._held_still() as recorder:
+        """Return the commands with this kernel (or record call) name, source line and label."""
+        with self._locked() as recorder:
             return list(map(recorder.issuer.point, _matching(recorder.graph, kernel, line, label)))
 
     def find_races(self, limit: int = 1000) -> list[Race]:
-        """The first `limit` pairs of unordered commands that touch the same bytes, one writing."""
-        with self._held_still() as recorder:
+        """Return up to `limit` pairs of unordered commands that share bytes which one writes."""
+        with self._locked() as recorder:
             return find_races(recorder, natural(limit, "limit"))
 
     def to_dot(self) -> Dot:
-        """The dependency graph as Graphviz text, which Jupyter shows as a picture."""
-        with self._held_still() as recorder:
+        """Return the dependency graph as Graphviz text, which Jupyter shows as a picture."""
+        with self._locked() as recorder:
             optimized = self._executable and self._executable.merging.merge()
             return to_dot(recorder.graph, optimized.report.merged if optimized else ())
 
     def optimization_report(self) -> Report:
-        """What `finalize(optimize=True)` merged and, for the rest, why not."""
-        with self._held_still():
+        """Return what `finalize(optimize=True)` merged and, for the rest, why not."""
+        with self._locked():
             if optimized := self._executable and self._executable.merging.merge():
                 return optimized.report
         raise Error(Code.INVALID_OPERATION, "the buffer is not finalized with optimize=True")
 
     @contextmanager
-    def _held_still(self) -> Iterator[Recorder]:
+    def _locked(self) -> Iterator[Recorder]:
         with self._recorder.lock:
             if self._recorder.state is State.RELEASED:
                 raise self._recorder.wrong_state("inspect")

@@ -1,4 +1,4 @@
-"""`cb.find_races()`: commands that touch the same bytes with no path between them."""
+"""Find commands that touch the same bytes with no path between them, for `cb.find_races()`."""
 
 from collections.abc import Iterator
 from itertools import accumulate, islice
@@ -18,7 +18,7 @@ Bits = np.ndarray[Any, np.dtype[np.uint8]]
 
 @attrs.frozen
 class Race:
-    """Adding `first` to the wait list of `second` mends it."""
+    """Describe two unordered commands that conflict. To mend it, let `second` wait for `first`."""
 
     first: SyncPoint
     second: SyncPoint
@@ -32,6 +32,7 @@ class Race:
 
 
 def find_races(recorder: Recorder, limit: int) -> list[Race]:
+    """Return the first `limit` races of a recording."""
     graph, devices = recorder.settled_graph(), [queue.device for queue in recorder.queues]
     if graph.in_order == (True,):
         return []
@@ -66,7 +67,10 @@ def _verb(access: Access) -> str:
 def _unordered_conflicts(
     graph: Graph, accesses: list[list[Access]]
 ) -> Iterator[tuple[int, Access, int, Access]]:
-    """Accesses are numbered in record order. Each is tested against all earlier ones at once."""
+    """Yield each pair of nodes that conflict and are not ordered, with an access of each.
+
+    Accesses are numbered in record order, and each is tested against all earlier ones at once.
+    """
     flat = [access for each in accesses for access in each]
     firsts = [0, *accumulate(map(len, accesses))]
     owners = np.repeat(np.arange(len(accesses)), np.diff(firsts))
@@ -85,9 +89,9 @@ def _unordered_conflicts(
         found: dict[int, tuple[Access, Access]] = {}
         for number, access in enumerate(accesses[node], end):
             ends = stops if access.writes else write_stops
-            rivals = Access(0, starts[window], ends[window], True)
+            earlier_accesses = Access(0, starts[window], ends[window], True)
             ranked = Access(0, starts[number], stops[number], True)
-            conflicts = np.packbits(rivals.overlaps(ranked), bitorder="little")
+            conflicts = np.packbits(earlier_accesses.overlaps(ranked), bitorder="little")
             conflicts &= ~ordered[skipped : skipped + len(conflicts)]
             if not conflicts.any():
                 continue
@@ -100,7 +104,7 @@ def _unordered_conflicts(
 
 
 def _ancestors(graph: Graph, firsts: list[int]) -> Iterator[Bits]:
-    """For each node, a bit for each access that is ordered before it."""
+    """Yield for each node a bit for each access, set if that is ordered before the node."""
     dependencies = list(graph.dependencies())
     last_needed = {wait: node for node, waits in enumerate(dependencies) for wait in waits}
     known: dict[int, Bits] = {}

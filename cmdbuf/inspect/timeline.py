@@ -1,4 +1,4 @@
-"""Where the time of a profiled submission went."""
+"""Show where the time of a profiled submission went."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ from cmdbuf.validation import shown
 
 @attrs.frozen
 class Span:
-    """One command, or one merged launch. Times are nanoseconds from the submission's start."""
+    """Time one command or merged launch, in nanoseconds from the submission's start."""
 
     id: int
     name: str
@@ -27,18 +27,20 @@ class Span:
 
 @attrs.frozen
 class Timeline:
+    """Hold the spans of a submission's commands."""
+
     commands: tuple[Span, ...]
 
     @property
     def by_kernel(self) -> dict[str, int]:
-        """Nanoseconds by kernel, or by kind of command, the most first."""
+        """Return the nanoseconds by kernel, or by kind of command, the most first."""
         totals: Counter[str] = Counter()
         for span in self.commands:
             totals[span.name] += span.end - span.start
         return dict(totals.most_common())
 
     def to_chrome_trace(self) -> str:
-        """JSON for Perfetto. Commands that overlap on a queue get tracks of their own."""
+        """Return JSON for Perfetto. Commands that overlap on a queue get tracks of their own."""
         events: list[dict[str, object]] = []
         tracks: dict[int, list[int]] = {}  # by queue, when each of its tracks is free
         for span in sorted(self.commands, key=lambda span: span.start):
@@ -71,7 +73,10 @@ class Timeline:
 
 
 def timeline(submission: Submission) -> Timeline:
-    """Waits for a submission that was enqueued with `events=True` on profiling queues."""
+    """Wait for a submission, and return when each of its commands ran.
+
+    It must have been enqueued with `events=True`, on profiling queues.
+    """
     if not isinstance(submission, Submission):
         raise Error(
             Code.INVALID_VALUE,

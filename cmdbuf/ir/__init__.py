@@ -1,1 +1,1 @@
-"""What a recording is made of: commands, their arguments and slots, and the graph. Plain data."""
+"""Define what a recording is made of, as plain data: commands, arguments, slots and the graph."""

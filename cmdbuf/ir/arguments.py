@@ -1,4 +1,4 @@
-"""The forms that a kernel argument takes in a command, and their checks against its parameter."""
+"""Define the forms that a kernel argument takes in a command, and check them."""
 
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
@@ -14,11 +14,11 @@ from cmdbuf.opencl.devices import Device, opencl_version
 from cmdbuf.opencl.driver import is_pocl
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.parameters import Kind, Parameter
+from cmdbuf.opencl.parameters import Parameter, ParameterKind
 
 
 class Missing(Enum):
-    """An argument that has no value yet. `cmdbuf.UNSET` is to be given by `update()`."""
+    """Stand for an argument that has no value yet. `cmdbuf.UNSET` is to be given by `update()`."""
 
     UNSET = "UNSET"  # to be given by update()
     CLONED = "CLONED"  # unknown to us, but carried by a clone of the user's kernel
@@ -28,7 +28,7 @@ class Missing(Enum):
 
 
 class Counter(Enum):
-    """A 64-bit value that the replay loop supplies."""
+    """Stand for a 64-bit value that the replay loop supplies."""
 
     EXECUTION = "how many executions came before this one"
     BATCH = "how many passes this launch stands for"
@@ -36,13 +36,15 @@ class Counter(Enum):
 
 @attrs.frozen(eq=False)
 class SeriesValues:
-    """A Series in a command: execution `origin + i` of the buffer takes `values[i]`."""
+    """Hold a Series in a command: execution `origin + i` of the buffer takes `values[i]`."""
 
     values: np.ndarray[Any, Any]
     origin: int
 
 
 class Local(NamedTuple):
+    """Ask for `size` bytes of local memory."""
+
     size: int
 
 
@@ -50,18 +52,20 @@ Scalar: TypeAlias = bytes | Slot[bytes] | SeriesValues | Counter
 Argument: TypeAlias = Pointer | Scalar | Local | cl.Sampler | cl.CommandQueue | Missing | None
 
 _MISMATCH_CODES = {
-    Kind.POINTER: Code.INVALID_MEM_OBJECT,
-    Kind.IMAGE: Code.INVALID_MEM_OBJECT,
-    Kind.SAMPLER: Code.INVALID_SAMPLER,
-    Kind.QUEUE: Code.INVALID_DEVICE_QUEUE,
+    ParameterKind.POINTER: Code.INVALID_MEM_OBJECT,
+    ParameterKind.IMAGE: Code.INVALID_MEM_OBJECT,
+    ParameterKind.SAMPLER: Code.INVALID_SAMPLER,
+    ParameterKind.QUEUE: Code.INVALID_DEVICE_QUEUE,
 }
 
 
 def scalar_size(scalar: bytes | Slot[bytes] | SeriesValues) -> int:
+    """Return the size in bytes of a scalar argument."""
     return scalar.values.itemsize if isinstance(scalar, SeriesValues) else len(current(scalar))
 
 
 def check_argument(function: Function, index: int, argument: Argument, device: Device) -> None:
+    """Raise unless the kernel's parameter at `index` can take this argument on the device."""
     name, parameter = function.name_of(index), function.parameters[index]
     # PoCL takes such an image for a buffer, and crashes on such a sampler.
     if parameter.hides_its_kind and is_pocl(device.cl):
@@ -72,7 +76,8 @@ def check_argument(function: Function, index: int, argument: Argument, device: D
         )
     given = _kind_of(argument)
     if given not in (None, parameter.kind) and not (
-        parameter.kind is Kind.OPAQUE and given not in (Kind.POINTER, Kind.LOCAL)
+        parameter.kind is ParameterKind.OPAQUE
+        and given not in (ParameterKind.POINTER, ParameterKind.LOCAL)
     ):
         raise Error(
             _MISMATCH_CODES.get(parameter.kind, Code.INVALID_ARG_VALUE),
@@ -83,7 +88,7 @@ def check_argument(function: Function, index: int, argument: Argument, device: D
             function.check_value_size(index, scalar_size(argument))
         case Pointer(Slot(value=Memory() as memory)):
             memory.check(device, name)
-            if parameter.kind is Kind.IMAGE:
+            if parameter.kind is ParameterKind.IMAGE:
                 _check_image(name, parameter, memory)
         case Pointer():
             device.require(device.svm_capabilities, "shared virtual memory")
@@ -95,20 +100,20 @@ def check_argument(function: Function, index: int, argument: Argument, device: D
             device.require_context(argument.context.int_ptr, name)
 
 
-def _kind_of(argument: Argument) -> Kind | None:
+def _kind_of(argument: Argument) -> ParameterKind | None:
     match argument:
         case Pointer(Slot(value=Memory(is_buffer=False))):
-            return Kind.IMAGE
+            return ParameterKind.IMAGE
         case Pointer() | None:
-            return Kind.POINTER
+            return ParameterKind.POINTER
         case bytes() | Slot() | SeriesValues():
-            return Kind.VALUE
+            return ParameterKind.VALUE
         case Local():
-            return Kind.LOCAL
+            return ParameterKind.LOCAL
         case cl.Sampler():
-            return Kind.SAMPLER
+            return ParameterKind.SAMPLER
         case cl.CommandQueue():
-            return Kind.QUEUE
+            return ParameterKind.QUEUE
     return None
 
 

@@ -1,4 +1,4 @@
-"""What every command has in common, and the commands that only order others."""
+"""Define what every command has in common, and the commands that only order others."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -14,16 +14,18 @@ COMMAND_BYTES = 64
 
 # The name of a clEnqueue function, then its arguments between the queue and the wait list. It is
 # given the address of bytes, and of a tuple as an array of size_t.
-Call = tuple[str | int | bytes | tuple[int, ...] | Slot[Any] | Pointer, ...]
+DriverCall = tuple[str | int | bytes | tuple[int, ...] | Slot[Any] | Pointer, ...]
 Substitution = Callable[[Slot[Any]], Any]
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Command(ABC):
+    """Describe one operation on a device. A command never changes, though its slots' values may."""
+
     @property
     @abstractmethod
     def name(self) -> str:
-        """The kernel's name, or the record call's."""
+        """Return the kernel's name, or the record call's."""
 
     @abstractmethod
     def check(self, device: Device) -> None:
@@ -31,24 +33,28 @@ class Command(ABC):
 
     @abstractmethod
     def accesses(self) -> Iterable[Access]:
-        """The bytes that it reads and writes."""
+        """Return the ranges of bytes that the command reads and writes."""
 
-    def call(self) -> Call:
-        """What the replay loop calls for it; empty if there is nothing to do."""
+    def call(self) -> DriverCall:
+        """Return the call that the replay loop makes, or () if there is nothing to do."""
         return ()
 
     @property
     def sizes(self) -> str:
+        """Return the command's sizes as text, for a listing."""
         return ""
 
     @property
     def cost(self) -> int:
+        """Return how many bytes of a buffer's `max_bytes` the command takes."""
         return COMMAND_BYTES
 
     def slots(self) -> list[Slot[Any]]:
+        """Return the slots that the command reads at each enqueue."""
         return [each for each in attrs.astuple(self, recurse=False) if type(each) is Slot]
 
     def with_slots(self, substitute: Substitution) -> Self:
+        """Return a copy that has `substitute(slot)` in the place of each slot."""
         fields = attrs.asdict(self, recurse=False).items()
         return attrs.evolve(self, **{k: substitute(v) for k, v in fields if type(v) is Slot})
 
@@ -58,7 +64,7 @@ class Command(ABC):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Barrier(Command):
-    """Orders other commands. One that holds nothing back only joins what it waits for."""
+    """Order other commands. A barrier that holds nothing back only joins what it waits for."""
 
     waits_for_all: bool = False
     holds_later: bool = True
@@ -68,7 +74,7 @@ class Barrier(Command):
         return "barrier" if self.holds_later else "join"
 
     def check(self, device: Device) -> None:
-        """A barrier is valid anywhere."""
+        """Raise nothing, since a barrier is valid anywhere."""
 
     def accesses(self) -> Iterable[Access]:
         return ()
@@ -79,7 +85,7 @@ JOIN = Barrier(holds_later=False)
 
 @attrs.frozen(eq=False, weakref_slot=False, kw_only=True)
 class Repeat(Barrier):
-    """The commands from here to the matching EndRepeat are a body, which runs `count` times.
+    """Start a body: the commands up to the matching EndRepeat, which run `count` times.
 
     A slot that holds 0 or 1 makes the body conditional.
     """
@@ -97,6 +103,8 @@ class Repeat(Barrier):
 
 @attrs.frozen(eq=False, weakref_slot=False, kw_only=True)
 class EndRepeat(Barrier):
+    """End the body that the latest open Repeat started."""
+
     waits_for_all: bool = True
 
     name = "end of repeat"

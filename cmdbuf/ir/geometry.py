@@ -1,4 +1,4 @@
-"""The sizes of a kernel launch."""
+"""Define the sizes of a kernel launch, and check them."""
 
 import math
 from functools import lru_cache
@@ -10,12 +10,18 @@ from cmdbuf.validation import flag, naturals
 
 
 class Geometry(NamedTuple):
+    """Hold a launch's global size, local size and global offset."""
+
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
 
     @staticmethod
     def of(global_size: Any, local_size: Any, offset: Any, g_times_l: bool = False) -> "Geometry":
+        """Return the geometry for the sizes of a PyOpenCL call.
+
+        With `g_times_l`, the global size and the offset count work-groups.
+        """
         size = naturals(global_size, "global_size", Code.INVALID_GLOBAL_WORK_SIZE)
         if offset is not None:
             offset = naturals(offset, "global_offset", Code.INVALID_GLOBAL_OFFSET)
@@ -43,15 +49,17 @@ class Geometry(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
+        """Return whether every work-group is whole."""
         return not any(map(int.__mod__, self.global_size, self.local_size or ()))
 
     def completed(self, limits: LaunchLimits) -> "Geometry":
-        """With the kernel's reqd_work_group_size as its local size, if it has none."""
+        """Return the geometry with the kernel's reqd_work_group_size, if it has no local size."""
         if self.local_size is not None or limits.required_shape is None:
             return self
         return self._replace(local_size=limits.required_shape[: len(self.global_size)])
 
     def check(self, limits: LaunchLimits, kernel: str) -> None:
+        """Raise unless a kernel with these limits can be launched with these sizes."""
         size, dimensions = self.global_size, len(self.global_size)
         if not 1 <= dimensions <= 3:
             raise Error(Code.INVALID_WORK_DIMENSION, f"global_size {size} must have 1 to 3 entries")

@@ -1,4 +1,4 @@
-"""A recording as a graph: the commands, and the edges that the specification puts between them."""
+"""Define a recording's graph: its commands, and the edges that the specification implies."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +12,8 @@ from cmdbuf.ir.sourceline import SourceLine
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Node:
+    """Place a command in a graph, with its queue, its wait list and where it was recorded."""
+
     command: Command
     queue: int = 0
     waits: tuple[int, ...] = ()  # indices of earlier nodes
@@ -19,6 +21,7 @@ class Node:
     line: SourceLine | None = None
 
     def describe(self, index: int) -> str:
+        """Return what a message calls this node, if it is at `index` in its graph."""
         label = "" if self.label is None else f" {self.label!r}"
         line = "" if self.line is None else f", recorded at {self.line}"
         return f"command {index + 1}{label} ({self.command}{line})"
@@ -26,10 +29,10 @@ class Node:
 
 @attrs.frozen(eq=False)
 class Graph:
-    """Nodes in record order, which is always a valid schedule. Node i has sync point i + 1.
+    """Hold the nodes in record order, which is always a valid schedule.
 
-    Graphs nest in place: a body is the nodes between a Repeat and its EndRepeat. So a command has
-    one sync point however deep it lies, and however often it runs.
+    Node i has sync point i + 1. Graphs nest in place: a body is the nodes between a Repeat and its
+    EndRepeat. So a command has one sync point however deep it lies, and however often it runs.
     """
 
     nodes: list[Node]
@@ -37,7 +40,7 @@ class Graph:
     temporaries: set[Slot[Any]] = attrs.Factory(set)  # whose memory only these commands can see
 
     def bodies(self) -> Iterator[tuple[int, int]]:
-        """The index of each Repeat and of its EndRepeat, inner ones first."""
+        """Yield the index of each Repeat and of its EndRepeat, inner ones first."""
         starts = []
         for index, node in enumerate(self.nodes):
             if type(node.command) is Repeat:
@@ -46,7 +49,7 @@ class Graph:
                 yield starts.pop(), index
 
     def dependencies(self) -> Iterator[set[int]]:
-        """What each node waits for: by its list, by its queue's order, and by barriers."""
+        """Yield what each node waits for: by its list, by its queue's order, and by barriers."""
         latest_on: dict[int, int] = {}
         unawaited: set[int] = set()
         barrier = None

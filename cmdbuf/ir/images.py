@@ -1,4 +1,4 @@
-"""Fills and copies of images. Origins and regions are in pixels."""
+"""Define the fills and copies of images. Origins and regions are in pixels."""
 
 import math
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.command import Call, Command
+from cmdbuf.ir.command import Command, DriverCall
 from cmdbuf.ir.regions import Access, Box, Triple, check_apart
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import check_bytes, check_memory
@@ -18,11 +18,14 @@ _DEPTH_ORDER = 0x10BD  # CL_DEPTH, whose colour is one float
 
 
 def color_bytes(image: Memory) -> int:
+    """Return the size of the color with which an image is filled."""
     return 4 if image.image.format[0] == _DEPTH_ORDER else 16
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class ImageCommand(Command):
+    """Work on a region of an image."""
+
     region: Triple
 
     @property
@@ -55,6 +58,8 @@ class ImageCommand(Command):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class FillImage(ImageCommand):
+    """Fill a region of an image with a color."""
+
     dest: Slot[Memory]
     color: bytes
     origin: Triple
@@ -73,13 +78,15 @@ class FillImage(ImageCommand):
     def accesses(self) -> Iterable[Access]:
         return self._pixels(self.dest, self.origin, writes=True)
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         color = self.color.ljust(16, b"\0")
         return "clEnqueueFillImage", self.dest, color, self.origin, self.region
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class CopyImage(ImageCommand):
+    """Copy a region from one image to another."""
+
     dest: Slot[Memory]
     src: Slot[Memory]
     src_origin: Triple
@@ -100,7 +107,7 @@ class CopyImage(ImageCommand):
     def accesses(self) -> Iterable[Access]:
         return (access for side in self._sides() for access in side)
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         places = self.src_origin, self.dest_origin, self.region
         return "clEnqueueCopyImage", self.src, self.dest, *places
 
@@ -111,7 +118,7 @@ class CopyImage(ImageCommand):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class CopyPixels(ImageCommand):
-    """A copy between an image and a buffer, in either direction."""
+    """Copy between an image and a buffer, in either direction."""
 
     image: Slot[Memory]
     buffer: Slot[Memory]
@@ -143,7 +150,7 @@ class CopyPixels(ImageCommand):
         yield from self._pixels(self.image, self.origin, writes=self.to_image)
         yield Access.of(self.buffer.value, self.offset, self.size, writes=not self.to_image)
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         pixels = self.origin, self.region
         if self.to_image:
             return "clEnqueueCopyBufferToImage", self.buffer, self.image, self.offset, *pixels

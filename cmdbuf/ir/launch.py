@@ -1,4 +1,4 @@
-"""The kernel launch."""
+"""Define the command that launches a kernel."""
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, IntFlag
@@ -24,11 +24,12 @@ _REMEMBERED_CHECKS = 256
 
 
 def launch_bytes(argument_count: int) -> int:
+    """Return how many bytes of a buffer's `max_bytes` a launch takes."""
     return 128 + 32 * argument_count
 
 
 class Field(IntFlag):
-    """The parts of a launch that update() may change."""
+    """List the parts of a launch that update() may change."""
 
     GLOBAL_OFFSET = 1
     GLOBAL_SIZE = 2
@@ -39,14 +40,14 @@ class Field(IntFlag):
 
 
 class ExecInfo(IntEnum):
-    """What clSetKernelExecInfo sets."""
+    """List what clSetKernelExecInfo can set."""
 
     SVM_PTRS = 0x11B6
     SVM_FINE_GRAIN_SYSTEM = 0x11B7
 
 
 class ExecValue(NamedTuple):
-    """One call of clSetKernelExecInfo: with these bytes, or else with these slots' addresses."""
+    """Describe one call of clSetKernelExecInfo: with these bytes, or these slots' addresses."""
 
     name: int
     data: bytes = b""
@@ -55,7 +56,7 @@ class ExecValue(NamedTuple):
 
 @attrs.frozen
 class Mutability:
-    """What a launch in a mutable buffer remembers for update() and for queries."""
+    """Hold what a launch in a mutable buffer remembers for update() and for queries."""
 
     kernel: cl.Kernel | None = None
     fields: Field = Field.ALL
@@ -65,11 +66,14 @@ class Mutability:
 
 @lru_cache(maxsize=256)
 def unrestricted(declared: tuple[bytes | None, ...] = ()) -> Mutability:
+    """Return the Mutability, shared between launches, that lets every field be updated."""
     return Mutability(declared=declared)
 
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Launch(Command):
+    """Launch a kernel."""
+
     function: Function
     geometry: Geometry
     arguments: tuple[Argument, ...]
@@ -91,6 +95,7 @@ class Launch(Command):
 
     @property
     def is_complete(self) -> bool:
+        """Return whether no argument is UNSET."""
         is_any_missing = Missing in map(type, self.arguments)
         return not is_any_missing or not any(each is Missing.UNSET for each in self.arguments)
 
@@ -131,7 +136,10 @@ class Launch(Command):
                 function.check_exec_info(value.name, value.data)
 
     def accesses(self) -> Iterable[Access]:
-        """By the parameters' qualifiers alone. kernels/footprints.py reads the source."""
+        """Yield the accesses that the parameters' qualifiers allow.
+
+        kernels/footprints.py finds narrower ones, by reading the source.
+        """
         parameters = self.function.described_parameters or self.function.parameters
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             if type(argument) is Pointer:
@@ -160,4 +168,5 @@ class Launch(Command):
         return attrs.evolve(self, arguments=arguments, exec_info=tuple(info))
 
     def series(self) -> Iterator[SeriesValues]:
+        """Return the arguments that are a Series."""
         return (argument for argument in self.arguments if type(argument) is SeriesValues)

@@ -1,4 +1,4 @@
-"""Ranges of bytes, and when two uses of them conflict. All of cmdbuf's overlap tests are here."""
+"""Define ranges of bytes, and when two uses of them conflict. All overlap tests are here."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -15,14 +15,14 @@ Triple = tuple[int, ...]
 
 
 class Element(NamedTuple):
-    """Work-item i keeps to `size` bytes from `base + i * stride`."""
+    """Say that work-item i touches only `size` bytes from `base + i * stride`."""
 
     base: int
     stride: int
     size: int
 
     def keeps_clear_of(self, other: "Element") -> bool:
-        """Whether no item's part here overlaps another item's part of `other`."""
+        """Return whether no work-item's part here overlaps another work-item's part of `other`."""
         distance = other.base - self.base
         nearest = -((other.size - 1 + distance) // self.stride)
         farthest = (self.size - 1 - distance) // self.stride
@@ -30,7 +30,7 @@ class Element(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A use of bytes `start` to `stop` of a Storage's space.
+    """Describe a read or a write of bytes `start` to `stop` of a Storage's space.
 
     With arrays for `start` and `stop`, `overlaps` tests many at once.
     """
@@ -48,24 +48,28 @@ class Access(NamedTuple):
 
     @classmethod
     def anywhere_in(cls, storage: Storage, *, writes: bool) -> Self:
+        """Return an access that may touch any byte of the storage."""
         return cls(storage.space, storage.start, storage.start + storage.size, writes, False)
 
     def overlaps(self, other: "Access") -> Any:
-        """Neither may be empty."""
+        """Return whether the two share a byte. Neither may be empty."""
         return self.space == other.space and (self.start < other.stop) & (other.start < self.stop)
 
     def conflicts(self, other: "Access") -> bool:
-        """Whether the order of the two matters."""
+        """Return whether the order of the two matters: they overlap, and one writes."""
         return (self.writes or other.writes) and self.overlaps(other)
 
     def crosses(self, other: "Access") -> bool:
-        """Whether it matters for a work-item of one and a different work-item of the other."""
+        """Return whether a work-item of one conflicts with a different work-item of the other."""
         mine, theirs = self.element, other.element
         return self.conflicts(other) and not (mine and theirs and mine.keeps_clear_of(theirs))
 
 
 def check_apart(source: Iterable[Access], destination: Iterable[Access]) -> None:
-    """Both are ascending, and neither overlaps itself."""
+    """Raise if a copy's source overlaps its destination.
+
+    The accesses of each must be ascending, and must not overlap one another.
+    """
     ordered = heapq.merge(source, destination, key=lambda access: access[:3])
     if any(earlier.overlaps(later) for earlier, later in pairwise(ordered)):
         raise Error(
@@ -75,6 +79,7 @@ def check_apart(source: Iterable[Access], destination: Iterable[Access]) -> None
 
 
 def check_range(size: int, offset: int, count: int, what: str) -> None:
+    """Raise unless `count` bytes at `offset` lie within `size` bytes."""
     if offset + count > size:
         raise Error(
             Code.INVALID_VALUE,
@@ -84,7 +89,7 @@ def check_range(size: int, offset: int, count: int, what: str) -> None:
 
 @attrs.frozen
 class Box:
-    """A block of rows and slices. The first entry of `origin` and `region` is in bytes."""
+    """Describe a block of rows and slices. The first entry of `origin` and `region` is in bytes."""
 
     origin: Triple
     region: Triple
@@ -93,6 +98,7 @@ class Box:
 
     @classmethod
     def of(cls, origin: Any, region: Any, pitches: Any, side: str) -> Self:
+        """Return the checked box for a call's arguments. A pitch of 0 means no gaps."""
         size = padded(region, "region", 3, 1)
         row_pitch, slice_pitch = padded(pitches, f"{side}_pitches", 2, 0)
         row_pitch = row_pitch or size[0]
@@ -108,10 +114,12 @@ class Box:
 
     @property
     def span(self) -> int:
+        """Return the distance from the box's first byte to just past its last."""
         width, rows, slices = self.region
         return width + (rows - 1) * self.row_pitch + (slices - 1) * self.slice_pitch
 
     def moved(self, offset: int) -> "Box":
+        """Return the box that starts `offset` bytes later."""
         slices, rest = divmod(self.start + offset, self.slice_pitch)
         rows, columns = divmod(rest, self.row_pitch)
         return attrs.evolve(self, origin=(columns, rows, slices)) if offset else self
@@ -133,6 +141,7 @@ class Box:
             )
 
     def accesses(self, storage: Storage, *, writes: bool) -> Iterator[Access]:
+        """Yield an access for each contiguous piece of the box, in ascending order."""
         width, rows, slices = self.region
         if width == self.row_pitch:
             width, rows = width * rows, 1

@@ -1,4 +1,4 @@
-"""Slots: the parameters of a recording, which the replay loop reads at each enqueue."""
+"""Define slots: the parameters of a recording, which the replay loop reads at each enqueue."""
 
 import ctypes
 import struct
@@ -10,7 +10,7 @@ Value = TypeVar("Value", bound=Storage | int | bytes)
 
 
 class Slot(Generic[Value]):
-    """Memory, an offset, or the bytes of a scalar or a pattern.
+    """Hold memory, an offset, or the bytes of a scalar or a pattern.
 
     A row of the replay table has the slot's `address` and not its value, so a new value costs the
     same however many commands use it.
@@ -24,7 +24,7 @@ class Slot(Generic[Value]):
         self.bind(value)
 
     def bind(self, value: Value) -> None:
-        """Unchecked: a finalized recording's slots are bound through its Bindings."""
+        """Give the slot a new value, unchecked. A finalized recording's Bindings checks it."""
         self.value = value
         if isinstance(value, Storage):
             self.cell.raw = value.word
@@ -32,22 +32,27 @@ class Slot(Generic[Value]):
             self.cell.raw = value if isinstance(value, bytes) else struct.pack("N", value)
 
     def move_to(self, block: ctypes.Array[ctypes.c_char], offset: int) -> None:
-        """Before any row has its address. Whoever writes to the block binds it, unchecked."""
+        """Move the slot's cell into a shared block, before any row has its address.
+
+        Whoever then writes to the block binds the slot, unchecked.
+        """
         self.cell = type(self.cell).from_buffer(block, offset)
         self.address = ctypes.addressof(self.cell)
 
     def snapshot(self) -> "Slot[Value]":
+        """Return a new slot with this one's present value."""
         copy = Slot(self.value)
         copy.cell.raw = self.cell.raw
         return copy
 
 
 class Pointer(NamedTuple):
-    """A place in the memory that a slot holds."""
+    """Name a place in the memory that a slot holds."""
 
     slot: Slot[Any]
     offset: int = 0
 
 
 def current(given: Value | Slot[Value]) -> Value:
+    """Return a slot's value, or anything else as it is."""
     return given.value if isinstance(given, Slot) else given

@@ -1,4 +1,4 @@
-"""Finding the line of the user's program that a call came from."""
+"""Find the line of the user's program that a call came from."""
 
 import sys
 import sysconfig
@@ -14,6 +14,8 @@ _INSTALLED = (_OWN, Path(sysconfig.get_path("stdlib")), Path(pyopencl.__file__).
 
 
 class SourceLine(NamedTuple):
+    """Name a line of a file."""
+
     file: str
     number: int
 
@@ -21,7 +23,7 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.number}"
 
     def matches(self, place: int | str) -> bool:
-        """Whether it is at a line number, or at "file.py:12" with any number of folders before."""
+        """Return whether this is at a line number, or at "file.py:12" with any folders before."""
         file, _, number = str(place).rpartition(":")
         wanted = Path(file).parts
         return (
@@ -35,6 +37,7 @@ _shared_line = lru_cache(maxsize=4096)(SourceLine)
 
 @lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
+    """Return whether a file belongs to Python or an installed package, and not to the user."""
     if file.startswith("<"):
         return not file.startswith(("<stdin", "<string", "<python-", "<ipython-"))
     path = Path(file)
@@ -44,13 +47,15 @@ def is_library(file: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_own(file: str) -> bool:
+    """Return whether a file is cmdbuf's, or code that cmdbuf generated."""
     return file.startswith("<cmdbuf") or Path(file).is_relative_to(_OWN)
 
 
 def user_line() -> SourceLine | None:
-    """The innermost caller that is not an installed library; failing that, not cmdbuf.
+    """Return the line of the innermost caller that is the user's own code.
 
-    Code in a string may be a library's, so it comes between the two.
+    Failing that, it is one in code that was run from a string, which may be a library's; and
+    failing that, one in any library but cmdbuf.
     """
     frame: FrameType | None = sys._getframe(1)
     library = string = None

@@ -1,4 +1,4 @@
-"""Fills and copies of buffers, shared virtual memory (SVM) and numpy arrays."""
+"""Define the fills and copies of buffers, shared virtual memory (SVM) and numpy arrays."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
-from cmdbuf.ir.command import Call, Command
+from cmdbuf.ir.command import Command, DriverCall
 from cmdbuf.ir.regions import Access, Box, check_apart, check_range
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl import optional
@@ -22,6 +22,7 @@ _NOT_BLOCKING = 0
 
 
 def check_memory(memory: Memory, what: str, device: Device, *, writes: bool) -> None:
+    """Raise unless the device can use a memory object, and write to it if it `writes`."""
     memory.check(device, what)
     if writes and memory.flags & _IMMUTABLE:
         raise Error(Code.INVALID_OPERATION, f"{what} is immutable")
@@ -30,6 +31,7 @@ def check_memory(memory: Memory, what: str, device: Device, *, writes: bool) -> 
 def check_bytes(
     storage: Storage, offset: int, count: int, what: str, device: Device, *, writes: bool
 ) -> None:
+    """Raise unless the device can transfer `count` bytes at `offset` of a buffer, SVM or array."""
     if isinstance(storage, Memory):
         if not storage.is_buffer:
             raise Error(Code.INVALID_MEM_OBJECT, f"{what} must be a buffer, not an image")
@@ -40,7 +42,10 @@ def check_bytes(
 
 
 def needs_tiling(storage: Storage, device: Device) -> bool:
-    """A driver may copy to memory that it did not allocate, but only some can fill it."""
+    """Return whether a fill of this memory has to be done as a copy.
+
+    A driver may copy to memory that it did not allocate, but only some can fill it.
+    """
     if not isinstance(storage, SharedMemory) or not storage.is_ordinary:
         return False
     # PoCL 7 says that it can, and crashes.
@@ -49,7 +54,7 @@ def needs_tiling(storage: Storage, device: Device) -> bool:
 
 @attrs.frozen(slots=False)
 class Tiling:
-    """What a fill leaves behind, to be copied in its stead."""
+    """Hold the bytes that a fill would write, so that they can be copied instead."""
 
     pattern: bytes
     size: int
@@ -61,6 +66,8 @@ class Tiling:
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Fill(Command):
+    """Fill a part of a buffer or of SVM with a pattern."""
+
     dest: Slot[Any]
     pattern: bytes | Slot[bytes]
     offset: int | Slot[int]  # a slot only for a buffer
@@ -81,7 +88,10 @@ class Fill(Command):
         device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
         check_bytes(dest, offset, self.size, what, device, writes=True)
         if self.tiling is None and needs_tiling(dest, device):
-            raise Error(Code.INVALID_OPERATION, f"{what} must stay SVM, as it was recorded")
+            raise Error(
+                Code.INVALID_OPERATION,
+                f"{what} was recorded as SVM, and cannot be replaced by ordinary host memory",
+            )
         if length not in (1, 2, 4, 8, 16, 32, 64, 128):
             raise Error(
                 Code.INVALID_VALUE,
@@ -98,7 +108,7 @@ class Fill(Command):
     def accesses(self) -> Iterable[Access]:
         return (Access.of(self.dest.value, current(self.offset), self.size, writes=True),)
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         pattern = self.pattern, len(current(self.pattern))
         if not self.size:
             return ()
@@ -113,7 +123,7 @@ class Fill(Command):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Copy(Command):
-    """Between two buffers, two pieces of SVM, or a buffer and all of a numpy array."""
+    """Copy between two buffers, two pieces of SVM, or a buffer and all of a numpy array."""
 
     dest: Slot[Any]
     src: Slot[Any]
@@ -153,7 +163,7 @@ class Copy(Command):
             Access.of(self.dest.value, current(self.dst_offset), self.size, writes=True),
         )
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         dest, src, size, start, to = attrs.astuple(self, recurse=False)
         match size and self.name:
             case "copy_buffer":
@@ -170,6 +180,8 @@ class Copy(Command):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class CopyRect(Command):
+    """Copy a box of rows and slices between two buffers."""
+
     dest: Slot[Memory]
     src: Slot[Memory]
     src_box: Box
@@ -196,7 +208,7 @@ class CopyRect(Command):
         yield from self.src_box.accesses(self.src.value, writes=False)
         yield from self.dst_box.accesses(self.dest.value, writes=True)
 
-    def call(self) -> Call:
+    def call(self) -> DriverCall:
         source, target = self.src_box, self.dst_box
         places = source.origin, target.origin, source.region
         pitches = source.row_pitch, source.slice_pitch, target.row_pitch, target.slice_pitch

@@ -1,1 +1,1 @@
-"""The OpenCL loader layer: cl_khr_command_buffer for programs in any language."""
+"""Provide cl_khr_command_buffer to programs in any language, as an OpenCL loader layer."""

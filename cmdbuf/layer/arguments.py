@@ -1,4 +1,4 @@
-"""From what a C program set on a kernel to what PyOpenCL would be given."""
+"""Turn what a C program set on a kernel into what PyOpenCL would be given."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from cmdbuf.layer import native
 from cmdbuf.layer.native import Note, data, memory, require, shim, svm
 from cmdbuf.opencl import driver, optional
 from cmdbuf.opencl.functions import Function
-from cmdbuf.opencl.parameters import HANDLE_BYTES, Kind
+from cmdbuf.opencl.parameters import HANDLE_BYTES, ParameterKind
 
 
 def settings_of(
     kernel: int, function: Function, memory_of: Callable[[int], Any] = memory
 ) -> tuple[list[Any], dict[Any, bytes]]:
-    """The arguments and the execution info that a kernel has now."""
+    """Return the arguments and the execution info that a kernel has now."""
     arguments: list[Any] = [Missing.UNSET] * function.argument_count
     exec_info = {}
     for kind, index, size, address in native.notes(kernel):
@@ -50,27 +50,30 @@ def argument(
     function: Function, index: int, size: int, address: int | None,
     memory_of: Callable[[int], Any] = memory,
 ) -> Any:  # fmt: skip
-    """What clSetKernelArg(kernel, index, size, address) means, as PyOpenCL would be given it."""
+    """Return what clSetKernelArg(kernel, index, size, address) means, as PyOpenCL would take it."""
     require(index < function.argument_count, Code.INVALID_ARG_INDEX)
     kind = function.parameters[index].kind
-    if kind is Kind.LOCAL:
+    if kind is ParameterKind.LOCAL:
         require(not address, Code.INVALID_ARG_VALUE)
         return cl.LocalMemory(size)
-    require(address or kind is Kind.POINTER, Code.INVALID_ARG_VALUE)
-    if kind in (Kind.VALUE, Kind.OPAQUE):
+    require(address or kind is ParameterKind.POINTER, Code.INVALID_ARG_VALUE)
+    if kind in (ParameterKind.VALUE, ParameterKind.OPAQUE):
         require(size < 2**16, Code.INVALID_ARG_SIZE)
         return data(address or 0, size)
     require(not address or size == ctypes.sizeof(c_size_t), Code.INVALID_ARG_SIZE)
     handle = c_size_t.from_address(address).value if address else 0
-    if kind is Kind.SAMPLER:
+    if kind is ParameterKind.SAMPLER:
         return native.adopt(cl.Sampler, handle, Code.INVALID_SAMPLER)
-    if kind is Kind.QUEUE:
+    if kind is ParameterKind.QUEUE:
         return native.adopt(cl.CommandQueue, handle, Code.INVALID_DEVICE_QUEUE)
-    return memory_of(handle) if handle or kind is Kind.IMAGE else None
+    return memory_of(handle) if handle or kind is ParameterKind.IMAGE else None
 
 
 def exec_value(function: Function, name: int, size: int, address: int) -> bytes:
-    """Only the driver knows which execution info it takes, and a replay is too late to ask."""
+    """Return the bytes of execution info, or raise if the driver refuses them.
+
+    Only the driver knows which execution info it takes, and a replay is too late to ask.
+    """
     require(address or not size)
     trial = function.instantiate()
     if code := driver.set_exec_info(trial.handle, name, size, address):
@@ -79,8 +82,10 @@ def exec_value(function: Function, name: int, size: int, address: int) -> bytes:
 
 
 class _StandIn(ctypes.Array[ctypes.c_char]):
-    """A vendor's pointer need not be valid as SVM, so this is recorded in its place. When a replay
-    sets it as an SVM argument, the shim calls the vendor's setter with the real pointer.
+    """Take the place of a vendor's pointer in a recording, since that need not be valid as SVM.
+
+    When a replay sets this as an SVM argument, the shim calls the vendor's setter with the real
+    pointer.
     """
 
     _type_, _length_ = ctypes.c_char, 1

@@ -1,4 +1,4 @@
-"""Where the shim's calls arrive, and the entry points for a buffer as a whole."""
+"""Receive the shim's calls, and serve the entry points for a buffer as a whole."""
 
 import atexit
 import ctypes
@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer, Flags, enqueue_hook
 from cmdbuf.errors import Code, Error
-from cmdbuf.layer import handles, leftovers, mutable, native, recording
+from cmdbuf.layer import deferred_free, handles, mutable, native, recording
 from cmdbuf.layer.handles import OPTIONS, buffer_of
 from cmdbuf.layer.launcher import shim_path
 from cmdbuf.layer.native import adopt, array, log, require, shim
@@ -56,19 +56,20 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
         ends = None if enqueue_hook else shortcut.enqueue(queue, waits, events, bool(event_out))
         first, last = ends or _submit(entry, queue, waits, events)
     if event_out and (code := shim.cmdbuf_give_event(first.int_ptr, last.int_ptr, event_out)):
-        raise Error(code, "the layer has no memory for an event's note")
+        raise Error(code, "the layer has run out of host memory")
 
 
 def _submit(
     entry: handles.Buffer, queue: int, waits: int, events: int
 ) -> tuple[cl.Event, cl.Event]:
+    """Enqueue a buffer as the Python interface does, and return its first and last events."""
     entry.close_shortcut()
     route = entry.shortcut.route_on(queue)
     substitute = None if queue == entry.shortcut.home else route.queues[0].cl
     bad = Code.INVALID_EVENT_WAIT_LIST
     gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     pending = pending_of(entry.buffer.enqueue(substitute, gates or None))
-    entry.flights.add(pending)
+    entry.submissions.add(pending)
     if not enqueue_hook:
         entry.shortcut.open_after(pending)
     return pending.first, pending.last
@@ -97,13 +98,13 @@ _ENTRIES: dict[str, Callable[..., int | None]] = {
     "GetCommandBufferInfo": _get_info,
     "UpdateMutableCommands": mutable.update,
     "GetMutableCommandInfo": mutable.get_command_info,
-    "FreeLeftovers": leftovers.free_ended,
+    "FreeDeferred": deferred_free.free_ended,
     **recording.ENTRIES,
 }
 
 
 def _handle(name: str, *words: int) -> int:
-    """Each error becomes an OpenCL code. Ctrl-C is left to the shim."""
+    """Serve one call, and turn any error into an OpenCL code. Ctrl-C is left to the shim."""
     result, code = None, 0
     try:
         result = _ENTRIES[name](*words)
@@ -123,7 +124,7 @@ def _handle(name: str, *words: int) -> int:
     return result or 0
 
 
-def _wake_loader() -> None:
+def _initialize_loader() -> None:
     """Have PyOpenCL's loader load the layer, and so follow the program's loader.
 
     cl.get_platforms() will not do: a program that is linked to a loader takes PyOpenCL's calls over
@@ -137,19 +138,20 @@ def _wake_loader() -> None:
 
 
 def start() -> None:
-    _wake_loader()
+    """Attach to the shim, which calls this before it forwards its first call."""
+    _initialize_loader()
     shim.cmdbuf_attach(id(_handle))
     atexit.register(handles.close_shortcuts)
     atexit.register(shim.cmdbuf_attach, None)
 
 
 def let_work_end() -> None:
-    """As the main thread ends. The program's own exit handlers may still call us."""
+    """Let submissions end as the main thread does. The program's exit handlers may still call."""
     handles.close_shortcuts()
     watcher.let_work_end()
 
 
 def leave() -> None:
-    """An interpreter that the shim started is never finalized, so this stands in for atexit."""
+    """Clean up at exit, in an interpreter that the shim started and that never runs atexit."""
     handles.close_shortcuts()
     watcher.leave()

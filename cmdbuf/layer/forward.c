@@ -186,14 +186,14 @@ static word forward(const char *name, const word *arguments, int count) {
     return 0;
 }
 
-/* Set by leftovers.py while a submission keeps alive what the program has let go of. */
-EXPORT _Atomic int cmdbuf_has_leftovers;
+/* Set by deferred_free.py while a submission keeps alive what the program has let go of. */
+EXPORT _Atomic int cmdbuf_has_deferred_frees;
 
 static int after_waiting(int code) {
     static _Thread_local int is_freeing; /* which itself waits */
-    if (cmdbuf_has_leftovers && !is_freeing) {
+    if (cmdbuf_has_deferred_frees && !is_freeing) {
         is_freeing = 1;
-        forward("FreeLeftovers", NULL, 0);
+        forward("FreeDeferred", NULL, 0);
         is_freeing = 0;
     }
     return code;
@@ -201,13 +201,13 @@ static int after_waiting(int code) {
 
 int Finish(handle queue) {
     int code = next.Finish(queue);
-    if (!code) tell("Finish", (word[]){(word)queue}, 1, 0, 0);
+    if (!code) report_call("Finish", (word[]){(word)queue}, 1, 0, 0);
     return after_waiting(code);
 }
 
 int WaitForEvents(unsigned count, const handle *events) {
     int code = next.WaitForEvents(count, events);
-    if (!code) tell("WaitForEvents", (word[]){count, (word)events}, 2, 0, 0);
+    if (!code) report_call("WaitForEvents", (word[]){count, (word)events}, 2, 0, 0);
     return after_waiting(code);
 }
 

@@ -1,4 +1,4 @@
-"""The objects behind the handles that the layer gives out."""
+"""Keep the objects behind the handles that the layer gives out."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code, Error
-from cmdbuf.layer.leftovers import Flights
+from cmdbuf.layer.deferred_free import SubmissionList
 from cmdbuf.layer.native import Kernels, require, shim
 from cmdbuf.layer.shortcut import Shortcut
 from cmdbuf.record.points import SyncPoint
@@ -25,6 +25,8 @@ _lock = threading.RLock()
 
 @attrs.define
 class Buffer:
+    """Hold what lies behind a cl_command_buffer_khr."""
+
     buffer: CommandBuffer
     properties: Any
     promises_no_more_groups: bool
@@ -32,15 +34,17 @@ class Buffer:
     references: int = 1
     kernels: Kernels = attrs.Factory(Kernels)
     commands: list[int] = attrs.Factory(list)
-    flights: Flights = attrs.Factory(Flights)
+    submissions: SubmissionList = attrs.Factory(SubmissionList)
     shortcut: Shortcut = attrs.Factory(lambda self: Shortcut(self.buffer), takes_self=True)
 
     def close_shortcut(self) -> None:
+        """End a series of shortcut enqueues, and keep the submission that stands for them."""
         with self.shortcut.lock:
             if pending := self.shortcut.close():
-                self.flights.add(pending)
+                self.submissions.add(pending)
 
     def add_command(self, command: "MutableCommand") -> int:
+        """Keep a mutable command, and return its new handle."""
         self.commands.append(handle := next(_new_handles))
         _commands[handle] = command
         return handle
@@ -48,6 +52,8 @@ class Buffer:
 
 @attrs.define
 class MutableCommand:
+    """Hold what lies behind a cl_mutable_command_khr."""
+
     owner: Buffer
     point: SyncPoint
     kernel: cl.Kernel
@@ -60,28 +66,32 @@ _commands: dict[int, MutableCommand] = {}
 
 
 def register(entry: Buffer) -> int:
+    """Keep a new buffer, and return its handle."""
     _buffers[entry.handle] = entry
     return entry.handle
 
 
 def buffer_of(handle: int) -> Buffer:
+    """Return the buffer with this handle, or raise if there is none."""
     if (entry := _buffers.get(handle)) is None:
         raise Error(Code.INVALID_COMMAND_BUFFER_KHR, "a handle is not valid")
     return entry
 
 
 def close_shortcuts() -> None:
-    """At exit, which waits only for flights."""
+    """Close every buffer's shortcut, since at exit only pending submissions are waited for."""
     for entry in list(_buffers.values()):
         entry.close_shortcut()
 
 
 def command_of(handle: int | None) -> MutableCommand:
+    """Return the mutable command with this handle, or raise if there is none."""
     require(handle in _commands, Code.INVALID_MUTABLE_COMMAND_KHR)
     return _commands[handle or 0]
 
 
 def add_references(handle: int, change: int) -> None:
+    """Change a buffer's reference count, and release the buffer if that reaches zero."""
     with _lock:
         entry = buffer_of(handle)
         entry.references += change
@@ -92,5 +102,5 @@ def add_references(handle: int, change: int) -> None:
             del _commands[command]
     entry.close_shortcut()
     entry.buffer.release()
-    entry.flights.free_when_ended()
+    entry.submissions.free_when_ended()
     shim.cmdbuf_sweep_events()

@@ -1,4 +1,4 @@
-"""`python -m cmdbuf run`: start a program with the layer in place."""
+"""Start a program with the layer in place, for `python -m cmdbuf run`."""
 
 import argparse
 import ctypes
@@ -20,6 +20,7 @@ _RTLD_DI_ORIGIN = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `run` to its parser."""
     add = parser.add_argument
     add("--report-version", type=_version, metavar="V", help="of the extension (default 1.0.0)")
     add("--keep-native", action="store_true", help="leave a driver's own extension alone")
@@ -40,6 +41,7 @@ def _version(text: str) -> int:
 
 
 def shim_path() -> str:
+    """Return the path of the layer's shared library, or raise if it was not built."""
     spec = importlib.util.find_spec("cmdbuf.layer._shim")
     if spec is None or spec.origin is None:
         raise Error(
@@ -51,13 +53,16 @@ def shim_path() -> str:
 
 
 def libpython() -> Path:
-    """Conda's Python names a static library, though it comes with a shared one."""
+    """Return the path of this Python's shared library.
+
+    Conda's Python names a static library, though it comes with a shared one.
+    """
     folder, name = sysconfig.get_config_vars("LIBDIR", "INSTSONAME")
     return Path(folder, re.sub(r"\.a$", ".dylib" if sys.platform == "darwin" else ".so", name))
 
 
 def run(options: argparse.Namespace) -> None:
-    """The program replaces this process, so its signals and exit status need no passing on."""
+    """Replace this process with the program, whose signals and exit status are then its own."""
     limits = {name: getattr(options, name) for name in _LIMITS}
     Budget(**limits, pool=None)  # which checks them
     shim = shim_path()

@@ -1,4 +1,4 @@
-/* Tells a capture of the calls that its thread makes, once the driver has accepted them.
+/* Reports to a capture the calls that its thread makes, once the driver has accepted them.
  * capture/native/calls.py has what each one means. */
 #include "shim.h"
 #include <string.h>
@@ -60,9 +60,9 @@ static _Thread_local void *own_listener;
 /* For this thread only: one that had to wait for the GIL, with a library's lock held, could hang. */
 EXPORT void cmdbuf_listen(void *function) { own_listener = function; }
 
-void tell(const char *name, const word *arguments, int count, int is_work, word result) {
-    _Atomic word *tally; /* of the work on a captured queue, by which a capture knows that it heard all */
-    if (is_work && recall((handle)arguments[0], TALLY, &tally)) ++*tally;
+void report_call(const char *name, const word *arguments, int count, int is_work, word result) {
+    _Atomic word *counter; /* of the work on a captured queue, by which a capture knows that it missed none */
+    if (is_work && read_note((handle)arguments[0], WORK_COUNTER, &counter)) ++*counter;
     if (!own_listener) return;
     word words[2 + count];
     words[0] = is_work, words[1] = result;
@@ -72,16 +72,16 @@ void tell(const char *name, const word *arguments, int count, int is_work, word 
 
 #define DEFINE(place, type, name, is_work, succeeded, parameters, ...) \
     static type (*next_##name) parameters; \
-    static type heard_##name parameters { \
+    static type reporting_##name parameters { \
         const word arguments[] = {__VA_ARGS__}; \
         type result = next_##name(__VA_ARGS__); \
-        if (succeeded) tell(#name, arguments, sizeof arguments / sizeof *arguments, is_work, (word)result); \
+        if (succeeded) report_call(#name, arguments, sizeof arguments / sizeof *arguments, is_work, (word)result); \
         return result; \
     }
 CALLS(DEFINE)
 
 void install_listening(void **table, unsigned count) {
 #define INSTALL(place, type, name, is_work, succeeded, parameters, ...) \
-    if (place < count && (next_##name = (type (*) parameters)table[place])) table[place] = (void *)heard_##name;
+    if (place < count && (next_##name = (type (*) parameters)table[place])) table[place] = (void *)reporting_##name;
     CALLS(INSTALL)
 }

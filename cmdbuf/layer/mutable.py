@@ -1,4 +1,4 @@
-"""The entry points of cl_khr_command_buffer_mutable_dispatch."""
+"""Serve the entry points of cl_khr_command_buffer_mutable_dispatch."""
 
 import ctypes
 from ctypes import c_size_t, c_uint32, c_void_p
@@ -18,11 +18,15 @@ from cmdbuf.record.calls import recorder_of
 _DISPATCH_CONFIG = 0
 
 
-class _Entry(ctypes.Structure):
+class _ArgumentEntry(ctypes.Structure):
+    """Mirror cl_mutable_dispatch_arg_khr, and the struct for execution info, which is alike."""
+
     _fields_ = (("index", c_uint32), ("size", c_size_t), ("value", c_size_t))
 
 
 class _Config(ctypes.Structure):
+    """Mirror cl_mutable_dispatch_config_khr."""
+
     _fields_ = (
         ("command", c_size_t),
         *((name, c_uint32) for name in ("arg_count", "svm_count", "info_count", "dimensions")),
@@ -32,6 +36,7 @@ class _Config(ctypes.Structure):
 
 
 def update(handle: int, count: int, types: int, configs: int) -> None:
+    """Serve clUpdateMutableCommandsKHR."""
     entry = buffer_of(handle)
     executable = updatable(entry.buffer, "update")
     addresses = array(c_size_t, configs, count)
@@ -48,10 +53,11 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
         for command, changes in changed:
             command.has_local_size |= "local_size" in changes
     if has_replaced:
-        entry.flights.free_when_ended()
+        entry.submissions.free_when_ended()
 
 
 def _changes(entry: Buffer, config: _Config) -> tuple[MutableCommand, dict[str, Any]]:
+    """Return the command that a config names, and its changes as keywords of update()."""
     command = command_of(config.command)
     require(command.owner is entry, Code.INVALID_MUTABLE_COMMAND_KHR)
     device = recorder_of(entry.buffer).queues[0].device
@@ -60,14 +66,14 @@ def _changes(entry: Buffer, config: _Config) -> tuple[MutableCommand, dict[str, 
     require(config.dimensions in (0, dimensions), Code.INVALID_OPERATION)
     args = {
         each.index: argument(function, each.index, each.size, each.value)
-        for each in array(_Entry, config.args, config.arg_count)
+        for each in array(_ArgumentEntry, config.args, config.arg_count)
     }
-    for each in array(_Entry, config.svm_args, config.svm_count):
+    for each in array(_ArgumentEntry, config.svm_args, config.svm_count):
         args[each.index] = svm_argument(each.value)
     require(device.svm_capabilities or not config.info_count, Code.INVALID_OPERATION)
     exec_info = {
         each.index: exec_value(function, each.index, each.size, each.value)
-        for each in array(_Entry, config.infos, config.info_count)
+        for each in array(_ArgumentEntry, config.infos, config.info_count)
     }
     changes: dict[str, Any] = {"args": args or None, "exec_info": exec_info or None}
     for name in ("global_offset", "global_size", "local_size"):
@@ -77,6 +83,7 @@ def _changes(entry: Buffer, config: _Config) -> tuple[MutableCommand, dict[str, 
 
 
 def get_command_info(handle: int, name: int, room: int, value: int, size: int) -> None:
+    """Serve clGetMutableCommandInfoKHR."""
     command = command_of(handle)
     info = command.owner.buffer.command(command.point)
     zeros = [0] * len(info.global_size or ())

@@ -1,4 +1,4 @@
-"""Reading and writing a C caller's memory, and the shim's notes."""
+"""Read and write a C caller's memory, and the shim's notes."""
 
 import ctypes
 import logging
@@ -24,6 +24,8 @@ shim.cmdbuf_notes.restype = c_void_p
 
 
 class Note(IntEnum):
+    """List the kinds of note that the shim keeps on an object, as in shim.h."""
+
     VALUE = 0
     NO_VALUE = 1
     SVM = 2
@@ -32,18 +34,18 @@ class Note(IntEnum):
     UNKNOWN_SETTER = 5
     STAND_IN = 6
     FIRST_EVENT = 7
-    TALLY = 8  # where the work on a captured queue is counted
+    WORK_COUNTER = 8  # where the work on a captured queue is counted
 
 
 def mark(address: int, kind: Note, content: bytes) -> None:
     """Make this the only note on an address, which may have had others in an earlier life."""
     shim.cmdbuf_forget(address)
     if code := shim.cmdbuf_note(address, kind, 0, len(content), content):
-        raise Error(code, "the layer has no memory for a note")
+        raise Error(code, "the layer has run out of host memory")
 
 
 def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
-    """The kind, index, size and address of each thing that was set on a kernel."""
+    """Yield the kind, index, size and address of each thing that was set on a kernel."""
     address = shim.cmdbuf_notes(handle)
     while address:
         following, kind, index, size = array(c_size_t, address, 4)
@@ -52,18 +54,22 @@ def notes(handle: int) -> Iterator[tuple[Note, int, int, int]]:
 
 
 def require(condition: object, code: Code = Code.INVALID_VALUE) -> None:
+    """Raise the code for a bad argument, unless the condition holds."""
     if not condition:
         raise Error(code, "an argument is not valid")
 
 
 def unsupported(why: str) -> Error:
-    """The specification would allow the call, so its code alone would leave the caller puzzled."""
+    """Log and return the error for a call that the specification allows, but cmdbuf does not.
+
+    The code alone would leave the caller puzzled.
+    """
     log.warning("cmdbuf: %s", why)
     return Error(Code.INVALID_OPERATION, why)
 
 
 def array(kind: Any, address: int, count: int, code: Code = Code.INVALID_VALUE) -> list[Any]:
-    """A counted list, whose count and pointer must agree."""
+    """Read a C array, or raise if just one of its address and its count is zero."""
     require(bool(address) == bool(count), code)
     return list((kind * count).from_address(address)) if count else []
 
@@ -88,6 +94,7 @@ def put(kind: Any, address: int, value: int) -> None:
 
 
 def answer(answers: Mapping[int, Any], name: int, room: int, value: int, size: int) -> None:
+    """Answer a clGet*Info call, given its last four arguments."""
     require(name in answers)
     reply = bytes(answers[name])
     if value:
@@ -101,7 +108,7 @@ def packed(kind: Any, values: Any) -> Any:
 
 
 def properties(address: int, allowed: Mapping[int, int]) -> dict[int, int]:
-    """A property list, checked as it is read: a bad one may have no terminator."""
+    """Read a property list, checking each entry in turn, since a bad list may have no end."""
     found: dict[int, int] = {}
     while address and (key := ctypes.c_uint64.from_address(address).value):
         require(key in allowed and key not in found)
@@ -112,12 +119,13 @@ def properties(address: int, allowed: Mapping[int, int]) -> dict[int, int]:
 
 
 def echoed(address: int, found: Mapping[int, int]) -> Any:
+    """Return a property list as a query gives it back: empty if the program passed NULL."""
     flat = [number for pair in found.items() for number in pair]
     return packed(ctypes.c_uint64, [*flat, 0] if address else [])
 
 
 def adopt(kind: Any, handle: int | None, code: Code) -> Any:
-    """A PyOpenCL object with a reference of its own."""
+    """Return a PyOpenCL object for a handle, with a reference of its own."""
     require(handle, code)
     try:
         return kind.from_int_ptr(handle, True)
@@ -137,6 +145,7 @@ def memory(handle: int) -> Any:
 
 
 def svm(address: int, size: int = 1) -> "cl.SVM":
+    """Return a PyOpenCL SVM pointer for an address."""
     require(address)
     require(optional.HAS_SVM, Code.INVALID_OPERATION)
     return cl.SVM((ctypes.c_char * size).from_address(address))

@@ -45,7 +45,8 @@ EXPORT int cmdbuf_note(handle object, word kind, word index, size_t size, const 
     return code;
 }
 
-/* They stay valid while nobody sets an argument, which OpenCL leaves to the program to ensure. */
+/* Returns an object's notes. They stay valid while nobody sets an argument, which OpenCL leaves
+ * to the program to ensure. */
 EXPORT const struct note *cmdbuf_notes(handle object) {
     pthread_mutex_lock(&lock);
     const struct subject *subject = *find(object);
@@ -63,7 +64,7 @@ EXPORT void cmdbuf_forget(handle object) {
     free(subject);
 }
 
-int recall(handle object, enum kind kind, void *data) {
+int read_note(handle object, enum kind kind, void *data) {
     pthread_mutex_lock(&lock);
     const struct subject *subject = *find(object);
     int is_noted = subject && subject->notes && subject->notes->kind == kind;
@@ -101,7 +102,8 @@ static int set_by_vendor(const struct wrapped *setter, handle kernel, word index
 #define LIST_WRAPPER(n) wrapper##n,
 WRAPPERS(DEFINE_WRAPPER)
 
-/* One that the program has looked up, if any. A capture would not hear of its work. */
+/* The name of a vendor's enqueue function that the program has looked up, if any. Its work would
+ * not be reported to a capture. */
 EXPORT char cmdbuf_vendors_enqueue[64];
 
 void *observed(const char *name, void *function) {
@@ -123,7 +125,7 @@ void *observed(const char *name, void *function) {
 
 int SetKernelArgSVMPointer(handle kernel, unsigned index, const void *pointer) {
     struct vendor_pointer meant; /* by a replay: see arguments.py */
-    if (recall((handle)pointer, STAND_IN, &meant)) return meant.set(kernel, index, meant.pointer, 0);
+    if (read_note((handle)pointer, STAND_IN, &meant)) return meant.set(kernel, index, meant.pointer, 0);
     int code = next.SetKernelArgSVMPointer(kernel, index, pointer);
     return code ? code : cmdbuf_note(kernel, SVM, index, sizeof pointer, &pointer);
 }
@@ -184,7 +186,7 @@ static struct given *take_oldest(void) {
     return given;
 }
 
-/* Lets go of those that only we hold. Each sweep stops at its second live one, to cost O(1). */
+/* Releases the events that only we hold. Each sweep stops at its second live one, to cost O(1). */
 EXPORT void cmdbuf_sweep_events(void) {
     struct given *given;
     for (int live = 0; live < 2 && (given = take_oldest());) {
@@ -221,7 +223,7 @@ EXPORT int cmdbuf_give_event(handle first, handle event, handle *place) {
 /* The first event of the submission that `event` ends; NULL for an ordinary event. */
 static handle first_event(handle event) {
     handle first;
-    return recall(event, FIRST_EVENT, &first) ? first : NULL;
+    return read_note(event, FIRST_EVENT, &first) ? first : NULL;
 }
 
 int GetEventInfo(handle event, unsigned name, ANSWER) {
@@ -229,7 +231,8 @@ int GetEventInfo(handle event, unsigned name, ANSWER) {
     if (name == EVENT_COMMAND_TYPE && first_event(event))
         return answer(&command_buffer, sizeof command_buffer, room, value, size);
     int code = next.GetEventInfo(event, name, room, value, size);
-    if (!code && name == EVENT_STATUS) tell("WaitForEvents", (word[]){1, (word)&event}, 2, 0, 0); /* it may be polling */
+    if (!code && name == EVENT_STATUS) /* the program may be polling */
+        report_call("WaitForEvents", (word[]){1, (word)&event}, 2, 0, 0);
     return code;
 }
 
@@ -239,7 +242,8 @@ int GetEventProfilingInfo(handle event, unsigned name, ANSWER) {
     return code || !first ? code : next.GetEventProfilingInfo(first, name, room, value, size);
 }
 
-/* Not every driver checks this of a wait list, and in Python it takes 2 us for each event. */
+/* Returns whether all the events are of the context.
+ * Not every driver checks this of a wait list, and in Python it takes 2 us for each event. */
 EXPORT int cmdbuf_are_of_context(handle context, unsigned count, const handle *events) {
     handle found = events && count ? context : NULL;
     while (found == context && count--) {
@@ -249,7 +253,7 @@ EXPORT int cmdbuf_are_of_context(handle context, unsigned count, const handle *e
     return found == context;
 }
 
-/* Those that are unset or have failed: see shortcut.py. */
+/* Counts the user events that are unset or have failed: see shortcut.py. */
 EXPORT _Atomic int cmdbuf_doubtful_user_events;
 
 handle CreateUserEvent(handle context, int *code) {
@@ -276,7 +280,7 @@ static void call_back(handle event, int status, void *data) {
 /* An event keeps its note while its reference count shows that the program may still ask about it.
  * Not every driver counts a pending callback, so we do. */
 int SetEventCallback(handle event, int status, event_callback *function, void *data) {
-    tell("SetEventCallback", (word[]){(word)event}, 1, 0, 0);
+    report_call("SetEventCallback", (word[]){(word)event}, 1, 0, 0);
     if (!function || !first_event(event)) return next.SetEventCallback(event, status, function, data);
     struct callback *callback = malloc(sizeof *callback);
     if (!callback) return CL_OUT_OF_HOST_MEMORY;

@@ -1,4 +1,4 @@
-"""The clCommand* entry points: C arguments in, record calls out."""
+"""Serve the clCommand* entry points, by turning their C arguments into record calls."""
 
 from collections.abc import Callable
 from ctypes import c_size_t, c_uint32
@@ -19,8 +19,8 @@ from cmdbuf.record.points import SyncPoint
 _UPDATABLE_FIELDS, _ASSERTS = 0x12B1, 0x12B8
 
 
-class Call:
-    """The arguments that every clCommand* function has at its two ends."""
+class _CommandCall:
+    """Decode the arguments that every clCommand* function has at its two ends."""
 
     def __init__(self, handle: int, queue: int, properties: int, *ending: int) -> None:
         self.entry: Buffer = buffer_of(handle)
@@ -40,37 +40,40 @@ class Call:
         self.wait_for = [issuer.point(id - 1) for id in ids if id]
 
     def give(self, point: SyncPoint) -> None:
-        """Past the last id it is 0, which is then accepted: finalize reports the overflow."""
+        """Give the caller a sync point's id.
+
+        Past the last id that is 0, which wait lists then accept: finalize reports the overflow.
+        """
         native.put(c_uint32, self._point_out, int(point) if int(point) <= self._max_id else 0)
 
 
 def _record_plain(record: Callable[..., SyncPoint], *words: int) -> None:
     """Serve a call that takes no properties and gives no handle, which is any but a launch."""
-    call = Call(*words[:3], *words[-4:])
+    call = _CommandCall(*words[:3], *words[-4:])
     native.properties(call.properties, {})
     require(not call.handle_out)
     call.give(record(call, *words[3:-4]))
 
 
-def _transfer(method: Callable[..., SyncPoint], call: Call, *operands: int) -> SyncPoint:
+def _transfer(method: Callable[..., SyncPoint], call: _CommandCall, *operands: int) -> SyncPoint:
     return method(Transfers(call.buffer, memory, wait_for=call.wait_for), *operands)
 
 
-def _barrier(call: Call) -> SyncPoint:
+def _barrier(call: _CommandCall) -> SyncPoint:
     return call.buffer.barrier(call.wait_for)
 
 
-def _svm_memcpy(call: Call, dst: int, src: int, size: int) -> SyncPoint:
+def _svm_memcpy(call: _CommandCall, dst: int, src: int, size: int) -> SyncPoint:
     return call.buffer.svm_memcpy(svm(dst, size), svm(src, size), size, wait_for=call.wait_for)
 
 
-def _svm_memfill(call: Call, dst: int, pattern: int, length: int, size: int) -> SyncPoint:
+def _svm_memfill(call: _CommandCall, dst: int, pattern: int, length: int, size: int) -> SyncPoint:
     operands = svm(dst, size), pattern_at(pattern, length), size
     return call.buffer.svm_memfill(*operands, wait_for=call.wait_for)
 
 
 def _nd_range_kernel(*words: int) -> None:
-    call = Call(*words[:3], *words[-4:])
+    call = _CommandCall(*words[:3], *words[-4:])
     handle, dimensions, offset, global_size, local_size = words[3:-4]
     properties = native.properties(call.properties, {_UPDATABLE_FIELDS: Field.ALL, _ASSERTS: 1})
     kernel = call.entry.kernels[handle]

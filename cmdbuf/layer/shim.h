@@ -44,18 +44,19 @@ HOOKS(DECLARE)
 extern struct next { HOOKS(MEMBER) ALSO_CALLED(MEMBER) } next;
 
 /* As in native.py. */
-enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, TALLY };
+enum kind { VALUE, NO_VALUE, SVM, EXEC_INFO, VENDOR_POINTER, UNKNOWN_SETTER, STAND_IN, FIRST_EVENT, WORK_COUNTER };
 struct note { struct note *next; word kind, index, size; char data[]; };
 EXPORT const struct note *cmdbuf_notes(handle object);
 EXPORT void cmdbuf_forget(handle object);
 /* Copies the note of an object that has only one, if it is of that kind. */
-int recall(handle object, enum kind kind, void *data);
+int read_note(handle object, enum kind kind, void *data);
 
 /* Calls `function(name, *words)`, and returns whether that ran to its end. */
 int call_python(void *function, const char *name, const word *words, int count, word *result);
 
 void install_listening(void **table, unsigned count);
-void tell(const char *name, const word *arguments, int count, int is_work, word result);
+/* Reports a call that the driver has accepted to this thread's capture, if it has one. */
+void report_call(const char *name, const word *arguments, int count, int is_work, word result);
 
 int answer(const void *data, size_t length, ANSWER);
 /* The extension's function of that name, or NULL. */

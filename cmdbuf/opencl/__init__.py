@@ -1,1 +1,1 @@
-"""The driver and PyOpenCL as cmdbuf sees them: devices, queues, kernels and memory."""
+"""Wrap the driver and PyOpenCL: devices, queues, kernels and memory."""

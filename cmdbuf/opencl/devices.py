@@ -1,4 +1,4 @@
-"""What a device allows, and how its driver departs from the specification."""
+"""Describe what a device allows, and how its driver departs from the specification."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from cmdbuf.errors import Code, Error
 
 @attrs.frozen
 class CompilerQuirks:
-    """What a driver's compiler may do to a merged kernel. The defaults are the strictest."""
+    """List what a driver's compiler may do to a merged kernel. The defaults are the strictest."""
 
     # The vectorizer makes wrong results and wild accesses of a switch within a loop.
     miscompiles_switches: bool = True
@@ -41,7 +41,7 @@ class CompilerQuirks:
 
 @attrs.frozen
 class Quirks:
-    """The driver faults that we work around; docs/drivers.md describes each."""
+    """List the driver faults that cmdbuf works around. docs/drivers.md describes each."""
 
     # Failing a user event aborts the process, unless the events behind it are still held.
     needs_gated_events_held: bool = False
@@ -145,16 +145,17 @@ _UNKNOWN = Quirks(
 
 
 def opencl_version(subject: cl.Platform | cl.Device) -> tuple[int, int]:
+    """Return the major and minor OpenCL version that a platform or a device reports."""
     major, minor = re.findall(r"\d+", subject.version)[:2]
     return int(major), int(minor)
 
 
 class SideQueue(cl.CommandQueue):
-    """A queue for cmdbuf's own questions to the driver, which a capture lets through."""
+    """Mark a queue as cmdbuf's own, for questions to the driver. A capture ignores its work."""
 
 
 class Device:
-    """A device within one context, with the answers that the checks need."""
+    """Describe a device within one context, with the properties that the checks need."""
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self.context = context
@@ -181,10 +182,12 @@ class Device:
         return SideQueue(self.context, self.cl)
 
     def require(self, supported: object, feature: str) -> None:
+        """Raise that the device lacks `feature`, unless `supported` is true."""
         if not supported:
             raise Error(Code.INVALID_OPERATION, f"{self.name} does not support {feature}")
 
     def require_context(self, context_handle: int, what: str) -> None:
+        """Raise that `what` is from another context, unless the handle is that of this one."""
         if context_handle != self.context_handle:
             raise Error(
                 Code.INVALID_CONTEXT,

@@ -1,4 +1,4 @@
-"""Diverting PyOpenCL's native functions for a while.
+"""Divert the calls of PyOpenCL's native functions to handlers, for a while.
 
 Replacing attributes would miss a function that was imported by name or bound earlier. So the
 function object stays, and only the entry point inside it changes.
@@ -31,6 +31,7 @@ def is_called_by(packages: tuple[str, ...]) -> bool:
 
 
 def _entry_point(function: Any) -> ctypes.c_size_t:
+    """Return the field of a native function object that holds the address of its C code."""
     kind = type(function)
     offset = ctypes.c_ssize_t.from_address(id(kind) + _VECTORCALL_OFFSET_FIELD).value
     if kind.__name__ not in ("nb_func", "nb_method") or not 0 < offset < kind.__basicsize__:
@@ -39,7 +40,7 @@ def _entry_point(function: Any) -> ctypes.c_size_t:
 
 
 class Diversion:
-    """A set of functions that stay diverted for as long as anyone holds it.
+    """Keep a set of functions diverted for as long as anyone holds it.
 
     Holders are named rather than counted, so a release is right wherever Ctrl-C cut in before it.
     """
@@ -51,6 +52,7 @@ class Diversion:
         self._lock = threading.RLock()  # the collector may end a capture that was never left
 
     def hold(self, holder: object) -> None:
+        """Divert the functions, until every holder has been released."""
         with self._lock:
             if not self._entries:
                 self._entries = [self._prepare(*pair) for pair in dict(self._wrappers()).items()]
@@ -59,6 +61,7 @@ class Diversion:
                 entry.value = _divert.trampoline
 
     def release(self, holder: object) -> None:
+        """Remove a holder, if it is one, and restore the functions if it was the last."""
         with self._lock:
             self._holders.discard(holder)
             for entry, original in () if self._holders else self._entries:

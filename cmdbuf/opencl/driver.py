@@ -1,4 +1,4 @@
-"""Raw OpenCL calls, for what PyOpenCL lacks or does too slowly."""
+"""Call OpenCL directly, for what PyOpenCL lacks or does too slowly."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _loader = ctypes.CDLL(loader_path())
 
 
 def address_of(name: str) -> int:
-    """The address of an OpenCL function; 0 if the loader is too old to have it."""
+    """Return the address of an OpenCL function, or 0 if the loader is too old to have it."""
     return ctypes.cast(getattr(_loader, name, 0), c_void_p).value or 0
 
 
@@ -57,7 +57,7 @@ def _refusal(code: int, subject: Sequence[int]) -> Error:
 
 
 def query(function: Callable[..., int], *subject: int) -> bytes:
-    """The answer of a clGet*Info function."""
+    """Return the answer of a clGet*Info function, as bytes."""
     size = c_size_t()
     code = function(*subject, 0, None, ctypes.byref(size))
     answer = ctypes.create_string_buffer(size.value)
@@ -67,7 +67,10 @@ def query(function: Callable[..., int], *subject: int) -> bytes:
 
 
 def query_number(function: Callable[..., int], *subject: int) -> int:
-    """In one call, since jit asks about each buffer that is new to it."""
+    """Return the answer of a clGet*Info function, as a number.
+
+    This makes one call where `query` makes two, since jit asks about each buffer that is new to it.
+    """
     answer, size = _Number(), c_size_t()
     if code := function(*subject, 8, ctypes.byref(answer), ctypes.byref(size)):
         raise _refusal(code, subject)
@@ -75,11 +78,12 @@ def query_number(function: Callable[..., int], *subject: int) -> int:
 
 
 def query_text(function: Callable[..., int], *subject: int) -> str:
+    """Return the answer of a clGet*Info function, as text."""
     return query(function, *subject).rstrip(b"\0").decode(errors="replace")
 
 
 class Finalized:
-    """Each instance sets its own `__del__`, to a callable that runs no Python code.
+    """Let each instance set its own `__del__`, to a callable that runs no Python code.
 
     Ctrl-C is raised in whatever Python code runs next, and within a destructor it would be lost.
     """
@@ -89,7 +93,7 @@ class Finalized:
 
 
 class RetainedMemory(Finalized):
-    """A reference of our own to a cl_mem."""
+    """Keep a reference to a cl_mem for as long as this object lives."""
 
     __slots__ = ()
 
@@ -99,12 +103,15 @@ class RetainedMemory(Finalized):
 
 
 class PrivateKernel(Finalized):
-    """A cl_kernel of our own. It takes microseconds to make; a pyopencl.Kernel, a millisecond."""
+    """Own a cl_kernel that the program never sees.
 
-    __slots__ = ("handle", "keeper")
+    One takes microseconds to make, where a pyopencl.Kernel takes a millisecond.
+    """
+
+    __slots__ = ("handle", "kept_alive")
 
     def __init__(self, make: Callable[..., int], *origin: Any) -> None:
-        self.keeper: object = None  # of its arguments, which a cl_kernel does not keep alive
+        self.kept_alive: object = None  # its arguments, since a cl_kernel does not retain them
         code = c_int()
         self.handle = make(*origin, ctypes.byref(code))
         if code.value:
@@ -120,7 +127,7 @@ class PrivateKernel(Finalized):
         return cls(_clone_kernel, kernel)
 
     def launch(self, queue: Any, size: Sequence[int], group: Sequence[int]) -> int:
-        """Launch it and wait. Returns the driver's code."""
+        """Launch the kernel, wait for it, and return the driver's code."""
         sizes = [(c_size_t * len(size))(*each) for each in (size, group)]
         code = _launch(queue.int_ptr, self.handle, len(size), None, *sizes, 0, None, None)
         queue.finish()

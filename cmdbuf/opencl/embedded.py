@@ -1,4 +1,4 @@
-"""The driver of the `cpu` extra: Intel's CPU runtime, which pip installs but does not register."""
+"""Register the driver of the `cpu` extra: Intel's CPU runtime, which pip only installs."""
 
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +12,7 @@ _ENTRY = Path(cl.__file__).with_name(".libs") / "cmdbuf-cpu.icd"
 
 
 def library() -> Path | None:
-    """Where the driver is, if it is installed."""
+    """Return the path of the driver, or None if it is not installed."""
     for package in metadata.distributions(name="intel-opencl-rt"):
         for file in package.files or ():
             if file.name == "libintelocl.so":
@@ -21,7 +21,7 @@ def library() -> Path | None:
 
 
 def register() -> Path:
-    """Let PyOpenCL find the driver from the next process on. Returns the file that says so."""
+    """Let PyOpenCL find the driver from the next process on, and return the file that says so."""
     driver = library()
     if driver is None:
         raise Error(

@@ -1,4 +1,4 @@
-"""Kernel functions: their source, their parameters, and how they may be launched."""
+"""Describe kernel functions: their source, their parameters, and how they may be launched."""
 
 import re
 import threading
@@ -18,8 +18,8 @@ from cmdbuf.opencl.internals import remembered_source, unmarked
 from cmdbuf.opencl.parameters import (
     HANDLE_BYTES,
     OPAQUE_TYPES,
-    Kind,
     Parameter,
+    ParameterKind,
     described,
     may_be_sampler,
     probed,
@@ -32,6 +32,8 @@ _OWN_HEADER = re.compile(r"#\s*include(?!\s*.pyopencl)")
 
 @attrs.frozen
 class LaunchLimits:
+    """Hold what a kernel allows on one device, as the checks of a launch need it."""
+
     group_items: int
     group_shape: tuple[int, ...]
     required_shape: tuple[int, ...] | None
@@ -41,7 +43,10 @@ class LaunchLimits:
 
 
 class Function:
-    """A kernel function, apart from any arguments. Kernels of one program and name share it."""
+    """Describe a kernel function, apart from any arguments.
+
+    All kernels of one program and name share one Function.
+    """
 
     def __init__(self, kernel: cl.Kernel, program: cl.Program | None, device: Device) -> None:
         self.name = kernel.function_name
@@ -68,9 +73,11 @@ class Function:
             self._blank(self._template)
 
     def name_of(self, index: int) -> str:
+        """Return what an error message calls the argument at `index`."""
         return self._argument_names[index]
 
     def instantiate(self) -> PrivateKernel:
+        """Return a new kernel of this function, whose arguments can be set freely."""
         if self.program is None:
             return PrivateKernel.clone(self._template.handle)
         if _options_of(self.program, self._device) != self._built_with:  # Oclgrind allows it
@@ -82,12 +89,13 @@ class Function:
         return PrivateKernel.create(self.program.int_ptr, self.name)
 
     def options(self, device: Device) -> list[str] | None:
-        """The build options; None if they are lost."""
+        """Return the build options, or None if the driver has lost them."""
         options = _options_of(self.program, device) or self._usual_options
         # PyOpenCL always passes some, so rusticl has dropped them if a cached build has none.
         return programs.split_options(options) if options or self._has_own_source else None
 
     def limits(self, device: Device) -> LaunchLimits:
+        """Return the function's limits on a device, or raise if it cannot run there."""
         if device.context_handle != self.context_handle:
             device.require_context(self.context_handle, f"kernel {self.name}")
         if device.handle not in self._limits:
@@ -95,11 +103,12 @@ class Function:
         return self._limits[device.handle]
 
     def check_value_size(self, index: int, size: int) -> None:
+        """Raise unless the parameter at `index` takes a value of `size` bytes."""
         if (index, size) in self._valid_sizes:
             return
         accepts = partial(_takes_zeros, self.instantiate(), index)
         expected: int | None = size
-        if self.parameters[index].kind is Kind.OPAQUE and size == HANDLE_BYTES:
+        if self.parameters[index].kind is ParameterKind.OPAQUE and size == HANDLE_BYTES:
             pass  # a null image or sampler can crash the driver
         elif not size or not accepts(size):
             expected = next(filter(accepts, range(128, 0, -1)), None)  # PoCL also takes 3/4
@@ -114,13 +123,17 @@ class Function:
         self._valid_sizes.add((index, size))
 
     def check_exec_info(self, name: int, data: bytes) -> None:
+        """Raise unless the driver takes this execution info for the kernel."""
         kernel = self.instantiate()
         if code := driver.set_exec_info(kernel.handle, name, len(data), data):
             raise Error(code, f"the driver refuses {len(data)} bytes for {name:#x} in exec_info")
 
     @cached_property
     def described_parameters(self) -> tuple[Parameter, ...] | None:
-        """The driver's own account, from a second build if the first did not keep it."""
+        """Return the parameters as the driver describes them, or None if it cannot.
+
+        If the program's own build did not keep that information, it is built a second time.
+        """
         parameters = self._describe(self.instantiate())
         options = self.options(self._device)
         if parameters is None and self.source and options is not None:
@@ -140,18 +153,23 @@ class Function:
         has_opaque_types = self._mentions(OPAQUE_TYPES)
         if (has_opaque_types or self._mentions(_OWN_HEADER)) and self.described_parameters:
             return self.described_parameters
-        otherwise = Kind.VALUE if self.source and not has_opaque_types else Kind.OPAQUE
+        otherwise = (
+            ParameterKind.VALUE if self.source and not has_opaque_types else ParameterKind.OPAQUE
+        )
         return tuple(probed(kernel, index, otherwise) for index in range(self.argument_count))
 
     def _with_samplers(self, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
-        """Argument info does not tell a typedef of sampler_t from a struct; the compiler does."""
-        has_image = any(each.kind is Kind.IMAGE for each in parameters)
+        """Return the parameters, with each typedef of sampler_t marked as a sampler.
+
+        Argument info does not tell such a typedef from a struct, so the compiler is asked.
+        """
+        has_image = any(each.kind is ParameterKind.IMAGE for each in parameters)
         if not has_image and not self._mentions(OPAQUE_TYPES):
             return parameters
 
         def resolved(parameter: Parameter) -> Parameter:
             answer = self._ask(f"__builtin_types_compatible_p({parameter.type_name}, sampler_t)")
-            kinds = {0: Kind.VALUE, 1: Kind.SAMPLER, None: Kind.OPAQUE}
+            kinds = {0: ParameterKind.VALUE, 1: ParameterKind.SAMPLER, None: ParameterKind.OPAQUE}
             return attrs.evolve(parameter, kind=kinds[answer])
 
         return tuple(resolved(each) if may_be_sampler(each) else each for each in parameters)
@@ -163,11 +181,12 @@ class Function:
         return described(kernel, self.argument_count) if self._device.version >= (1, 2) else None
 
     def _measure(self, index: int) -> int | None:
+        """Return the size of a parameter's type, if the compiler can be asked."""
         parameters = self.described_parameters
         return self._ask(f"sizeof({parameters[index].type_name})") if parameters else None
 
     def _ask(self, expression: str) -> int | None:
-        """What the compiler makes of an expression in this program, if it can be built again."""
+        """Return the value of a C expression in this program, or None if it fails to build."""
         options = self.options(self._device)
         if not self.source or options is None:
             return None
@@ -179,7 +198,7 @@ class Function:
     def _blank(self, kernel: PrivateKernel) -> None:
         """Set each argument to null or zero. Images and samplers have no such value."""
         for index, parameter in enumerate(self.parameters):
-            if parameter.kind in (Kind.IMAGE, Kind.SAMPLER, Kind.QUEUE):
+            if parameter.kind in (ParameterKind.IMAGE, ParameterKind.SAMPLER, ParameterKind.QUEUE):
                 continue
             code = driver.set_kernel_argument(kernel.handle, index, HANDLE_BYTES, None)
             if code in (Code.INVALID_ARG_VALUE, Code.INVALID_ARG_SIZE):
@@ -254,6 +273,7 @@ _CACHE = "_cmdbuf_function"
 
 
 def function_of(kernel: Any, device: Device) -> Function:
+    """Return the Function of a PyOpenCL kernel."""
     if not isinstance(kernel, cl.Kernel):
         raise Error(Code.INVALID_KERNEL, f"kernel must be a pyopencl.Kernel, not {shown(kernel)}")
     function: Function | None = getattr(kernel, _CACHE, None)

@@ -113,11 +113,12 @@ def items(thing: Any) -> list[tuple[Any, Any]]:
 
 
 def is_ours(module: object) -> bool:
+    """Return whether a module's name is that of one of cmdbuf's."""
     return str(module).startswith("cmdbuf.")
 
 
 def attributes(holder: object) -> dict[str, Any]:
-    """An instance's own, from its dict and its slots."""
+    """Return an instance's own attributes, from its dict and its slots."""
     kind, found = type(holder), {}
     if issubclass(kind, type | ModuleType):
         return {}
@@ -134,6 +135,7 @@ def attributes(holder: object) -> dict[str, Any]:
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a frame's local variables, without making the frame keep their values alive."""
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)

@@ -1,4 +1,4 @@
-"""Keeping PyOpenCL's memory objects alive for as long as commands are recorded on them."""
+"""Keep PyOpenCL's memory objects alive for as long as commands are recorded on them."""
 
 import ctypes
 import mmap
@@ -27,7 +27,7 @@ _lock = threading.RLock()
 
 
 class _DeferredRelease:
-    """Stands in for an object's release() while commands refer to the object."""
+    """Replace an object's release() while commands refer to the object, and note a call."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = weakref.ref(storage)
@@ -45,13 +45,15 @@ class _DeferredRelease:
 
 
 class Hold(Finalized):
-    """Retaining the handle is not enough: a pool would hand the block to someone else, and SVM
-    has no count. So the object itself is held, and its release() is put off until we let go.
+    """Keep one memory object alive, and put its release() off until this hold is dropped.
+
+    Retaining the handle is not enough: a pool would give the block to someone else, and SVM has no
+    reference count. So the Python object itself is held.
     """
 
     def __init__(self, owner: Any, storage: Storage, device: Device) -> None:
         self._owner = [owner]  # one reference, which the destructor shares
-        self.keepers: list[object] = []  # whatever else must live for the memory to stay ours
+        self.kept_alive: list[object] = []  # whatever else must live for the memory to stay ours
         shadows, release = vars(owner), _DeferredRelease(storage)
         if type(former := shadows.get("release")) is _DeferredRelease:
             # Its hold is garbage that has yet to be finalized, and must not undo this one.
@@ -61,16 +63,16 @@ class Hold(Finalized):
         self.__del__ = partial(deque, chain(restore, let_go), 0)  # which runs the lazy maps
         shadows["release"] = release
         if isinstance(storage, Memory):
-            self.keepers.append(RetainedMemory(storage.handle))
+            self.kept_alive.append(RetainedMemory(storage.handle))
             if storage.flags & cl.mem_flags.USE_HOST_PTR and storage.root != storage.handle:
                 # Only the parent's Python object holds the host memory, and nothing leads to it.
-                self.keepers += _census.buffers_on_host(storage.root)
+                self.kept_alive += _index.buffers_on_host(storage.root)
             return
         if hasattr(owner, "enqueue_release"):
             shadows["enqueue_release"] = partial(release.enqueue, bound_queue(owner))
         allocation = svm_allocation_behind(owner)
         if allocation is not None and allocation is not owner:
-            self.keepers.append(whole := hold(allocation, device))
+            self.kept_alive.append(whole := hold(allocation, device))
             storage.root = whole.handle
 
     @property
@@ -79,14 +81,14 @@ class Hold(Finalized):
 
 
 def held(owner: Any) -> Storage | None:
-    """An object's description, if commands are recorded on it."""
+    """Return an object's description if commands are recorded on it, or else None."""
     release = getattr(owner, "release", None)
     storage = release.storage() if type(release) is _DeferredRelease else None
     return storage if storage and storage.hold else None  # a traceback may keep a half-made one
 
 
 def hold(owner: Any, device: Device) -> Storage:
-    """The one description that all commands share of an object. It keeps the object alive."""
+    """Return the one description that all commands share of an object, which keeps it alive."""
     if (storage := held(owner)) and not owner.release.requested:
         return storage
     with _lock:
@@ -104,17 +106,21 @@ def hold(owner: Any, device: Device) -> Storage:
         return storage
 
 
-class Bystanders:
-    """The memory that a cloned kernel may have as arguments, which is all that the program has."""
+class PossibleArguments:
+    """Keep alive whatever a cloned kernel may have as arguments.
+
+    A clone's arguments cannot be read, so that is all the memory and samplers that the program has.
+    """
 
     def __init__(self) -> None:
         self._held: list[object] = []
-        self._latest = 0  # in the census
+        self._latest = 0  # the number of the newest object that has been looked at
 
-    def gather(self, device: Device) -> None:
+    def update(self, device: Device) -> None:
+        """Hold the objects that the program has made since the last call."""
         with _lock:
-            self._latest, newcomers = _census.since(self._latest)
-            for reference in newcomers:
+            self._latest, new_objects = _index.since(self._latest)
+            for reference in new_objects:
                 if _is_abandoned(held(reference())) or (owner := reference()) is None:
                     continue
                 with suppress(cl.Error):  # it has been released, or its context has
@@ -125,12 +131,15 @@ class Bystanders:
 
 
 def _is_abandoned(storage: Storage | None) -> bool:
-    """Whether only recordings still have it. Or each would inherit all that the last one held."""
+    """Return whether only recordings still refer to this memory.
+
+    Such memory is skipped, or each recording would inherit all that the last one held.
+    """
     return storage is not None and sys.getrefcount(storage.hold.owner) == 2  # and this call
 
 
 def svm_allocation_behind(pointer: Any) -> Any:
-    """The allocation that an SVM pointer lies in; None if it wraps ordinary host memory."""
+    """Return the allocation that an SVM pointer lies in, or None if it wraps ordinary memory."""
     if not isinstance(pointer, optional.SVM):
         return pointer
     base = exporter_of(pointer)
@@ -139,18 +148,21 @@ def svm_allocation_behind(pointer: Any) -> Any:
     if isinstance(base, bytearray | ctypes.Array | mmap.mmap):
         return None
     # `allocation.buf` keeps no reference that can be followed back.
-    return _census.allocation_at(pointer.svm_ptr)
+    return _index.allocation_at(pointer.svm_ptr)
 
 
 class _Marker:
-    """An object whose generation shows how far back the census has to look."""
+    """Show, by the collector's generation that it is in, how far back the index has to look."""
 
 
-class _Census:
-    """PyOpenCL's live objects, to which no handle leads back. The garbage collector knows them."""
+class _ObjectIndex:
+    """List PyOpenCL's living memory objects and samplers, in the order in which they were found.
+
+    No handle leads back to its Python object, so they are found through the garbage collector.
+    """
 
     _KINDS = (*MEMORY_TYPES, cl.Sampler)
-    _NUMBER = "_cmdbuf_census_number"
+    _NUMBER = "_cmdbuf_index_number"
 
     def __init__(self) -> None:
         self._numbers = count(1)
@@ -162,17 +174,19 @@ class _Census:
         self._marker: _Marker | None = None  # older than any object that is not a member
 
     def since(self, latest: int) -> tuple[int, list[WeakObject]]:
-        """The last member's number, and the members after number `latest`."""
+        """Return the last member's number, and the members after number `latest`."""
         self._update()
         numbers = list(takewhile(latest.__lt__, reversed(self._members)))
         return max(numbers, default=latest), [self._members[number] for number in numbers]
 
     def buffers_on_host(self, handle: int) -> list[Any]:
+        """Return the Buffers with this handle that own host memory."""
         with _lock:
             self._update()
             return self._owners(handle, cl.Buffer)
 
     def allocation_at(self, address: int) -> Any:
+        """Return the SVM allocation that contains an address, or None."""
         with _lock:
             self._update()
             holders = (
@@ -184,12 +198,16 @@ class _Census:
             return next(holders, None)
 
     def _owners(self, handle: int, kind: type) -> list[Any]:
-        """The newest first, since a pool gives a released block out again."""
+        """Return the objects with a handle, the newest first, since a pool reuses its blocks."""
         owners = [reference() for reference in reversed(self._by_handle.get(handle, ()))]
         return [owner for owner in owners if isinstance(owner, kind)]
 
     def _update(self) -> None:
-        """Young objects are few, so this seldom has to look through the whole heap."""
+        """Add the objects that are new.
+
+        Only the collector's young generations are searched where that is enough, and they are
+        small.
+        """
         marker, self._marker = self._marker, None
         next_marker = _Marker()
         found, self._unfinished = [reference() for reference in self._unfinished], []
@@ -200,12 +218,12 @@ class _Census:
                 break
         for each in found:
             if each is not None and self._NUMBER not in vars(each):
-                self._enrol(each)
+                self._add(each)
         self._marker = next_marker
         if len(self._members) > self._sweep_at:
             self._sweep()
 
-    def _enrol(self, owner: Any) -> None:
+    def _add(self, owner: Any) -> None:
         reference = WeakObject(owner)
         try:
             handle = owner.svm_ptr if isinstance(owner, optional.SVMPointer) else owner.int_ptr
@@ -220,6 +238,7 @@ class _Census:
         self._members[vars(owner).setdefault(self._NUMBER, next(self._numbers))] = reference
 
     def _sweep(self) -> None:
+        """Forget the members that have died."""
         self._members = {n: each for n, each in self._members.items() if each() is not None}
         alive = set(self._members.values())
         owners = ((at, [e for e in each if e in alive]) for at, each in self._by_handle.items())
@@ -228,4 +247,4 @@ class _Census:
         self._sweep_at = 2 * len(self._members) + 64
 
 
-_census = _Census()
+_index = _ObjectIndex()

@@ -1,4 +1,4 @@
-"""What cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
+"""Reach what cmdbuf needs from PyOpenCL that PyOpenCL does not make public."""
 
 import ctypes
 import re
@@ -21,7 +21,7 @@ from cmdbuf.opencl.living import living
 
 
 def loader_path() -> str:
-    """A library in which the cl* symbols are those that PyOpenCL calls."""
+    """Return the path of a library in which the cl* symbols are those that PyOpenCL calls."""
     if sys.platform != "win32":
         return str(_cl.__file__)  # a lookup goes on to the libraries that this one is linked to
     bundled = Path(_cl.__file__).parents[1].glob("pyopencl.libs/opencl*.dll")
@@ -38,6 +38,7 @@ def struct_format(declared: bytes | None) -> str:
 
 
 def unrecognised(what: str, kind: type[Error] = Error) -> Error:
+    """Return the error for a PyOpenCL whose internals are not as cmdbuf expects."""
     return kind(
         Code.INVALID_OPERATION,
         f"cmdbuf does not recognise {what} in PyOpenCL {cl.VERSION_TEXT}. "
@@ -46,12 +47,12 @@ def unrecognised(what: str, kind: type[Error] = Error) -> Error:
 
 
 def unmarked(source: str) -> str:
-    """Without the random name that PyOpenCL adds when its cache does not have a program."""
+    """Return source without the random name that PyOpenCL adds when its cache lacks a program."""
     return re.sub(r"\n\n__constant int pyopencl_defeat_cache_\w+ = 0;\s*\Z", "", source)
 
 
 def remembered_source(kernel: cl.Kernel) -> str:
-    """The text that PyOpenCL keeps, even for a program that its cache built from a binary."""
+    """Return the source that PyOpenCL keeps, even for a program built from a cached binary."""
     try:
         source = kernel._source
     except (TypeError, AttributeError):  # it was never set
@@ -60,7 +61,7 @@ def remembered_source(kernel: cl.Kernel) -> str:
 
 
 def is_array_kernel(kernel: cl.Kernel) -> bool:
-    """Whether it is one of those that PyOpenCL has made for its arrays, and keeps."""
+    """Return whether PyOpenCL made this kernel for its arrays, and keeps it."""
     getters = (getattr(each, "__wrapped__", None) for each in list(vars(elementwise).values()))
     caches = (getattr(each, "_pyopencl_first_arg_dep_memoize_dic", {}) for each in getters)
     context = kernel.context
@@ -68,12 +69,12 @@ def is_array_kernel(kernel: cl.Kernel) -> bool:
 
 
 def full_options(context: cl.Context, given: Any = None) -> str:
-    """With those that PyOpenCL adds to every build."""
+    """Return the given build options, with those that PyOpenCL adds to every build."""
     return cl.Program._process_build_options(context, given)[0].decode()
 
 
 def maker_of(source: str) -> Any:
-    """The ElementwiseKernel or random generator that keeps a kernel with this very text, if any."""
+    """Return the ElementwiseKernel or random generator that keeps this very source, if any."""
     from pyopencl import clrandom
 
     makers = elementwise.ElementwiseKernel, clrandom.PhiloxGenerator, clrandom.ThreefryGenerator
@@ -87,7 +88,7 @@ def maker_of(source: str) -> Any:
 
 
 def bound_queue(allocation: Any) -> cl.CommandQueue | None:
-    """The queue on which an SVM allocation is freed."""
+    """Return the queue on which an SVM allocation is freed."""
     queue: cl.CommandQueue | None = allocation._queue
     return queue
 
@@ -110,7 +111,7 @@ _interception = threading.RLock()
 
 
 def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Assignment]]]]:
-    """Every native function that sets kernel arguments, with a reader for its own arguments."""
+    """Yield each native function that sets kernel arguments, with a reader for its own."""
 
     def single(arg_index: int, arg: Any = None) -> Iterable[Assignment]:
         return ((arg_index, None, arg),)
@@ -125,7 +126,7 @@ def argument_setters() -> Iterator[tuple[Any, Callable[..., Iterable[Assignment]
 
 
 def enqueue_functions() -> dict[str, tuple[Any, list[str]]]:
-    """Every native enqueue function, by what follows `enqueue_`, with its parameters' names."""
+    """Return each native enqueue function and its parameters' names, by what follows `enqueue_`."""
     return {
         match[1]: (function, re.findall(r"[(,] ?(\w+): ", str(function.__doc__).split("\n")[0]))
         for name, function in vars(_cl).items()
@@ -134,7 +135,7 @@ def enqueue_functions() -> dict[str, tuple[Any, list[str]]]:
 
 
 def observed_functions() -> Iterator[tuple[str, Any]]:
-    """The other native functions that bear on a capture, by role."""
+    """Yield the other native functions that bear on a capture, each after its role."""
     roles = {
         "wait": [
             *("wait_for_events", "Event.wait", "Event.get_info", "Event.get_profiling_info"),
@@ -162,7 +163,7 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
 
 
 def _methods_that_order() -> Iterator[str]:
-    """Those, such as MemoryMap.release, that enqueue or wait without being an enqueue function."""
+    """Yield the methods, such as MemoryMap.release, that enqueue or wait under another name."""
     for kind in (each for each in vars(_cl).values() if isinstance(each, type)):
         for name, method in vars(kind).items():
             if type(method).__name__ == "nb_method" and (
@@ -173,14 +174,14 @@ def _methods_that_order() -> Iterator[str]:
 
 
 def kernel_functions() -> Iterator[tuple[str, Any]]:
-    """The natives by which a kernel's arguments can pass its setters by."""
+    """Yield the native functions by which a kernel can get arguments without its setters."""
     yield "handle", _native("Kernel.int_ptr.fget")
     if type(clone := vars(cl.Kernel).get("clone")).__name__ == "nb_method":
         yield "clone", clone
 
 
 def svm_fill_ignores_count(queue: cl.CommandQueue) -> bool:
-    """Whether enqueue_svm_memfill fills all of the memory, whatever `byte_count` says."""
+    """Return whether enqueue_svm_memfill fills all of the memory, whatever `byte_count` says."""
     sample = cl.SVMAllocation(queue.context, 2, 0, cl.svm_mem_flags.READ_WRITE)
     cl.enqueue_svm_memfill(queue, sample, b"\0")
     cl.enqueue_svm_memfill(queue, sample, b"\1", byte_count=1)
@@ -200,10 +201,10 @@ def _native(path: str) -> Any:
 
 
 def assignments_for(kernel: cl.Kernel, args: Sequence[Any]) -> list[Assignment]:
-    """What `kernel.set_args(*args)` would set, declared types applied, without setting it.
+    """Return what `kernel.set_args(*args)` would set, in its declared types, without setting it.
 
-    Only the kernel's generated invoker knows the declared types, so it runs, with the setters
-    that it calls shadowed on this one kernel.
+    Only the kernel's generated invoker knows the declared types, so it runs, with the setters that
+    it calls shadowed on this one kernel.
     """
     assignments: list[Assignment] = []
     recording_thread = threading.get_ident()
@@ -234,11 +235,11 @@ def program_builders() -> list[Any]:
 
 
 class _Mark:
-    """Lies in an object's dict, and so dies with the object."""
+    """Stand in an object's dict, and so die with the object."""
 
 
 class WeakObject:
-    """A weak reference to one of PyOpenCL's objects, which have a dict but no list of those."""
+    """Refer weakly to one of PyOpenCL's objects, which have a dict but take no weak references."""
 
     def __init__(self, target: Any) -> None:
         self._pointer = ctypes.py_object(None)
@@ -262,10 +263,10 @@ _flag_offsets: dict[type, int] = {}
 
 
 def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
-    """Whether `owner.release()` has been called.
+    """Return whether `owner.release()` has been called.
 
-    A released object still reports its old handle, which the driver may have freed. The one
-    trace is a C++ flag, found here by watching which byte changes when a sample is released.
+    A released object still reports its old handle, which the driver may have freed. The one trace
+    is a C++ flag, found here by watching which byte changes when a sample is released.
     """
     if isinstance(owner, optional.SVMAllocation):
         return not owner.svm_ptr
@@ -286,7 +287,7 @@ def is_released(owner: Any, queue: cl.CommandQueue) -> bool:
 
 
 def fields_of(instance: Any) -> int:
-    """The address of the C++ object in a nanobind instance: inline, or behind a pointer."""
+    """Return the address of the C++ object in a nanobind instance, inline or behind a pointer."""
     header = id(instance) + object.__basicsize__
     slot = id(instance) + ctypes.c_int32.from_address(header).value
     is_inline = ctypes.c_uint32.from_address(header + 4).value & 0b100

@@ -1,4 +1,4 @@
-"""A kernel's invoker: the function that PyOpenCL generates to turn a call into its arguments."""
+"""Read a kernel's invoker: the function that PyOpenCL generates to set a call's arguments."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -15,9 +15,10 @@ _offsets: list[int] = []
 
 
 def invoker_cell(kernel: cl.Kernel) -> "ctypes.py_object[Any]":
-    """Its `value` is the function behind `kernel.set_args`, for as long as the kernel lives.
+    """Return a cell whose `value` is the function behind `kernel.set_args`.
 
-    PyOpenCL keeps that in a C++ field, found here by watching where a sample is put.
+    The cell is valid for as long as the kernel lives. PyOpenCL keeps the function in a C++ field,
+    found here by watching where a sample is put.
     """
     if not _offsets:
         twin, sample = cl.Kernel.from_int_ptr(kernel.int_ptr), object()
@@ -31,28 +32,30 @@ def invoker_cell(kernel: cl.Kernel) -> "ctypes.py_object[Any]":
     return vars(kernel).setdefault("_cmdbuf_invoker", cell)
 
 
-class Operand(NamedTuple):
-    """A parameter of the call, or an attribute of one, such as an array's `base_data`."""
+class CallParameter(NamedTuple):
+    """Name a parameter of the call, or an attribute of one, such as an array's `base_data`."""
 
     number: int
     attribute: str = ""
 
 
 class Source(NamedTuple):
-    """Where an argument comes from. With a struct format, the operands are packed."""
+    """Say where a kernel argument comes from. With a struct format, the operands are packed."""
 
     format: str
-    operands: tuple[Operand, ...]
+    operands: tuple[CallParameter, ...]
 
 
 class _Probe:
+    """Stand for one of a call's parameters, and note which attribute the invoker takes from it."""
+
     flags = SimpleNamespace(forc=True)
 
-    def __init__(self, operand: Operand) -> None:
+    def __init__(self, operand: CallParameter) -> None:
         self.operand = operand
 
     def __getattr__(self, name: str) -> "_Probe":
-        return _Probe(Operand(self.operand.number, name))
+        return _Probe(CallParameter(self.operand.number, name))
 
 
 def _packed(format: str, *probes: _Probe) -> Source:
@@ -61,7 +64,7 @@ def _packed(format: str, *probes: _Probe) -> Source:
 
 @lru_cache(maxsize=1024)
 def sources_of(invoker: FunctionType) -> tuple[Source, ...]:
-    """For each argument of the kernel. The invoker runs once, on stand-ins."""
+    """Return the source of each kernel argument, found by running the invoker once on probes."""
     sources = {}
 
     def note(read: Callable[..., Any], flat: Sequence[Any]) -> None:
@@ -70,15 +73,16 @@ def sources_of(invoker: FunctionType) -> tuple[Source, ...]:
             sources[index] = given if isinstance(given, Source) else _packed(format, given)
 
     kernel = SimpleNamespace(**{name: partial(note, read) for name, read in BULK_SETTERS.items()})
-    probes = (_Probe(Operand(number)) for number in range(parameter_count(invoker)))
+    probes = (_Probe(CallParameter(number)) for number in range(parameter_count(invoker)))
     FunctionType(invoker.__code__, invoker.__globals__ | {"pack": _packed})(kernel, *probes)
     return tuple(sources[index] for index in range(len(sources)))
 
 
 def parameter_count(invoker: FunctionType) -> int:
+    """Return how many arguments a call of the kernel takes."""
     return invoker.__code__.co_argcount - 1
 
 
 def bulk_setter(kernel: cl.Kernel, is_bytes: bool) -> Callable[[tuple[Any, ...]], None]:
-    """It takes an index and a value for each argument, in one flat tuple."""
+    """Return the kernel's setter for a flat tuple with an index and a value for each argument."""
     return kernel._set_arg_buf_multi if is_bytes else kernel._set_arg_multi

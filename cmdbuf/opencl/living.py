@@ -1,4 +1,4 @@
-"""Finding the process's objects of some types, to which no handle leads back."""
+"""Find the process's objects of some types through the garbage collector."""
 
 import gc
 import sys
@@ -32,7 +32,10 @@ def _listed(generation: int | None) -> Iterator[Any]:
 
 
 def _frozen() -> Iterator[Any]:
-    """Yield those that `gc.freeze()` has taken off the collector's list, by who refers to them."""
+    """Yield the objects that `gc.freeze()` has taken off the collector's list.
+
+    They are found by following references from the others, with no bound, since none may be missed.
+    """
     seen = set(map(id, _listed(None)))
     roots: list[Any] = [sys.modules]
     for frame in sys._current_frames().values():

@@ -1,4 +1,4 @@
-"""Descriptions of the memory that commands work on."""
+"""Describe the memory that commands work on."""
 
 import copy
 import itertools
@@ -21,7 +21,10 @@ _placeholder_handles = itertools.count(1, 2)  # odd, since a driver's handles ar
 
 
 class Storage:
-    """Bytes `start` to `start + size` of a space: an outermost memory object, or HOST_SPACE."""
+    """Describe bytes `start` to `start + size` of a space.
+
+    A space is an outermost memory object, or HOST_SPACE. Only memory in one space can overlap.
+    """
 
     hold: Any = None  # what keeps it alive. A temporary has none while it is recorded
 
@@ -30,10 +33,10 @@ class Storage:
         self.word = struct.pack("N", handle)
         self.space, self.start, self.size = space, start, size
         self.root = handle  # the handle of the allocation that it lies in
-        self.traits = traits  # all else that the checks of a command read
+        self.traits = traits  # everything else that a command's checks depend on
 
     def may_be_in(self, device: Device) -> bool:
-        """Whether it can belong to the device's context. SVM does not say."""
+        """Return whether the memory can belong to the device's context. SVM does not say."""
         return True
 
     def placeholder(self, overlapping: "Storage | None" = None) -> Self:
@@ -49,6 +52,8 @@ class Storage:
 
 
 class ImageLayout(NamedTuple):
+    """Describe an image's size and pixels."""
+
     extent: tuple[int, int, int]
     pixel_bytes: int
     format: tuple[int, int]
@@ -56,7 +61,7 @@ class ImageLayout(NamedTuple):
 
     @property
     def read_as(self) -> str:
-        """The type that a kernel must use for the pixels."""
+        """Return the type that a kernel must use for the pixels."""
         name = cl.channel_type.to_string(self.format[1], "%d") if self.pixel_bytes else ""
         return {"SIGNED": "int", "UNSIGNED": "uint"}.get(name.partition("_")[0], "float")
 
@@ -72,7 +77,7 @@ class ImageLayout(NamedTuple):
 
 
 class Memory(Storage):
-    """A buffer, sub-buffer or image."""
+    """Describe a buffer, a sub-buffer or an image."""
 
     image = ImageLayout((0, 0, 0), 0, (0, 0), 0)
 
@@ -104,6 +109,7 @@ class Memory(Storage):
         return bool(self.context_handle == device.context_handle)
 
     def check(self, device: Device, what: str) -> None:
+        """Raise unless the device can use this memory, which the message calls `what`."""
         device.require_context(self.context_handle, what)
         if self.origin % device.buffer_alignment:
             raise Error(
@@ -114,7 +120,7 @@ class Memory(Storage):
 
 
 class SharedMemory(Storage):
-    """Shared virtual memory (SVM)."""
+    """Describe a piece of shared virtual memory (SVM)."""
 
     def __init__(self, owner: Any) -> None:
         address = owner.svm_ptr
@@ -128,7 +134,7 @@ class SharedMemory(Storage):
 
 
 class HostMemory(Storage):
-    """A numpy array, read or written when the command runs."""
+    """Describe a numpy array, which is read or written when the command runs."""
 
     def __init__(self, array: Any, what: str) -> None:
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
@@ -145,7 +151,7 @@ class HostMemory(Storage):
 
 
 def exporter_of(wrapper: Any) -> Any:
-    """The object whose memory a pyopencl.SVM wraps; None if it is a numpy array's own."""
+    """Return the object whose memory a pyopencl.SVM wraps, or None if it is a numpy array's own."""
     base = wrapper.mem
     while isinstance(base, np.ndarray) or (isinstance(base, memoryview) and base.obj is not None):
         base = base.base if isinstance(base, np.ndarray) else base.obj
@@ -153,11 +159,12 @@ def exporter_of(wrapper: Any) -> Any:
 
 
 def describe(owner: Any) -> Memory | SharedMemory:
+    """Return a description of a PyOpenCL memory object or SVM pointer, which does not hold it."""
     return SharedMemory(owner) if isinstance(owner, optional.SVMPointer) else Memory(owner)
 
 
 def stands_alone(handle: int) -> bool:
-    """Whether this memory object has storage of its own."""
+    """Return whether a memory object has storage of its own."""
     is_hosts = _number(handle, cl.mem_info.FLAGS) & cl.mem_flags.USE_HOST_PTR
     return not (is_hosts or _number(handle, cl.mem_info.ASSOCIATED_MEMOBJECT))
 
@@ -166,5 +173,8 @@ def _number(handle: int, name: int) -> int:
     try:
         return driver.query_number(driver.get_mem_info, handle, name)
     except Error as error:
-        fault = "the driver no longer knows the buffer that it was made from. Keep that alive"
+        fault = (
+            "the driver no longer knows the buffer that this sub-buffer or image was made from. "
+            "Keep that buffer alive"
+        )
         raise Error(error.code, fault) from None

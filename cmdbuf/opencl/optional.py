@@ -1,4 +1,4 @@
-"""The parts of OpenCL 2 that PyOpenCL lacks when it is built for 1.2, as its macOS wheel is."""
+"""Name the parts of OpenCL 2 that PyOpenCL lacks if it is built for 1.2, as on macOS."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from pyopencl import tools
 
 
 class _Absent:
-    """Stands for a missing class. Nothing is an instance of it."""
+    """Stand for a missing class. Nothing is an instance of it."""
 
 
 SVM: Any = getattr(cl, "SVM", _Absent)

@@ -1,4 +1,4 @@
-"""What a kernel's parameters take, as far as the driver will say."""
+"""Find out what a kernel's parameters take, as far as the driver will say."""
 
 import re
 from enum import Enum
@@ -15,7 +15,9 @@ OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
 _NOT_A_TYPEDEF = re.compile(r"|\w+ .*|(u?(char|short|int|long)|half|float|double)\d*")
 
 
-class Kind(Enum):
+class ParameterKind(Enum):
+    """List what a parameter can take. Each value is the phrase that error messages use."""
+
     POINTER = "a buffer, SVM or None"
     LOCAL = "LocalMemory"
     VALUE = "a scalar, vector or struct"
@@ -27,35 +29,45 @@ class Kind(Enum):
 
 @attrs.frozen
 class Parameter:
-    kind: Kind
+    """Describe one parameter of a kernel."""
+
+    kind: ParameterKind
     type_name: str = ""
     is_read_only: bool = False
     is_write_only: bool = False
 
     @property
     def hides_its_kind(self) -> bool:
-        """Whether it is an image or a sampler under another name."""
-        return self.kind in (Kind.IMAGE, Kind.SAMPLER) and not OPAQUE_TYPES.match(self.type_name)
+        """Return whether the parameter is an image or a sampler behind a typedef."""
+        return self.kind in (ParameterKind.IMAGE, ParameterKind.SAMPLER) and not OPAQUE_TYPES.match(
+            self.type_name
+        )
 
 
 def may_be_sampler(parameter: Parameter) -> bool:
-    return parameter.kind is Kind.VALUE and not _NOT_A_TYPEDEF.fullmatch(parameter.type_name)
+    """Return whether a parameter that looks like a value has a type that may be a typedef."""
+    return parameter.kind is ParameterKind.VALUE and not _NOT_A_TYPEDEF.fullmatch(
+        parameter.type_name
+    )
 
 
 def described(kernel: PrivateKernel, count: int) -> tuple[Parameter, ...] | None:
-    """From the kernel's argument info; None if the build did not keep it."""
+    """Return the parameters from the kernel's argument info, or None if the build dropped that."""
     try:
         return tuple(_parameter(kernel.handle, index) for index in range(count))
     except Error:
         return None
 
 
-def probed(kernel: PrivateKernel, index: int, otherwise: Kind) -> Parameter:
-    """Pointers and local memory may be given no value; of those, only a pointer a null."""
+def probed(kernel: PrivateKernel, index: int, otherwise: ParameterKind) -> Parameter:
+    """Return what a parameter is, judged by the arguments that the driver accepts for it.
+
+    Only pointers and local memory may be given no value, and of those only a pointer takes a null.
+    """
     if driver.set_kernel_argument(kernel.handle, index, HANDLE_BYTES, None):
         return Parameter(otherwise)
     is_local = driver.set_kernel_argument(kernel.handle, index, HANDLE_BYTES, bytes(HANDLE_BYTES))
-    return Parameter(Kind.LOCAL if is_local else Kind.POINTER)
+    return Parameter(ParameterKind.LOCAL if is_local else ParameterKind.POINTER)
 
 
 def _parameter(kernel: int, index: int) -> Parameter:
@@ -67,13 +79,17 @@ def _parameter(kernel: int, index: int) -> Parameter:
     access = driver.query_number(*subject, names.ACCESS_QUALIFIER)
     only = access == accesses.READ_ONLY, access == accesses.WRITE_ONLY
     if opaque := OPAQUE_TYPES.fullmatch(type_name.split(" ")[-1]):
-        kind = {"sampler_t": Kind.SAMPLER, "queue_t": Kind.QUEUE}.get(opaque[0], Kind.IMAGE)
+        kind = {"sampler_t": ParameterKind.SAMPLER, "queue_t": ParameterKind.QUEUE}.get(
+            opaque[0], ParameterKind.IMAGE
+        )
         return Parameter(kind, opaque[0], *only)
     if qualifiers & optional.ARGUMENT_IS_PIPE:
-        return Parameter(Kind.OPAQUE, type_name)
+        return Parameter(ParameterKind.OPAQUE, type_name)
     if access != accesses.NONE and space == spaces.GLOBAL and "*" not in type_name:
-        return Parameter(Kind.IMAGE, type_name, *only)  # by a typedef
+        return Parameter(ParameterKind.IMAGE, type_name, *only)  # by a typedef
     if space in (spaces.GLOBAL, spaces.CONSTANT):
         is_const = space == spaces.CONSTANT or qualifiers & cl.kernel_arg_type_qualifier.CONST
-        return Parameter(Kind.POINTER, type_name, bool(is_const))
-    return Parameter(Kind.LOCAL if space == spaces.LOCAL else Kind.VALUE, type_name)
+        return Parameter(ParameterKind.POINTER, type_name, bool(is_const))
+    return Parameter(
+        ParameterKind.LOCAL if space == spaces.LOCAL else ParameterKind.VALUE, type_name
+    )

@@ -1,4 +1,4 @@
-"""Asking the driver's compiler about a program, by building a variant of it."""
+"""Ask the driver's compiler about a program, by building a variant of it."""
 
 import os
 import re
@@ -17,12 +17,12 @@ _FORCED_AT_IMPORT = os.environ.get("PYOPENCL_BUILD_OPTIONS")
 
 
 def split_options(options: str) -> list[str]:
-    """Words that keep their quotes, so that joined again they mean the same to the driver."""
+    """Split build options into words. Quotes are kept, so that the words can be joined again."""
     return _OPTION.findall(options)
 
 
 def array_kernel_options(kernel: cl.Kernel) -> str:
-    """The build options of a kernel that PyOpenCL made for its arrays; "" for any other.
+    """Return the build options of a kernel that PyOpenCL made for its arrays, or else "".
 
     PyOpenCL keeps those very objects, and builds them with only the options that it always adds.
     """
@@ -30,7 +30,10 @@ def array_kernel_options(kernel: cl.Kernel) -> str:
 
 
 def makers_options(source: str, context: cl.Context) -> list[str] | None:
-    """Where the driver has lost them, the object that built the program may know. It is slow."""
+    """Return the options that the object which built this source remembers, or None.
+
+    This is slow, and is for when the driver has lost them.
+    """
     maker = maker_of(source) if _is_as_imported() else None
     return maker and split_options(full_options(context, getattr(maker, "options", None)))
 
@@ -42,7 +45,7 @@ def _is_as_imported() -> bool:
 def build(
     device: Device, source: str, options: Sequence[str], *, cached: bool = True
 ) -> cl.Program:
-    """Build through PyOpenCL, whose cache, or the driver's, then serves the next process."""
+    """Build a program through PyOpenCL, whose cache, or the driver's, serves the next process."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         program = cl.Program(device.context, source)
         if not cached:
@@ -53,7 +56,7 @@ def build(
 def evaluate(
     device: Device, source: str, options: Sequence[str], expressions: Sequence[str]
 ) -> list[int]:
-    """The values of integer expressions, as they stand at the end of `source`."""
+    """Return the values of integer expressions, as they stand at the end of `source`."""
     body = "".join(f"cmdbuf_out[{at}] = \n{text}\n;\n" for at, text in enumerate(expressions))
     source += f"\n__kernel void cmdbuf_evaluate(__global long *cmdbuf_out) {{\n{body}}}\n"
     kernel = cl.Kernel(build(device, source, options), "cmdbuf_evaluate")

@@ -1,4 +1,4 @@
-"""Command queues, as recording and replay see them."""
+"""Describe command queues, as recording and replay see them."""
 
 import struct
 import threading
@@ -14,7 +14,7 @@ from cmdbuf.validation import listed, shown
 
 
 class Queue:
-    """One command queue. All buffers that use it share this object."""
+    """Describe one command queue. All buffers that use the queue share this object."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         properties = queue.properties
@@ -41,6 +41,7 @@ _registry = threading.RLock()
 
 
 def queue_of(queue: Any) -> Queue:
+    """Return the one Queue for a PyOpenCL queue."""
     if not isinstance(queue, cl.CommandQueue):
         raise Error(
             Code.INVALID_COMMAND_QUEUE, f"expected a pyopencl.CommandQueue, not {shown(queue)}"
@@ -50,7 +51,7 @@ def queue_of(queue: Any) -> Queue:
 
 
 def queues_of(given: Any) -> tuple[Queue, ...]:
-    """For a PyOpenCL queue, or a list of them in one context."""
+    """Return the Queues for a PyOpenCL queue, or for a list of them in one context."""
     if isinstance(given, cl.CommandQueue):
         return (queue_of(given),)
     try:
@@ -67,7 +68,7 @@ def queues_of(given: Any) -> tuple[Queue, ...]:
 
 
 def substitutes(given: Any, recorded: tuple[Queue, ...]) -> tuple[Queue, ...]:
-    """Queues that stand in for the recorded ones, index by index."""
+    """Return the given queues, once it is checked that each can replace a recorded one."""
     queues = queues_of(given)
     if len(queues) != len(recorded):
         raise Error(

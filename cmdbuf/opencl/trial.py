@@ -1,4 +1,4 @@
-"""Whether a device works: drivers list devices for which they cannot build a kernel."""
+"""Test whether a device works, since drivers list devices for which they cannot build a kernel."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ if values.tolist() != list(range(0, 24, 3)):
 
 
 def fault_of(platform: int, device: int) -> str | None:
-    """Why a small kernel does not build and run on the device of these numbers; None if it does."""
+    """Return why a small kernel does not build and run on the numbered device, or None."""
     command = [sys.executable, "-c", _PROGRAM, str(platform), str(device)]
     try:
         trial = subprocess.run(

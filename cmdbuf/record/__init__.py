@@ -1,1 +1,1 @@
-"""From a call to a checked command in a graph: sync points, capacity, temporaries and updates."""
+"""Turn calls into checked commands in a graph, and keep their sync points, capacity and memory."""

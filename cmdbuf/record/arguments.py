@@ -1,4 +1,4 @@
-"""From what a caller passed to a kernel to the arguments of a command, as snapshots and slots."""
+"""Turn what a caller passed to a kernel into a command's arguments, as snapshots and slots."""
 
 import struct
 import weakref
@@ -18,21 +18,23 @@ from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.functions import Function
-from cmdbuf.opencl.holds import Bystanders
+from cmdbuf.opencl.holds import PossibleArguments
 from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for, struct_format
 from cmdbuf.opencl.memory import MEMORY_TYPES
-from cmdbuf.opencl.parameters import Kind
+from cmdbuf.opencl.parameters import ParameterKind
 from cmdbuf.record.operands import SlotOf, named_slot, owner_of
 from cmdbuf.validation import flag, listed, shown, snapshot
 
 # The attribute of a Kernel in which a capture notes its Assignments, by argument index.
 TRACKED = "_cmdbuf_assignments"
 # By recording. Its clones share them, and they go with the last of those.
-_bystanders: weakref.WeakValueDictionary[object, Bystanders] = weakref.WeakValueDictionary()
+_possible_arguments: weakref.WeakValueDictionary[object, PossibleArguments] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class Series:
-    """A scalar argument that takes `array[i]` in its i-th execution. The array is copied."""
+    """Give a scalar argument the value `array[i]` in its i-th execution. The array is copied."""
 
     def __init__(self, array: Any) -> None:
         try:
@@ -65,7 +67,7 @@ _NEVER_PACKED = (Series, Missing, Slot)
 def passed_arguments(
     kernel: cl.Kernel, function: Function, args: Sequence[Any]
 ) -> list[Assignment]:
-    """What `kernel(queue, ..., *args)` would set, in the order of the parameters."""
+    """Return what `kernel(queue, ..., *args)` would set, in the order of the parameters."""
     try:
         return sorted(assignments_for(kernel, args), key=itemgetter(0))
     except Error:
@@ -86,7 +88,7 @@ def passed_arguments(
 def preset_arguments(
     kernel: cl.Kernel, function: Function, device: Device, recording: object, *, may_defer: bool
 ) -> tuple[list[Assignment], PrivateKernel | None]:
-    """The arguments that the kernel has now, and a clone to carry those that we did not see."""
+    """Return the kernel's present arguments, and a clone to carry any that we did not see."""
     tracked: dict[int, Assignment] = dict(getattr(kernel, TRACKED, ()))
     unseen = [index for index in range(function.argument_count) if index not in tracked]
     filler = Missing.UNSET
@@ -107,15 +109,23 @@ def preset_arguments(
                 "Call cmdbuf.track_arguments() before they are set",
             )
         filler, clone = Missing.CLONED, PrivateKernel.clone(kernel.int_ptr)
-        if any(function.parameters[index].kind not in (Kind.VALUE, Kind.LOCAL) for index in unseen):
-            clone.keeper = bystanders = _bystanders.setdefault(recording, Bystanders())
-            bystanders.gather(device)
+        if any(
+            function.parameters[index].kind not in (ParameterKind.VALUE, ParameterKind.LOCAL)
+            for index in unseen
+        ):
+            clone.kept_alive = possible = _possible_arguments.setdefault(
+                recording, PossibleArguments()
+            )
+            possible.update(device)
     indices = range(function.argument_count)
     return [tracked.get(index, (index, None, filler)) for index in indices], clone
 
 
 def _lacks_arguments(kernel: cl.Kernel, device: Device) -> bool:
-    """A launch of no work-items runs nothing, but the driver still checks the arguments."""
+    """Return whether some argument of the kernel has never been set.
+
+    A launch of no work-items runs nothing, but the driver still checks the arguments.
+    """
     try:
         cl.enqueue_nd_range_kernel(device.side_queue, kernel, (0,), None).wait()
     except cl.Error as error:
@@ -124,6 +134,7 @@ def _lacks_arguments(kernel: cl.Kernel, device: Device) -> bool:
 
 
 def convert(function: Function, given: Assignment, slot_of: SlotOf, origin: int = 0) -> Argument:
+    """Return the command's form of one argument. A Series starts at execution `origin`."""
     index, declared, value = given
     if declared and not isinstance(value, _NEVER_PACKED):
         return _pack(function, index, declared, value)
@@ -181,6 +192,7 @@ def _array_argument(name: str, array: Array, slot_of: SlotOf) -> Argument:
 
 
 def exec_values(exec_info: Any, slot_of: SlotOf) -> tuple[ExecValue, ...]:
+    """Return the command's form of the `exec_info` of a record call or an update."""
     if not isinstance(exec_info, Mapping):
         raise Error(Code.INVALID_VALUE, f"exec_info must be a dict, not {shown(exec_info)}")
     values = []

@@ -1,4 +1,4 @@
-"""Giving the slots of a finalized recording new values.
+"""Give the slots of a finalized recording new values.
 
 A command's checks, and a merge's proof, read only what kind of memory each slot holds and how the
 slots overlap: their layout. While that stays the same, a new value needs neither done again.
@@ -20,7 +20,7 @@ Values = Mapping[Slot[Any], Any]
 
 
 class Bindings:
-    """An index of a graph's slots. It is stale once a command has been given other slots."""
+    """Index a graph's slots, and bind them. It is stale once a command is given other slots."""
 
     def __init__(self, graph: Graph, queues: Sequence[Queue]) -> None:
         self._graph, self._queues = graph, queues
@@ -28,7 +28,7 @@ class Bindings:
         self.in_space: dict[int, list[Slot[Storage]]] = {}
         self.cloned: Launch | None = None  # a launch with arguments that have no slots
         self.fixed: dict[Slot[Any], Launch] = {}  # used by a launch that may not be updated
-        self._copied: set[Slot[Any]] = set()  # rows have the value itself
+        self._copied: set[Slot[Any]] = set()  # whose values are copied into the replay table
         for index, node in enumerate(graph.nodes):
             for slot in node.command.slots():
                 self._users[slot].append(index)
@@ -43,23 +43,25 @@ class Bindings:
         self._layout = dict(pair for slots in self.in_space.values() for pair in _layout(slots))
 
     def users(self, slot: Slot[Any]) -> Iterator[tuple[Node, Queue]]:
+        """Return each node that uses a slot, with its queue."""
         nodes = (self._graph.nodes[index] for index in self._users[slot])
         return ((node, self._queues[node.queue]) for node in nodes)
 
     def is_alone(self, slot: Slot[Storage]) -> bool:
-        """Whether only its own value depends on which memory it holds."""
+        """Return whether nothing but the slot's own value depends on which memory it holds."""
         return len(self.in_space[slot.value.space]) == 1 and slot not in self._copied
 
     def bind(self, values: Values) -> set[int]:
-        """All or none. Returns the commands for which more than a handle or a scalar has changed.
+        """Bind all the values or, on an error, none.
 
-        Those have been checked again.
+        Return the commands for which more than a handle or a scalar has changed, which have been
+        checked again.
         """
         old = {slot: slot.value for slot in values}
         for slot, value in values.items():
             if type(value) is bytes and len(value) != len(slot.value):
                 sizes = f"{len(slot.value)} bytes, not {len(value)}"
-                raise Error(Code.INVALID_ARG_SIZE, f"the slot takes {sizes}")
+                raise Error(Code.INVALID_ARG_SIZE, f"the recorded scalar or pattern takes {sizes}")
         changed = self._assign(values)
         users = {index for slot in changed for index in self._users[slot]}
         try:
@@ -72,6 +74,7 @@ class Bindings:
         return users
 
     def _assign(self, values: Values) -> list[Slot[Any]]:
+        """Bind the values unchecked, and return the slots whose users need checking."""
         in_space, spaces, changed = self.in_space, set[int](), []
         for slot, value in values.items():
             if isinstance(value, Storage):
@@ -90,7 +93,7 @@ class Bindings:
 
 
 def _layout(slots: list[Slot[Storage]]) -> Iterator[tuple[Slot[Storage], object]]:
-    """For each slot of one space: its kind, and where it lies among those that it overlaps."""
+    """Yield each slot of one space with its kind, and its place among those that it overlaps."""
     for group in (slots,) if len(slots) == 1 else _overlapping(slots):
         sharing: dict[int, Slot[Storage]] = {}
         for slot in group:
@@ -101,6 +104,7 @@ def _layout(slots: list[Slot[Storage]]) -> Iterator[tuple[Slot[Storage], object]
 
 
 def _overlapping(slots: list[Slot[Storage]]) -> Iterable[list[Slot[Storage]]]:
+    """Group slots whose memory overlaps, directly or through others."""
     groups: list[list[Slot[Storage]]] = []
     farthest = None
     for slot in sorted(slots, key=lambda each: (each.value.start, id(each))):

@@ -1,4 +1,4 @@
-"""The record calls: PyOpenCL's spelling in, checked commands out."""
+"""Define the record calls, which take PyOpenCL's arguments and store checked commands."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -24,7 +24,7 @@ from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, WaitFor
 from cmdbuf.validation import flag, listed, natural, padded, snapshot
 
-Queue: TypeAlias = cl.CommandQueue | None
+OptionalQueue: TypeAlias = cl.CommandQueue | None
 Sizes = Sequence[int]
 BufferLike: TypeAlias = cl.MemoryObjectHolder | Array
 HostArray = np.ndarray[Any, Any]
@@ -32,9 +32,10 @@ SvmLike: TypeAlias = "cl.SVMPointer | Array | HostArray"
 
 
 class RecordCalls:
-    """Each call takes `wait_for`, `queue` and `label`, and returns the command's sync point.
+    """Provide the calls that record commands, for CommandBuffer and CommandChain.
 
-    A call that raises has recorded nothing.
+    Each takes `wait_for`, `queue` and `label`, and returns the command's sync point. A call that
+    raises has recorded nothing.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -52,10 +53,13 @@ class RecordCalls:
         updatable: Field | None = None,
         no_additional_work_groups: bool = False,
         wait_for: WaitFor = None,
-        queue: Queue = None,
+        queue: OptionalQueue = None,
         label: str | None = None,
     ) -> SyncPoint:
-        """Launch as `kernel(queue, ...)` would. With no `args`, those it has now are taken."""
+        """Record the launch that `kernel(queue, ...)` would make.
+
+        With no `args`, the kernel's present arguments are taken.
+        """
         recorder = self._recorder
         device = recorder.device(queue)
         function = function_of(kernel, device)
@@ -93,16 +97,16 @@ class RecordCalls:
         return recorder.add(launch, queue, wait_for, label)
 
     def barrier(
-        self, wait_for: WaitFor = None, *, queue: Queue = None, label: str | None = None
+        self, wait_for: WaitFor = None, *, queue: OptionalQueue = None, label: str | None = None
     ) -> SyncPoint:
-        """Later commands wait for `wait_for`; if that is empty, for all earlier commands."""
+        """Record a barrier: later commands wait for `wait_for`, or else for all earlier ones."""
         code = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
         points = [] if wait_for is None else listed(wait_for, "wait_for", code)
         return self._recorder.add(Barrier(waits_for_all=not points), queue, points, label)
 
     def fill_buffer(
         self, mem: BufferLike, pattern: Any, offset: int = 0, size: int | None = None,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record filling `size` bytes from `offset`, or all the rest, with a pattern."""
         window = self._buffer(mem, "mem", queue)
@@ -116,9 +120,12 @@ class RecordCalls:
     def copy_buffer(
         self, dest: BufferLike, src: BufferLike, byte_count: int | None = None,
         src_offset: int = 0, dst_offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        """With no `byte_count`, as much as both have after their offsets."""
+        """Record a copy between two buffers.
+
+        With no `byte_count`, it copies as much as both have after their offsets.
+        """
         target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
         command = _copy(target, source, byte_count, src_offset, dst_offset)
         return self._recorder.add(command, queue, wait_for, label)
@@ -126,9 +133,12 @@ class RecordCalls:
     def copy_buffer_rect(
         self, dest: BufferLike, src: BufferLike, src_origin: Sizes, dst_origin: Sizes,
         region: Sizes, src_pitches: Sizes | None = None, dst_pitches: Sizes | None = None,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        """The first entry of the origins and the region is in bytes."""
+        """Record a copy of a box of rows and slices between two buffers.
+
+        The first entry of the origins and of the region is in bytes.
+        """
         target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
         src_box = Box.of(src_origin, region, src_pitches, "src")
         dst_box = Box.of(dst_origin, region, dst_pitches, "dst")
@@ -140,7 +150,7 @@ class RecordCalls:
 
     def fill_image(
         self, mem: cl.Image, color: Any, origin: Sizes, region: Sizes,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record filling a region of an image with a color."""
         image = self._image(mem, "mem", queue)
@@ -149,7 +159,7 @@ class RecordCalls:
 
     def copy_image(
         self, dest: cl.Image, src: cl.Image, src_origin: Sizes, dest_origin: Sizes, region: Sizes,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record copying a region from one image to another."""
         images = self._image(dest, "dest", queue), self._image(src, "src", queue)
@@ -159,7 +169,7 @@ class RecordCalls:
 
     def copy_buffer_to_image(
         self, dest: cl.Image, src: BufferLike, offset: int, origin: Sizes, region: Sizes,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record copying packed pixels, from byte `offset` of a buffer, into an image."""
         command = self._pixel_copy(dest, src, offset, origin, region, queue, to_image=True)
@@ -167,7 +177,7 @@ class RecordCalls:
 
     def copy_image_to_buffer(
         self, dest: BufferLike, src: cl.Image, origin: Sizes, region: Sizes, offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record copying a region of an image into a buffer, packed from byte `offset`."""
         command = self._pixel_copy(src, dest, offset, origin, region, queue, to_image=False)
@@ -175,7 +185,7 @@ class RecordCalls:
 
     def svm_memfill(
         self, dest: SvmLike, pattern: Any, byte_count: int | None = None, offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record filling shared virtual memory with a pattern."""
         window = self._svm(dest, "dest", queue)
@@ -188,18 +198,21 @@ class RecordCalls:
     def svm_memcpy(
         self, dest: SvmLike, src: SvmLike, byte_count: int | None = None,
         src_offset: int = 0, dst_offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        """Either side may be a numpy array, which is read or written when the command runs."""
+        """Record a copy between two pieces of shared virtual memory.
+
+        Either may be a numpy array, which is read or written when the command runs.
+        """
         target, source = self._svm(dest, "dest", queue), self._svm(src, "src", queue)
         command = _copy(target, source, byte_count, src_offset, dst_offset)
         return self._recorder.add(command, queue, wait_for, label)
 
     def read_buffer(
         self, dest: HostArray, src: BufferLike, src_offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        """Fill `dest` from the buffer, each time the command runs. Beyond the specification."""
+        """Record a read that fills `dest` each time it runs. This goes beyond the specification."""
         source, target = self._buffer(src, "src", queue), host_window(dest, "dest")
         start, size = source.locate(src_offset, "src_offset", target.size, "the size of dest")
         command = Copy(target.slot, source.slot, size, start, 0)
@@ -207,26 +220,26 @@ class RecordCalls:
 
     def write_buffer(
         self, dest: BufferLike, src: HostArray, dst_offset: int = 0,
-        *, wait_for: WaitFor = None, queue: Queue = None, label: str | None = None,
+        *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
-        """Upload what `src` holds when the command runs. Beyond the specification."""
+        """Record an upload of what `src` holds when it runs. This goes beyond the specification."""
         target, source = self._buffer(dest, "dest", queue), host_window(src, "src")
         start, size = target.locate(dst_offset, "dst_offset", source.size, "the size of src")
         command = Copy(target.slot, source.slot, size, 0, start)
         return self._recorder.add(command, queue, wait_for, label)
 
-    def _buffer(self, given: Any, what: str, queue: Queue) -> Window:
+    def _buffer(self, given: Any, what: str, queue: OptionalQueue) -> Window:
         return buffer_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
-    def _svm(self, given: Any, what: str, queue: Queue) -> Window:
+    def _svm(self, given: Any, what: str, queue: OptionalQueue) -> Window:
         return svm_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
-    def _image(self, given: Any, what: str, queue: Queue) -> Slot[Any]:
+    def _image(self, given: Any, what: str, queue: OptionalQueue) -> Slot[Any]:
         return image_slot(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
     def _pixel_copy(
-        self, image: Any, buffer: Any, offset: int, origin: Sizes, region: Sizes, queue: Queue,
-        *, to_image: bool,
+        self, image: Any, buffer: Any, offset: int, origin: Sizes, region: Sizes,
+        queue: OptionalQueue, *, to_image: bool,
     ) -> CopyPixels:  # fmt: skip
         window = self._buffer(buffer, "src" if to_image else "dest", queue)
         start, _ = window.locate(offset, "offset", 0, "region")
@@ -238,7 +251,7 @@ class RecordCalls:
 
 
 def recorder_of(target: RecordCalls) -> Recorder:
-    """How a front end reaches what a buffer's public interface leaves out."""
+    """Return a buffer's recorder, for a front end that needs more than the public interface."""
     return target._recorder
 
 

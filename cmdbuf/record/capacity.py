@@ -1,4 +1,4 @@
-"""How much a command buffer may hold: the byte rule, budgets, reservations and pools."""
+"""Limit how much a command buffer may hold, with budgets, reservations and pools."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack
@@ -18,7 +18,7 @@ SYNC_POINT_BITS = 32
 
 
 def command_bytes(kernel: cl.Kernel | None = None) -> int:
-    """What a launch of `kernel` takes of max_bytes; with no kernel, what any other command does."""
+    """Return how much of `max_bytes` a launch of `kernel` takes, or else any other command."""
     if kernel is None:
         return COMMAND_BYTES
     if not isinstance(kernel, cl.Kernel):
@@ -28,7 +28,7 @@ def command_bytes(kernel: cl.Kernel | None = None) -> int:
 
 @attrs.frozen
 class Limits:
-    """What a buffer with default options holds."""
+    """Describe what a buffer with default options can hold."""
 
     max_commands: int
     max_bytes: int
@@ -38,7 +38,7 @@ class Limits:
 
 
 def limits(device_or_queues: Any) -> Limits:
-    """The limits for a device, a queue, or several of either, where the tightest wins."""
+    """Return the limits for a device or a queue. For several, return the tightest."""
     is_single = isinstance(device_or_queues, cl.Device | cl.CommandQueue)
     given = [device_or_queues] if is_single else device_or_queues
     subjects = listed(given, "device_or_queues", Code.INVALID_DEVICE)
@@ -48,20 +48,20 @@ def limits(device_or_queues: Any) -> Limits:
             Code.INVALID_DEVICE,
             f"device_or_queues must be a device, a queue or a list, not {shown(device_or_queues)}",
         )
-    # The dearest command is a kernel whose parameters are all single bytes.
-    dearest = launch_bytes(max(device.max_parameter_size for device in devices))
+    # The largest command is a kernel whose parameters are all single bytes.
+    largest = launch_bytes(max(device.max_parameter_size for device in devices))
     return Limits(
         max_commands=DEFAULT_MAX_COMMANDS,
         max_bytes=DEFAULT_MAX_BYTES,
         max_sync_points=2**SYNC_POINT_BITS - 1,
-        max_command_bytes=dearest,
-        guaranteed_commands=DEFAULT_MAX_BYTES // dearest,
+        max_command_bytes=largest,
+        guaranteed_commands=DEFAULT_MAX_BYTES // largest,
     )
 
 
 @attrs.frozen
 class Capacity:
-    """A buffer's limits and their use. `remaining_*` is what the asking thread can record."""
+    """Describe a buffer's limits and their use. `remaining_*` is what this thread can record."""
 
     max_commands: int
     used_commands: int
@@ -74,7 +74,7 @@ class Capacity:
 
 @attrs.frozen
 class Consumption:
-    """What a pool has given out. A limit of None is no limit."""
+    """Describe what a pool has given out. A limit of None is no limit."""
 
     max_buffers: int | None
     used_buffers: int
@@ -84,7 +84,7 @@ class Consumption:
 
 
 class CommandPool:
-    """A cap on the number of live command buffers, and on their combined bytes."""
+    """Limit the number of live command buffers, and their combined bytes."""
 
     def __init__(self, max_buffers: int | None = None, max_bytes: int | None = None) -> None:
         self._max_buffers = None if max_buffers is None else natural(max_buffers, "max_buffers")
@@ -95,7 +95,7 @@ class CommandPool:
 
     @property
     def consumption(self) -> Consumption:
-        """Its limits, and what its buffers have used and reserved."""
+        """Return the pool's limits, and what its buffers have used and reserved."""
         with self._lock:
             return Consumption(
                 self._max_buffers,
@@ -108,7 +108,7 @@ class CommandPool:
 
 @attrs.frozen
 class Shortfall:
-    """A limit that a request would pass."""
+    """Describe a limit that a request would exceed."""
 
     unit: str
     option: str
@@ -116,6 +116,7 @@ class Shortfall:
     taken: int  # before the request
 
     def error(self, commands: int, size: int, detail: str) -> CapacityError:
+        """Return the error for a request of that many commands and bytes."""
         asked = self.taken + (size if self.unit == "bytes" else commands)
         kind = SyncPointOverflowError if self.unit == "sync points" else CapacityError
         return kind(
@@ -126,16 +127,19 @@ class Shortfall:
 
 
 @attrs.define
-class _Room:
+class _Amount:
     commands: int = 0
     bytes: int = 0
 
 
-_NO_ROOM = _Room()
+_NOTHING = _Amount()
 
 
 class Budget:
-    """One buffer's account. A thread draws on its own reservation first, then on free room."""
+    """Count what one buffer has used and reserved, against its limits and its pool's.
+
+    A thread draws on its own reservation first, and then on free room.
+    """
 
     def __init__(
         self,
@@ -158,9 +162,9 @@ class Budget:
         if pool is not None and not isinstance(pool, CommandPool):
             raise Error(Code.INVALID_VALUE, f"pool must be a cmdbuf.CommandPool, not {shown(pool)}")
         self._max_sync_points = (1 << self.sync_point_bits) - 1  # 0 is reserved
-        self._used = _Room()
-        self._reserved = _Room()
-        self._reserved_by: dict[int, _Room] = {}
+        self._used = _Amount()
+        self._reserved = _Amount()
+        self._reserved_by: dict[int, _Amount] = {}
         self.pool = pool = pool or CommandPool()
         with pool._lock:
             if pool._buffers == pool._max_buffers:
@@ -184,11 +188,13 @@ class Budget:
     __del__ = close
 
     def end_reservations(self) -> None:
+        """Give back what any thread has reserved and not used."""
         with self.pool._lock:
             for own in self._reserved_by.values():
                 self._adjust(own, -own.commands, -own.bytes)
 
     def capacity(self) -> Capacity:
+        """Return the limits, what is used, and what is left for this thread."""
         with self.pool._lock:
             commands, size, pooled = self._taken()
             free_bytes = self.max_bytes - size
@@ -205,6 +211,7 @@ class Budget:
             )
 
     def shortfall(self, commands: int, size: int) -> Shortfall | None:
+        """Return the limit that this many more commands and bytes would exceed, if any."""
         with self.pool._lock:
             return self._shortfall(commands, size)
 
@@ -221,7 +228,7 @@ class Budget:
         return None
 
     def spend(self, commands: int, size: int) -> Shortfall | None:
-        """Charge for commands if they fit; if not, say why."""
+        """Charge for commands if they fit. If not, return the limit that they would exceed."""
         with self.pool._lock:
             if shortfall := self._shortfall(commands, size):
                 return shortfall
@@ -233,33 +240,34 @@ class Budget:
             return None
 
     def reserve(self, commands: int, size: int) -> AbstractContextManager[object]:
+        """Set room aside for this thread, until the returned context manager is left."""
         with self.pool._lock:
             if shortfall := self._shortfall(commands, size):
                 raise shortfall.error(commands, size, "The buffer is unharmed.")
-            own = self._reserved_by.setdefault(threading.get_ident(), _Room())
+            own = self._reserved_by.setdefault(threading.get_ident(), _Amount())
             # An inner reservation is a part of the outer one, and adds only what that lacks.
-            extra = _Room(max(commands - own.commands, 0), max(size - own.bytes, 0))
+            extra = _Amount(max(commands - own.commands, 0), max(size - own.bytes, 0))
             self._adjust(own, extra.commands, extra.bytes)
         reservation = ExitStack()
         reservation.callback(self._draw, own, extra.commands, extra.bytes)
         return reservation
 
-    def _draw(self, own: _Room, commands: int, size: int) -> None:
+    def _draw(self, own: _Amount, commands: int, size: int) -> None:
         with self.pool._lock:
             self._adjust(own, -min(commands, own.commands), -min(size, own.bytes))
 
     def _taken(self) -> tuple[int, int, int]:
-        """The commands, bytes and pool bytes that this thread cannot have."""
+        """Return the commands, bytes and pool bytes that this thread cannot have."""
         if not self._reserved_by and not self.pool._reserved_bytes:
             return self._used.commands, self._used.bytes, self.pool._used_bytes
-        own = self._reserved_by.get(threading.get_ident(), _NO_ROOM)
+        own = self._reserved_by.get(threading.get_ident(), _NOTHING)
         return (
             self._used.commands + self._reserved.commands - own.commands,
             self._used.bytes + self._reserved.bytes - own.bytes,
             self.pool._used_bytes + self.pool._reserved_bytes - own.bytes,
         )
 
-    def _adjust(self, own: _Room, commands: int, size: int) -> None:
+    def _adjust(self, own: _Amount, commands: int, size: int) -> None:
         for room in own, self._reserved:
             room.commands += commands
             room.bytes += size

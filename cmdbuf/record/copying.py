@@ -1,4 +1,4 @@
-"""Recording one buffer's commands in another: nesting and remapping."""
+"""Record one buffer's commands in another, to nest or to remap it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,11 +19,15 @@ from cmdbuf.record.recorder import Recorder, State, WaitFor
 
 
 def own_slot(recorder: Recorder, slot: Slot[Any]) -> Any:
-    """What stands in `recorder` for another recording's slot: binding that must not reach it."""
+    """Return what stands in `recorder` for another recording's slot.
+
+    A later binding of that slot must not reach this recording.
+    """
     return recorder.slot_holding(slot.value) if isinstance(slot.value, Storage) else slot.value
 
 
 def remapped_queues(source: Recorder, given: Any, automatic: bool) -> list[Any]:
+    """Return the PyOpenCL queues for a remapped copy, or raise if they will not do."""
     old, new = source.queues, queues_of(given)
     old[0].device.require_context(new[0].device.context_handle, "the new queue")
     if len(new) != len(old) and not automatic:
@@ -36,6 +40,7 @@ def remapped_queues(source: Recorder, given: Any, automatic: bool) -> list[Any]:
 
 
 def remap(source: Recorder, target: Recorder) -> None:
+    """Record all of `source` in an empty `target`, for which its sync points then hold too."""
     queue_map = [queue % len(target.queues) for queue in range(len(source.queues))]
     target.store(_moved(source, target, queue_map))
     target.raise_overflow()
@@ -91,7 +96,7 @@ def _pending_only_in(inner: Recorder, outer: Recorder) -> list[cl.Event]:
 
 
 def _moved(source: Recorder, target: Recorder, queue_map: Sequence[int]) -> list[Node]:
-    """The nodes on other queues, checked again, with every edge spelt out so that it holds."""
+    """Return the nodes on other queues, checked again, with every edge in their wait lists."""
     graph, nodes = source.settled_graph(), []
     for node, waits in zip(graph.nodes, graph.dependencies(), strict=True):
         queue = queue_map[node.queue]
@@ -102,7 +107,7 @@ def _moved(source: Recorder, target: Recorder, queue_map: Sequence[int]) -> list
 
 
 def _inlined(nodes: list[Node], base: int, call: Node) -> list[Node]:
-    """Moved nodes, to be recorded from index `base` on in place of `call`.
+    """Return moved nodes as they are to be recorded from index `base` on, in place of `call`.
 
     The last of them follows all the others, and their barriers reach no further than they did.
     """

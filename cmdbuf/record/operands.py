@@ -1,4 +1,4 @@
-"""From what a caller passed as memory to a slot, and the part of it that they meant."""
+"""Turn what a caller passed as memory into a slot, and the part of it that they meant."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ SlotOf = Callable[[Any], Slot[Any]]
 
 
 class Window(NamedTuple):
-    """All of a slot's memory, or an Array's part of it."""
+    """Name all of a slot's memory, or an Array's part of it."""
 
     slot: Slot[Any]
     offset: int
@@ -27,7 +27,10 @@ class Window(NamedTuple):
     name: str  # of the parameter that it was given for
 
     def locate(self, offset: Any, offset_name: str, count: Any, count_name: str) -> tuple[int, int]:
-        """The start within the memory, and the size; a count of None means the rest."""
+        """Return a checked range's start within the memory, and its size.
+
+        A count of None means the rest of the window.
+        """
         offset = natural(offset, offset_name)
         count = max(self.size - offset, 0) if count is None else natural(count, count_name)
         if offset + count > self.size:
@@ -40,6 +43,7 @@ class Window(NamedTuple):
 
 
 def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:
+    """Return the slot for a memory object. An error names the parameter, `what`."""
     try:
         return slot_of(owner)
     except Error as error:
@@ -47,7 +51,7 @@ def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:
 
 
 def owner_of(given: Any, what: str) -> Any:
-    """The memory behind an Array; anything else as it is."""
+    """Return the memory behind an Array, or anything else as it is."""
     if not isinstance(given, Array):
         return given
     if not given.flags.forc:
@@ -56,6 +60,7 @@ def owner_of(given: Any, what: str) -> Any:
 
 
 def memory_object(owner: Any, what: str) -> Any:
+    """Return `owner`, or raise if it is not an OpenCL memory object."""
     if not isinstance(owner, cl.MemoryObjectHolder):
         hint = ". Use svm_memcpy or svm_memfill" if isinstance(owner, optional.SVMPointer) else ""
         raise Error(
@@ -66,6 +71,7 @@ def memory_object(owner: Any, what: str) -> Any:
 
 
 def buffer_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
+    """Return the window for a buffer, or for an Array in one."""
     slot = named_slot(memory_object(owner_of(given, what), what), what, slot_of)
     device.require_context(slot.value.context_handle, what)
     if not slot.value.is_buffer:
@@ -74,18 +80,20 @@ def buffer_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Win
 
 
 def image_slot(given: Any, what: str, slot_of: SlotOf, device: Device) -> Slot[Any]:
+    """Return the slot for an image. The command checks that it is one."""
     slot = named_slot(memory_object(given, what), what, slot_of)
     device.require_context(slot.value.context_handle, what)
     return slot
 
 
 def host_window(array: Any, what: str) -> Window:
+    """Return the window for a numpy array."""
     memory = HostMemory(array, what)
     return Window(Slot(memory), 0, memory.size, what)
 
 
 def svm_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
-    """Of an SVM pointer, an Array in SVM, or a numpy array."""
+    """Return the window for an SVM pointer, an Array in SVM, or a numpy array."""
     device.require(device.svm_capabilities, "shared virtual memory")
     pointer = owner_of(given, what)
     if isinstance(pointer, np.ndarray):

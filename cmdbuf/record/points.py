@@ -1,4 +1,4 @@
-"""Sync points: the names that a buffer gives its commands."""
+"""Define sync points: the names that a buffer gives its commands."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _BAD_WAIT = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
 
 
 class SyncPoint:
-    """A recorded command, for wait lists, updates and queries. `int(point)` is its id."""
+    """Name a recorded command, for wait lists, updates and queries. `int(point)` is its id."""
 
     __slots__ = ("_id", "_issuer")
 
@@ -33,20 +33,25 @@ class SyncPoint:
 
 
 class Issuer:
-    """The source of one buffer's sync points. It holds nothing, so neither do they."""
+    """Make one buffer's sync points, and recognise them.
+
+    A sync point refers to this and not to the buffer, and so keeps no memory alive.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self._inherited: dict[object, int] = {}
 
     def inherit(self, original: "Issuer") -> None:
-        """Honour the points that `original` honours now, as those of a copy of its buffer."""
+        """Accept the points that `original` accepts now, as its buffer's copy should."""
         self._inherited = {**original._inherited, original: original.count}
 
     def point(self, index: int) -> SyncPoint:
+        """Return the sync point of the node at `index`."""
         return SyncPoint(self, index + 1)
 
     def index(self, point: Any, code: Code = _BAD_WAIT, name: str = "point") -> int:
+        """Return the index of a sync point's node, or raise if it is not one of this buffer's."""
         if not isinstance(point, SyncPoint):
             raise Error(code, f"{name} takes a record call's SyncPoint, not {shown(point)}")
         if point._issuer is not self and point._id > self._inherited.get(point._issuer, 0):
@@ -58,6 +63,7 @@ class Issuer:
         return point._id - 1
 
     def indices(self, points: Any) -> tuple[int, ...]:
+        """Return the indices of the nodes in a wait list."""
         if points is None:
             return ()
         given = listed(points, "wait_for", _BAD_WAIT)

@@ -1,4 +1,4 @@
-"""`cb.rebind(old, new)`: which slots it means, and whether the new memory can take their place."""
+"""Find the slots that `cb.rebind(old, new)` means, and check that the new memory fits them."""
 
 import weakref
 from collections import defaultdict
@@ -28,7 +28,7 @@ _uses: weakref.WeakKeyDictionary[Bindings, dict[Slot[Any], _Uses]] = weakref.Wea
 
 
 def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot[Any], Storage]:
-    """The slots' values when each of `old` gives way to its counterpart in `new`."""
+    """Return the slots' values when each of `old` is replaced by its counterpart in `new`."""
     olds = old if isinstance(old, list | tuple) else [old]
     news = new if isinstance(new, list | tuple) else [new]
     if len(olds) != len(news):
@@ -48,7 +48,9 @@ def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot
             swaps.setdefault(before.space, {}).setdefault(before.handle, after).handle
             != after.handle
         ):
-            raise Error(Code.INVALID_VALUE, "old_mem has the same memory twice, for different ones")
+            raise Error(
+                Code.INVALID_VALUE, "old_mem has the same memory twice, with different replacements"
+            )
     values: dict[Slot[Any], Storage] = {}
     is_unused = False
     for space, by_handle in swaps.items():
@@ -64,8 +66,8 @@ def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot
             elif memory.root in by_handle:
                 raise Error(
                     Code.INVALID_OPERATION,
-                    "a part or view of old_mem is recorded too, and would be left behind. "
-                    "Rebind both in one call, with lists",
+                    "a part or view of old_mem is recorded too, and would be left behind in "
+                    "the old memory. Rebind both in one call, by passing lists",
                 )
         is_unused = is_unused or bool(unused)
     if is_unused:
@@ -78,16 +80,19 @@ def rebound(bindings: Bindings, old: Any, new: Any, device: Device) -> dict[Slot
 
 
 def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -> None:
-    """The whole buffer is swapped, which is what was meant only if the commands keep to these."""
+    """Raise if a command may use bytes of the slot's buffer outside the given arrays.
+
+    The whole buffer is swapped, which is what was meant only if the commands keep to the arrays.
+    """
     gaps, end, size = [], 0, slot.value.size
     for start, count in sorted([*((each.offset, each.nbytes) for each in arrays), (size, 0)]):
         if end < min(start, size):
             gaps.append(Access(0, end, min(start, size), False))
         end = max(end, start + count)
     is_pooled = any(each.offset == 0 and _fills_its_block(each) for each in arrays)
-    doubt = None
+    possible_fault = None
     for access, command in _uses_of(bindings, slot).items() if gaps else ():
-        if is_pooled and access.stop == size:  # it takes the block's padding along
+        if is_pooled and access.stop == size:  # the rest is the block's padding
             continue
         for gap in filter(access.overlaps, gaps):
             fault = (
@@ -98,9 +103,9 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
             is_exact = access.is_certain and (access.element or type(command) is not Launch)
             if is_exact or gap.start <= access.start < access.stop <= gap.stop:
                 raise Error(Code.INVALID_VALUE, f"{command.name} uses {fault}")
-            doubt = doubt or f"{command.name} may use {fault}"
-    if doubt and not is_pooled:
-        raise CaptureError(Code.INVALID_VALUE, doubt)
+            possible_fault = possible_fault or f"{command.name} may use {fault}"
+    if possible_fault and not is_pooled:
+        raise CaptureError(Code.INVALID_VALUE, possible_fault)
 
 
 def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
@@ -121,12 +126,16 @@ def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
 
 
 def _fills_its_block(array: Array) -> bool:
-    """A pool rounds its blocks up, by less than an eighth."""
+    """Return whether an array is all of a pool's block, but for padding.
+
+    A pool rounds its blocks up, by less than an eighth.
+    """
     block = array.base_data
     return isinstance(block, PooledBuffer) and block.size <= (array.offset + array.nbytes) * 9 // 8
 
 
 def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
+    """Return the descriptions of one pair, or raise if `new` cannot replace `old`."""
     needed = None
     if isinstance(old, Array) or isinstance(new, Array):
         old_array, new_array = old, new
@@ -164,7 +173,7 @@ def _check_size(size: int, needed: int) -> None:
 
 
 def _check_arrays(old: Any, new: Any) -> None:
-    """The commands go on reading the bytes as they did."""
+    """Raise unless the commands would read `new` rightly with the layout of `old`."""
     offsets = [each.offset if isinstance(each, Array) else 0 for each in (old, new)]
     if offsets[0] != offsets[1]:
         raise Error(Code.INVALID_VALUE, f"the offsets of old_mem and new_mem differ: {offsets}")
@@ -187,13 +196,15 @@ def _check_arrays(old: Any, new: Any) -> None:
 
 
 def _is_laid_out_alike(old: Array, new: Array) -> bool:
-    """Whether an index means the same place in both. A flat array is like any in C order."""
+    """Return whether an index means the same place in both. A flat array is like any in C order."""
     if old.ndim == new.ndim:
         axes = zip(old.shape, old.strides, new.shape, new.strides, strict=True)
-        return all(n == 1 or (step == new_step and n <= m) for n, step, m, new_step in axes)
-    steps = [[s for n, s in zip(a.shape, a.strides, strict=True) if n > 1] for a in (old, new)]
-    is_flat = min(map(len, steps)) <= 1
-    return steps[0] == steps[1] or (is_flat and old.flags.c_contiguous and new.flags.c_contiguous)
+        return all(n == 1 or (stride == new_stride and n <= m) for n, stride, m, new_stride in axes)
+    strides = [[s for n, s in zip(a.shape, a.strides, strict=True) if n > 1] for a in (old, new)]
+    is_flat = min(map(len, strides)) <= 1
+    return strides[0] == strides[1] or (
+        is_flat and old.flags.c_contiguous and new.flags.c_contiguous
+    )
 
 
 def _check_kinds(old: Memory, new: Memory, device: Device) -> None:

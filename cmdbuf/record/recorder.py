@@ -1,4 +1,4 @@
-"""The recorder: one buffer's graph, its slots and its state. Every front end records through it."""
+"""Define the recorder, through which every front end adds commands to a buffer."""
 
 import threading
 import weakref
@@ -27,7 +27,7 @@ WaitFor = Iterable[SyncPoint] | None
 
 
 class State(IntEnum):
-    """The values of `CommandBuffer.state`."""
+    """List the values of `CommandBuffer.state`."""
 
     RECORDING = 0
     EXECUTABLE = 1
@@ -46,22 +46,27 @@ _EXPLANATIONS = {
 
 
 class EnqueueHooks(Protocol):
-    """What a front end has done around each enqueue of its buffer."""
+    """Let a front end act before and after each enqueue of its buffer."""
 
     def before(self, queue: Any, wait_for: Any) -> Any:
-        """The wait list to use."""
+        """Return the wait list to use, or raise to refuse the enqueue."""
 
     def after(self, submission: Any, *, is_moved: bool, may_overlap: bool) -> bool:
-        """Whether enqueue is to wait for the submission."""
+        """Note a submission, and return whether enqueue is to wait for it."""
 
-    def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None: ...
+    def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None:
+        """Note the sync points and changes of a successful update()."""
 
-    def note_rebind(self, old: Any, new: Any) -> None: ...
+    def note_rebind(self, old: Any, new: Any) -> None:
+        """Note the arguments of a successful rebind()."""
 
     def copied_to(
         self, other: "EnqueueHooks | None", queues: tuple[Queue, ...], shift: int
     ) -> "EnqueueHooks":
-        """The escort of a buffer that has our commands `shift` places on, and had `other`."""
+        """Return the hooks for a buffer that has taken in our commands, from index `shift` on.
+
+        `other` is the hooks that it had until now, if any.
+        """
 
 
 @attrs.define
@@ -73,12 +78,15 @@ class _Overflow:
 
 
 class Recorder:
-    """It hands out sync points, and latches an overflow until finalize."""
+    """Hold one buffer's graph, slots and state, and give out its sync points.
+
+    An overflow of capacity is remembered, and raised at finalize.
+    """
 
     def __init__(self, queues: tuple[Queue, ...], budget: Budget, *, mutable: bool) -> None:
         self.queues, self.budget, self.mutable = queues, budget, mutable
         self.state = State.RECORDING
-        self.lock = threading.RLock()  # of the whole buffer
+        self.lock = threading.RLock()  # guards the whole buffer
         self.issuer = Issuer()
         self.preceding: list[cl.Event] = []  # the work that a capture ran, which replays follow
         self.varying: dict[SyncPoint, tuple[int, ...]] = {}
@@ -93,16 +101,21 @@ class Recorder:
         self._slots: weakref.WeakValueDictionary[int, Slot[Any]] = weakref.WeakValueDictionary()
 
     def wrong_state(self, action: str) -> Error:
+        """Return the error for an action that the present state does not allow."""
         released = self.state is State.RELEASED
         code = Code.INVALID_COMMAND_BUFFER_KHR if released else Code.INVALID_OPERATION
         return Error(code, f"cannot {action}: the command buffer {_EXPLANATIONS[self.state]}")
 
     def require(self, action: str, *states: State) -> None:
+        """Raise that `action` is not allowed, unless the buffer is in one of these states."""
         if self.state not in states:
             raise self.wrong_state(action)
 
     def queue_index(self, queue: Any) -> int:
-        """Of the `queue=` of a record call, which this is the first to look at."""
+        """Return the index of a record call's `queue=`.
+
+        Every record call asks this first, so it also raises if the buffer is not recording.
+        """
         if self.state:
             raise self.wrong_state("record")
         if queue is None and len(self.queues) == 1:
@@ -119,21 +132,23 @@ class Recorder:
         return self.queues[self.queue_index(queue)].device
 
     def slot_of(self, owner: Any) -> Slot[Any]:
-        """The one slot that stands for a PyOpenCL memory object in this recording."""
+        """Return the one slot that stands for a PyOpenCL memory object in this recording."""
         if temporary := self.temporaries.find(owner):
             return temporary.slot
         return self.slot_holding(hold(owner, self.queues[0].device))
 
     def slot_holding(self, storage: Storage) -> Slot[Any]:
+        """Return the one slot for memory that is held already."""
         slot = self._slots.get(id(storage))
         if slot is None:
             slot = self._slots[id(storage)] = Slot(storage)
             whole = self.temporaries.behind(storage)
             if whole and self.temporaries.pin(whole) and whole.slot.value is not storage:
-                storage.hold.keepers.append(whole.slot.value)
+                storage.hold.kept_alive.append(whole.slot.value)
         return slot
 
     def node(self, command: Command, queue: int, wait_for: WaitFor, label: Any) -> Node:
+        """Return a node for a command, with its wait list checked and the user's source line."""
         if label is not None and not isinstance(label, str):
             raise Error(Code.INVALID_VALUE, f"a label is text, not {shown(label)}")
         return Node(command, queue, self.issuer.indices(wait_for), label, user_line())
@@ -163,17 +178,19 @@ class Recorder:
             return SyncPoint(self.issuer, self.issuer.count)
 
     def raise_overflow(self) -> None:
+        """Raise CapacityError if some command did not fit."""
         if over := self.overflow:
             detail = f"The first one over is {over.first_command}. No part of this buffer can run."
             raise over.shortfall.error(over.commands, over.bytes, detail)
 
     def settled_graph(self) -> Graph:
-        """The graph, with lasting memory in every slot."""
+        """Return the graph, once every temporary has been given memory that lasts."""
         with self.lock:
             self.temporaries.settle(self.graph)
             return self.graph
 
     def release(self) -> None:
+        """Drop the graph, and give its capacity back to the pool."""
         self.state = State.RELEASED
         self._start_empty()
         self.budget.close()

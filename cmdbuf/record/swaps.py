@@ -1,4 +1,4 @@
-"""The rebind of a ping-pong loop. Once it has been checked, doing it again needs no check."""
+"""Repeat the rebind of a ping-pong loop without a check, once it has been checked."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from cmdbuf.record.bindings import Bindings, Values
 
 
 class Swap(NamedTuple):
-    """Two slots trade memory of one kind, which no other slot overlaps."""
+    """Exchange the memory of two slots, which is of one kind and overlaps no other slot's."""
 
     bindings: Bindings
     given: tuple[Any, Any]  # as the caller names them
@@ -15,6 +15,7 @@ class Swap(NamedTuple):
 
     @classmethod
     def of(cls, bindings: Bindings, old: Any, new: Any, values: Values) -> "Swap | None":
+        """Return the Swap that a checked rebind amounts to, or None if it is not a plain swap."""
         if len(values) != 2 or not _is_reversed(old, new):
             return None
         (first, b), (second, a) = values.items()
@@ -25,7 +26,7 @@ class Swap(NamedTuple):
         return cls(bindings, (old[0], old[1]), (first, second)) if is_swap and is_alone else None
 
     def repeat(self, old: Any, new: Any) -> bool:
-        """Swap again, if that is what the arguments of rebind() ask for."""
+        """Swap again if the arguments of rebind() ask for that, and return whether they did."""
         if not _is_reversed(old, new) or not (
             _is_reversed(old, self.given) or _is_reversed(new, self.given)
         ):

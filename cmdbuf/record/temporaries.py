@@ -1,8 +1,8 @@
-"""The one owner of the memory that is allocated while a recording is captured.
+"""Track the memory that is allocated while a recording is captured.
 
-A temporary is recorded as a slot, and is not held, so the program frees it as it would eagerly.
-At the end, those that the program still has are held. The rest no one else can see, so they are
-given blocks of the recording's own, and share a block wherever their uses do not overlap in time.
+A temporary is recorded as a slot, and is not held, so the program frees it as it would eagerly. At
+the end, those that the program still has are held. The rest no one else can see, so they are given
+blocks of the recording's own, and share a block wherever their uses do not overlap in time.
 """
 
 import heapq
@@ -29,6 +29,8 @@ _SIZE_CLASS_BITS = 5  # as in PyOpenCL's pools: a class spans at most a sixteent
 
 @attrs.frozen(eq=False)
 class Temporary:
+    """Describe one allocation, without keeping it alive."""
+
     owner: Callable[[], Any]  # None once the program has dropped it
     slot: Slot[Storage]
     allocator: Allocator | None
@@ -36,6 +38,8 @@ class Temporary:
 
 
 class Temporaries:
+    """Track one recording's temporaries, until `settle` gives them memory that lasts."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._all: list[Temporary] = []
@@ -43,7 +47,7 @@ class Temporaries:
         self._by_handle: dict[int, Temporary] = {}
 
     def note(self, owner: Any, allocator: Allocator | None, size: int) -> None:
-        """With no allocator, no other memory can take its place."""
+        """Note a new allocation. With no allocator, no other memory can take its place."""
         temporary = Temporary(WeakObject(owner), Slot(describe(owner)), allocator, size)
         self._all.append(temporary)
         self._by_id[id(owner)] = self._by_handle[temporary.slot.value.handle] = temporary
@@ -51,27 +55,28 @@ class Temporaries:
             self.pin(temporary)
 
     def note_dropped(self, slot: Slot[Storage], allocator: Allocator) -> None:
-        """One that a front end already knows to be gone."""
+        """Note a temporary that a front end already knows to be gone."""
         self._all.append(Temporary(lambda: None, slot, allocator, slot.value.size))
 
     def find(self, owner: Any) -> Temporary | None:
+        """Return the temporary whose Python object is `owner`, if there is one."""
         temporary = self._by_id.get(id(owner))
         return temporary if temporary and temporary.owner() is owner else None
 
     def behind(self, storage: Storage) -> Temporary | None:
-        """The temporary that `storage` describes, or is a view of."""
+        """Return the temporary that `storage` describes or is a view of, if it is still alive."""
         temporary = self._by_handle.get(storage.root)
         return temporary if temporary and temporary.owner() is not None else None
 
     def pin(self, temporary: Temporary) -> bool:
-        """Hold the very memory that the program has, if it still has it."""
+        """Hold the very memory that the program has, and return False if that is gone."""
         if temporary.slot.value.hold is None and (owner := temporary.owner()) is not None:
             with suppress(Error):  # the program has released it
                 temporary.slot.bind(hold(owner, self._device))
         return temporary.slot.value.hold is not None
 
     def pin_all(self) -> list[Temporary]:
-        """Returns those that are gone."""
+        """Hold each temporary that the program still has, and return the others."""
         return [each for each in self._all if not self.pin(each)]
 
     def settle(self, graph: Graph) -> None:
@@ -82,14 +87,14 @@ class Temporaries:
             for slot in node.command.slots():
                 if slot in dropped:
                     uses[dropped[slot]].append(index)
-        for tenants in _share_blocks(uses):
-            allocate, size = tenants[0].allocator, max(each.size for each in tenants)
+        for sharers in _share_blocks(uses):
+            allocate, size = sharers[0].allocator, max(each.size for each in sharers)
             assert allocate is not None
             block = hold(allocate(size), self._device)
-            for earlier, later in zip([None, *tenants], tenants, strict=False):
+            for earlier, later in zip([None, *sharers], sharers, strict=False):
                 later.slot.bind(block)
                 if earlier is not None and graph.in_order != (True,):
-                    _hand_over(graph, uses[earlier], uses[later])
+                    _order_reuse(graph, uses[earlier], uses[later])
         graph.temporaries.update(each.slot for each in uses)
         self.clear()
 
@@ -98,7 +103,7 @@ class Temporaries:
 
 
 def _share_blocks(uses: dict[Temporary, list[int]]) -> list[list[Temporary]]:
-    """The tenants of each block, in turn. `uses` is in the order of first use."""
+    """Return the temporaries that use each block, in turn. `uses` is in the order of first use."""
     blocks: list[list[Temporary]] = []
     busy_until: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)
     for temporary, indices in uses.items():
@@ -114,8 +119,8 @@ def _share_blocks(uses: dict[Temporary, list[int]]) -> list[list[Temporary]]:
     return blocks
 
 
-def _hand_over(graph: Graph, earlier: list[int], later: list[int]) -> None:
-    """Where no queue orders them, a block's next tenant waits for the last one to leave."""
+def _order_reuse(graph: Graph, earlier: list[int], later: list[int]) -> None:
+    """Make a block's next temporary wait for every use of the last, where no queue does."""
     last = earlier[-1]
     for index, waits in [(last, set(earlier) - {last}), *((each, {last}) for each in later)]:
         node = graph.nodes[index]

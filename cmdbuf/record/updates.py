@@ -1,4 +1,4 @@
-"""`cb.update()`: a launch with some parts changed. This checks everything, and changes nothing."""
+"""Work out the launches that `cb.update()` asks for. This checks all, and changes nothing."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ _FIELDS = {
 
 
 def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
-    """The forms that update() takes, as pairs of a sync point and its changes."""
+    """Return any of the forms that update() takes as pairs of a sync point and its changes."""
     code = Code.INVALID_MUTABLE_COMMAND_KHR
     if isinstance(command, SyncPoint):
         return [(command, changes)]
@@ -47,7 +47,7 @@ def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]
 
 
 def updated(launch: Command, changes: Any, device: Device, execution: int) -> Launch:
-    """`launch` with the keywords of update() applied, before the given execution."""
+    """Return `launch` with the keywords of update() applied, from the given execution on."""
     if not isinstance(launch, Launch):
         raise Error(
             Code.INVALID_MUTABLE_COMMAND_KHR,
@@ -80,6 +80,7 @@ def updated(launch: Command, changes: Any, device: Device, execution: int) -> La
 
 
 def not_updatable(launch: Launch, field: Field) -> Error:
+    """Return the error for a change to a field that was recorded as fixed."""
     return Error(
         Code.INVALID_OPERATION,
         f"{launch.name} was recorded without {field.name} among its updatable fields",
@@ -131,13 +132,14 @@ def _geometry(launch: Launch, changes: Mapping[str, Any], device: Device) -> Geo
     if promised is not None and new.groups > promised:
         raise Error(
             Code.INVALID_OPERATION,
-            f"{launch.name} was promised at most {promised} work-groups, not {new.groups}",
+            f"{launch.name} was recorded with no_additional_work_groups, so it can have at most "
+            f"{promised} work-groups, not {new.groups}",
         )
     return new
 
 
 def only_new_scalars(old: Launch, new: Launch) -> dict[Slot[bytes], bytes] | None:
-    """The values to bind, if that alone makes `old` into `new`."""
+    """Return the values to bind if that alone makes `old` into `new`, or else None."""
     values = {}
     for before, after in zip(old.arguments, new.arguments, strict=True):
         if type(before) is Slot and type(after) is bytes and len(after) == len(before.value):
@@ -148,7 +150,7 @@ def only_new_scalars(old: Launch, new: Launch) -> dict[Slot[bytes], bytes] | Non
 
 
 def with_scalar_slots(old: Launch, new: Launch) -> Launch:
-    """`new`, with a slot for each scalar that has changed."""
+    """Return `new` with a slot for each changed scalar, so that its next change is cheap."""
     pairs = zip(old.arguments, new.arguments, strict=True)
     arguments = (Slot(b) if type(b) is bytes and b is not a else b for a, b in pairs)
     return attrs.evolve(new, arguments=tuple(arguments))

@@ -540,7 +540,7 @@ def test_state_is_found_behind_functions_and_object_arrays(queue, x):
         vector = vector + 1
 
 
-def test_state_that_is_rebound_out_of_sight_is_refused(queue, x):
+def test_state_that_is_rebound_where_the_block_cannot_name_it_is_refused(queue, x):
     hidden = ModuleType("hidden")
     hidden.u = x.copy()
     with refused_for("drops it and keeps new memory"), capture(queue):

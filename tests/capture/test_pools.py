@@ -40,7 +40,7 @@ def as_a_block(step, queue):
 
 
 class Library:
-    """It has a pool of its own, which takes a block back when its tensor dies."""
+    """Model a library with a pool of its own, which takes a block back when its tensor dies."""
 
     def __init__(self, queue, kind):
         self.queue, self.kind, self.free, self.watches = queue, kind, [], []
@@ -163,7 +163,7 @@ class Chunk:
 
 
 class FreeRanges:
-    """As in xobjects, but it does not join them."""
+    """Keep a list of free ranges, as xobjects does, but without joining them."""
 
     def __init__(self, arena):
         self.arena, self.chunks = arena, [Chunk(0, len(arena))]
@@ -181,15 +181,15 @@ class FreeRanges:
 
 class UsedRanges:
     def __init__(self, arena):
-        self.arena, self.books = arena, SimpleNamespace(used={})
+        self.arena, self.state = arena, SimpleNamespace(used={})
 
     def take(self):
-        start = min(at for at in range(0, len(self.arena), N) if at not in self.books.used)
-        self.books.used[start] = N
+        start = min(at for at in range(0, len(self.arena), N) if at not in self.state.used)
+        self.state.used[start] = N
         return start
 
     def give(self, start):
-        del self.books.used[start]
+        del self.state.used[start]
 
 
 class Bitmap:
@@ -244,7 +244,7 @@ def ranges_in_a_class(arena):
 
 
 class Tags:
-    """With many that are taken already."""
+    """Tag each part with its owner. Many parts are taken already."""
 
     def __init__(self, arena):
         self.arena, self.local = arena, threading.local()
@@ -263,7 +263,7 @@ class Tags:
 
 
 class Links:
-    """It knows nothing of the memory."""
+    """Keep a linked list of free starts, with no reference to the memory."""
 
     def __init__(self, arena):
         self.head, self.nodes = None, {}
@@ -292,7 +292,7 @@ def test_a_range_of_one_large_buffer(queue, make_pool, record):
         arena[start : start + N].fill(1)
         pool.give(start)
 
-    if (record, make_pool) == (capture_step, FreeRanges):  # which makes new books at each step
+    if (record, make_pool) == (capture_step, FreeRanges):  # which makes a new list at each step
         with refused_for("`pool.chunks` changes from step to step"):
             record(step, queue)
     else:
@@ -332,7 +332,7 @@ def test_a_pool_within_the_step(queue, x):
     assert_refused_only_while_lent(cb, free.pop, free.append)
 
 
-def test_books_of_other_things_are_not_refused(queue, x):
+def test_variables_that_only_look_like_a_pools_are_not_refused(queue, x):
     class Solver:
         def __init__(self):
             self.fields, self.turn, self.calls, self.stage, self.saved = [x, x + 0], 0, 0, 0, []

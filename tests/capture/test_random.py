@@ -18,7 +18,7 @@ FLAWS = ["changing_scalar", "rebound_state", "moving_slice", "changing_upload", 
 
 
 class Choices:
-    """Seeded choices in plain Python, so that the proof can follow them."""
+    """Make seeded choices in plain Python, so that the proof can follow them."""
 
     def __init__(self, seed):
         self.state = seed

@@ -247,7 +247,7 @@ def test_finishing_the_queue_waits_for_a_submission(queue, kernels):
 
 @pytest.mark.parametrize("between", ["capture", "poll", "gate", "scan"])
 def test_finish_still_waits_for_the_programs_own_launches(queue, kernels, between):
-    """On rusticl it does not if they have been flushed, as any wait for an event does too."""
+    """On rusticl, clFinish ignores launches that are flushed, and any wait flushes them."""
     data, add, reader = zeros(queue), kernels.add, make_queue(queue.context)
     elsewhere, earlier = counter(reader, kernels)[0], counter(queue, kernels)[0].enqueue()
     earlier.event.wait()

@@ -19,7 +19,7 @@ kernel void sample(global uint *out, %s image, %s sampler, column x) {
 
 
 def built(context, source, options):
-    """Past PyOpenCL's cache, so that the program has its source and can be built again."""
+    """Build without PyOpenCL's cache, so that the program has its source and can be built again."""
     program = cl.Program(context, source)
     with pytest.warns(UserWarning, match="defeats compiler caching"):
         assert program.int_ptr

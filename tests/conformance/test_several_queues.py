@@ -8,7 +8,7 @@ from cmdbuf import CommandBuffer, Series, State
 
 
 def relay(queues, kernels, data, **options):
-    """Commands that alternate between the queues, and turn 0 into 18."""
+    """Record commands that alternate between the queues, and turn 0 into 18."""
     cb, wait_for = CommandBuffer(queues, **options), None
     for value in range(4):
         where = {"queue": queues[value % len(queues)], "wait_for": wait_for}

@@ -49,7 +49,7 @@ def require_layers(loader):
 
 @pytest.fixture(autouse=True)
 def embedded_driver_on_the_path(monkeypatch):
-    """Only PyOpenCL's own extension knows where to look for it."""
+    """Let other programs find the embedded driver, as otherwise only PyOpenCL can."""
     folders = [str(Path(cl.__file__).parent / ".libs"), os.environ.get("LD_LIBRARY_PATH")]
     monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(filter(None, folders)))
 
@@ -81,7 +81,7 @@ def launch_client(built, device):
 
 @pytest.fixture
 def client(launch_client):
-    """The output of a scenario of client.c, which must end cleanly."""
+    """Return the output of a scenario of client.c, which must end cleanly."""
 
     def run(*arguments, **options):
         result = launch_client(*arguments, **options)
@@ -109,7 +109,7 @@ def test_work_ends_before_any_exit_handler_runs(client, device):
 
 @pytest.fixture
 def shortcuts(built, device):
-    """A word for each submission of a scenario of again.c that takes the shortcut."""
+    """Return a word for each submission of a scenario of again.c that takes the shortcut."""
 
     def run(scenario, *options):
         arguments = ["again", pyopencl_loader(), device.platform.version, scenario]
@@ -132,7 +132,7 @@ def shortcuts(built, device):
 
 @pytest.mark.parametrize("options", [[], ["--optimize"]])
 def test_the_shortcut_keeps_order_across_queues_wait_lists_and_updates(shortcuts, device, options):
-    """Of 400. Those that make or check a merge go the long way."""
+    """Most of 400 submissions do. Those that make or check a merge go the long way."""
     least = 100 if device.platform.name == "rusticl" else 300
     assert len(shortcuts("wander", *options)) > least
 
@@ -248,7 +248,7 @@ def test_a_c_program_keeps_its_signals(launch_client, scenario, status, options)
 
 @pytest.fixture
 def system_loader(monkeypatch, tmp_path):
-    """With it there are two loaders in the process, since PyOpenCL brings its own."""
+    """The process then has two loaders, since PyOpenCL brings its own."""
     if ctypes.util.find_library("OpenCL") is None:
         pytest.skip("the machine has no OpenCL loader of its own")
     find = "import ctypes; ctypes.CDLL('libOpenCL.so.1'); print(open('/proc/self/maps').read())"

@@ -23,7 +23,7 @@ class Unprintable:
 
 
 class World:
-    """Right values, and a recording that must come through unharmed."""
+    """Provide right values, and a recording that must come through unharmed."""
 
     def __init__(self, queue, kernels):
         self.queue, self.add, self.total = queue, kernels.add, zeros(queue)
@@ -71,7 +71,7 @@ def wrong_values(world, foreign_queue):
 
 
 def launch(target, add):
-    """With a name for each of the kernel's arguments, as the messages have."""
+    """Give each of the kernel's arguments the name that the messages use."""
 
     def call(kernel, global_size, local_size, argument_0, argument_1, **options):
         arguments = argument_0, argument_1

@@ -38,7 +38,7 @@ both = pytest.mark.parametrize("optimize", [False, True], ids=["plain", "merged"
 
 
 def table_of(cb):
-    """It is None until a merge has been checked, and while merging is to be done again."""
+    """Return the replay table, or None while a merge has yet to be made or checked."""
     merging = executable_of(cb, "test").merging
     cb.finish()
     if merging.optimized:

@@ -1,1 +1,1 @@
-"""What C libraries enqueue during a capture, as the loader layer reports it."""
+"""Record what C libraries enqueue during a capture, as the loader layer reports it."""

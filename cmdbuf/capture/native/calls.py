@@ -1,4 +1,4 @@
-"""What each OpenCL call of a C library becomes in a capture. layer/listen.c lists the calls."""
+"""Record each OpenCL call of a C library in a capture. layer/listen.c lists the calls."""
 
 import ctypes
 from contextlib import suppress
@@ -25,13 +25,17 @@ from cmdbuf.opencl.internals import WeakObject, is_released
 from cmdbuf.opencl.living import living
 from cmdbuf.opencl.memory import Memory
 
-# These have the flag after their first operand.
+# These have their blocking flag after their first operand.
 _MAY_BLOCK = ("Read", "Write", "Map")
 _FROM_HOST = cl.mem_flags.COPY_HOST_PTR | cl.mem_flags.USE_HOST_PTR
 
 
-class Calls:
-    """A method named for an enqueue function takes its operands, and records the command."""
+class NativeCalls:
+    """Decode a C library's OpenCL calls for one session.
+
+    A method that is named for an enqueue function takes its operands, and records the command.
+    layer/transfers.py has those for fills and for copies on the device.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session, self._buffer = session, session.buffer
@@ -39,7 +43,8 @@ class Calls:
         self._kernels = native.Kernels()
         self._has_searched = False
 
-    def take(self, name: str, words: list[int], result: int) -> None:
+    def dispatch(self, name: str, words: list[int], result: int) -> None:
+        """Record or note one call that has succeeded, given its arguments as machine words."""
         session = self._session
         match name, words:
             case "Finish", _:
@@ -79,7 +84,7 @@ class Calls:
             session.note_wait(event and [event])
 
     def _note_new(self, memory: Any, host: int) -> None:
-        """It is ours as well from now on, so it outlives the call if that releases it."""
+        """Note memory that a library has made, and hold it, since the library may release it."""
         is_read = memory.flags & _FROM_HOST and isinstance(memory, cl.Buffer)
         self._session.exposed[memory.int_ptr] = WeakObject(memory)
         observers.note_constructed(self._session, memory, _host(host, memory.size * bool(is_read)))
@@ -87,7 +92,10 @@ class Calls:
             self._session.temporaries.pin(temporary)
 
     def _owner(self, handle: int) -> Any:
-        """The program's own object if it has one, since only that keeps a pool's block ours."""
+        """Return the program's own object for a handle, if it has one.
+
+        Only that object keeps a pool from giving the block out again.
+        """
         known = self._session.exposed
         if handle not in known and not self._has_searched:
             self._has_searched = True
@@ -97,19 +105,24 @@ class Calls:
         return known[handle]() if handle in known else None
 
     def _memory(self, handle: int) -> Any:
+        """Return a PyOpenCL object for a handle: the program's own, or else a new one."""
         if (owner := self._owner(handle)) is not None:
             return owner
         owner = self._adopt(handle)
         if owner.flags & cl.mem_flags.USE_HOST_PTR:
             raise Error(
                 Code.INVALID_MEM_OBJECT,
-                "native code uses a buffer on host memory of its own, which it may free",
+                "native code uses a USE_HOST_PTR buffer on host memory of its own, which it may "
+                "free before a replay",
             )
         self._session.exposed[handle] = WeakObject(owner)
         return owner
 
     def _adopt(self, handle: int) -> Any:
-        """A sub-buffer keeps its parent from the driver, but not from a pool."""
+        """Return a new PyOpenCL object for a handle, which also holds a sub-buffer's parent.
+
+        A sub-buffer keeps the driver from freeing its parent, but not a pool from reusing it.
+        """
         self._session.pools.note_adopted(memory := native.memory(handle))
         if (root := Memory(memory).root) != handle and (parent := self._owner(root)) is not None:
             with suppress(Error):  # the program has released it

@@ -1,4 +1,4 @@
-"""Hearing the OpenCL calls of a capturing thread, and making sure that none was missed."""
+"""Receive the OpenCL calls of a capturing thread, and make sure that none was missed."""
 
 import ctypes
 import sys
@@ -9,7 +9,7 @@ from ctypes import c_size_t, c_void_p
 import pyopencl as cl
 
 from cmdbuf.capture.native import loaders
-from cmdbuf.capture.native.calls import Calls
+from cmdbuf.capture.native.calls import NativeCalls
 from cmdbuf.capture.session import Session
 from cmdbuf.layer.native import Note, mark, shim
 
@@ -18,30 +18,34 @@ _NOT_NATIVE = (
     *("pyopencl.", "cmdbuf.opencl.", "cmdbuf.replay."),
     *("cmdbuf.capture.hooks.", "cmdbuf.capture.observers."),
 )
-_tallies = defaultdict[int, c_size_t](c_size_t)  # by queue. The shim may write to them at any time
+_work_counters = defaultdict[int, c_size_t](
+    c_size_t
+)  # by queue. The shim may write to them at any time
 _listeners: dict[int, "Listener"] = {}  # by thread
 _vendors_enqueue = (ctypes.c_char * 64).in_dll(shim, "cmdbuf_vendors_enqueue")
 
 
 class Listener:
+    """Pass the calls that the layer reports for this thread on to one session."""
+
     def __init__(self, session: Session) -> None:
-        self._session, self._calls = session, Calls(session)
+        self._session, self._calls = session, NativeCalls(session)
         self._thread = threading.get_ident()
         self._outer = _listeners.get(self._thread)
-        self._heard = Counter[int]()
+        self._work_seen = Counter[int]()
         self._has_native_work = False
-        loaders.deaf_loader()
+        loaders.why_layer_is_missing()
         self._loader_count = loaders.known_count()
         for queue in self._calls.queues:
-            mark(queue, Note.TALLY, bytes(c_void_p(ctypes.addressof(_tallies[queue]))))
-        self._before = {queue: _tallies[queue].value for queue in self._calls.queues}
+            mark(queue, Note.WORK_COUNTER, bytes(c_void_p(ctypes.addressof(_work_counters[queue]))))
+        self._before = {queue: _work_counters[queue].value for queue in self._calls.queues}
 
     def start(self) -> None:
         _listeners[self._thread] = self
-        shim.cmdbuf_listen(id(_hear))
+        shim.cmdbuf_listen(id(_on_call))
 
     def stop(self) -> None:
-        """It may be called twice, or by the collector on another thread."""
+        """Stop receiving calls. This may be called twice, or by the collector on another thread."""
         if _listeners.get(self._thread) is not self:
             return
         if self._outer:
@@ -52,12 +56,15 @@ class Listener:
             shim.cmdbuf_listen(None)
 
     def check(self) -> None:
+        """Refuse the capture if native code may have enqueued work that was not reported."""
         session, refuse = self._session, self._session.diagnostics.refuse
-        if fault := loaders.deaf_loader():
+        if fault := loaders.why_layer_is_missing():
             refuse(f"what native code enqueues cannot be seen: {fault}")
         elif loaders.known_count() > self._loader_count:
             refuse("a library brought its own OpenCL loader during the capture. Import it before")
-        is_all = all(_tallies[q].value == n + self._heard[q] for q, n in self._before.items())
+        is_all = all(
+            _work_counters[q].value == n + self._work_seen[q] for q, n in self._before.items()
+        )
         if not is_all and not session.diagnostics.refusals:
             refuse(
                 "native code enqueued work on the captured queue from another thread, which the "
@@ -77,22 +84,25 @@ class Listener:
                 line=session.queue_exposed_at[0],
             )
 
-    def hear(self, name: str, words: list[int], is_work: bool, result: int, caller: str) -> None:
+    def on_call(self, name: str, words: list[int], is_work: bool, result: int, caller: str) -> None:
+        """Record one call, unless it came from PyOpenCL or cmdbuf, and count it if it is work."""
         session = self._session
         if not session.is_busy and not f"{caller}.".startswith(_NOT_NATIVE):
             self._has_native_work |= is_work
             try:
                 with session.busy():
-                    self._calls.take(name, words, result)
+                    self._calls.dispatch(name, words, result)
             except BaseException as error:
                 code = error.code if isinstance(error, cl.Error) else cl.status_code.INVALID_VALUE
                 session.diagnostics.refuse(f"a native call cannot be recorded: {error!r}", code)
                 if not isinstance(error, Exception):
                     raise  # the shim keeps it until the library has returned
-        self._heard[words[0]] += is_work  # last, so that a call which Ctrl-C cuts short is missed
+        self._work_seen[words[0]] += (
+            is_work  # last, so that a call which Ctrl-C cuts short is missed
+        )
 
 
-def _hear(name: str, is_work: int, result: int, *words: int) -> None:
+def _on_call(name: str, is_work: int, result: int, *words: int) -> None:
     if listener := _listeners.get(threading.get_ident()):
         caller = str(sys._getframe(1).f_globals.get("__name__"))
-        listener.hear(name, list(words), bool(is_work), result, caller)
+        listener.on_call(name, list(words), bool(is_work), result, caller)

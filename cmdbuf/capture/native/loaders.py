@@ -1,4 +1,4 @@
-"""Putting the layer into each OpenCL loader of a running process.
+"""Put the layer into each OpenCL loader of a running process.
 
 A process often has two: PyOpenCL's own, and the system's, to which C libraries are linked. Each
 reads OPENCL_LAYERS once, when it is first asked for platforms. Until then it passes calls straight
@@ -25,6 +25,7 @@ _has_layer: dict[str, bool] = {}  # by path
 
 
 def put_layer_in() -> None:
+    """Have every loader of the process load the layer, or raise why one cannot."""
     if sys.platform != "linux":
         raise Error(Code.INVALID_OPERATION, "track_native_calls() works only on Linux")
     layers = [*filter(None, os.environ.get("OPENCL_LAYERS", "").split(":"))]
@@ -33,7 +34,7 @@ def put_layer_in() -> None:
         layers.append(shim_path())
     # PyOpenCL's first, since the layer passes the calls of all to the first one's drivers.
     with _environment(OPENCL_LAYERS=":".join(layers)):
-        is_in = _wake(loader_path())
+        is_in = _initialize(loader_path())
     if not is_in:
         raise Error(
             Code.INVALID_OPERATION,
@@ -43,40 +44,41 @@ def put_layer_in() -> None:
         )
     with suppress(OSError):  # then no library can be linked to it
         ctypes.CDLL("libOpenCL.so.1")
-    if fault := deaf_loader():
+    if fault := why_layer_is_missing():
         raise Error(Code.INVALID_OPERATION, f"track_native_calls() failed: {fault}")
 
 
 def known_count() -> int:
+    """Return how many loaders have been found so far."""
     return len(_has_layer)
 
 
-def deaf_loader() -> str | None:
-    """Wakes the loaders that are new, and says why one of them all has no layer."""
+def why_layer_is_missing() -> str | None:
+    """Put the layer into any new loader, and return why some loader lacks it, or None."""
     # Without a driver a loader loads no layers, and the embedded one is known only to PyOpenCL's.
     folder = Path(cl.__file__).with_name(".libs")
     drivers = {"OCL_ICD_VENDORS": str(folder)} if any(folder.glob("*.icd")) else {}
     for path in sorted(set(_LOADER.findall(Path("/proc/self/maps").read_text(errors="replace")))):
         if path not in _has_layer:
             with _environment(OPENCL_LAYERS=shim_path(), **drivers):
-                _has_layer[path] = _wake(path)
-    deaf = next((path for path, has_it in _has_layer.items() if not has_it), None)
-    if deaf is None:
+                _has_layer[path] = _initialize(path)
+    loader = next((path for path, has_it in _has_layer.items() if not has_it), None)
+    if loader is None:
         return None
-    if not os.path.exists(deaf) or b"OPENCL_LAYERS" in Path(deaf).read_bytes():
+    if not os.path.exists(loader) or b"OPENCL_LAYERS" in Path(loader).read_bytes():
         return (
-            f"{deaf} was in use before the layer could join it, or has no driver. Import the "
-            "library that brings it, and then call track_native_calls() before any OpenCL call. "
-            "If the import itself makes one, start with `python -m cmdbuf run -- python ...`"
+            f"{loader} was in use before cmdbuf could add its layer, or has no driver. Import "
+            "the library that brings it, and then call track_native_calls() before any OpenCL "
+            "call. If the import itself makes one, start with `python -m cmdbuf run -- python ...`"
         )
     return (
-        f"{deaf} does not load layers. Put the Khronos loader, or ocl-icd 2.3 or later, first in "
+        f"{loader} does not load layers. Put the Khronos loader, or ocl-icd 2.3 or later, first in "
         "LD_LIBRARY_PATH"
     )
 
 
-def _wake(path: str) -> bool:
-    """Returns whether it has the layer."""
+def _initialize(path: str) -> bool:
+    """Have a loader load its drivers and layers, and return whether it has ours."""
     try:
         loader = ctypes.CDLL(path)
         loader.clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint32()))
@@ -89,7 +91,7 @@ def _wake(path: str) -> bool:
 
 @contextmanager
 def _environment(**values: str) -> Iterator[None]:
-    """Only for a moment, so that child processes do not get the layer."""
+    """Set environment variables only for a moment, so that child processes do not get the layer."""
     try:
         for name, value in values.items():
             os.putenv(name, value)

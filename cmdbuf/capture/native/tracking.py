@@ -1,10 +1,10 @@
-"""`cmdbuf.track_native_calls`."""
+"""Define `cmdbuf.track_native_calls`."""
 
 from cmdbuf.capture import hooks
 
 
 def track_native_calls() -> None:
-    """From now on, captures also record what libraries enqueue from C.
+    """Make captures also record what libraries enqueue from C, from now on.
 
     Call it before the process's first OpenCL call, such as the one that makes a context. It raises
     if that is past, or if an OpenCL loader in the process does not load layers.

@@ -31,7 +31,7 @@ capture_step = partial(cmdbuf.capture_step, assume_repeats=True)  # no proof see
 
 @pytest.fixture
 def axpb(context):
-    """As CLBlast does, it makes a kernel for each launch."""
+    """Model a C library that makes a kernel for each launch, as CLBlast does."""
     program = call("CreateProgramWithSource", context, 1, byref(ctypes.c_char_p(SOURCE)), 0, 0)
     call("BuildProgram", program, 0, 0, b"", 0, 0)
 
@@ -119,7 +119,7 @@ def test_a_pools_block_stays_with_a_native_sub_buffer(queue, axpb):
 
 @pytest.fixture(params=[int, c_void_p, partial(ctypes.cast, typ=ctypes.POINTER(c_float))])
 def tensor(request, queue, context, axpb):
-    """As in tinygrad, a pool of raw handles, and memory that is taken only when it is needed."""
+    """Pool raw handles, and take memory only when it is needed, as tinygrad does."""
     free = []
 
     class Tensor:

@@ -1,4 +1,4 @@
-"""What other threads enqueue on queues of their own while a capture is open.
+"""Refuse what other threads enqueue on queues of their own while a capture is open.
 
 There is no telling whether the captured code asked for that work. If it shares memory with the
 recording, a replay is wrong either way.
@@ -15,7 +15,9 @@ from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.record.temporaries import Temporaries
 
 
-class Bystanders:
+class OtherThreads:
+    """Collect the memory that other threads' commands use, with their source lines."""
+
     def __init__(self, temporaries: Temporaries, diagnostics: Diagnostics) -> None:
         self._temporaries, self._diagnostics = temporaries, diagnostics
         self._lines: dict[SourceLine | None, None] = {}
@@ -23,6 +25,7 @@ class Bystanders:
         self._borrowed: dict[SourceLine | None, None] = {}  # where a temporary of ours was used
 
     def note(self, operands: Iterable[Storage], *, is_launch: bool = False) -> None:
+        """Note the operands of a command that another thread has enqueued."""
         line = user_line()
         self._lines[line] = None
         for storage in operands:
@@ -34,6 +37,7 @@ class Bystanders:
                 self._used[_extent(storage)] = line
 
     def check(self, memory: Iterable[Storage]) -> None:
+        """Refuse each command that shares memory with the recording."""
         if not self._lines:
             return
         recorded: dict[int, list[Access]] = {}
