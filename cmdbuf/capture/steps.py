@@ -65,16 +65,12 @@ def capture_step(
     with released_on_failure(result), Tracking():
         for number in range(1, steps + 1):
             # Only the buffer that is returned may draw on the caller's pool.
-            buffer, current = (
-                result if number == steps else CommandBuffer(result.queues),
-                RecordedStep(),
-            )
+            buffer = result if number == steps else CommandBuffer(result.queues)
+            current = RecordedStep()
             own_diagnostics = Diagnostics() if number == 1 else diagnostics
             session = Session(buffer, permissions, own_diagnostics, sys._getframe(), current.note)
-            session.lasting_diagnostics, session.pools.finder.is_enabled = (
-                diagnostics,
-                buffer is result,
-            )
+            session.lasting_diagnostics = diagnostics
+            session.pools.finder.is_enabled = buffer is result
             with hooks.Listening(session):
                 if is_proved and buffer is result:
                     proof = prove(step, session, varying)
