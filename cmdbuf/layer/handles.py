@@ -1,4 +1,4 @@
-"""The objects behind the handles that the layer gives out."""
+"""Keep the objects behind the handles that the layer gives out."""
 
 import itertools
 import json
@@ -11,8 +11,8 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.errors import Code, Error
-from cmdbuf.layer.leftovers import Flights
-from cmdbuf.layer.native import adopt, require, shim
+from cmdbuf.layer.deferred_free import SubmissionList
+from cmdbuf.layer.native import Kernels, require, shim
 from cmdbuf.layer.shortcut import Shortcut
 from cmdbuf.record.points import SyncPoint
 
@@ -25,27 +25,26 @@ _lock = threading.RLock()
 
 @attrs.define
 class Buffer:
+    """Hold what lies behind a cl_command_buffer_khr."""
+
     buffer: CommandBuffer
     properties: Any
     promises_no_more_groups: bool
     handle: int = attrs.field(factory=_new_handles.__next__)
     references: int = 1
-    kernels: dict[int, cl.Kernel] = attrs.Factory(dict)  # which are slow to wrap
+    kernels: Kernels = attrs.Factory(Kernels)
     commands: list[int] = attrs.Factory(list)
-    flights: Flights = attrs.Factory(Flights)
+    submissions: SubmissionList = attrs.Factory(SubmissionList)
     shortcut: Shortcut = attrs.Factory(lambda self: Shortcut(self.buffer), takes_self=True)
 
     def close_shortcut(self) -> None:
+        """End a series of shortcut enqueues, and keep the submission that stands for them."""
         with self.shortcut.lock:
             if pending := self.shortcut.close():
-                self.flights.add(pending)
-
-    def kernel(self, handle: int) -> cl.Kernel:
-        if handle not in self.kernels:
-            self.kernels[handle] = adopt(cl.Kernel, handle, Code.INVALID_KERNEL)
-        return self.kernels[handle]
+                self.submissions.add(pending)
 
     def add_command(self, command: "MutableCommand") -> int:
+        """Keep a mutable command, and return its new handle."""
         self.commands.append(handle := next(_new_handles))
         _commands[handle] = command
         return handle
@@ -53,6 +52,8 @@ class Buffer:
 
 @attrs.define
 class MutableCommand:
+    """Hold what lies behind a cl_mutable_command_khr."""
+
     owner: Buffer
     point: SyncPoint
     kernel: cl.Kernel
@@ -65,28 +66,32 @@ _commands: dict[int, MutableCommand] = {}
 
 
 def register(entry: Buffer) -> int:
+    """Keep a new buffer, and return its handle."""
     _buffers[entry.handle] = entry
     return entry.handle
 
 
 def buffer_of(handle: int) -> Buffer:
+    """Return the buffer with this handle, or raise if there is none."""
     if (entry := _buffers.get(handle)) is None:
         raise Error(Code.INVALID_COMMAND_BUFFER_KHR, "a handle is not valid")
     return entry
 
 
 def close_shortcuts() -> None:
-    """At exit, which waits only for flights."""
+    """Close every buffer's shortcut, since at exit only pending submissions are waited for."""
     for entry in list(_buffers.values()):
         entry.close_shortcut()
 
 
 def command_of(handle: int | None) -> MutableCommand:
+    """Return the mutable command with this handle, or raise if there is none."""
     require(handle in _commands, Code.INVALID_MUTABLE_COMMAND_KHR)
     return _commands[handle or 0]
 
 
 def add_references(handle: int, change: int) -> None:
+    """Change a buffer's reference count, and release the buffer if that reaches zero."""
     with _lock:
         entry = buffer_of(handle)
         entry.references += change
@@ -97,5 +102,5 @@ def add_references(handle: int, change: int) -> None:
             del _commands[command]
     entry.close_shortcut()
     entry.buffer.release()
-    entry.flights.free_when_ended()
+    entry.submissions.free_when_ended()
     shim.cmdbuf_sweep_events()
