@@ -20,7 +20,7 @@ from cmdbuf.record.capacity import Budget, Capacity, CommandPool
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
 from cmdbuf.replay.executable import Executable
-from cmdbuf.replay.pending import Ledger, flights_of, in_flight
+from cmdbuf.replay.pending import ErrorState, in_flight, pending_submissions_of
 from cmdbuf.replay.player import Player
 from cmdbuf.replay.submission import Submission
 from cmdbuf.validation import listed, natural, shown
@@ -29,7 +29,7 @@ Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
 
 # While any capture is open, it is offered each enqueue, and returns None to leave it alone.
-enqueue_hook: list[Callable[..., Submission | None]] = []
+interceptors: list[Callable[..., Submission | None]] = []
 
 
 class Flags(IntFlag):
@@ -57,7 +57,7 @@ class CommandBuffer(RecordCalls, Queries):
         super().__init__(Recorder(queues, budget, mutable=bool(mutable)))
         self._simultaneous_use = bool(simultaneous_use)
         self._executable: Executable | None = None
-        self._ledger = Ledger()
+        self._error_state = ErrorState()
         self._revision = 0
 
     @property
@@ -134,7 +134,7 @@ class CommandBuffer(RecordCalls, Queries):
                 recorder.state = State.FAILED
                 recorder.raise_overflow()
             player = Player(
-                self._ledger, recorder.preceding, simultaneous_use=self._simultaneous_use
+                self._error_state, recorder.preceding, simultaneous_use=self._simultaneous_use
             )
             self._executable = Executable(recorder, player, optimize)
 
@@ -151,7 +151,7 @@ class CommandBuffer(RecordCalls, Queries):
 
         It stops after the first execution that leaves `until` non-zero.
         """
-        for hook in enqueue_hook:
+        for hook in interceptors:
             if captured := hook(self, queue, wait_for, repeat, events, until):
                 return captured
         if isinstance(until, Array) and until.events:
@@ -176,15 +176,17 @@ class CommandBuffer(RecordCalls, Queries):
         """Return the submissions that have not ended, oldest first."""
         pairs = list(in_flight.items())
         return [
-            each for pending, each in pairs if pending.ledger is self._ledger and not pending.poll()
+            each
+            for pending, each in pairs
+            if pending.error_state is self._error_state and not pending.poll()
         ]
 
     def finish(self) -> None:
         """Wait for every submission, and raise the first failure that has not been reported."""
-        for pending in flights_of(self._ledger):
+        for pending in pending_submissions_of(self._error_state):
             pending.poll()
             pending.settle()
-        failure, self._ledger.unreported = self._ledger.unreported, None
+        failure, self._error_state.unreported = self._error_state.unreported, None
         if failure is not None:
             raise Error(*failure.args)
 
@@ -252,7 +254,7 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             self._executable = None
             self._recorder.release()
-        for pending in flights_of(self._ledger):
+        for pending in pending_submissions_of(self._error_state):
             if pending.has_ended():
                 pending.settle()
 

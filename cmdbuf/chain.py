@@ -41,17 +41,19 @@ class _ChainRecorder(Recorder):
                 if self.failure is None:
                     command = node.command.with_slots(partial(own_slot, last))
                     last.store([attrs.evolve(node, command=command, waits=waits)])
-                self.issuer.count += 1
-            return self.issuer.point(self.issuer.count - 1)
+                self.sync_points.count += 1
+            return self.sync_points.point(self.sync_points.count - 1)
 
     def _with_room_for(self, node: Node) -> Recorder:
         last = self.buffers[-1]
         recorder_of(last).require("record", State.RECORDING)
-        is_full = self.issuer.count > self.starts[-1] and not last.can_record(1, node.command.cost)
+        is_full = self.sync_points.count > self.starts[-1] and not last.can_record(
+            1, node.command.cost
+        )
         if is_full and self.failure is None and not recorder_of(last).overflow:
             try:
                 self.buffers.append(CommandBuffer(last.queues, **self._options))
-                self.starts.append(self.issuer.count)
+                self.starts.append(self.sync_points.count)
             except CapacityError as error:
                 self.failure = CapacityError(*error.args)
         return recorder_of(self.buffers[-1])
@@ -80,12 +82,12 @@ class CommandChain(RecordCalls):
 
         Updates and queries take those.
         """
-        index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
+        index = self._recorder.sync_points.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
         if self._recorder.failure is not None:
             raise self._recorder.failure
         number = bisect_right(self._recorder.starts, index) - 1
         buffer = self._buffers[number]
-        return buffer, recorder_of(buffer).issuer.point(index - self._recorder.starts[number])
+        return buffer, recorder_of(buffer).sync_points.point(index - self._recorder.starts[number])
 
     def finalize(self, optimize: bool = False) -> None:
         """Finalize every buffer.

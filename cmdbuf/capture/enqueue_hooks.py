@@ -9,7 +9,7 @@ from pyopencl.array import Array
 from cmdbuf.errors import CaptureError, Code
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.pending import is_unset_user_event, status_of
-from cmdbuf.replay.player import Route, gates_of
+from cmdbuf.replay.player import QueueSet, gates_of
 from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.validation import listed
 
@@ -52,7 +52,7 @@ class CapturedEnqueueHooks:
         self._latest: Events = []  # what the outputs were left with
         self._queues = queues
         self._ordered = queues[0].cl if len(queues) == 1 and queues[0].in_order else None
-        self._route = Route(queues)
+        self._queue_set = QueueSet(queues)
 
     def follow(self, key: object, operands: Iterable[ArrayEvents]) -> None:
         """Keep these Arrays' events true from now on.
@@ -131,7 +131,7 @@ class CapturedEnqueueHooks:
         wait_for = self._with_pending(queue, wait_for)
         if self.blocks and wait_for is not None:
             wait_for = listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
-            if any(map(is_unset_user_event, gates_of(wait_for, self._route))):
+            if any(map(is_unset_user_event, gates_of(wait_for, self._queue_set))):
                 raise _refusal(
                     "the captured code waited for its live arrays, but this enqueue cannot, since "
                     "it is behind a user event. Set the event first, or capture a transfer that "
@@ -176,7 +176,7 @@ class CapturedEnqueueHooks:
         pending = {}
         for events in self._inputs + self._outputs:
             if events and events != self._latest:
-                events[:] = [each for each in events if status_of(each, self._route.quirks)]
+                events[:] = [each for each in events if status_of(each, self._queue_set.quirks)]
                 pending.update({id(each): each for each in events if each is not own})
         gates = []
         for event in pending.values():
@@ -185,7 +185,7 @@ class CapturedEnqueueHooks:
             if queue is None or ordered is None or queue != ordered or type(event) is not cl.Event:
                 gates.append(event)
                 if queue is not None:
-                    self._route.flush(queue)
+                    self._queue_set.flush(queue)
         return gates
 
 

@@ -164,7 +164,7 @@ class Listening(Scope[None]):
     def begin(self) -> None:
         _diversion.hold(self._hook)
         self._tracking.begin()
-        buffer.enqueue_hook.append(self._hook)
+        buffer.interceptors.append(self._hook)
         if native_listener:
             self._native, self._session.tracks_native_calls = native_listener(self._session), True
             self._native.start()
@@ -182,7 +182,7 @@ class Listening(Scope[None]):
         self._session.close()
         if self._native:
             self._native.stop()
-        if self._hook in buffer.enqueue_hook:
-            buffer.enqueue_hook.remove(self._hook)
+        if self._hook in buffer.interceptors:
+            buffer.interceptors.remove(self._hook)
         self._tracking.abandon()
         _diversion.release(self._hook)

@@ -31,7 +31,7 @@ from cmdbuf.opencl.memory import HOST_SPACE, Memory, Storage
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.replay.pending import PendingSubmission, in_flight, is_unset_user_event
-from cmdbuf.replay.player import Route
+from cmdbuf.replay.player import QueueSet
 
 # The `queue` and `wait_for` of a record call.
 Order = dict[str, Any]
@@ -218,7 +218,7 @@ class Session:
         """Finalize the buffer, and return the hooks that run around each of its enqueues."""
         recorder = self.recorder
         recorder.settled_graph()  # first, since an allocator may enqueue work of its own
-        recorder.preceding += map(Route(recorder.queues).mark, self.buffer.queues)
+        recorder.preceding += map(QueueSet(recorder.queues).mark, self.buffer.queues)
         objects = living(lambda kind: issubclass(kind, Array) or self.pools.is_wanted(kind))
         self.pools.keep_among(objects)
         enqueue_hooks = CapturedEnqueueHooks(recorder.queues)

@@ -108,7 +108,7 @@ def capture_step(
         scalars.update((each.command, each.number) for each in proof.varying)
         enqueue_hooks.checks.append(proof.assumptions)
     for index, argument in sorted(scalars):
-        point, kernel = recorder.issuer.point(index), recorder.graph.nodes[index].command.name
+        point, kernel = recorder.sync_points.point(index), recorder.graph.nodes[index].command.name
         recorder.varying[point] = (*recorder.varying.get(point, ()), argument)
         enqueue_hooks.vary(int(point), argument, kernel)
     return result

@@ -49,7 +49,7 @@ class Queries:
     def command(self, point: SyncPoint) -> CommandInfo:
         """Return what was recorded at a sync point, with any updates."""
         with self._locked() as recorder:
-            index = recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
+            index = recorder.sync_points.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             if index >= len(recorder.graph.nodes):
                 recorder.raise_overflow()
             return _info(recorder.settled_graph().nodes[index], recorder)
@@ -59,7 +59,9 @@ class Queries:
     ) -> list[SyncPoint]:
         """Return the commands with this kernel (or record call) name, source line and label."""
         with self._locked() as recorder:
-            return list(map(recorder.issuer.point, _matching(recorder.graph, kernel, line, label)))
+            return list(
+                map(recorder.sync_points.point, _matching(recorder.graph, kernel, line, label))
+            )
 
     def find_races(self, limit: int = 1000) -> list[Race]:
         """Return up to `limit` pairs of unordered commands that share bytes which one writes."""
@@ -90,7 +92,7 @@ class Queries:
 def _info(node: Node, recorder: Recorder) -> CommandInfo:
     command, queue = node.command, recorder.queues[node.queue].cl
     source = None if node.line is None else str(node.line)
-    wait_for = tuple(map(recorder.issuer.point, node.waits))
+    wait_for = tuple(map(recorder.sync_points.point, node.waits))
     info = CommandInfo(command.name, node.label, source, queue, wait_for, command.cost)
     if not isinstance(command, Launch):
         return info

@@ -51,7 +51,7 @@ def find_races(recorder: Recorder, limit: int) -> list[Race]:
             f"{_verb(b)}. Add sync point {first + 1} to the wait_for of command {second + 1}"
         )
         sources = [str(node.line) if node.line else None for node in (earlier, later)]
-        points = recorder.issuer.point(first), recorder.issuer.point(second)
+        points = recorder.sync_points.point(first), recorder.sync_points.point(second)
         races.append(Race(*points, sources[0], sources[1], certain, description))
     return races
 

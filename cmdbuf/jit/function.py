@@ -152,7 +152,7 @@ class Jitted(Wrapper, Generic[P, R]):
             cache.review(self.stats)
         # A capture has to see each enqueue, and traces within traces would run out of stack.
         is_nested = self._tracing and threading.get_ident() in self._tracing
-        if cache.fallback or buffer.enqueue_hook or is_nested:
+        if cache.fallback or buffer.interceptors or is_nested:
             if cache.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)

@@ -9,7 +9,7 @@ from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 
 import pyopencl as cl
 
-from cmdbuf.buffer import CommandBuffer, Flags, enqueue_hook
+from cmdbuf.buffer import CommandBuffer, Flags, interceptors
 from cmdbuf.errors import Code, Error
 from cmdbuf.layer import deferred_free, handles, mutable, native, recording
 from cmdbuf.layer.handles import OPTIONS, buffer_of
@@ -53,7 +53,7 @@ def _enqueue(count: int, queues: int, handle: int, waits: int, events: int, even
     shortcut = entry.shortcut
     queue = _only_handle(count, queues) if count or queues else shortcut.home
     with shortcut.lock:
-        ends = None if enqueue_hook else shortcut.enqueue(queue, waits, events, bool(event_out))
+        ends = None if interceptors else shortcut.enqueue(queue, waits, events, bool(event_out))
         first, last = ends or _submit(entry, queue, waits, events)
     if event_out and (code := shim.cmdbuf_give_event(first.int_ptr, last.int_ptr, event_out)):
         raise Error(code, "the layer has run out of host memory")
@@ -64,13 +64,13 @@ def _submit(
 ) -> tuple[cl.Event, cl.Event]:
     """Enqueue a buffer as the Python interface does, and return its first and last events."""
     entry.close_shortcut()
-    route = entry.shortcut.route_on(queue)
-    substitute = None if queue == entry.shortcut.home else route.queues[0].cl
+    queue_set = entry.shortcut.queue_set_for(queue)
+    substitute = None if queue == entry.shortcut.home else queue_set.queues[0].cl
     bad = Code.INVALID_EVENT_WAIT_LIST
     gates = [adopt(cl.Event, each, bad) for each in array(c_size_t, events, waits, bad)]
     pending = pending_of(entry.buffer.enqueue(substitute, gates or None))
     entry.submissions.add(pending)
-    if not enqueue_hook:
+    if not interceptors:
         entry.shortcut.open_after(pending)
     return pending.first, pending.last
 

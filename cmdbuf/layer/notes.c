@@ -254,17 +254,17 @@ EXPORT int cmdbuf_are_of_context(handle context, unsigned count, const handle *e
 }
 
 /* Counts the user events that are unset or have failed: see shortcut.py. */
-EXPORT _Atomic int cmdbuf_doubtful_user_events;
+EXPORT _Atomic int cmdbuf_incomplete_user_events;
 
 handle CreateUserEvent(handle context, int *code) {
     handle event = next.CreateUserEvent(context, code);
-    cmdbuf_doubtful_user_events += event != NULL;
+    cmdbuf_incomplete_user_events += event != NULL;
     return event;
 }
 
 int SetUserEventStatus(handle event, int status) {
     int code = next.SetUserEventStatus(event, status);
-    cmdbuf_doubtful_user_events -= !code && !status;
+    cmdbuf_incomplete_user_events -= !code && !status;
     return code;
 }
 

@@ -32,12 +32,13 @@ class _CommandCall:
         count, points, self._point_out, self.handle_out = ending
         ids = native.array(c_uint32, points, count, Code.INVALID_SYNC_POINT_WAIT_LIST_KHR)
         self._max_id = 2**recorder.budget.sync_point_bits - 1
-        issuer = recorder.issuer
-        least = int(issuer.count <= self._max_id)
+        sync_points = recorder.sync_points
+        least = int(sync_points.count <= self._max_id)
         require(
-            all(least <= id <= issuer.count for id in ids), Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
+            all(least <= id <= sync_points.count for id in ids),
+            Code.INVALID_SYNC_POINT_WAIT_LIST_KHR,
         )
-        self.wait_for = [issuer.point(id - 1) for id in ids if id]
+        self.wait_for = [sync_points.point(id - 1) for id in ids if id]
 
     def give(self, point: SyncPoint) -> None:
         """Give the caller a sync point's id.

@@ -16,13 +16,13 @@ from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.recorder import State
 from cmdbuf.replay.pending import PendingSubmission
-from cmdbuf.replay.player import NO_FIRST_EVENT, Route
+from cmdbuf.replay.player import NO_FIRST_EVENT, QueueSet
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.runner import Runner
 
 _REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
 # Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
-_unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_doubtful_user_events")
+_unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_incomplete_user_events")
 
 
 class Shortcut:
@@ -35,21 +35,23 @@ class Shortcut:
         recorder = recorder_of(buffer)
         self._buffer, self.lock, self.home = buffer, recorder.lock, recorder.queues[0].handle
         self._may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
-        self._queue_set: Route | None = None  # of the latest execution, while it is open
+        self._queue_set: QueueSet | None = None  # of the latest execution, while it is open
         self._latest: cl.Event | None = None
         self._is_tracked = True  # for the latest
         self._runner: Runner | None = None
 
         @lru_cache(_REMEMBERED_QUEUES)
-        def route_on(handle: int) -> Route:
+        def queue_set_for(handle: int) -> QueueSet:
             queue = adopt(cl.CommandQueue, handle, Code.INVALID_COMMAND_QUEUE)
-            return Route(substitutes(queue, recorder.queues))
+            return QueueSet(substitutes(queue, recorder.queues))
 
-        self.route_on = route_on  # which keeps the wrapper: on rusticl, to release one flushes
+        self.queue_set_for = (
+            queue_set_for  # which keeps the wrapper: on rusticl, to release one flushes
+        )
 
     def open_after(self, pending: PendingSubmission) -> None:
         """Allow direct executions, which will follow this full submission."""
-        self._queue_set, self._latest = self.route_on(pending.queues[0].handle), pending.last
+        self._queue_set, self._latest = self.queue_set_for(pending.queues[0].handle), pending.last
 
     def enqueue(
         self, handle: int, wait_count: int, wait_list: int, gives_event: bool
@@ -60,7 +62,7 @@ class Shortcut:
         """
         if (before := self._queue_set) is None or self._latest is None:
             return None
-        queue_set = before if before.queues[0].handle == handle else self.route_on(handle)
+        queue_set = before if before.queues[0].handle == handle else self.queue_set_for(handle)
         queue, quirks = queue_set.queues[0], queue_set.quirks
         if quirks.needs_every_queue_flushed and (wait_list or queue_set is not before):
             return None

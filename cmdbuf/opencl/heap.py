@@ -44,8 +44,8 @@ def walk(
     """Yield the roots, then their parts, then the parts of those, and so on.
 
     An object is yielded for each reference to it, but is opened (its parts are taken) only once.
-    One that `only` rejects is neither yielded nor opened. Give at least one bound: how far from a
-    root to go, how many objects with parts to open, or how many references to look at in all.
+    One that `only` rejects is neither yielded nor opened. The bounds are how far from a root to
+    go, how many objects with parts to open, or how many references to look at in all.
     """
     reached, opened = list(roots), set[int]()
     depth, end_of_depth = 0, len(reached)

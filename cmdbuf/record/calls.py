@@ -72,7 +72,7 @@ class RecordCalls:
             given, clone = passed_arguments(kernel, function, args), None
         else:
             given, clone = preset_arguments(
-                kernel, function, device, recorder.issuer, may_defer=may_defer
+                kernel, function, device, recorder.sync_points, may_defer=may_defer
             )
         values = tuple([convert(function, each, recorder.slot_of) for each in given])
         max_groups = None

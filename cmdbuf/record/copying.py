@@ -45,8 +45,8 @@ def remap(source: Recorder, target: Recorder) -> None:
     target.store(_moved(source, target, queue_map))
     target.raise_overflow()
     target.preceding += source.preceding
-    target.issuer.inherit(source.issuer)
-    target.varying = {target.issuer.point(int(at) - 1): n for at, n in source.varying.items()}
+    target.sync_points.inherit(source.sync_points)
+    target.varying = {target.sync_points.point(int(at) - 1): n for at, n in source.varying.items()}
     target.enqueue_hooks = source.enqueue_hooks and source.enqueue_hooks.copied_to(
         None, target.queues, 0
     )
@@ -76,7 +76,7 @@ def nest(
             "buffer's own executions. Record the kernel in the outer buffer",
         )
     with outer.lock:
-        base = outer.issuer.count + (repeat != 1)
+        base = outer.sync_points.count + (repeat != 1)
         nodes = _inlined(body, base, call)
         if repeat != 1:
             start, end = (

@@ -11,10 +11,10 @@ _BAD_WAIT = Code.INVALID_SYNC_POINT_WAIT_LIST_KHR
 class SyncPoint:
     """Name a recorded command, for wait lists, updates and queries. `int(point)` is its id."""
 
-    __slots__ = ("_id", "_issuer")
+    __slots__ = ("_factory", "_id")
 
-    def __init__(self, issuer: object, id: int) -> None:
-        self._issuer = issuer
+    def __init__(self, factory: object, id: int) -> None:
+        self._factory = factory
         self._id = id
 
     def __int__(self) -> int:
@@ -22,7 +22,9 @@ class SyncPoint:
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, SyncPoint) and self._issuer is other._issuer and self._id == other._id
+            isinstance(other, SyncPoint)
+            and self._factory is other._factory
+            and self._id == other._id
         )
 
     def __hash__(self) -> int:
@@ -32,7 +34,7 @@ class SyncPoint:
         return f"SyncPoint({self._id})"
 
 
-class Issuer:
+class SyncPointFactory:
     """Make one buffer's sync points, and recognise them.
 
     A sync point refers to this and not to the buffer, and so keeps no memory alive.
@@ -42,7 +44,7 @@ class Issuer:
         self.count = 0
         self._inherited: dict[object, int] = {}
 
-    def inherit(self, original: "Issuer") -> None:
+    def inherit(self, original: "SyncPointFactory") -> None:
         """Accept the points that `original` accepts now, as its buffer's copy should."""
         self._inherited = {**original._inherited, original: original.count}
 
@@ -54,7 +56,7 @@ class Issuer:
         """Return the index of a sync point's node, or raise if it is not one of this buffer's."""
         if not isinstance(point, SyncPoint):
             raise Error(code, f"{name} takes a record call's SyncPoint, not {shown(point)}")
-        if point._issuer is not self and point._id > self._inherited.get(point._issuer, 0):
+        if point._factory is not self and point._id > self._inherited.get(point._factory, 0):
             raise Error(
                 code,
                 f"{point} in {name} belongs to another command buffer. To order whole buffers, "

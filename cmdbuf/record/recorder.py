@@ -19,7 +19,7 @@ from cmdbuf.opencl.holds import hold
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget, Shortfall
-from cmdbuf.record.points import Issuer, SyncPoint
+from cmdbuf.record.points import SyncPoint, SyncPointFactory
 from cmdbuf.record.temporaries import Temporaries
 from cmdbuf.validation import shown
 
@@ -87,7 +87,7 @@ class Recorder:
         self.queues, self.budget, self.mutable = queues, budget, mutable
         self.state = State.RECORDING
         self.lock = threading.RLock()  # guards the whole buffer
-        self.issuer = Issuer()
+        self.sync_points = SyncPointFactory()
         self.preceding: list[cl.Event] = []  # the work that a capture ran, which replays follow
         self.varying: dict[SyncPoint, tuple[int, ...]] = {}
         self.temporaries = Temporaries(queues[0].device)
@@ -151,7 +151,7 @@ class Recorder:
         """Return a node for a command, with its wait list checked and the user's source line."""
         if label is not None and not isinstance(label, str):
             raise Error(Code.INVALID_VALUE, f"a label is text, not {shown(label)}")
-        return Node(command, queue, self.issuer.indices(wait_for), label, user_line())
+        return Node(command, queue, self.sync_points.indices(wait_for), label, user_line())
 
     def add(
         self, command: Command, queue: Any = None, wait_for: WaitFor = None, label: Any = None
@@ -168,14 +168,14 @@ class Recorder:
             for node in nodes:
                 cost = node.command.cost
                 if self.overflow is None and (shortfall := self.budget.spend(1, cost)):
-                    self.overflow = _Overflow(shortfall, node.describe(self.issuer.count))
-                self.issuer.count += 1  # no call comes between, where Ctrl-C could land
+                    self.overflow = _Overflow(shortfall, node.describe(self.sync_points.count))
+                self.sync_points.count += 1  # no call comes between, where Ctrl-C could land
                 if self.overflow is None:
                     self.graph.nodes.append(node)
                 else:
                     self.overflow.commands += 1
                     self.overflow.bytes += cost
-            return SyncPoint(self.issuer, self.issuer.count)
+            return SyncPoint(self.sync_points, self.sync_points.count)
 
     def raise_overflow(self) -> None:
         """Raise CapacityError if some command did not fit."""

@@ -18,7 +18,7 @@ from cmdbuf.record.rebinding import rebound
 from cmdbuf.record.recorder import Recorder, State
 from cmdbuf.record.swaps import Swap
 from cmdbuf.replay.pending import is_unset_user_event
-from cmdbuf.replay.player import Player, Route, gates_of
+from cmdbuf.replay.player import Player, QueueSet, gates_of
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.stream import ArgumentStream, stream_until
 from cmdbuf.replay.submission import CommandEvents, Submission, pending_of
@@ -37,8 +37,8 @@ class Executable:
         self.player = player
         self._recorder = recorder
         self._graph = graph = recorder.settled_graph()
-        self._queue_set = Route(recorder.queues)
-        self._substitute_set: Route | None = None
+        self._queue_set = QueueSet(recorder.queues)
+        self._substitute_set: QueueSet | None = None
         self._indexed: Bindings | None = None
         self._swap: Swap | None = None  # the latest change, if it was one
         self._incomplete: set[int] = set()  # launches with an argument still to be set
@@ -58,7 +58,7 @@ class Executable:
         """
         nodes, updated = self._graph.nodes, dict[int, Any]()
         for point, change in changes:
-            index = self._recorder.issuer.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
+            index = self._recorder.sync_points.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             device = self._recorder.queues[nodes[index].queue].device
             launch = updated.get(index, nodes[index].command)
             updated[index] = updates.updated(launch, change, device, self.player.executions)
@@ -158,15 +158,20 @@ class Executable:
             optimized = self.merging.optimized
             graph = optimized.graph if optimized else self._graph
             node_of = optimized.node_of if optimized else range(len(by_node))
-            as_run, issuer = Graph(list(graph.nodes), graph.in_order), self._recorder.issuer
-            pending_of(submission).command_events = CommandEvents(as_run, by_node, node_of, issuer)
+            as_run, sync_points = (
+                Graph(list(graph.nodes), graph.in_order),
+                self._recorder.sync_points,
+            )
+            pending_of(submission).command_events = CommandEvents(
+                as_run, by_node, node_of, sync_points
+            )
         if warning := self.merging.warning:
             self.merging.warning = None
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
         return submission
 
     def _stream_for(
-        self, until: Any, queue_set: Route, gates: Sequence[cl.Event], events: bool
+        self, until: Any, queue_set: QueueSet, gates: Sequence[cl.Event], events: bool
     ) -> ArgumentStream:
         """Make the stream for `enqueue(until=)`, unless waiting for its flag would deadlock."""
         stream = stream_until(until, queue_set.queues[0].device)
@@ -181,10 +186,10 @@ class Executable:
             )
         return stream
 
-    def _queue_set_for(self, given: Any) -> Route:
+    def _queue_set_for(self, given: Any) -> QueueSet:
         queues = substitutes(given, self._queue_set.queues)
         if self._substitute_set is None or self._substitute_set.queues != queues:
-            self._substitute_set = Route(queues)
+            self._substitute_set = QueueSet(queues)
         return self._substitute_set
 
     def _bindings(self) -> Bindings:

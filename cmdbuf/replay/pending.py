@@ -17,7 +17,7 @@ _FEWEST_TO_SWEEP = 32
 
 
 @attrs.define
-class Ledger:
+class ErrorState:
     """The error state that one buffer's submissions share, so that no failure goes unreported."""
 
     unreported: Error | None = None
@@ -31,7 +31,7 @@ class PendingSubmission:
     last: cl.Event
     queues: tuple[Queue, ...]
     gates: Sequence[cl.Event]  # its wait list
-    ledger: Ledger
+    error_state: ErrorState
     kept: object  # until it has ended, and then None
     failure: Error | None = None
     executions: Any = 1  # or the ArgumentStream that counts them
@@ -77,7 +77,7 @@ class PendingSubmission:
                 "the submission, or an event that it waited for, failed with status "
                 f"{[status for status in statuses if status < 0][-1]}. Its results are not valid",
             )
-            self.ledger.unreported = self.ledger.unreported or self.failure
+            self.error_state.unreported = self.error_state.unreported or self.failure
         in_flight.pop(self, None)
         _with_gates.discard(self)
         self.kept = None
@@ -105,9 +105,9 @@ def reap() -> None:
             oldest.settle()
 
 
-def flights_of(ledger: Ledger) -> list[PendingSubmission]:
+def pending_submissions_of(error_state: ErrorState) -> list[PendingSubmission]:
     """Return one buffer's pending submissions, oldest first."""
-    return [each for each in list(in_flight) if each.ledger is ledger]
+    return [each for each in list(in_flight) if each.error_state is error_state]
 
 
 def is_unset_user_event(event: cl.Event) -> bool:

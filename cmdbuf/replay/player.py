@@ -11,7 +11,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay import _loop
-from cmdbuf.replay.pending import Ledger, PendingSubmission, add, in_flight, status_of
+from cmdbuf.replay.pending import ErrorState, PendingSubmission, add, in_flight, status_of
 from cmdbuf.replay.rows import words
 from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission, pending_of
@@ -34,7 +34,7 @@ class _HeldEvents(driver.Finalized):
         self.__del__ = partial(_loop.release_events, packed)
 
 
-class Route:
+class QueueSet:
     """The queues that a submission runs on, with what the C loop needs to know about them."""
 
     def __init__(self, queues: tuple[Queue, ...], *, is_private: bool = False) -> None:
@@ -78,7 +78,7 @@ class Route:
             raise Error(code, "the driver refused a marker")
 
 
-def gates_of(wait_for: Any, queue_set: Route) -> list[cl.Event]:
+def gates_of(wait_for: Any, queue_set: QueueSet) -> list[cl.Event]:
     """Check a `wait_for` argument and return its events, flushed if the driver needs that."""
     gates = []
     for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
@@ -103,7 +103,7 @@ def gates_of(wait_for: Any, queue_set: Route) -> list[cl.Event]:
     return gates
 
 
-def _standing_for(submission: Submission, queue_set: Route) -> list[cl.Event]:
+def _standing_for(submission: Submission, queue_set: QueueSet) -> list[cl.Event]:
     """Return the events to wait for in the place of a submission.
 
     They include its own unfinished gates, since not every driver passes a failure on.
@@ -126,15 +126,15 @@ class Player:
     """
 
     def __init__(
-        self, ledger: Ledger, preceding: list[cl.Event], *, simultaneous_use: bool
+        self, error_state: ErrorState, preceding: list[cl.Event], *, simultaneous_use: bool
     ) -> None:
         self._preceding = preceding
         self._counter = ctypes.c_uint64()  # the loop's own, so that Ctrl-C cannot lose a count
         self._counter_address = ctypes.addressof(self._counter)
-        self.ledger = ledger
+        self.error_state = error_state
         self.simultaneous_use = simultaneous_use
         self._latest: cl.Event | None = None
-        self._ordered_set: Route | None = None  # where the queue itself waits for the latest
+        self._ordered_set: QueueSet | None = None  # where the queue itself waits for the latest
 
     @property
     def executions(self) -> int:
@@ -147,7 +147,7 @@ class Player:
     def play(
         self,
         table: Table,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Sequence[cl.Event],
         repeat: int,
         kept: object,
@@ -185,7 +185,9 @@ class Player:
             for each in queue_set.queues if queue_set.quirks.finish_needs_unflushed_work else ():
                 queue_set.let_finish_wait(each.handle)
             start = before.first if before else first
-            pending = PendingSubmission(start, last, queue_set.queues, gates, self.ledger, keep)
+            pending = PendingSubmission(
+                start, last, queue_set.queues, gates, self.error_state, keep
+            )
             add(pending, submission := Submission(pending))
         except BaseException:
             self._abandon(queue_set, gates, keep)
@@ -201,7 +203,7 @@ class Player:
     def enqueue(
         self,
         table: Table,
-        queue_set: Route,
+        queue_set: QueueSet,
         waits: bytes,
         flags: int,
         repeat: int = 1,
@@ -241,18 +243,18 @@ class Player:
             raise _refusal(code, table, schedule.nodes()[failed_entry])
         return first, _adopt(tail, False) if tail else first, held, interruption
 
-    def track(self, event: cl.Event, queue_set: Route) -> PendingSubmission:
+    def track(self, event: cl.Event, queue_set: QueueSet) -> PendingSubmission:
         """Register the latest direct execution as pending, so that others wait for it.
 
         The program's exit waits for it too.
         """
         self._latest, self._ordered_set = event, None
-        pending = PendingSubmission(event, event, queue_set.queues, (), self.ledger, ())
+        pending = PendingSubmission(event, event, queue_set.queues, (), self.error_state, ())
         add(pending, Submission(pending))
         return pending
 
     def _wait_list(
-        self, queue_set: Route, gates: Sequence[cl.Event], before: PendingSubmission | None
+        self, queue_set: QueueSet, gates: Sequence[cl.Event], before: PendingSubmission | None
     ) -> tuple[list[cl.Event], int]:
         """Return the first command's wait list, and how many of those every command lists."""
         shared = []
@@ -268,11 +270,11 @@ class Player:
         self._ordered_set = queue_set if queue_set.in_order == (True,) else None
         return [*waits, *map(queue_set.mark, queue_set.other_in_order)], len(shared)
 
-    def _abandon(self, queue_set: Route, gates: Sequence[cl.Event], kept: object) -> None:
+    def _abandon(self, queue_set: QueueSet, gates: Sequence[cl.Event], kept: object) -> None:
         """Keep the operands for as long as the commands that did go out may use them."""
         ends = [queue_set.mark(queue.cl) for queue in queue_set.queues]
         self._latest = end = queue_set.mark(queue_set.queues[0].cl, ends)
-        pending = PendingSubmission(end, end, queue_set.queues, gates, self.ledger, kept)
+        pending = PendingSubmission(end, end, queue_set.queues, gates, self.error_state, kept)
         add(pending, Submission(pending))
 
 

@@ -19,8 +19,8 @@ from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
 from cmdbuf.replay.merging import Merging
-from cmdbuf.replay.pending import Ledger, PendingSubmission, is_any_gated
-from cmdbuf.replay.player import BACKLOG, Player, Route
+from cmdbuf.replay.pending import ErrorState, PendingSubmission, is_any_gated
+from cmdbuf.replay.player import BACKLOG, Player, QueueSet
 from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
@@ -42,7 +42,9 @@ class Runner:
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
-    def submit_direct(self, queue_set: Route, waits: bytes, flags: int) -> tuple[Any, ...] | None:
+    def submit_direct(
+        self, queue_set: QueueSet, waits: bytes, flags: int
+    ) -> tuple[Any, ...] | None:
         """Enqueue one execution as PyOpenCL would its commands: with no flush and no Submission.
 
         This is the fast way to submit. Return a tuple that starts with the first event and the
@@ -59,7 +61,7 @@ class Runner:
 
     def submit(
         self,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Sequence[cl.Event],
         repeat: int,
         kept: object,
@@ -129,7 +131,7 @@ class Runner:
 
     def _launch_streamed(
         self,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
@@ -160,7 +162,7 @@ class Runner:
 
     def _mark(
         self,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Sequence[cl.Event],
         kept: object,
         before: PendingSubmission | None,
@@ -171,7 +173,7 @@ class Runner:
 
     def _defer(
         self,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Sequence[cl.Event],
         end: int,
         kept: object,
@@ -186,7 +188,7 @@ class Runner:
         graph, start = _frozen(self._graph), self.player.executions
         optimize = self.merging.optimize
         done = cl.UserEvent(queue_set.queues[0].device.context)
-        awaited = attrs.evolve(before, ledger=Ledger())
+        awaited = attrs.evolve(before, error_state=ErrorState())
 
         def run_rest() -> None:
             status = cl.command_execution_status.COMPLETE
@@ -210,7 +212,7 @@ class Runner:
 
 def _run_alone(
     graph: Graph,
-    like: Route,
+    like: QueueSet,
     start: int,
     end: int,
     optimize: bool | None,
@@ -218,9 +220,9 @@ def _run_alone(
 ) -> None:
     """Run executions `start` to `end` on new queues of the same devices, and wait for them."""
     queues = tuple(queue_of(SideQueue(q.device.context, q.device.cl)) for q in like.queues)
-    player = Player(Ledger(), [], simultaneous_use=False)
+    player = Player(ErrorState(), [], simultaneous_use=False)
     player.executions = start
-    queue_set = Route(queues, is_private=True)
+    queue_set = QueueSet(queues, is_private=True)
     runner = Runner(graph, queues, player, optimize)
     runner.submit(queue_set, (), end - start, None, None, stream).wait()
 

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.graph import Graph
-from cmdbuf.record.points import Issuer, SyncPoint
+from cmdbuf.record.points import SyncPoint, SyncPointFactory
 from cmdbuf.replay import watcher
 from cmdbuf.replay.pending import PendingSubmission, reap
 from cmdbuf.validation import shown
@@ -35,7 +35,7 @@ class CommandEvents:
     graph: Graph  # as it ran: merged launches are single nodes
     events: Sequence[cl.Event]  # by node
     node_of: Sequence[int]  # by recorded command
-    issuer: Issuer
+    sync_points: SyncPointFactory
 
 
 class Submission:
@@ -79,8 +79,8 @@ class Submission:
         pending.settle()
         reap()
         if pending.failure is not None:
-            if pending.ledger.unreported is pending.failure:
-                pending.ledger.unreported = None
+            if pending.error_state.unreported is pending.failure:
+                pending.error_state.unreported = None
             raise Error(*pending.failure.args)
 
     def add_done_callback(self, callback: Callable[["Submission"], object]) -> None:
@@ -125,7 +125,7 @@ class Submission:
     def event_of(self, point: SyncPoint) -> cl.Event:
         """Return the event of one command, after `enqueue(events=True)`."""
         commands = command_events(self)
-        return commands.events[commands.node_of[commands.issuer.index(point)]]
+        return commands.events[commands.node_of[commands.sync_points.index(point)]]
 
 
 def pending_of(submission: Submission) -> PendingSubmission:

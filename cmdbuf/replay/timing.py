@@ -6,8 +6,8 @@ import time
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.queues import queue_of
 from cmdbuf.optimize.check import Benchmark
-from cmdbuf.replay.pending import Ledger
-from cmdbuf.replay.player import Player, Route
+from cmdbuf.replay.pending import ErrorState
+from cmdbuf.replay.player import Player, QueueSet
 from cmdbuf.replay.table import Table
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5
@@ -16,8 +16,8 @@ _NOISE, _NOISE_SECONDS = 1.1, 5e-6
 
 def seconds_if_faster(benchmark: Benchmark, device: Device) -> float | None:
     """Return the seconds of one merged execution, or None if it is too slow, beyond noise."""
-    queue_set = Route((queue_of(device.side_queue),), is_private=True)
-    player = Player(Ledger(), [], simultaneous_use=False)
+    queue_set = QueueSet((queue_of(device.side_queue),), is_private=True)
+    player = Player(ErrorState(), [], simultaneous_use=False)
     restoring, *candidates = map(Table.of, (benchmark.restoring, benchmark.merged, benchmark.plain))
 
     def seconds(table: Table) -> float:

@@ -153,7 +153,7 @@ def test_ctrl_c_as_a_capture_opens_or_closes_leaves_none_open(queue, x, kind):
             tracebacks.append(interruption)
         finally:
             sys.settrace(tracer)
-        assert (open_sessions, sys.getprofile(), cmdbuf.buffer.enqueue_hook) == ({}, None, [])
+        assert (open_sessions, sys.getprofile(), cmdbuf.buffer.interceptors) == ({}, None, [])
         if countdown > 0:
             break
     assert len(tracebacks) > 10

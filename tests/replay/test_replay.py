@@ -15,7 +15,7 @@ from cmdbuf.buffer import executable_of
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.queues import queue_of
 from cmdbuf.replay import _loop
-from cmdbuf.replay.player import Route
+from cmdbuf.replay.player import QueueSet
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_direct_submissions_mix_with_full_ones_and_follow_updates(queue, kernels
     cb, data = CommandBuffer(queue, mutable=True), zeros(queue)
     points = [cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1)) for _ in range(2)]
     cb.finalize(optimize)
-    runner, queue_set = executable_of(cb, "test").runner, Route((queue_of(queue),))
+    runner, queue_set = executable_of(cb, "test").runner, QueueSet((queue_of(queue),))
     if optimize:
         assert runner.submit_direct(queue_set, b"", 0) is None  # the merge is not checked yet
     for _ in range(2):

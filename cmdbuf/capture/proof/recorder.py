@@ -54,6 +54,7 @@ from cmdbuf.jit.trace.values import (
     path_of,
     variables_in,
 )
+from cmdbuf.opencl.heap import walk
 from cmdbuf.opencl.queues import Queue
 
 MAX_OPERATIONS = 2_000_000
@@ -103,14 +104,14 @@ class ProofRecorder(TraceRecorder):
 
     def as_key(self, key: Value) -> Variable:
         """Return a dict's key, with a node for all that the step has made it of."""
-        node, parts = self.node_of(key), [concrete(key)]
-        seen = {id(parts[0])}
-        for part in parts:  # which grows
-            node.inputs.append(self.state.made_of(part))
-            if self.state.is_new(part) or type(part) in (tuple, frozenset, dict):
-                parts += (e for e in gc.get_referents(part) if id(e) not in seen)
-                seen.update(map(id, parts[len(seen) :]))
-        return self.assign(self.variable(parts[0], path_of(key)), node)
+
+        def parts_of(thing: Any) -> list[Any]:
+            may_be_new = self.state.is_new(thing) or type(thing) in (tuple, frozenset, dict)
+            return gc.get_referents(thing) if may_be_new else []
+
+        parts = map(self.state.made_of, walk([concrete(key)], parts_of))
+        node = ValueNode(self.node_of(key), *parts)
+        return self.assign(self.variable(concrete(key), path_of(key)), node)
 
     def run(self, expr: Expr) -> Any:
         """Evaluate an expression at the program's line, which a command then has as its own."""

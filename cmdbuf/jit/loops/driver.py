@@ -18,7 +18,7 @@ from cmdbuf.jit.runtime.memory import Allocation, Signature, allocate, signature
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.runtime.signals import DeferredSignals
-from cmdbuf.replay.player import Route
+from cmdbuf.replay.player import QueueSet
 from cmdbuf.replay.stream import mask_for
 
 _SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
@@ -90,7 +90,7 @@ class LoopDriver:
             mark.wait()
         self._marked, self._in_use = self._in_use, []
         for queue in queues:
-            Route((queue,)).let_finish_wait(queue.handle)
+            QueueSet((queue,)).let_finish_wait(queue.handle)
         start, self._paced_at = self._paced_at, time.monotonic()
         steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
         growth = _SECONDS_AHEAD / max(self._paced_at - start, _SECONDS_AHEAD / _MAX_GROWTH)
@@ -102,7 +102,7 @@ class LoopDriver:
         """Take a batch of steps by the trace that ran last. Returns None if it can take none."""
         self._cache.drop_if_patched()
         fragment = next(iter(self._cache.root.next), None)
-        if buffer.enqueue_hook or not fragment or not (batch := _batch_for(fragment)):
+        if buffer.interceptors or not fragment or not (batch := _batch_for(fragment)):
             return None
         segment = fragment.segment
         assert segment is not None

@@ -19,8 +19,8 @@ from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget
 from cmdbuf.record.recorder import Recorder
-from cmdbuf.replay.pending import Ledger
-from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Player, Route, gates_of
+from cmdbuf.replay.pending import ErrorState
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Player, QueueSet, gates_of
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.stream import ArgumentStream
 
@@ -55,10 +55,10 @@ class Segment:
         self.order = order_of(self.queue)
         # On Intel's driver, a fill's event would keep its buffer alive.
         self._remembers_event = type(recorder.graph.nodes[-1].command) is not Fill
-        self._queue_set = Route(recorder.queues)
+        self._queue_set = QueueSet(recorder.queues)
         # A loop waits for a device that is held up, since no thread could take its stream over.
-        self._blocking_queue_set = Route(recorder.queues, is_private=True)
-        self._player = Player(Ledger(), [], simultaneous_use=False)
+        self._blocking_queue_set = QueueSet(recorder.queues, is_private=True)
+        self._player = Player(ErrorState(), [], simultaneous_use=False)
         self._row = ctypes.create_string_buffer(sum(len(slot.cell) for slot in slots))
         offset = 0
         for slot in slots:
@@ -138,7 +138,7 @@ class Segment:
 
     def _run(
         self,
-        queue_set: Route,
+        queue_set: QueueSet,
         gates: Events,
         count: int,
         row: bytes,

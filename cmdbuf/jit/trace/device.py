@@ -8,7 +8,6 @@ import pyopencl as cl
 
 from cmdbuf.ir.arguments import Argument
 from cmdbuf.ir.command import Command
-from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
@@ -26,6 +25,7 @@ from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
+from cmdbuf.record.enqueues import launch_geometry
 from cmdbuf.record.recorder import Recorder
 
 Arguments = dict[int, Constant | Variable]
@@ -152,7 +152,7 @@ class DeviceWork:
             return buffer
         allocation = Const(Allocation.of(buffer.example, given, maker.example))
         self._defer(buffer, Effect.NEW_OBJECT, Opcode.ALLOCATE(allocation, recorder.lower(maker)))
-        self._fresh[buffer.var] = self._slot(about, None)
+        self._fresh[buffer.var] = Slot(about.placeholder())
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
             recorder.use(buffer)
         return buffer
@@ -200,13 +200,8 @@ class DeviceWork:
                 recorder.require(infix(part(memory), "==", part(first)), meaning)
             if first is not memory and part is Opcode.HANDLE:
                 return self._given[first.var]
-        return self._slot(Memory(memory.example), self._given.get(first.var))
-
-    def _slot(self, about: Memory, overlapped: Slot[Any] | None) -> Slot[Any]:
-        """Return a slot with a handle that no real memory has: its own may be given out again."""
-        about.handle = about.root = 2 * (len(self._fresh) + len(self._given)) + 1
-        about.space = overlapped.value.space if overlapped else about.handle
-        return Slot(about)
+        overlapped = self._given.get(first.var)
+        return Slot(Memory(memory.example).placeholder(overlapped.value if overlapped else None))
 
     # Commands.
 
@@ -239,7 +234,7 @@ class DeviceWork:
         def command() -> Launch:
             device = queue_of(queue.example).device
             function = function_of(kernel, device)
-            geometry = Geometry.of(*sizes.example).completed(function.limits(device))
+            geometry = launch_geometry(function, device, *sizes.example)
             if not geometry.items or len(arguments) != function.argument_count:
                 raise _Unrecordable
             converted: list[Argument] = [

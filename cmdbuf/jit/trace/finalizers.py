@@ -6,30 +6,26 @@ object alive, ends the fragment where the function lets go of it, and drops it o
 
 import gc
 import weakref
-from collections import deque
 from collections.abc import Container, Iterable, Mapping
-from itertools import chain, islice
 from logging import Logger
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
 
 from cmdbuf.jit.data import module_of
 from cmdbuf.jit.ir import Var
 from cmdbuf.jit.trace.values import Variable
+from cmdbuf.opencl.heap import referents, walk
 
-_MOST_OBJECTS, _MOST_ITEMS = 2048, 256  # that one search looks at, in all and in each container
+_MOST_OBJECTS = 2048  # that one search looks at
 _OUTLIVE_CALLS = (
     *(type, ModuleType, CodeType, FrameType, Logger),
     *(cl.Context, cl.Device, cl.CommandQueue),
 )
 _NATIVE = {id(cl.NannyEvent), id(cl.MemoryMap)}  # whose destructors wait, and unmap
 _PLAIN = (int, float, complex, str, bytes, np.number, np.dtype, type(None))
-# Not tuple: the one that an iterator fills may have empty places, and to read those crashes.
-_SEQUENCES = {id(each) for each in (list, set, deque)}
 
 
 def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int] = ()) -> bool:
@@ -37,14 +33,13 @@ def may_finalize(dropped: Any, kept: Iterable[Any] = (), gaining: Container[int]
 
     This itself runs none. `gaining` has the ids of objects that are about to be given a finalizer.
     """
-    waiting, seen = list[Iterable[Any]]([[dropped]]), set(map(id, kept))
-    for thing in islice(chain.from_iterable(waiting), _MOST_OBJECTS):
-        if id(thing) not in seen and _is_mortal(type(thing)):
-            seen.add(id(thing))
-            if id(thing) in gaining or _has_finalizer(thing):
-                return True
-            waiting.append(list(islice(_parts(thing), _MOST_ITEMS)))
-    return False
+    living_on = set(map(id, kept))
+
+    def dies(thing: Any) -> bool:
+        return _is_mortal(type(thing)) and id(thing) not in living_on
+
+    dying = walk([dropped], referents, only=dies, max_references=_MOST_OBJECTS)
+    return any(id(thing) in gaining or _has_finalizer(thing) for thing in dying)
 
 
 def slot_value(owner: Any, name: str) -> Any:
@@ -60,21 +55,6 @@ def _is_mortal(kind: type) -> bool:
     return not (
         is_plain or issubclass(kind, _OUTLIVE_CALLS) or module_of(kind).startswith("cmdbuf.")
     )
-
-
-def _parts(thing: Any) -> Iterable[Any]:
-    kind = type(thing)
-    if id(kind) in _SEQUENCES:
-        return thing
-    if kind is dict:
-        return chain.from_iterable(thing.items())
-    if kind is FunctionType:
-        return thing.__closure__, thing.__defaults__
-    if kind is np.ndarray:
-        return chain([thing.base], thing.reshape(-1) if thing.dtype.kind == "O" else ())
-    if issubclass(kind, Array):
-        return (part for name, part in vars(thing).items() if name not in ("allocator", "events"))
-    return gc.get_referents(thing)
 
 
 def _has_finalizer(thing: Any) -> bool:

@@ -11,7 +11,7 @@ import pyopencl as cl
 from pyopencl import tools
 
 from cmdbuf.ir.command import Command
-from cmdbuf.ir.transfers import Copy, Fill
+from cmdbuf.ir.transfers import Fill
 from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.python.containers import is_sequence, iterate
@@ -30,6 +30,7 @@ from cmdbuf.jit.trace.values import (
     sequence_of,
 )
 from cmdbuf.opencl.internals import enqueue_functions
+from cmdbuf.record.enqueues import copy_command
 
 models = Models()
 NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
@@ -141,12 +142,8 @@ def _copy(
     ctx: DeviceContext, queue: Value, src: Value, dst: Value, byte_count: Value = _WHOLE,
     src_offset: Value = _ZERO, dst_offset: Value = _ZERO, wait_for: Value = NONE,
 ) -> Value | None:  # fmt: skip
-    def command(src: Any, dst: Any, size: int, src_offset: int, dst_offset: int) -> Command:
-        size = min(src.value.size, dst.value.size) if size < 0 else size
-        return Copy(dst, src, size, src_offset, dst_offset)
-
     numbers = byte_count, src_offset, dst_offset
-    return _transfer(ctx, "copy_buffer", command, queue, [src, dst], numbers, wait_for)
+    return _transfer(ctx, "copy_buffer", copy_command, queue, [src, dst], numbers, wait_for)
 
 
 @models.of(NATIVES["fill_buffer"])

@@ -28,7 +28,7 @@ from cmdbuf.jit.trace.device import Arguments
 from cmdbuf.jit.trace.evaluation import call_of
 from cmdbuf.jit.trace.stack import PYOPENCL
 from cmdbuf.jit.trace.values import NONE, Constant, Value, Variable, current, path_of, sequence_of
-from cmdbuf.opencl.internals import BULK_SETTERS, unrecognised
+from cmdbuf.opencl.internals import BULK_SETTERS, struct_format, unrecognised
 from cmdbuf.opencl.invokers import Source, invoker_cell, parameter_count, sources_of
 
 _FALSE = Constant(False)
@@ -196,9 +196,7 @@ def _assigned(ctx: DeviceContext, assignments: list[Any]) -> Arguments | None:
     for index, declared, given in assignments:
         if index.type is not int or (declared and declared.type is not bytes):
             return None
-        format = (
-            ctx.recorder.specialize(declared).example.decode().replace("c", "b") if declared else ""
-        )
+        format = struct_format(ctx.recorder.specialize(declared).example) if declared else ""
         if not (argument := _argument(ctx, format, [given])):
             return None
         assigned[ctx.recorder.specialize(index).example] = argument
