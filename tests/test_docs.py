@@ -14,7 +14,11 @@ import cmdbuf
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec-notes/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("spec-notes/*.md")),
+]
 
 
 def code_in(page):
@@ -39,6 +43,16 @@ def test_links_and_cited_tests_exist(page):
     assert [
         name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources
     ] == []
+
+
+def test_internals_shows_the_ir_of_the_readmes_example(tmp_path):
+    show = "from cmdbuf.jit.function import cache_of; print(cache_of(step).root.next[0].block)"
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "page.py").write_text(example + show)
+    shown = re.search(r"block\(args.*?(?=```)", (ROOT / "docs/internals.md").read_text(), re.DOTALL)
+    texts = shown[0], python("page.py", cwd=tmp_path)
+    wanted, found = ({*re.sub(r"\bv\d+", "v", each).splitlines()} for each in texts)
+    assert wanted - found == {"  ..."}
 
 
 def test_the_reference_has_every_public_name():

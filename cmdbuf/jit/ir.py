@@ -114,7 +114,7 @@ class Opcode(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python, and tracing hashes many
 
     def __call__(self, *args: Any) -> "Expr":
-        return Expr(self, args)
+        return tuple.__new__(Expr, (self, args))  # which is quicker than Expr()
 
 
 class Expr(NamedTuple):
@@ -131,7 +131,7 @@ Operand: TypeAlias = Var | Const | Symbol | Expr
 
 
 def attribute_of(owner: Any, name: str) -> Expr:
-    return Expr(Opcode.GET_ATTR, (owner, Symbol(name)))
+    return tuple.__new__(Expr, (Opcode.GET_ATTR, (owner, Symbol(name))))
 
 
 def method_call(owner: Any, name: str, *args: Any) -> Expr:
@@ -196,7 +196,7 @@ class Location(NamedTuple):
     holder_type: type
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Op:
     """One operation of a block."""
 

@@ -53,6 +53,7 @@ class PatchCheck:
     def __init__(self) -> None:
         self._noted: dict[int, tuple[Namespace, Namespace]] = {}  # each with those members
         self._checks: list[tuple[Callable[[Namespace], Any], Namespace, Any]] | None = []
+        self._of_callers: dict[FunctionType, bool] = {}
         self._of_classes: dict[tuple[type, str], Any] = {}
 
     def note(self, namespace: Namespace, name: str) -> bool:
@@ -78,11 +79,14 @@ class PatchCheck:
         """Rely on what a function names, when its result is taken as constant."""
         if type(function) is not FunctionType:
             return False
+        if function in self._of_callers:
+            return self._of_callers[function]
         names, own = function.__code__.co_names, function.__globals__
         modules = [vars(own[name]) for name in names if type(own.get(name)) is ModuleType]
         spaces = [each for each in (own, *modules) if is_pyopencls(each.get("__name__"))]
         named = [(space, n) for space in spaces for n in names if callable(space.get(n))]
-        return any([self.note(*each) for each in named])  # noqa: C419
+        patched = [each for each in named if self.note(*each)]
+        return self._of_callers.setdefault(function, bool(patched))
 
     def has_changed(self) -> bool:
         """Return whether any of the members has been replaced, added or deleted."""

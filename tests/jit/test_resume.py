@@ -36,7 +36,7 @@ def test_an_answer_is_never_given_to_another_question(queue, step):
     for _ in range(3):
         step(x)
     for first in cache_of(step).root.next:
-        del first.answers[5]
+        del first.questions[5], first.answers[5]
     with pytest.warns(RuntimeWarning, match="plain Python"):  # noqa: SIM117
         with pytest.raises(cmdbuf.Error, match="could not trace it again"):
             step(x)

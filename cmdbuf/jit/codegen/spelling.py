@@ -77,7 +77,7 @@ def spelled(operand: Any, leaf: Speller) -> str:
     return _VARIADIC_FORMATS[opcode].format(first=first, second=second, **lists)
 
 
-def _dict_display(items: dict[Const, Any], leaf: Speller) -> str:
+def _dict_display(items: dict[Any, Any], leaf: Speller) -> str:
     """Spell a dict as a copy of its constant items, which is quick, with the others put in."""
     others = {key: each for key, each in items.items() if type(each) is not Const}
     parts = [f"{leaf(key)}: {spelled(each, leaf)}" for key, each in others.items()]
@@ -147,18 +147,39 @@ def as_function(expr: Expr) -> tuple[Callable[..., Any], list[Any]]:
     It is one line of code, and uses no globals.
     """
     given: list[Any] = []
+    return _function_for(_shape(expr, given)), given
 
-    def parameter(leaf: Any) -> str:
-        given.append(leaf)
-        return f"a{len(given)}"
 
-    source = spelled(expr, parameter)
-    return _function(
-        source if expr.opcode in _STATEMENTS else f"return {source}", len(given)
-    ), given
+def _shape(expr: Expr, given: list[Any]) -> tuple[Any, ...]:
+    """Return the opcodes and symbols of an expression, and add its leaves to a list."""
+    opcode, args = expr
+    if opcode in _FUNCTIONS:
+        opcode, args = Opcode.CALL, (Const(_FUNCTIONS[opcode]), *args)
+    shape: list[Any] = [opcode]
+    for each in args:
+        if type(each) is Expr:
+            shape.append(_shape(each, given))
+        elif type(each) is Symbol:
+            shape.append(each)
+        else:
+            shape.append(None)
+            given.append(each)
+    return tuple(shape)
 
 
 @lru_cache(maxsize=4096)
-def _function(body: str, count: int) -> Callable[..., Any]:
-    parameters = ", ".join(f"a{number + 1}" for number in range(count))
-    return Globals().compiled(f"def run({parameters}): {body}", "<cmdbuf.jit>")
+def _function_for(shape: tuple[Any, ...]) -> Callable[..., Any]:
+    parameters: list[Var] = []
+    expr, names = _with_parameters(shape, parameters), Globals()
+    body = "return " * (expr.opcode not in _STATEMENTS) + spelled(expr, names)
+    return names.compiled(f"def run({', '.join(map(names, parameters))}): {body}", "<cmdbuf.jit>")
+
+
+def _with_parameters(shape: Any, parameters: list[Var]) -> Any:
+    """Return the expression of a shape, with a new parameter for each leaf."""
+    if shape is None:
+        parameters.append(Var(f"a{len(parameters)}"))
+        return parameters[-1]
+    if type(shape) is Symbol:
+        return shape
+    return shape[0](*[_with_parameters(each, parameters) for each in shape[1:]])

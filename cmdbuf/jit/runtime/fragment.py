@@ -58,7 +58,8 @@ class Fragment:
     next: list["Fragment"] = attrs.Factory(list)  # the one that ran last comes first
     before: "Fragment | None" = None
     goes_back_to: "Fragment | None" = None  # the head of a loop, whose outputs it gives
-    answers: list[tuple[object, Any]] = attrs.Factory(list)  # its part of the resume log
+    questions: list[object] = attrs.Factory(list)  # its part of the resume log
+    answers: list[Any] = attrs.Factory(list)
     variable_count: int = 0  # from the start of the call to its end
     guards: list[Reason] = attrs.Factory(list)
     call: Reason | None = None

@@ -87,6 +87,7 @@ class SideEffects:
         # What trusted code has read, by the id of its owner and its name.
         self.trusted_attributes: dict[tuple[int, str], tuple[Value, Value]] = {}  # since a store
         self.trusted_globals: dict[tuple[int, str], Constant] = {}
+        self.trusted_classes: dict[tuple[type, str], tuple[Any, set[str]]] = {}  # PyOpenCL's
 
     def store(self, target: Reference, value: Value, *, resizes: bool = False) -> None:
         """Defer a store. It replaces an earlier one there, whose value may then never be made."""

@@ -39,7 +39,7 @@ from cmdbuf.jit.trace.resume import (
     Diverged,
     ResumeLog,
     StopTracing,
-    entry_for,
+    as_logged,
     logged,
     skipped_on_resume,
 )
@@ -87,7 +87,7 @@ class TraceRecorder:
         self.has_cleanup = False  # whether it has met a `try` or a `with`
         self.voids_others = False  # whether it has shown a constant of other traces to be none
         self.fragments: list[Fragment] = []  # that it has finished
-        self.operations, self.graph_breaks, self.specialized_numbers = len(self.log), 0, 0
+        self.operations, self.graph_breaks, self.specialized_numbers = len(self.log.entries), 0, 0
         # The variables that a replay has made, unless each command had an event of its own.
         self.replayed = set(() if profile.keeps_events else after.outputs)
         self._due = due  # for the first new operation to raise
@@ -125,12 +125,12 @@ class TraceRecorder:
     @property
     def is_about_to_raise(self) -> bool:
         """Return whether the next logged method will raise the error that stopped a replay."""
-        return bool(self._due and not self.log)
+        return bool(self._due and not self.log.entries)
 
     @property
     def is_at_last_logged_call(self) -> bool:
         """Return whether a resumption has only one graph break left to pass."""
-        return len(self.log) == 1
+        return len(self.log.entries) == 1
 
     def argument(self, var: Var) -> Variable:
         """Return the tuple or the dict of the call's arguments."""
@@ -163,7 +163,8 @@ class TraceRecorder:
         if type(answer) is Constant and answer.type is cl.Kernel:
             with suppress(cl.LogicError):  # Intel's driver forgets a program that is released
                 self.profile.programs.add(answer.example.program.int_ptr)
-        self.fragment.answers.append(entry_for(question, answer))
+        self.fragment.questions.append(question)
+        self.fragment.answers.append(as_logged(answer))
         self.operations += 1
         if self.operations > MAX_OPERATIONS and self._ops is self.block.guarded:
             self.abort(f"a call does more than {MAX_OPERATIONS:,} operations", is_permanent=True)
@@ -190,9 +191,11 @@ class TraceRecorder:
 
     def emit(self, effect: Effect, expr: Expr, *results: Var, **details: Any) -> None:
         """Add an operation to the block."""
-        op = Op.of(effect, self.lower(expr), *results, line=self.line, **details)
+        self._append(effect, self.lower(expr), results, **details)
+
+    def _append(self, effect: Effect, expr: Expr, results: tuple[Var, ...], **details: Any) -> None:
         if not self.aborted:
-            self._ops.append(op)
+            self._ops.append(Op(expr.opcode, expr.args, results, effect, self.line, **details))
 
     def require(self, condition: Expr, meaning: str) -> None:
         """Add a guard, unless the block has it already."""
@@ -200,7 +203,7 @@ class TraceRecorder:
         if not self.aborted and condition not in self._guards:
             assert self._ops is self.block.guarded
             self._guards.add(condition)
-            self._ops.append(Op.of(Effect.GUARD, condition, line=self.line))
+            self._append(Effect.GUARD, condition, ())
             self.fragment.guards.append(Reason(meaning, self.line))
 
     def _require_type(self, variable: Variable) -> None:
@@ -249,7 +252,7 @@ class TraceRecorder:
             isinstance(example, np.number | np.ndarray) and expr.opcode is not Opcode.GET_ITEM
         )
         effect = Effect.PURE if is_data(example) else Effect.NEW_DATA
-        self.emit(effect, key, result.var, warns_in=self.namespace if may_warn else None)
+        self._append(effect, key, (result.var,), warns_in=self.namespace if may_warn else None)
         result.is_plain |= is_data(example)  # such as a tuple, whose items are then computed too
         if not is_typed:
             self._require_type(result)
@@ -267,7 +270,7 @@ class TraceRecorder:
         if (key := self.lower(expr)) in self._results:
             return self._results[key]
         result = self.variable(example := evaluated(expr), path)
-        self.emit(Effect.READ, key, result.var, location=location)
+        self._append(Effect.READ, key, (result.var,), location=location)
         is_size = expr.opcode is Opcode.GET_ATTR and expr.args[1] in SIZE_ATTRIBUTES
         natural = limit_for(example, is_size=is_size)
         limit = natural if limit is None or not natural else limit
@@ -316,10 +319,17 @@ class TraceRecorder:
         evaluated(expr)
 
     @skipped_on_resume
-    def rely_on(self, is_patched: Callable[[], bool], complaint: str) -> None:
-        """Note a part of PyOpenCL for the patch check, and give up if it is patched already."""
-        if is_patched():
-            self.abort(complaint, is_permanent=True)
+    def rely_on(self, owner: Any, name: str) -> None:
+        """Take a member of a class or a module of PyOpenCL's as constant, unless it is patched."""
+        check = self.profile.patch_check
+        if check.note(owner, name) if type(owner) is dict else check.note_attribute(owner, name):
+            self.abort(f"PyOpenCL's `{name}` has been patched", is_permanent=True)
+
+    @skipped_on_resume
+    def rely_on_callees(self, function: Constant) -> None:
+        """Take what a function of PyOpenCL's calls as constant, unless that is patched."""
+        if self.profile.patch_check.note_callees(function.example):
+            self.abort(f"what {path_of(function)} calls is patched", is_permanent=True)
 
     # Operations that end a fragment.
 
@@ -342,7 +352,7 @@ class TraceRecorder:
         """Record the making of an object."""
         operand = self.lower(expr)
         result = self.variable(evaluated(expr), path)
-        self.emit(effect, operand, result.var)
+        self._append(effect, operand, (result.var,))
         return result
 
     @logged
@@ -362,8 +372,9 @@ class TraceRecorder:
         self.watch.release_dead()  # those that it has since put into other objects
         if (handled := sys.exception()) and handled is not self._callers_exception:
             self.abort_for(handled)  # a replay would have none for the call to find
-        result = self.log.answer(_GRAPH_BREAK) if self.log else self._end_with(what, expr, on)
-        if type(result.example) is Raised and not self.log:
+        log = self.log
+        result = log.answer(_GRAPH_BREAK) if log.entries else self._end_with(what, expr, on)
+        if type(result.example) is Raised and not log.entries:
             self.abort_for(result.example.error)
             raise_again(_taken_from(result))
         due, self._due = self._due, None  # not before the function has the result, such as a lock
@@ -422,20 +433,22 @@ class TraceRecorder:
 
     def back_edge(self, head: Fragment, outputs: list[Var]) -> NoReturn:
         """End the trace with a jump to a loop's head, whose last output is always None."""
-        self.fragment.goes_back_to, self.fragment.answers = head, []
+        self.fragment.goes_back_to = head
         self._end([*outputs, Const(None)])
         raise BackEdge(head, [*(self.live[each].example for each in outputs), None])
 
     def finish(self, result: Value) -> None:
         """End the trace with the function's result."""
-        if self.log:
+        if self.log.entries:
             raise Diverged("the function has returned before its place of resumption")
-        self.fragment.is_last, self.fragment.answers = True, []
+        self.fragment.is_last = True
         self._end([self.lower(result)])
 
     def _end(self, outputs: list[Operand]) -> None:
         fragment, before = self.fragment, self.fragment.before
         assert before is not None and self._ops is self.block.committed
+        if fragment.is_last or fragment.goes_back_to:  # so no trace resumes after it
+            fragment.questions, fragment.answers = [], []
         if not self.aborted:
             self.emit(Effect.ANY, Opcode.RETURN(*outputs))
             fragment.block, fragment.non_escaping = recycle_buffers(self.block, before.non_escaping)

@@ -36,28 +36,26 @@ class _LoggedVariable(NamedTuple):
 
 
 class ResumeLog:
-    """The answers up to the end of a fragment. It is true for as long as some are left."""
+    """The answers up to the end of a fragment. A resumption lasts until none is left."""
 
     def __init__(self, after: Fragment, outputs: list[Any]) -> None:
         self.live: weakref.WeakValueDictionary[Var, Variable] = weakref.WeakValueDictionary()
         self._examples = dict(zip(after.outputs, outputs, strict=True))
-        self._entries: deque[tuple[object, Any]] = deque()
+        self.entries: deque[tuple[object, Any]] = deque()  # questions, with their answers
         earlier: Fragment | None = after
         while earlier:
-            self._entries.extendleft(reversed(earlier.answers))
+            entries = list(zip(earlier.questions, earlier.answers, strict=True))
+            self.entries.extendleft(reversed(entries))
             earlier = earlier.before
-
-    def __len__(self) -> int:
-        return len(self._entries)
 
     def answer(self, question: object) -> Any:
         """Return the next answer. Raises Diverged if it was given to another question."""
-        asked, answer = self._entries[0]
+        asked, answer = self.entries[0]
         if asked != question:
             raise Diverged(f"the log has an answer for {asked}, and none for {question}")
-        self._entries.popleft()
+        self.entries.popleft()
         answer = self.variable(*answer) if type(answer) is _LoggedVariable else answer
-        if not self._entries:
+        if not self.entries:
             self._examples.clear()
         return answer
 
@@ -66,11 +64,10 @@ class ResumeLog:
         return self.live.setdefault(var, Variable(var, path, is_plain, self._examples.get(var)))
 
 
-def entry_for(question: object, answer: Any) -> tuple[object, Any]:
+def as_logged(answer: Any) -> Any:
     """Return what a fragment keeps of an answer."""
-    if type(answer) is Variable:
-        answer = _LoggedVariable(answer.var, answer.path, answer.is_plain)
-    return question, answer
+    is_variable = type(answer) is Variable
+    return _LoggedVariable(answer.var, answer.path, answer.is_plain) if is_variable else answer
 
 
 def logged(method: _Method) -> _Method:
@@ -79,15 +76,16 @@ def logged(method: _Method) -> _Method:
     Its object needs a `recorder`. On the way to a place of resumption it is not called, and the log
     answers. A logged method that another one calls leaves no entry.
     """
-    name = method.__name__
+    questions: dict[object, object] = {}  # one object for each, since a log has many entries
 
     @wraps(method)
     def answered(self: Any, *args: Any, **keywords: Any) -> Any:
         first = args[0] if args else None
-        about = first.opcode if type(first) is Expr else None
-        question = name, first.__code__ if type(first) is FunctionType else about
+        name = first.__qualname__ if type(first) is FunctionType else None
+        about = first.opcode if type(first) is Expr else name
+        question = questions.get(about) or questions.setdefault(about, (method.__name__, about))
         recorder = self.recorder
-        if recorder.log:
+        if recorder.log.entries:
             return recorder.log.answer(question)
         return recorder.ask(question, method, (self, *args), keywords)
 
@@ -99,7 +97,7 @@ def skipped_on_resume(method: _Method) -> _Method:
 
     @wraps(method)
     def unless_resuming(self: Any, *args: Any, **keywords: Any) -> None:
-        if not self.recorder.log:
+        if not self.recorder.log.entries:
             method(self, *args, **keywords)
 
     return cast(_Method, unless_resuming)

@@ -145,11 +145,13 @@ def is_plain(value: Value, depth: int = 1, levels: int = DEEPEST) -> bool:
 
 def is_fixed(value: Value, levels: int = DEEPEST) -> bool:
     """Return whether a value is a Constant, or is built of such."""
+    if type(value) is Constant:
+        return True
     value = current(value)
     if type(value) is Virtual and value.type in (tuple, list, slice, dict) and levels:
         parts = value.parts.values() if value.type is dict else value.parts
         return all(is_fixed(each, levels - 1) for each in parts)
-    return type(value) is Constant
+    return False
 
 
 def concrete(value: Value | Const) -> Any:

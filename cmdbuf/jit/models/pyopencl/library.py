@@ -6,7 +6,6 @@ its caches, which go by shapes and types, and its lists of events.
 
 import inspect
 from collections.abc import Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -133,8 +132,7 @@ def call(
     is_cached = hasattr(callee, "__wrapped__") and _module_of(callee) not in _INLINED
     is_getter = ctx.stack.codes[-1] is _RUNNER and _module_of(callee) in _GETTERS
     if (is_cached and is_own(function)) or is_getter or id(callee) in _BY_LAYOUT:
-        is_patched = partial(ctx.recorder.profile.patch_check.note_callees, callee)
-        ctx.recorder.rely_on(is_patched, f"what {path_of(function)} calls is patched")
+        ctx.recorder.rely_on_callees(function)
         return _by_layout(ctx, function, args, keywords)
     if _module_of(callee).startswith(_HELPERS) and all(map(is_plain, args)) and not keywords:
         return ctx.recorder.compute(call_of(function, args, keywords))

@@ -1,7 +1,7 @@
 """What the classes of values define, with guards that they go on doing so."""
 
 import inspect
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import (
     FunctionType,
     GetSetDescriptorType,
@@ -41,11 +41,16 @@ def class_attribute(ctx: Context, kind: type, name: str) -> Any:
 
 def about_class(ctx: Context, kind: Any, name: str) -> tuple[Any, set[str]]:
     """Return a class's attribute, and which hooks such as `__getattr__` it has. Adds no guard."""
-    if is_pyopencls(module_of(kind)):
-        rely_on(ctx, kind, name)
-    elif is_sealed(kind):
+    is_trusted, known = is_pyopencls(module_of(kind)), ctx.effects.trusted_classes
+    if is_trusted and (about := known.get((kind, name))):
+        return about
+    if not is_trusted and is_sealed(kind):
         return _about_sealed(kind, name)
-    return ctx.recorder.query(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+    about = ctx.recorder.query(lambda: (lookup(kind, name), _attribute_hooks(kind)))
+    if is_trusted:
+        ctx.recorder.rely_on(kind, name)
+        known[kind, name] = about
+    return about
 
 
 def special_method(ctx: Context, owner: Value, name: str) -> Constant | None:
@@ -59,10 +64,8 @@ def rely_on(ctx: Context, owner: type | dict[str, Any], *names: str) -> bool:
 
     Returns whether the trace goes on, which it does not if one has been patched.
     """
-    check = ctx.recorder.profile.patch_check
-    note: Any = check.note if type(owner) is dict else check.note_attribute
     for name in names:
-        ctx.recorder.rely_on(partial(note, owner, name), f"PyOpenCL's `{name}` has been patched")
+        ctx.recorder.rely_on(owner, name)
     return not ctx.recorder.aborted
 
 
