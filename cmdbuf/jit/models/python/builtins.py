@@ -19,6 +19,7 @@ from cmdbuf.jit.models.python.containers import (
 )
 from cmdbuf.jit.models.python.operators import BINARY, Operator, binary_op, truth_of
 from cmdbuf.jit.models.registry import Models
+from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.values import (
     NONE,
     Constant,
@@ -115,6 +116,20 @@ def _isinstance(ctx: Context, value: Value, kinds: Value, /) -> Value | None:
     is_proxy = module_of(value.type) == "weakref"
     answer = ctx.recorder.query(by_class, kinds) if isinstance(kinds, Constant) else None
     return None if answer is None or is_proxy else Constant(answer)
+
+
+@_model(issubclass)
+def _issubclass(ctx: Context, kind: Value, kinds: Value, /) -> Value | None:
+    """Model `issubclass` where no metaclass has a say, so that it runs no other code."""
+
+    def is_usual(given: Any, wanted: Any) -> bool:
+        each = _flat(wanted) if type(wanted) is tuple else [wanted]
+        return issubclass(type(given), type) and all(type(one) is type for one in each)
+
+    is_known = isinstance(kind, Constant) and isinstance(kinds, Constant)
+    if not is_known or not ctx.recorder.query(is_usual, kind, kinds):
+        return None
+    return Constant(ctx.recorder.guard(applied(issubclass, kind, kinds)))  # `__bases__` may change
 
 
 def _flat(kinds: tuple[Any, ...]) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Models of the built-ins that make, change or go through lists, dicts, sets and iterators."""
 
 import ast
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import chain, product, takewhile
@@ -24,6 +24,7 @@ from cmdbuf.jit.models.python.containers import (
     length_of,
     next_item,
     resizable,
+    set_item,
     size_of,
     view_of,
     viewed,
@@ -283,3 +284,17 @@ def _index(ctx: Context, owner: Value, wanted: Value, /) -> Value | None:
 def _get(ctx: Context, owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
     has_it = has_key(ctx, owner, key) if owner.type in DICTS else None
     return None if has_it is None else get_item(ctx, owner, key) if has_it else default
+
+
+@_model(dict.setdefault)
+def _setdefault(ctx: Context, owner: Value, key: Value, default: Value = NONE, /) -> Value | None:
+    """Model `dict.setdefault`, but not on an OrderedDict, whose order it would pass by."""
+    if isinstance(current(owner), Virtual) and not (isinstance(key, Constant) or key.type is str):
+        return None  # which would need a trace for each key
+    has_it = has_key(ctx, owner, key) if owner.type in (dict, defaultdict) else None
+    if has_it is None:
+        return None
+    if has_it:
+        return get_item(ctx, owner, key)
+    set_item(ctx, owner, key, default)
+    return default
