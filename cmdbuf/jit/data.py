@@ -76,6 +76,13 @@ def is_host_array(thing: Any) -> bool:
     return type(thing) is np.ndarray and not thing.dtype.hasobject
 
 
+def has_nan(thing: Any) -> bool:
+    """Return whether data is a NaN or holds one, which containers find by its identity alone."""
+    if type(thing) in (tuple, frozenset):
+        return not is_deep(thing) and any(map(has_nan, thing))
+    return type(thing) in NUMBERS and bool(thing != thing)
+
+
 def same(a: Any, b: Any) -> bool:
     """Return whether one object can stand for the other. 1 is not 1.0, and 0.0 is not -0.0."""
     if a is b or type(a) is not type(b):

@@ -220,3 +220,32 @@ def test_issubclass_raises_what_python_does(args):
             yield attempt(step)
 
     both_ways(program, strict=False)
+
+
+@pytest.mark.parametrize("make", [lambda: float("nan"), lambda: (1, np.float32("nan"))])
+def test_a_nan_that_is_a_key_stays_itself(make):
+    def program(jit):
+        step = jit(lambda key: {key: 1})
+        for _ in range(4):
+            yield (key := make()) in step(key)
+
+    both_ways(program)
+
+
+def test_isinstance_sees_a_later_registration_or_base():
+    def program(jit):
+        class Kind(ABC):  # noqa: B024
+            pass
+
+        class Thing(Base):
+            pass
+
+        step = jit(lambda thing: (isinstance(thing, Derived), isinstance(1, Kind)))
+        yield [step(Thing()) for _ in range(3)]
+        Kind.register(int)
+        yield [step(Thing()) for _ in range(3)]
+        Thing.__bases__ = (Derived,)
+        yield [step(Thing()) for _ in range(3)]
+
+    (step,) = both_ways(program)
+    assert step.stats.replays >= 5

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cmdbuf.jit.codegen.spelling import as_function, spelled
+from cmdbuf.jit.data import has_nan
 from cmdbuf.jit.ir import Const, Expr, Opcode, Operand, Symbol, Var
 from cmdbuf.jit.trace.values import (
     MAKERS,
@@ -51,7 +52,7 @@ def can_fold(expr: Expr) -> bool:
             result = evaluated(expr)
     except FloatingPointError:
         return False
-    return not isinstance(result, float | complex | np.inexact) or bool(result == result)
+    return not has_nan(result)
 
 
 def described(expr: Expr) -> str:

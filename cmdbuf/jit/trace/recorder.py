@@ -12,7 +12,7 @@ import pyopencl as cl
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.codegen.fragment import compile_fragment
 from cmdbuf.jit.codegen.spelling import as_function
-from cmdbuf.jit.data import NUMBERS, is_data, is_data_type, is_host_array, same
+from cmdbuf.jit.data import NUMBERS, has_nan, is_data, is_data_type, is_host_array, same
 from cmdbuf.jit.ir import (
     Block,
     Const,
@@ -293,7 +293,7 @@ class TraceRecorder:
     @logged
     def _specialize(self, value: Value) -> Constant:
         self.specialized_numbers += value.type in NUMBERS
-        return self._guard_value(value, Opcode.HAS_VALUE)
+        return self._guard_value(value, Opcode.IS if has_nan(concrete(value)) else Opcode.HAS_VALUE)
 
     def _guard_value(self, value: Value, test: Opcode) -> Constant:
         example, path = concrete(value), path_of(value)

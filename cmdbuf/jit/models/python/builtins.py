@@ -13,7 +13,7 @@ import numpy as np
 from cmdbuf.jit.data import is_data, lookup, module_of
 from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.models.python.attributes import get_attribute, has_attribute, set_attribute
-from cmdbuf.jit.models.python.classes import class_attribute, is_ordinary, special_method
+from cmdbuf.jit.models.python.classes import class_attribute, is_ordinary, is_sealed, special_method
 from cmdbuf.jit.models.python.containers import (
     is_named_tuple,
 )
@@ -27,6 +27,7 @@ from cmdbuf.jit.trace.values import (
     Method,
     Value,
     Virtual,
+    concrete,
     is_plain,
     tuple_of,
 )
@@ -115,7 +116,13 @@ def _isinstance(ctx: Context, value: Value, kinds: Value, /) -> Value | None:
 
     is_proxy = module_of(value.type) == "weakref"
     answer = ctx.recorder.query(by_class, kinds) if isinstance(kinds, Constant) else None
-    return None if answer is None or is_proxy else Constant(answer)
+    if answer is None or is_proxy:
+        return None
+    # A class may be registered with an ABC later, or be given other bases.
+    is_settled = is_sealed(value.type) and type(concrete(kinds)) is type
+    if not (is_settled or ctx.stack.rules.trusts_constants):
+        ctx.recorder.guard(applied(issubclass, Constant(value.type), kinds))
+    return Constant(answer)
 
 
 @_model(issubclass)
