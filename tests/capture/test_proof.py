@@ -405,6 +405,12 @@ def a_conversion_that_fails_later(m):
     m.add(1)
 
 
+def a_float_that_overflows_later(m):
+    with suppress(OverflowError):
+        float(1 << m.tick() * 200)
+        m.add(1)
+
+
 def a_file_that_may_appear(m):
     with suppress(OSError):
         np.fromfile(os.devnull)
@@ -416,6 +422,7 @@ def a_cache_that_keeps_nothing(m):
 
 
 @by_name(
+    a_float_that_overflows_later,
     *(every_tenth_step, a_scalar_that_is_clamped, a_schedule, a_property, a_clock),
     *(a_time_that_advances, a_count_in_numpy, a_count_by_a_view, a_count_by_a_method),
     *(a_count_in_a_dict, a_count_in_a_counter, a_count_in_a_class, a_count_by_setattr),
@@ -565,11 +572,16 @@ def waits_for_the_step_before(m):
     m.latest = [m.kernel(m.queue, (N,), None, m.x.data, i32(1), wait_for=m.latest)]
 
 
+def merges_its_settings(m):
+    m.add({**m.calls, **m.table, "other": 1}["rate"])
+
+
 def takes_a_sub_buffer(m):
     m.kernel(m.queue, (2,), None, m.x.data[0:8], i32(1))
 
 
 @by_name(
+    merges_its_settings,
     *(counts, prints_and_logs, times_itself, reads_its_settings, computes_with_numpy),
     *(loops_and_branches, restores_what_it_changes, sets_before_it_reads, takes_a_lock),
     *(sets_up_once, waits, reduces, keeps_a_log, goes_through_its_arrays, looks_up_an_object),
@@ -598,6 +610,14 @@ def test_a_scalar_that_changes_only_later_is_found_in_varying(queue, model):
     assert (model.x.get() == 1 + sum(model.schedule[1:10])).all()
     with pytest.raises(CaptureError, match="reaches a branch"):
         capture_step(lambda: every_tenth_step(model), queue, varying="add")
+
+
+def test_a_fill_with_a_count_may_vary(queue, model):
+    cb = capture_step(lambda: model.x.fill(model.tick()), queue, varying="fill")
+    ((point, (number,)),) = cb.varying.items()
+    cb.update(point, args={number: i32(9)})
+    run(cb)
+    assert (model.x.get() == 9).all()
 
 
 def test_varying_has_to_name_a_kernel_of_the_step(queue, model):

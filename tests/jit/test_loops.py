@@ -1,7 +1,9 @@
 """scan, while_loop and enqueue(until=), against the Python loops that they stand for."""
 
+import gc
 import signal
 import threading
+import traceback
 import types
 from collections import namedtuple
 
@@ -364,6 +366,7 @@ def test_ctrl_c_stops_a_loop(loop, queue, kernels):
         "until": lambda n: cb.enqueue(repeat=n, until=flag),
     }[loop]
     run(5)
+    gc.collect()  # Python drops a Ctrl-C that lands in the finalizer of an earlier test's object
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         run(10**9)
@@ -550,3 +553,14 @@ def test_while_loop_refuses_a_later_answer_of_several_elements(queue):
 
     with refused(Code.INVALID_VALUE, r"shape \(8,\)"):
         cmdbuf.while_loop(cond, lambda state: (state[0] + 1, state[1]), (0, floats(queue)), 50)
+
+
+def test_a_traceback_ends_at_the_bodys_own_line(queue):
+    def body(x, n):
+        x += i32(1 // (70 - n))
+        return x, None
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        cmdbuf.scan(body, cla.zeros(queue, 1, i32), range(100))
+    last = traceback.extract_tb(caught.tb)[-1]
+    assert (last.name, last.lineno) == ("body", body.__code__.co_firstlineno + 1)

@@ -2,6 +2,7 @@
 
 from abc import ABC
 from collections import OrderedDict, defaultdict
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -249,3 +250,14 @@ def test_isinstance_sees_a_later_registration_or_base():
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 5
+
+
+def test_a_modules_getattr_is_given_a_plain_string():
+    module = ModuleType("lazy")
+    module.__getattr__ = lambda name: (type(name), repr(name))
+
+    def program(jit):
+        step = jit(lambda: module.rate)
+        yield [step() == (str, "'rate'") for _ in range(3)]
+
+    both_ways(program)

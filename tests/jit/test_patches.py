@@ -120,3 +120,14 @@ def test_a_release_that_has_renamed_a_helper(tmp_path):
     assert "does not recognise" in step.explain() and step.stats.replays == 0
     """)
     python(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as plain Python")
+def test_a_patch_in_the_middle_of_a_call_holds_for_the_rest_of_it(queue, monkeypatch):
+    @cmdbuf.jit
+    def step(x):
+        before = x + x
+        monkeypatch.setattr(cla.Array, "__add__", cla.Array.__sub__)
+        return before, x + x
+
+    assert [each.get()[1] for each in step(floats(queue))] == [2, 0]

@@ -19,6 +19,7 @@ import numpy as np
 from cmdbuf.buffer import CommandBuffer
 from cmdbuf.chain import CommandChain
 from cmdbuf.jit.data import DICTS, VIEWS, is_data, lookup, module_of
+from cmdbuf.jit.interpret.expressions import as_dict, with_arguments
 from cmdbuf.jit.models.pyopencl.enqueues import release
 from cmdbuf.replay.submission import Submission
 
@@ -72,12 +73,15 @@ _LISTED = {
         *_members(OrderedDict, "clear copy items keys move_to_end pop popitem values"),
         *(deque, *_members(deque, "clear copy extend extendleft reverse rotate")),
     ],
-    CallEffect.UNPACKS: [dict, dict.update, OrderedDict, OrderedDict.update, defaultdict],
-    CallEffect.COMPUTES: _members(
-        builtins,
-        "abs all any bool bytearray bytes complex divmod filter float int map max memoryview min "
-        "pow round sorted sum",
-    ),
+    CallEffect.UNPACKS: [dict, dict.update, OrderedDict, OrderedDict.update, defaultdict, as_dict],
+    CallEffect.COMPUTES: [
+        with_arguments,
+        *_members(
+            builtins,
+            "abs all any bool bytearray bytes complex divmod filter float int map max memoryview "
+            "min pow round sorted sum",
+        ),
+    ],
     CallEffect.FORMATS: [
         *_members(builtins, "ascii format repr str"),
         str.format,

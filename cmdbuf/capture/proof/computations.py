@@ -7,6 +7,7 @@ import numpy as np
 from cmdbuf.capture.proof.dataflow import Typing
 from cmdbuf.jit.data import NUMBERS
 from cmdbuf.jit.ir import Expr, Opcode, leaves
+from cmdbuf.jit.models.pyopencl.enqueues import bytes_of
 from cmdbuf.jit.trace.values import Constant
 
 _DIVISIONS = "/", "//", "%"
@@ -21,9 +22,9 @@ def callee_of(expr: Expr) -> Any:
 def may_fail(expr: Expr, result: Any, *, is_typed: bool) -> bool:
     """Return whether a computation may raise for other values of its operands."""
     divides = expr.opcode is Opcode.BINARY and expr.args[1] in _DIVISIONS
-    converts = callee_of(expr) is not None and isinstance(result, int | np.integer)
-    is_total = is_typed or type(result) is str
-    return divides or converts or expr.opcode is Opcode.GET_ITEM or not is_total
+    is_call = callee_of(expr) not in (None, bytes_of)  # even float() may overflow
+    is_total = (is_typed and not is_call) or type(result) is str
+    return divides or expr.opcode is Opcode.GET_ITEM or not is_total
 
 
 def typing_of(expr: Expr) -> Typing:

@@ -339,7 +339,7 @@ class Expressions:
                 set_item(ctx, result, self.value(key, scope), self.value(value, scope))
                 continue
             if (other := self.value(value, scope)).type not in DICTS:
-                other = ctx.graph_break("**", applied(_as_dict, other))
+                other = ctx.graph_break("**", applied(as_dict, other))
             for each in iterate(ctx, other):
                 set_item(ctx, result, each, get_item(ctx, other, each))
         return result
@@ -358,7 +358,7 @@ class Expressions:
         if (spread := _only_starred(node)) and _is_native_object(function):
             # It may keep the very tuple. And no trace is then needed for each length.
             given = function, self.value(spread, scope)
-            function = self.ctx.graph_break("*", applied(_with_arguments, *given))
+            function = self.ctx.graph_break("*", applied(with_arguments, *given))
             return self.ctx.call(function, [])
         parts, keywords = [function, *self._spread(node.args, scope)], self._keywords(node, scope)
         if _has_star(node):
@@ -465,11 +465,12 @@ _RULES = rules_in(Expressions, "_", ast.expr)
 _CONSUMERS = {id(getattr(python, name)) for name in CONSUMERS}
 
 
-def _as_dict(mapping: Any) -> dict[Any, Any]:
+def as_dict(mapping: Any) -> dict[Any, Any]:
+    """Return `{**mapping}`."""
     return {**mapping}
 
 
-def _with_arguments(function: Any, args: Any) -> Any:
+def with_arguments(function: Any, args: Any) -> Any:
     """Return a native callable that does `function(*args)`, with that very tuple."""
     return starmap(function, [args]).__next__
 

@@ -108,6 +108,8 @@ def put_at(error: BaseException, code: CodeType, number: int, namespace: dict[st
 
 def leave_at(error: BaseException, code: CodeType, last: int) -> None:
     """Move the frame that `put_at` made to the last line that its function has run."""
+    if is_ours(code):  # as a loop's step is, whose frames are not shown
+        return
     before, entry = None, error.__traceback__
     while entry and is_ours(entry.tb_frame.f_code):
         before, entry = entry, entry.tb_next

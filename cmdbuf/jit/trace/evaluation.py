@@ -36,7 +36,7 @@ def evaluated(expr: Expr) -> Any:
     """Run an expression or a store on this trace's objects, and return its result."""
     opcode, args = expr
     if opcode is Opcode.GET_ATTR and type(args[0]) is Constant:  # as two in three are
-        return getattr(args[0].example, args[1])
+        return getattr(args[0].example, str(args[1]))
     function, given = as_function(expr)
     return function(*map(concrete, given))
 

@@ -378,7 +378,7 @@ class TraceRecorder:
             self.abort_for(result.example.error)
             raise_again(_taken_from(result))
         due, self._due = self._due, None  # not before the function has the result, such as a lock
-        checked = self._checked(result)
+        checked = self._checked(result) if expr else NONE
         del result
         self._watch_survivors(variables_in(*leaves(expr)) if expr else [], held)
         self._due = due

@@ -34,7 +34,7 @@ from cmdbuf.record.enqueues import copy_command
 
 models = Models()
 NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
-_join = b"".join
+bytes_of = b"".join  # of the items of a tuple
 _ZERO, _WHOLE = Constant(0), Constant(-1)
 
 
@@ -126,7 +126,7 @@ def operand(ctx: DeviceContext, given: Value) -> Constant | Variable | None:
         if has_any_size and not ctx.recorder.guard(applied(_contiguous_bytes, given)):
             return None
         given = ctx.recorder.compute(
-            applied(_join, Opcode.TUPLE(given)), "its bytes", is_typed=True
+            applied(bytes_of, Opcode.TUPLE(given)), "its bytes", is_typed=True
         )
         return given if isinstance(given, Constant | Variable) else None
     if isinstance(given, Variable):

@@ -161,7 +161,9 @@ def _by_layout(
             if all(map(is_fixed, fields)):
                 return ctx.recorder.fold(expr)
             return ctx.recorder.compute(expr)
-        is_number = isinstance(value, Variable) and value.type in NUMBERS and value.type is not int
+        # An int's dtype goes by its size, but a fill's kernel goes by the array alone.
+        has_dtype = value.type is not int or function.example.__name__ == "_fill"
+        is_number = isinstance(value, Variable) and value.type in NUMBERS and has_dtype
         # A kernel's getter reads a number's dtype, which no numpy picks by its value.
         ignores_value = TYPES_IGNORE_VALUES or id(function.example) not in _BY_LAYOUT
         is_typed = is_number and ignores_value and not hasattr(function.example, "__wrapped__")

@@ -42,7 +42,7 @@ def class_attribute(ctx: Context, kind: type, name: str) -> Any:
 def about_class(ctx: Context, kind: Any, name: str) -> tuple[Any, set[str]]:
     """Return a class's attribute, and which hooks such as `__getattr__` it has. Adds no guard."""
     is_trusted, known = is_pyopencls(module_of(kind)), ctx.effects.trusted_classes
-    if is_trusted and (about := known.get((kind, name))):
+    if is_trusted and not ctx.recorder.aborted and (about := known.get((kind, name))):
         return about
     if not is_trusted and is_sealed(kind):
         return _about_sealed(kind, name)
