@@ -105,12 +105,8 @@ def _type(ctx: Context, value: Value, /) -> Value:
 def _isinstance(ctx: Context, value: Value, kinds: Value, /) -> Value | None:
     def by_class(wanted: Any) -> bool | None:
         each = wanted if isinstance(wanted, tuple) else typing.get_args(wanted) or (wanted,)
-        is_usual = type(wanted) is not typing.GenericAlias and all(  # type: ignore[attr-defined]
-            isinstance(one, type)
-            and lookup(type(one), "__instancecheck__")
-            in (lookup(type, "__instancecheck__"), lookup(ABCMeta, "__instancecheck__"))
-            for one in _flat(each)
-        )
+        is_generic = type(wanted) is typing.GenericAlias  # type: ignore[attr-defined]
+        is_usual = not is_generic and all(map(_goes_by_class, _flat(each)))
         is_honest = lookup(value.type, "__class__") is lookup(object, "__class__")
         return issubclass(value.type, wanted) if is_usual and is_honest else None
 
@@ -137,6 +133,13 @@ def _issubclass(ctx: Context, kind: Value, kinds: Value, /) -> Value | None:
     if not is_known or not ctx.recorder.query(is_usual, kind, kinds):
         return None
     return Constant(ctx.recorder.guard(applied(issubclass, kind, kinds)))  # `__bases__` may change
+
+
+def _goes_by_class(wanted: Any) -> bool:
+    """Return whether `isinstance(x, wanted)` looks at no more of `x` than its class."""
+    usual = lookup(type, "__instancecheck__"), lookup(ABCMeta, "__instancecheck__")
+    has_usual_check = lookup(type(wanted), "__instancecheck__") in usual
+    return isinstance(wanted, type) and (has_usual_check or wanted is np.dtype)
 
 
 def _flat(kinds: tuple[Any, ...]) -> Iterator[Any]:
