@@ -45,7 +45,7 @@ except Exception as error:  # its models name what another PyOpenCL may have cha
     TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
 else:
     TRACER_FAULT = None
-    bind_real_builtins(__package__)
+    bind_real_builtins("cmdbuf")
 
 _DIVERGED = "cmdbuf could not trace it again from the middle of a call"
 

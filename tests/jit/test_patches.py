@@ -1,6 +1,9 @@
 """A PyOpenCL that has been patched, or whose internals have changed, gives plain Python."""
 
+import builtins
+import os
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -131,3 +134,21 @@ def test_a_patch_in_the_middle_of_a_call_holds_for_the_rest_of_it(queue, monkeyp
         return before, x + x
 
     assert [each.get()[1] for each in step(floats(queue))] == [2, 0]
+
+
+def test_a_replaced_built_in_does_not_reach_the_tracer(queue):
+    state, calls = SimpleNamespace(), []
+
+    @cmdbuf.jit(strict=True)
+    def step(x):
+        real, builtins.len = builtins.len, calls.append
+        try:
+            os.getpid()  # which has the store done
+            state.latest = [x]
+        finally:
+            builtins.len = real
+
+    x = floats(queue)
+    for _ in range(3):
+        step(x)
+    assert not [each for each in calls if isinstance(each, list)] and state.latest[0] is x
