@@ -27,7 +27,7 @@ def bind_real_builtins(package: str) -> None:
     """
     public = {name: each for name, each in REAL_BUILTINS.items() if not name.startswith("_")}
     for name, module in list(sys.modules.items()):
-        if name.startswith(f"{package}."):
+        if module and name.startswith(f"{package}."):
             vars(module).update(public | vars(module))
 
 

@@ -129,7 +129,7 @@ class Merging:
         return None
 
     def collect_check(self) -> None:
-        """If the check has ended, run its benchmarks, and then trust the merge or give it up."""
+        """Run the benchmarks of a check that has ended, and then trust the merge or give it up."""
         check, optimized = self.check, self.optimized
         if check is None or optimized is None or status_of(check.end, self._quirks) > 0:
             return

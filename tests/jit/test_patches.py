@@ -1,8 +1,8 @@
 """A PyOpenCL that has been patched, or whose internals have changed, gives plain Python."""
 
 import builtins
-import os
 import functools
+import os
 from types import SimpleNamespace
 
 import numpy as np
