@@ -14,6 +14,7 @@ from cmdbuf.capture.session import own_session
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.diversion import CMDBUF_OR_PYOPENCL, Diversion, Native, Wrapper, is_called_by
 from cmdbuf.opencl.internals import Assignment, WeakObject, argument_setters, kernel_functions
+from cmdbuf.opencl.presets import handle_of
 from cmdbuf.record.arguments import TRACKED
 from cmdbuf.record.temporaries import Temporaries
 
@@ -105,10 +106,10 @@ def notes_of(kernel: cl.Kernel) -> Notes:
         return notes
     with _lock:
         if not _trackers and not _is_permanent:
-            return _by_handle.get(kernel.int_ptr, Notes())
+            return _by_handle.get(handle_of(kernel), Notes())
         if TRACKED not in vars(kernel):
             _noted.extend(() if _is_permanent else [kernel])
-            vars(kernel)[TRACKED] = _by_handle.setdefault(kernel.int_ptr, Notes())
+            vars(kernel)[TRACKED] = _by_handle.setdefault(handle_of(kernel), Notes())
         return vars(kernel)[TRACKED]
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cmdbuf.jit.cache import Stats, TraceCache
-from cmdbuf.jit.ir import Effect
+from cmdbuf.jit.ir import Effect, Opcode
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.objects import OWN_OBJECT
@@ -31,8 +31,16 @@ def _described(fragment: Fragment) -> Iterator[str]:
             by_line.setdefault(line, {})[text] = None
     for place, texts in by_line.items():
         yield f"Guards{f' at {place}' if place else ''}: {'; '.join(texts)}"
-    if fragment.segment:
-        yield from _launches(fragment.segment)
+    segments = iter(fragment.segments)
+    for op in fragment.block.committed:
+        if op.opcode is Opcode.SUBMIT:
+            yield from _launches(next(segments))
+        elif op.opcode is Opcode.TRANSFER:
+            function, *_, blocks = (getattr(each, "value", None) for each in op.args)
+            verb = "Reads from" if "read" in getattr(function, "__name__", "") else "Uploads to"
+            yield f"{verb} the device{', and waits' if blocks else ''}"
+        elif op.opcode is Opcode.WAIT:
+            yield "Waits for the device"
     if stores := sum(op.effect is Effect.WRITE for op in fragment.block.committed):
         yield f"Does {stores} store(s)"
     if fragment.goes_back_to:

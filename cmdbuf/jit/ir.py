@@ -100,6 +100,8 @@ class Opcode(Enum):
     SPACE = auto()  # buffer
     # Device work.
     SUBMIT = auto()  # function, row, *lists of events to wait for. Each result is the last event
+    TRANSFER = auto()  # function, its arguments. A read or an upload, whose result is its event
+    WAIT = auto()  # the call that waits, *events to keep until then
     OWN_EVENTS = auto()  # table, *events. Gives each its own command's event, if the table has it
     NOTE_EVENT = auto()  # function, event, an array's list of events
     SET_ARGUMENTS = auto()  # function, indices and values
@@ -115,6 +117,9 @@ class Opcode(Enum):
 
     def __call__(self, *args: Any) -> "Expr":
         return tuple.__new__(Expr, (self, args))  # which is quicker than Expr()
+
+
+DRIVER_CALLS = Opcode.SUBMIT, Opcode.TRANSFER, Opcode.WAIT  # in which the device gets its work
 
 
 class Expr(NamedTuple):
@@ -238,6 +243,8 @@ class Block:
     fields: dict[Var, dict[tuple[bool, Any], Operand]] = attrs.Factory(dict)
     event_lists: list[Var] = attrs.Factory(list)  # of the new arrays
     queues: dict[Var, list[Queue]] = attrs.Factory(dict)  # on which each buffer is used
+    reads_presets: bool = False  # a launch has arguments from before it, which may be any buffers
+    changes_presets: bool = False  # it leaves other arguments in the place of some of those
     gives_event: bool = False  # to the program
     is_reordered: bool = False  # a store comes before a command in the program, and after it here
 

@@ -30,7 +30,7 @@ def is_called_by(packages: tuple[str, ...]) -> bool:
     return str(frame and frame.f_globals.get("__name__")).startswith(packages)
 
 
-def _entry_point(function: Any) -> ctypes.c_size_t:
+def entry_point(function: Any) -> ctypes.c_size_t:
     """Return the field of a native function object that holds the address of its C code."""
     kind = type(function)
     offset = ctypes.c_ssize_t.from_address(id(kind) + _VECTORCALL_OFFSET_FIELD).value
@@ -69,6 +69,6 @@ class Diversion:
 
     @staticmethod
     def _prepare(function: Any, wrapper: Wrapper) -> tuple[ctypes.c_size_t, int]:
-        entry = _entry_point(function)
+        entry = entry_point(function)
         _divert.handlers[function] = wrapper(_divert.bypass(function, entry.value))
         return entry, entry.value

@@ -126,9 +126,25 @@ class PrivateKernel(Finalized):
     def clone(cls, kernel: int) -> "PrivateKernel":
         return cls(_clone_kernel, kernel)
 
+    def for_table(self) -> "PrivateKernel":
+        """Return the kernel that a table launches, where this one carries the arguments."""
+        return self.clone(self.handle)
+
     def launch(self, queue: Any, size: Sequence[int], group: Sequence[int]) -> int:
         """Launch the kernel, wait for it, and return the driver's code."""
         sizes = [(c_size_t * len(size))(*each) for each in (size, group)]
         code = _launch(queue.int_ptr, self.handle, len(size), None, *sizes, 0, None, None)
         queue.finish()
         return code
+
+
+class BorrowedKernel(PrivateKernel):
+    """Stand for the program's own kernel, which is launched with the arguments that it has then."""
+
+    __slots__ = ()
+
+    def __init__(self, kernel: object, handle: int) -> None:
+        self.kept_alive, self.handle, self.__del__ = kernel, handle, tuple
+
+    def for_table(self) -> PrivateKernel:
+        return self

@@ -24,6 +24,7 @@ from cmdbuf.opencl.parameters import (
     may_be_sampler,
     probed,
 )
+from cmdbuf.opencl.presets import handle_of
 from cmdbuf.validation import shown
 
 STARTED = time.time()  # a header that is newer may not be the one that a program was built with
@@ -56,7 +57,7 @@ class Function:
         self._built_with = _options_of(program, device)
         # While a kernel of it lives, the driver refuses to build the program into something else.
         self._template = (
-            PrivateKernel.clone(kernel.int_ptr) if program is None else self.instantiate()
+            PrivateKernel.clone(handle_of(kernel)) if program is None else self.instantiate()
         )
         self.context_handle = kernel.context.int_ptr
         own_source = program and program.source
@@ -282,7 +283,8 @@ def function_of(kernel: Any, device: Device) -> Function:
             program = kernel.program
         except cl.LogicError:  # Intel forgets a released program, even if its kernels live on
             program = None
-        key = ((program or kernel).int_ptr, kernel.function_name, _options_of(program, device))
+        handle = program.int_ptr if program else handle_of(kernel)
+        key = (handle, kernel.function_name, _options_of(program, device))
         with _registry:
             function = _functions.get(key) or Function(kernel, program, device)
             if program is not None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from cmdbuf.opencl.internals import BULK_SETTERS, fields_of, struct_format, unrecognised
+from cmdbuf.opencl.presets import handle_of
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _offsets: list[int] = []
@@ -21,7 +22,7 @@ def invoker_cell(kernel: cl.Kernel) -> "ctypes.py_object[Any]":
     found here by watching where a sample is put.
     """
     if not _offsets:
-        twin, sample = cl.Kernel.from_int_ptr(kernel.int_ptr), object()
+        twin, sample = cl.Kernel.from_int_ptr(handle_of(kernel)), object()
         twin._set_enqueue_and_set_args(len, sample)
         count = cl.Kernel.__dictoffset__ // _WORD - 3  # less nanobind's header
         words = list((ctypes.c_size_t * max(count, 0)).from_address(fields_of(twin)))

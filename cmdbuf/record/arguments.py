@@ -22,6 +22,7 @@ from cmdbuf.opencl.holds import PossibleArguments
 from cmdbuf.opencl.internals import Assignment, WeakObject, assignments_for, struct_format
 from cmdbuf.opencl.memory import MEMORY_TYPES
 from cmdbuf.opencl.parameters import ParameterKind
+from cmdbuf.opencl.presets import handle_of
 from cmdbuf.record.operands import SlotOf, named_slot, owner_of
 from cmdbuf.validation import flag, listed, shown, snapshot
 
@@ -108,7 +109,7 @@ def preset_arguments(
                 "see them, and this driver cannot copy a kernel safely. "
                 "Call cmdbuf.track_arguments() before they are set",
             )
-        filler, clone = Missing.CLONED, PrivateKernel.clone(kernel.int_ptr)
+        filler, clone = Missing.CLONED, PrivateKernel.clone(handle_of(kernel))
         if any(
             function.parameters[index].kind not in (ParameterKind.VALUE, ParameterKind.LOCAL)
             for index in unseen

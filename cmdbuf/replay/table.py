@@ -91,7 +91,7 @@ class Table:
         if any(shared := [_is_svm(each) for each in launch.arguments]):
             key = (key, *shared)  # NVIDIA refuses a buffer where a kernel has had SVM
         if key not in self._kernel_numbers:
-            clone = launch.clone and PrivateKernel.clone(launch.clone.handle)
+            clone = launch.clone and launch.clone.for_table()
             self._kernels.append(clone or launch.function.instantiate())
             self._kernel_numbers[key] = len(self._kernels) - 1
             self.kernel_handles += words(self._kernels[-1].handle)

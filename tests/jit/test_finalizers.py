@@ -342,4 +342,6 @@ def test_a_mapping_that_is_dropped_is_unmapped_before_the_next_launch(queue):
     (step,) = both_ways(program)
     assert step.stats.replays >= 4
     last = step._cache.kept[-1].fragments
-    assert [each.call and each.call.text for each in last[-2:]] == [None, None] and last[-1].segment
+    assert [each.call and each.call.text for each in last[-2:]] == [None, None] and last[
+        -1
+    ].segments

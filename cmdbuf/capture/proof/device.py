@@ -22,6 +22,7 @@ class ProofDevice(DeviceWork):
 
     recorder: ProofRecorder
     memory_types = (cl.MemoryObjectHolder, optional.SVMPointer)
+    is_replayed = False
 
     def __init__(self, recorder: ProofRecorder, graph: Graph) -> None:
         super().__init__(recorder, optimize=False)
@@ -44,7 +45,7 @@ class ProofDevice(DeviceWork):
     @logged
     def launch(
         self, enqueue: Expr, queue: Constant, waits: list[Value], kernel: cl.Kernel,
-        sizes: Constant, passed: Arguments | None, is_visible: bool,
+        sizes: Constant, passed: Arguments | None, is_visible: bool, preset: Arguments | None,
     ) -> Variable | None:  # fmt: skip
         given = (each for each in sizes.example[:2] if each is not None)
         if not all(isinstance(each, tuple) and all(each) for each in given):

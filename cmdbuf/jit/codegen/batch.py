@@ -71,6 +71,7 @@ class Batch(NamedTuple):
     repeats: bool  # whether all else does too, so that those rows serve for any number of steps
     has_flag: bool  # whether each row ends with the place of cond's answer
     stores_buffers: bool
+    waits: bool  # whether the host waits for each step, and so has to for the batch
 
 
 def compile_batch(block: Block) -> Batch | None:
@@ -126,6 +127,7 @@ class _BatchWriter:
             repeats=self._repetition is not None,
             has_flag=body.has_flag,
             stores_buffers=any(op.args[-1] in carried.made for op in body.final_stores.values()),
+            waits=bool(body.block.find(Opcode.WAIT)),
         )
 
     def _peeled_step(self) -> Iterator[str]:

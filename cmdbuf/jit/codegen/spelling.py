@@ -39,10 +39,13 @@ _FORMATS = {
     Opcode.HANDLE: "{}_handle",
     Opcode.SPACE: "{}_space",
     Opcode.KEEP_ALIVE: "{}",
+    Opcode.WAIT: "{}",
 }
 # These take any number of operands: `first` is the first, and `rest` and `all` are lists of them.
 _VARIADIC_FORMATS = {
-    **dict.fromkeys([Opcode.CALL, Opcode.SUBMIT, Opcode.NOTE_EVENT], "{first}({rest})"),
+    **dict.fromkeys(
+        [Opcode.CALL, Opcode.SUBMIT, Opcode.TRANSFER, Opcode.NOTE_EVENT], "{first}({rest})"
+    ),
     Opcode.SET_ARGUMENTS: "{first}(({rest},))",
     Opcode.OWN_EVENTS: "if {first}: [{rest}] = {first}.pop(id({second}), [{rest}])",
     Opcode.ALLOCATE: "allocate({all})",

@@ -75,6 +75,7 @@ class Expressions:
         self.locals: Keywords = {}
         self.scope: Scope = {}  # of the call that it is making
         self.exits: list[Value] = []  # of the `with` blocks that it is in
+        self._callee: ast.expr | None = None  # of the latest call
         self.is_kept = False  # by a generator, which may outlive the call
         self.cells = closure | {name: Virtual(CellType, {}) for name in definition.cells}
         while bound:
@@ -124,7 +125,7 @@ class Expressions:
     def set_name(self, name: str, value: Value) -> None:
         """Assign a local, a free or a global variable."""
         if value.type is cl.Event and self.ctx.stack.rules.is_observable:
-            self.ctx.events.note_named(value)
+            self.ctx.device.note_named(value)
         if name in self.cells:
             set_attribute(self.ctx, self.cells[name], "cell_contents", value)
         elif name in self.definition.locals:
@@ -284,7 +285,11 @@ class Expressions:
         match node.value:
             case ast.Call(func=ast.Name(id="super"), args=[]):
                 return self._inherited(node.attr)
-        return get_attribute(self.ctx, self.value(node.value, scope), node.attr)
+        owner = self.value(node.value, scope)
+        found = get_attribute(self.ctx, owner, node.attr)
+        if owner.type is cl.Program and node is self._callee and isinstance(found, Constant):
+            self.ctx.objects.note_unseen(found.example)  # as in `program.name(...)`
+        return found
 
     def _inherited(self, name: str) -> Value:
         ctx, recorder = self.ctx, self.ctx.recorder
@@ -351,6 +356,7 @@ class Expressions:
         return result
 
     def _call(self, node: ast.Call, scope: Scope) -> Value:
+        self._callee = node.func
         function = self.value(node.func, scope)
         is_consumer = isinstance(function, Constant) and id(function.example) in _CONSUMERS
         if _has_generator(node) or (is_consumer and _has_iterator(node)):

@@ -82,7 +82,7 @@ class LoopDriver:
     def _pace(self) -> None:
         """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
-        queues = {each.segment.queue for each in _latest_path(self._cache.root) if each.segment}
+        queues = {one.queue for each in _latest_path(self._cache.root) for one in each.segments}
         for queue in queues:
             self._marks.append(cl.enqueue_marker(queue.cl))
             queue.cl.flush()
@@ -104,8 +104,7 @@ class LoopDriver:
         fragment = next(iter(self._cache.root.next), None)
         if buffer.interceptors or not fragment or not (batch := _batch_for(fragment)):
             return None
-        segment = fragment.segment
-        assert segment is not None
+        (segment,) = fragment.segments
         wanted = int(min(left, self._most_steps(batch), segment.executions_to_merge))
         count = min(wanted, batch.lead + batch.period if batch.repeats else _MAX_ROWS)
         rings = self._rings.get(fragment) or list(map(_Ring, batch.allocations))
@@ -142,6 +141,8 @@ class LoopDriver:
         mask = mask_for(flag_type) if batch.has_flag and flag_type is not None else b""
         total = wanted if batch.repeats and len(rows) == count else len(rows)
         done, taken = self._submit(segment, _parts(rows, batch, total), _distinct(awaited), mask)
+        if batch.waits:
+            done.wait()
         self._in_use += rings, held
         for events in noted:
             segment.order.note(done, events)
@@ -190,12 +191,8 @@ def _latest_path(fragment: Fragment) -> Iterator[Fragment]:
 
 def _batch_for(fragment: Fragment) -> Batch | None:
     """Return a step's batch once it has been replayed, as a first step's trace may never be."""
-    if (
-        fragment not in _batches
-        and fragment.is_last
-        and fragment.segment
-        and fragment.segment.runner
-    ):
+    has_run = any(each.runner for each in fragment.segments)
+    if fragment not in _batches and fragment.is_last and has_run:
         _batches[fragment] = compile_batch(fragment.block)
     return _batches.get(fragment)
 

@@ -2,13 +2,13 @@
 
 import attrs
 
-from cmdbuf.jit.ir import Block, Effect, Op, Opcode
+from cmdbuf.jit.ir import DRIVER_CALLS, Block, Effect, Op, Opcode
 
 
 def defer_signals(block: Block) -> Block:
     """Return the block with signals put off from its submission to its last store, if need be."""
     ops = block.committed
-    submissions = [at for at, op in enumerate(ops) if op.opcode is Opcode.SUBMIT]
+    submissions = [at for at, op in enumerate(ops) if op.opcode in DRIVER_CALLS]
     stores = [at for at, op in enumerate(ops) if op.effect is Effect.WRITE]
     if not (block.is_reordered and submissions and stores):
         return block

@@ -57,7 +57,9 @@ class LoopBody:
 def loop_body_of(block: Block) -> LoopBody:
     """Return the body for a block that is a whole step, with one submission. Raises Irregular."""
     submissions = block.find(Opcode.SUBMIT)
-    if not submissions or block.gives_event or block.find(Opcode.KEEP_ALIVE):
+    if len(submissions) != 1 or block.find(Opcode.TRANSFER) or block.changes_presets:
+        raise Irregular
+    if block.gives_event or block.find(Opcode.KEEP_ALIVE):
         raise Irregular
     (result,), (_, row, *awaited) = block.committed[-1].uses, submissions[0].args
     stores = [op for op in block.committed if op.effect is Effect.WRITE]

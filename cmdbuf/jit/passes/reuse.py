@@ -1,7 +1,7 @@
 """Escape analysis of the buffers that live through several fragments of a call.
 
 Memory that the program has had is never used again, since it may still be read on another queue.
-A non-escaping buffer has only been in our own commands and in blocking transfers, all on one
+A non-escaping buffer has only been in our own commands and in reads and uploads, all on one
 in-order queue. So it goes to a free list once it is dead.
 """
 
@@ -19,8 +19,10 @@ def recycle_buffers(
     """Return the block with its dead buffers given back, and the non-escaping among its outputs."""
     *body, end = block.committed
     buffers, outputs = _non_escaping(block, inherited), end.uses
-    for variable, (allocation, queue, _) in buffers.items():
-        allocation.free_list = free_list_of(queue, allocation)
+    for allocation, queue, _ in _allocated(block).values():  # one that escapes may come from there
+        if allocation.is_plain and queue.in_order:
+            allocation.free_list = free_list_of(queue, allocation)
+    for variable, (allocation, _, _) in buffers.items():
         if variable not in outputs:
             give_back = method_call(Const(allocation.free_list), "give_back", variable)
             body.append(Op.of(Effect.ANY, give_back))
@@ -28,17 +30,21 @@ def recycle_buffers(
     return attrs.evolve(block, committed=[*body, end]), passed_on
 
 
-def _non_escaping(block: Block, inherited: dict[Var, NonEscaping]) -> dict[Var, NonEscaping]:
-    allocated = {
+def _allocated(block: Block) -> dict[Var, NonEscaping]:
+    return {
         op.results[0]: NonEscaping(leaves(*op.args)[0].value, block.queues[op.results[0]][0])
         for op in block.find(Opcode.ALLOCATE)
         if op.results[0] in block.queues
     }
-    if not allocated and not inherited:
+
+
+def _non_escaping(block: Block, inherited: dict[Var, NonEscaping]) -> dict[Var, NonEscaping]:
+    if not (allocated := _allocated(block)) and not inherited:
         return {}
     escaped = {each for op in block.ops if _may_leak(op) for each in op.uses}
     arguments = {each for op in block.find(Opcode.SET_ARGUMENTS) for each in op.uses}
-    may_launch = any(op.effect is Effect.ANY for op in block.find(Opcode.CATCH))
+    calls = block.find(Opcode.CATCH)
+    may_launch = block.reads_presets or any(op.effect is Effect.ANY for op in calls)
     found = {}
     for variable, (allocation, queue, is_argument) in (inherited | allocated).items():
         is_argument |= variable in arguments

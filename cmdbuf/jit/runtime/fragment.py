@@ -63,7 +63,7 @@ class Fragment:
     variable_count: int = 0  # from the start of the call to its end
     guards: list[Reason] = attrs.Factory(list)
     call: Reason | None = None
-    segment: Segment | None = None
+    segments: list[Segment] = attrs.Factory(list)
     non_escaping: dict[Var, NonEscaping] = attrs.Factory(dict)  # among its outputs
     block: Block = attrs.Factory(lambda: Block(()))
 

@@ -54,6 +54,13 @@ def signature_of(memory: cl.MemoryObjectHolder) -> Signature:
         return memory._cmdbuf_signature
 
 
+def transfer_fits(host: Any, offset: int, size: int, is_read: bool) -> bool:
+    """Return whether PyOpenCL and the driver take a transfer, with a buffer of this size."""
+    view = memoryview(host)
+    is_usable = view.contiguous and not (is_read and view.readonly)
+    return is_usable and 0 <= offset < offset + view.nbytes <= size
+
+
 class Blocks(list[Any]):
     """The buffers of a share. Unlike a plain list, this takes weak references."""
 

@@ -99,6 +99,13 @@ class OwnEvents:
     Until it is seen to keep one, the segment's last event stands for them all.
     """
 
-    def __init__(self, positions: list[int], profile: ValueProfile) -> None:
-        self.positions, self.profile = positions, profile
+    def __init__(self, positions: list[int], profile: ValueProfile, may_be_profiled: bool) -> None:
+        self.positions, self._profile, self._may_be_profiled = positions, profile, may_be_profiled
         self.taken: dict[int, Events] = {}  # by the id of the last event, until the replay has them
+
+    @property
+    def are_needed(self) -> bool:
+        return self._may_be_profiled or self._profile.keeps_events
+
+    def put(self, last: cl.Event, by_command: Events) -> None:
+        self.taken[id(last)] = [by_command[at] for at in self.positions]

@@ -1,4 +1,4 @@
-"""A segment is the device work of one fragment, as a recording whose slots each replay binds."""
+"""A segment is a run of a fragment's commands, as a recording whose slots each replay binds."""
 
 import copy
 import ctypes
@@ -97,12 +97,14 @@ class Segment:
                 and blocks is not None
                 and self._executions < self._prepare_at
                 and not self._is_busy
-                and not (own is not None and own.profile.keeps_events)
             ):
-                flags = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
                 try:
                     self._is_busy, self._row.raw = True, row
-                    ends = runner.submit_direct(self._queue_set, b"", flags)
+                    if own is None or not own.are_needed:
+                        flags = NO_FIRST_EVENT if self.has_event else _NO_EVENTS
+                        ends = runner.submit_direct(self._queue_set, b"", flags)
+                    elif self._optimize is False:
+                        ends = self._submit_with_events(runner, own)
                 finally:
                     self._is_busy = False
             if ends is None:
@@ -111,6 +113,16 @@ class Segment:
             if self.has_event and self._remembers_event:
                 order.remember(ends[1])
         return ends[1]
+
+    def _submit_with_events(self, runner: Runner, own: OwnEvents) -> tuple[cl.Event, cl.Event]:
+        """Enqueue one unmerged execution, and return its first event and its last."""
+        assert runner.merging.ready is not None
+        events = self._player.enqueue_with_events(runner.merging.ready, self._queue_set)
+        own.put(events[-1], events)
+        for at in own.positions:
+            if type(self.recorder.graph.nodes[at].command) is not Fill:
+                self.order.remember(events[at])
+        return events[0], events[-1]
 
     @property
     def executions_to_merge(self) -> float:
@@ -154,7 +166,7 @@ class Segment:
                 )
             try:
                 self._is_busy = True
-                keeps_events = self.events is not None and self.events.profile.keeps_events
+                keeps_events = self.events is not None and self.events.are_needed
                 by_command = list[Any]() if keeps_events and queue_set is self._queue_set else None
                 if by_command is not None and self._optimize is not False:
                     self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
@@ -171,7 +183,7 @@ class Segment:
             if self._remembers_event:
                 self.order.remember(done)
             if by_command and self.events:
-                self.events.taken[id(done)] = [by_command[at] for at in self.events.positions]
+                self.events.put(done, by_command)
         if warning := runner.merging.warning:
             runner.merging.warning = None
             warnings.warn(warning, RuntimeWarning, stacklevel=5)

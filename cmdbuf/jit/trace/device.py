@@ -1,61 +1,79 @@
 """The device work of the fragment that is being traced. It runs now, and is recorded as well."""
 
-import struct
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.ir.arguments import Argument
+from cmdbuf.errors import Error
+from cmdbuf.ir.arguments import Argument, Missing
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
-from cmdbuf.jit.ir import Const, Effect, Expr, Op, Opcode, Operand, Var, infix, method_call
+from cmdbuf.ir.transfers import Fill
+from cmdbuf.jit.ir import (
+    Const,
+    Effect,
+    Expr,
+    Op,
+    Opcode,
+    Operand,
+    Var,
+    infix,
+    method_call,
+    variables,
+)
 from cmdbuf.jit.profile import SIZE_LIMIT
-from cmdbuf.jit.runtime.memory import Allocation, signature_of
-from cmdbuf.jit.runtime.ordering import OwnEvents, WaitGuard, order_of
-from cmdbuf.jit.runtime.segment import Segment, recorder_for
-from cmdbuf.jit.trace.evaluation import evaluated
+from cmdbuf.jit.runtime.memory import Allocation, signature_of, transfer_fits
+from cmdbuf.jit.runtime.ordering import QueueOrder, WaitGuard, order_of
+from cmdbuf.jit.trace.commands import CommandList, HostTransfer, Item, Setting, Slots
+from cmdbuf.jit.trace.evaluation import applied, evaluated
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import logged, skipped_on_resume
-from cmdbuf.jit.trace.values import AllEvents, Constant, Value, Variable
+from cmdbuf.jit.trace.values import AllEvents, Constant, Value, Variable, path_of
+from cmdbuf.opencl import user_events
+from cmdbuf.opencl.driver import BorrowedKernel
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
+from cmdbuf.opencl.presets import handle_of
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.enqueues import launch_geometry
-from cmdbuf.record.recorder import Recorder
 
 Arguments = dict[int, Constant | Variable]
 
 
 class DeviceWork:
-    """Builds the segment of each fragment, and the operations that submit it."""
+    """Records the commands of each fragment, with their memory, their arguments and their waits."""
 
     memory_types: tuple[type, ...] = (cl.MemoryObjectHolder,)  # that its commands may be given
+    is_replayed = True
 
     def __init__(self, recorder: TraceRecorder, optimize: bool | None) -> None:
         self.recorder, self._optimize = recorder, optimize
         self._begin()
 
     def _begin(self) -> None:
-        self._commands: Recorder | None = None
+        self._commands: CommandList | None = None
         self._has_store = False  # whether the fragment has deferred one so far
-        self._events: dict[Var, int] = {}  # the position of each one's command
         self._fresh: dict[Var, Slot[Any]] = {}  # buffers that this fragment allocates
         self._given: dict[Var, Slot[Any]] = {}  # the others
         self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
         self._by_space: dict[int, Variable] = {}
         self._used: set[Var] = set()  # of both
         self._scalars: dict[Var, Slot[bytes]] = {}
-        self._awaited: dict[Operand, None] = {}  # the first command's lists of events
-        self._awaited_later: dict[Operand, str] = {}  # the others', each with its site
+        self._awaited_later: dict[Operand, str] = {}  # lists of events, each with its site
         self._noted: dict[Var, tuple[Variable, Variable]] = {}  # arrays' lists, and their new event
+        self._emptied: set[Var] = set()  # those of the lists that have been waited for since
         self._copied: dict[Var, Var] = {}  # the list of which each variable is a copy
         self._set: dict[cl.Kernel, Arguments] = {}  # for a launch that passes none
+        self._called: set[cl.Kernel] = set()  # with their arguments
         self._left_set: dict[cl.Kernel, dict[int, Var | Const]] = {}
+        self._presets_read: dict[cl.Kernel, set[int]] = {}  # the indices of arguments from before
         self._released: list[Var] = []
 
     @property
@@ -70,24 +88,37 @@ class DeviceWork:
     @logged
     def queue(self) -> Queue | None:
         """Return the segment's queue, if it has a command."""
-        return self._commands.queues[0] if self._commands else None
+        return self._commands.queue if self._commands else None
 
     @logged
     def is_elsewhere(self, queue: Constant) -> bool:
         """Return whether the segment has commands for another queue."""
-        return self._commands is not None and self._commands.queues[0].cl != queue.example
+        return self._commands is not None and self._commands.queue.cl != queue.example
 
     # Events.
 
     @logged
     def is_own(self, event: Value) -> bool:
         """Return whether a value is the event of a command in the segment."""
-        return isinstance(event, Variable) and event.var in self._events
+        return self._has(event)
+
+    def _has(self, event: Value) -> bool:
+        commands = self._commands
+        return (
+            commands is not None and isinstance(event, Variable) and event.var in commands.positions
+        )
+
+    @skipped_on_resume
+    def note_named(self, event: Value) -> None:
+        """Note that the program has an event in a variable, so that it may read its profile."""
+        if self._commands and isinstance(event, Variable):
+            self._commands.named.add(event.var)
 
     @logged
     def note_event(self, events: Variable, event: Variable) -> None:
         """Have an event added to an array's list, once the segment is submitted."""
         self._noted.pop(events.var, None)
+        self._emptied.discard(events.var)
         self._noted[events.var] = events, event
 
     @logged
@@ -115,10 +146,10 @@ class DeviceWork:
         """
         if self._commands is None:
             return False
-        order, profile, sites = order_of(self._commands.queues[0]), self.recorder.profile, {}
+        order, profile, sites = order_of(self._commands.queue), self.recorder.profile, {}
         for operand, events in self._lists_in(waits):
             site = f"the wait for {events.path} at {self.recorder.line}"
-            if operand not in self._awaited and operand not in self._awaited_later:
+            if operand not in self._commands.awaited and operand not in self._awaited_later:
                 if order.unordered(events.example if events.type is list else [events.example]):
                     profile.expect_change(site)
                 if not profile.is_steady(site, None, 1):
@@ -132,8 +163,46 @@ class DeviceWork:
         for each in waits:
             if isinstance(each, AllEvents):
                 yield self._copied.get(each.events.var, each.events.var), each.events
-            elif isinstance(each, Variable) and each.var not in self._events:
+            elif isinstance(each, Variable) and not self._has(each):
                 yield Opcode.LIST(self.recorder.use(each)), each
+
+    # The host's waits.
+
+    @logged
+    def may_defer_waits(self) -> bool:
+        """Return whether no user event is pending, and guard that.
+
+        Only by one of those could another thread hold up a wait, make it fail, or count on it to
+        order its own stores before the function's loads.
+        """
+        recorder, is_gated = self.recorder, Opcode.CALL(Const(user_events.is_any_pending))
+        if (period := user_events.quiet_period()) is None:
+            recorder.require(is_gated, "a user event is pending")
+        elif period == recorder.quiet_period:
+            recorder.require_first(Opcode.NOT(is_gated), "no user event is pending")
+        return period is not None and period == recorder.quiet_period
+
+    @skipped_on_resume
+    def wait_for(self, *own: Any) -> None:
+        """Wait for some of the segment's events now, and have a replay do so later."""
+        assert self._commands is not None
+        for event in own:
+            event.example.wait()
+            self._commands.wait_for(event.var)
+
+    @skipped_on_resume
+    def wait_for_all(self) -> None:
+        """Finish the queue now, and have a replay do so later."""
+        assert self._commands is not None
+        self._commands.queue.cl.finish()
+        self._commands.finish()
+
+    @skipped_on_resume
+    def empty_after_wait(self, events: Variable) -> None:
+        """Have an array's list emptied, unless it is given another event."""
+        self._emptied.update(
+            var for var, (each, _) in self._noted.items() if each.example is events.example
+        )
 
     # Memory.
 
@@ -220,36 +289,58 @@ class DeviceWork:
         )
 
     @logged
+    def unset_indices(self, kernel: cl.Kernel) -> tuple[int, ...] | None:
+        """Return which arguments a launch would take from before this fragment.
+
+        None says that it would take some that an earlier launch in this fragment was given.
+        """
+        indices = tuple(sorted(set(range(kernel.num_args)) - self._set.get(kernel, {}).keys()))
+        return None if indices and kernel in self._called else indices
+
+    @logged
     def launch(
         self, enqueue: Expr, queue: Constant, waits: list[Value], kernel: cl.Kernel,
-        sizes: Constant, passed: Arguments | None, is_visible: bool,
+        sizes: Constant, passed: Arguments | None, is_visible: bool, preset: Arguments | None,
     ) -> Variable | None:  # fmt: skip
         """Enqueue and record a launch, and return its event, or None if it cannot be recorded.
 
-        With no arguments `passed`, it takes those that this fragment has set. A kernel that
+        With no arguments `passed`, it takes those that this fragment has set, and the `preset`
+        ones. If some are still unknown, a replay launches this very kernel. A kernel that
         `is_visible` to the program is left with its arguments.
         """
-        arguments = self._set.get(kernel, {}) if passed is None else passed
+        own = self._set.get(kernel, {})
+        arguments = (preset or {}) | own if passed is None else passed
+        is_borrowed = passed is None and len(arguments) < kernel.num_args
 
-        def command() -> Launch:
+        def command() -> Node:
             device = queue_of(queue.example).device
             function = function_of(kernel, device)
             geometry = launch_geometry(function, device, *sizes.example)
-            if not geometry.items or len(arguments) != function.argument_count:
+            if not geometry.items or not (is_borrowed or len(arguments) == function.argument_count):
                 raise _Unrecordable
+            if is_borrowed:
+                unknown = (Missing.CLONED,) * function.argument_count
+                return self._node(
+                    Launch(function, geometry, unknown, clone=_borrowed(kernel)), queue
+                )
             converted: list[Argument] = [
                 convert(function, (index, None, each.example), _no_slot)
                 if isinstance(each, Constant)
                 else self._argument(each)
                 for index, each in sorted(arguments.items())
             ]
-            return Launch(function, geometry, tuple(converted))
+            return self._node(Launch(function, geometry, tuple(converted)), queue)
 
-        done = self._add(command, enqueue, queue, waits)
+        done = self._add(command, enqueue, queue, waits, kernel if is_borrowed else None)
         if done and passed is not None:
             self._set.pop(kernel, None)
+            self._called.add(kernel)
             if is_visible or kernel in self._left_set:
                 self._leave_set(kernel, passed)
+        elif done and (
+            indices := set(range(kernel.num_args)).difference(() if is_borrowed else own)
+        ):
+            self._presets_read.setdefault(kernel, set()).update(indices)
         return done
 
     @logged
@@ -266,27 +357,77 @@ class DeviceWork:
             given = each.example if isinstance(each, Constant) else self._argument(each)
             return given.slot if isinstance(given, Pointer) else given
 
-        return self._add(lambda: command(*map(converted, operands)), enqueue, queue, waits)
+        return self._add(
+            lambda: self._node(command(*map(converted, operands)), queue), enqueue, queue, waits
+        )
+
+    @logged
+    def host_transfer(
+        self, enqueue: Expr, queue: Constant, waits: list[Value], operands: tuple[Any, ...],
+        *, is_read: bool, pattern: Constant | Variable | None,
+    ) -> Variable | None:  # fmt: skip
+        """Enqueue and record a read or an upload, and return its event, or None if it cannot be.
+
+        `operands` are as in HostTransfer. An upload may become a fill with its bytes as `pattern`.
+        """
+        recorder, (_, _, memory, host, offset) = self.recorder, operands
+
+        def transfer() -> HostTransfer:
+            place = self._argument(memory)
+            assert isinstance(place, Pointer)
+            fits = applied(
+                transfer_fits, host, offset, *map(Constant, (memory.example.size, is_read))
+            )
+            if not evaluated(fits):
+                raise _Unrecordable
+            fill = None
+            if pattern and isinstance(offset, Constant):
+                given = (
+                    pattern.example if isinstance(pattern, Constant) else self._argument(pattern)
+                )
+                with suppress(Error):
+                    command = Fill(place.slot, given, offset.example, len(pattern.example))  # type: ignore[arg-type]
+                    fill = self._node(command, queue)
+            if not (fill and isinstance(host, Constant)):
+                recorder.require(fits, f"`{path_of(host)}` fits `{memory.path}`")
+            return HostTransfer(tuple(map(recorder.lower, operands)), is_read, fill)
+
+        return self._add(transfer, enqueue, queue, waits)
+
+    def _node(self, command: Command, queue: Constant) -> Node:
+        command.check(queue_of(queue.example).device)
+        return Node(command, line=self.recorder.line)
 
     def _add(
-        self, make: Callable[[], Command], enqueue: Expr, queue: Constant, waits: list[Value]
-    ) -> Variable | None:
+        self, make: Callable[[], Item], enqueue: Expr, queue: Constant, waits: list[Value],
+        borrowed: cl.Kernel | None = None,
+    ) -> Variable | None:  # fmt: skip
         recorder = self.recorder
         try:
             on = queue_of(queue.example)
             if not on.in_order:
                 raise _Unrecordable
-            (command := make()).check(on.device)
+            item = make()
         except Exception:  # so it becomes a residual call, and PyOpenCL has the last word
             return None
         event = recorder.variable(evaluated(enqueue), "an event")
         if self._commands is None:
-            self._commands = recorder_for(on)
-            self._awaited = dict.fromkeys(operand for operand, _ in self._lists_in(waits))
+            awaited = dict.fromkeys(operand for operand, _ in self._lists_in(waits))
+            self._commands = CommandList(recorder, on, list(awaited))
+        if borrowed:
+            self._commands.borrows_kernel = True
+            self._set_now(borrowed, self._commands)
         recorder.block.is_reordered |= self._has_store
-        self._events[event.var] = len(self._events)
-        self._commands.store([Node(command, line=recorder.line)])
+        self._commands.add(item, event.var)
         return event
+
+    def _set_now(self, kernel: cl.Kernel, commands: CommandList) -> None:
+        """Have a replay set a kernel's arguments ahead of the next command."""
+        if given := self._left_set.pop(kernel, None):
+            for each in variables(*given.values()):
+                self.recorder.undefer(each)
+            commands.items.append(Setting(list(self._setters(kernel, given))))
+            self.recorder.block.changes_presets = True
 
     # The end of a fragment.
 
@@ -294,33 +435,39 @@ class DeviceWork:
     def submit(self) -> tuple[Var, ...]:
         """End the guarded part of the fragment, and record the submission of its commands.
 
-        Returns the events for which a replay may give another, that of the segment's end.
+        Returns the events for which a replay may give another, that of their segment's end.
         """
-        recorder, shared = self.recorder, tuple[Var, ...]()
+        recorder, commands, shared = self.recorder, self._commands, set[Var]()
         self._guard_segment()
         given = {each.var: self._given[each.var] for each in self._by_handle.values()}
         self._by_handle, self._by_space, self._set = {}, {}, {}
         recorder.forget()
         for each in filter(None, map(recorder.live.get, [*self._fresh, *self._copied])):
             recorder.use(each)
+        if commands:
+            parts = commands.settle()
+            slots = self._slots(given, map(commands.slots_in, parts))
         recorder.commit()
-        if self._commands:
-            shared = self._emit_submission(self._commands, given)
-        for kernel, arguments in self._left_set.items():
-            self._emit_arguments(kernel, arguments)
+        if commands:
+            recorder.block.queues |= {var: [commands.queue] for var in self._used}
+            shared = commands.emit(parts, slots, self._optimize)
+            self._emit_notes(order_of(commands.queue))
+        self._emit_arguments()
+        if commands:
+            commands.emit_wait()
+        for events in self._emptied:
+            recorder.do(method_call(self._noted[events][0], "clear"), Effect.DEVICE)
         for buffer in self._released:
             if buffer not in recorder.deferred:
                 recorder.emit(Effect.ANY, method_call(buffer, "release"))
         self._begin()
-        return shared
+        return tuple(shared)
 
     def _guard_segment(self) -> None:
         """Add the guards that are about all the segment's waits and buffers together."""
         recorder = self.recorder
         if self._commands and self._awaited_later:
-            guard = WaitGuard(
-                self._commands.queues[0], self._awaited_later.values(), recorder.profile
-            )
+            guard = WaitGuard(self._commands.queue, self._awaited_later.values(), recorder.profile)
             condition = Opcode.CALL(Const(guard.passes), *self._awaited_later)
             recorder.require(condition, "only its first command waits for another queue")
         for part, firsts in (Opcode.HANDLE, self._by_handle), (Opcode.SPACE, self._by_space):
@@ -329,40 +476,43 @@ class DeviceWork:
                 condition = infix(distinct, "==", Const(len(firsts)))
                 recorder.require(condition, "no more buffers share memory")
 
-    def _emit_submission(self, commands: Recorder, given: dict[Var, Slot[Any]]) -> tuple[Var, ...]:
-        recorder, fresh = self.recorder, self._fresh.items()
-        memory = given | {var: slot for var, slot in fresh if var not in recorder.deferred}
-        temporaries = [slot for var, slot in fresh if var in recorder.deferred]
-        slots = [*memory.values(), *self._scalars.values()]
-        segment = recorder.fragment.segment = Segment(commands, slots, temporaries, self._optimize)
-        events = {var: at for var, at in self._events.items() if var in recorder.live}
-        own = (var for var, at in events.items() if at == len(self._events) - 1)
-        shared = events.keys() - (() if segment.queue.profiles else set(own))
-        segment.has_event = bool(events)
-        layout = "N" * len(memory) + "".join(f"{len(e.cell)}s" for e in self._scalars.values())
-        pack = Const(struct.Struct(layout).pack)
-        row = Opcode.CALL(pack, *map(Opcode.HANDLE, memory), *self._scalars)
-        recorder.block.queues |= {var: [segment.queue] for var in self._used}
-        submission = Opcode.SUBMIT(Const(segment.submit), row, *self._awaited)
-        recorder.emit(Effect.DEVICE, submission, *events)
-        if shared:
-            segment.events = OwnEvents(list(events.values()), recorder.profile)
-            recorder.emit(Effect.DEVICE, Opcode.OWN_EVENTS(Const(segment.events.taken), *events))
-        note = Const(segment.order.note)
-        for array_events, event in self._noted.values():
-            recorder.emit(Effect.DEVICE, Opcode.NOTE_EVENT(note, event.var, array_events.var))
-            segment.order.note(event.example, array_events.example)
-        return tuple(shared)
+    def _slots(self, given: dict[Var, Slot[Any]], by_part: Iterable[set[Slot[Any]]]) -> Slots:
+        """Return the slots. Only a new buffer that one segment alone uses can be a temporary."""
+        recorder, counts = self.recorder, Counter(slot for each in by_part for slot in each)
+        for var, slot in self._fresh.items():
+            if counts[slot] > 1:
+                recorder.undefer(var)
+        allocated = {var: slot for var, slot in self._fresh.items() if var not in recorder.deferred}
+        temporaries = [slot for var, slot in self._fresh.items() if var not in allocated]
+        return Slots(given | allocated, temporaries, self._scalars)
 
-    def _emit_arguments(self, kernel: cl.Kernel, given: dict[int, Var | Const]) -> None:
-        """Leave a kernel with its arguments: the program may launch it without setting them."""
+    def _emit_notes(self, order: QueueOrder) -> None:
+        """Give the arrays' lists their new events."""
+        for events, event in self._noted.values():
+            note = Opcode.NOTE_EVENT(Const(order.note), event.var, events.var)
+            self.recorder.emit(Effect.DEVICE, note)
+            order.note(event.example, events.example)
+
+    def _emit_arguments(self) -> None:
+        """Leave the kernels with their arguments: the program may launch them as they are."""
+        block = self.recorder.block
+        block.reads_presets = bool(self._presets_read)
+        for kernel, given in self._left_set.items():
+            block.changes_presets |= not given.keys().isdisjoint(self._presets_read.get(kernel, ()))
+            for each in self._setters(kernel, given):
+                self.recorder.emit(Effect.DEVICE, each)
+
+    def _setters(self, kernel: cl.Kernel, given: dict[int, Var | Const]) -> Iterator[Expr]:
         by_setter = dict[bool, list[Operand]]()
         for index, each in given.items():
             if each not in self.recorder.deferred:
                 by_setter.setdefault(each.type is bytes, []).extend([Const(index), each])
         for is_bytes, pairs in by_setter.items():
-            setter = Const(bulk_setter(kernel, is_bytes))
-            self.recorder.emit(Effect.DEVICE, Opcode.SET_ARGUMENTS(setter, *pairs))
+            yield Opcode.SET_ARGUMENTS(Const(bulk_setter(kernel, is_bytes)), *pairs)
+
+
+def _borrowed(kernel: cl.Kernel) -> BorrowedKernel:
+    return BorrowedKernel(kernel, handle_of(kernel))
 
 
 class _Unrecordable(Exception):

@@ -167,6 +167,7 @@ class SideEffects:
         """Submit the device's work, and do the stores."""
         recorder, objects, watch = self.recorder, self._objects, self.recorder.watch
         self.trusted_attributes.clear()
+        recorder.host_arrays.clear()
         objects.shared_events.update(self._device.submit())
         dead = recorder.query(watch.dead) if watch.watched else ()
         # What these give once their dict has changed depends on CPython's table, so it has to tell.

@@ -42,11 +42,6 @@ class EventLists:
                 kept.append(each)
         return kept
 
-    def note_named(self, event: Value) -> None:
-        """Note that the program has an event in a variable, so that it may read its profile."""
-        if self._device.is_own(event) and (queue := self._device.queue()) and queue.profiles:
-            self._recorder.profile.keeps_events = True
-
     def is_due_an_event(self, value: Value) -> bool:
         """Return whether it is an array's list, by any name, and will get the fragment's event."""
         is_list = isinstance(value, Variable) and value.type is list

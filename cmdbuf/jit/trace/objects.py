@@ -37,6 +37,7 @@ class Materializer:
     def __init__(self, recorder: TraceRecorder) -> None:
         self.recorder = recorder
         self.shared_kernels: dict[cl.Kernel, str] = {}  # from `program.name`, each with its site
+        self.unseen_kernels: set[cl.Kernel] = set()  # those of them that only one call has
         self.shared_events: set[Var] = set()  # for which a replay may give its segment's last
         self.dict_iterators: list[weakref.ref[Virtual]] = []
         self._count = 0
@@ -90,6 +91,11 @@ class Materializer:
     @skipped_on_resume
     def _note_event(self) -> None:
         self.recorder.block.gives_event = True
+
+    def note_unseen(self, constant: Any) -> None:
+        """Note that nothing but one call has a program's attribute, which may be a new kernel."""
+        if type(constant) is cl.Kernel and constant in self.shared_kernels:
+            self.unseen_kernels.add(constant)
 
     def _stop_sharing(self, constant: Any) -> None:
         """Note that the program gets a kernel. It may rely on its arguments, so none shares it."""

@@ -34,6 +34,7 @@ from cmdbuf.jit.runtime.fragment import Fragment, Raised, Reason
 from cmdbuf.jit.runtime.tracebacks import moved_to, raise_again
 from cmdbuf.jit.trace.evaluation import can_fold, described, evaluated, lowered
 from cmdbuf.jit.trace.finalizers import FinalizerWatch
+from cmdbuf.jit.trace.host_arrays import HostArrays
 from cmdbuf.jit.trace.packages import InliningCost
 from cmdbuf.jit.trace.resume import (
     Diverged,
@@ -53,6 +54,7 @@ from cmdbuf.jit.trace.values import (
     path_of,
     variables_in,
 )
+from cmdbuf.opencl import user_events
 from cmdbuf.opencl.queues import Queue
 
 MAX_OPERATIONS = 200_000
@@ -80,6 +82,7 @@ class TraceRecorder:
         self.profile, self.log = profile, ResumeLog(after, outputs)
         self.live = self.log.live  # the variables that the function can still reach
         self.inlining, self.watch = InliningCost(), FinalizerWatch()
+        self.host_arrays = HostArrays()
         self.line: SourceLine | None = None  # where the program is
         self.namespace: dict[str, Any] = {}  # its globals there
         self.aborted: Reason | None = None  # why the rest of this call is not recorded
@@ -107,6 +110,7 @@ class TraceRecorder:
         self._ops = self.block.guarded
         self._results: dict[Operand, Any] = {}  # within a block, nothing that it reads changes
         self._guards: set[Operand] = set()
+        self.quiet_period = user_events.quiet_period()  # in which the block began
 
     # The state of the trace.
 
@@ -185,9 +189,14 @@ class TraceRecorder:
         return lowered(value, self.use)
 
     def use(self, variable: Variable) -> Var:
-        if (op := self.deferred.pop(variable.var, None)) and not self.aborted:
-            self._ops.append(op)
+        if variable.var in self.deferred:
+            self.undefer(variable.var)
         return variable.var
+
+    def undefer(self, var: Var) -> None:
+        """Add the operation that gives a variable, if that has been put off."""
+        if (op := self.deferred.pop(var, None)) and not self.aborted:
+            self._ops.append(op)
 
     def emit(self, effect: Effect, expr: Expr, *results: Var, **details: Any) -> None:
         """Add an operation to the block."""
@@ -205,6 +214,14 @@ class TraceRecorder:
             self._guards.add(condition)
             self._append(Effect.GUARD, condition, ())
             self.fragment.guards.append(Reason(meaning, self.line))
+
+    def require_first(self, condition: Expr, meaning: str) -> None:
+        """Add a guard that comes before all that the block reads."""
+        count = len(self.fragment.guards)
+        self.require(condition, meaning)
+        if len(self.fragment.guards) > count:
+            self._ops.insert(0, self._ops.pop())
+            self.fragment.guards.insert(0, self.fragment.guards.pop())
 
     def _require_type(self, variable: Variable) -> None:
         meaning = f"`{variable.path}` is of type {variable.type.__name__}"
@@ -239,9 +256,14 @@ class TraceRecorder:
         """Return the result of an expression that every call would get."""
         return Constant(evaluated(expr), path)
 
-    @logged
     def compute(self, expr: Expr, path: str = "", *, is_typed: bool = False) -> Value:
         """Record a pure computation. If it `is_typed`, its operands' types settle its own."""
+        self.host_arrays.before(expr)
+        self.host_arrays.after(expr, result := self._compute(expr, path, is_typed))
+        return result
+
+    @logged
+    def _compute(self, expr: Expr, path: str, is_typed: bool) -> Value:
         if (key := self.lower(expr)) in self._results:
             return self._results[key]
         example = self.run_at_line(expr, self.line)
@@ -302,9 +324,14 @@ class TraceRecorder:
         self.require(test(value, Const(example)), meaning)
         return Constant(example, path)
 
-    @logged
     def guard(self, expr: Expr, meaning: str = "") -> Any:
         """Return a bool or an int that steers the function, and guard that it stays the same."""
+        if not self._depth:
+            self.host_arrays.before(expr)
+        return self._guard(expr, meaning)
+
+    @logged
+    def _guard(self, expr: Expr, meaning: str) -> Any:
         answer = evaluated(expr)
         meaning = meaning or f"`{described(expr)}` is {answer}"
         if type(answer) is bool:

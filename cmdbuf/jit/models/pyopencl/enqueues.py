@@ -1,6 +1,7 @@
 """Models of PyOpenCL's native calls that become part of a segment: allocations, copies and fills.
 
-launches.py has kernels. Any other enqueue, or one whose sizes keep changing, is a residual call.
+launches.py has kernels, and waits.py has reads and uploads. Any other enqueue, or one whose sizes
+keep changing, is a residual call.
 """
 
 from collections.abc import Callable, Sequence

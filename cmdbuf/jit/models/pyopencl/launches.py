@@ -25,11 +25,12 @@ from cmdbuf.jit.models.python.classes import rely_on
 from cmdbuf.jit.models.python.containers import is_sequence, iterate
 from cmdbuf.jit.models.python.operators import is_same, truth_of
 from cmdbuf.jit.trace.device import Arguments
-from cmdbuf.jit.trace.evaluation import call_of
+from cmdbuf.jit.trace.evaluation import applied, call_of
 from cmdbuf.jit.trace.stack import PYOPENCL
 from cmdbuf.jit.trace.values import NONE, Constant, Value, Variable, current, path_of, sequence_of
-from cmdbuf.opencl.internals import BULK_SETTERS, struct_format, unrecognised
+from cmdbuf.opencl.internals import BULK_SETTERS, WeakObject, struct_format, unrecognised
 from cmdbuf.opencl.invokers import Source, invoker_cell, parameter_count, sources_of
+from cmdbuf.opencl.presets import handle_of, presets_of
 
 _FALSE = Constant(False)
 
@@ -89,10 +90,42 @@ def _launch(
     if not isinstance(sizes, Constant):
         return None
     keep_apart(ctx, waits)
-    is_visible = ctx.stack.rules.is_observable
-    done = ctx.device.launch(enqueue, queue, waits, kernel.example, sizes, passed, is_visible)
+    preset = _preset(ctx, kernel) if passed is None and ctx.device.is_replayed else None
+    is_visible = ctx.stack.rules.is_observable and kernel.example not in ctx.objects.unseen_kernels
+    given = kernel.example, sizes, passed, is_visible, preset
+    done = ctx.device.launch(enqueue, queue, waits, *given)
     ctx.recorder.inlining.launches += bool(done)
     return done
+
+
+def _preset(ctx: DeviceContext, kernel: Constant) -> Arguments | None:
+    """Return the arguments that a kernel has from before this fragment, if all are known."""
+    recorder, preset = ctx.recorder, {}
+    if (indices := ctx.device.unset_indices(kernel.example)) is None:
+        return None
+    notes = recorder.fold(applied(presets_of, kernel))
+    for index in indices:
+        path, key = f"argument {index} of {_name_of(ctx, kernel)}", Constant(index)
+        if not recorder.query(dict.__contains__, notes, key):
+            return None
+        note, format = recorder.load(Opcode.GET_ITEM(notes, key), path), ""
+        if note.type is WeakObject:
+            note = recorder.load(Opcode.CALL(note), path)
+            if note.type is type(None):  # it has been freed
+                return None
+        value: Value = note
+        if note.type is tuple:
+            declared, value = iterate(ctx, note)
+            format = struct_format(recorder.specialize(declared).example)
+        if not (argument := _argument(ctx, format, [value])):
+            return None
+        preset[index] = argument
+    return preset
+
+
+def _name_of(ctx: DeviceContext, kernel: Constant) -> str:
+    """Return a name that tells a kernel from others of the same function."""
+    return ctx.recorder.query(lambda each: f"{each.function_name} at {handle_of(each):#x}", kernel)
 
 
 @models.of(cl.Kernel.set_args)

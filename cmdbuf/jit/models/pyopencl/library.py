@@ -18,7 +18,7 @@ from pyopencl.array import Array
 from cmdbuf.jit.data import NUMBERS, module_of
 from cmdbuf.jit.ir import Opcode, attribute_of, leaves
 from cmdbuf.jit.models.context import DeviceContext
-from cmdbuf.jit.models.pyopencl import enqueues, launches
+from cmdbuf.jit.models.pyopencl import enqueues, launches, waits
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import rely_on
 from cmdbuf.jit.models.python.containers import unpacked
@@ -122,7 +122,7 @@ def call(
         return launches.call(ctx, function, args, keywords)
     if callee is cl.Buffer and not rely_on(ctx, cl.Buffer, "__init__"):
         return None
-    for models in _models, enqueues.models:
+    for models in _models, waits.models, enqueues.models:
         if result := models.call(ctx, callee, args, keywords):
             return result
     if _is_query(callee, args) and all(map(is_fixed, (*args, *keywords.values()))):
@@ -224,11 +224,6 @@ def _not_before(ctx: DeviceContext, events: list[Value], latest: Value) -> list[
 
     queue = queue_of_event(latest)
     return [each for each in events if queue is None or queue_of_event(each) is not queue]
-
-
-@_models.of(Array.finish)
-def _finish(ctx: DeviceContext, array: Value, /) -> Value:
-    return ctx.residual_call(Constant(Array.finish), [array], {})
 
 
 def _memory_property(name: str) -> None:
