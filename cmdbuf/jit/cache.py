@@ -10,9 +10,10 @@ from typing import Any
 import attrs
 
 from cmdbuf.errors import CaptureError
-from cmdbuf.jit.ir import ARGS, KEYWORDS
+from cmdbuf.jit.ir import INPUTS, Opcode, leaves
 from cmdbuf.jit.profile import ValueProfile
 from cmdbuf.jit.runtime.fragment import Fragment, Reason
+from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.opencl.diversion import Diversion, Native
 from cmdbuf.opencl.internals import program_builders
@@ -29,6 +30,7 @@ class Stats:
     calls: int = 0
     replays: int = 0  # calls that ran none of the function's Python
     traces: int = 0
+    speedup: float | None = None  # the time of a plain call over that of a replay, once measured
 
 
 @attrs.frozen(eq=False)
@@ -45,7 +47,7 @@ class TraceCache:
     """Holds one function's traces, and decides when it falls back to plain Python."""
 
     def __init__(self) -> None:
-        self.root = Fragment((ARGS, KEYWORDS))
+        self.root = Fragment(INPUTS)
         self.profile = ValueProfile()
         self.kept: tuple[Trace, ...] = ()
         self.fallback: Reason | None = None  # why the function is plain Python from now on
@@ -86,7 +88,8 @@ class TraceCache:
                 self.kept = ()
             if len(self.kept) > MAX_TRACES:
                 self._drop_oldest()
-            self._failures += bool(recorder.aborted) and not has_raised
+            self._failures += bool(recorder.aborted) and not (has_raised or recorder.has_overrun)
+            self._credit += recorder.has_overrun
             if self.fallback:
                 return False
             self._entered.update(losses := recorder.inlining.losses)
@@ -134,6 +137,22 @@ class TraceCache:
             self.kept, self._credit, self._failures = (), MAX_TRACES, 0
             self._entered, self.unprofitable = set(), set()
             self.has_cleanup = False
+
+    def latest_segments(self) -> list[Segment]:
+        """Return those that ran last. Others may have a queue that is held up or closed."""
+        fragment, segments = self.root, []
+        while following := fragment.next:
+            segments += (fragment := following[0]).segments
+        return segments
+
+    def free_scratch(self) -> None:
+        """Free the memory that the traces keep. A replay allocates it again."""
+        for fragment in (each for trace in self.kept for each in trace.fragments):
+            for segment in fragment.segments:
+                segment.free_scratch()
+            for op in fragment.block.find(Opcode.ALLOCATE):
+                if free_list := leaves(op.expr)[0].value.free_list:
+                    free_list.evict()
 
     def _drop_all(self) -> None:
         root, self.root = self.root, Fragment(self.root.outputs)

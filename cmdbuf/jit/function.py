@@ -1,10 +1,11 @@
 """cmdbuf.jit: a function that replays its traces, traces anew, or runs as plain Python."""
 
 import copy
+import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial, update_wrapper
 from types import MethodType
@@ -22,10 +23,12 @@ from typing import (
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.jit import sharing
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.explain import explanation
 from cmdbuf.jit.patches import bind_real_builtins
 from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.profile import Wrapper
 from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
 from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running
@@ -101,11 +104,17 @@ class Jitted(Wrapper, Generic[P, R]):
 
     __qualname__: str
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, key: Hashable = None
+    ) -> None:
+        """Functions with the same `key` may share traces. By default that is their code."""
         update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self.stats = Stats()
-        self._options, self._cache = options, TraceCache()
+        self._options, self._policy = options, Policy()
+        self._key: Hashable = key or (sharing.code_of(function), options)
+        self._cache = self._own_cache = TraceCache()  # the first may come to be a predecessor's
+        self._predecessors: list[sharing.Predecessor] | None = None  # that are yet to be tried
         self._tracing: set[int] = set()  # threads
         self._loops: dict[object, AnyJitted] = {}  # the steps that it is the body of
 
@@ -136,7 +145,7 @@ class Jitted(Wrapper, Generic[P, R]):
     def _around(self, function: Callable[..., Any]) -> "AnyJitted":
         if function is self.__wrapped__:
             return self
-        twin: AnyJitted = Jitted(function, self._options)
+        twin: AnyJitted = Jitted(function, self._options, key=object())
         vars(twin).update(self._attributes())
         return twin
 
@@ -146,24 +155,76 @@ class Jitted(Wrapper, Generic[P, R]):
         return {k: v for k, v in vars(self).items() if k not in own and k != STAND_IN}
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
-        cache = self._cache
         self.stats.calls += 1
+        policy = self._policy
+        policy.countdown -= 1
+        if policy.countdown < 0 and not self._options.strict:
+            return self._call_by_policy(args, keywords)
+        if policy.is_aside:
+            return self.__wrapped__(*args, **keywords)
+        return self._run(args, keywords)
+
+    def _call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if self._is_plain_now():
+            return self.__wrapped__(*args, **keywords)
+        policy, segments = self._policy, self._cache.latest_segments()
+        result = policy.call(
+            partial(self.__wrapped__, *args, **keywords),
+            partial(self._run, args, keywords),
+            {each.queue for each in segments},
+            expects_merge=any(each.expects_merge for each in segments),
+        )
+        self.stats.speedup = policy.speedup
+        return result
+
+    def _is_plain_now(self) -> bool:
+        # A capture has to see each enqueue, and traces within traces would run out of stack.
+        return (
+            bool(self._cache.fallback or buffer.interceptors)
+            or threading.get_ident() in self._tracing
+        )
+
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call by the traces."""
+        cache = self._cache
         if cache.unprofitable:
             cache.review(self.stats)
-        # A capture has to see each enqueue, and traces within traces would run out of stack.
-        is_nested = self._tracing and threading.get_ident() in self._tracing
-        if cache.fallback or buffer.interceptors or is_nested:
+        if (cache.fallback or buffer.interceptors or self._tracing) and self._is_plain_now():
+            if cache.fallback and cache is not self._own_cache:
+                self._cache = self._own_cache
+                return self._run(args, keywords)
             if cache.fallback and self._options.strict:
                 raise self._refusal("Nothing of this call has run")
             return self.__wrapped__(*args, **keywords)
         cache.drop_if_patched()
         if cache.has_cleanup:
             with DeferredSignals() as signals:
-                return self._replay(cache.root, [args, keywords], signals)
-        return self._replay(cache.root, [args, keywords], None)
+                return self._replay(cache, cache.root, [args, keywords, self.__wrapped__], signals)
+        return self._replay(cache, cache.root, [args, keywords, self.__wrapped__], None)
+
+    def _turn_to_other_traces(self) -> bool:
+        """Go on to a predecessor's traces, or back to our own. Return False if those are tried."""
+        if self._predecessors is None:
+            self._predecessors = sharing.predecessors(self._key)
+            for each in self._predecessors:
+                self._own_cache.profile.learn_numbers(each.cache.profile)
+            if self._predecessors and self._predecessors[-1].was_for_one_call:
+                self._own_cache, self._policy, _ = self._predecessors[-1]
+                self._predecessors = []
+                self.stats.speedup = self._policy.speedup
+                self._offer(self._own_cache)
+        tried = self._cache
+        self._cache = self._predecessors.pop().cache if self._predecessors else self._own_cache
+        if self._cache is not self._own_cache:
+            self._offer(self._cache)
+        return self._cache is not tried
+
+    def _offer(self, cache: TraceCache) -> None:
+        sharing.offer(self._key, cache, self._policy, self, self.stats)
 
     def _replay(
         self,
+        cache: TraceCache,
         fragment: Fragment,
         outputs: list[Any],
         signals: DeferredSignals | None,
@@ -186,13 +247,27 @@ class Jitted(Wrapper, Generic[P, R]):
                 if signals and following.goes_back_to:
                     signals.deliver()
         except BaseException as error:  # from the driver or a signal handler
-            if not self._cache.has_cleanup or not fragment.before:
+            if not cache.has_cleanup or not fragment.before:
                 raise
             outputs, due = outputs or outputs_left(fragment, error), error
-        if fragment.before is None and (TRACER_FAULT or not has_stack_to_trace()):
-            return self._call_untraced(*outputs)
+        allowance = math.inf if self._options.strict else self._policy.allowance()
+        if fragment.before is None:
+            args, keywords, _ = outputs
+            if TRACER_FAULT or not has_stack_to_trace():
+                return self._call_untraced(args, keywords)
+            if self._turn_to_other_traces():
+                return self._run(args, keywords)
+            if not allowance:
+                return self._policy.call_plain(partial(self.__wrapped__, *args, **keywords))
+            del args, keywords
+        is_borrowed = cache is not self._own_cache
+        recorder = TraceRecorder(
+            cache.profile, fragment, outputs, due, 0 if is_borrowed else allowance
+        )
+        if is_borrowed:  # what this call meets must not count against their owner
+            self._cache, cache = self._own_cache, TraceCache()
         with nullcontext(signals) if signals else DeferredSignals() as signals:
-            return self._trace(fragment, outputs, cause, due, signals)
+            return self._trace(cache, recorder, cause, signals)
 
     def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if TRACER_FAULT:
@@ -202,20 +277,21 @@ class Jitted(Wrapper, Generic[P, R]):
         return self.__wrapped__(*args, **keywords)
 
     def _fall_back(self, reason: str) -> None:
+        self._cache = self._own_cache
         self._cache.fall_back(Reason(reason, None))
         if not self._options.strict:
             self._warn()
 
     def _trace(
-        self, after: Fragment, outputs: list[Any], cause: Reason | None, due: BaseException | None,
+        self, cache: TraceCache, recorder: TraceRecorder, cause: Reason | None,
         signals: DeferredSignals,
     ) -> Any:  # fmt: skip
-        """Run the rest of the call through the tracer, which meets the `due` error at once."""
-        cache, thread, closed_loop = self._cache, threading.get_ident(), None
-        recorder, number = (
-            TraceRecorder(cache.profile, after, outputs, due),
-            cache.count(self.stats),
-        )
+        """Run the rest of the call through the tracer."""
+        thread, closed_loop, number = threading.get_ident(), None, cache.count(self.stats)
+        after = recorder.fragment.before
+        assert after is not None
+        self._predecessors = []
+        self._offer(self._own_cache)
         find_locals = partial(_locals_in_replay, weakref.ref(self))
         tracer = Tracer(
             DeviceWork(recorder, self._options.optimize), self._package, signals, find_locals
@@ -242,11 +318,14 @@ class Jitted(Wrapper, Generic[P, R]):
             self._tracing.discard(thread)
             tracer.stack.errors.clear()
             recorder.watch.release_all()
+            self._policy.note_trace(
+                recorder.clock.lost, has_overrun=recorder.has_overrun and cache is self._cache
+            )
         falls_back = cache.add(number, cause, recorder, has_raised=False)
         if falls_back and not self._options.strict:
             self._warn()
         if closed_loop:
-            result = self._replay(closed_loop[0], closed_loop[1], signals, is_whole=False)
+            result = self._replay(cache, closed_loop[0], closed_loop[1], signals, is_whole=False)
         if falls_back and self._options.strict:
             raise self._refusal("This call has run to its end")
         return result
@@ -273,7 +352,9 @@ class Jitted(Wrapper, Generic[P, R]):
     def explain(self) -> str:
         """Describe the traces: their guards, their launches, and each use of Python."""
         of_loops = map(cache_of, list(self._loops.values()))
-        return explanation(self._name, self.stats, [self._cache, *of_loops])
+        return explanation(
+            self._name, self.stats, [self._cache, *of_loops], is_aside=self._policy.is_aside
+        )
 
 
 def _locals_in_replay(reference: Callable[[], "AnyJitted | None"]) -> Variables:

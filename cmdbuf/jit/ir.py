@@ -28,7 +28,8 @@ class Var:
         return self.name
 
 
-ARGS, KEYWORDS = Var("args", tuple), Var("keywords", dict)  # the inputs of a call's first block
+# The inputs of a call's first block.
+INPUTS = ARGS, KEYWORDS, FUNCTION = Var("args", tuple), Var("keywords", dict), Var("function")
 
 
 class Const:

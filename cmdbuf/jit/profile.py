@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
-from cmdbuf.jit.data import HANDLES, is_data, is_deep, module_of, same
+from cmdbuf.jit.data import HANDLES, NUMBERS, is_data, is_deep, module_of, same
 from cmdbuf.jit.patches import PatchCheck
 
 # Specialization limits: how many values a location may have had, and still be taken as constant.
@@ -69,6 +69,7 @@ class ValueProfile:
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
+        self._numbers: set[str] = set()  # the locations that have had one, other than a length
         self._early: set[str] | None = None  # the locations from before a size proved to change
 
     def is_steady(
@@ -77,6 +78,8 @@ class ValueProfile:
         """Note a value, and return whether its location is still within its limit."""
         if path in self._changing or not limit:
             return False
+        if limit == NUMBER_LIMIT and type(thing) in NUMBERS and not path.startswith("len("):
+            self._numbers.add(path)
         seen = self._seen[path]
         if not any(is_same(thing, each) for each in seen):
             seen.append(thing)
@@ -93,6 +96,14 @@ class ValueProfile:
         """Never specialize on a location again."""
         self._changing.add(path)
         self._seen.pop(path, None)
+
+    def learn_numbers(self, other: "ValueProfile") -> None:
+        """Take over what another function with the same code has seen of numbers."""
+        for path, seen in list(other._seen.items()):
+            if path in other._numbers and seen:
+                self._seen[path] = seen[-1:]
+        self._changing |= other._changing & other._numbers
+        self._numbers |= other._numbers
 
     def decay(self) -> None:
         """Forget all but the latest values. After many replays, one new size foretells no more."""

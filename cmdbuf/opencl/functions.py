@@ -43,6 +43,19 @@ class LaunchLimits:
     max_index: int
 
 
+class _Twin:
+    """Hold a second build of a program, with argument info, while any of its Functions lives."""
+
+    def __init__(self, device: Device, source: str, options: list[str]) -> None:
+        # Not from PyOpenCL's cache, which loses argument info.
+        self.program = programs.build(
+            device, source, [*options, "-cl-kernel-arg-info"], cached=False
+        )
+
+
+_twins: weakref.WeakValueDictionary[object, _Twin] = weakref.WeakValueDictionary()
+
+
 class Function:
     """Describe a kernel function, apart from any arguments.
 
@@ -138,11 +151,12 @@ class Function:
         parameters = self._describe(self.instantiate())
         options = self.options(self._device)
         if parameters is None and self.source and options is not None:
-            try:  # not from PyOpenCL's cache, which loses argument info
-                twin = programs.build(
-                    self._device, self.source, [*options, "-cl-kernel-arg-info"], cached=False
+            key = self._device.context_handle, self._device.handle, self.source, *options
+            try:
+                self._twin = twin = _twins.get(key) or _twins.setdefault(
+                    key, _Twin(self._device, self.source, options)
                 )
-                return self._describe(PrivateKernel.create(twin.int_ptr, self.name))
+                return self._describe(PrivateKernel.create(twin.program.int_ptr, self.name))
             except cl.Error:
                 return None
         return parameters

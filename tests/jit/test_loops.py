@@ -301,7 +301,6 @@ def test_a_loop_may_end_on_any_step(name, loop, queue, submissions):
         return observed((first, state, world))
 
     rng = clrandom.PhiloxGenerator(queue.context, seed=1)
-    api._jitted.cache_clear()
     for steps in 9, *range(1, 16), 100:
         submissions.clear()
         assert run(steps, is_plain=False) == run(steps, is_plain=True), steps

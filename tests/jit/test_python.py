@@ -629,8 +629,11 @@ def test_many_stores_take_no_guard_for_each_pair(queue):
 def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
     def program(jit):
         rng = np.random.default_rng(0)
-        yield jit(lambda: sum([rng.normal() for _ in range(5000)]))()
+        steps.append(jit(lambda: sum([rng.normal() for _ in range(50) for _ in range(100)])))
+        yield steps[-1]()
 
-    with pytest.warns(RuntimeWarning, match="200,000 operations"):
-        (step,) = both_ways(program, strict=False)
+    steps = []
+    with pytest.raises(cmdbuf.CaptureError, match="200,000 operations"):
+        both_ways(program)
+    step = steps[-1]
     assert len(step._cache.kept[0].fragments) < 1000

@@ -1,19 +1,19 @@
 """Binding a call's arguments, defaults and closure to the variables of a frame."""
 
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from cmdbuf.jit.data import MISSING
 from cmdbuf.jit.interpret.source import Definition
-from cmdbuf.jit.ir import ARGS, KEYWORDS, attribute_of
+from cmdbuf.jit.ir import ARGS, FUNCTION, KEYWORDS, Opcode, attribute_of
 from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.containers import get_item, has_key, iterate, length_of
 from cmdbuf.jit.models.python.operators import truth_of
 from cmdbuf.jit.trace.effects import Reference
-from cmdbuf.jit.trace.values import Constant, Keywords, Value, Virtual, current, tuple_of
+from cmdbuf.jit.trace.values import Constant, Keywords, Value, Variable, Virtual, current, tuple_of
 
 
 def outer_arguments(ctx: Context, function: Any) -> tuple[list[Value], Keywords]:
@@ -34,6 +34,17 @@ def outer_arguments(ctx: Context, function: Any) -> tuple[list[Value], Keywords]
     keys = iterate(ctx, by_keyword) if truth_of(ctx, by_keyword) else ()
     spelled = [recorder.specialize(key).example for key in keys]
     return args, {key: loaded(by_keyword, key, key) for key in spelled}
+
+
+def outer_function(ctx: Context, function: Any) -> Value:
+    """Load the jitted function. Any other that is made by the same `def` may take its place."""
+    recorder, given = ctx.recorder, ctx.recorder.argument(FUNCTION)
+    is_inner = type(function) is FunctionType and "<" in function.__code__.co_qualname
+    name = getattr(getattr(function, "__code__", None), "co_name", "the function")
+    loaded = recorder.load(Opcode.VALUE(given), name, limit=0 if is_inner else None)
+    if isinstance(loaded, Variable):
+        recorder.watch.lasting.add(loaded.var)
+    return loaded
 
 
 def bound_arguments(
@@ -71,7 +82,21 @@ def closure_of(ctx: Context, function: Value, definition: Definition) -> Keyword
     if isinstance(function, Constant):
         cells = function.example.__closure__
         return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
+    if isinstance(function, Variable) and function.var in ctx.recorder.watch.lasting:
+        return _outer_cells(ctx, function, names)
     return dict(zip(names, iterate(ctx, get_attribute(ctx, function, "__closure__")), strict=True))
+
+
+def _outer_cells(ctx: Context, function: Variable, names: tuple[str, ...]) -> Keywords:
+    """Return the jitted function's cells, which need no guards but that on its code."""
+    recorder = ctx.recorder
+    closure = recorder.load_fixed(attribute_of(function, "__closure__"), "its closure")
+    items = (Opcode.GET_ITEM(closure, Constant(at)) for at in range(len(names)))
+    cells = list(map(recorder.load_fixed, items, names))
+    recorder.watch.lasting.update(each.var for each in cells)
+    if recorder.query(lambda all: len({*map(id, all)}) == len(all), closure):
+        ctx.effects.distinct_cells.update(each.var for each in cells)
+    return dict(zip(names, cells, strict=True))
 
 
 def built_ins_of(ctx: Context, function: Value) -> Constant:

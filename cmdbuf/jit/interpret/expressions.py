@@ -14,7 +14,8 @@ import pyopencl as cl
 
 from cmdbuf.jit.data import DICTS, MISSING, lookup
 from cmdbuf.jit.interpret.context import FrameContext
-from cmdbuf.jit.interpret.source import CONSUMERS, Definition, Function
+from cmdbuf.jit.interpret.outlining import ITEMS, Sequences, may_outline, outlined, run_outlined
+from cmdbuf.jit.interpret.source import CONSUMERS, Comprehension, Definition, Function
 from cmdbuf.jit.ir import Opcode, attribute_of
 from cmdbuf.jit.models.python import builtins, iterables
 from cmdbuf.jit.models.python.attributes import (
@@ -56,6 +57,7 @@ from cmdbuf.jit.trace.values import (
 )
 
 Scope = Keywords  # the variables of the comprehensions around an expression
+_LONGEST_UNROLLED = 256  # comprehension
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
@@ -200,19 +202,43 @@ class Expressions:
 
     def items(self, node: ast.expr, scope: Scope) -> Iterator[Value]:
         """Iterate over an expression, without making a generator or a zip for it."""
+        return self.iteration(node, scope)[0]
+
+    def iteration(self, node: ast.expr, scope: Scope) -> tuple[Iterator[Value], Sequences | None]:
+        """Return the items of an expression, and the sequences that they come from, if any."""
+        ctx = self.ctx
         if isinstance(node, ast.GeneratorExp):
-            return self._generated(node, self._scopes(node.generators, scope))
+            first = self._first_items(node, scope)
+            if not isinstance(first, Iterator):
+                return iterate(ctx, first), None
+            return self._generated(node, self._scopes(node.generators, scope, first)), None
         if not isinstance(node, ast.Call) or _has_generator(node):
-            return iterate(self.ctx, self.value(node, scope))
-        call = (
-            self.value(node.func, scope),
-            self._spread(node.args, scope),
-            self._keywords(node, scope),
-        )
+            whole = self.value(node, scope)
+            return iterate(ctx, whole), Sequences.of(None, [whole])
+        function, args = self.value(node.func, scope), self._spread(node.args, scope)
+        keywords = self._keywords(node, scope)
         try:
-            return iterables.lazily(self.ctx, *call) or iterate(self.ctx, self.ctx.call(*call))
+            if items := iterables.lazily(ctx, function, args, keywords):
+                return items, None if keywords else Sequences.of(function, args)
+            whole = ctx.call(function, args, keywords)
         except StopIteration as error:
             raise Stopped(error) from None
+        return iterate(ctx, whole), Sequences.of(None, [whole])
+
+    def _first_items(self, node: Comprehension, scope: Scope) -> Iterator[Value] | Value:
+        """Return the items of a comprehension's first `for`, or else its value, as Python has it.
+
+        That is for one too long to unroll.
+        """
+        ctx, (items, source) = self.ctx, self.iteration(node.generators[0].iter, scope)
+        if source and may_outline(ctx) and source.length(ctx) > _LONGEST_UNROLLED:
+            bound = tuple(dict.fromkeys([*self.locals, *scope, ITEMS]))
+            if function := outlined(node, self.definition, bound):
+                more = scope | {ITEMS: source.after(ctx, Constant(-1))}
+                result = run_outlined(ctx, function, self.globals, self.cells, self.locals, more)
+                assert result is not None
+                return result
+        return items
 
     def _generated(self, node: ast.GeneratorExp, scopes: Iterator[Scope]) -> Iterator[Value]:
         try:
@@ -221,9 +247,11 @@ class Expressions:
         except Stopped as stopped:
             raise RuntimeError("generator raised StopIteration") from stopped.args[0]
 
-    def _scopes(self, loops: list[ast.comprehension], outer: Scope) -> Iterator[Scope]:
-        """Return the scope of each pass. As in Python, the first iterable is evaluated at once."""
-        first, scope = self.items(loops[0].iter, outer), dict(outer)
+    def _scopes(
+        self, loops: list[ast.comprehension], outer: Scope, given: Iterator[Value] | None = None
+    ) -> Iterator[Scope]:
+        """Return the scope of each pass. The items of the first loop may be `given`."""
+        first, scope = given or self.items(loops[0].iter, outer), dict(outer)
 
         def passes() -> Iterator[Scope]:
             for each in first:
@@ -328,14 +356,16 @@ class Expressions:
         return Virtual(list, parts)
 
     def _listcomp(self, node: ast.ListComp | ast.SetComp, scope: Scope) -> Value:
-        scopes = self._scopes(node.generators, scope)
-        return Virtual(list, [self.value(node.elt, inner) for inner in scopes])
+        if not isinstance(first := self._first_items(node, scope), Iterator):
+            return first
+        scopes = self._scopes(node.generators, scope, first)
+        made = Virtual(list, [self.value(node.elt, inner) for inner in scopes])
+        return made if isinstance(node, ast.ListComp) else self.ctx.call(Constant(set), [made])
+
+    _setcomp = _listcomp
 
     def _set(self, node: ast.Set, scope: Scope) -> Value:
         return self.ctx.call(Constant(set), [Virtual(list, self._spread(node.elts, scope))])
-
-    def _setcomp(self, node: ast.SetComp, scope: Scope) -> Value:
-        return self.ctx.call(Constant(set), [self._listcomp(node, scope)])
 
     def _dict(self, node: ast.Dict, scope: Scope) -> Value:
         ctx, result = self.ctx, Virtual(dict, {})
@@ -350,8 +380,10 @@ class Expressions:
         return result
 
     def _dictcomp(self, node: ast.DictComp, scope: Scope) -> Value:
+        if not isinstance(first := self._first_items(node, scope), Iterator):
+            return first
         result = Virtual(dict, {})
-        for inner in self._scopes(node.generators, scope):
+        for inner in self._scopes(node.generators, scope, first):
             set_item(self.ctx, result, self.value(node.key, inner), self.value(node.value, inner))
         return result
 
@@ -386,8 +418,14 @@ class Expressions:
 
     def _call_on_items(self, function: Value, node: ast.Call, scope: Scope) -> Value:
         """Make a call whose first argument is a generator or an iterator that is not yet made."""
-        ctx, items = self.ctx, self.items(node.args[0], scope)
+        ctx, source = self.ctx, node.args[0]
+        is_generator = isinstance(source, ast.GeneratorExp)
+        items = self._first_items(source, scope) if is_generator else self.items(source, scope)  # type: ignore[arg-type]
         rest, keywords = self._spread(node.args[1:], scope), self._keywords(node, scope)
+        if not isinstance(items, Iterator):
+            return ctx.residual_call(function, [items, *rest], keywords)
+        if isinstance(source, ast.GeneratorExp):
+            items = self._generated(source, self._scopes(source.generators, scope, items))
         if result := iterables.consumed(ctx, function, items, rest, keywords):
             return result
         is_listed = ctx.stack.rules.has_short_lists or not _has_generator(node)
@@ -400,8 +438,15 @@ class Expressions:
 
     def _real_generator(self, items: Iterator[Value], callee: str) -> Value:
         """Return a generator that evaluates each item when it is asked. No replay can have one."""
-        ctx, self.is_kept = self.ctx, True
-        ctx.recorder.abort(f"it passes a generator expression to {callee}()", is_permanent=True)
+        self.is_kept = True
+        self.ctx.recorder.abort(
+            f"it passes a generator expression to {callee}()", is_permanent=True
+        )
+        return self.real_items(items)
+
+    def real_items(self, items: Iterator[Value]) -> Value:
+        """Return a generator of the real objects for some values. The trace has to be aborted."""
+        ctx = self.ctx
 
         def generate() -> Iterator[Any]:
             yield from map(self.real, items)

@@ -11,9 +11,10 @@ from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
 from cmdbuf.jit.interpret.closing import LoopCloser
 from cmdbuf.jit.interpret.expressions import Expressions, Stopped, rules_in
+from cmdbuf.jit.interpret.outlining import ITEMS, LoopWork, Outlined, outlined, run_outlined
 from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
 from cmdbuf.jit.models.python.classes import class_attribute
-from cmdbuf.jit.models.python.containers import get_item, iterate, set_item
+from cmdbuf.jit.models.python.containers import get_item, set_item
 from cmdbuf.jit.models.python.operators import BINARY, binary_op, inplace_op, truth_of
 from cmdbuf.jit.patches import REAL_BUILTINS
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
@@ -168,35 +169,59 @@ class Frame(Expressions):
         return self._block(node.body if self.test(node.test, {}) else node.orelse)
 
     def _do_while(self, node: ast.While) -> Outcome:
-        closer = self._closer({}, 0, may_stop=True)
-        while self.test(node.test, {}):
+        closer, work = self._closer({}, 0, may_stop=True), LoopWork(self.ctx, None)
+        while not (work.is_better_called() and (function := self._outlined(node))):
+            if not self.test(node.test, {}):
+                return self._block(node.orelse)
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
-            if closer:
+            work.iterations += 1
+            if closer and not work.is_better_called():
                 closer.end_iteration()
-        return self._block(node.orelse)
+        return self._call_outlined(function)
 
     def _do_for(self, node: ast.For) -> Outcome:
-        match node.iter:
-            case ast.Call(func=ast.Name(id="range")) if self.ctx.stack.rules.is_observable:
-                given = self.value(node.iter, {})
-                is_range = given.type is range
-                items = self._counted(given, node) if is_range else iterate(self.ctx, given)
-            case _:
-                items = self.items(node.iter, {})
-        for each in items:
+        ctx, position = self.ctx, dict[str, Value]({_POSITION: Constant(0)})
+        if LoopWork.has_been_given_up(ctx) and (function := self._outlined(node)):
+            return self._call_outlined(function)
+        items, source = self.iteration(node.iter, {})
+        is_counted = source and source.is_range and ctx.stack.rules.is_observable
+        numbers = (
+            source.sequences[0]
+            if source and is_counted and isinstance(node.iter, ast.Call)
+            else None
+        )
+        work = LoopWork(ctx, source)
+        for each in self._counted(numbers, node, position) if numbers else items:
             self.assign(node.target, each, {})
             del each
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
+            work.iterations += 1
+            can_go_on = source or (ctx.recorder.aborted and type(node.iter) is not ast.GeneratorExp)
+            if can_go_on and work.is_better_called() and (function := self._outlined(node, ITEMS)):
+                last = position[_POSITION] if numbers else Constant(work.iterations - 1)
+                rest = source.after(ctx, last) if source else self.real_items(items)
+                return self._call_outlined(function, rest)
         return self._block(node.orelse)
 
-    def _counted(self, numbers: Value, node: ast.For) -> Iterator[Value]:
+    def _outlined(self, node: ast.For | ast.While, *hidden: str) -> Outlined | None:
+        return outlined(node, self.definition, (*self.locals, *hidden))
+
+    def _call_outlined(self, function: Outlined, items: Value | None = None) -> Value | None:
+        """Have Python run a loop from its head, and return what it returns, if it does."""
+        more = {ITEMS: items} if items else {}
+        try:
+            return run_outlined(self.ctx, function, self.globals, self.cells, self.locals, more)
+        except BaseException as error:
+            self._blamed = id(error)  # its traceback has a frame for this function already
+            raise
+
+    def _counted(self, numbers: Value, node: ast.For, own: Keywords) -> Iterator[Value]:
         """Yield the items of a range, by a position that can become a variable."""
-        ctx, own = self.ctx, dict[str, Value]({_POSITION: Constant(0)})
-        path = f"len({path_of(numbers)})"
+        ctx, path = self.ctx, f"len({path_of(numbers)})"
         length = ctx.recorder.compute(applied(_length_of_range, numbers), path, is_typed=True)
         known = length.example if isinstance(length, Constant) else 0
         may_stop = not 0 < known <= _FEW_ITERATIONS or _leaves_early(node)

@@ -12,7 +12,13 @@ import pyopencl as cl
 from cmdbuf.ir.sourceline import SourceLine, is_library, user_line
 from cmdbuf.jit.data import module_of
 from cmdbuf.jit.interpret import bytecode
-from cmdbuf.jit.interpret.binding import bound_arguments, built_ins_of, closure_of, outer_arguments
+from cmdbuf.jit.interpret.binding import (
+    bound_arguments,
+    built_ins_of,
+    closure_of,
+    outer_arguments,
+    outer_function,
+)
 from cmdbuf.jit.interpret.source import Definition, Untraceable, definition_of
 from cmdbuf.jit.interpret.statements import Frame
 from cmdbuf.jit.ir import Expr
@@ -91,7 +97,10 @@ class Tracer:
 
     def run(self, function: Callable[..., Any]) -> Value:
         """Trace a whole call, and return its result."""
-        result = self.call(Constant(function), *outer_arguments(self, function))
+        is_own = type(function) is FunctionType and function.__module__ in _OWN_STEPS
+        is_fixed = is_own or not self.device.is_replayed
+        callee = Constant(function) if is_fixed else outer_function(self, function)
+        result = self.call(callee, *outer_arguments(self, function))
         self.effects.commit()
         self.recorder.finish(result := self.objects.materialize(result))
         return result

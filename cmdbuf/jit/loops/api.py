@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from cmdbuf.jit.loops import stacks
 from cmdbuf.jit.loops.driver import LoopDriver
 from cmdbuf.jit.loops.steps import Body, pair_from, scan_step, while_step
 from cmdbuf.jit.runtime.signals import DeferredSignals
+from cmdbuf.jit.sharing import code_of
 from cmdbuf.validation import flag, natural, shown
 
 S = TypeVar("S")
@@ -124,31 +125,17 @@ def _step(template: Body, functions: list[Body], options: Options) -> AnyJitted:
         options = options.or_else(options_of(body))
     name = getattr(body, "__qualname__", type(body).__name__)
     module = getattr(body, "__module__", "")
-    key: tuple[Any, ...] = (template, options, name, module, *map(_identity, functions))
-    return (
-        step_of(body, key, partial(_new_step, *key)) if isinstance(body, Jitted) else _jitted(*key)
-    )
+    key = (template, options, name, module, *map(code_of, functions))
+    make = partial(_new_step, template, options, name, module, key)
+    return step_of(body, key, make) if isinstance(body, Jitted) else make()
 
 
-def _identity(function: Any) -> Any:
-    """Return the code behind a callable, which keeps none of its data alive."""
-    while isinstance(function, partial | Jitted):
-        function = function.func if isinstance(function, partial) else function.__wrapped__
-    return getattr(function, "__code__", type(function))
-
-
-def _new_step(
-    template: Body, options: Options, name: str, module: str, *codes: object
-) -> AnyJitted:
-    step: AnyJitted = Jitted(template, options)
+def _new_step(template: Body, options: Options, name: str, module: str, key: Hashable) -> AnyJitted:
+    step: AnyJitted = Jitted(template, options, key)
     for parameter in "body", "cond", "step":
         cache_of(step).profile.expect_change(parameter)
     step.__qualname__, step.__module__ = name, module
     return step
-
-
-# By code, so that a lambda that is made anew for each loop is traced only once.
-_jitted = lru_cache(maxsize=16)(_new_step)
 
 
 @contextmanager

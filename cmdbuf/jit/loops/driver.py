@@ -2,7 +2,6 @@
 
 import time
 import weakref
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -48,7 +47,7 @@ class LoopDriver:
 
     def __init__(self, step: AnyJitted, done: int, signals: DeferredSignals, bar: Any) -> None:
         self.done = done  # steps
-        self._step, self._cache = step, cache_of(step)
+        self._step = step
         self._signals, self._bar = signals, bar
         self._rings: dict[Fragment, list[_Ring]] = {}  # of the last batch, if nobody has seen them
         self._calls_to_batch, self._backoff = 0, 1
@@ -82,7 +81,7 @@ class LoopDriver:
     def _pace(self) -> None:
         """Wait for the steps of the time before."""
         earlier, self._marks = self._marks, []
-        queues = {one.queue for each in _latest_path(self._cache.root) for one in each.segments}
+        queues = {each.queue for each in cache_of(self._step).latest_segments()}
         for queue in queues:
             self._marks.append(cl.enqueue_marker(queue.cl))
             queue.cl.flush()
@@ -100,8 +99,8 @@ class LoopDriver:
         self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
     ) -> list[Any] | None:
         """Take a batch of steps by the trace that ran last. Returns None if it can take none."""
-        self._cache.drop_if_patched()
-        fragment = next(iter(self._cache.root.next), None)
+        (cache := cache_of(self._step)).drop_if_patched()
+        fragment = next(iter(cache.root.next), None)
         if buffer.interceptors or not fragment or not (batch := _batch_for(fragment)):
             return None
         (segment,) = fragment.segments
@@ -181,12 +180,6 @@ class LoopDriver:
             if stream.has_stopped:
                 break
         return done, taken
-
-
-def _latest_path(fragment: Fragment) -> Iterator[Fragment]:
-    """Yield the fragments that ran last. Others may have a queue that is held up or closed."""
-    while fragment.next:
-        yield (fragment := fragment.next[0])
 
 
 def _batch_for(fragment: Fragment) -> Batch | None:

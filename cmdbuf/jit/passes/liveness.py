@@ -5,7 +5,7 @@ from collections import defaultdict
 import attrs
 
 from cmdbuf.jit.data import is_data_type
-from cmdbuf.jit.ir import ARGS, DRIVER_CALLS, KEYWORDS, Block, Effect, Op, Opcode, Var
+from cmdbuf.jit.ir import DRIVER_CALLS, INPUTS, Block, Effect, Op, Opcode, Var
 
 
 def delete_dead_variables(block: Block) -> Block:
@@ -22,7 +22,7 @@ def delete_dead_variables(block: Block) -> Block:
         last_use |= dict.fromkeys([*op.results, *op.uses], max(at, earliest))
     dead = defaultdict[int, list[Var]](list)
     for variable, at in last_use.items():
-        if not is_data_type(variable.type) and variable not in (ARGS, KEYWORDS):
+        if not is_data_type(variable.type) and variable not in INPUTS:
             dead[at].append(variable)
     committed = []
     for at, op in enumerate(block.committed):

@@ -130,6 +130,13 @@ class Segment:
         left = self._merge_at - self._executions
         return left if left > 0 else _NEVER
 
+    @property
+    def expects_merge(self) -> bool:
+        return self._prepare_at != _NEVER and self._merge_at != _NEVER
+
+    def free_scratch(self) -> None:
+        self._scratch.evict()
+
     def stream_of(self, rows: list[bytes], mask: bytes) -> ArgumentStream:
         """Make an argument stream of rows.
 

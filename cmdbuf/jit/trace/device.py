@@ -189,6 +189,7 @@ class DeviceWork:
         for event in own:
             event.example.wait()
             self._commands.wait_for(event.var)
+        self.recorder.clock.count_none()
 
     @skipped_on_resume
     def wait_for_all(self) -> None:
@@ -196,6 +197,7 @@ class DeviceWork:
         assert self._commands is not None
         self._commands.queue.cl.finish()
         self._commands.finish()
+        self.recorder.clock.count_none()
 
     @skipped_on_resume
     def empty_after_wait(self, events: Variable) -> None:
@@ -410,7 +412,9 @@ class DeviceWork:
             item = make()
         except Exception:  # so it becomes a residual call, and PyOpenCL has the last word
             return None
+        recorder.clock.count_operation()
         event = recorder.variable(evaluated(enqueue), "an event")
+        recorder.clock.count_none()
         if self._commands is None:
             awaited = dict.fromkeys(operand for operand, _ in self._lists_in(waits))
             self._commands = CommandList(recorder, on, list(awaited))

@@ -84,6 +84,7 @@ class SideEffects:
     ) -> None:
         self.recorder, self._device, self._objects, self._stack = recorder, device, objects, stack
         self.stores: list[Store] = []
+        self.distinct_cells: set[Var] = set()  # of the jitted function
         # What trusted code has read, by the id of its owner and its name.
         self.trusted_attributes: dict[tuple[int, str], tuple[Value, Value]] = {}  # since a store
         self.trusted_globals: dict[tuple[int, str], Constant] = {}
@@ -119,6 +120,7 @@ class SideEffects:
         """Return the value of an attribute or an item."""
         if stored := self.stored_at(source):
             return stored
+        self.recorder.loads_and_guards += 1
         is_observable, location = self._stack.rules.is_observable, self.location_of(source)
         return self.recorder.load(source.load, path, location=location, by_identity=is_observable)
 
@@ -222,6 +224,8 @@ class SideEffects:
             return True
         if _is_one(a.owner, b.owner) and a.is_in_dict == b.is_in_dict:
             return False
+        if all(getattr(each.owner, "var", None) in self.distinct_cells for each in (a, b)):
+            return True
         return not self.recorder.guard(Opcode.IS(a.holder, b.holder))
 
 

@@ -72,6 +72,7 @@ class FinalizerWatch:
     def __init__(self) -> None:
         self.watched: set[Var] = set()
         self.examined: set[Var] = set()  # all that have lived through a graph break
+        self.lasting: set[Var] = set()  # the jitted function and its cells, which outlive the call
         self._held: dict[Var, tuple[Any, weakref.ref[Variable]]] = {}
         self._deaths: list[Var] = []
 
@@ -82,7 +83,8 @@ class FinalizerWatch:
 
     def found_in(self, live: Mapping[Var, Variable], held: Container[Var]) -> frozenset[Var]:
         """Return the live variables to watch. Something else has those that are `held`."""
-        new = {n: each for n, each in live.items() if n not in self.examined and n not in held}
+        exempt = self.examined, self.lasting, held
+        new = {n: each for n, each in live.items() if not any(n in group for group in exempt)}
         self.examined.update(new)
         known = self.watched.intersection(live)
         return frozenset({*known, *(n for n in new if n in known or may_finalize(new[n].example))})

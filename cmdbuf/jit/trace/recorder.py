@@ -1,5 +1,6 @@
 """The trace recorder. It does each operation that the tracer asks for, and adds it to the IR."""
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Container, Sequence
@@ -32,6 +33,7 @@ from cmdbuf.jit.passes.reuse import recycle_buffers
 from cmdbuf.jit.profile import NUMBER_LIMIT, SIZE_ATTRIBUTES, ValueProfile, limit_for
 from cmdbuf.jit.runtime.fragment import Fragment, Raised, Reason
 from cmdbuf.jit.runtime.tracebacks import moved_to, raise_again
+from cmdbuf.jit.trace.clock import TraceClock
 from cmdbuf.jit.trace.evaluation import can_fold, described, evaluated, lowered
 from cmdbuf.jit.trace.finalizers import FinalizerWatch
 from cmdbuf.jit.trace.host_arrays import HostArrays
@@ -59,6 +61,7 @@ from cmdbuf.opencl.queues import Queue
 
 MAX_OPERATIONS = 200_000
 _COST_OF_AN_OUTPUT = 3  # in operations, for each fragment that a variable lives through
+_SECONDS_FOR_AN_OPERATION = 1e-5
 _LONGEST_PATH = 80
 _GRAPH_BREAK = "graph_break", None  # as a question in the resume log
 
@@ -76,10 +79,15 @@ class TraceRecorder:
     closes_loops = True
 
     def __init__(
-        self, profile: ValueProfile, after: Fragment, outputs: list[Any], due: BaseException | None
-    ) -> None:
-        """Go on from the end of `after`, which has run and given those outputs."""
-        self.profile, self.log = profile, ResumeLog(after, outputs)
+        self, profile: ValueProfile, after: Fragment, outputs: list[Any], due: BaseException | None,
+        allowance: float = math.inf,
+    ) -> None:  # fmt: skip
+        """Go on from the end of `after`, which has run and given those outputs.
+
+        The trace is abandoned once it has lost an `allowance` of seconds.
+        """
+        self.clock, self.has_overrun = TraceClock(allowance), False
+        self.profile, self.log = profile, ResumeLog(after, outputs, self.clock.count_all)
         self.live = self.log.live  # the variables that the function can still reach
         self.inlining, self.watch = InliningCost(), FinalizerWatch()
         self.host_arrays = HostArrays()
@@ -91,6 +99,7 @@ class TraceRecorder:
         self.voids_others = False  # whether it has shown a constant of other traces to be none
         self.fragments: list[Fragment] = []  # that it has finished
         self.operations, self.graph_breaks, self.specialized_numbers = len(self.log.entries), 0, 0
+        self.loads_and_guards = self.device_calls = 0  # which a resumption counts alike
         # The variables that a replay has made, unless each command had an event of its own.
         self.replayed = set(() if profile.keeps_events else after.outputs)
         self._due = due  # for the first new operation to raise
@@ -124,7 +133,10 @@ class TraceRecorder:
         self.abort(f"{type(error).__name__} was raised within it")
 
     def has_room_for(self, operations: int) -> bool:
-        return self.operations + operations <= MAX_OPERATIONS
+        """Return whether that many more fit in this trace, and in time for a second like it."""
+        left = self.clock.allowance - self.clock.lost
+        is_in_time = 2 * operations * _SECONDS_FOR_AN_OPERATION < left
+        return is_in_time and self.operations + operations <= MAX_OPERATIONS
 
     @property
     def is_about_to_raise(self) -> bool:
@@ -137,7 +149,7 @@ class TraceRecorder:
         return len(self.log.entries) == 1
 
     def argument(self, var: Var) -> Variable:
-        """Return the tuple or the dict of the call's arguments."""
+        """Return the tuple or the dict of the call's arguments, or the function."""
         return self.log.variable(var, var.name, False)
 
     def ask(
@@ -162,6 +174,9 @@ class TraceRecorder:
         return answer
 
     def note_answer(self, question: object, answer: Any) -> None:
+        if self.clock.count_operation() and not self.aborted and self._ops is self.block.guarded:
+            self.has_overrun = True
+            self.abort("it had taken all the time that was earned")
         if self.aborted:
             return
         if type(answer) is Constant and answer.type is cl.Kernel:
@@ -260,6 +275,7 @@ class TraceRecorder:
         """Record a pure computation. If it `is_typed`, its operands' types settle its own."""
         self.host_arrays.before(expr)
         self.host_arrays.after(expr, result := self._compute(expr, path, is_typed))
+        self.loads_and_guards += type(result) is Variable
         return result
 
     @logged
@@ -308,6 +324,13 @@ class TraceRecorder:
         self._require_type(result)
         return self._remember(key, result)
 
+    @logged
+    def load_fixed(self, expr: Expr, path: str) -> Variable:
+        """Record a read that cannot fail, of an object whose type is settled and that lives on."""
+        result = self.variable(evaluated(expr), path)
+        self.emit(Effect.READ, expr, result.var)
+        return result
+
     def specialize(self, value: Value) -> Constant:
         """Take a value as constant, whatever that costs in traces."""
         return value if isinstance(value, Constant) else self._specialize(value)
@@ -328,6 +351,7 @@ class TraceRecorder:
         """Return a bool or an int that steers the function, and guard that it stays the same."""
         if not self._depth:
             self.host_arrays.before(expr)
+            self.loads_and_guards += 1
         return self._guard(expr, meaning)
 
     @logged
@@ -427,6 +451,7 @@ class TraceRecorder:
             result.example = evaluated(expr) if expr else None
         except BaseException as error:
             result.example = Raised(error)
+        self.clock.count_none()
         return result
 
     def watch_for_finalizer(self, variable: Variable) -> None:
@@ -484,6 +509,7 @@ class TraceRecorder:
             fragment.variable_count = self._variable_count
             self.fragments.append(fragment)
             self.operations += len(outputs) * _COST_OF_AN_OUTPUT
+            self.clock.count_all()
         self._begin(before if self.aborted else fragment)
 
 

@@ -38,7 +38,8 @@ class _LoggedVariable(NamedTuple):
 class ResumeLog:
     """The answers up to the end of a fragment. A resumption lasts until none is left."""
 
-    def __init__(self, after: Fragment, outputs: list[Any]) -> None:
+    def __init__(self, after: Fragment, outputs: list[Any], on_arrival: Callable[[], None]) -> None:
+        self._on_arrival = on_arrival
         self.live: weakref.WeakValueDictionary[Var, Variable] = weakref.WeakValueDictionary()
         self._examples = dict(zip(after.outputs, outputs, strict=True))
         self.entries: deque[tuple[object, Any]] = deque()  # questions, with their answers
@@ -57,6 +58,7 @@ class ResumeLog:
         answer = self.variable(*answer) if type(answer) is _LoggedVariable else answer
         if not self.entries:
             self._examples.clear()
+            self._on_arrival()
         return answer
 
     def variable(self, var: Var, path: str, is_plain: bool) -> Variable:

@@ -95,6 +95,7 @@ def _launch(
     given = kernel.example, sizes, passed, is_visible, preset
     done = ctx.device.launch(enqueue, queue, waits, *given)
     ctx.recorder.inlining.launches += bool(done)
+    ctx.recorder.device_calls += bool(done)
     return done
 
 

@@ -124,6 +124,7 @@ def call(
         return None
     for models in _models, waits.models, enqueues.models:
         if result := models.call(ctx, callee, args, keywords):
+            ctx.recorder.device_calls += models is not _models
             return result
     if _is_query(callee, args) and all(map(is_fixed, (*args, *keywords.values()))):
         return ctx.recorder.fold(call_of(function, args, keywords))

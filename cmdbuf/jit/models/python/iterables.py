@@ -39,6 +39,7 @@ from cmdbuf.jit.trace.values import (
     Keywords,
     Method,
     Value,
+    Variable,
     Virtual,
     current,
     is_fixed,
@@ -47,6 +48,7 @@ from cmdbuf.jit.trace.values import (
 )
 
 _ZERO, _LAST, _EMPTY = Constant(0), Constant(-1), Constant(())
+_MOST_NUMBERS = 100
 _TAKERS = {id(e): e.__name__ for e in (dict, list, max, min, set, sorted, str.join, tuple)}
 _models = Models()
 _model, call = _models.of, _models.call
@@ -124,10 +126,22 @@ def _len(ctx: Context, value: Value, /) -> Value | None:
     return size_of(ctx, value)
 
 
+def _has_many_numbers(container: Any) -> bool:
+    """Return whether Python goes through it faster than a replay, which guards each item."""
+    items = container.values() if type(container) in DICTS else container
+    return len(items) > _MOST_NUMBERS and type(next(iter(items))) in NUMBERS
+
+
 def _is_listable(ctx: Context, value: Value) -> bool:
     """Return whether a value is worth unrolling. One that grows needs a trace each time."""
     value, _ = viewed(value) or (behind(value), "")
     if is_sequence(value) or value.type in DICTS:
+        if (
+            isinstance(value, Variable)
+            and ctx.recorder.closes_loops
+            and ctx.recorder.query(_has_many_numbers, value)
+        ):
+            return False
         return isinstance(size_of(ctx, value), Constant) or ctx.stack.rules.has_short_lists
     return value.type is range or is_iterator(value)
 

@@ -1,0 +1,205 @@
+"""Whether tracing and replaying pay: the time that may be lost, and trials against plain calls."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.opencl import user_events
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay.player import QueueSet
+
+_FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
+_SHARE_TO_TRACE = 0.75  # of what is left of that. An abandoned trace still has to end its call
+_LEAST_TO_TRACE = 0.01  # seconds
+
+_FIRST_TRIAL = 200  # calls, unless they are so slow that they take
+_FIRST_TRIAL_SECONDS = 0.5
+_FIRST_LOOK = 16  # calls
+_BLOCK_SECONDS, _LONGEST_BLOCK = 0.002, 100  # of the calls that are timed together
+_FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_GAIN = 2, 7, 1.5
+_LEAST_SPEEDUP = 0.97  # below which a function steps aside
+_LEAST_BEFORE_A_MERGE = 0.5
+_SHORTEST_REST, _LONGEST_REST = 30, 240  # from one trial to the next, in the times that it took
+_WAIT_FOR_BACKLOG = 0.03  # seconds in each call
+
+
+class Budget:
+    """The seconds that a function may still lose to tracing."""
+
+    def __init__(self) -> None:
+        self._left, self._needed = _FREE_SECONDS, _LEAST_TO_TRACE
+
+    @property
+    def allowance(self) -> float:
+        """The seconds that a trace may take now, or 0 if one has yet to be earned."""
+        return self._left * _SHARE_TO_TRACE if self._left >= self._needed else 0
+
+    def earn(self, plain_seconds: float, saved_seconds: float = 0) -> None:
+        self._left += plain_seconds * _SHARE_OF_PLAIN + saved_seconds
+
+    def charge(self, seconds: float, *, has_overrun: bool) -> None:
+        """Pay for a trace. After one that was abandoned, the next waits for twice as much."""
+        self._left -= seconds
+        self._needed = max(2 * seconds / _SHARE_TO_TRACE * has_overrun, _LEAST_TO_TRACE)
+
+
+class _Trial:
+    """Times blocks of replays and of plain calls in turn, each from an idle device to the next."""
+
+    def __init__(self) -> None:
+        self.replays = True  # in this block
+        self.seconds: dict[bool, list[float]] = {True: [], False: []}  # for a call, in each block
+        self.spent = 0.0
+        self.patience = _WAIT_FOR_BACKLOG
+        self.restart_block()
+
+    def restart_block(self) -> None:
+        self.calls, self._elapsed = 0, 0.0
+
+    @property
+    def is_last_of_block(self) -> bool:
+        earlier = self.seconds[self.replays]
+        return self.calls + 1 >= (
+            min(_BLOCK_SECONDS / earlier[-1], _LONGEST_BLOCK) if earlier else 2
+        )
+
+    def note_call(self, seconds: float, *, is_last: bool) -> None:
+        self.calls, self._elapsed = self.calls + 1, self._elapsed + seconds
+        self.spent += seconds
+        if is_last:
+            self.seconds[self.replays].append(self._elapsed / self.calls)
+            self.replays = not self.replays
+            self.restart_block()
+
+    def speedup(self) -> float | None:
+        """Return the result, once there is one. The first round only warms up."""
+        pairs = zip(self.seconds[False][1:], self.seconds[True][1:], strict=False)
+        ratios = [plain / replayed for plain, replayed in pairs]
+        is_clear = len(ratios) >= _FEWEST_ROUNDS and min(ratios) > _CLEAR_GAIN
+        return statistics.median(ratios) if is_clear or len(ratios) >= _MOST_ROUNDS else None
+
+
+class Policy:
+    """Decides whether each call of one function is replayed or is plain.
+
+    A call takes one off `countdown`. If any is left it goes by `is_aside`, and else by `call`.
+    """
+
+    def __init__(self) -> None:
+        self.budget = Budget()
+        self.speedup: float | None = None
+        self.is_aside = False  # whether plain calls have proved faster
+        self.countdown = self._granted = _FIRST_LOOK
+        self._calls = 0  # before the first trial
+        self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
+        self._rest = _SHORTEST_REST
+        self._trial: _Trial | None = None
+        self._is_earning = False  # whether calls are plain until a trace can be paid for
+        self._is_timing = self._has_traced = False
+
+    def allowance(self) -> float:
+        """Return the seconds that a trace may take now."""
+        if self._seconds:
+            calls, self._granted = self._granted - max(self.countdown, 0), max(self.countdown, 0)
+            plain, replayed = self._seconds[False], self._seconds[True]
+            self.budget.earn(
+                calls * plain, 0 if self.is_aside else calls * max(plain - replayed, 0)
+            )
+        return self.budget.allowance
+
+    def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
+        self.budget.charge(seconds, has_overrun=has_overrun)
+        self._has_traced = True
+        if has_overrun:  # a replay would come to the same place, and need the tracer to go on
+            self._is_earning, self.countdown, self._granted = True, 0, 0
+
+    def call_plain(self, plain: Callable[[], Any]) -> Any:
+        """Make a call for which there is no trace, and no time to make one."""
+        start, self._has_traced = time.perf_counter(), True
+        try:
+            return plain()
+        finally:
+            self.budget.earn(time.perf_counter() - start)
+
+    def call(
+        self, plain: Callable[[], Any], replay: Callable[[], Any], queues: Collection[Queue],
+        *, expects_merge: bool,
+    ) -> Any:  # fmt: skip
+        """Make a call in one way or the other, and learn from it. It may use the `queues`."""
+        if self._is_earning and not self.allowance():
+            return self.call_plain(plain)
+        self._is_earning, usual = False, plain if self.is_aside else replay
+        if self._is_timing or user_events.is_any_pending():  # which may hold up the device
+            self._grant(0 if self._is_timing else _FIRST_LOOK)
+            return usual()
+        try:
+            self._is_timing, self._has_traced = True, False
+            if self._trial is None and not self._seconds:
+                return self._look(replay)
+            self._trial = trial = self._trial or _Trial()
+            if not trial.calls and not _is_idle_within(queues, trial.patience):
+                trial.patience *= 1.05  # so that it comes to exceed the time of a call
+                return usual()
+            result = self._time(trial, replay if trial.replays else plain, queues)
+            if not trial.calls and (speedup := trial.speedup()):
+                self._conclude(trial, speedup, expects_merge)
+            return result
+        finally:
+            self._is_timing = False
+
+    def _grant(self, calls: int) -> None:
+        self.allowance()
+        self.countdown = self._granted = calls
+
+    def _look(self, replay: Callable[[], Any]) -> Any:
+        """Time one replay, to see whether enough time has passed for a first trial."""
+        start, result = time.perf_counter(), replay()
+        self._calls += self._granted + 1
+        seconds = 0 if self._has_traced else (time.perf_counter() - start) * self._calls
+        if self._calls >= _FIRST_TRIAL or seconds >= _FIRST_TRIAL_SECONDS:
+            self._trial = _Trial()
+        self._grant(0 if self._trial else min(self._calls, _FIRST_TRIAL - self._calls))
+        return result
+
+    def _time(self, trial: _Trial, run: Callable[[], Any], queues: Collection[Queue]) -> Any:
+        start, result = time.perf_counter(), run()
+        if self._has_traced or user_events.is_any_pending():
+            trial.restart_block()
+            return result
+        if is_last := trial.is_last_of_block:
+            with suppress(cl.Error):  # which is for the program's own wait to report
+                for mark in _marks(queues):
+                    mark.wait()
+        trial.note_call(time.perf_counter() - start, is_last=is_last)
+        return result
+
+    def _conclude(self, trial: _Trial, speedup: float, expects_merge: bool) -> None:
+        is_aside = speedup < (_LEAST_BEFORE_A_MERGE if expects_merge else _LEAST_SPEEDUP)
+        is_settled = self._seconds and is_aside == self.is_aside and not expects_merge
+        self._rest = min(2 * self._rest, _LONGEST_REST) if is_settled else _SHORTEST_REST
+        self._seconds = {key: statistics.median(each[1:]) for key, each in trial.seconds.items()}
+        self.budget.earn(self._calls * self._seconds[False])
+        self.speedup, self.is_aside, self._trial, self._calls = speedup, is_aside, None, 0
+        self._grant(int(self._rest * trial.spent / self._seconds[not is_aside]))
+
+
+def _marks(queues: Collection[Queue]) -> list[cl.Event]:
+    return [QueueSet((queue,)).mark(queue.cl) for queue in queues]
+
+
+def _is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
+    """Wait for the queues' backlog, but not for long: no single call should pay for all of it."""
+    deadline = time.perf_counter() + seconds
+    try:
+        for mark in _marks(queues):
+            while mark.command_execution_status > 0:
+                if time.perf_counter() > deadline:
+                    return False
+                time.sleep(0.0001)
+    except cl.Error:
+        return False
+    return True
