@@ -14,7 +14,7 @@ from cmdbuf.capture.diagnostics import Diagnostics
 from cmdbuf.capture.session import Session
 from cmdbuf.capture.tracking import Tracking
 from cmdbuf.errors import CaptureError, Code, Error
-from cmdbuf.jit.function import TRACER_FAULT
+from cmdbuf.jit.dispatcher import TRACER_FAULT
 from cmdbuf.opencl.queues import queues_of
 from cmdbuf.validation import flag, listed, natural, shown
 

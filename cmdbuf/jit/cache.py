@@ -15,6 +15,7 @@ from cmdbuf.jit.profile import ValueProfile
 from cmdbuf.jit.runtime.fragment import Fragment, Reason
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.recorder import TraceRecorder
+from cmdbuf.opencl import background
 from cmdbuf.opencl.diversion import Diversion, Native
 from cmdbuf.opencl.internals import program_builders
 from cmdbuf.replay import pending
@@ -186,6 +187,7 @@ def _releasing_kernels(build: Native) -> Native:
 
     def handler(program: Any, *args: Any, **keywords: Any) -> Any:
         if holders := [each for each in list(_all) if program.int_ptr in each.profile.programs]:
+            background.wait_for_all()
             for each in holders:
                 each.start_again()
             pending.sweep()

@@ -61,7 +61,7 @@ def _launches(segment: Segment) -> Iterator[str]:
     optimized = segment.runner and segment.runner.merging.optimized
     merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
     yield f"Launches {len(nodes)} command(s){merged}: {listed}"
-    if fault := segment.runner and segment.runner.merging.compiler_fault:
+    if fault := segment.merge_fault:
         yield f"  Not merged: {fault}"
     if optimized and len(optimized.graph.nodes) > 1:
         yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

@@ -192,6 +192,14 @@ class AnyKey(Enum):
     SIZE = auto()  # only the length or the keys are read
 
 
+class Precedes(Enum):
+    """Which of its block's commands a store comes before in the program."""
+
+    NONE = auto()
+    SOME = auto()
+    ALL = auto()
+
+
 class Location(NamedTuple):
     """An attribute or an item that a block reads or writes."""
 
@@ -212,6 +220,7 @@ class Op:
     effect: Effect
     line: SourceLine | None = None
     location: Location | None = None  # of a read or a write
+    precedes: Precedes = Precedes.NONE  # of a write
     warns_in: dict[str, Any] | None = None  # the globals at its line, if numpy may warn there
 
     @classmethod
@@ -247,7 +256,6 @@ class Block:
     reads_presets: bool = False  # a launch has arguments from before it, which may be any buffers
     changes_presets: bool = False  # it leaves other arguments in the place of some of those
     gives_event: bool = False  # to the program
-    is_reordered: bool = False  # a store comes before a command in the program, and after it here
 
     @property
     def ops(self) -> list[Op]:

@@ -1,6 +1,8 @@
 """Whether tracing and replaying pay: the time that may be lost, and trials against plain calls."""
 
+import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -13,8 +15,9 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
 
 _FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
-_SHARE_TO_TRACE = 0.75  # of what is left of that. An abandoned trace still has to end its call
+_SHARE_TO_TRACE = 0.85  # of what is left of that. An abandoned trace still has to end its call
 _LEAST_TO_TRACE = 0.01  # seconds
+_NEXT_TRACE = 0.6  # of the time of the last, which had the source to read as well
 
 _FIRST_TRIAL = 200  # calls, unless they are so slow that they take
 _FIRST_TRIAL_SECONDS = 0.5
@@ -30,8 +33,8 @@ _WAIT_FOR_BACKLOG = 0.03  # seconds in each call
 class Budget:
     """The seconds that a function may still lose to tracing."""
 
-    def __init__(self) -> None:
-        self._left, self._needed = _FREE_SECONDS, _LEAST_TO_TRACE
+    def __init__(self, seconds: float) -> None:
+        self._left, self._needed = seconds, _LEAST_TO_TRACE
 
     @property
     def allowance(self) -> float:
@@ -41,10 +44,12 @@ class Budget:
     def earn(self, plain_seconds: float, saved_seconds: float = 0) -> None:
         self._left += plain_seconds * _SHARE_OF_PLAIN + saved_seconds
 
-    def charge(self, seconds: float, *, has_overrun: bool) -> None:
-        """Pay for a trace. After one that was abandoned, the next waits for twice as much."""
+    def charge(self, seconds: float) -> None:
         self._left -= seconds
-        self._needed = max(2 * seconds / _SHARE_TO_TRACE * has_overrun, _LEAST_TO_TRACE)
+
+    def expect(self, seconds: float) -> None:
+        """Put the next trace off until it can take that long."""
+        self._needed = max(seconds / _SHARE_TO_TRACE, _LEAST_TO_TRACE)
 
 
 class _Trial:
@@ -89,11 +94,12 @@ class Policy:
     A call takes one off `countdown`. If any is left it goes by `is_aside`, and else by `call`.
     """
 
-    def __init__(self) -> None:
-        self.budget = Budget()
+    def __init__(self, *, is_strict: bool = False) -> None:
+        """If it `is_strict`, every call is traced or replayed, whatever that costs."""
+        self.budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self.speedup: float | None = None
         self.is_aside = False  # whether plain calls have proved faster
-        self.countdown = self._granted = _FIRST_LOOK
+        self.countdown = self._granted = sys.maxsize if is_strict else _FIRST_LOOK
         self._calls = 0  # before the first trial
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
         self._rest = _SHORTEST_REST
@@ -112,10 +118,18 @@ class Policy:
         return self.budget.allowance
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
-        self.budget.charge(seconds, has_overrun=has_overrun)
+        self.budget.charge(seconds)
+        self.budget.expect(seconds * (2 if has_overrun else _NEXT_TRACE))
         self._has_traced = True
         if has_overrun:  # a replay would come to the same place, and need the tracer to go on
             self._is_earning, self.countdown, self._granted = True, 0, 0
+
+    def note_merge(self, seconds: float) -> None:
+        """Pay for a merge, and have the replays measured again once it has been checked."""
+        self.budget.charge(seconds)
+        if self._seconds:
+            self._trial = None
+            self._grant(_FIRST_LOOK)
 
     def call_plain(self, plain: Callable[[], Any]) -> Any:
         """Make a call for which there is no trace, and no time to make one."""

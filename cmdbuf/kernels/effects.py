@@ -91,6 +91,7 @@ class Effects:
             self.touches = {Touch(each.parameter, None, 1, each.writes) for each in self.touches}
         if len(self.work) > _MAX_SUMMARY:
             self.work = Counter([(Loop(),)])
+        del self._changes  # which could not be pickled
 
     @cached_property
     def symbols(self) -> set[str]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from clang.cindex import CursorKind
 
-from cmdbuf.kernels import Unproved, compiler
+from cmdbuf.kernels import Unproved, compiler, disk_cache
 from cmdbuf.kernels.effects import Effects
 from cmdbuf.kernels.macros import expand
 from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.reader import MAX_DEPTH, Reader
 from cmdbuf.kernels.tree import AstFunction, AstKind, AstNode
+from cmdbuf.opencl import background
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.programs import makers_options
@@ -114,6 +115,7 @@ def kernel_of(function: Function, device: Device) -> Kernel:
     """Return the analysed source of a kernel, or raise Unproved with why it cannot be read."""
     by_device = _known.setdefault(function, {})
     if device.handle not in by_device:
+        background.stop_if_unwanted()
         try:
             by_device[device.handle] = compiler.isolated(lambda: _kernel(function, device))
         except Unproved as reason:
@@ -138,7 +140,8 @@ def _kernel(function: Function, device: Device) -> Kernel:
     options = BuildOptions.parse(words)
     if len(text) > MAX_CHARACTERS or len(text := expand(text, options, device)) > MAX_CHARACTERS:
         raise Unproved(f"its program has more than {MAX_CHARACTERS:,} characters")
-    kernel = Kernel(function.name, text, options, device.cl.address_bits)
+    given = function.name, text, options, device.cl.address_bits
+    kernel = disk_cache.cached(given, lambda: Kernel(*given))
     if len(kernel.parameters) != function.argument_count:
         raise Unproved("its source does not match the kernel that was built")
     return kernel

@@ -70,6 +70,30 @@ static PyObject *trampoline(PyObject *function, PyObject *const *args, size_t fl
     return result;
 }
 
+static PyObject *set_changed(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3 || !PyDict_Check(args[0]) || !PyTuple_Check(args[2]))
+        return PyErr_Format(PyExc_TypeError, "it takes notes, a setter and a tuple");
+    PyObject *flat = args[2], *changed = PyList_New(0), *result = NULL;
+    for (Py_ssize_t at = 0; changed && at + 1 < PyTuple_Size(flat); at += 2) {
+        PyObject *index = PyTuple_GetItem(flat, at), *value = PyTuple_GetItem(flat, at + 1);
+        PyObject *noted = PyDict_GetItem(args[0], index), *weak = NULL;
+        int may_be_weak = noted && noted != value && !PyBytes_Check(value);
+        if (may_be_weak && !(weak = PyObject_GetAttr(value, weak_name))) PyErr_Clear();
+        int is_set = noted && (noted == value || noted == weak);
+        Py_XDECREF(weak);
+        if (!is_set && (PyList_Append(changed, index) || PyList_Append(changed, value)))
+            Py_CLEAR(changed);
+    }
+    if (changed && !PyList_Size(changed)) {
+        result = Py_NewRef(Py_None);
+    } else if (changed && (flat = PyList_AsTuple(changed))) {
+        result = PyObject_CallFunctionObjArgs(args[1], flat, NULL);
+        Py_DECREF(flat);
+    }
+    Py_XDECREF(changed);
+    return result;
+}
+
 static PyObject *bind(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "UUO!O", &notes_name, &weak_name, &PyFrozenSet_Type, &kept, &record))
         return NULL;
@@ -77,7 +101,11 @@ static PyObject *bind(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"bind", bind, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {
+    {"bind", bind, METH_VARARGS, NULL},
+    {"set_changed", (PyCFunction)(void (*)(void))set_changed, METH_FASTCALL, NULL},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_presets", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__presets(void) {

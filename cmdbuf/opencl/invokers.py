@@ -82,8 +82,3 @@ def sources_of(invoker: FunctionType) -> tuple[Source, ...]:
 def parameter_count(invoker: FunctionType) -> int:
     """Return how many arguments a call of the kernel takes."""
     return invoker.__code__.co_argcount - 1
-
-
-def bulk_setter(kernel: cl.Kernel, is_bytes: bool) -> Callable[[tuple[Any, ...]], None]:
-    """Return the kernel's setter for a flat tuple with an index and a value for each argument."""
-    return kernel._set_arg_buf_multi if is_bytes else kernel._set_arg_multi

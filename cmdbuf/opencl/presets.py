@@ -5,8 +5,10 @@ has to cost next to nothing, and keeps no memory alive. A kernel that is only ev
 arguments has no notes.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,15 @@ def presets_of(kernel: cl.Kernel) -> dict[int, Any]:
     """
     notes = vars(kernel).setdefault(_NOTES, {}) if _presets.originals else None
     return {} if notes is None else notes
+
+
+def bulk_setter(kernel: cl.Kernel, is_bytes: bool) -> Callable[[tuple[Any, ...]], None]:
+    """Return a setter for a flat tuple with an index and a value for each of some arguments.
+
+    It skips those that are set already, since PyOpenCL takes microseconds for some kinds.
+    """
+    setter = kernel._set_arg_buf_multi if is_bytes else kernel._set_arg_multi
+    return partial(_presets.set_changed, presets_of(kernel), setter)
 
 
 def _record(value: Any, declared: bytes | None = None) -> Any:

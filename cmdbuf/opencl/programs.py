@@ -2,18 +2,21 @@
 
 import os
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
 
+from cmdbuf.opencl import background
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.internals import full_options, is_array_kernel, maker_of
 
 # Quotes may open in the middle of a word, and one that never closes is an ordinary character.
 _OPTION = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
 _FORCED_AT_IMPORT = os.environ.get("PYOPENCL_BUILD_OPTIONS")
+_building: set[int] = set()  # threads
 
 
 def split_options(options: str) -> list[str]:
@@ -42,15 +45,29 @@ def _is_as_imported() -> bool:
     return os.environ.get("PYOPENCL_BUILD_OPTIONS") == _FORCED_AT_IMPORT
 
 
+class _MatchesOurBuilds(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return threading.get_ident() in _building and issubclass(category, UserWarning)
+
+
+class _OfOurBuild(Warning, metaclass=_MatchesOurBuilds):
+    """Stand in a filter for the warnings of our builds. `catch_warnings` is not for threads."""
+
+
 def build(
     device: Device, source: str, options: Sequence[str], *, cached: bool = True
 ) -> cl.Program:
     """Build a program through PyOpenCL, whose cache, or the driver's, serves the next process."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    background.stop_if_unwanted()
+    warnings.filterwarnings("ignore", category=_OfOurBuild)
+    try:
+        _building.add(threading.get_ident())
         program = cl.Program(device.context, source)
         if not cached:
             _ = program.int_ptr  # a program that exists before it is built bypasses the cache
         return program.build(list(options))
+    finally:
+        _building.discard(threading.get_ident())
 
 
 def evaluate(

@@ -13,6 +13,7 @@ from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.transfers import Copy
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize.copies import WORD, BufferRange
 from cmdbuf.optimize.merged import built
@@ -78,6 +79,11 @@ kernel void copy(global uchar *to, ulong start, ulong stop, global const uchar *
     if (at < stop) to[at] = from[at];
 }}
 """
+
+
+def prebuilt(device: Device) -> list[Function]:
+    """Build the kernels that every check needs. They are found again for as long as these live."""
+    return [built(_SOURCE, name, (), device) for name in ("make_up", "digest")]
 
 
 def copying(to: Slot[Memory], part: BufferRange, device: Device) -> Command:

@@ -61,6 +61,7 @@ class Merging:
         self._graph, self._quirks = graph, queues[0].device.quirks
         self._slower: set[int] = set()  # commands
         self._disabled_because: str | None = None  # why nothing is merged any more
+        self._check_kernels: object = None  # kept, so that a check finds them built
         self._merge_at = 0  # an execution count
         self.forget()
 
@@ -114,6 +115,13 @@ class Merging:
                 excluded = dict.fromkeys(range(len(self._graph.nodes)), self._disabled_because)
             self.optimized = self.optimizer.optimize(self._graph, excluded)
         return self.optimized
+
+    def prepare_check(self) -> None:
+        """Build the kernels of the check ahead of time."""
+        if self.optimizer and self.optimized and self.optimized.merged:
+            from cmdbuf.optimize.check_kernels import prebuilt
+
+            self._check_kernels = list(map(prebuilt, self.optimizer.devices))
 
     def _new_check(self, optimized: "Optimized", executions: range) -> "MergeCheck | None":
         from cmdbuf.optimize.check import MergeCheck

@@ -244,12 +244,9 @@ class Player:
         return first, _adopt(tail, False) if tail else first, held, interruption
 
     def enqueue_with_events(self, table: Table, queue_set: QueueSet) -> list[cl.Event]:
-        """Enqueue one execution with no flush and no Submission, and return each node's event."""
-        keep: list[Any] = []
-        _, _, held, interruption = self.enqueue(table, queue_set, b"", _KEEP_EVENTS, keep=keep)
-        if interruption is not None:
-            raise interruption
-        return _events_by_node(table.schedules[queue_set.in_order, True], held)
+        """Enqueue one execution on one in-order queue, with no flush, and return each event."""
+        held = self.enqueue(table, queue_set, b"", _KEEP_EVENTS | NO_FIRST_EVENT)[2]
+        return [_adopt(each, False) for each in memoryview(held).cast("P")]
 
     def track(self, event: cl.Event, queue_set: QueueSet) -> PendingSubmission:
         """Register the latest direct execution as pending, so that others wait for it.

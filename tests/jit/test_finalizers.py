@@ -12,6 +12,7 @@ import pytest
 from jit_support import attempt, both_ways, floats
 
 import cmdbuf
+from cmdbuf.jit.function import cache_of
 from cmdbuf.jit.runtime.segment import Segment
 
 f32 = np.float32
@@ -341,7 +342,7 @@ def test_a_mapping_that_is_dropped_is_unmapped_before_the_next_launch(queue):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 4
-    last = step._cache.kept[-1].fragments
+    last = cache_of(step).kept[-1].fragments
     assert [each.call and each.call.text for each in last[-2:]] == [None, None] and last[
         -1
     ].segments

@@ -28,6 +28,7 @@ from support import refused
 
 import cmdbuf
 from cmdbuf.errors import Code
+from cmdbuf.jit.function import cache_of
 from cmdbuf.jit.interpret import source as sources
 from cmdbuf.jit.trace import recorder
 
@@ -606,7 +607,7 @@ def test_a_loop_that_keeps_a_history_is_closed(queue, function):
             yield solve(floats(queue) * scale)
 
     (solve,) = both_ways(program)
-    assert solve.stats.replays >= 5 and max(len(e.fragments) for e in solve._cache.kept) < 40
+    assert solve.stats.replays >= 5 and max(len(e.fragments) for e in cache_of(solve).kept) < 40
 
 
 def test_many_stores_take_no_guard_for_each_pair(queue):
@@ -623,7 +624,7 @@ def test_many_stores_take_no_guard_for_each_pair(queue):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 2
-    assert sum(len(each.guards) for each in step._cache.kept[-1].fragments) < 50 * 500
+    assert sum(len(each.guards) for each in cache_of(step).kept[-1].fragments) < 50 * 500
 
 
 def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
@@ -636,4 +637,4 @@ def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
     with pytest.raises(cmdbuf.CaptureError, match="200,000 operations"):
         both_ways(program)
     step = steps[-1]
-    assert len(step._cache.kept[0].fragments) < 1000
+    assert len(cache_of(step).kept[0].fragments) < 1000

@@ -73,13 +73,16 @@ class Expressions:
         closure: Keywords, built_ins: Constant,
     ) -> None:  # fmt: skip
         self.ctx, self.definition, self.globals = ctx, definition, namespace
-        self.built_ins = built_ins
+        self.built_ins, self._watch = built_ins, ctx.recorder.watch
         self.locals: Keywords = {}
         self.scope: Scope = {}  # of the call that it is making
         self.exits: list[Value] = []  # of the `with` blocks that it is in
         self._callee: ast.expr | None = None  # of the latest call
         self.is_kept = False  # by a generator, which may outlive the call
         self.cells = closure | {name: Virtual(CellType, {}) for name in definition.cells}
+        if not self.cells and not ctx.stack.rules.is_observable:
+            self.locals.update(bound)
+            bound.clear()
         while bound:
             self.set_name(*bound.popitem())
 
@@ -186,11 +189,14 @@ class Expressions:
             self.assign(plain, value, scope, binds=binds)
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
+        if type(node) is ast.Name and not scope and node.id in self.locals:  # as two in five are
+            return self.locals[node.id]
         try:
             value = _RULES[type(node)](self, node, scope)
         except StopIteration as error:
             raise Stopped(error) from None
-        self.ctx.lifetimes.let_go()
+        if self._watch.watched:
+            self.ctx.lifetimes.let_go()
         return value
 
     def test(self, node: ast.expr, scope: Scope) -> bool:

@@ -1,6 +1,7 @@
 """The tracer. It decides whether each call is modelled, inlined, or left as a residual call."""
 
 import sys
+import time
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from cmdbuf.jit.interpret.statements import Frame
 from cmdbuf.jit.ir import Expr
 from cmdbuf.jit.models.dispatch import call_model
 from cmdbuf.jit.models.pyopencl import library
+from cmdbuf.jit.models.pyopencl.summaries import new_array
 from cmdbuf.jit.models.python import builtins
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import is_ordinary, special_method
@@ -55,6 +57,8 @@ from cmdbuf.jit.trace.values import (
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is inlined takes about twenty of Python's frames
 _FRAMES_TO_SPARE = 150
+# These need no frame to be called from, since they neither warn nor take long.
+_CLOCKS = {id(each) for each in (time.time, time.perf_counter, time.monotonic, time.process_time)}
 _OWN_STEPS = ("cmdbuf.jit.loops.steps", "cmdbuf.jit.loops.stacks")
 
 
@@ -146,7 +150,13 @@ class Tracer:
             if not any(module_of(each.type) == "functools" for each in given):  # a Placeholder
                 return self.call(inner, [*given, *args], keywords_of(self, preset) | keywords)
         if isinstance(function, Constant) and kind in (type, ABCMeta):
-            return self._construct(function.example, args, keywords)
+            construct = partial(self._construct, function.example, args, keywords)
+            is_replayed = self.device.is_replayed
+            return (
+                new_array(self, function.example, args, keywords, construct)
+                if is_replayed
+                else construct()
+            )
         if not issubclass(kind, type) and (method := special_method(self, function, "__call__")):
             return self.call(method, [function, *args], keywords)
         return None
@@ -179,7 +189,8 @@ class Tracer:
         give = objects.lend if library.only_borrows(function) else give
         args, keywords = [*map(give, args)], {key: give(each) for key, each in keywords.items()}
         function, caller = objects.show(function), None
-        if line and self.frames and self.stack.rules.is_observable:
+        is_clock = isinstance(function, Constant) and id(function.example) in _CLOCKS
+        if line and self.frames and self.stack.rules.is_observable and not is_clock:
             caller = self._caller_at(line)
             function, args = Constant(caller), [function, *args]
         try:

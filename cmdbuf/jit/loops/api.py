@@ -2,19 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.jit.dispatcher import Options
 from cmdbuf.jit.function import (
     AnyJitted,
     Jitted,
-    Options,
     cache_of,
     options_of,
     step_of,
@@ -123,19 +122,15 @@ def _step(template: Body, functions: list[Body], options: Options) -> AnyJitted:
     body = functions[0]
     if isinstance(body, Jitted):
         options = options.or_else(options_of(body))
-    name = getattr(body, "__qualname__", type(body).__name__)
-    module = getattr(body, "__module__", "")
-    key = (template, options, name, module, *map(code_of, functions))
-    make = partial(_new_step, template, options, name, module, key)
+    key = (template, options, *map(code_of, functions))
+
+    def make() -> AnyJitted:
+        step: AnyJitted = Jitted(template, options, key, named_as=body)
+        for parameter in "body", "cond", "step":
+            cache_of(step).profile.expect_change(parameter)
+        return step
+
     return step_of(body, key, make) if isinstance(body, Jitted) else make()
-
-
-def _new_step(template: Body, options: Options, name: str, module: str, key: Hashable) -> AnyJitted:
-    step: AnyJitted = Jitted(template, options, key)
-    for parameter in "body", "cond", "step":
-        cache_of(step).profile.expect_change(parameter)
-    step.__qualname__, step.__module__ = name, module
-    return step
 
 
 @contextmanager

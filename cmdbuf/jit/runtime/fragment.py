@@ -57,6 +57,7 @@ class Fragment:
     is_last: bool = False  # its one output is the function's result
     next: list["Fragment"] = attrs.Factory(list)  # the one that ran last comes first
     before: "Fragment | None" = None
+    successor: Callable[[], "Fragment | None"] = lambda: None  # that ran when this last failed
     goes_back_to: "Fragment | None" = None  # the head of a loop, whose outputs it gives
     questions: list[object] = attrs.Factory(list)  # its part of the resume log
     answers: list[Any] = attrs.Factory(list)

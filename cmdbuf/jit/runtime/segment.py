@@ -4,8 +4,10 @@ import copy
 import ctypes
 import struct
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -13,8 +15,11 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
+from cmdbuf.opencl import background
+from cmdbuf.opencl.background import Job
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.capacity import Budget
@@ -24,8 +29,11 @@ from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT, Player, QueueSet
 from cmdbuf.replay.runner import Runner
 from cmdbuf.replay.stream import ArgumentStream
 
-# Merging takes some tenths of a second, which is what replaying this many has saved by then.
-COMMANDS_WORTH_A_MERGE = 30_000
+# A merge begins on another thread after so many commands, if the function has the time to lose.
+COMMANDS_WORTH_A_MERGE = 1000
+_SECONDS_FOR_A_MERGE = 0.1
+# After so many it has, since replaying them has saved some tenths of a second.
+_COMMANDS_THAT_REPAY = 30_000
 _NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
 _NEVER = float("inf")
 
@@ -47,6 +55,7 @@ class Segment:
         slots: list[Slot[Any]],
         temporaries: list[Slot[Any]],
         optimize: bool | None,
+        policy: Policy,
     ) -> None:
         self.recorder, self.queue = recorder, recorder.queues[0]
         self.has_event = True  # whether anyone gets the last event, which costs as much as a launch
@@ -67,11 +76,13 @@ class Segment:
         self._slots, self._temporaries = slots, temporaries
         self._scratch = Share(pool_of(self.queue), 0, is_small=True)
         self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
-        self._optimize = optimize
+        self._optimize, self._policy = optimize, policy
+        self._merge: Job[Runner] | None = None  # once it has begun
         self._merge_at: float = _NEVER  # an execution count
-        if optimize is not False:
-            wait = COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
-            self._merge_at = 0 if optimize else wait
+        # A lone command gains only in a loop, whose steps then share a launch.
+        self._merges_in_loop = optimize is None and len(recorder.graph.nodes) == 1
+        if optimize is not False and not self._merges_in_loop:
+            self._merge_at = 0 if optimize else COMMANDS_WORTH_A_MERGE // len(recorder.graph.nodes)
         self._prepare_at: float = 0
         self._executions = 0
         self._is_busy = False
@@ -119,20 +130,31 @@ class Segment:
         assert runner.merging.ready is not None
         events = self._player.enqueue_with_events(runner.merging.ready, self._queue_set)
         own.put(events[-1], events)
-        for at in own.positions:
+        for at in own.positions[:-1]:  # `submit` sees to the last
             if type(self.recorder.graph.nodes[at].command) is not Fill:
                 self.order.remember(events[at])
         return events[0], events[-1]
 
     @property
     def executions_to_merge(self) -> float:
-        """The number of executions before a merge is due, or infinity if none will be."""
+        """The number of executions before the merge needs a look, or infinity if it never will."""
+        if self._merge and not self._merge.has_ended:
+            return COMMANDS_WORTH_A_MERGE
         left = self._merge_at - self._executions
         return left if left > 0 else _NEVER
 
     @property
     def expects_merge(self) -> bool:
-        return self._prepare_at != _NEVER and self._merge_at != _NEVER
+        """Whether a merge is under way, or has yet to be considered."""
+        return self._merge_at != _NEVER and (
+            bool(self._merge) or self._merge_at <= COMMANDS_WORTH_A_MERGE
+        )
+
+    @property
+    def merge_fault(self) -> str | None:
+        """Why there will be no merge, although one was due."""
+        own = self.runner.merging.compiler_fault if self.runner else None
+        return own or (self._merge.fault if self._merge else None)
 
     def free_scratch(self) -> None:
         self._scratch.evict()
@@ -148,6 +170,12 @@ class Segment:
         self, stream: ArgumentStream, count: int, awaited: Iterable[Events]
     ) -> tuple[cl.Event, int]:
         """Enqueue up to `count` executions from a stream. Return the last event, and how many."""
+        if self._merges_in_loop:
+            self._merges_in_loop, self._merge_at, self._prepare_at = (
+                False,
+                COMMANDS_WORTH_A_MERGE,
+                0,
+            )
         gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
         if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
             return self._run(self._blocking_queue_set, gates, count, row), count
@@ -177,6 +205,7 @@ class Segment:
                 by_command = list[Any]() if keeps_events and queue_set is self._queue_set else None
                 if by_command is not None and self._optimize is not False:
                     self._optimize, self._merge_at, self._prepare_at = False, _NEVER, 0
+                    self.runner = self._merge = None
                 blocks = self._prepare() if self._executions >= self._prepare_at else []
                 runner, blocks = self.runner, self._bind_scratch()  # which may be the same
                 assert runner is not None
@@ -197,15 +226,35 @@ class Segment:
         return done
 
     def _prepare(self) -> list[cl.Buffer]:
-        """Make the runner, merged if that is due, and return any blocks that this allocated."""
-        recorder, is_hot = self.recorder, self._executions >= self._merge_at
+        """Make the runner, or take a merge further. Return any blocks that this allocated."""
         blocks = self._assign_blocks() if self._temporaries else []
-        optimize = self._optimize if is_hot else False
-        self.runner = Runner(recorder.settled_graph(), recorder.queues, self._player, optimize)
-        if self._merge_at:  # a streamed launch takes another compilation, which has to pay too
-            self.runner.merging.streams_from = COMMANDS_WORTH_A_MERGE
-        self._prepare_at = _NEVER if is_hot else self._merge_at
+        make = partial(Runner, self.recorder.settled_graph(), self.recorder.queues, self._player)
+        if self._optimize:
+            self.runner, self._merge_at = make(True), _NEVER
+        elif self.runner is None:
+            self.runner = make(False)
+        if self._merge and self._merge.has_ended and self._merge_at != _NEVER:
+            self.runner, self._merge_at = self._merge.result or self.runner, _NEVER
+            self._policy.note_merge(self._merge.seconds)
+        self._prepare_at = _NEVER if self._merge else self._merge_at
+        if not self._merge and self._executions >= self._merge_at:
+            self._begin_merge(make)
         return blocks
+
+    def _begin_merge(self, make: Callable[[None], Runner]) -> None:
+        """Have another thread merge, or else put that off."""
+        count = len(self.recorder.graph.nodes)
+        is_repaid = self._executions * count >= _COMMANDS_THAT_REPAY
+        is_threaded = not self.queue.device.quirks.flush_blocks  # such a driver has no threads
+        if not (is_repaid or (is_threaded and self._policy.allowance() >= _SECONDS_FOR_A_MERGE)):
+            self._merge_at = self._prepare_at = (
+                self._executions + 1 + COMMANDS_WORTH_A_MERGE // count
+            )
+            return
+        self._prepare_at = _NEVER  # first, since the merge may end at once
+        self._merge = Job(partial(_merged, make), partial(_wake, weakref.ref(self)))
+        if not is_threaded:
+            background.wait_for_all()
 
     def _assign_blocks(self) -> list[cl.Buffer]:
         """Give each temporary a block of the queue's pool, and return the blocks."""
@@ -248,3 +297,16 @@ class Segment:
         """Return the awaited events that the queue does not order by itself."""
         gates = [gate for events in awaited for gate in self.order.unordered(events)]
         return gates and gates_of(gates, self._queue_set)
+
+
+def _merged(make: Callable[[None], Runner]) -> Runner:
+    runner = make(None)
+    runner.merging.streams_from = _COMMANDS_THAT_REPAY  # which takes another compilation
+    runner.merging.prepare_check()
+    return runner
+
+
+def _wake(reference: "weakref.ref[Segment]") -> None:
+    """Have a segment's next execution take its merged runner."""
+    if segment := reference():
+        segment._prepare_at = 0

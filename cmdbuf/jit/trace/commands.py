@@ -5,7 +5,7 @@ Only that wait is kept, and it comes after all the commands have been enqueued.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,6 +17,7 @@ from cmdbuf.jit.runtime.ordering import OwnEvents
 from cmdbuf.jit.runtime.segment import Segment, recorder_for
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.player import BACKLOG
 
 
@@ -35,6 +36,7 @@ class Setting(NamedTuple):
 
 
 Item = Node | HostTransfer | Setting
+MakeSegment = Callable[[Recorder, list[Slot[Any]], list[Slot[Any]]], Segment]
 
 
 class Slots(NamedTuple):
@@ -104,7 +106,7 @@ class CommandList:
         nodes = (self.items[at] for at in part)
         return {slot for each in nodes if type(each) is Node for slot in each.command.slots()}
 
-    def emit(self, parts: list[range], slots: Slots, optimize: bool | None) -> set[Var]:
+    def emit(self, parts: list[range], slots: Slots, make: MakeSegment) -> set[Var]:
         """Record the enqueues. Return the events for which a replay may give a later one."""
         shared, awaited = set[Var](), self.awaited
         for part in parts:
@@ -117,7 +119,7 @@ class CommandList:
                 case HostTransfer() as transfer:
                     self._emit_transfer(transfer, next(iter(events)), awaited)
                 case _:
-                    shared |= self._emit_segment(part, events, slots, awaited, optimize)
+                    shared |= self._emit_segment(part, events, slots, awaited, make)
             awaited = []
         return shared
 
@@ -146,10 +148,10 @@ class CommandList:
 
     def _emit_segment(
         self, part: range, events: dict[Var, int], slots: Slots, awaited: list[Operand],
-        optimize: bool | None,
+        make: MakeSegment,
     ) -> set[Var]:  # fmt: skip
         recorder, last = self._recorder, part[-1]
-        segment, row = self._segment(part, slots, optimize)
+        segment, row = self._segment(part, slots, make)
         live = {var: at for var, at in events.items() if var in recorder.live}
         results = list(live)
         if self._needs_event(last):
@@ -168,7 +170,7 @@ class CommandList:
         recorder.emit(Effect.DEVICE, Opcode.OWN_EVENTS(Const(segment.events.taken), *live))
         return set() if may_be_profiled else shared
 
-    def _segment(self, part: range, slots: Slots, optimize: bool | None) -> tuple[Segment, Expr]:
+    def _segment(self, part: range, slots: Slots, make: MakeSegment) -> tuple[Segment, Expr]:
         """Return the segment of some commands, and the expression for its row."""
         nodes: Sequence[Any] = self.items[part.start : part.stop]
         used = self.slots_in(part)
@@ -180,7 +182,7 @@ class CommandList:
             given, replace = list(own.values()), lambda slot: own.get(slot, slot)
             nodes = [attrs.evolve(each, command=each.command.with_slots(replace)) for each in nodes]
         (commands := recorder_for(self.queue)).store(nodes)
-        segment = Segment(commands, given, [e for e in slots.temporaries if e in used], optimize)
+        segment = make(commands, given, [each for each in slots.temporaries if each in used])
         self._recorder.fragment.segments.append(segment)
         layout = "N" * len(memory) + "".join(f"{len(each.cell)}s" for each in scalars.values())
         pack = Const(struct.Struct(layout).pack)

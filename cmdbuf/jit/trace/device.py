@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -26,9 +27,11 @@ from cmdbuf.jit.ir import (
     method_call,
     variables,
 )
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.profile import SIZE_LIMIT
 from cmdbuf.jit.runtime.memory import Allocation, signature_of, transfer_fits
 from cmdbuf.jit.runtime.ordering import QueueOrder, WaitGuard, order_of
+from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.commands import CommandList, HostTransfer, Item, Setting, Slots
 from cmdbuf.jit.trace.evaluation import applied, evaluated
 from cmdbuf.jit.trace.recorder import TraceRecorder
@@ -37,9 +40,8 @@ from cmdbuf.jit.trace.values import AllEvents, Constant, Value, Variable, path_o
 from cmdbuf.opencl import user_events
 from cmdbuf.opencl.driver import BorrowedKernel
 from cmdbuf.opencl.functions import function_of
-from cmdbuf.opencl.invokers import bulk_setter
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.presets import handle_of
+from cmdbuf.opencl.presets import bulk_setter, handle_of
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.enqueues import launch_geometry
@@ -53,13 +55,15 @@ class DeviceWork:
     memory_types: tuple[type, ...] = (cl.MemoryObjectHolder,)  # that its commands may be given
     is_replayed = True
 
-    def __init__(self, recorder: TraceRecorder, optimize: bool | None) -> None:
-        self.recorder, self._optimize = recorder, optimize
+    def __init__(
+        self, recorder: TraceRecorder, optimize: bool | None = False, policy: Policy | None = None
+    ) -> None:
+        self.recorder = recorder
+        self._make_segment = partial(Segment, optimize=optimize, policy=policy or Policy())
         self._begin()
 
     def _begin(self) -> None:
         self._commands: CommandList | None = None
-        self._has_store = False  # whether the fragment has deferred one so far
         self._fresh: dict[Var, Slot[Any]] = {}  # buffers that this fragment allocates
         self._given: dict[Var, Slot[Any]] = {}  # the others
         self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
@@ -80,10 +84,10 @@ class DeviceWork:
     def has_work(self) -> bool:
         return self._commands is not None
 
-    @skipped_on_resume
-    def note_store(self) -> None:
-        """Note that the program has stored something, ahead of any further command."""
-        self._has_store = True
+    @property
+    def command_count(self) -> int:
+        """The number of commands so far. A resumption does not count them."""
+        return len(self._commands.items) if self._commands else 0
 
     @logged
     def queue(self) -> Queue | None:
@@ -421,7 +425,6 @@ class DeviceWork:
         if borrowed:
             self._commands.borrows_kernel = True
             self._set_now(borrowed, self._commands)
-        recorder.block.is_reordered |= self._has_store
         self._commands.add(item, event.var)
         return event
 
@@ -454,7 +457,7 @@ class DeviceWork:
         recorder.commit()
         if commands:
             recorder.block.queues |= {var: [commands.queue] for var in self._used}
-            shared = commands.emit(parts, slots, self._optimize)
+            shared = commands.emit(parts, slots, self._make_segment)
             self._emit_notes(order_of(commands.queue))
         self._emit_arguments()
         if commands:

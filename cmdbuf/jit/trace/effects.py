@@ -1,6 +1,6 @@
 """Side effects: the stores of a fragment, which are put off until its guards have passed."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 from cmdbuf.jit.data import DICTS
@@ -10,6 +10,7 @@ from cmdbuf.jit.ir import (
     Expr,
     Location,
     Opcode,
+    Precedes,
     Symbol,
     Var,
     attribute_of,
@@ -74,6 +75,9 @@ class Store(NamedTuple):
     target: Reference
     value: Value
     resizes: bool
+    # How many of the fragment's commands came before it, and before the first that it replaces.
+    position: int
+    first_position: int
 
 
 class SideEffects:
@@ -88,6 +92,7 @@ class SideEffects:
         # What trusted code has read, by the id of its owner and its name.
         self.trusted_attributes: dict[tuple[int, str], tuple[Value, Value]] = {}  # since a store
         self.trusted_globals: dict[tuple[int, str], Constant] = {}
+        self.summaries: dict[Hashable, tuple[Any, object]] = {}  # of its calls, with their operands
         self.trusted_classes: dict[tuple[type, str], tuple[Any, set[str]]] = {}  # PyOpenCL's
 
     def store(self, target: Reference, value: Value, *, resizes: bool = False) -> None:
@@ -97,11 +102,14 @@ class SideEffects:
         if isinstance(target.owner, Variable) and self._stack.rules.is_observable:
             target = target._replace(owner=target.owner.twin())
         at = self._latest_alias(target) if target.key else None
-        self._device.note_store()
+        position = self._device.command_count
         if at is not None and self._is_same_key(self.stores[at].target.key, target.key):
-            self.stores[at] = Store(target, value, resizes or self.stores[at].resizes)
+            old = self.stores[at]
+            self.stores[at] = Store(
+                target, value, resizes or old.resizes, position, old.first_position
+            )
         else:
-            self.stores.append(Store(target, value, resizes))
+            self.stores.append(Store(target, value, resizes, position, position))
             aliases = self._may_alias(target) if target.key else ()
             if len(self.stores) >= _MOST_STORES or len(aliases) >= _MOST_ALIASES:
                 self.end_fragment()
@@ -170,6 +178,7 @@ class SideEffects:
         recorder, objects, watch = self.recorder, self._objects, self.recorder.watch
         self.trusted_attributes.clear()
         recorder.host_arrays.clear()
+        commands = self._device.command_count
         objects.shared_events.update(self._device.submit())
         dead = recorder.query(watch.dead) if watch.watched else ()
         # What these give once their dict has changed depends on CPython's table, so it has to tell.
@@ -177,12 +186,21 @@ class SideEffects:
             objects.materialize(iterator)
         stores, self.stores = self.stores, []
         values = [objects.materialize(store.value) for store in stores]
-        for (target, _, _), value in zip(stores, values, strict=True):
-            recorder.do(target.store(value), Effect.WRITE, self.location_of(target))
+        for each, value in zip(stores, values, strict=True):
+            recorder.do(each.target.store(value), Effect.WRITE, self.location_of(each.target))
+            self._note_order(each, commands)
         if dead:
             recorder.keep_alive(dead)
             watch.watched.difference_update(dead)
             watch.release_dead()
+
+    @skipped_on_resume
+    def _note_order(self, store: Store, commands: int) -> None:
+        """Note where the program has the latest store, among that many commands."""
+        if not self.recorder.aborted and store.first_position < commands:
+            self.recorder.block.committed[-1].precedes = (
+                Precedes.SOME if store.position else Precedes.ALL
+            )
 
     @skipped_on_resume
     def _note_read(self, source: Reference, otherwise: AnyKey) -> None:

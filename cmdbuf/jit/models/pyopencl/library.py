@@ -6,6 +6,7 @@ its caches, which go by shapes and types, and its lists of events.
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +20,7 @@ from cmdbuf.jit.data import NUMBERS, module_of
 from cmdbuf.jit.ir import Opcode, attribute_of, leaves
 from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.pyopencl import enqueues, launches, waits
+from cmdbuf.jit.models.pyopencl.summaries import summarized
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import rely_on
 from cmdbuf.jit.models.python.containers import unpacked
@@ -160,7 +162,7 @@ def _by_layout(
             fields = [unpacked(ctx, get_attribute(ctx, value, name)) for name in _LAYOUT]
             expr = call_of(Constant(_stand_in), fields, {})
             if all(map(is_fixed, fields)):
-                return ctx.recorder.fold(expr)
+                return summarized(ctx, leaves(expr), partial(ctx.recorder.fold, expr))  # type: ignore[return-value]
             return ctx.recorder.compute(expr)
         # An int's dtype goes by its size, but a fill's kernel goes by the array alone.
         has_dtype = value.type is not int or function.example.__name__ == "_fill"
@@ -178,7 +180,9 @@ def _by_layout(
     if not all(map(is_fixed, leaves(expr))):
         path = f"{path_of(function)}({', '.join(map(path_of, args))}) at {ctx.recorder.line}"
         return ctx.recorder.load(expr, path=path, limit=OBJECT_LIMIT)
-    result = ctx.recorder.fold(expr)
+    operands = [function, Constant(tuple(keywords)), *given]
+    result = summarized(ctx, operands, partial(ctx.recorder.fold, expr))
+    assert result is not None
     is_generator = module_of(result.type) == "pyopencl.clrandom"  # cached, but it has a state
     return (
         ctx.recorder.load(Opcode.VALUE(result), path="the default generator")

@@ -3,6 +3,7 @@
 import ast
 import operator
 import re
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,14 +192,14 @@ def unary_op(ctx: Context, op: Operator, operand: Value) -> Value:
 
 def is_same(ctx: Context, left: Value, right: Value) -> bool:
     """Return `left is right`."""
+    if type(left) is Constant and type(right) is Constant:
+        return left.example is right.example
     left, right = (
         each.made[0] if isinstance(each, Method) and each.made else current(each)
         for each in (left, right)
     )
     if left.type is not right.type or isinstance(left, Method) or isinstance(right, Method):
         return left is right
-    if isinstance(left, Constant) and isinstance(right, Constant):
-        return left.example is right.example
     if left is right or any(isinstance(e, Virtual) and not e.materialized for e in (left, right)):
         return left is right
     if issubclass(left.type, cl.Event):  # which a replay has only once it has submitted
@@ -232,6 +233,8 @@ def contains(ctx: Context, whole: Value, part: Value) -> bool:
 
 def truth_of(ctx: Context, value: Value) -> bool:
     """Return `bool(value)`, and guard that it stays the same."""
+    if type(value) is Constant and value.type in (bool, NoneType):
+        return bool(value.example)
     if not ctx.stack.rules.passes_events_on and ctx.events.is_due_an_event(value := current(value)):
         return True
     value = ctx.events.counted(value)
