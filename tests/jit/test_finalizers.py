@@ -156,6 +156,11 @@ def test_random_steps(queue, tmp_path, request):
     assert sum(replays_of(queue, seed, tmp_path) for seed in seeds) > 5 * len(seeds)
 
 
+def test_random_steps_whose_traces_are_abandoned(queue, tmp_path, request, hurried):
+    seeds = range(200 if request.config.getoption("--long") else 10)
+    assert sum(replays_of(queue, seed, tmp_path) for seed in seeds) and hurried
+
+
 def test_a_wrapper_that_releases_its_buffer(queue, kernels):
     blend = kernels.blend
 

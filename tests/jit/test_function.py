@@ -21,6 +21,7 @@ import cmdbuf
 from cmdbuf.jit.runtime import segment
 from cmdbuf.jit.runtime.memory import _free_lists, signature_of
 from cmdbuf.jit.trace import recorder
+from cmdbuf.opencl import background
 from cmdbuf.opencl.queues import queue_of
 
 f32 = np.float32
@@ -444,6 +445,7 @@ def test_a_hot_function_is_merged(queue, kernels, monkeypatch):
 
     for n in range(30):
         step(n)
+        background.wait_for_all()
         assert ("merged to 1" in step.explain()) == (n > 11)
     assert download(queue, a)[0] == 4 * sum(range(30))
 

@@ -282,7 +282,9 @@ def submissions(monkeypatch):
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop"])
 @pytest.mark.parametrize("name", REPEATING + CHANGING + IRREGULAR)
-def test_a_loop_may_end_on_any_step(name, loop, queue, submissions):
+def test_a_loop_may_end_on_any_step(name, loop, queue, submissions, monkeypatch):
+    monkeypatch.setattr(segment, "COMMANDS_WORTH_A_MERGE", 10**6)
+
     def run(steps, is_plain):
         world, last = Steps(queue, rng), floats(queue, [steps])
         state = first = floats(queue, [0] * 8), floats(queue), floats(queue, range(2, 10)), 0

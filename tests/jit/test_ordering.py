@@ -135,7 +135,7 @@ def test_a_profile_that_only_a_later_call_reads(context, kernels):
 
 def test_a_handler_finds_the_stores_level_with_the_launches(queue, monkeypatch):
     """The signal arrives just as the launches have gone to the driver, ahead of the stores."""
-    state, submit = SimpleNamespace(before=0, after=0, presses=False), Segment.submit
+    state, submit = SimpleNamespace(before=0, between=0, after=0, presses=False), Segment.submit
 
     def interrupted(*given):
         done = submit(*given)
@@ -151,6 +151,8 @@ def test_a_handler_finds_the_stores_level_with_the_launches(queue, monkeypatch):
     def step(x):
         state.before += 1
         x += i32(1)
+        state.between += 1
+        x += i32(1)
         state.after += 1
 
     for _ in range(4):
@@ -158,7 +160,8 @@ def test_a_handler_finds_the_stores_level_with_the_launches(queue, monkeypatch):
     state.presses = True
     with pytest.raises(KeyboardInterrupt):
         step(x)
-    assert (state.before, x.get()[0], state.after) == (5, 5, 5) and step.stats.replays >= 2
+    assert (state.before, state.between, x.get()[0], state.after) == (5, 5, 10, 5)
+    assert step.stats.replays >= 2
 
 
 def test_stores_that_follow_every_launch_leave_the_handlers_in_place(queue, monkeypatch):

@@ -13,11 +13,12 @@ from cmdbuf.jit.ir import (
     Location,
     Op,
     Opcode,
+    Precedes,
     Var,
     attribute_of,
     infix,
 )
-from cmdbuf.jit.passes.atomicity import defer_signals
+from cmdbuf.jit.passes.atomicity import defer_signals, restore_order
 from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
@@ -104,18 +105,20 @@ def test_a_variable_is_deleted_after_its_last_use_and_never_before_the_submissio
 
 
 @pytest.mark.parametrize(
-    ("is_reordered", "wanted"),
+    ("precedes", "wanted"),
     [
-        (False, "submit set_item return"),
-        (True, "defer_signals submit set_item resume_signals return"),
+        (Precedes.NONE, "submit set_item return"),
+        (Precedes.SOME, "defer_signals submit set_item resume_signals return"),
+        (Precedes.ALL, "set_item submit return"),
     ],
 )
-def test_signals_are_deferred_only_around_what_was_reordered(is_reordered, wanted):
+def test_signals_are_deferred_only_around_what_stays_reordered(precedes, wanted):
     b = Builder()
-    table, b.block.is_reordered = b.item(ARGS, 0, dict), is_reordered
+    table = b.item(ARGS, 0, dict)
     b.submit()
     b.store(table, "n", Const(1))
-    assert opcodes(defer_signals(b.end()).committed) == wanted
+    b.block.committed[-1].precedes = precedes
+    assert opcodes(defer_signals(restore_order(b.end())).committed) == wanted
 
 
 def test_only_a_buffer_that_does_not_escape_is_recycled(queue):

@@ -10,6 +10,7 @@ from jit_support import attempt, both_ways, floats
 from support import python
 
 import cmdbuf
+from cmdbuf.jit.function import options_of
 
 COPIERS = {
     "copy": copy.copy,
@@ -106,7 +107,7 @@ def test_cloudpickle_sends_a_closure_with_its_options():
     step(1.0)
     twin = pickle.loads(cloudpickle.dumps(step))
     assert [twin(n) for n in (1.0, 2.0)] == [6, 7] and twin.stats.replays == 1
-    assert twin._options == step._options
+    assert options_of(twin) == options_of(step)
 
 
 def test_a_function_of_a_script_reaches_a_worker(tmp_path):

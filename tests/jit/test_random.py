@@ -258,3 +258,10 @@ def test_random_steps(writer, queue, add, device, tmp_path, request):
     replays = sum(replays_of(queue, add, seed, tmp_path, writer) for seed in seeds)
     print(f"{len(seeds)} steps: {replays} of {40 * len(seeds)} calls replayed")
     assert replays > 20 * len(seeds)
+
+
+@pytest.mark.filterwarnings("ignore:step runs as plain Python")
+@pytest.mark.parametrize("writer", [Writer, LapWriter])
+def test_random_steps_whose_traces_are_abandoned(writer, queue, add, tmp_path, request, hurried):
+    seeds = range(100 if request.config.getoption("--long") else 3)
+    assert sum(replays_of(queue, add, seed, tmp_path, writer) for seed in seeds) and hurried

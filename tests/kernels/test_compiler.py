@@ -32,6 +32,7 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
     body = f"""
     import os
     from cmdbuf.jit.runtime import segment
+    from cmdbuf.opencl import background
     segment.COMMANDS_WORTH_A_MERGE, data, stir = 20, zeros(queue), kernels.stir
 
     @cmdbuf.jit
@@ -45,6 +46,7 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
     exec({breaking!r})
     for _ in range(14):
         step()
+        background.wait_for_all()
     holds(queue, data, 5 * (9**19 - 1) // 8 % 2**32, np.uint32)
     assert {reason!r} in step.explain() and "merged to" not in step.explain(), step.explain()
 

@@ -26,6 +26,7 @@ import cmdbuf
 from cmdbuf import CommandBuffer, Series, capture
 from cmdbuf.buffer import executable_of
 from cmdbuf.jit.runtime import segment
+from cmdbuf.opencl import background
 from cmdbuf.optimize import calls, copies
 from cmdbuf.optimize.runs import Run
 from cmdbuf.replay import pending
@@ -209,6 +210,7 @@ def hot(monkeypatch):
         for _ in range(8):
             step()
             cl.enqueue_marker(queue).wait()
+            background.wait_for_all()
         return sum(sizes)
 
     return heat

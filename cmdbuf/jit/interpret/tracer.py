@@ -53,6 +53,7 @@ from cmdbuf.jit.trace.values import (
     concrete,
     current,
     path_of,
+    variables_in,
 )
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is inlined takes about twenty of Python's frames
@@ -130,8 +131,16 @@ class Tracer:
         function, args[:] = current(function), map(current, args)
         if isinstance(function, Method):
             return self.call(function.function, [function.owner, *args], keywords)
-        result = None if self.recorder.aborted else self._traced(function, args, keywords)
+        is_followed = not self.recorder.aborted or self._may_finalize(function, args, keywords)
+        result = self._traced(function, args, keywords) if is_followed else None
         return result or self.residual_call(function, args, keywords)
+
+    def _may_finalize(self, function: Value, args: list[Value], keywords: Keywords) -> bool:
+        """Return whether a callee may drop an object with a finalizer, which a call would delay."""
+        watched = self.recorder.watch.watched
+        given = variables_in(function, *args, *keywords.values()) if watched else ()
+        is_python = function.type in (FunctionType, MethodType)
+        return is_python and any(each.var in watched for each in given)
 
     def _traced(self, function: Value, args: list[Value], keywords: Keywords) -> Value | None:
         """Return the result of a call that can be modelled or inlined, and else None."""

@@ -111,7 +111,8 @@ class SideEffects:
         else:
             self.stores.append(Store(target, value, resizes, position, position))
             aliases = self._may_alias(target) if target.key else ()
-            if len(self.stores) >= _MOST_STORES or len(aliases) >= _MOST_ALIASES:
+            is_full = len(self.stores) >= _MOST_STORES or len(aliases) >= _MOST_ALIASES
+            if is_full or self.recorder.aborted:  # a traceback may then have finalizers, unwatched
                 self.end_fragment()
 
     def stored_at(self, target: Reference) -> Value | None:
