@@ -115,8 +115,7 @@ class Dispatcher:
         """Go on to a predecessor's traces, or back to our own. Return False if those are tried."""
         if self._predecessors is None:
             self._predecessors = sharing.predecessors(self._key)
-            for each in self._predecessors:
-                self._own_cache.profile.learn_numbers(each.cache.profile)
+            self._own_cache.profile.learn(sharing.latest_numbers(self._key))
             if self._predecessors and self._predecessors[-1].was_for_one_call:
                 self._own_cache, self.policy, _ = self._predecessors[-1]
                 self._predecessors = []

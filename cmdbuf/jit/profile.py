@@ -20,6 +20,7 @@ from cmdbuf.jit.patches import PatchCheck
 NUMBER_LIMIT, SIZE_LIMIT, OBJECT_LIMIT = 1, 4, 8
 SIZE_ATTRIBUTES = ("shape", "strides", "size", "nbytes", "ndim", "itemsize")
 _LONGEST_CONSTANT = 4096
+_CHANGING = object()
 _LONG_LIVED = (
     *(type, ModuleType, FunctionType, CodeType, Enum, np.ufunc),
     *(type(np.sum), type(cl.wait_for_events)),  # native functions
@@ -59,6 +60,10 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
     return OBJECT_LIMIT * (issubclass(kind, _LONG_LIVED) or module_of(kind) in _KERNEL_MAKERS)
 
 
+def _is_numeric(thing: Any) -> bool:
+    return type(thing) in NUMBERS or (type(thing) is tuple and all(map(_is_numeric, thing)))
+
+
 class ValueProfile:
     """What a function's traces have found so far. A location is known by its path, as `self.t`."""
 
@@ -69,7 +74,7 @@ class ValueProfile:
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
-        self._numbers: set[str] = set()  # the locations that have had one, other than a length
+        self.numbers: dict[str, Any] = {}  # the latest at each location, other than lengths
         self._early: set[str] | None = None  # the locations from before a size proved to change
 
     def is_steady(
@@ -78,8 +83,8 @@ class ValueProfile:
         """Note a value, and return whether its location is still within its limit."""
         if path in self._changing or not limit:
             return False
-        if limit == NUMBER_LIMIT and type(thing) in NUMBERS and not path.startswith("len("):
-            self._numbers.add(path)
+        if limit == NUMBER_LIMIT and _is_numeric(thing) and not path.startswith("len("):
+            self.numbers[path] = thing
         seen = self._seen[path]
         if not any(is_same(thing, each) for each in seen):
             seen.append(thing)
@@ -96,14 +101,17 @@ class ValueProfile:
         """Never specialize on a location again."""
         self._changing.add(path)
         self._seen.pop(path, None)
+        if path in self.numbers:
+            self.numbers[path] = _CHANGING
 
-    def learn_numbers(self, other: "ValueProfile") -> None:
-        """Take over what another function with the same code has seen of numbers."""
-        for path, seen in list(other._seen.items()):
-            if path in other._numbers and seen:
-                self._seen[path] = seen[-1:]
-        self._changing |= other._changing & other._numbers
-        self._numbers |= other._numbers
+    def learn(self, numbers: dict[str, Any]) -> None:
+        """Take over the `numbers` of another function with the same code."""
+        self.numbers |= numbers
+        for path, latest in list(numbers.items()):
+            if latest is _CHANGING:
+                self.expect_change(path)
+            elif path not in self._changing:
+                self._seen[path] = [latest]
 
     def decay(self) -> None:
         """Forget all but the latest values. After many replays, one new size foretells no more."""

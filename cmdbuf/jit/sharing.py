@@ -29,6 +29,7 @@ class Predecessor(NamedTuple):
 class _Entry:
     def __init__(self, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:
         self.cache, self.policy, self.stats = weakref.ref(cache), policy, stats
+        self.numbers = cache.profile.numbers
         self.owner = weakref.ref(owner, partial(_free_scratch, self.cache))
 
 
@@ -55,6 +56,12 @@ def predecessors(key: Hashable) -> list[Predecessor]:
             for each in _entries.get(key, ())
             if (cache := each.cache()) and not cache.fallback
         ]
+
+
+def latest_numbers(key: Hashable) -> dict[str, Any]:
+    """Return what the latest function has seen of numbers, which outlives its traces."""
+    with _lock:
+        return dict(_entries[key][-1].numbers) if key in _entries else {}
 
 
 def offer(key: Hashable, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:

@@ -1,9 +1,11 @@
 """The programs of examples/jit: the same bits as undecorated, and nearly every call replayed."""
 
+import re
 import runpy
 
 import numpy as np
 import pytest
+from jit_support import both_ways
 from support import ROOT
 
 import cmdbuf
@@ -42,3 +44,24 @@ def test_a_program(name, optimize, monkeypatch, context, device, request):
     assert step.stats.replays >= 0.95 * step.stats.calls > 0
     assert "Launches" in step.explain()
     assert ("merged to" in step.explain()) == optimize
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["life", "wave", "lbm_waits", "elastic", "room", "cg_host_dots"])
+def test_the_field_programs(context, device, name, monkeypatch):
+    if name == "room" and not device.double_fp_config:
+        pytest.skip("the device has no doubles")
+    monkeypatch.setenv("JOBS_SMALL", "1")
+    make = runpy.run_path(str(ROOT / "benchmarks/field.py"))["JOBS"][name]
+
+    def program(jit):
+        step, result = make(context)
+        step = jit(step)
+        for _ in range(14):
+            step()
+        yield result()
+
+    (step,) = both_ways(program, optimize=True)
+    assert step.stats.replays >= 10 and not re.search(
+        "Calls Python.*(enqueue|wait)", step.explain()
+    )

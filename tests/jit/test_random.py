@@ -13,8 +13,19 @@ from cmdbuf.jit.runtime.segment import Segment
 PRELUDE = """
 import math, types
 from collections import defaultdict
-import numpy as np, pyopencl.array as cla
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, pyopencl as cl, pyopencl.array as cla
 from pyopencl import clmath, clrandom
+HOST, SECOND = np.zeros(8, np.float32), cl.CommandQueue(queue.context)
+
+def peek(x):  # without its events
+    cl.enqueue_copy(SECOND, seen := np.empty(8, np.float32), x.data)
+    return seen
+
+def watch(x):
+    with ThreadPoolExecutor(1) as thread:
+        LOG.append((thread.submit(peek, x).result(), thread.submit(HOST.copy).result()))
+
 f32, RATE, TABLE, WEIGHTS, LOG = np.float32, 0.5, [1.0, 2, 0.25], np.ones(3), []
 
 def helper(x, by=1):
@@ -162,6 +173,31 @@ class LapWriter(Writer):
         return f"{start}{self.loop('    ', 'i')}    return x, t, (y, k, box)\n{rest}"
 
 
+class WaitWriter(Writer):
+    """Of steps that wait, upload, read and preset arguments, and then count on what they did."""
+
+    def statement(self):
+        a = self.choose.choice(ARRAYS)
+        launch = f"add(w.queue, (8,), None, {a}.data, f32(#))"
+        waits = [
+            f"{launch}.wait()",
+            f"cl.wait_for_events([{launch}])",
+            f"{launch}; w.queue.finish()",
+            f"{a} += clmath.sin(@); {a}.finish()",
+            f"cl.enqueue_copy(w.queue, {a}.data, np.full(8, #, f32))",
+            f"cl.enqueue_copy(w.queue, {a}.data, HOST)",
+            f"cl.enqueue_copy(w.queue, HOST, {a}.data, is_blocking=False).wait()",
+            f"cl.enqueue_copy(w.queue, HOST, {a}.data)",
+            f"add.set_args({a}.data, f32(1)); cl.enqueue_nd_range_kernel(w.queue, add, (8,), None).wait()",
+        ]
+        # Each wait is for all that the queue has, so another queue may then look.
+        uses = ["", "", "; t = float(HOST[1])", f"; LOG.append(peek({a}))", f"; watch({a})"]
+        uses += [f"; LOG.append({a}.with_queue(SECOND).copy().get())", "; HOST[1] = t"]
+        if self.choose.random() < 0.3:
+            return super().statement()
+        return self.pick(*waits) + self.choose.choice(uses)
+
+
 def replays_of(queue, add, seed, folder, writer):
     source = PRELUDE + writer(seed).step()
     (path := folder / f"step{seed}.py").write_text(source)
@@ -181,7 +217,7 @@ def replays_of(queue, add, seed, folder, writer):
                 space["x"], space["t"], _ = result
             yield (
                 result,
-                [space[name] for name in ("w", "x", "RATE", "TABLE", "WEIGHTS")],
+                [space[name] for name in ("w", "x", "RATE", "TABLE", "WEIGHTS", "HOST")],
                 space["LOG"][-2:],
             )
         yield space["LOG"]
@@ -250,7 +286,7 @@ def test_random_loops(queue, add, device, tmp_path, request, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:step runs as plain Python")
-@pytest.mark.parametrize("writer", [Writer, LapWriter])
+@pytest.mark.parametrize("writer", [Writer, LapWriter, WaitWriter])
 def test_random_steps(writer, queue, add, device, tmp_path, request):
     is_simulated = device.platform.name == "Oclgrind"
     seeds = range(400 if request.config.getoption("--long") else 3 if is_simulated else 12)

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import partial
+from types import NotImplementedType
 from typing import Any
 
 import numpy as np
@@ -101,27 +102,36 @@ def _launch(
 
 def _preset(ctx: DeviceContext, kernel: Constant) -> Arguments | None:
     """Return the arguments that a kernel has from before this fragment, if all are known."""
-    recorder, preset = ctx.recorder, {}
     if (indices := ctx.device.unset_indices(kernel.example)) is None:
         return None
-    notes = recorder.fold(applied(presets_of, kernel))
+    notes, preset = ctx.recorder.fold(applied(presets_of, kernel)), {}
     for index in indices:
-        path, key = f"argument {index} of {_name_of(ctx, kernel)}", Constant(index)
-        if not recorder.query(dict.__contains__, notes, key):
-            return None
-        note, format = recorder.load(Opcode.GET_ITEM(notes, key), path), ""
-        if note.type is WeakObject:
-            note = recorder.load(Opcode.CALL(note), path)
-            if note.type is type(None):  # it has been freed
-                return None
-        value: Value = note
-        if note.type is tuple:
-            declared, value = iterate(ctx, note)
-            format = struct_format(recorder.specialize(declared).example)
-        if not (argument := _argument(ctx, format, [value])):
+        path = f"argument {index} of {_name_of(ctx, kernel)}"
+        if not (argument := _noted(ctx, notes, Constant(index), path)):
             return None
         preset[index] = argument
     return preset
+
+
+def _noted(
+    ctx: DeviceContext, notes: Constant, index: Constant, path: str
+) -> Constant | Variable | None:
+    """Return an argument from its note, or None if it has no usable one."""
+    recorder, read = ctx.recorder, Opcode.GET_ITEM(notes, index)
+    kind = recorder.query(lambda all, at: type(all.get(at, NotImplemented)), notes, index)
+    if kind is NotImplementedType:
+        return None
+    note = recorder.load(read, path, limit=0 if kind is cl.LocalMemory else None)
+    if kind is cl.LocalMemory:  # which programs make anew each time
+        size = recorder.specialize(recorder.load(attribute_of(note, "size"), f"{path}.size"))
+        return recorder.fold(applied(cl.LocalMemory, size))
+    if kind is WeakObject:
+        memory = recorder.load(Opcode.CALL(note), path)
+        return operand(ctx, memory) if isinstance(memory, Variable) else None  # or it is freed
+    if kind is tuple:
+        declared, number = iterate(ctx, note)
+        return _argument(ctx, struct_format(recorder.specialize(declared).example), [number])
+    return operand(ctx, note)
 
 
 def _name_of(ctx: DeviceContext, kernel: Constant) -> str:

@@ -1,0 +1,112 @@
+"""The budget for tracing, and the choice between replays and plain calls, by a made-up clock."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from jit_support import floats
+
+import cmdbuf
+from cmdbuf.jit import policy
+from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.jit.trace import clock
+from cmdbuf.jit.trace.recorder import TraceRecorder
+
+f32 = np.float32
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """Time passes only for a plain call of `work`, for a submission, and for a traced operation."""
+    world = SimpleNamespace(now=0.0, plain=1e-3, replay=1e-4, operation=1e-5, lost=0.0)
+    submit, note = Segment.submit, TraceRecorder.note_answer
+
+    def submitting(*given):
+        world.now += world.replay
+        return submit(*given)
+
+    def noting(recorder, *given):
+        cost = world.operation * (not recorder.aborted)
+        world.now, world.lost = world.now + cost, world.lost + cost
+        note(recorder, *given)
+
+    def profiler(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "work":
+            world.now += world.plain
+
+    fake = SimpleNamespace(perf_counter=lambda: world.now, sleep=policy.time.sleep)
+    monkeypatch.setattr(policy, "time", fake)
+    monkeypatch.setattr(clock, "perf_counter", fake.perf_counter)
+    monkeypatch.setattr(policy, "_FREE_SECONDS", 0.3)
+    monkeypatch.setattr(Segment, "submit", submitting)
+    monkeypatch.setattr(TraceRecorder, "note_answer", noting)
+    sys.setprofile(profiler)
+    yield world
+    sys.setprofile(None)
+
+
+def counting(queue, launches=1, **options):
+    x = floats(queue, [0])
+
+    def work():
+        for _ in range(launches):
+            x.__iadd__(f32(1))
+
+    step = cmdbuf.jit(work, optimize=False, **options)
+    step._dispatcher._key = object()
+
+    def run(calls):
+        before = step.stats.replays
+        for _ in range(calls):
+            step()
+        assert x.get()[0] == step.stats.calls * launches
+        return step.stats.replays - before
+
+    return step, run
+
+
+def test_the_speedup_is_measured_after_a_while(queue, world):
+    step, run = counting(queue)
+    assert run(100) == 99 and step.stats.speedup is None
+    assert run(400) > 380 and step.stats.speedup == pytest.approx(10)
+    assert "10.00 times as fast" in step.explain()
+
+
+def test_a_function_steps_aside_and_comes_back(queue, world):
+    step, run = counting(queue)
+    world.replay = 2e-3
+    run(300)
+    assert step.stats.speedup == pytest.approx(0.5) and "plain for now" in step.explain()
+    assert run(500) < 25
+    world.replay = 1e-4
+    run(2500)
+    assert step.stats.speedup == pytest.approx(10) and run(200) > 180
+
+
+def test_strict_always_replays(queue, world):
+    step, run = counting(queue, launches=10, strict=True)
+    world.replay, world.operation = 1, 4e-4
+    assert run(300) == 299 and world.lost > 0.1 and step.stats.speedup is None
+
+
+def test_a_trace_that_overruns_waits_until_it_is_earned(queue, world):
+    step, run = counting(queue, launches=40)
+    world.operation, world.plain = 4e-4, 0.2
+    for calls in range(1, 300):
+        replays = run(1)
+        assert world.lost <= 0.3 + 0.1 * world.plain * calls
+        if replays:
+            break
+    assert 10 < calls < 299 and 1 < step.stats.traces < 6
+    assert "all the time that was earned" in step.explain()
+
+
+def test_no_trial_waits_for_a_device_that_is_held_up(queue, world, gate):
+    step, _ = counting(queue)
+    step()
+    cl.enqueue_marker(queue, [gate])
+    for _ in range(260):
+        step()
+    assert step.stats.replays == 260 and step.stats.speedup is None
