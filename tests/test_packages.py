@@ -261,8 +261,7 @@ def test_jit_calls_a_package_that_is_slower_followed(queue, installed):
     package = installed("""
         import time
         def update(x):
-            for _ in range(5):
-                time.time()
+            time.time(), time.time(), time.time(), time.time(), time.time()
             return x + 1
     """)
 

@@ -38,6 +38,7 @@ else:
     TRACER_FAULT = None
     bind_real_builtins("cmdbuf")
 
+_MOST_SEARCHES = 8  # after which a function goes by its own traces alone
 _DIVERGED = "cmdbuf could not trace it again from the middle of a call"
 
 
@@ -69,7 +70,7 @@ class Dispatcher:
         self.stats, self.policy = Stats(), Policy(is_strict=options.strict)
         self.cache = self._own_cache = TraceCache()  # the first may come to be a predecessor's
         self._key, self._package = key, module.partition(".")[0]
-        self._predecessors: list[sharing.Predecessor] | None = None  # that are yet to be tried
+        self._searches = 0  # for a trace among those of other functions
         self._tracing: set[int] = set()  # threads
 
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -93,8 +94,13 @@ class Dispatcher:
             or threading.get_ident() in self._tracing
         )
 
-    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Make a call by the traces."""
+    def call(
+        self,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        untried: list[TraceCache] | None = None,
+    ) -> Any:
+        """Make a call by the traces, or else by those of the `untried` caches."""
         cache = self.cache
         if cache.unprofitable:
             cache.review(self.stats)
@@ -108,24 +114,23 @@ class Dispatcher:
         cache.drop_if_patched()
         if cache.has_cleanup:
             with DeferredSignals() as signals:
-                return self._replay(cache, cache.root, [args, keywords, self.function], signals)
-        return self._replay(cache, cache.root, [args, keywords, self.function], None)
+                return self._replay(
+                    cache, cache.root, [args, keywords, self.function], signals, untried
+                )
+        return self._replay(cache, cache.root, [args, keywords, self.function], None, untried)
 
-    def _turn_to_other_traces(self) -> bool:
-        """Go on to a predecessor's traces, or back to our own. Return False if those are tried."""
-        if self._predecessors is None:
-            self._predecessors = sharing.predecessors(self._key)
+    def _other_caches(self, tried: TraceCache) -> list[TraceCache]:
+        """Return where else a call's trace may be, from the last to try, which is our own."""
+        self._searches += 1
+        found = sharing.predecessors(self._key) if self._searches <= _MOST_SEARCHES else []
+        if self._searches == 1 and found and found[-1].was_for_one_call:
+            self._own_cache, self.policy, _ = found[-1]
+            self.stats.speedup, found = self.policy.speedup, []
+            self._searches = _MOST_SEARCHES
+        elif self._searches == 1:
             self._own_cache.profile.learn(sharing.latest_numbers(self._key))
-            if self._predecessors and self._predecessors[-1].was_for_one_call:
-                self._own_cache, self.policy, _ = self._predecessors[-1]
-                self._predecessors = []
-                self.stats.speedup = self.policy.speedup
-                self._offer(self._own_cache)
-        tried = self.cache
-        self.cache = self._predecessors.pop().cache if self._predecessors else self._own_cache
-        if self.cache is not self._own_cache:
-            self._offer(self.cache)
-        return self.cache is not tried
+        others = [each.cache for each in found if each.cache not in (tried, self._own_cache)]
+        return [self._own_cache, *others] if others or tried is not self._own_cache else []
 
     def _offer(self, cache: TraceCache) -> None:
         sharing.offer(self._key, cache, self.policy, self, self.stats)
@@ -136,6 +141,7 @@ class Dispatcher:
         fragment: Fragment,
         outputs: list[Any],
         signals: DeferredSignals | None,
+        untried: list[TraceCache] | None = None,
         is_whole: bool = True,
     ) -> Any:
         """Run the fragments after this one, and trace the rest of the call if none fits."""
@@ -163,8 +169,11 @@ class Dispatcher:
             args, keywords, _ = outputs
             if TRACER_FAULT or not has_stack_to_trace():
                 return self._call_untraced(args, keywords)
-            if self._turn_to_other_traces():
-                return self.call(args, keywords)
+            if untried := self._other_caches(cache) if untried is None else untried:
+                self.cache = untried.pop()
+                if self.cache.kept:
+                    self._offer(self.cache)
+                return self.call(args, keywords, untried)
             if not allowance:
                 return self.policy.call_plain(partial(self.function, *args, **keywords))
             del args, keywords
@@ -198,7 +207,6 @@ class Dispatcher:
         thread, closed_loop, number = threading.get_ident(), None, cache.count(self.stats)
         after = recorder.fragment.before
         assert after is not None
-        self._predecessors = []
         self._offer(self._own_cache)
         tracer = Tracer(
             DeviceWork(recorder, self.options.optimize, self.policy),

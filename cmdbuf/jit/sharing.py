@@ -18,6 +18,10 @@ from cmdbuf.jit.profile import Wrapper
 _MOST_OF_ONE_CODE, _MOST_KEPT, _MOST_CODES = 4, 16, 256
 
 
+class LoopKey(tuple[Hashable, ...]):
+    """The key of a loop's step, which is jitted anew for each loop."""
+
+
 class Predecessor(NamedTuple):
     """What an earlier function with the same code has, or has left."""
 
@@ -67,13 +71,14 @@ def latest_numbers(key: Hashable) -> dict[str, Any]:
 def offer(key: Hashable, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:
     """Let later functions use these traces.
 
-    They outlive their owner only if the code has been jitted before, and so is likely to be again.
+    They outlive their owner only if they are likely to be wanted: they are a loop's, or the code
+    has been jitted before.
     """
     with _lock:
         earlier = _entries.pop(key, None)
         others = [each for each in earlier or () if each.cache() not in (None, cache)]
         _entries[key] = [*others[1 - _MOST_OF_ONE_CODE :], _Entry(cache, policy, owner, stats)]
-        if earlier:
+        if earlier or isinstance(key, LoopKey):
             _kept.pop(cache, None)
             _kept[cache] = None
         if len(_kept) > _MOST_KEPT:

@@ -25,7 +25,7 @@ _DIGEST_BYTES = 32
 
 
 def folder() -> Path:
-    return platformdirs.user_cache_path("cmdbuf", appauthor=False) / "kernels"
+    return platformdirs.user_cache_path("cmdbuf-kernels", appauthor=False)
 
 
 def cached(key: tuple[object, ...], make: Callable[[], Value]) -> Value:

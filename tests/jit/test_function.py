@@ -446,7 +446,7 @@ def test_a_hot_function_is_merged(queue, kernels, monkeypatch):
     for n in range(30):
         step(n)
         background.wait_for_all()
-        assert ("merged to 1" in step.explain()) == (n > 11)
+        assert ("merged to 1" in step.explain()) == (n > 12)
     assert download(queue, a)[0] == 4 * sum(range(30))
 
 

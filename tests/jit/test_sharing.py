@@ -9,6 +9,7 @@ import pyopencl.array as cla
 from jit_support import floats
 
 import cmdbuf
+from cmdbuf.jit.cache import TraceCache
 
 f32 = np.float32
 
@@ -29,6 +30,19 @@ def test_a_step_that_a_solver_defines(queue):
 
     assert [solve(n + 0.5, 8).traces for n in range(6)] == [1, 1, 0, 0, 0, 0]
     assert all(solve(0.5, size).replays >= 3 for size in range(9, 20))  # no size counts as changing
+
+
+def test_later_loops_find_each_branch_where_it_was_traced(queue, monkeypatch):
+    traces, count = [], TraceCache.count
+    monkeypatch.setattr(TraceCache, "count", lambda *given: traces.append(1) or count(*given))
+
+    def run(steps):
+        before, start = len(traces), floats(queue, [0])
+        x, _ = cmdbuf.scan(lambda x, n: (x + f32(2) if n > 9 else x + x, None), start, range(steps))
+        assert x.get()[0] == 2 * max(steps - 10, 0)
+        return len(traces) - before
+
+    assert run(8) and run(30) and [run(8), run(30), run(30)] == [0, 0, 0]
 
 
 def test_jit_within_a_loop(queue):

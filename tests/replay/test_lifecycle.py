@@ -131,7 +131,7 @@ def test_ctrl_c_in_a_capture_leaves_pyopencl_as_it_was(kind):
         from cmdbuf.opencl import _divert
         from cmdbuf.opencl import diversion
         from cmdbuf.capture import tracking
-        data, add = zeros(queue), kernels.add
+        data, add, lasting = zeros(queue), kernels.add, set(_divert.handlers)
         def step():
             add(queue, (N,), None, data, i32(1))
         def work():
@@ -145,7 +145,8 @@ def test_ctrl_c_in_a_capture_leaves_pyopencl_as_it_was(kind):
         PLACES = ("/scope.py", "/diversion.py", "/tracking.py", "/hooks.py", "/contextlib.py")
         def attempt(interrupt):
             interrupt(work)
-            entries = [diversion._entry_point(each).value for each in _divert.handlers]
+            diverted = _divert.handlers.keys() - lasting
+            entries = [diversion.entry_point(each).value for each in diverted]
             assert _divert.trampoline not in entries
             assert not tracking.is_capturing() and not vars(add).get(tracking.TRACKED)
     """)

@@ -22,7 +22,7 @@ from cmdbuf.jit.loops import stacks
 from cmdbuf.jit.loops.driver import LoopDriver
 from cmdbuf.jit.loops.steps import Body, pair_from, scan_step, while_step
 from cmdbuf.jit.runtime.signals import DeferredSignals
-from cmdbuf.jit.sharing import code_of
+from cmdbuf.jit.sharing import LoopKey, code_of
 from cmdbuf.validation import flag, natural, shown
 
 S = TypeVar("S")
@@ -122,7 +122,7 @@ def _step(template: Body, functions: list[Body], options: Options) -> AnyJitted:
     body = functions[0]
     if isinstance(body, Jitted):
         options = options.or_else(options_of(body))
-    key = (template, options, *map(code_of, functions))
+    key = LoopKey([template, options, *map(code_of, functions)])
 
     def make() -> AnyJitted:
         step: AnyJitted = Jitted(template, options, key, named_as=body)
