@@ -56,18 +56,18 @@ def stepping(steps, step, _result, own_queue):
     return run
 
 
-def field_programs(steps=150):
+def field_programs(steps=100):
     over_written, over_tidied = [], []
     for name, make in field.JOBS.items():
         step, *rest = made(make)
         versions = {"jit": (jitted := cmdbuf.jit(step), *rest), "as written": made(make)}
         versions["tidied"] = made(make, TidiedProgram)
         entrants = {key: stepping(steps, *each) for key, each in versions.items()}
-        for _ in range(10):  # until it is hot
+        for _ in range(12):  # until it is hot
             for run in entrants.values():
                 run()
             background.wait_for_all()
-        times = race(f"{name}, a step", entrants, steps, rounds=15)
+        times = race(f"{name}, a step", entrants, steps, rounds=9)
         print(f"  {jitted.stats}")
         assert len({result().tobytes() for _, result, _ in versions.values()}) == 1
         over_written.append(times["as written"] / times["jit"])

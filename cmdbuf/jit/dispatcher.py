@@ -128,7 +128,7 @@ class Dispatcher:
             self.stats.speedup, found = self.policy.speedup, []
             self._searches = _MOST_SEARCHES
         elif self._searches == 1:
-            self._own_cache.profile.learn(sharing.latest_numbers(self._key))
+            self._own_cache.profile.learn(sharing.latest_data(self._key))
         others = [each.cache for each in found if each.cache not in (tried, self._own_cache)]
         return [self._own_cache, *others] if others or tried is not self._own_cache else []
 
@@ -182,7 +182,7 @@ class Dispatcher:
             cache.profile, fragment, outputs, due, 0 if is_borrowed else allowance
         )
         if is_borrowed:  # what this call meets must not count against their owner
-            self.cache, cache = self._own_cache, TraceCache()
+            self.cache, cache, self._searches = self._own_cache, TraceCache(), _MOST_SEARCHES
         with nullcontext(signals) if signals else DeferredSignals() as signals:
             return self._trace(cache, recorder, cause, signals)
 

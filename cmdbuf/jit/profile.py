@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
-from cmdbuf.jit.data import HANDLES, NUMBERS, is_data, is_deep, module_of, same
+from cmdbuf.jit.data import HANDLES, is_data, is_deep, module_of, same
 from cmdbuf.jit.patches import PatchCheck
 
 # Specialization limits: how many values a location may have had, and still be taken as constant.
@@ -60,10 +60,6 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
     return OBJECT_LIMIT * (issubclass(kind, _LONG_LIVED) or module_of(kind) in _KERNEL_MAKERS)
 
 
-def _is_numeric(thing: Any) -> bool:
-    return type(thing) in NUMBERS or (type(thing) is tuple and all(map(_is_numeric, thing)))
-
-
 class ValueProfile:
     """What a function's traces have found so far. A location is known by its path, as `self.t`."""
 
@@ -74,7 +70,7 @@ class ValueProfile:
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)
         self._changing: set[str] = set()
-        self.numbers: dict[str, Any] = {}  # the latest at each location, other than lengths
+        self.data: dict[str, Any] = {}  # the latest data at each location, other than sizes
         self._early: set[str] | None = None  # the locations from before a size proved to change
 
     def is_steady(
@@ -83,8 +79,8 @@ class ValueProfile:
         """Note a value, and return whether its location is still within its limit."""
         if path in self._changing or not limit:
             return False
-        if limit == NUMBER_LIMIT and _is_numeric(thing) and not path.startswith("len("):
-            self.numbers[path] = thing
+        if limit == NUMBER_LIMIT and is_data(thing) and not path.startswith("len("):
+            self.data[path] = thing
         seen = self._seen[path]
         if not any(is_same(thing, each) for each in seen):
             seen.append(thing)
@@ -101,13 +97,13 @@ class ValueProfile:
         """Never specialize on a location again."""
         self._changing.add(path)
         self._seen.pop(path, None)
-        if path in self.numbers:
-            self.numbers[path] = _CHANGING
+        if path in self.data:
+            self.data[path] = _CHANGING
 
-    def learn(self, numbers: dict[str, Any]) -> None:
-        """Take over the `numbers` of another function with the same code."""
-        self.numbers |= numbers
-        for path, latest in list(numbers.items()):
+    def learn(self, data: dict[str, Any]) -> None:
+        """Take over the `data` of another function with the same code."""
+        self.data |= data
+        for path, latest in list(data.items()):
             if latest is _CHANGING:
                 self.expect_change(path)
             elif path not in self._changing:

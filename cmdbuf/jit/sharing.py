@@ -33,7 +33,7 @@ class Predecessor(NamedTuple):
 class _Entry:
     def __init__(self, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:
         self.cache, self.policy, self.stats = weakref.ref(cache), policy, stats
-        self.numbers = cache.profile.numbers
+        self.data = cache.profile.data
         self.owner = weakref.ref(owner, partial(_free_scratch, self.cache))
 
 
@@ -62,10 +62,10 @@ def predecessors(key: Hashable) -> list[Predecessor]:
         ]
 
 
-def latest_numbers(key: Hashable) -> dict[str, Any]:
-    """Return what the latest function has seen of numbers, which outlives its traces."""
+def latest_data(key: Hashable) -> dict[str, Any]:
+    """Return the data in the latest function's value profile, which outlives its traces."""
     with _lock:
-        return dict(_entries[key][-1].numbers) if key in _entries else {}
+        return dict(_entries[key][-1].data) if key in _entries else {}
 
 
 def offer(key: Hashable, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:

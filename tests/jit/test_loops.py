@@ -21,6 +21,7 @@ from cmdbuf.jit.codegen import batch
 from cmdbuf.jit.loops import api, driver
 from cmdbuf.jit.runtime import segment
 from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.opencl import background
 from cmdbuf.replay.merging import Merging
 
 f32 = np.float32
@@ -328,6 +329,7 @@ def test_while_loop_is_merged_on_its_way(queue, monkeypatch, submissions):
     monkeypatch.setattr(Merging, "merge", lambda it: merged.append(it.optimizer) or merge(it))
     x = cmdbuf.while_loop(lambda x: x < f32(200), lambda x: x + f32(1), floats(queue, [0]))
     assert x.get()[0] == 200
+    background.wait_for_all()
     assert any(merged)
     assert len(submissions) < 8
 

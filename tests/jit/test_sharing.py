@@ -42,7 +42,7 @@ def test_later_loops_find_each_branch_where_it_was_traced(queue, monkeypatch):
         assert x.get()[0] == 2 * max(steps - 10, 0)
         return len(traces) - before
 
-    assert run(8) and run(30) and [run(8), run(30), run(30)] == [0, 0, 0]
+    assert run(8) and run(30) and run(8) < 2 and [run(8), run(30), run(30)] == [0, 0, 0]
 
 
 def test_jit_within_a_loop(queue):
