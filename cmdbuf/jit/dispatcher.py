@@ -175,7 +175,7 @@ class Dispatcher:
                     self._offer(self.cache)
                 return self.call(args, keywords, untried)
             if not allowance:
-                return self.policy.call_plain(partial(self.function, *args, **keywords))
+                return self.policy.call_untraced(partial(self.function, *args, **keywords))
             del args, keywords
         is_borrowed = cache is not self._own_cache
         recorder = TraceRecorder(

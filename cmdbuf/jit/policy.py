@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.opencl import user_events
+from cmdbuf.opencl import background, user_events
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
 
@@ -19,7 +19,7 @@ _SHARE_TO_TRACE = 0.85  # of what is left of that. An abandoned trace still has 
 _LEAST_TO_TRACE = 0.01  # seconds
 _NEXT_TRACE = 0.6  # of the time of the last, which had the source to read as well
 
-_FIRST_TRIAL = 200  # calls, unless they are so slow that they take
+_FIRST_TRIAL = 256  # calls, unless they are so slow that they take
 _FIRST_TRIAL_SECONDS = 0.5
 _FIRST_LOOK = 16  # calls
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.002, 100  # of the calls that are timed together
@@ -96,48 +96,58 @@ class Policy:
 
     def __init__(self, *, is_strict: bool = False) -> None:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
-        self.budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self.speedup: float | None = None
         self.is_aside = False  # whether plain calls have proved faster
         self.countdown = self._granted = sys.maxsize if is_strict else _FIRST_LOOK
+        self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self._calls = 0  # before the first trial
+        self._uncredited = 0  # calls that have yet to earn their share
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
         self._rest = _SHORTEST_REST
         self._trial: _Trial | None = None
         self._is_earning = False  # whether calls are plain until a trace can be paid for
-        self._is_timing = self._has_traced = False
+        self._is_timing = self._was_untypical = False
 
     def allowance(self) -> float:
-        """Return the seconds that a trace may take now."""
-        if self._seconds:
-            calls, self._granted = self._granted - max(self.countdown, 0), max(self.countdown, 0)
-            plain, replayed = self._seconds[False], self._seconds[True]
-            self.budget.earn(
-                calls * plain, 0 if self.is_aside else calls * max(plain - replayed, 0)
-            )
-        return self.budget.allowance
+        """Return the seconds that a trace or a merge may take now."""
+        left = max(self.countdown, 0)
+        self._uncredited, self._granted = self._uncredited + self._granted - left, left
+        if False in self._seconds and self._uncredited > 0:
+            plain, calls, self._uncredited = self._seconds[False], self._uncredited, 0
+            saved = 0 if self.is_aside else max(plain - self._seconds.get(True, plain), 0)
+            self._budget.earn(calls * plain, calls * saved)
+        return self._budget.allowance
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
-        self.budget.charge(seconds)
-        self.budget.expect(seconds * (2 if has_overrun else _NEXT_TRACE))
-        self._has_traced = True
+        self._budget.charge(seconds)
+        self._budget.expect(seconds * (2 if has_overrun else _NEXT_TRACE))
+        self._uncredited -= 1
+        self._was_untypical = True
         if has_overrun:  # a replay would come to the same place, and need the tracer to go on
-            self._is_earning, self.countdown, self._granted = True, 0, 0
+            self._is_earning = True
+            self._grant(0)
 
     def note_merge(self, seconds: float) -> None:
         """Pay for a merge, and have the replays measured again once it has been checked."""
-        self.budget.charge(seconds)
-        if self._seconds:
-            self._trial = None
+        self._budget.charge(seconds)
+        self._was_untypical = True
+        if self.speedup or self._trial:
+            self._trial = _Trial()
             self._grant(_FIRST_LOOK)
 
-    def call_plain(self, plain: Callable[[], Any]) -> Any:
+    def call_untraced(self, plain: Callable[[], Any]) -> Any:
         """Make a call for which there is no trace, and no time to make one."""
-        start, self._has_traced = time.perf_counter(), True
+        self._uncredited -= 1
+        return self._call_plain(plain)
+
+    def _call_plain(self, plain: Callable[[], Any]) -> Any:
+        start, self._was_untypical = time.perf_counter(), True
         try:
             return plain()
         finally:
-            self.budget.earn(time.perf_counter() - start)
+            self._budget.earn(seconds := time.perf_counter() - start)
+            if self.speedup is None:
+                self._seconds[False] = min(seconds, self._seconds.get(False, seconds))
 
     def call(
         self, plain: Callable[[], Any], replay: Callable[[], Any], queues: Collection[Queue],
@@ -145,16 +155,19 @@ class Policy:
     ) -> Any:  # fmt: skip
         """Make a call in one way or the other, and learn from it. It may use the `queues`."""
         if self._is_earning and not self.allowance():
-            return self.call_plain(plain)
+            return self._call_plain(plain)
         self._is_earning, usual = False, plain if self.is_aside else replay
-        if self._is_timing or user_events.is_any_pending():  # which may hold up the device
-            self._grant(0 if self._is_timing else _FIRST_LOOK)
+        if self._is_timing:  # on another thread, or further out
             return usual()
         try:
-            self._is_timing, self._has_traced = True, False
-            if self._trial is None and not self._seconds:
+            self._is_timing, self._was_untypical = True, False
+            if self._trial is None and self.speedup is None:
                 return self._look(replay)
             self._trial = trial = self._trial or _Trial()
+            if _is_disturbed():
+                trial.restart_block()
+                self._grant(_FIRST_LOOK)
+                return usual()
             if not trial.calls and not _is_idle_within(queues, trial.patience):
                 trial.patience *= 1.05  # so that it comes to exceed the time of a call
                 return usual()
@@ -166,22 +179,25 @@ class Policy:
             self._is_timing = False
 
     def _grant(self, calls: int) -> None:
+        """Let so many calls go by unseen."""
         self.allowance()
         self.countdown = self._granted = calls
 
     def _look(self, replay: Callable[[], Any]) -> Any:
         """Time one replay, to see whether enough time has passed for a first trial."""
         start, result = time.perf_counter(), replay()
-        self._calls += self._granted + 1
-        seconds = 0 if self._has_traced else (time.perf_counter() - start) * self._calls
-        if self._calls >= _FIRST_TRIAL or seconds >= _FIRST_TRIAL_SECONDS:
+        seconds = 0 if self._was_untypical else time.perf_counter() - start
+        if seconds:
+            self._seconds[True] = seconds
+        self._calls = 2 * self._calls or _FIRST_LOOK
+        if self._calls >= _FIRST_TRIAL or seconds * self._calls >= _FIRST_TRIAL_SECONDS:
             self._trial = _Trial()
-        self._grant(0 if self._trial else min(self._calls, _FIRST_TRIAL - self._calls))
+        self._grant(0 if self._trial else self._calls)
         return result
 
     def _time(self, trial: _Trial, run: Callable[[], Any], queues: Collection[Queue]) -> Any:
         start, result = time.perf_counter(), run()
-        if self._has_traced or user_events.is_any_pending():
+        if self._was_untypical or _is_disturbed():
             trial.restart_block()
             return result
         if is_last := trial.is_last_of_block:
@@ -193,12 +209,16 @@ class Policy:
 
     def _conclude(self, trial: _Trial, speedup: float, expects_merge: bool) -> None:
         is_aside = speedup < (_LEAST_BEFORE_A_MERGE if expects_merge else _LEAST_SPEEDUP)
-        is_settled = self._seconds and is_aside == self.is_aside and not expects_merge
+        is_settled = self.speedup and is_aside == self.is_aside and not expects_merge
         self._rest = min(2 * self._rest, _LONGEST_REST) if is_settled else _SHORTEST_REST
         self._seconds = {key: statistics.median(each[1:]) for key, each in trial.seconds.items()}
-        self.budget.earn(self._calls * self._seconds[False])
-        self.speedup, self.is_aside, self._trial, self._calls = speedup, is_aside, None, 0
+        self.speedup, self.is_aside, self._trial = speedup, is_aside, None
         self._grant(int(self._rest * trial.spent / self._seconds[not is_aside]))
+
+
+def _is_disturbed() -> bool:
+    """Return whether a user event may hold up the device, or a merge the host."""
+    return user_events.is_any_pending() or background.is_busy()
 
 
 def _marks(queues: Collection[Queue]) -> list[cl.Event]:

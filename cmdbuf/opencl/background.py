@@ -52,6 +52,10 @@ def stop_if_unwanted() -> None:
         raise _Cancelled
 
 
+def is_busy() -> bool:
+    return bool(_threads)
+
+
 def wait_for_all() -> None:
     """Wait for the jobs of other threads."""
     if threading.current_thread() not in _threads:
@@ -59,8 +63,13 @@ def wait_for_all() -> None:
             thread.join()
 
 
+def _begin_child() -> None:
+    _threads.clear()
+    _running.release()
+
+
 # A child would inherit the locks that a job holds, of Python's and of the driver's.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release
+        before=_running.acquire, after_in_parent=_running.release, after_in_child=_begin_child
     )

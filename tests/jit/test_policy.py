@@ -77,7 +77,7 @@ def test_the_speedup_is_measured_after_a_while(queue, world):
 def test_a_function_steps_aside_and_comes_back(queue, world):
     step, run = counting(queue)
     world.replay = 2e-3
-    run(300)
+    run(320)
     assert step.stats.speedup == pytest.approx(0.5) and "plain for now" in step.explain()
     assert run(500) < 25
     world.replay = 1e-4
@@ -107,6 +107,6 @@ def test_no_trial_waits_for_a_device_that_is_held_up(queue, world, gate):
     step, _ = counting(queue)
     step()
     cl.enqueue_marker(queue, [gate])
-    for _ in range(260):
+    for _ in range(300):
         step()
-    assert step.stats.replays == 260 and step.stats.speedup is None
+    assert step.stats.replays == 300 and step.stats.speedup is None

@@ -155,7 +155,7 @@ def test_uploads_and_reads_take_one_round_trip(queue, optimize):
         @jit
         def step(given, t):
             x.set(given)
-            cl.enqueue_copy(queue, y.data, given)
+            cl.enqueue_copy(queue, y.data, np.ones(8, f32))
             z = x + y
             cl.enqueue_copy(queue, rate.data, np.array([t], f32))
             return (z * z).get(), (z + x).get(), rate.get()

@@ -26,6 +26,7 @@ class HostTransfer(NamedTuple):
 
     operands: tuple[Operand, ...]  # the function, the queue, the buffer, the array and the offset
     is_read: bool
+    blocks: bool  # in a replay too
     fill: Node | None  # which does the same, and can merge
 
 
@@ -138,12 +139,13 @@ class CommandList:
     def _emit_transfer(self, transfer: HostTransfer, event: Var, awaited: list[Operand]) -> None:
         at = self.positions[event]
         is_waited_for = self._needs_event(at)
-        blocks = is_waited_for and transfer.is_read and at == len(self.items) - 1
+        is_last_read = transfer.is_read and at == len(self.items) - 1
+        blocks = transfer.blocks or (is_waited_for and is_last_read)
         wait_list = Opcode.LIST(*map(Opcode.STAR, awaited)) if awaited else Const(None)
         call = Opcode.TRANSFER(*transfer.operands, wait_list, Const(blocks))
         self._recorder.emit(Effect.DEVICE, call, event)
         self._transfers.append(event)
-        if is_waited_for and not blocks:
+        if is_waited_for and not (blocks and transfer.is_read):
             self._wait = method_call(event, "wait")
 
     def _emit_segment(

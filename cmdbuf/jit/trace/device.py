@@ -47,6 +47,8 @@ from cmdbuf.record.arguments import convert
 from cmdbuf.record.enqueues import launch_geometry
 
 Arguments = dict[int, Constant | Variable]
+# Bytes. NVIDIA's driver is slower for so many unless it blocks, and a round trip is then little.
+_LARGE_TRANSFER = 256 << 10
 
 
 class DeviceWork:
@@ -370,7 +372,7 @@ class DeviceWork:
     @logged
     def host_transfer(
         self, enqueue: Expr, queue: Constant, waits: list[Value], operands: tuple[Any, ...],
-        *, is_read: bool, pattern: Constant | Variable | None,
+        *, is_read: bool, is_blocking: bool, pattern: Constant | Variable | None,
     ) -> Variable | None:  # fmt: skip
         """Enqueue and record a read or an upload, and return its event, or None if it cannot be.
 
@@ -396,7 +398,8 @@ class DeviceWork:
                     fill = self._node(command, queue)
             if not (fill and isinstance(host, Constant)):
                 recorder.require(fits, f"`{path_of(host)}` fits `{memory.path}`")
-            return HostTransfer(tuple(map(recorder.lower, operands)), is_read, fill)
+            blocks = is_blocking and memoryview(host.example).nbytes >= _LARGE_TRANSFER
+            return HostTransfer(tuple(map(recorder.lower, operands)), is_read, blocks, fill)
 
         return self._add(transfer, enqueue, queue, waits)
 

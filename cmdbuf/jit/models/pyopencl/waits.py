@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.jit.ir import attribute_of
+from cmdbuf.jit.ir import Opcode, attribute_of
 from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.pyopencl.enqueues import (
     NATIVES,
@@ -22,7 +22,16 @@ from cmdbuf.jit.models.pyopencl.enqueues import (
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.registry import Models
 from cmdbuf.jit.trace.evaluation import call_of
-from cmdbuf.jit.trace.values import NONE, Constant, Value, Variable, Virtual, current, is_plain
+from cmdbuf.jit.trace.values import (
+    NONE,
+    Constant,
+    Value,
+    Variable,
+    Virtual,
+    concrete,
+    current,
+    is_plain,
+)
 
 models = Models()
 _ZERO, _TRUE = Constant(0), Constant(True)
@@ -102,20 +111,23 @@ def _transfer(
     is_usual = offset.type is int and is_blocking.type is bool and isinstance(is_blocking, Constant)
     if not (ctx.device.is_replayed and is_memory and is_host and is_usual and is_ready(ctx, queue)):
         return None
+    if not is_read:  # NVIDIA's driver copies the array at once, ahead of any read into it
+        ctx.recorder.host_arrays.before(Opcode.VALUE(host))
     pattern = None if is_read else _pattern(ctx, host)
     if (waits := awaited(ctx, wait_for)) is None:
         return None
     keep_apart(ctx, waits)
     if not ctx.device.may_defer_waits():
         return None
+    blocks = bool(concrete(is_blocking))
     operands = Constant(NATIVES[name]), queue, memory, host, offset
     enqueue = call_of(operands[0], [*operands[1:], wait_for, is_blocking])
     done = ctx.device.host_transfer(
-        enqueue, queue, waits, operands, is_read=is_read, pattern=pattern
+        enqueue, queue, waits, operands, is_read=is_read, is_blocking=blocks, pattern=pattern
     )
     if done:
         ctx.recorder.host_arrays.note_deferred(ctx.effects.end_fragment, is_read=is_read)
-        if is_blocking.example:  # type: ignore[union-attr]
+        if blocks:
             ctx.device.wait_for(done)
     return done
 
