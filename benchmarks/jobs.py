@@ -58,7 +58,7 @@ def fdtd(size):
         names = example("fdtd", jit)
         names["NX"] = names["NY"] = size
         step, fields = names["step"], [cla.zeros(queue, (size, size), np.float32) for _ in range(3)]
-        trace = cla.zeros(queue, 4000, np.float32)
+        trace = cla.zeros(queue, 10_000, np.float32)  # an item for each step of the longest run
         return Job(lambda _, n: step(*fields, trace, n), None)
 
     return job

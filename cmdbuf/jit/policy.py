@@ -168,7 +168,7 @@ class Policy:
                 trial.restart_block()
                 self._grant(_FIRST_LOOK)
                 return usual()
-            if not trial.calls and not _is_idle_within(queues, trial.patience):
+            if not trial.calls and not is_idle_within(queues, trial.patience):
                 trial.patience *= 1.05  # so that it comes to exceed the time of a call
                 return usual()
             result = self._time(trial, replay if trial.replays else plain, queues)
@@ -225,7 +225,7 @@ def _marks(queues: Collection[Queue]) -> list[cl.Event]:
     return [QueueSet((queue,)).mark(queue.cl) for queue in queues]
 
 
-def _is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
+def is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
     """Wait for the queues' backlog, but not for long: no single call should pay for all of it."""
     deadline = time.perf_counter() + seconds
     try:

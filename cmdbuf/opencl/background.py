@@ -19,13 +19,13 @@ class _Cancelled(BaseException):
 class Job(Generic[Result]):
     """Work that begins at once on a thread of its own, for which the program's exit waits."""
 
-    def __init__(self, work: Callable[[], Result], on_end: Callable[[], object]) -> None:
+    def __init__(self, work: Callable[[], Result]) -> None:
         self.has_ended = False
         self.result: Result | None = None
         self.fault: str | None = None  # why there is none
         self.seconds = 0.0  # that its thread has run for
         thread = threading.Thread(
-            target=self._run, args=(work, on_end), name="cmdbuf compiler", daemon=False
+            target=self._run, args=[work], name="cmdbuf compiler", daemon=False
         )
         _threads.add(thread)
         try:
@@ -34,7 +34,7 @@ class Job(Generic[Result]):
             _threads.discard(thread)
             self.has_ended, self.fault = True, str(error)
 
-    def _run(self, work: Callable[[], Result], on_end: Callable[[], object]) -> None:
+    def _run(self, work: Callable[[], Result]) -> None:
         with _running:
             try:
                 stop_if_unwanted()
@@ -42,7 +42,6 @@ class Job(Generic[Result]):
             except (Exception, _Cancelled) as error:
                 self.fault = str(error) or repr(error)
             self.seconds, self.has_ended = time.thread_time(), True
-            on_end()
         _threads.discard(threading.current_thread())
 
 

@@ -43,7 +43,7 @@ def test_calls_go_on_while_it_compiles(queue, kernels, monkeypatch):
     assert begun.wait(60) and "merged" not in step.explain()
     may_end.set()
     background.wait_for_all()
-    for _ in range(5):
+    for _ in range(200):
         step()
     assert "merged to 1" in step.explain() and set(download(queue, a)) == {3 * step.stats.calls}
 
@@ -51,6 +51,7 @@ def test_calls_go_on_while_it_compiles(queue, kernels, monkeypatch):
 def test_a_merge_that_fails_is_only_reported(queue, kernels, monkeypatch):
     monkeypatch.setattr(Optimizer, "optimize", lambda *_: 1 / 0)
     monkeypatch.setattr(segment, "COMMANDS_WORTH_A_MERGE", 4)
+    monkeypatch.setattr(segment, "_COMMANDS_BETWEEN_LOOKS", 0)
     step, a = adding(queue, kernels)
     for _ in range(8):
         step()

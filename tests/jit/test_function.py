@@ -436,6 +436,7 @@ def test_a_capture_sees_the_work_of_a_jitted_function(queue):
 
 def test_a_hot_function_is_merged(queue, kernels, monkeypatch):
     monkeypatch.setattr(segment, "COMMANDS_WORTH_A_MERGE", 40)
+    monkeypatch.setattr(segment, "_COMMANDS_BETWEEN_LOOKS", 0)
     add, a = kernels.add, zeros(queue)
 
     @cmdbuf.jit

@@ -166,9 +166,9 @@ def test_uploads_and_reads_take_one_round_trip(queue, optimize):
 
     (step,) = both_ways(program, optimize=optimize)
     assert step.stats.replays == 7 and "fill_buffer" in step.explain()
-    assert sum("wait" in each.lower() for each in latest(step)) == 1 and "Calls" not in outline(
-        step
-    )
+    assert sum(
+        each.endswith(("waits", "for the device")) for each in latest(step)
+    ) == 1 and "Calls" not in outline(step)
 
 
 def test_a_blocking_upload_has_ended_for_another_queue(queue, slow):

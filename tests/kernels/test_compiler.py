@@ -33,6 +33,7 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
     import os
     from cmdbuf.jit.runtime import segment
     from cmdbuf.opencl import background
+    segment._COMMANDS_BETWEEN_LOOKS = 0
     segment.COMMANDS_WORTH_A_MERGE, data, stir = 20, zeros(queue), kernels.stir
 
     @cmdbuf.jit

@@ -205,6 +205,7 @@ def hot(monkeypatch):
     monkeypatch.setattr(copies, "new_buffer", lambda n, on: sizes.append(n) or new_buffer(n, on))
     monkeypatch.setattr(copies, "MOST_SPARSE_BYTES", 2**20)
     monkeypatch.setattr(segment, "COMMANDS_WORTH_A_MERGE", 4)
+    monkeypatch.setattr(segment, "_COMMANDS_BETWEEN_LOOKS", 0)
 
     def heat(step, queue):
         for _ in range(8):

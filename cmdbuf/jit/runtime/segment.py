@@ -4,7 +4,6 @@ import copy
 import ctypes
 import struct
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,10 +14,10 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
-from cmdbuf.jit.policy import Policy
+from cmdbuf.jit.policy import Policy, is_idle_within
 from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
-from cmdbuf.opencl import background
+from cmdbuf.opencl import background, user_events
 from cmdbuf.opencl.background import Job
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import Queue
@@ -32,6 +31,7 @@ from cmdbuf.replay.stream import ArgumentStream
 # A merge begins on another thread after so many commands, if the function has the time to lose.
 COMMANDS_WORTH_A_MERGE = 1000
 _SECONDS_FOR_A_MERGE = 0.1
+_COMMANDS_BETWEEN_LOOKS, _WAIT_FOR_BACKLOG = 250, 0.03  # while it is under way
 # After so many it has, since replaying them has saved some tenths of a second.
 _COMMANDS_THAT_REPAY = 30_000
 _NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
@@ -78,7 +78,8 @@ class Segment:
         self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
         self._optimize, self._policy = optimize, policy
         self._merge: Job[Runner] | None = None  # once it has begun
-        self._merge_at: float = _NEVER  # an execution count
+        self._is_put_off = False  # for lack of time
+        self._merge_at: float = _NEVER  # the execution count at which it next needs a look
         # A lone command gains only in a loop, whose steps then share a launch.
         self._merges_in_loop = optimize is None and len(recorder.graph.nodes) == 1
         if optimize is not False and not self._merges_in_loop:
@@ -138,17 +139,12 @@ class Segment:
     @property
     def executions_to_merge(self) -> float:
         """The number of executions before the merge needs a look, or infinity if it never will."""
-        if self._merge and not self._merge.has_ended:
-            return COMMANDS_WORTH_A_MERGE
-        left = self._merge_at - self._executions
-        return left if left > 0 else _NEVER
+        return max(self._merge_at - self._executions, 1)
 
     @property
     def expects_merge(self) -> bool:
         """Whether a merge is under way, or has yet to be considered."""
-        return self._merge_at != _NEVER and (
-            bool(self._merge) or self._merge_at <= COMMANDS_WORTH_A_MERGE
-        )
+        return self._merge_at != _NEVER and not self._is_put_off
 
     @property
     def merge_fault(self) -> str | None:
@@ -233,28 +229,30 @@ class Segment:
             self.runner, self._merge_at = make(True), _NEVER
         elif self.runner is None:
             self.runner = make(False)
-        if self._merge and self._merge.has_ended and self._merge_at != _NEVER:
-            self.runner, self._merge_at = self._merge.result or self.runner, _NEVER
-            self._policy.note_merge(self._merge.seconds)
-        self._prepare_at = _NEVER if self._merge else self._merge_at
-        if not self._merge and self._executions >= self._merge_at:
-            self._begin_merge(make)
+        if self._executions >= self._merge_at:
+            self._advance_merge(make)
+        self._prepare_at = self._merge_at
         return blocks
 
-    def _begin_merge(self, make: Callable[[None], Runner]) -> None:
-        """Have another thread merge, or else put that off."""
-        count = len(self.recorder.graph.nodes)
-        is_repaid = self._executions * count >= _COMMANDS_THAT_REPAY
-        is_threaded = not self.queue.device.quirks.flush_blocks  # such a driver has no threads
-        if not (is_repaid or (is_threaded and self._policy.allowance() >= _SECONDS_FOR_A_MERGE)):
-            self._merge_at = self._prepare_at = (
-                self._executions + 1 + COMMANDS_WORTH_A_MERGE // count
-            )
-            return
-        self._prepare_at = _NEVER  # first, since the merge may end at once
-        self._merge = Job(partial(_merged, make), partial(_wake, weakref.ref(self)))
-        if not is_threaded:
-            background.wait_for_all()
+    def _advance_merge(self, make: Callable[[None], Runner]) -> None:
+        """Begin a merge on another thread, or take its result, or say when to look again."""
+        count, is_threaded = (
+            len(self.recorder.graph.nodes),
+            not self.queue.device.quirks.flush_blocks,
+        )
+        self._merge_at = self._executions + 1 + _COMMANDS_BETWEEN_LOOKS // count
+        if self._merge is None:
+            has_time = is_threaded and self._policy.allowance() >= _SECONDS_FOR_A_MERGE
+            self._is_put_off = not has_time and self._executions * count < _COMMANDS_THAT_REPAY
+            self._merge = None if self._is_put_off else Job(partial(_merged, make))
+            if not is_threaded:
+                background.wait_for_all()
+        elif self._merge.has_ended:
+            self.runner, self._merge_at = self._merge.result or self.runner, _NEVER
+            self._policy.note_merge(self._merge.seconds)
+        elif not user_events.is_any_pending():
+            # What the host enqueues ahead stays unmerged, and may keep the job from the device.
+            is_idle_within([self.queue], _WAIT_FOR_BACKLOG)
 
     def _assign_blocks(self) -> list[cl.Buffer]:
         """Give each temporary a block of the queue's pool, and return the blocks."""
@@ -304,9 +302,3 @@ def _merged(make: Callable[[None], Runner]) -> Runner:
     runner.merging.streams_from = _COMMANDS_THAT_REPAY  # which takes another compilation
     runner.merging.prepare_check()
     return runner
-
-
-def _wake(reference: "weakref.ref[Segment]") -> None:
-    """Have a segment's next execution take its merged runner."""
-    if segment := reference():
-        segment._prepare_at = 0
