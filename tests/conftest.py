@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue, python
 
+from cmdbuf.jit import policy
 from cmdbuf.optimize import grids, machines, optimizer
 from cmdbuf.replay import timing
 
@@ -32,7 +33,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
-timing._NOISE = math.inf  # so that what is merged does not depend on the machine's load
+# So that what is merged and what is traced do not depend on the machine's load.
+timing._NOISE, policy._FREE_SECONDS = math.inf, 1000
 
 
 def pytest_addoption(parser):

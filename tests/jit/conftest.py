@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from cmdbuf.jit import passes, policy
+from cmdbuf.jit import passes
 from cmdbuf.jit.passes.verify import verify
 from cmdbuf.jit.trace import recorder
 from cmdbuf.jit.trace.clock import TraceClock
@@ -35,9 +35,3 @@ def hurried(monkeypatch):
 
     monkeypatch.setattr(recorder, "TraceClock", Clock)
     return abandoned
-
-
-@pytest.fixture(autouse=True)
-def time_to_trace(monkeypatch):
-    """Keep what is traced from depending on the machine's load. test_policy.py has the limits."""
-    monkeypatch.setattr(policy, "_FREE_SECONDS", 1000)

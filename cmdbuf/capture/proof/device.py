@@ -10,7 +10,8 @@ from cmdbuf.capture.tracking import notes_of
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
 from cmdbuf.jit.ir import Expr
-from cmdbuf.jit.trace.device import Arguments, DeviceWork
+from cmdbuf.jit.trace.arguments import Arguments
+from cmdbuf.jit.trace.device import DeviceWork
 from cmdbuf.jit.trace.evaluation import call_of
 from cmdbuf.jit.trace.resume import logged
 from cmdbuf.jit.trace.values import Constant, Value, Variable

@@ -16,6 +16,7 @@ from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Operand, Var, method_call
 from cmdbuf.jit.runtime.ordering import OwnEvents
 from cmdbuf.jit.runtime.segment import Segment, recorder_for
 from cmdbuf.jit.trace.recorder import TraceRecorder
+from cmdbuf.jit.trace.slots import Slots
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.replay.player import BACKLOG
@@ -38,14 +39,6 @@ class Setting(NamedTuple):
 
 Item = Node | HostTransfer | Setting
 MakeSegment = Callable[[Recorder, list[Slot[Any]], list[Slot[Any]]], Segment]
-
-
-class Slots(NamedTuple):
-    """The slots of a fragment's commands."""
-
-    memory: dict[Var, Slot[Any]]
-    temporaries: list[Slot[Any]]  # for memory that a replay does not allocate
-    scalars: dict[Var, Slot[bytes]]
 
 
 class CommandList:

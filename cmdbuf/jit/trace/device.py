@@ -1,7 +1,6 @@
 """The device work of the fragment that is being traced. It runs now, and is recorded as well."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,30 +22,28 @@ from cmdbuf.jit.ir import (
     Opcode,
     Operand,
     Var,
-    infix,
     method_call,
-    variables,
 )
 from cmdbuf.jit.policy import Policy
-from cmdbuf.jit.profile import SIZE_LIMIT
-from cmdbuf.jit.runtime.memory import Allocation, signature_of, transfer_fits
+from cmdbuf.jit.runtime.memory import Allocation, transfer_fits
 from cmdbuf.jit.runtime.ordering import QueueOrder, WaitGuard, order_of
 from cmdbuf.jit.runtime.segment import Segment
-from cmdbuf.jit.trace.commands import CommandList, HostTransfer, Item, Setting, Slots
+from cmdbuf.jit.trace.arguments import Arguments, KernelArguments
+from cmdbuf.jit.trace.commands import CommandList, HostTransfer, Item, Setting
 from cmdbuf.jit.trace.evaluation import applied, evaluated
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import logged, skipped_on_resume
+from cmdbuf.jit.trace.slots import SlotTable, Unrecordable
 from cmdbuf.jit.trace.values import AllEvents, Constant, Value, Variable, path_of
 from cmdbuf.opencl import user_events
 from cmdbuf.opencl.driver import BorrowedKernel
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.presets import bulk_setter, handle_of
+from cmdbuf.opencl.presets import handle_of
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.enqueues import launch_geometry
 
-Arguments = dict[int, Constant | Variable]
 # Bytes. NVIDIA's driver is slower for so many unless it blocks, and a round trip is then little.
 _LARGE_TRANSFER = 256 << 10
 
@@ -66,21 +63,11 @@ class DeviceWork:
 
     def _begin(self) -> None:
         self._commands: CommandList | None = None
-        self._fresh: dict[Var, Slot[Any]] = {}  # buffers that this fragment allocates
-        self._given: dict[Var, Slot[Any]] = {}  # the others
-        self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
-        self._by_space: dict[int, Variable] = {}
-        self._used: set[Var] = set()  # of both
-        self._scalars: dict[Var, Slot[bytes]] = {}
+        self._slots, self._arguments = SlotTable(self.recorder), KernelArguments(self.recorder)
         self._awaited_later: dict[Operand, str] = {}  # lists of events, each with its site
         self._noted: dict[Var, tuple[Variable, Variable]] = {}  # arrays' lists, and their new event
         self._emptied: set[Var] = set()  # those of the lists that have been waited for since
         self._copied: dict[Var, Var] = {}  # the list of which each variable is a copy
-        self._set: dict[cl.Kernel, Arguments] = {}  # for a launch that passes none
-        self._called: set[cl.Kernel] = set()  # with their arguments
-        self._left_set: dict[cl.Kernel, dict[int, Var | Const]] = {}
-        self._presets_read: dict[cl.Kernel, set[int]] = {}  # the indices of arguments from before
-        self._released: list[Var] = []
 
     @property
     def has_work(self) -> bool:
@@ -229,7 +216,7 @@ class DeviceWork:
             return buffer
         allocation = Const(Allocation.of(buffer.example, given, maker.example))
         self._defer(buffer, Effect.NEW_OBJECT, Opcode.ALLOCATE(allocation, recorder.lower(maker)))
-        self._fresh[buffer.var] = Slot(about.placeholder())
+        self._slots.fresh[buffer.var] = Slot(about.placeholder())
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
             recorder.use(buffer)
         return buffer
@@ -237,48 +224,18 @@ class DeviceWork:
     @logged
     def is_fresh(self, buffer: Value) -> bool:
         """Return whether this fragment has allocated a buffer, and has not released it."""
-        is_new = isinstance(buffer, Variable) and buffer.var in self._fresh
-        return is_new and buffer.var not in self._released  # type: ignore[union-attr]
+        is_new = isinstance(buffer, Variable) and buffer.var in self._slots.fresh
+        return is_new and buffer.var not in self._slots.released  # type: ignore[union-attr]
 
     @logged
     def release(self, fresh: Variable) -> None:
         fresh.example.release()
-        self._released.append(fresh.var)
+        self._slots.released.append(fresh.var)
 
     def _defer(self, result: Variable, effect: Effect, expr: Expr) -> None:
         self.recorder.deferred[result.var] = Op.of(
             effect, expr, result.var, line=self.recorder.line
         )
-
-    def _argument(self, given: Variable) -> Argument:
-        if given.type is bytes:
-            return self._scalars.setdefault(given.var, Slot(given.example))
-        if given.var in self._released:
-            raise _Unrecordable
-        self._used.add(given.var)
-        if given.var not in self._fresh and given.var not in self._given:
-            self._given[given.var] = self._guarded_slot(given)
-        return Pointer(self._fresh.get(given.var) or self._given[given.var])
-
-    def _guarded_slot(self, memory: Variable) -> Slot[Any]:
-        """Return a slot for any memory with the same traits, which overlaps others as this does."""
-        recorder, (traits, handle, space) = self.recorder, signature_of(memory.example)
-        if not recorder.profile.is_steady(f"{memory.path} at {recorder.line}", traits, SIZE_LIMIT):
-            raise _Unrecordable
-        recorder.emit(Effect.READ, Opcode.DESCRIBE(memory))
-        meaning = f"`{memory.path}` has {memory.example.size:,} bytes, and the same flags"
-        recorder.require(infix(Opcode.TRAITS(memory), "==", Const(traits)), meaning)
-        for part, first in (
-            (Opcode.HANDLE, self._by_handle.setdefault(handle, memory := memory.twin())),
-            (Opcode.SPACE, self._by_space.setdefault(space, memory)),
-        ):
-            if first is not memory:
-                meaning = f"`{memory.path}` shares memory with `{first.path}`"
-                recorder.require(infix(part(memory), "==", part(first)), meaning)
-            if first is not memory and part is Opcode.HANDLE:
-                return self._given[first.var]
-        overlapped = self._given.get(first.var)
-        return Slot(Memory(memory.example).placeholder(overlapped.value if overlapped else None))
 
     # Commands.
 
@@ -286,24 +243,11 @@ class DeviceWork:
     def set_arguments(self, call: Expr, kernel: cl.Kernel, arguments: Arguments) -> None:
         """Make a call that sets some of a kernel's arguments."""
         evaluated(call)
-        self._set.setdefault(kernel, {}).update(arguments)
-        self._leave_set(kernel, arguments)
-
-    def _leave_set(self, kernel: cl.Kernel, arguments: Arguments) -> None:
-        """Note arguments as operands of the IR, which keep no buffer alive."""
-        self._left_set.setdefault(kernel, {}).update(
-            (index, each.var if isinstance(each, Variable) else Const(each.example))
-            for index, each in arguments.items()
-        )
+        self._arguments.note_set(kernel, arguments)
 
     @logged
     def unset_indices(self, kernel: cl.Kernel) -> tuple[int, ...] | None:
-        """Return which arguments a launch would take from before this fragment.
-
-        None says that it would take some that an earlier launch in this fragment was given.
-        """
-        indices = tuple(sorted(set(range(kernel.num_args)) - self._set.get(kernel, {}).keys()))
-        return None if indices and kernel in self._called else indices
+        return self._arguments.unset_indices(kernel)
 
     @logged
     def launch(
@@ -316,7 +260,7 @@ class DeviceWork:
         ones. If some are still unknown, a replay launches this very kernel. A kernel that
         `is_visible` to the program is left with its arguments.
         """
-        own = self._set.get(kernel, {})
+        own = self._arguments.pending.get(kernel, {})
         arguments = (preset or {}) | own if passed is None else passed
         is_borrowed = passed is None and len(arguments) < kernel.num_args
 
@@ -325,7 +269,7 @@ class DeviceWork:
             function = function_of(kernel, device)
             geometry = launch_geometry(function, device, *sizes.example)
             if not geometry.items or not (is_borrowed or len(arguments) == function.argument_count):
-                raise _Unrecordable
+                raise Unrecordable
             if is_borrowed:
                 unknown = (Missing.CLONED,) * function.argument_count
                 return self._node(
@@ -334,21 +278,17 @@ class DeviceWork:
             converted: list[Argument] = [
                 convert(function, (index, None, each.example), _no_slot)
                 if isinstance(each, Constant)
-                else self._argument(each)
+                else self._slots.argument(each)
                 for index, each in sorted(arguments.items())
             ]
             return self._node(Launch(function, geometry, tuple(converted)), queue)
 
         done = self._add(command, enqueue, queue, waits, kernel if is_borrowed else None)
         if done and passed is not None:
-            self._set.pop(kernel, None)
-            self._called.add(kernel)
-            if is_visible or kernel in self._left_set:
-                self._leave_set(kernel, passed)
-        elif done and (
-            indices := set(range(kernel.num_args)).difference(() if is_borrowed else own)
-        ):
-            self._presets_read.setdefault(kernel, set()).update(indices)
+            self._arguments.note_passed(kernel, passed, is_visible=is_visible)
+        elif done:
+            known = () if is_borrowed else own
+            self._arguments.note_taken(kernel, set(range(kernel.num_args)).difference(known))
         return done
 
     @logged
@@ -362,7 +302,7 @@ class DeviceWork:
         """
 
         def converted(each: Constant | Variable) -> Any:
-            given = each.example if isinstance(each, Constant) else self._argument(each)
+            given = each.example if isinstance(each, Constant) else self._slots.argument(each)
             return given.slot if isinstance(given, Pointer) else given
 
         return self._add(
@@ -381,17 +321,19 @@ class DeviceWork:
         recorder, (_, _, memory, host, offset) = self.recorder, operands
 
         def transfer() -> HostTransfer:
-            place = self._argument(memory)
+            place = self._slots.argument(memory)
             assert isinstance(place, Pointer)
             fits = applied(
                 transfer_fits, host, offset, *map(Constant, (memory.example.size, is_read))
             )
             if not evaluated(fits):
-                raise _Unrecordable
+                raise Unrecordable
             fill = None
             if pattern and isinstance(offset, Constant):
                 given = (
-                    pattern.example if isinstance(pattern, Constant) else self._argument(pattern)
+                    pattern.example
+                    if isinstance(pattern, Constant)
+                    else self._slots.argument(pattern)
                 )
                 with suppress(Error):
                     command = Fill(place.slot, given, offset.example, len(pattern.example))  # type: ignore[arg-type]
@@ -415,7 +357,7 @@ class DeviceWork:
         try:
             on = queue_of(queue.example)
             if not on.in_order:
-                raise _Unrecordable
+                raise Unrecordable
             item = make()
         except Exception:  # so it becomes a residual call, and PyOpenCL has the last word
             return None
@@ -427,17 +369,10 @@ class DeviceWork:
             self._commands = CommandList(recorder, on, list(awaited))
         if borrowed:
             self._commands.borrows_kernel = True
-            self._set_now(borrowed, self._commands)
+            if calls := self._arguments.setting_now(borrowed):
+                self._commands.items.append(Setting(calls))
         self._commands.add(item, event.var)
         return event
-
-    def _set_now(self, kernel: cl.Kernel, commands: CommandList) -> None:
-        """Have a replay set a kernel's arguments ahead of the next command."""
-        if given := self._left_set.pop(kernel, None):
-            for each in variables(*given.values()):
-                self.recorder.undefer(each)
-            commands.items.append(Setting(list(self._setters(kernel, given))))
-            self.recorder.block.changes_presets = True
 
     # The end of a fragment.
 
@@ -448,53 +383,38 @@ class DeviceWork:
         Returns the events for which a replay may give another, that of their segment's end.
         """
         recorder, commands, shared = self.recorder, self._commands, set[Var]()
-        self._guard_segment()
-        given = {each.var: self._given[each.var] for each in self._by_handle.values()}
-        self._by_handle, self._by_space, self._set = {}, {}, {}
+        self._guard_waits()
+        self._slots.close()
+        self._arguments.pending.clear()
         recorder.forget()
-        for each in filter(None, map(recorder.live.get, [*self._fresh, *self._copied])):
+        for each in filter(None, map(recorder.live.get, [*self._slots.fresh, *self._copied])):
             recorder.use(each)
         if commands:
             parts = commands.settle()
-            slots = self._slots(given, map(commands.slots_in, parts))
+            slots = self._slots.settled(map(commands.slots_in, parts))
         recorder.commit()
         if commands:
-            recorder.block.queues |= {var: [commands.queue] for var in self._used}
+            recorder.block.queues |= {var: [commands.queue] for var in self._slots.used}
             shared = commands.emit(parts, slots, self._make_segment)
             self._emit_notes(order_of(commands.queue))
-        self._emit_arguments()
+        self._arguments.emit()
         if commands:
             commands.emit_wait()
         for events in self._emptied:
             recorder.do(method_call(self._noted[events][0], "clear"), Effect.DEVICE)
-        for buffer in self._released:
+        for buffer in self._slots.released:
             if buffer not in recorder.deferred:
                 recorder.emit(Effect.ANY, method_call(buffer, "release"))
         self._begin()
         return tuple(shared)
 
-    def _guard_segment(self) -> None:
-        """Add the guards that are about all the segment's waits and buffers together."""
+    def _guard_waits(self) -> None:
+        """Guard that the queue already orders all that the later commands wait for."""
         recorder = self.recorder
         if self._commands and self._awaited_later:
             guard = WaitGuard(self._commands.queue, self._awaited_later.values(), recorder.profile)
             condition = Opcode.CALL(Const(guard.passes), *self._awaited_later)
             recorder.require(condition, "only its first command waits for another queue")
-        for part, firsts in (Opcode.HANDLE, self._by_handle), (Opcode.SPACE, self._by_space):
-            if len(firsts) > 1 and (part is Opcode.SPACE or len(firsts) > len(self._by_space)):
-                distinct = Opcode.LEN(Opcode.SET(*map(part, firsts.values())))
-                condition = infix(distinct, "==", Const(len(firsts)))
-                recorder.require(condition, "no more buffers share memory")
-
-    def _slots(self, given: dict[Var, Slot[Any]], by_part: Iterable[set[Slot[Any]]]) -> Slots:
-        """Return the slots. Only a new buffer that one segment alone uses can be a temporary."""
-        recorder, counts = self.recorder, Counter(slot for each in by_part for slot in each)
-        for var, slot in self._fresh.items():
-            if counts[slot] > 1:
-                recorder.undefer(var)
-        allocated = {var: slot for var, slot in self._fresh.items() if var not in recorder.deferred}
-        temporaries = [slot for var, slot in self._fresh.items() if var not in allocated]
-        return Slots(given | allocated, temporaries, self._scalars)
 
     def _emit_notes(self, order: QueueOrder) -> None:
         """Give the arrays' lists their new events."""
@@ -503,31 +423,10 @@ class DeviceWork:
             self.recorder.emit(Effect.DEVICE, note)
             order.note(event.example, events.example)
 
-    def _emit_arguments(self) -> None:
-        """Leave the kernels with their arguments: the program may launch them as they are."""
-        block = self.recorder.block
-        block.reads_presets = bool(self._presets_read)
-        for kernel, given in self._left_set.items():
-            block.changes_presets |= not given.keys().isdisjoint(self._presets_read.get(kernel, ()))
-            for each in self._setters(kernel, given):
-                self.recorder.emit(Effect.DEVICE, each)
-
-    def _setters(self, kernel: cl.Kernel, given: dict[int, Var | Const]) -> Iterator[Expr]:
-        by_setter = dict[bool, list[Operand]]()
-        for index, each in given.items():
-            if each not in self.recorder.deferred:
-                by_setter.setdefault(each.type is bytes, []).extend([Const(index), each])
-        for is_bytes, pairs in by_setter.items():
-            yield Opcode.SET_ARGUMENTS(Const(bulk_setter(kernel, is_bytes)), *pairs)
-
 
 def _borrowed(kernel: cl.Kernel) -> BorrowedKernel:
     return BorrowedKernel(kernel, handle_of(kernel))
 
 
-class _Unrecordable(Exception):
-    pass
-
-
 def _no_slot(memory: Any) -> Slot[Any]:
-    raise _Unrecordable
+    raise Unrecordable

@@ -25,7 +25,7 @@ from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import rely_on
 from cmdbuf.jit.models.python.containers import is_sequence, iterate
 from cmdbuf.jit.models.python.operators import is_same, truth_of
-from cmdbuf.jit.trace.device import Arguments
+from cmdbuf.jit.trace.arguments import Arguments
 from cmdbuf.jit.trace.evaluation import applied, call_of
 from cmdbuf.jit.trace.stack import PYOPENCL
 from cmdbuf.jit.trace.values import NONE, Constant, Value, Variable, current, path_of, sequence_of
