@@ -53,6 +53,7 @@ class TraceCache:
         self.kept: tuple[Trace, ...] = ()
         self.fallback: Reason | None = None  # why the function is plain Python from now on
         self.has_cleanup = False  # whether one has met a `try` or a `with`
+        self.has_local_class = False  # whether one has a class that a function has defined
         self._entered: set[str] = set()  # installed packages
         self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
         self._credit: float = MAX_TRACES
@@ -76,6 +77,7 @@ class TraceCache:
         """Keep a trace, and return whether it is the one that makes the function fall back."""
         with self._lock:
             self.has_cleanup |= recorder.has_cleanup
+            self.has_local_class |= recorder.has_local_class
             if recorder.profile.programs:
                 _all.add(self)
                 with suppress(CaptureError):  # another tool has patched them

@@ -123,12 +123,10 @@ class Dispatcher:
         """Return where else a call's trace may be, from the last to try, which is our own."""
         self._searches += 1
         found = sharing.predecessors(self._key) if self._searches <= _MOST_SEARCHES else []
-        if self._searches == 1 and found and found[-1].was_for_one_call:
-            self._own_cache, self.policy, _ = found[-1]
-            self.stats.speedup, found = self.policy.speedup, []
-            self._searches = _MOST_SEARCHES
-        elif self._searches == 1:
+        if self._searches == 1:
             self._own_cache.profile.learn(sharing.latest_data(self._key))
+        if self._searches == 1 and found and found[-1].was_for_one_call:
+            self.policy, self.stats.speedup = found[-1].policy, found[-1].policy.speedup
         others = [each.cache for each in found if each.cache not in (tried, self._own_cache)]
         return [self._own_cache, *others] if others or tried is not self._own_cache else []
 
@@ -164,7 +162,6 @@ class Dispatcher:
             if not cache.has_cleanup or not fragment.before:
                 raise
             outputs, due = outputs or outputs_left(fragment, error), error
-        allowance = self.policy.allowance()
         if fragment.before is None:
             args, keywords, _ = outputs
             if TRACER_FAULT or not has_stack_to_trace():
@@ -174,10 +171,10 @@ class Dispatcher:
                 if self.cache.kept:
                     self._offer(self.cache)
                 return self.call(args, keywords, untried)
-            if not allowance:
+            if not self.policy.allowance():
                 return self.policy.call_untraced(partial(self.function, *args, **keywords))
             del args, keywords
-        is_borrowed = cache is not self._own_cache
+        is_borrowed, allowance = cache is not self._own_cache, self.policy.allowance()
         recorder = TraceRecorder(
             cache.profile, fragment, outputs, due, 0 if is_borrowed else allowance
         )
@@ -207,7 +204,6 @@ class Dispatcher:
         thread, closed_loop, number = threading.get_ident(), None, cache.count(self.stats)
         after = recorder.fragment.before
         assert after is not None
-        self._offer(self._own_cache)
         tracer = Tracer(
             DeviceWork(recorder, self.options.optimize, self.policy),
             self._package,
@@ -231,6 +227,7 @@ class Dispatcher:
             tracer.finish_stores()
             if cache.add(number, cause, recorder, has_raised=True) and not self.options.strict:
                 self._warn()
+            self._offer(self._own_cache)
             raise
         finally:
             self._tracing.discard(thread)
@@ -240,6 +237,7 @@ class Dispatcher:
                 recorder.clock.lost, has_overrun=recorder.has_overrun and cache is self.cache
             )
         falls_back = cache.add(number, cause, recorder, has_raised=False)
+        self._offer(self._own_cache)
         if falls_back and not self.options.strict:
             self._warn()
         if closed_loop:

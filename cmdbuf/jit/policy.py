@@ -5,7 +5,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
@@ -28,6 +27,7 @@ _LEAST_SPEEDUP = 0.97  # below which a function steps aside
 _LEAST_BEFORE_A_MERGE = 0.5
 _SHORTEST_REST, _LONGEST_REST = 30, 240  # from one trial to the next, in the times that it took
 _WAIT_FOR_BACKLOG = 0.03  # seconds in each call
+_MOST_TIMEOUTS = 3  # at the ends of blocks, after which a trial is put off
 
 
 class Budget:
@@ -59,7 +59,7 @@ class _Trial:
         self.replays = True  # in this block
         self.seconds: dict[bool, list[float]] = {True: [], False: []}  # for a call, in each block
         self.spent = 0.0
-        self.patience = _WAIT_FOR_BACKLOG
+        self.patience, self.timeouts = _WAIT_FOR_BACKLOG, 0  # of the waits for the device
         self.restart_block()
 
     def restart_block(self) -> None:
@@ -103,7 +103,7 @@ class Policy:
         self._calls = 0  # before the first trial
         self._uncredited = 0  # calls that have yet to earn their share
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
-        self._rest = _SHORTEST_REST
+        self._rest, self._put_off = _SHORTEST_REST, _FIRST_TRIAL
         self._trial: _Trial | None = None
         self._is_earning = False  # whether calls are plain until a trace can be paid for
         self._is_timing = self._was_untypical = False
@@ -200,10 +200,13 @@ class Policy:
         if self._was_untypical or _is_disturbed():
             trial.restart_block()
             return result
-        if is_last := trial.is_last_of_block:
-            with suppress(cl.Error):  # which is for the program's own wait to report
-                for mark in _marks(queues):
-                    mark.wait()
+        if (is_last := trial.is_last_of_block) and not is_idle_within(queues, trial.patience):
+            trial.restart_block()
+            trial.patience, trial.timeouts = 2 * trial.patience, trial.timeouts + 1
+            if trial.timeouts >= _MOST_TIMEOUTS:  # a kernel may even be waiting for the host
+                self._trial, self._put_off = _Trial(), 8 * self._put_off
+                self._grant(self._put_off)
+            return result
         trial.note_call(time.perf_counter() - start, is_last=is_last)
         return result
 
@@ -221,19 +224,15 @@ def _is_disturbed() -> bool:
     return user_events.is_any_pending() or background.is_busy()
 
 
-def _marks(queues: Collection[Queue]) -> list[cl.Event]:
-    return [QueueSet((queue,)).mark(queue.cl) for queue in queues]
-
-
 def is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
     """Wait for the queues' backlog, but not for long: no single call should pay for all of it."""
     deadline = time.perf_counter() + seconds
     try:
-        for mark in _marks(queues):
+        for mark in [QueueSet((queue,)).mark(queue.cl) for queue in queues]:
             while mark.command_execution_status > 0:
                 if time.perf_counter() > deadline:
                     return False
-                time.sleep(0.0001)
+                time.sleep(0.00001)
     except cl.Error:
         return False
     return True

@@ -72,14 +72,14 @@ def offer(key: Hashable, cache: TraceCache, policy: Policy, owner: object, stats
     """Let later functions use these traces.
 
     They outlive their owner only if they are likely to be wanted: they are a loop's, or the code
-    has been jitted before.
+    has been jitted before. And never if they have a class that may keep a solver's data alive.
     """
     with _lock:
         earlier = _entries.pop(key, None)
         others = [each for each in earlier or () if each.cache() not in (None, cache)]
         _entries[key] = [*others[1 - _MOST_OF_ONE_CODE :], _Entry(cache, policy, owner, stats)]
-        if earlier or isinstance(key, LoopKey):
-            _kept.pop(cache, None)
+        _kept.pop(cache, None)
+        if (earlier or isinstance(key, LoopKey)) and not cache.has_local_class:
             _kept[cache] = None
         if len(_kept) > _MOST_KEPT:
             del _kept[next(iter(_kept))]

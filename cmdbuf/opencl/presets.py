@@ -69,9 +69,9 @@ def _record(value: Any, declared: bytes | None = None) -> Any:
     """Return the note for a value that cannot be kept as it is."""
     if isinstance(value, cl.MemoryObjectHolder):
         return vars(value).setdefault(_WEAK, WeakObject(value))
-    return (
-        bytes(value.data) if isinstance(value, np.ndarray | np.void) and not declared else _UNKNOWN
-    )
+    if isinstance(value, np.ndarray | np.void) and not declared:
+        return value.tobytes("A") if not value.dtype.hasobject else _UNKNOWN  # as it is in memory
+    return _UNKNOWN
 
 
 def _begin() -> Native:

@@ -261,3 +261,14 @@ def test_a_modules_getattr_is_given_a_plain_string():
         yield [step() == (str, "'rate'") for _ in range(3)]
 
     both_ways(program)
+
+
+def test_a_slice_by_an_array_that_changes():
+    def program(jit):
+        stop = np.array(2)
+        step = jit(lambda: len([object, int, str, float][1:stop]))
+        for n in 2, 2, 3, 4:
+            stop[()] = n
+            yield step()
+
+    both_ways(program)

@@ -1,12 +1,16 @@
 """Loops and comprehensions that launch nothing are left to Python."""
 
+import signal
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from jit_support import attempt, both_ways, floats
 
+import cmdbuf
 from cmdbuf.jit.function import cache_of
+from cmdbuf.jit.runtime import signals
 
 f32, TOTAL = np.float32, 0
 WEIGHTS = [n / 4 for n in range(2000)]
@@ -82,6 +86,38 @@ def failing(n):
     except ZeroDivisionError:
         return each
     return last
+
+
+def rebinding(n):
+    total, k = 0, n
+    for each in (i + k for i in range(260)):
+        k += 1
+        total += each
+    return total + sum((i + k for i in range(300)), (k := 0))
+
+
+def test_a_generator_sees_the_variables_change():
+    (step,) = both_ways(lambda jit: map(jit(rebinding), range(5)))
+    assert step.stats.replays >= 3
+
+
+def test_a_signal_reaches_a_loop_of_an_installed_package(monkeypatch):
+    monkeypatch.setattr(signals, "is_library", lambda file: True)
+    world = SimpleNamespace(stops=False)
+
+    @cmdbuf.jit(strict=True)
+    def spin():
+        n = 0
+        while not world.stops and n < 3 * 10**7:
+            n += 1
+        return world.stops
+
+    before = signal.signal(signal.SIGALRM, lambda *_: setattr(world, "stops", True))
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        assert spin()
+    finally:
+        signal.signal(signal.SIGALRM, before)
 
 
 HELPERS = summed, generated, listed, stored, zipped, leaving, waiting, outer_variables, failing

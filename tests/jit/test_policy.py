@@ -110,3 +110,15 @@ def test_no_trial_waits_for_a_device_that_is_held_up(queue, world, gate):
     for _ in range(300):
         step()
     assert step.stats.replays == 300 and step.stats.speedup is None
+
+
+def test_a_trial_gives_up_on_a_device_that_does_not_come_to_rest(queue, world, monkeypatch):
+    step, run = counting(queue)
+    waits = []
+
+    def is_idle_within(queues, seconds):
+        waits.append(seconds)
+        return len(waits) % 2  # at the start of each block, and never at its end
+
+    monkeypatch.setattr(policy, "is_idle_within", is_idle_within)
+    assert run(1000) == 999 and step.stats.speedup is None and 0 < sum(waits[1::2]) < 0.3

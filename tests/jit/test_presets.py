@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from jit_support import both_ways
-from support import N, download, i32, zeros
+from support import Kernels, N, download, i32, zeros
 
 import cmdbuf
 from cmdbuf.opencl import driver
@@ -115,3 +115,19 @@ def test_the_notes_keep_no_buffer_alive(context, new_kernel):
     del a
     gc.collect()
     assert reference() is None and kernel
+
+
+@pytest.mark.parametrize(
+    "value", [np.arange(4, dtype=i32).reshape(2, 2).T, np.array([3, 4], "m8[s]")], ids=["F", "time"]
+)
+def test_an_array_is_set_as_it_is_in_memory(queue, value):
+    source = "kernel void put(global int4 *a, int4 v) { a[0] += v; }"
+
+    def program(jit):
+        (put := Kernels(queue.context, source).put).set_arg(0, a := zeros(queue, 4))
+        put.set_arg(1, value)
+        step = jit(lambda: cl.enqueue_nd_range_kernel(queue, put, (1,), None).wait())
+        for _ in range(3):
+            yield step(), download(queue, a)
+
+    assert both_ways(program)[0].stats.replays == 2

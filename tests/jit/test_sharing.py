@@ -110,3 +110,27 @@ def test_kept_traces_hold_none_of_a_solvers_data(queue):
     references = [each for _ in range(4) for each in solve()]
     gc.collect()
     assert not any(each() is not None for each in references)
+
+
+def test_kept_traces_have_no_class_that_holds_a_solvers_data(queue):
+    def solve():
+        table = np.ones(8)
+
+        class Model:
+            def rate(self):
+                return f32(table[0])
+
+        x, model = floats(queue), Model()
+        step = cmdbuf.jit(lambda: x + model.rate())
+        step(), step()
+        return weakref.ref(table)
+
+    references = [solve() for _ in range(4)]
+    gc.collect()
+    assert not any(each() is not None for each in references)
+
+
+def test_functions_for_one_call_use_up_nothing_of_each_others(queue):
+    for size in range(1, 41):
+        x = cmdbuf.jit(lambda x: x + f32(1), strict=True)(cla.zeros(queue, size, f32))
+        assert x.get().sum() == size

@@ -1,5 +1,6 @@
 """Waits, reads and uploads go with the launches, and keep all that they promised."""
 
+import ctypes
 import threading
 import time
 from types import SimpleNamespace
@@ -86,15 +87,14 @@ def test_an_arrays_finish(queue):
         @jit
         def step(x):
             x += f32(1)
-            x.finish()
-            y = x * x
-            y.finish()
+            (y := x * x).finish()
+            (y := y + x).finish()
             return y
 
         x, other = floats(queue), make_queue(queue.context)
         for _ in range(5):
             y = step(x)
-            yield len(x.events), len(y.events), download(other, y.data, f32)
+            yield len(y.events), download(other, y.data, f32)
 
     (step,) = both_ways(program)
     assert step.stats.replays == 4 and outline(step) == "Launches Waits"
@@ -287,3 +287,36 @@ def test_a_loop_sinks_its_waits_to_the_end_of_a_batch(queue, slow, monkeypatch):
 
     x, _ = cmdbuf.scan(body, cla.zeros(queue, N, i32), length=60, strict=True)
     assert set(download(other, x.data)) == {180} and max(counts) > 1
+
+
+def test_a_finished_array_has_no_events_but_those_of_later_launches(queue):
+    def program(jit):
+        @jit
+        def step(x, view):
+            x += f32(1)
+            x.finish()
+            seen = bool(x.events), len(list(x.events))
+            view += f32(1)
+            return seen
+
+        x = floats(queue)
+        for _ in range(4):
+            yield step(x, x[:4]), bool(x.events), x
+
+    assert both_ways(program)[0].stats.replays == 3
+
+
+def test_a_native_view_is_read_only_after_the_device(queue, slow):
+    def program(jit):
+        a, view = zeros(queue), ctypes.c_int32.from_buffer(host := np.zeros(1, i32))
+
+        @jit
+        def step():
+            slow(queue, (N,), None, a, i32(1))
+            cl.enqueue_copy(queue, host, a)
+            return view.value
+
+        for _ in range(6):
+            yield step()
+
+    assert both_ways(program)[0].stats.replays >= 4

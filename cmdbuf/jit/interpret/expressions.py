@@ -214,10 +214,7 @@ class Expressions:
         """Return the items of an expression, and the sequences that they come from, if any."""
         ctx = self.ctx
         if isinstance(node, ast.GeneratorExp):
-            first = self._first_items(node, scope)
-            if not isinstance(first, Iterator):
-                return iterate(ctx, first), None
-            return self._generated(node, self._scopes(node.generators, scope, first)), None
+            return self._generated(node, self._scopes(node.generators, scope)), None
         if not isinstance(node, ast.Call) or _has_generator(node):
             whole = self.value(node, scope)
             return iterate(ctx, whole), Sequences.of(None, [whole])
@@ -425,12 +422,15 @@ class Expressions:
     def _call_on_items(self, function: Value, node: ast.Call, scope: Scope) -> Value:
         """Make a call whose first argument is a generator or an iterator that is not yet made."""
         ctx, source = self.ctx, node.args[0]
-        is_generator = isinstance(source, ast.GeneratorExp)
+        # An outlined generator has copies of the variables, so none may change while it lasts.
+        is_used_up = isinstance(function, Constant) and id(function.example) in _CONSUMERS
+        is_used_up &= not any(type(each) is ast.NamedExpr for each in ast.walk(node))
+        is_generator = is_used_up and isinstance(source, ast.GeneratorExp)
         items = self._first_items(source, scope) if is_generator else self.items(source, scope)  # type: ignore[arg-type]
         rest, keywords = self._spread(node.args[1:], scope), self._keywords(node, scope)
         if not isinstance(items, Iterator):
             return ctx.residual_call(function, [items, *rest], keywords)
-        if isinstance(source, ast.GeneratorExp):
+        if is_generator and isinstance(source, ast.GeneratorExp):
             items = self._generated(source, self._scopes(source.generators, scope, items))
         if result := iterables.consumed(ctx, function, items, rest, keywords):
             return result

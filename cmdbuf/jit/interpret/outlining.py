@@ -16,6 +16,7 @@ import numpy as np
 from cmdbuf.jit.interpret.context import FrameContext
 from cmdbuf.jit.interpret.source import Comprehension, Definition
 from cmdbuf.jit.ir import Effect, Opcode
+from cmdbuf.jit.runtime.callers import OUTLINED_PARAMETER
 from cmdbuf.jit.trace.effects import Reference
 from cmdbuf.jit.trace.evaluation import applied, call_of
 from cmdbuf.jit.trace.values import (
@@ -31,7 +32,7 @@ from cmdbuf.jit.trace.values import (
 
 ITEMS = "_cmdbuf_items"  # the variable that takes the place of what is iterated over
 _COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
-_VARIABLES, _HAS_ENDED = "_cmdbuf_variables", "_cmdbuf_has_ended"
+_VARIABLES, _HAS_ENDED = OUTLINED_PARAMETER, "_cmdbuf_has_ended"
 # The variables come and go by a dict, which has what is left of them after an exception too.
 _TEMPLATE = f"""
 def enclosing({{cells}}):

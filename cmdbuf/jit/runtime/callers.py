@@ -16,6 +16,7 @@ from cmdbuf.jit.runtime.tracebacks import placed
 
 Variables = dict[str, Any]
 READS_LOCALS = "a function that it calls reads its local variables"
+OUTLINED_PARAMETER = "_cmdbuf_variables"
 _CALL = "_cmdbuf_call"
 # Python looks for signals after a call, but not after a subscript. So if one finds this frame
 # begun, the call is under way, and its result cannot be lost.
@@ -23,8 +24,10 @@ _CODE = compile(f"{_CALL}[0]", "<cmdbuf.jit>", "eval")
 
 
 def is_in_residual_call(frame: FrameType) -> bool:
-    """Return whether it is the frame of a `Caller`, and its call is under way."""
-    return frame.f_code.co_names == _CODE.co_names and frame.f_lasti > 0
+    """Return whether it is the frame of a `Caller` or of an outlined loop, and is under way."""
+    code = frame.f_code
+    is_ours = code.co_names == _CODE.co_names or code.co_varnames[:1] == (OUTLINED_PARAMETER,)
+    return is_ours and frame.f_lasti > 0
 
 
 class _Locals(Variables):

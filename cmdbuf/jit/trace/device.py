@@ -66,7 +66,6 @@ class DeviceWork:
         self._slots, self._arguments = SlotTable(self.recorder), KernelArguments(self.recorder)
         self._awaited_later: dict[Operand, str] = {}  # lists of events, each with its site
         self._noted: dict[Var, tuple[Variable, Variable]] = {}  # arrays' lists, and their new event
-        self._emptied: set[Var] = set()  # those of the lists that have been waited for since
         self._copied: dict[Var, Var] = {}  # the list of which each variable is a copy
 
     @property
@@ -111,7 +110,6 @@ class DeviceWork:
     def note_event(self, events: Variable, event: Variable) -> None:
         """Have an event added to an array's list, once the segment is submitted."""
         self._noted.pop(events.var, None)
-        self._emptied.discard(events.var)
         self._noted[events.var] = events, event
 
     @logged
@@ -191,13 +189,6 @@ class DeviceWork:
         self._commands.queue.cl.finish()
         self._commands.finish()
         self.recorder.clock.count_none()
-
-    @skipped_on_resume
-    def empty_after_wait(self, events: Variable) -> None:
-        """Have an array's list emptied, unless it is given another event."""
-        self._emptied.update(
-            var for var, (each, _) in self._noted.items() if each.example is events.example
-        )
 
     # Memory.
 
@@ -400,8 +391,6 @@ class DeviceWork:
         self._arguments.emit()
         if commands:
             commands.emit_wait()
-        for events in self._emptied:
-            recorder.do(method_call(self._noted[events][0], "clear"), Effect.DEVICE)
         for buffer in self._slots.released:
             if buffer not in recorder.deferred:
                 recorder.emit(Effect.ANY, method_call(buffer, "release"))

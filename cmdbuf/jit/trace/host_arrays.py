@@ -43,6 +43,11 @@ class HostArrays:
             if any(issubclass(e.type, np.ndarray | np.void) and not self.is_new(e) for e in given):
                 self._end_fragment()
 
+    def before_any(self) -> None:
+        """Prepare for a read of memory that may be any array's."""
+        if self._end_fragment:
+            self._end_fragment()
+
     def after(self, expr: Expr, result: Value) -> None:
         if result.type is np.ndarray and isinstance(result, Variable) and _makes_array(expr):
             self._new.add(result.var)

@@ -96,6 +96,7 @@ class TraceRecorder:
         self.aborted: Reason | None = None  # why the rest of this call is not recorded
         self.is_permanent = False  # whether the next trace would be aborted in the same way
         self.has_cleanup = False  # whether it has met a `try` or a `with`
+        self.has_local_class = False  # whether it has met one that a function has defined
         self.voids_others = False  # whether it has shown a constant of other traces to be none
         self.fragments: list[Fragment] = []  # that it has finished
         self.operations, self.graph_breaks, self.specialized_numbers = len(self.log.entries), 0, 0
@@ -194,6 +195,8 @@ class TraceRecorder:
         """Return a new variable."""
         self._variable_count += 1
         var = Var(f"v{self._variable_count}", type(example))
+        kind = example if issubclass(var.type, type) else var.type
+        self.has_local_class |= "<locals>" in type.__getattribute__(kind, "__qualname__")
         path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
         is_plain = is_data_type(var.type) or is_host_array(example)
         variable = self.live[var] = Variable(var, path, is_plain, example)

@@ -11,6 +11,8 @@ from operator import methodcaller
 from types import MappingProxyType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
+from numpy import ndarray
+
 from cmdbuf.jit.data import DEEPEST, DICTS, ITERATORS, VIEWS, is_data, is_deep, is_host_array
 from cmdbuf.jit.ir import Const, Var, abbreviated
 
@@ -138,6 +140,8 @@ def is_plain(value: Value, depth: int = 1, levels: int = DEEPEST) -> bool:
     if type(value) is Constant:
         return is_data(value.example) or is_host_array(value.example)
     if type(value) is Virtual and value.type in (tuple, list, slice) and levels:
+        if value.type is slice and any(each.type is ndarray for each in value.parts):
+            return False  # which could not be taken as constant
         inner = depth - 1 if value.type is list else depth if depth > 1 else 0
         return inner >= 0 and all(is_plain(each, inner, levels - 1) for each in value.parts)
     return type(value) is Variable and value.is_plain

@@ -77,11 +77,6 @@ def _finish_array(ctx: DeviceContext, array: Value, /) -> Value:
     if isinstance(events, Virtual) and _defer_wait(ctx, awaited(ctx, events)):
         events.parts.clear()
         return NONE
-    if isinstance(events, Variable) and events.type is list:
-        given, due = awaited(ctx, events), ctx.device.event_due_to(events)
-        if given and due and _defer_wait(ctx, [*given, due]):
-            ctx.device.empty_after_wait(events)
-            return NONE
     return ctx.residual_call(Constant(Array.finish), [array], {})
 
 

@@ -5,14 +5,14 @@ Whatever is not plainly a load or a store is a graph break: a replay asks the re
 
 from contextlib import suppress
 from enum import Enum
-from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NoReturn
 from weakref import ProxyTypes
 
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.jit.data import DICTS, MISSING, lookup
+from cmdbuf.jit.data import DICTS, MISSING, lookup, module_of
 from cmdbuf.jit.ir import Expr, Opcode, attribute_of
 from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.models.python.classes import (
@@ -41,6 +41,7 @@ from cmdbuf.jit.trace.values import (
     path_of,
 )
 
+_KNOWN_NATIVES = "builtins", "functools", "numpy", "pyopencl"
 _UNCHANGING_HANDLES = (cl.CommandQueue, cl.Context, cl.Device, cl.Platform, cl.Kernel)
 
 
@@ -91,6 +92,13 @@ def _of_instance(ctx: Context, owner: Value, name: str, path: str) -> Value | No
     if is_computed(found) and not (issubclass(kind, Enum) and name in ("name", "value")):
         return None
     if isinstance(owner, Constant | Variable):
+        is_native = type(found) in (GetSetDescriptorType, MemberDescriptorType)
+        if (
+            is_native
+            and not hasattr(found.__objclass__, "__slots__")
+            and module_of(found.__objclass__).partition(".")[0] not in _KNOWN_NATIVES
+        ):
+            ctx.recorder.host_arrays.before_any()  # as the `value` of a ctypes view does
         if ctx.stack.try_depth and found is MISSING and has_attribute(ctx, owner, name) is False:
             raise_missing(ctx, AttributeError, attribute_of(owner, name))
         return _member(ctx, owner, name, path)
