@@ -22,6 +22,7 @@ from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
 from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.runtime.tracebacks import own_depth
+from cmdbuf.jit.sharing import Traces
 from cmdbuf.jit.trace.device import DeviceWork
 from cmdbuf.jit.trace.recorder import BackEdge, TraceRecorder
 from cmdbuf.jit.trace.resume import Diverged
@@ -67,11 +68,13 @@ class Dispatcher:
     ) -> None:
         """Functions with the same `key` may share traces."""
         self.function, self.options, self.name = function, options, name
-        self.stats, self.policy = Stats(), Policy(is_strict=options.strict)
-        self.cache = self._own_cache = TraceCache()  # the first may come to be a predecessor's
+        self.stats = Stats()
+        self._own = Traces(TraceCache(), Policy(is_strict=options.strict))
+        self.cache, self.policy = self._own  # or another function's, while those serve
         self._key, self._package = key, module.partition(".")[0]
         self._searches = 0  # for a trace among those of other functions
         self._tracing: set[int] = set()  # threads
+        self._inherit_policy()
 
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call that the policy has asked to see."""
@@ -98,15 +101,15 @@ class Dispatcher:
         self,
         args: tuple[Any, ...],
         keywords: dict[str, Any],
-        untried: list[TraceCache] | None = None,
+        untried: list[Traces] | None = None,
     ) -> Any:
         """Make a call by the traces, or else by those of the `untried` caches."""
         cache = self.cache
         if cache.unprofitable:
             cache.review(self.stats)
         if (cache.fallback or buffer.interceptors or self._tracing) and self._is_plain_now():
-            if cache.fallback and cache is not self._own_cache:
-                self.cache = self._own_cache
+            if cache.fallback and cache is not self._own.cache:
+                self._turn_to(self._own)
                 return self.call(args, keywords)
             if cache.fallback and self.options.strict:
                 raise self._refusal("Nothing of this call has run")
@@ -119,19 +122,28 @@ class Dispatcher:
                 )
         return self._replay(cache, cache.root, [args, keywords, self.function], None, untried)
 
-    def _other_caches(self, tried: TraceCache) -> list[TraceCache]:
+    def _other_traces(self, tried: TraceCache) -> list[Traces]:
         """Return where else a call's trace may be, from the last to try, which is our own."""
         self._searches += 1
-        found = sharing.predecessors(self._key) if self._searches <= _MOST_SEARCHES else []
         if self._searches == 1:
-            self._own_cache.profile.learn(sharing.latest_data(self._key))
-        if self._searches == 1 and found and found[-1].was_for_one_call:
-            self.policy, self.stats.speedup = found[-1].policy, found[-1].policy.speedup
-        others = [each.cache for each in found if each.cache not in (tried, self._own_cache)]
-        return [self._own_cache, *others] if others or tried is not self._own_cache else []
+            self._own.cache.profile.learn(sharing.latest_data(self._key))
+            self._inherit_policy()
+        found = sharing.offered(self._key) if self._searches <= _MOST_SEARCHES else []
+        others = [each for each in found if each.cache not in (tried, self._own.cache)]
+        return [self._own, *others] if others or tried is not self._own.cache else []
 
-    def _offer(self, cache: TraceCache) -> None:
-        sharing.offer(self._key, cache, self.policy, self, self.stats)
+    def _inherit_policy(self) -> None:
+        """Go on with the budget and the trials of a function that is jitted anew for each call."""
+        if policy := sharing.policy_left(self._key):
+            self._own = self._own._replace(policy=policy)
+        self._turn_to(self._own)
+
+    def _turn_to(self, traces: Traces) -> None:
+        self.cache, self.policy = traces
+        self.stats.speedup = self.policy.speedup
+
+    def _offer(self) -> None:
+        sharing.offer(self._key, Traces(self.cache, self.policy), self, self.stats)
 
     def _replay(
         self,
@@ -139,7 +151,7 @@ class Dispatcher:
         fragment: Fragment,
         outputs: list[Any],
         signals: DeferredSignals | None,
-        untried: list[TraceCache] | None = None,
+        untried: list[Traces] | None = None,
         is_whole: bool = True,
     ) -> Any:
         """Run the fragments after this one, and trace the rest of the call if none fits."""
@@ -166,20 +178,20 @@ class Dispatcher:
             args, keywords, _ = outputs
             if TRACER_FAULT or not has_stack_to_trace():
                 return self._call_untraced(args, keywords)
-            if untried := self._other_caches(cache) if untried is None else untried:
-                self.cache = untried.pop()
+            if untried := self._other_traces(cache) if untried is None else untried:
+                self._turn_to(untried.pop())
                 if self.cache.kept:
-                    self._offer(self.cache)
+                    self._offer()
                 return self.call(args, keywords, untried)
             if not self.policy.allowance():
                 return self.policy.call_untraced(partial(self.function, *args, **keywords))
             del args, keywords
-        is_borrowed, allowance = cache is not self._own_cache, self.policy.allowance()
-        recorder = TraceRecorder(
-            cache.profile, fragment, outputs, due, 0 if is_borrowed else allowance
-        )
+        if is_borrowed := cache is not self._own.cache:
+            self._turn_to(self._own)
+        allowance = self.policy.allowance()
+        recorder = TraceRecorder(cache.profile, fragment, outputs, due, allowance)
         if is_borrowed:  # what this call meets must not count against their owner
-            self.cache, cache, self._searches = self._own_cache, TraceCache(), _MOST_SEARCHES
+            recorder.clock.allowance, cache, self._searches = 0, TraceCache(), _MOST_SEARCHES
         with nullcontext(signals) if signals else DeferredSignals() as signals:
             return self._trace(cache, recorder, cause, signals)
 
@@ -191,7 +203,7 @@ class Dispatcher:
         return self.function(*args, **keywords)
 
     def _fall_back(self, reason: str) -> None:
-        self.cache = self._own_cache
+        self._turn_to(self._own)
         self.cache.fall_back(Reason(reason, None))
         if not self.options.strict:
             self._warn()
@@ -227,7 +239,7 @@ class Dispatcher:
             tracer.finish_stores()
             if cache.add(number, cause, recorder, has_raised=True) and not self.options.strict:
                 self._warn()
-            self._offer(self._own_cache)
+            self._offer()
             raise
         finally:
             self._tracing.discard(thread)
@@ -237,7 +249,7 @@ class Dispatcher:
                 recorder.clock.lost, has_overrun=recorder.has_overrun and cache is self.cache
             )
         falls_back = cache.add(number, cause, recorder, has_raised=False)
-        self._offer(self._own_cache)
+        self._offer()
         if falls_back and not self.options.strict:
             self._warn()
         if closed_loop:
@@ -269,7 +281,7 @@ def _locals_in_replay() -> Variables:
     )
     if (owner := next(replays, None)) is None or (place := running()) is None:
         return {}
-    recorder = TraceRecorder(owner.cache.profile, *place, None)
+    recorder = TraceRecorder(owner.cache.profile, *place, None, owner.policy.allowance())
     tracer = Tracer(DeviceWork(recorder), owner._package, DeferredSignals())
     tracer.stops_for_locals = True
     try:

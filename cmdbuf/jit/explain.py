@@ -10,14 +10,12 @@ from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.objects import OWN_OBJECT
 
 
-def explanation(name: str, stats: Stats, caches: list[TraceCache], *, is_aside: bool) -> str:
+def explanation(name: str, stats: Stats, caches: list[TraceCache], verdict: str) -> str:
     """Return the text for a function's own cache, and for those of its loops."""
     lines = [f"{name}: {stats.calls} calls, {stats.replays} replays, {stats.traces} traces"]
     if stats.speedup:
-        verdict = ", so calls are plain for now" * is_aside
-        lines.append(
-            f"A replay measured {stats.speedup:.2f} times as fast as a plain call{verdict}"
-        )
+        lines.append(f"A replay measured {stats.speedup:.2f} times as fast as a plain call")
+    lines += filter(None, [verdict])
     lines += (f"It runs as plain Python: {each.fallback}" for each in caches if each.fallback)
     if left := sorted({name for each in caches for name in each.profile.left_packages}):
         lines.append(f"It calls {', '.join(left)}, which earlier traces followed to no gain")

@@ -131,9 +131,7 @@ class Jitted(Wrapper, Generic[P, R]):
     def explain(self) -> str:
         """Describe the traces: their guards, their launches, and each use of Python."""
         own, of_loops = self._dispatcher, map(cache_of, list(self._loops.values()))
-        return explanation(
-            own.name, own.stats, [own.cache, *of_loops], is_aside=own.policy.is_aside
-        )
+        return explanation(own.name, own.stats, [own.cache, *of_loops], own.policy.verdict)
 
 
 def options_of(function: AnyJitted) -> Options:

@@ -20,7 +20,7 @@ _NEXT_TRACE = 0.6  # of the time of the last, which had the source to read as we
 
 _FIRST_TRIAL = 256  # calls, unless they are so slow that they take
 _FIRST_TRIAL_SECONDS = 0.5
-_FIRST_LOOK = 16  # calls
+_PAUSE = 16  # calls, after something has disturbed a trial
 _BLOCK_SECONDS, _LONGEST_BLOCK = 0.002, 100  # of the calls that are timed together
 _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_GAIN = 2, 7, 1.5
 _LEAST_SPEEDUP = 0.97  # below which a function steps aside
@@ -68,9 +68,7 @@ class _Trial:
     @property
     def is_last_of_block(self) -> bool:
         earlier = self.seconds[self.replays]
-        return self.calls + 1 >= (
-            min(_BLOCK_SECONDS / earlier[-1], _LONGEST_BLOCK) if earlier else 2
-        )
+        return not earlier or self.calls + 1 >= min(_BLOCK_SECONDS / earlier[-1], _LONGEST_BLOCK)
 
     def note_call(self, seconds: float, *, is_last: bool) -> None:
         self.calls, self._elapsed = self.calls + 1, self._elapsed + seconds
@@ -84,7 +82,10 @@ class _Trial:
         """Return the result, once there is one. The first round only warms up."""
         pairs = zip(self.seconds[False][1:], self.seconds[True][1:], strict=False)
         ratios = [plain / replayed for plain, replayed in pairs]
-        is_clear = len(ratios) >= _FEWEST_ROUNDS and min(ratios) > _CLEAR_GAIN
+        is_long = self.spent > _FIRST_TRIAL_SECONDS
+        is_clear = len(ratios) >= (1 if is_long else _FEWEST_ROUNDS) and (
+            min(ratios) > _CLEAR_GAIN or max(ratios) < 1 / _CLEAR_GAIN
+        )
         return statistics.median(ratios) if is_clear or len(ratios) >= _MOST_ROUNDS else None
 
 
@@ -98,7 +99,7 @@ class Policy:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
         self.speedup: float | None = None
         self.is_aside = False  # whether plain calls have proved faster
-        self.countdown = self._granted = sys.maxsize if is_strict else _FIRST_LOOK
+        self.countdown = self._granted = sys.maxsize if is_strict else 1
         self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self._calls = 0  # before the first trial
         self._uncredited = 0  # calls that have yet to earn their share
@@ -118,6 +119,13 @@ class Policy:
             self._budget.earn(calls * plain, calls * saved)
         return self._budget.allowance
 
+    @property
+    def verdict(self) -> str:
+        """Why calls are plain for now, or nothing if they are not."""
+        if not self._budget.allowance:
+            return "A call that has no trace is plain, until it has earned the time to make one"
+        return "Calls are plain for now, since that is faster" * self.is_aside
+
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         self._budget.charge(seconds)
         self._budget.expect(seconds * (2 if has_overrun else _NEXT_TRACE))
@@ -133,7 +141,7 @@ class Policy:
         self._was_untypical = True
         if self.speedup or self._trial:
             self._trial = _Trial()
-            self._grant(_FIRST_LOOK)
+            self._grant(_PAUSE)
 
     def call_untraced(self, plain: Callable[[], Any]) -> Any:
         """Make a call for which there is no trace, and no time to make one."""
@@ -166,7 +174,7 @@ class Policy:
             self._trial = trial = self._trial or _Trial()
             if _is_disturbed():
                 trial.restart_block()
-                self._grant(_FIRST_LOOK)
+                self._grant(_PAUSE)
                 return usual()
             if not trial.calls and not is_idle_within(queues, trial.patience):
                 trial.patience *= 1.05  # so that it comes to exceed the time of a call
@@ -187,10 +195,11 @@ class Policy:
         """Time one replay, to see whether enough time has passed for a first trial."""
         start, result = time.perf_counter(), replay()
         seconds = 0 if self._was_untypical else time.perf_counter() - start
+        steady = min(seconds, self._seconds.get(True, 0))  # a first replay may compile
         if seconds:
             self._seconds[True] = seconds
-        self._calls = 2 * self._calls or _FIRST_LOOK
-        if self._calls >= _FIRST_TRIAL or seconds * self._calls >= _FIRST_TRIAL_SECONDS:
+        self._calls = 2 * self._calls or 1
+        if self._calls >= _FIRST_TRIAL or steady * self._calls >= _FIRST_TRIAL_SECONDS:
             self._trial = _Trial()
         self._grant(0 if self._trial else self._calls)
         return result
@@ -199,6 +208,7 @@ class Policy:
         start, result = time.perf_counter(), run()
         if self._was_untypical or _is_disturbed():
             trial.restart_block()
+            self._grant(_PAUSE)
             return result
         if (is_last := trial.is_last_of_block) and not is_idle_within(queues, trial.patience):
             trial.restart_block()

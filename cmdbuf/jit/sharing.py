@@ -1,7 +1,7 @@
 """The traces of functions that have the same code, as a step has that a solver defines anew.
 
-A trace guards the function itself like any argument, so it is right for whichever passes. Only the
-traces are shared, and nothing that has been decided about them.
+A trace guards the function itself like any argument, so it is right for whichever passes. A
+function goes by the policy of other traces only while they serve it. It never falls back with them.
 """
 
 import threading
@@ -22,23 +22,22 @@ class LoopKey(tuple[Hashable, ...]):
     """The key of a loop's step, which is jitted anew for each loop."""
 
 
-class Predecessor(NamedTuple):
-    """What an earlier function with the same code has, or has left."""
+class Traces(NamedTuple):
+    """A function's traces, with the policy that has measured them."""
 
     cache: TraceCache
     policy: Policy
-    was_for_one_call: bool  # and is gone, as in `jit(step)(x)`
 
 
 class _Entry:
-    def __init__(self, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:
-        self.cache, self.policy, self.stats = weakref.ref(cache), policy, stats
-        self.data = cache.profile.data
+    def __init__(self, traces: Traces, owner: object, stats: Stats) -> None:
+        self.cache, self.policy, self.stats = weakref.ref(traces.cache), traces.policy, stats
+        self.data = traces.cache.profile.data
         self.owner = weakref.ref(owner, partial(_free_scratch, self.cache))
 
 
 _entries = OrderedDict[Hashable, list[_Entry]]()  # the latest come last
-_kept: dict[TraceCache, None] = {}  # beyond the lives of their functions
+_kept: dict[TraceCache, bool] = {}  # beyond the lives of their functions
 _lock = threading.RLock()
 
 
@@ -52,14 +51,18 @@ def code_of(function: Any) -> Hashable:
     return (id(code or type(function)), len({*map(id, cells or ())}))
 
 
-def predecessors(key: Hashable) -> list[Predecessor]:
-    """Return the functions whose traces may serve another, with the latest last."""
+def offered(key: Hashable) -> list[Traces]:
+    """Return the traces that may serve another function, with the latest last."""
     with _lock:
-        return [
-            Predecessor(cache, each.policy, each.owner() is None and each.stats.calls == 1)
-            for each in _entries.get(key, ())
-            if (cache := each.cache()) and not cache.fallback
-        ]
+        entries = ((each.cache(), each.policy) for each in _entries.get(key, ()))
+        return [Traces(cache, policy) for cache, policy in entries if cache and not cache.fallback]
+
+
+def policy_left(key: Hashable) -> Policy | None:
+    """Return the latest function's policy, if it is gone after one call, as in `jit(step)(x)`."""
+    with _lock:
+        latest = _entries[key][-1] if key in _entries else None
+    return latest.policy if latest and latest.stats.calls == 1 and latest.owner() is None else None
 
 
 def latest_data(key: Hashable) -> dict[str, Any]:
@@ -68,19 +71,20 @@ def latest_data(key: Hashable) -> dict[str, Any]:
         return dict(_entries[key][-1].data) if key in _entries else {}
 
 
-def offer(key: Hashable, cache: TraceCache, policy: Policy, owner: object, stats: Stats) -> None:
+def offer(key: Hashable, traces: Traces, owner: object, stats: Stats) -> None:
     """Let later functions use these traces.
 
     They outlive their owner only if they are likely to be wanted: they are a loop's, or the code
     has been jitted before. And never if they have a class that may keep a solver's data alive.
     """
     with _lock:
-        earlier = _entries.pop(key, None)
+        cache, earlier = traces.cache, _entries.pop(key, None)
         others = [each for each in earlier or () if each.cache() not in (None, cache)]
-        _entries[key] = [*others[1 - _MOST_OF_ONE_CODE :], _Entry(cache, policy, owner, stats)]
-        _kept.pop(cache, None)
-        if (earlier or isinstance(key, LoopKey)) and not cache.has_local_class:
-            _kept[cache] = None
+        _entries[key] = [*others[1 - _MOST_OF_ONE_CODE :], _Entry(traces, owner, stats)]
+        was_kept = _kept.pop(cache, False)
+        is_again = any(each.stats is not stats for each in earlier or ())
+        if (is_again or was_kept or isinstance(key, LoopKey)) and not cache.has_local_class:
+            _kept[cache] = True
         if len(_kept) > _MOST_KEPT:
             del _kept[next(iter(_kept))]
         if len(_entries) > _MOST_CODES:

@@ -7,6 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from jit_support import floats
+from support import zeros
 
 import cmdbuf
 from cmdbuf.jit import policy
@@ -122,3 +123,44 @@ def test_a_trial_gives_up_on_a_device_that_does_not_come_to_rest(queue, world, m
 
     monkeypatch.setattr(policy, "is_idle_within", is_idle_within)
     assert run(1000) == 999 and step.stats.speedup is None and 0 < sum(waits[1::2]) < 0.3
+
+
+def test_a_solvers_steps_go_by_one_verdict(queue, world):
+    x, world.replay = floats(queue, [0]), 2e-3
+
+    def solve():
+        def work():
+            x.__iadd__(f32(1))
+
+        step = cmdbuf.jit(work, optimize=False)
+        for _ in range(20):
+            step()
+        return step.stats
+
+    last = [solve() for _ in range(25)][-1]
+    assert x.get()[0] == 500 and last.replays == 1 and last.speedup == pytest.approx(0.5)
+
+
+def test_slow_calls_are_soon_measured(queue, world):
+    step, run = counting(queue)
+    world.replay, world.plain = 1, 0.4
+    assert run(20) < 9 and step.stats.speedup == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("is_rich", [False, True])
+def test_a_loop_is_closed_only_if_that_gains(queue, kernels, is_rich):
+    x, add, seen = floats(queue, [0]), kernels.add, np.zeros(1, np.int32)
+    add.set_args(a := zeros(queue), np.int32(1))
+
+    @cmdbuf.jit
+    def solve(count):
+        while seen[0] < count:
+            cl.enqueue_nd_range_kernel(queue, add, (1,), None)
+            if is_rich:
+                x[:] = x + x + x
+            cl.enqueue_copy(queue, seen, a)
+
+    for count in 20, 50, 90:
+        solve(count)
+        assert seen[0] == count
+    assert ("Goes back" in solve.explain()) == is_rich and solve.stats.replays

@@ -50,6 +50,11 @@ class LoopCloser:
         self._operations = ctx.recorder.query(lambda: ctx.recorder.operations)
         self._count = self._specialized_numbers = 0
 
+    @property
+    def has_head(self) -> bool:
+        """Whether the loop is on its way to being closed."""
+        return bool(self._heads)
+
     def end_iteration(self) -> None:
         """Come back to the loop's head. Raises BackEdge if the loop is closed here."""
         ctx, recorder = self._ctx, self._ctx.recorder

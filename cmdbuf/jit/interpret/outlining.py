@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cmdbuf.jit.interpret.closing import LoopCloser
 from cmdbuf.jit.interpret.context import FrameContext
 from cmdbuf.jit.interpret.source import Comprehension, Definition
 from cmdbuf.jit.ir import Effect, Opcode
@@ -32,6 +33,7 @@ from cmdbuf.jit.trace.values import (
 
 ITEMS = "_cmdbuf_items"  # the variable that takes the place of what is iterated over
 _COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
+_MICROSECONDS_FOR_A_FRAGMENT = 8
 _VARIABLES, _HAS_ENDED = OUTLINED_PARAMETER, "_cmdbuf_has_ended"
 # The variables come and go by a dict, which has what is left of them after an exception too.
 _TEMPLATE = f"""
@@ -208,22 +210,31 @@ class LoopWork:
     def __init__(self, ctx: FrameContext, source: Sequences | None) -> None:
         self._ctx, self._source, self.iterations = ctx, source, 0
         self._start = self._counts()
+        self.closer: LoopCloser | None = None
 
     @staticmethod
     def has_been_given_up(ctx: FrameContext) -> bool:
         """Return whether the trace is aborted, so that any loop is better called."""
         return bool(ctx.recorder.aborted) and may_outline(ctx)
 
-    def _counts(self) -> tuple[int, int, int]:
+    def _counts(self) -> tuple[int, ...]:
         recorder = self._ctx.recorder
-        return recorder.device_calls, recorder.graph_breaks, recorder.loads_and_guards
+        return (
+            recorder.device_calls,
+            recorder.graph_breaks,
+            recorder.loads_and_guards,
+            recorder.saved_microseconds,
+        )
 
     def is_better_called(self) -> bool:
-        """Return whether it has no device work so far, and its rest would be slow to replay."""
+        """Return whether its rest would be slower to replay, by what it has done so far."""
         ctx, done = self._ctx, self.iterations
         if ctx.recorder.aborted or not (done and may_outline(ctx)):
             return self.has_been_given_up(ctx)
-        device_calls, graph_breaks, work = map(operator.sub, self._counts(), self._start)
+        device_calls, graph_breaks, work, saved = map(operator.sub, self._counts(), self._start)
+        if self.closer and self.closer.has_head and ctx.recorder.has_budget:
+            # No trial can step aside within a call, so only a loop that clearly gains is closed.
+            return saved < _MICROSECONDS_FOR_A_FRAGMENT * max(graph_breaks, done)
         if device_calls:
             return False
         if self._source is None:  # one with graph breaks is closed

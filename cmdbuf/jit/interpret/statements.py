@@ -169,7 +169,8 @@ class Frame(Expressions):
         return self._block(node.body if self.test(node.test, {}) else node.orelse)
 
     def _do_while(self, node: ast.While) -> Outcome:
-        closer, work = self._closer({}, 0, may_stop=True), LoopWork(self.ctx, None)
+        work = LoopWork(self.ctx, None)
+        closer = work.closer = self._closer({}, 0, may_stop=True)
         while not (work.is_better_called() and (function := self._outlined(node))):
             if not self.test(node.test, {}):
                 return self._block(node.orelse)
@@ -177,7 +178,7 @@ class Frame(Expressions):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
             work.iterations += 1
-            if closer and not work.is_better_called():
+            if closer and not (work.is_better_called() and self._outlined(node)):
                 closer.end_iteration()
         return self._call_outlined(function)
 
@@ -193,7 +194,7 @@ class Frame(Expressions):
             else None
         )
         work = LoopWork(ctx, source)
-        for each in self._counted(numbers, node, position) if numbers else items:
+        for each in self._counted(numbers, node, position, work) if numbers else items:
             self.assign(node.target, each, {})
             del each
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
@@ -219,13 +220,15 @@ class Frame(Expressions):
             self._blamed = id(error)  # its traceback has a frame for this function already
             raise
 
-    def _counted(self, numbers: Value, node: ast.For, own: Keywords) -> Iterator[Value]:
+    def _counted(
+        self, numbers: Value, node: ast.For, own: Keywords, work: LoopWork
+    ) -> Iterator[Value]:
         """Yield the items of a range, by a position that can become a variable."""
         ctx, path = self.ctx, f"len({path_of(numbers)})"
         length = ctx.recorder.compute(applied(_length_of_range, numbers), path, is_typed=True)
         known = length.example if isinstance(length, Constant) else 0
         may_stop = not 0 < known <= _FEW_ITERATIONS or _leaves_early(node)
-        closer = self._closer(own, known, may_stop=may_stop)
+        closer = work.closer = self._closer(own, known, may_stop=may_stop)
         while truth_of(ctx, binary_op(ctx, BINARY[ast.Lt], own[_POSITION], length)):
             yield get_item(ctx, numbers, own[_POSITION])
             own[_POSITION] = binary_op(ctx, BINARY[ast.Add], own[_POSITION], Constant(1))

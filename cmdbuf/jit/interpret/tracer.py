@@ -240,6 +240,7 @@ class Tracer:
         if package and not self._is_worth_inlining(package, args):
             return None
         outer = recorder.line, recorder.namespace
+        recorder.saved_microseconds += 2 * (rules is PYOPENCL)
         try:
             with self.stack.under(rules):
                 frame = self._frame_for(function, namespace, args, keywords)

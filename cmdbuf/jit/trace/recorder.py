@@ -87,6 +87,7 @@ class TraceRecorder:
         The trace is abandoned once it has lost an `allowance` of seconds.
         """
         self.clock, self.has_overrun = TraceClock(allowance), False
+        self.has_budget = allowance < math.inf  # which is so for all of a function's traces or none
         self.profile, self.log = profile, ResumeLog(after, outputs, self.clock.count_all)
         self.live = self.log.live  # the variables that the function can still reach
         self.inlining, self.watch = InliningCost(), FinalizerWatch()
@@ -100,7 +101,9 @@ class TraceRecorder:
         self.voids_others = False  # whether it has shown a constant of other traces to be none
         self.fragments: list[Fragment] = []  # that it has finished
         self.operations, self.graph_breaks, self.specialized_numbers = len(self.log.entries), 0, 0
-        self.loads_and_guards = self.device_calls = 0  # which a resumption counts alike
+        # These steer the tracer, so they are counted outside logged methods.
+        self.loads_and_guards = self.device_calls = 0
+        self.saved_microseconds = 0  # roughly, of PyOpenCL's work that a replay skips
         # The variables that a replay has made, unless each command had an event of its own.
         self.replayed = set(() if profile.keeps_events else after.outputs)
         self._due = due  # for the first new operation to raise
