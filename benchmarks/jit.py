@@ -30,7 +30,10 @@ def called_steps():
     ratios = {}
     for name, job in JOBS.items():
         runs = {"jit, merged": job(cmdbuf.jit(optimize=True, strict=True))}
-        runs |= {"jit, not merged": job(cmdbuf.jit(optimize=False)), "PyOpenCL": job(undecorated)}
+        runs |= {
+            "jit, not merged": job(cmdbuf.jit(optimize=False, strict=True)),
+            "PyOpenCL": job(undecorated),
+        }
         if has_jax:
             runs["jax.jit"] = importlib.import_module("jax_jobs").called(name)
         entrants = {key: partial(run, STEPS) for key, run in runs.items()}

@@ -63,7 +63,7 @@ def field_programs(steps=100):
         versions = {"jit": (jitted := cmdbuf.jit(step), *rest), "as written": made(make)}
         versions["tidied"] = made(make, TidiedProgram)
         entrants = {key: stepping(steps, *each) for key, each in versions.items()}
-        for _ in range(12):  # until it is hot
+        for _ in range(20):  # until it is hot
             for run in entrants.values():
                 run()
             background.wait_for_all()

@@ -14,14 +14,13 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
 
 _FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
-_SHARE_TO_TRACE = 0.85  # of what is left of that. An abandoned trace still has to end its call
+_SHARE_TO_TRACE = 0.9  # of what is left of that. An abandoned trace still has to end its call
 _LEAST_TO_TRACE = 0.01  # seconds
-_NEXT_TRACE = 0.6  # of the time of the last, which had the source to read as well
 
 _FIRST_TRIAL = 256  # calls, unless they are so slow that they take
 _FIRST_TRIAL_SECONDS = 0.5
 _PAUSE = 16  # calls, after something has disturbed a trial
-_BLOCK_SECONDS, _LONGEST_BLOCK = 0.002, 100  # of the calls that are timed together
+_BLOCK_SECONDS, _LONGEST_BLOCK = 0.002, 50  # of the calls that are timed together
 _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_GAIN = 2, 7, 1.5
 _LEAST_SPEEDUP = 0.97  # below which a function steps aside
 _LEAST_BEFORE_A_MERGE = 0.5
@@ -128,7 +127,7 @@ class Policy:
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         self._budget.charge(seconds)
-        self._budget.expect(seconds * (2 if has_overrun else _NEXT_TRACE))
+        self._budget.expect(seconds * (2 if has_overrun else 1))
         self._uncredited -= 1
         self._was_untypical = True
         if has_overrun:  # a replay would come to the same place, and need the tracer to go on

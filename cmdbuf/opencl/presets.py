@@ -56,13 +56,15 @@ def presets_of(kernel: cl.Kernel) -> dict[int, Any]:
     return {} if notes is None else notes
 
 
-def bulk_setter(kernel: cl.Kernel, is_bytes: bool) -> Callable[[tuple[Any, ...]], None]:
+def bulk_setter(kernel: cl.Kernel, kinds: set[type]) -> Callable[[tuple[Any, ...]], None]:
     """Return a setter for a flat tuple with an index and a value for each of some arguments.
 
-    It skips those that are set already, since PyOpenCL takes microseconds for some kinds.
+    Their `kinds` are either bytes alone, or others. If PyOpenCL takes microseconds for one of
+    those, the setter skips what is set already.
     """
-    setter = kernel._set_arg_buf_multi if is_bytes else kernel._set_arg_multi
-    return partial(_presets.set_changed, presets_of(kernel), setter)
+    setter = kernel._set_arg_buf_multi if kinds == {bytes} else kernel._set_arg_multi
+    is_slow = not kinds.isdisjoint([cl.LocalMemory, cl.Sampler])
+    return partial(_presets.set_changed, presets_of(kernel), setter) if is_slow else setter
 
 
 def _record(value: Any, declared: bytes | None = None) -> Any:

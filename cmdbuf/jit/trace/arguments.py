@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyopencl as cl
 
-from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Operand, Var, variables
+from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Var, variables
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.values import Constant, Variable
 from cmdbuf.opencl.presets import bulk_setter
@@ -70,9 +70,10 @@ class KernelArguments:
                 self._recorder.emit(Effect.DEVICE, each)
 
     def _setters(self, kernel: cl.Kernel, given: dict[int, Var | Const]) -> Iterator[Expr]:
-        by_setter = dict[bool, list[Operand]]()
+        by_setter = dict[bool, list[Var | Const]]()
         for index, each in given.items():
             if each not in self._recorder.deferred:
                 by_setter.setdefault(each.type is bytes, []).extend([Const(index), each])
-        for is_bytes, pairs in by_setter.items():
-            yield Opcode.SET_ARGUMENTS(Const(bulk_setter(kernel, is_bytes)), *pairs)
+        for pairs in by_setter.values():
+            setter = bulk_setter(kernel, {each.type for each in pairs[1::2]})
+            yield Opcode.SET_ARGUMENTS(Const(setter), *pairs)
