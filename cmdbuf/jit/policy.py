@@ -25,8 +25,9 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_GAIN = 2, 7, 1.5
 _LEAST_SPEEDUP = 0.97  # below which a function steps aside
 _LEAST_BEFORE_A_MERGE = 0.5
 _SHORTEST_REST, _LONGEST_REST = 30, 240  # from one trial to the next, in the times that it took
-_WAIT_FOR_BACKLOG = 0.03  # seconds in each call
-_MOST_TIMEOUTS = 3  # at the ends of blocks, after which a trial is put off
+_WAIT_FOR_BACKLOG = 0.03  # seconds in each call, at first
+# A wait for the backlog loses little, so one at the end of a block counts as a third of them all.
+_MOST_TIMEOUTS = 60
 
 
 class Budget:
@@ -176,7 +177,7 @@ class Policy:
                 self._grant(_PAUSE)
                 return usual()
             if not trial.calls and not is_idle_within(queues, trial.patience):
-                trial.patience *= 1.05  # so that it comes to exceed the time of a call
+                self._note_timeout(trial, 1)
                 return usual()
             result = self._time(trial, replay if trial.replays else plain, queues)
             if not trial.calls and (speedup := trial.speedup()):
@@ -211,13 +212,17 @@ class Policy:
             return result
         if (is_last := trial.is_last_of_block) and not is_idle_within(queues, trial.patience):
             trial.restart_block()
-            trial.patience, trial.timeouts = 2 * trial.patience, trial.timeouts + 1
-            if trial.timeouts >= _MOST_TIMEOUTS:  # a kernel may even be waiting for the host
-                self._trial, self._put_off = _Trial(), 8 * self._put_off
-                self._grant(self._put_off)
+            self._note_timeout(trial, _MOST_TIMEOUTS // 3 + 1)
             return result
         trial.note_call(time.perf_counter() - start, is_last=is_last)
         return result
+
+    def _note_timeout(self, trial: _Trial, weight: int) -> None:
+        """Be more patient, or else put the trial off: a kernel may even be waiting for the host."""
+        trial.patience, trial.timeouts = trial.patience * 1.03**weight, trial.timeouts + weight
+        if trial.timeouts >= _MOST_TIMEOUTS:
+            self._trial, self._put_off = _Trial(), 8 * self._put_off
+            self._grant(self._put_off)
 
     def _conclude(self, trial: _Trial, speedup: float, expects_merge: bool) -> None:
         is_aside = speedup < (_LEAST_BEFORE_A_MERGE if expects_merge else _LEAST_SPEEDUP)
@@ -237,6 +242,8 @@ def is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
     """Wait for the queues' backlog, but not for long: no single call should pay for all of it."""
     deadline = time.perf_counter() + seconds
     try:
+        for queue in (each for each in queues if each.device.quirks.flush_blocks):
+            queue.cl.finish()  # such a driver runs nothing until then
         for mark in [QueueSet((queue,)).mark(queue.cl) for queue in queues]:
             while mark.command_execution_status > 0:
                 if time.perf_counter() > deadline:

@@ -7,12 +7,12 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from jit_support import both_ways
-from support import Kernels, N, download, i32, zeros
+from support import Kernels, N, download, i32, is_rusticl, zeros
 
 import cmdbuf
 from cmdbuf.opencl import driver
 
-SOURCE = """kernel void mix(global int *a, int k, local int *t, global int *nothing) {
+SOURCE = """kernel void stir(global int *a, int k, local int *t, global int *nothing) {
     a[get_global_id(0)] = a[get_global_id(0)] * 3 % 1000 + k;
 }"""
 
@@ -20,7 +20,7 @@ SOURCE = """kernel void mix(global int *a, int k, local int *t, global int *noth
 @pytest.fixture
 def new_kernel(context):
     program = cl.Program(context, SOURCE).build()
-    return lambda: cl.Kernel(program, "mix")
+    return lambda: cl.Kernel(program, "stir")
 
 
 def by_set_args(kernel, a, k):
@@ -63,7 +63,8 @@ def test_launches_go_together_and_follow_new_arguments(queue, new_kernel, settin
     (step,) = both_ways(program, optimize=True)
     assert step.stats.replays >= 12 and "Calls Python" not in step.explain()
     assert "Launches 3 command(s)" in step.explain()
-    assert ("merged to 1" in step.explain()) == (setting is not by_native_code)
+    may_merge = setting is not by_native_code and not is_rusticl(queue)
+    assert ("merged to 1" in step.explain()) == may_merge
 
 
 @pytest.mark.parametrize("setting", [by_set_args, by_native_code])

@@ -257,7 +257,9 @@ def test_a_transfer_that_is_refused_raises_in_its_place(queue, kernels):
     assert both_ways(program)[0].stats.replays >= 5
 
 
-def test_each_launch_has_its_own_times(context, slow):
+def test_each_launch_has_its_own_times(context, device, slow):
+    if device.platform.name == "rusticl":
+        pytest.skip("the device's profiles have no true times")
     queue, spans = make_queue(context, profiling=True), []
     a = zeros(queue)
 
@@ -277,6 +279,8 @@ def test_each_launch_has_its_own_times(context, slow):
 
 
 def test_a_loop_sinks_its_waits_to_the_end_of_a_batch(queue, slow, monkeypatch):
+    if queue.device.platform.name == "Oclgrind":
+        pytest.skip("the device is a simulator, too slow to run ahead of")
     counts, submit, other = [], Segment.submit_many, make_queue(queue.context)
     monkeypatch.setattr(Segment, "submit_many", lambda *a: counts.append(a[2]) or submit(*a))
 

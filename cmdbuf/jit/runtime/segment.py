@@ -236,16 +236,13 @@ class Segment:
 
     def _advance_merge(self, make: Callable[[None], Runner]) -> None:
         """Begin a merge on another thread, or take its result, or say when to look again."""
-        count, is_threaded = (
-            len(self.recorder.graph.nodes),
-            not self.queue.device.quirks.flush_blocks,
-        )
+        count = len(self.recorder.graph.nodes)
         self._merge_at = self._executions + 1 + _COMMANDS_BETWEEN_LOOKS // count
         if self._merge is None:
-            has_time = is_threaded and self._policy.allowance() >= _SECONDS_FOR_A_MERGE
+            has_time = self._policy.allowance() >= _SECONDS_FOR_A_MERGE
             self._is_put_off = not has_time and self._executions * count < _COMMANDS_THAT_REPAY
             self._merge = None if self._is_put_off else Job(partial(_merged, make))
-            if not is_threaded:
+            if self.queue.device.quirks.flush_blocks:  # such a driver is not made for threads
                 background.wait_for_all()
         elif self._merge.has_ended:
             self.runner, self._merge_at = self._merge.result or self.runner, _NEVER
