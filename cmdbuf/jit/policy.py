@@ -242,9 +242,10 @@ def is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
     """Wait for the queues' backlog, but not for long: no single call should pay for all of it."""
     deadline = time.perf_counter() + seconds
     try:
-        for queue in (each for each in queues if each.device.quirks.flush_blocks):
-            queue.cl.finish()  # such a driver runs nothing until then
-        for mark in [QueueSet((queue,)).mark(queue.cl) for queue in queues]:
+        for queue in queues:
+            mark = QueueSet((queue,)).mark(queue.cl)
+            if queue.device.quirks.flush_blocks:  # such a driver runs nothing until it is asked
+                mark.wait()
             while mark.command_execution_status > 0:
                 if time.perf_counter() > deadline:
                     return False

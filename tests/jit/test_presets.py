@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from jit_support import both_ways
-from support import Kernels, N, download, i32, is_rusticl, zeros
+from support import Kernels, N, download, i32, zeros
 
 import cmdbuf
 from cmdbuf.opencl import driver
@@ -63,8 +63,6 @@ def test_launches_go_together_and_follow_new_arguments(queue, new_kernel, settin
     (step,) = both_ways(program, optimize=True)
     assert step.stats.replays >= 12 and "Calls Python" not in step.explain()
     assert "Launches 3 command(s)" in step.explain()
-    may_merge = setting is not by_native_code and not is_rusticl(queue)
-    assert ("merged to 1" in step.explain()) == may_merge
 
 
 @pytest.mark.parametrize("setting", [by_set_args, by_native_code])
@@ -90,6 +88,27 @@ def test_arguments_that_the_step_sets_between_launches(queue, new_kernel, settin
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 7 and "Calls Python" not in step.explain()
+
+
+@pytest.mark.parametrize("is_exposed", [False, True])
+def test_they_merge_if_the_arguments_are_known(queue, kernels, is_exposed):
+    def program(jit):
+        (stir := kernels.stir).set_args(a := zeros(queue), np.uint32(5))
+        assert not is_exposed or stir.int_ptr
+
+        @jit
+        def step():
+            for _ in range(3):
+                cl.enqueue_nd_range_kernel(queue, stir, (N,), None)
+
+        for _ in range(5):
+            yield step(), download(queue, a)
+
+    (step,) = both_ways(program, optimize=True)
+    assert (
+        step.stats.replays == 4
+        and f"3 command(s), merged to {3 if is_exposed else 1}" in step.explain()
+    )
 
 
 def test_a_loop_that_leaves_an_argument_for_its_next_step(queue, new_kernel):
