@@ -114,7 +114,7 @@ class TraceCache:
             return bool(self.fallback)
 
     def review(self, stats: Stats) -> None:
-        """Stop inlining the packages that did not pay.
+        """Stop inlining the packages and helpers that did not pay.
 
         That waits for a replay of the latest trace, which may only have filled their caches.
         """
@@ -132,14 +132,19 @@ class TraceCache:
             self.fallback = reason
             self._drop_all()
 
-    def start_again(self, left_packages: Iterable[str] = ()) -> None:
+    def start_again(self, not_inlined: Iterable[str] = ()) -> None:
         """Drop every trace, and all that they have seen."""
         with self._lock:
             self._drop_all()
-            self.profile = ValueProfile(self.profile.left_packages.union(left_packages))
+            self.profile = ValueProfile(self.profile.not_inlined.union(not_inlined))
             self.kept, self._credit, self._failures = (), MAX_TRACES, 0
             self._entered, self.unprofitable = set(), set()
             self.has_cleanup = False
+
+    @property
+    def has_whole_call(self) -> bool:
+        """Whether any call can be replayed to its end."""
+        return not self.fallback and any(not each.aborted for each in self.kept)
 
     def latest_segments(self) -> list[Segment]:
         """Return those that ran last. Others may have a queue that is held up or closed."""

@@ -17,7 +17,7 @@ def explanation(name: str, stats: Stats, caches: list[TraceCache], verdict: str)
         lines.append(f"A replay measured {stats.speedup:.2f} times as fast as a plain call")
     lines += filter(None, [verdict])
     lines += (f"It runs as plain Python: {each.fallback}" for each in caches if each.fallback)
-    if left := sorted({name for each in caches for name in each.profile.left_packages}):
+    if left := sorted({name for each in caches for name in each.profile.not_inlined}):
         lines.append(f"It calls {', '.join(left)}, which earlier traces followed to no gain")
     for trace in (trace for cache in caches for trace in cache.kept):
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""

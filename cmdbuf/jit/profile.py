@@ -63,8 +63,8 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
 class ValueProfile:
     """What a function's traces have found so far. A location is known by its path, as `self.t`."""
 
-    def __init__(self, left_packages: frozenset[str] = frozenset()) -> None:
-        self.left_packages = left_packages  # which are called, and not inlined
+    def __init__(self, not_inlined: frozenset[str] = frozenset()) -> None:
+        self.not_inlined = not_inlined  # the packages and helpers that are quicker called
         self.keeps_events = False  # whether the program has got one that a segment would share
         self.patch_check = PatchCheck()
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have

@@ -55,7 +55,9 @@ def offered(key: Hashable) -> list[Traces]:
     """Return the traces that may serve another function, with the latest last."""
     with _lock:
         entries = ((each.cache(), each.policy) for each in _entries.get(key, ()))
-        return [Traces(cache, policy) for cache, policy in entries if cache and not cache.fallback]
+        return [
+            Traces(cache, policy) for cache, policy in entries if cache and cache.has_whole_call
+        ]
 
 
 def policy_left(key: Hashable) -> Policy | None:

@@ -165,3 +165,20 @@ def test_an_error_has_the_traceback_that_it_had():
             yield error, [each.lineno for each in frames if each.name == "step"]
 
     assert both_ways(program)[0].stats.replays == 2
+
+
+def test_a_helper_that_mostly_stores_into_numpy_is_called(queue):
+    def program(jit):
+        grid = np.zeros((4, 4))
+
+        def bound(n):
+            grid[0], grid[-1] = n, -n
+            grid[:, 0], grid[:, -1] = grid[:, 1], grid[:, -2]
+            return grid.sum()
+
+        step = jit(lambda x, n: x + f32(bound(n) + 1))
+        for n in range(10):
+            yield step(floats(queue), n / 2), grid
+
+    (step,) = both_ways(program, strict=False)
+    assert step.stats.replays >= 7 and step.explain().count("Calls Python") == 1

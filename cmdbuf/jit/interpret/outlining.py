@@ -32,7 +32,7 @@ from cmdbuf.jit.trace.values import (
 )
 
 ITEMS = "_cmdbuf_items"  # the variable that takes the place of what is iterated over
-_COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
+COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
 _MICROSECONDS_FOR_A_FRAGMENT = 8
 _VARIABLES, _HAS_ENDED = OUTLINED_PARAMETER, "_cmdbuf_has_ended"
 # The variables come and go by a dict, which has what is left of them after an exception too.
@@ -238,10 +238,10 @@ class LoopWork:
         if device_calls:
             return False
         if self._source is None:  # one with graph breaks is closed
-            return work > _COST_OF_A_CALL
+            return work > COST_OF_A_CALL
         left = self._source.length(ctx) - done
         return left > 1 and (
-            graph_breaks >= done or (done > 1 and work * left > _COST_OF_A_CALL * done)
+            graph_breaks >= done or (done > 1 and work * left > COST_OF_A_CALL * done)
         )
 
 

@@ -5,7 +5,7 @@ import time
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import pyopencl as cl
@@ -20,6 +20,7 @@ from cmdbuf.jit.interpret.binding import (
     outer_arguments,
     outer_function,
 )
+from cmdbuf.jit.interpret.outlining import COST_OF_A_CALL
 from cmdbuf.jit.interpret.source import Definition, Untraceable, definition_of
 from cmdbuf.jit.interpret.statements import Frame
 from cmdbuf.jit.ir import Expr
@@ -52,12 +53,14 @@ from cmdbuf.jit.trace.values import (
     Virtual,
     concrete,
     current,
+    is_plain,
     path_of,
     variables_in,
 )
 
 _MAX_DEPTH, _MAX_RECURSION = 24, 6  # a call that is inlined takes about twenty of Python's frames
 _FRAMES_TO_SPARE = 150
+_BREAKS_WORTH_A_CALL = 3  # in a helper that launches nothing
 # These need no frame to be called from, since they neither warn nor take long.
 _CLOCKS = {id(each) for each in (time.time, time.perf_counter, time.monotonic, time.process_time)}
 _OWN_STEPS = ("cmdbuf.jit.loops.steps", "cmdbuf.jit.loops.stacks")
@@ -74,6 +77,10 @@ def has_stack_to_trace() -> bool:
     except ValueError:
         return True
     return False
+
+
+def _name_of(code: CodeType) -> str:
+    return f"{code.co_qualname}() of line {code.co_firstlineno}"
 
 
 class Tracer:
@@ -255,6 +262,11 @@ class Tracer:
         code = self.recorder.specialize(get_attribute(self, function, "__code__")).example
         if sum(each is code for each in self.stack.codes) >= _MAX_RECURSION:
             return None
+        is_helper = self.stack.rules.is_observable and self._is_inside
+        if is_helper and self.recorder.query(
+            lambda: _name_of(code) in self.recorder.profile.not_inlined
+        ):
+            return None
         definition = self._definition(code, namespace.example)
         if isinstance(definition, Reason):
             self.refusal = definition
@@ -274,17 +286,37 @@ class Tracer:
         self.stack.codes.append(frame.definition.code)
         try:
             if package is None:
-                return frame.run()
+                return self._run_helper(frame)
             with recorder.inlining.of(package, lambda: recorder.graph_breaks):
                 return frame.run()
         finally:
             self.frames.pop()
             self.stack.codes.pop()
 
+    def _run_helper(self, frame: Frame) -> Value:
+        """Run a frame, and note if it launches nothing and would be quicker to call."""
+        recorder = self.recorder
+        before = recorder.device_calls, recorder.graph_breaks, recorder.loads_and_guards
+        result = frame.run()
+        is_helper = self.stack.rules.is_observable and self._depth_in_program > 1
+        if is_helper and recorder.has_budget and recorder.device_calls == before[0]:
+            graph_breaks, work = (
+                recorder.graph_breaks - before[1],
+                recorder.loads_and_guards - before[2],
+            )
+            is_slow = graph_breaks >= _BREAKS_WORTH_A_CALL or work > 2 * COST_OF_A_CALL
+            if is_slow and is_plain(result):  # any other result might be needed as a constant
+                recorder.inlining.losses[_name_of(frame.definition.code)] += 1
+        return result
+
+    @property
+    def _depth_in_program(self) -> int:
+        return sum(each.globals.example.get("__name__") not in _OWN_STEPS for each in self.frames)
+
     @property
     def _is_inside(self) -> bool:
         """Return whether the program's own function has been entered."""
-        return any(each.globals.example.get("__name__") not in _OWN_STEPS for each in self.frames)
+        return self._depth_in_program > 0
 
     def _installed_package(self, namespace: dict[str, Any]) -> str | None:
         """Return the package of a function, or None for the program's, which is always inlined."""
@@ -303,7 +335,7 @@ class Tracer:
         is_called_for = package == self._package or recorder.inlining.is_within
 
         def is_worth_it() -> bool:
-            if package in recorder.profile.left_packages:
+            if package in recorder.profile.not_inlined:
                 return False
             return is_called_for or packages.uses_pyopencl(package, has_queue)
 
