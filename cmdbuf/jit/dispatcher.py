@@ -113,6 +113,8 @@ class Dispatcher:
                 return self.call(args, keywords)
             if cache.fallback and self.options.strict:
                 raise self._refusal("Nothing of this call has run")
+            if cache.fallback:
+                self.policy = Policy.always_plain()
             return self.function(*args, **keywords)
         cache.drop_if_patched()
         if cache.has_cleanup:

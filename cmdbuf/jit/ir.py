@@ -105,7 +105,7 @@ class Opcode(Enum):
     WAIT = auto()  # the call that waits, *events to keep until then
     OWN_EVENTS = auto()  # table, *events. Gives each its own command's event, if the table has it
     NOTE_EVENT = auto()  # function, event, an array's list of events
-    SET_ARGUMENTS = auto()  # function, indices and values
+    SET_ARGUMENTS = auto()  # function, and tuples of indices and values: memory, and bytes
     # Control, and the lifetimes of variables.
     CATCH = auto()  # x. If that raises, the result is a Raised
     KEEP_ALIVE = auto()  # variable, up to here

@@ -109,6 +109,13 @@ class Policy:
         self._is_earning = False  # whether calls are plain until a trace can be paid for
         self._is_timing = self._was_untypical = False
 
+    @classmethod
+    def always_plain(cls) -> "Policy":
+        """Return the policy of a function that has fallen back."""
+        policy = cls(is_strict=True)
+        policy.is_aside = True
+        return policy
+
     def allowance(self) -> float:
         """Return the seconds that a trace or a merge may take now."""
         left = max(self.countdown, 0)
@@ -124,7 +131,9 @@ class Policy:
         """Why calls are plain for now, or nothing if they are not."""
         if not self._budget.allowance:
             return "A call that has no trace is plain, until it has earned the time to make one"
-        return "Calls are plain for now, since that is faster" * self.is_aside
+        return "Calls are plain for now, since that is faster" * bool(
+            self.is_aside and self.speedup
+        )
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         self._budget.charge(seconds)

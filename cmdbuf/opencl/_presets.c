@@ -7,8 +7,8 @@
 typedef PyObject *vectorcall(PyObject *, PyObject *const *, size_t, PyObject *);
 enum role { SETS_ONE, SETS_PAIRS, SETS_TRIPLES, SETS_ALL, SETS_OTHER, GIVES_HANDLE, TAKES_HANDLE };
 
-static PyObject *originals;                              /* an address and a role, by function */
-static PyObject *notes_name, *weak_name, *kept, *record; /* see `bind` */
+static PyObject *originals; /* an address and a role, by function */
+static PyObject *notes_name, *stamp_name, *weak_name, *kept, *record; /* see _presets.pyi */
 
 static int note(PyObject *notes, PyObject *index, PyObject *declared, PyObject *value) {
     PyObject *entry;
@@ -42,6 +42,7 @@ static int note_call(PyObject *notes, long role, PyObject *const *args, Py_ssize
 static PyObject *notes_of(PyObject *kernel, long role) {
     PyObject *own = PyObject_GenericGetDict(kernel, NULL), *fresh = NULL;
     PyObject *notes = own ? PyDict_GetItem(own, notes_name) : NULL;
+    if (own && PyDict_GetItem(own, stamp_name)) PyDict_SetItem(own, stamp_name, Py_None);
     if (role >= GIVES_HANDLE) {
         if (notes && notes != Py_None) PyDict_Clear(notes);
         notes = fresh = Py_NewRef(Py_None);
@@ -70,42 +71,15 @@ static PyObject *trampoline(PyObject *function, PyObject *const *args, size_t fl
     return result;
 }
 
-static PyObject *set_changed(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 || !PyDict_Check(args[0]) || !PyTuple_Check(args[2]))
-        return PyErr_Format(PyExc_TypeError, "it takes notes, a setter and a tuple");
-    PyObject *flat = args[2], *changed = PyList_New(0), *result = NULL;
-    for (Py_ssize_t at = 0; changed && at + 1 < PyTuple_Size(flat); at += 2) {
-        PyObject *index = PyTuple_GetItem(flat, at), *value = PyTuple_GetItem(flat, at + 1);
-        PyObject *noted = PyDict_GetItem(args[0], index), *weak = NULL;
-        int may_be_weak = noted && noted != value && !PyBytes_Check(value);
-        if (may_be_weak && !(weak = PyObject_GetAttr(value, weak_name))) PyErr_Clear();
-        int is_set = noted && (noted == value || noted == weak);
-        Py_XDECREF(weak);
-        if (!is_set && (PyList_Append(changed, index) || PyList_Append(changed, value)))
-            Py_CLEAR(changed);
-    }
-    if (changed && !PyList_Size(changed)) {
-        result = Py_NewRef(Py_None);
-    } else if (changed && (flat = PyList_AsTuple(changed))) {
-        result = PyObject_CallFunctionObjArgs(args[1], flat, NULL);
-        Py_DECREF(flat);
-    }
-    Py_XDECREF(changed);
-    return result;
-}
-
 static PyObject *bind(PyObject *module, PyObject *args) {
-    if (!PyArg_ParseTuple(args, "UUO!O", &notes_name, &weak_name, &PyFrozenSet_Type, &kept, &record))
+    if (!PyArg_ParseTuple(args, "UUUO!O", &notes_name, &stamp_name, &weak_name, &PyFrozenSet_Type,
+                          &kept, &record))
         return NULL;
     Py_INCREF(args); /* for good */
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {
-    {"bind", bind, METH_VARARGS, NULL},
-    {"set_changed", (PyCFunction)(void (*)(void))set_changed, METH_FASTCALL, NULL},
-    {0},
-};
+static PyMethodDef methods[] = {{"bind", bind, METH_VARARGS, NULL}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_presets", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__presets(void) {

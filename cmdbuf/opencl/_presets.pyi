@@ -5,11 +5,14 @@ trampoline: int
 originals: dict[object, tuple[int, int]]
 
 def bind(
-    notes_name: str, weak_name: str, kept: frozenset[type], record: Callable[..., Any], /
+    notes_name: str,
+    stamp_name: str,
+    weak_name: str,
+    kept: frozenset[type],
+    record: Callable[..., Any],
+    /,
 ) -> None:
-    """Say how a value is noted: as it is, by its attribute `weak_name`, or else by `record`."""
+    """Name a kernel's attributes for its notes, and for a stamp that any setter makes None.
 
-def set_changed(
-    notes: dict[int, Any], setter: Callable[..., None], flat: tuple[Any, ...], /
-) -> None:
-    """Call a bulk setter with those of the indices and values that the notes do not have."""
+    A value is noted as it is if its type is `kept`, else by its `weak_name`, else by `record`.
+    """

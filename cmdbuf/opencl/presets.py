@@ -8,7 +8,6 @@ arguments has no notes.
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from cmdbuf.opencl import _divert, _presets
 from cmdbuf.opencl.diversion import Native, entry_point
 from cmdbuf.opencl.internals import WeakObject, argument_setters
 
-_NOTES, _WEAK = "_cmdbuf_presets", "_cmdbuf_weak"
+_NOTES, _STAMP, _WEAK = "_cmdbuf_presets", "_cmdbuf_stamp", "_cmdbuf_weak"
 _NUMBERS = {bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")}
 _KEPT: frozenset[Any] = frozenset({*_NUMBERS, bytes, type(None), cl.LocalMemory, cl.Sampler})
 _UNKNOWN = NotImplemented
@@ -56,15 +55,35 @@ def presets_of(kernel: cl.Kernel) -> dict[int, Any]:
     return {} if notes is None else notes
 
 
-def bulk_setter(kernel: cl.Kernel, kinds: set[type]) -> Callable[[tuple[Any, ...]], None]:
-    """Return a setter for a flat tuple with an index and a value for each of some arguments.
+def leaving(kernel: cl.Kernel, constants: dict[int, Any]) -> Callable[..., None]:
+    """Return a function that sets these arguments, and those in two flat tuples that it is given.
 
-    Their `kinds` are either bytes alone, or others. If PyOpenCL takes microseconds for one of
-    those, the setter skips what is set already.
+    Each has indices and values in turn: the first of memory, and the second of bytes. The constants
+    are skipped if nothing has been set since the last call, as PyOpenCL is slow to set some.
     """
-    setter = kernel._set_arg_buf_multi if kinds == {bytes} else kernel._set_arg_multi
-    is_slow = not kinds.isdisjoint([cl.LocalMemory, cl.Sampler])
-    return partial(_presets.set_changed, presets_of(kernel), setter) if is_slow else setter
+    own, stamp, is_watched = vars(kernel), object(), bool(_presets.originals)
+    set_any, set_bytes = kernel._set_arg_multi, kernel._set_arg_buf_multi
+    others, packed = (
+        tuple(
+            part
+            for pair in constants.items()
+            if (type(pair[1]) is bytes) == of_bytes
+            for part in pair
+        )
+        for of_bytes in (False, True)
+    )
+
+    def leave(memory: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
+        if own.get(_STAMP) is not stamp:
+            memory, scalars = memory + others, scalars + packed
+        if memory:
+            set_any(memory)
+        if scalars:
+            set_bytes(scalars)
+        if is_watched and own.get(_NOTES, ()) is not None:
+            own[_STAMP] = stamp
+
+    return leave
 
 
 def _record(value: Any, declared: bytes | None = None) -> Any:
@@ -84,7 +103,7 @@ def _begin() -> Native:
         roles |= {getattr(cl.Kernel, name): role for name, role in _ROLES.items()}
         roles[getter] = _Role.GIVES_HANDLE
         entries = {function: entry_point(function) for function in roles}
-        _presets.bind(_NOTES, _WEAK, _KEPT, _record)
+        _presets.bind(_NOTES, _STAMP, _WEAK, _KEPT, _record)
         for function, entry in entries.items():
             _presets.originals.setdefault(function, (entry.value, roles[function]))
             entry.value = _presets.trampoline

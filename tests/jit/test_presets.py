@@ -151,3 +151,18 @@ def test_an_array_is_set_as_it_is_in_memory(queue, value):
             yield step(), download(queue, a)
 
     assert both_ways(program)[0].stats.replays == 2
+
+
+@pytest.mark.parametrize("setting", [by_set_args, by_native_code])
+def test_a_replay_leaves_its_constants_again_once_they_have_changed(queue, new_kernel, setting):
+    def program(jit):
+        kernel, a = new_kernel(), zeros(queue)
+        step = jit(lambda: kernel(queue, (N,), (16,), a, i32(3), cl.LocalMemory(4), None).wait())
+        for n in range(9):
+            step()
+            cl.enqueue_nd_range_kernel(queue, kernel, (N,), (16,))
+            if n % 3 == 2:
+                setting(kernel, a, n)
+            yield download(queue, a)
+
+    assert both_ways(program)[0].stats.replays == 8

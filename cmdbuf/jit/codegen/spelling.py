@@ -38,6 +38,7 @@ _FORMATS = {
     Opcode.TRAITS: "{}_traits",
     Opcode.HANDLE: "{}_handle",
     Opcode.SPACE: "{}_space",
+    Opcode.SET_ARGUMENTS: "{}({}, {})",
     Opcode.KEEP_ALIVE: "{}",
     Opcode.WAIT: "{}",
 }
@@ -46,7 +47,6 @@ _VARIADIC_FORMATS = {
     **dict.fromkeys(
         [Opcode.CALL, Opcode.SUBMIT, Opcode.TRANSFER, Opcode.NOTE_EVENT], "{first}({rest})"
     ),
-    Opcode.SET_ARGUMENTS: "{first}(({rest},))",
     Opcode.OWN_EVENTS: "if {first}: [{rest}] = {first}.pop(id({second}), [{rest}])",
     Opcode.ALLOCATE: "allocate({all})",
     Opcode.LIST: "[{all}]",

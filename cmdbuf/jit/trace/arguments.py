@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import pyopencl as cl
 
-from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Var, variables
+from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Operand, Var, variables
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.values import Constant, Variable
-from cmdbuf.opencl.presets import bulk_setter
+from cmdbuf.opencl.presets import leaving
 
 Arguments = dict[int, Constant | Variable]
 
@@ -70,10 +70,12 @@ class KernelArguments:
                 self._recorder.emit(Effect.DEVICE, each)
 
     def _setters(self, kernel: cl.Kernel, given: dict[int, Var | Const]) -> Iterator[Expr]:
-        by_setter = dict[bool, list[Var | Const]]()
+        constants, memory, scalars = {}, list[Operand](), list[Operand]()
         for index, each in given.items():
-            if each not in self._recorder.deferred:
-                by_setter.setdefault(each.type is bytes, []).extend([Const(index), each])
-        for pairs in by_setter.values():
-            setter = bulk_setter(kernel, {each.type for each in pairs[1::2]})
-            yield Opcode.SET_ARGUMENTS(Const(setter), *pairs)
+            if isinstance(each, Const):
+                constants[index] = each.value
+            elif each not in self._recorder.deferred:
+                (scalars if each.type is bytes else memory).extend([Const(index), each])
+        if constants or memory or scalars:
+            setter = Const(leaving(kernel, constants))
+            yield Opcode.SET_ARGUMENTS(setter, Opcode.TUPLE(*memory), Opcode.TUPLE(*scalars))
