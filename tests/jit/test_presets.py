@@ -29,7 +29,7 @@ def by_set_args(kernel, a, k):
 
 def by_set_arg(kernel, a, k):
     given = np.array([k], i32)
-    for index, value in enumerate([a, given, cl.LocalMemory(4), None]):
+    for index, value in enumerate([a, given, cl.LocalMemory(4), a]):
         kernel.set_arg(index, value)
     given[0] = -1
 
