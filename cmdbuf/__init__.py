@@ -11,7 +11,7 @@ from cmdbuf.inspect.timeline import timeline
 from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
 from cmdbuf.jit.function import jit
-from cmdbuf.jit.loops.api import scan, while_loop
+from cmdbuf.jit.scan.api import scan, while_loop
 from cmdbuf.record.arguments import Series
 from cmdbuf.record.capacity import CommandPool, command_bytes, limits
 from cmdbuf.record.points import SyncPoint

@@ -5,7 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from types import CodeType
+from typing import Any, Protocol
 
 import attrs
 
@@ -23,13 +24,14 @@ from cmdbuf.replay import pending
 MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
 _REPLAYS_FOR_A_TRACE = 100  # about what one costs
 _TRIALS = 3  # traces in which a package may settle down
+_LONG_LOOP = 0.01  # seconds
 _MAX_FAILURES = 4  # of traces in a row, with no replay in between
 
 
 @attrs.define
 class Stats:
     calls: int = 0
-    replays: int = 0  # calls that ran none of the function's Python
+    replays: int = 0  # calls that needed no tracing and were not plain
     traces: int = 0
     speedup: float | None = None  # the time of a plain call over that of a replay, once measured
 
@@ -44,6 +46,16 @@ class Trace:
     aborted: Reason | None
 
 
+class Loop(Protocol):
+    """A loop of the function, with the traces of its step."""
+
+    cache: "TraceCache"
+    line: int
+    seconds: float  # that its latest run took
+
+    def __call__(self, step: Any, items: Any) -> Any: ...
+
+
 class TraceCache:
     """Holds one function's traces, and decides when it falls back to plain Python."""
 
@@ -54,6 +66,8 @@ class TraceCache:
         self.fallback: Reason | None = None  # why the function is plain Python from now on
         self.has_cleanup = False  # whether one has met a `try` or a `with`
         self.has_local_class = False  # whether one has a class that a function has defined
+        self.loops: dict[CodeType, Loop] = {}  # those that its traces have outlined, by their steps
+        self.has_launched: bool | None = None  # whether any trace has, once there is one
         self._entered: set[str] = set()  # installed packages
         self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
         self._credit: float = MAX_TRACES
@@ -77,6 +91,8 @@ class TraceCache:
         """Keep a trace, and return whether it is the one that makes the function fall back."""
         with self._lock:
             self.has_cleanup |= recorder.has_cleanup
+            if recorder.device_calls or not recorder.has_overrun:
+                self.has_launched = bool(self.has_launched or recorder.device_calls)
             self.has_local_class |= recorder.has_local_class
             if recorder.profile.programs:
                 _all.add(self)
@@ -146,6 +162,17 @@ class TraceCache:
         """Whether any call can be replayed to its end."""
         return not self.fallback and any(not each.aborted for each in self.kept)
 
+    @property
+    def launches_nothing(self) -> bool:
+        """Whether a loop's step is better left to Python, since it has no device work to replay."""
+        return self.has_launched is False or (bool(self.fallback) and not self.has_long_loop)
+
+    @property
+    def has_long_loop(self) -> bool:
+        """Whether a loop that gains has taken far longer than the tracer needs to get there."""
+        loops = list(self.loops.values())
+        return any(e.seconds > _LONG_LOOP and not e.cache.launches_nothing for e in loops)
+
     def latest_segments(self) -> list[Segment]:
         """Return those that ran last. Others may have a queue that is held up or closed."""
         fragment, segments = self.root, []
@@ -155,9 +182,12 @@ class TraceCache:
 
     def free_scratch(self) -> None:
         """Free the memory that the traces keep. A replay allocates it again."""
+        for loop in list(self.loops.values()):
+            loop.cache.free_scratch()
         for fragment in (each for trace in self.kept for each in trace.fragments):
-            for segment in fragment.segments:
-                segment.free_scratch()
+            for segment in *fragment.segments, getattr(fragment.batch, "segment", None):
+                if segment:
+                    segment.free_scratch()
             for op in fragment.block.find(Opcode.ALLOCATE):
                 if free_list := leaves(op.expr)[0].value.free_list:
                     free_list.evict()
@@ -183,7 +213,7 @@ def _unlink(fragment: Fragment) -> None:
     while waiting:
         fragment = waiting.pop()
         waiting += fragment.next
-        fragment.next = []
+        fragment.next, fragment.batch = [], None
 
 
 _all = weakref.WeakSet[TraceCache]()

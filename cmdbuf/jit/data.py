@@ -20,6 +20,9 @@ VIEWS = {type(view): name for name, views in _VIEWS.items() for view in views}
 ITERATORS: dict[type, type] = {
     type(each): type(iter(each)) for each in chain([list[Any](), ()], *_VIEWS.values())
 }
+# On numpy 1, a result's type can depend on a scalar's value.
+TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
+bytes_of = b"".join  # of the items of a tuple
 HANDLES = (cl.Context, cl.Device, cl.Platform)  # PyOpenCL wraps these anew at each query
 
 
@@ -74,6 +77,10 @@ def is_data_type(kind: type) -> bool:
 
 def is_host_array(thing: Any) -> bool:
     return type(thing) is np.ndarray and not thing.dtype.hasobject
+
+
+def contiguous_bytes(array: Any) -> int:
+    return array.nbytes if array.flags.c_contiguous else 0
 
 
 def has_nan(thing: Any) -> bool:

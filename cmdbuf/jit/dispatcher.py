@@ -16,6 +16,7 @@ from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.jit import sharing
 from cmdbuf.jit.cache import Stats, TraceCache
+from cmdbuf.jit.ir import INPUTS
 from cmdbuf.jit.patches import bind_real_builtins
 from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
@@ -24,7 +25,7 @@ from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.runtime.tracebacks import own_depth
 from cmdbuf.jit.sharing import Traces
 from cmdbuf.jit.trace.device import DeviceWork
-from cmdbuf.jit.trace.recorder import BackEdge, TraceRecorder
+from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import Diverged
 from cmdbuf.jit.trace.values import concrete
 from cmdbuf.kernels import require_compiler
@@ -32,7 +33,9 @@ from cmdbuf.opencl.internals import unrecognised
 from cmdbuf.validation import flag
 
 try:
+    from cmdbuf.jit.interpret.outlining import OutlinedLoop
     from cmdbuf.jit.interpret.tracer import LocalsFound, Tracer, has_stack_to_trace
+    from cmdbuf.jit.loops.outlined import Loop
 except Exception as error:  # its models name what another PyOpenCL may have changed
     TRACER_FAULT: str | None = unrecognised(f"the internals ({error!r})").what
 else:
@@ -64,9 +67,14 @@ class Dispatcher:
     """Holds one function's traces, its policy and its counts."""
 
     def __init__(
-        self, function: Callable[..., Any], options: Options, key: Hashable, name: str, module: str
-    ) -> None:
-        """Functions with the same `key` may share traces."""
+        self, function: Callable[..., Any], options: Options, key: Hashable, name: str, module: str,
+        *, is_step: bool = False,
+    ) -> None:  # fmt: skip
+        """Functions with the same `key` may share traces. One that `is_step` has a loop driver."""
+        self._is_step = is_step
+        self._original: Dispatcher | None = None  # of which this is a copy for one loop
+        # Of an outlined loop: its function's traces, whether that is strict, and whether it warns.
+        self._outer: tuple[Callable[[], TraceCache | None], bool, bool] | None = None
         self.function, self.options, self.name = function, options, name
         self.stats = Stats()
         self._own = Traces(TraceCache(), Policy(is_strict=options.strict))
@@ -76,9 +84,25 @@ class Dispatcher:
         self._tracing: set[int] = set()  # threads
         self._inherit_policy()
 
+    def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call. `Jitted.__call__` does the same, without the cost of calling this."""
+        self.stats.calls += 1
+        policy = self.policy
+        policy.countdown -= 1
+        if policy.countdown < 0:
+            return self.call_by_policy(args, keywords)
+        return self.function(*args, **keywords) if policy.is_aside else self.call(args, keywords)
+
+    def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any:
+        """Go on with a call whose first fragments a batch has done."""
+        return self._replay(self.cache, after, outputs, signals)
+
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call that the policy has asked to see."""
         if self._is_plain_now():
+            return self.call(args, keywords)
+        if self.cache.has_long_loop:  # whose steps have trials of their own
+            self.policy.put_trial_off()
             return self.call(args, keywords)
         policy, segments = self.policy, self.cache.latest_segments()
         result = policy.call(
@@ -113,6 +137,8 @@ class Dispatcher:
                 return self.call(args, keywords)
             if cache.fallback and self.options.strict:
                 raise self._refusal("Nothing of this call has run")
+            if cache.has_long_loop and not (buffer.interceptors or self._tracing):
+                return self._interpret(args, keywords)
             if cache.fallback:
                 self.policy = Policy.always_plain()
             return self.function(*args, **keywords)
@@ -126,6 +152,8 @@ class Dispatcher:
 
     def _other_traces(self, tried: TraceCache) -> list[Traces]:
         """Return where else a call's trace may be, from the last to try, which is our own."""
+        if self._key is None:
+            return []
         self._searches += 1
         if self._searches == 1:
             self._own.cache.profile.learn(sharing.latest_data(self._key))
@@ -136,16 +164,21 @@ class Dispatcher:
 
     def _inherit_policy(self) -> None:
         """Go on with the budget and the trials of a function that is jitted anew for each call."""
-        if policy := sharing.policy_left(self._key):
+        if self._key is not None and (policy := sharing.policy_left(self._key)):
             self._own = self._own._replace(policy=policy)
         self._turn_to(self._own)
 
     def _turn_to(self, traces: Traces) -> None:
         self.cache, self.policy = traces
+        if self._original:
+            self._original._turn_to(traces)
         self.stats.speedup = self.policy.speedup
 
     def _offer(self) -> None:
-        sharing.offer(self._key, Traces(self.cache, self.policy), self, self.stats)
+        if self._key is not None:
+            sharing.offer(
+                self._key, Traces(self.cache, self.policy), self._original or self, self.stats
+            )
 
     def _replay(
         self,
@@ -154,7 +187,6 @@ class Dispatcher:
         outputs: list[Any],
         signals: DeferredSignals | None,
         untried: list[Traces] | None = None,
-        is_whole: bool = True,
     ) -> Any:
         """Run the fragments after this one, and trace the rest of the call if none fits."""
         cause = due = None
@@ -167,11 +199,9 @@ class Dispatcher:
                         cause = following.why(result)
                         break
                 if following.is_last:
-                    self.stats.replays += is_whole
+                    self.stats.replays += 1
                     return result[0]
-                fragment, outputs = following.goes_back_to or following, result
-                if signals and following.goes_back_to:
-                    signals.deliver()
+                fragment, outputs = following, result
         except BaseException as error:  # from the driver or a signal handler
             if not cache.has_cleanup or not fragment.before:
                 raise
@@ -185,17 +215,60 @@ class Dispatcher:
                 if self.cache.kept:
                     self._offer()
                 return self.call(args, keywords, untried)
-            if not self.policy.allowance():
+            if not (self.policy.allowance() or self.cache.has_long_loop):
                 return self.policy.call_untraced(partial(self.function, *args, **keywords))
             del args, keywords
         if is_borrowed := cache is not self._own.cache:
             self._turn_to(self._own)
         allowance = self.policy.allowance()
         recorder = TraceRecorder(cache.profile, fragment, outputs, due, allowance)
+        find_loop = partial(self._loop_for, cache, recorder)
         if is_borrowed:  # what this call meets must not count against their owner
             recorder.clock.allowance, cache, self._searches = 0, TraceCache(), _MOST_SEARCHES
         with nullcontext(signals) if signals else DeferredSignals() as signals:
-            return self._trace(cache, recorder, cause, signals)
+            return self._trace(cache, recorder, cause, signals, find_loop)
+
+    def _loop_for(
+        self, cache: TraceCache, recorder: TraceRecorder, outlined: "OutlinedLoop",
+        launches_nothing: bool,
+    ) -> Callable[..., Any]:  # fmt: skip
+        """Return the object that runs one of the function's loops, and keeps its step's traces."""
+        if outlined.step not in cache.loops:
+            step = Dispatcher(
+                tuple, self.options._replace(strict=False), None, self.name, self._package,
+                is_step=True,
+            )  # fmt: skip
+            step._own = step._own._replace(policy=self.policy.for_loop())
+            step._turn_to(step._own)
+            step.cache.has_launched = False if launches_nothing else None
+            step._outer = weakref.ref(cache), self.options.strict, bool(recorder.aborted)
+            cache.loops[outlined.step] = Loop(outlined, step.cache, step.for_function)
+        return cache.loops[outlined.step]
+
+    def for_function(self, function: Callable[..., Any]) -> "Dispatcher":
+        """Return a dispatcher with the same traces, for a function with the same code."""
+        other = object.__new__(Dispatcher)
+        vars(other).update(vars(self), function=function, _original=self)
+        return other
+
+    def _interpret(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call by the tracer, which records nothing, so that its loops have drivers."""
+        cache = self.cache
+        recorder = TraceRecorder(
+            cache.profile, Fragment(INPUTS), [args, keywords, self.function], None
+        )
+        recorder.abort("it has fallen back")
+        find_loop = partial(self._loop_for, cache, recorder)
+        with DeferredSignals() as signals:
+            tracer = Tracer(DeviceWork(recorder), self._package, signals, find_loop=find_loop)
+            try:
+                return concrete(tracer.run(self.function))
+            except BaseException:
+                tracer.finish_stores()
+                raise
+            finally:
+                tracer.stack.errors.clear()
+                recorder.watch.release_all()
 
     def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if TRACER_FAULT:
@@ -212,24 +285,24 @@ class Dispatcher:
 
     def _trace(
         self, cache: TraceCache, recorder: TraceRecorder, cause: Reason | None,
-        signals: DeferredSignals,
+        signals: DeferredSignals, find_loop: Callable[..., Any],
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer."""
-        thread, closed_loop, number = threading.get_ident(), None, cache.count(self.stats)
+        thread, number = threading.get_ident(), cache.count(self.stats)
         after = recorder.fragment.before
         assert after is not None
         tracer = Tracer(
-            DeviceWork(recorder, self.options.optimize, self.policy),
+            DeviceWork(recorder, self.options.optimize, self.policy, is_step=self._is_step),
             self._package,
             signals,
             _locals_in_replay,
+            find_loop,
         )
         self._tracing.add(thread)
         try:
             result = concrete(tracer.run(self.function))
-        except BackEdge as going:
-            closed_loop = going.args
         except Diverged as error:
+            cache.loops.clear()
             self._fall_back(_DIVERGED)
             raise Error(
                 Code.INVALID_OPERATION,
@@ -254,14 +327,19 @@ class Dispatcher:
         self._offer()
         if falls_back and not self.options.strict:
             self._warn()
-        if closed_loop:
-            result = self._replay(cache, closed_loop[0], closed_loop[1], signals, is_whole=False)
-        if falls_back and self.options.strict:
+        if cache.fallback and self.options.strict:
             raise self._refusal("This call has run to its end")
         return result
 
     def _warn(self) -> None:
-        message = f"{self.name} runs as plain Python: {self.cache.fallback}"
+        name = self.name
+        if self._outer:
+            name, (outer, is_strict, is_quiet) = f"a loop of {name}", self._outer
+            if is_strict and (cache := outer()) and self.cache.fallback:
+                cache.fall_back(self.cache.fallback)
+            if is_strict or is_quiet:
+                return
+        message = f"{name} runs as plain Python: {self.cache.fallback}"
         warnings.warn(message, RuntimeWarning, stacklevel=own_depth() + 1)
 
     def _refusal(self, state: str) -> Error:
@@ -284,7 +362,8 @@ def _locals_in_replay() -> Variables:
     if (owner := next(replays, None)) is None or (place := running()) is None:
         return {}
     recorder = TraceRecorder(owner.cache.profile, *place, None, owner.policy.allowance())
-    tracer = Tracer(DeviceWork(recorder), owner._package, DeferredSignals())
+    device = DeviceWork(recorder, is_step=owner._is_step)
+    tracer = Tracer(device, owner._package, DeferredSignals())
     tracer.stops_for_locals = True
     try:
         tracer.run(owner.function)

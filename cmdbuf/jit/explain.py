@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cmdbuf.ir.graph import Graph, Node
+from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.ir import Effect, Opcode
+from cmdbuf.jit.loops.batches import Batch
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.objects import OWN_OBJECT
@@ -16,15 +19,33 @@ def explanation(name: str, stats: Stats, caches: list[TraceCache], verdict: str)
     if stats.speedup:
         lines.append(f"A replay measured {stats.speedup:.2f} times as fast as a plain call")
     lines += filter(None, [verdict])
-    lines += (f"It runs as plain Python: {each.fallback}" for each in caches if each.fallback)
-    if left := sorted({name for each in caches for name in each.profile.not_inlined}):
-        lines.append(f"It calls {', '.join(left)}, which earlier traces followed to no gain")
-    for trace in (trace for cache in caches for trace in cache.kept):
-        cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
-        lines += "", f"Trace {trace.number}{cause}"
-        lines += (f"  {line}" for fragment in trace.fragments for line in _described(fragment))
-        lines += [f"  The rest was not traced: {trace.aborted}"] * bool(trace.aborted)
+    lines += (line for each in caches for line in _about(each))
     return "\n".join(lines)
+
+
+def _about(cache: TraceCache) -> Iterator[str]:
+    if cache.fallback:
+        yield f"It runs as plain Python: {cache.fallback}"
+    if left := sorted(cache.profile.not_inlined):
+        yield f"It calls {', '.join(left)}, which earlier traces followed to no gain"
+    for trace in cache.kept:
+        cause = f", since this no longer held: {trace.cause}" if trace.cause else ""
+        yield from ("", f"Trace {trace.number}{cause}")
+        yield from (f"  {line}" for fragment in trace.fragments for line in _described(fragment))
+        if trace.aborted:
+            yield f"  The rest was not traced: {trace.aborted}"
+    for loop in list(cache.loops.values()):
+        is_plain = loop.cache.has_launched is False
+        yield from ("", f"The loop at line {loop.line}{' is left to Python' * is_plain}")
+        yield from (line and f"  {line}" for line in (() if is_plain else _about(loop.cache)))
+
+
+def _how_it_reads(batch: Batch) -> str:
+    if not batch.reads:
+        return ""
+    runner = batch.segment.runner
+    where = "on the device" if runner and runner.merging.has_streamed else "without Python"
+    return f", and computes with {len(batch.reads)} read(s) {where}"
 
 
 def _described(fragment: Fragment) -> Iterator[str]:
@@ -46,20 +67,30 @@ def _described(fragment: Fragment) -> Iterator[str]:
             yield "Waits for the device"
     if stores := sum(op.effect is Effect.WRITE for op in fragment.block.committed):
         yield f"Does {stores} store(s)"
-    if fragment.goes_back_to:
-        yield "Goes back to the head of its loop"
+    if isinstance(batch := fragment.batch, Batch):
+        yield f"Has taken {batch.steps:,} steps in batches{_how_it_reads(batch)}"
+        yield from (f"  {line}" for line in (_launches(batch.segment) if batch.reads else ()))
+    elif batch:
+        yield f"Takes its steps one by one, since {batch}"
     if fragment.call:
         yield f"Calls Python for {fragment.call}"
 
 
+def _of_the_driver(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if not isinstance(node.command, ScalarCommand)]
+
+
 def _launches(segment: Segment) -> Iterator[str]:
-    nodes = segment.recorder.graph.nodes
+    nodes = _of_the_driver(segment.recorder.graph)
     counts = Counter(node.command.name for node in nodes)
     listed = ", ".join(f"{count} x {name}" for name, count in counts.items())
     optimized = segment.runner and segment.runner.merging.optimized
-    merged = f", merged to {len(optimized.graph.nodes)}" if optimized else ""
+    left = optimized and len(_of_the_driver(optimized.graph))
+    if segment.runner and segment.runner.merging.has_streamed:
+        left = 1
+    merged = f", merged to {left}" if left else ""
     yield f"Launches {len(nodes)} command(s){merged}: {listed}"
     if fault := segment.merge_fault:
         yield f"  Not merged: {fault}"
-    if optimized and len(optimized.graph.nodes) > 1:
+    if optimized and left != 1:
         yield from (f"  {line}" for line in str(optimized.report).splitlines()[1:])

@@ -21,7 +21,7 @@ from cmdbuf.jit.dispatcher import Dispatcher, Options
 from cmdbuf.jit.explain import explanation
 from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
 from cmdbuf.jit.profile import Wrapper
-from cmdbuf.jit.sharing import code_of
+from cmdbuf.jit.sharing import key_of
 from cmdbuf.validation import shown
 
 P = ParamSpec("P")
@@ -60,22 +60,15 @@ class Jitted(Wrapper, Generic[P, R]):
     __qualname__: str
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Options,
-        key: Hashable = None,
-        named_as: Any = None,
+        self, function: Callable[..., Any], options: Options, key: Hashable = None
     ) -> None:
         """Functions with the same `key` may share traces. By default that is their code."""
         update_wrapper(self, function, updated=())
-        self.__wrapped__, known = function, function if named_as is None else named_as
-        name = getattr(known, "__qualname__", None) or type(known).__name__
-        key = key or (code_of(function), options)
+        self.__wrapped__ = function
+        key = key or (key_of(function), options)
         # The state is kept apart, since a class with `__getattr__` is slow to give any attribute.
-        self._dispatcher = Dispatcher(
-            function, options, key, name, str(getattr(known, "__module__", ""))
-        )
-        self._loops: dict[object, AnyJitted] = {}  # the steps that it is the body of
+        self._dispatcher = Dispatcher(function, options, key, *names_of(function))
+        self._loops: dict[object, Dispatcher] = {}  # the steps that it is the body of
 
     @property
     def stats(self) -> Stats:
@@ -130,7 +123,7 @@ class Jitted(Wrapper, Generic[P, R]):
 
     def explain(self) -> str:
         """Describe the traces: their guards, their launches, and each use of Python."""
-        own, of_loops = self._dispatcher, map(cache_of, list(self._loops.values()))
+        own, of_loops = self._dispatcher, [each.cache for each in list(self._loops.values())]
         return explanation(own.name, own.stats, [own.cache, *of_loops], own.policy.verdict)
 
 
@@ -138,11 +131,17 @@ def options_of(function: AnyJitted) -> Options:
     return function._dispatcher.options
 
 
-def step_of(body: AnyJitted, key: object, make: Callable[[], AnyJitted]) -> AnyJitted:
+def names_of(function: Any) -> tuple[str, str]:
+    """Return the name of a callable, and that of its module."""
+    name = getattr(function, "__qualname__", None) or type(function).__name__
+    return name, str(getattr(function, "__module__", ""))
+
+
+def step_of(body: AnyJitted, key: object, make: Callable[[], Dispatcher]) -> Dispatcher:
     """Return the step of a loop over a jitted body. It shows in its `stats` and `explain()`."""
     if (step := body._loops.get(key)) is None:
         step = body._loops[key] = make()
-        step._dispatcher.stats = body.stats
+        step.stats = body.stats
     return step
 
 

@@ -16,13 +16,21 @@ from cmdbuf.jit.data import is_data
 from cmdbuf.opencl.queues import Queue
 
 
+class Item(NamedTuple):
+    """The layout of a numpy array that has one item."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
 class Var:
     """A variable. Its type is known from how it is computed, or is checked by a guard."""
 
-    __slots__ = ("name", "type")
+    __slots__ = ("item", "name", "type")
 
     def __init__(self, name: str, kind: type = object) -> None:
         self.name, self.type = name, kind
+        self.item: Item | None = None  # if it was such an array when it was traced. No guard checks
 
     def __repr__(self) -> str:
         return self.name

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+import attrs
 import pyopencl as cl
 
 from cmdbuf.opencl import background, user_events
@@ -30,22 +31,34 @@ _WAIT_FOR_BACKLOG = 0.03  # seconds in each call, at first
 _MOST_TIMEOUTS = 60
 
 
+@attrs.define
+class _Balance:
+    seconds: float
+
+
 class Budget:
-    """The seconds that a function may still lose to tracing."""
+    """The seconds that a function and its loops may still lose to tracing."""
 
     def __init__(self, seconds: float) -> None:
-        self._left, self._needed = seconds, _LEAST_TO_TRACE
+        self._left, self._needed = _Balance(seconds), _LEAST_TO_TRACE
+
+    def shared(self) -> "Budget":
+        """Return a budget with the same balance, whose traces may be of another size."""
+        other = Budget(0)
+        other._left = self._left
+        return other
 
     @property
     def allowance(self) -> float:
         """The seconds that a trace may take now, or 0 if one has yet to be earned."""
-        return self._left * _SHARE_TO_TRACE if self._left >= self._needed else 0
+        left = self._left.seconds
+        return left * _SHARE_TO_TRACE if left >= self._needed else 0
 
     def earn(self, plain_seconds: float, saved_seconds: float = 0) -> None:
-        self._left += plain_seconds * _SHARE_OF_PLAIN + saved_seconds
+        self._left.seconds += plain_seconds * _SHARE_OF_PLAIN + saved_seconds
 
     def charge(self, seconds: float) -> None:
-        self._left -= seconds
+        self._left.seconds -= seconds
 
     def expect(self, seconds: float) -> None:
         """Put the next trace off until it can take that long."""
@@ -116,6 +129,24 @@ class Policy:
         policy.is_aside = True
         return policy
 
+    def for_loop(self) -> "Policy":
+        """Return the policy for the step of one of the function's loops."""
+        policy = Policy(is_strict=self._budget.allowance == math.inf and not self.is_aside)
+        if not self.is_aside:
+            policy._budget = self._budget.shared()
+        return policy
+
+    def is_plain(self, *, has_trace: bool) -> bool:
+        """Return whether the next call is sure to be plain. A loop then makes it by itself."""
+        return (self.is_aside and self.countdown > 0) or not (has_trace or self.allowance())
+
+    def note_plain(self, calls: int, seconds: float) -> None:
+        """Note the plain calls that a loop has made."""
+        if self.is_aside:
+            self.countdown -= calls
+        else:
+            self._budget.earn(seconds)
+
     def allowance(self) -> float:
         """Return the seconds that a trace or a merge may take now."""
         left = max(self.countdown, 0)
@@ -151,6 +182,11 @@ class Policy:
         if self.speedup or self._trial:
             self._trial = _Trial()
             self._grant(_PAUSE)
+
+    def put_trial_off(self) -> None:
+        """Let a call go by unmeasured, since its loops take far longer than the rest of it."""
+        self._trial = None
+        self._grant(0)
 
     def call_untraced(self, plain: Callable[[], Any]) -> Any:
         """Make a call for which there is no trace, and no time to make one."""
@@ -255,10 +291,18 @@ def is_idle_within(queues: Collection[Queue], seconds: float) -> bool:
             mark = QueueSet((queue,)).mark(queue.cl)
             if queue.device.quirks.flush_blocks:  # such a driver runs nothing until it is asked
                 mark.wait()
-            while mark.command_execution_status > 0:
-                if time.perf_counter() > deadline:
-                    return False
-                time.sleep(0.00001)
+            if not ends_within(mark, deadline - time.perf_counter()):
+                return False
     except cl.Error:
         return False
+    return True
+
+
+def ends_within(event: cl.Event, seconds: float) -> bool:
+    """Wait for an event whose queue has been flushed, but only for so long."""
+    deadline = time.perf_counter() + seconds
+    while event.command_execution_status > 0:
+        if time.perf_counter() > deadline:
+            return False
+        time.sleep(0.00001)
     return True

@@ -6,14 +6,14 @@ A wrong guess costs one more trace, and never a wrong result.
 from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl import tools
 
-from cmdbuf.jit.data import HANDLES, is_data, is_deep, module_of, same
+from cmdbuf.jit.data import HANDLES, NUMBERS, is_data, is_deep, module_of, same
 from cmdbuf.jit.patches import PatchCheck
 
 # Specialization limits: how many values a location may have had, and still be taken as constant.
@@ -60,12 +60,20 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
     return OBJECT_LIMIT * (issubclass(kind, _LONG_LIVED) or module_of(kind) in _KERNEL_MAKERS)
 
 
+def holds_number(cell: CellType) -> bool:
+    try:
+        return type(cell.cell_contents) in NUMBERS and type(cell.cell_contents) is not bool
+    except ValueError:  # it is empty
+        return False
+
+
 class ValueProfile:
     """What a function's traces have found so far. A location is known by its path, as `self.t`."""
 
     def __init__(self, not_inlined: frozenset[str] = frozenset()) -> None:
         self.not_inlined = not_inlined  # the packages and helpers that are quicker called
         self.keeps_events = False  # whether the program has got one that a segment would share
+        self.loop_callers: set[CodeType] = set()  # the functions that lead to an outlined loop
         self.patch_check = PatchCheck()
         self.programs: set[int] = set()  # the handles of those whose kernels the traces have
         self._seen: defaultdict[str, list[Any]] = defaultdict(list)

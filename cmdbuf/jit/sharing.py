@@ -41,8 +41,8 @@ _kept: dict[TraceCache, bool] = {}  # beyond the lives of their functions
 _lock = threading.RLock()
 
 
-def code_of(function: Any) -> Hashable:
-    """Return the code behind a callable, which keeps none of its data alive."""
+def key_of(function: Any) -> Hashable:
+    """Return a key for the code behind a callable, which keeps none of its data alive."""
     while isinstance(function, partial | Wrapper):
         function = function.func if isinstance(function, partial) else function.__wrapped__
     code = getattr(function, "__code__", None)

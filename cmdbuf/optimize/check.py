@@ -7,7 +7,7 @@ no loop's bound. Hashes of the results are compared, so that one set of copies s
 """
 
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from cmdbuf.ir import arguments
 from cmdbuf.ir.command import Command, EndRepeat, Repeat
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.scalars import Evaluate
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
@@ -161,6 +162,7 @@ class MergeCheck(HashComparison):
         self.positions: list[int] = []  # for each optimized node, ours that ends it
         self.benchmarks: list[Benchmark] = []
         self._recorded, self._devices, self._execution = recorded, devices, executions.start
+        self._computed = _outputs_of(node.command for node in recorded.nodes)
         self._is_peeled = False  # within a body whose first passes have been checked already
         self._parts = {
             number: copies.copied(copies.parts_of(run, devices[run.queue]))
@@ -251,6 +253,8 @@ class MergeCheck(HashComparison):
         commands = list(self._on_made_up_data(kept, scalars, passes, (plain, merged), device))
         # A benchmark runs later, when the originals may have changed or gone. No image has a copy.
         has_copies = all(type(slot.value) is bytes or slot in on_copies for slot in run.slots)
+        # Nor is a scalar known yet that the execution will compute, and an address may depend on.
+        has_copies &= critical_inputs.isdisjoint(self._computed)
         if passes and run.needs_timing and self._surely_runs(origin) and has_copies:
             timed = min(passes, _TIMED_PASSES)
             frozen = {slot: on_copies.get(slot) or slot.snapshot() for slot in run.slots}
@@ -299,18 +303,20 @@ class StreamCheck(HashComparison):
         self,
         run: Run,
         launch: Launch,
-        single: Launch,
+        singles: Sequence[Command],
         rows: Sequence[Slots],
         pool: Sequence[Slot[Memory]],
         execution: int,
         device: Device,
         *,
         limits_memory: bool,
+        rehearsal: Slots | None = None,
     ) -> None:
         """Make `before`, or raise Unproved if the copies would take too much memory.
 
-        `rows` bind the slots of `single` for the first executions, each of which is sure to run. A
-        buffer that changes is bound to one of the `pool`.
+        `rows` bind the slots of `singles` for the first executions, each of which is sure to run. A
+        buffer that changes is bound to one of the `pool`. A launch with scalar commands needs the
+        slots of a `rehearsal` to run on made-up values.
         """
         super().__init__(0, device)
         self._launch, self._device = launch, device
@@ -343,15 +349,20 @@ class StreamCheck(HashComparison):
             for number, row in enumerate(rows[:passes], execution):
                 rotated = {run.handles[s]: self._on_copies[row[s]] for s in row if s in run.handles}
                 slots = {**row, **scalars, **_replacing(run, made | rotated)}
-                commands.append(_counting(_on(single, slots), {EXECUTION: number, BATCH: 1}))
+                bound = (_on(each, slots) for each in singles)
+                commands += (_counting(each, {EXECUTION: number, BATCH: 1}) for each in bound)
             return commands
 
         def at_once(passes: int, scalars: Slots) -> list[Command]:
-            return [self._streamed_launch(range(execution, execution + passes), scalars)]
+            slots = {**scalars, **(rehearsal or {})}
+            return [self._streamed_launch(range(execution, execution + passes), slots)]
 
         scalars = [slot for slot in _free_scalars(run, critical_inputs) if slot not in rows[0]]
+        # A rehearsal passes the exits, which may be what keeps a changing address within bounds.
+        changing = [*(key for key, part in parts.items() if part.is_written), *_computed_in(run)]
+        is_safe = not rehearsal or critical_inputs.isdisjoint(changing)
         made_up = self._on_made_up_data(
-            self._kept, scalars, len(rows), (one_by_one, at_once), device
+            self._kept, scalars, len(rows) * is_safe, (one_by_one, at_once), device
         )
         self.before = [self._opening(), *made_up, *_copying(self._kept, device)]
         self.after: list[Command] = []
@@ -376,6 +387,14 @@ class StreamCheck(HashComparison):
         return _counting(launch, {EXECUTION: executions.start, BATCH: len(executions)})
 
 
+def _computed_in(run: Run) -> list[Slot[bytes]]:
+    return _outputs_of(command for _, command in run.scalar_commands)
+
+
+def _outputs_of(commands: Iterable[Command]) -> list[Slot[bytes]]:
+    return [output.slot for e in commands if isinstance(e, Evaluate) for output in e.outputs]
+
+
 def _free_scalars(run: Run, critical_inputs: Collection[object]) -> list[Slot[bytes]]:
     return [slot for alike in run.scalars.values() for slot in alike if slot not in critical_inputs]
 
@@ -393,8 +412,10 @@ def _on(command: _Command, slots: Slots) -> _Command:
     return command.with_slots(lambda slot: slots.get(slot, slot))
 
 
-def _counting(launch: Launch, counters: Mapping[arguments.Counter, int]) -> Launch:
-    """Return a launch with these values in the place of the C loop's counters."""
+def _counting(launch: _Command, counters: Mapping[arguments.Counter, int]) -> _Command:
+    """Return a command with these values in the place of the C loop's counters."""
+    if not isinstance(launch, Launch):
+        return launch
     given = (
         struct.pack("Q", counters[each])
         if type(each) is arguments.Counter and each in counters

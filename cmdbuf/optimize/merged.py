@@ -28,6 +28,7 @@ from cmdbuf.optimize.interpreter import ProgramVariant, source_of
 from cmdbuf.optimize.machines import LaunchConfig
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Case, Run
+from cmdbuf.optimize.scalars import Ports
 from cmdbuf.optimize.straight import StraightLineKernel, StreamSignature
 
 _COMMON_PARAMETERS = 7
@@ -73,17 +74,19 @@ def straight_launch(
     device: Device,
     signature: StreamSignature = _NO_STREAM,
     streamed: Sequence[Argument] = (),
+    ports: Ports | None = None,
 ) -> Launch:
     """Build straight-line code for a run, and return the launch that stands for the run.
 
-    `streamed` has the arguments for the rows and the pool, if the signature needs them.
+    `streamed` has the arguments for the rows and the pool, if the signature needs them. A run
+    with scalar commands needs `ports`.
     """
     try:
         config = run.launch_config()
-        code = StraightLineKernel(run, config.grid, signature)
+        code = StraightLineKernel(run, config.grid, signature, ports)
     except Unproved:  # a flag, or buffers that change places, can make tiles depend on each other
         config = run.launch_config(may_tile=False)
-        code = StraightLineKernel(run, config.grid, signature)
+        code = StraightLineKernel(run, config.grid, signature, ports)
     arguments = [*(value for _, value in code.parameters.values()), *streamed]
     if 8 * (_COMMON_PARAMETERS + len(arguments)) > device.cl.max_parameter_size:
         raise Unproved("it has more buffers and scalars than a kernel can take")

@@ -12,6 +12,7 @@ import pyopencl as cl
 from cmdbuf.ir.command import Barrier, EndRepeat, Repeat
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.devices import Device
@@ -45,6 +46,8 @@ class Optimized:
     merged: Mapping[int, Run]  # its nodes that are merged launches
     whole: Run | None  # if that is all of the graph
     report: Report
+    # All of a graph that has scalar commands, as a run that only a streamed launch can stand for.
+    with_scalars: Run | None = None
 
     @property
     def batch(self) -> int:
@@ -80,7 +83,8 @@ class Optimizer:
         """Merge a graph. The `excluded` commands are left as they are, for the reasons given."""
         while True:
             reasons: dict[int, str] = {}
-            runs = list(self._runs(graph, self._tasks(graph, excluded, reasons), reasons))
+            tasks = self._tasks(graph, excluded, reasons)
+            runs = list(self._runs(graph, tasks, reasons))
             _note_temporaries(graph, runs)
             if self.limits_memory and (costly := list(too_costly_to_check(runs, self.devices))):
                 excluded = {**excluded, **dict.fromkeys(costly, _TOO_COSTLY)}
@@ -89,7 +93,24 @@ class Optimizer:
                 launches = self._latest = self._launches(runs, reasons)
             except _BuildFailed:
                 continue  # without the kernels at fault
-            return _contracted(graph, launches, reasons)
+            with_scalars = self._run_with_scalars(graph, tasks)
+            return attrs.evolve(_contracted(graph, launches, reasons), with_scalars=with_scalars)
+
+    def _run_with_scalars(self, graph: Graph, tasks: dict[int, Task]) -> Run | None:
+        """Return all of a graph as one run, if it has scalar commands that the device can do."""
+        if not any(isinstance(node.command, ScalarCommand) for node in graph.nodes):
+            return None
+        run = Run(0, self._machines[0], None)
+        run.is_elementwise = False  # since every lane waits for what is read
+        for index, node in enumerate(graph.nodes):
+            if isinstance(node.command, ScalarCommand):
+                run.scalar_commands.append((len(run.tasks), node.command))
+            elif index not in tasks or run.add(tasks[index], index):
+                return None
+        _note_temporaries(graph, [run])
+        is_exact = all(each.startswith("-cl-std") for each in run.options or ())
+        has_doubles = self.devices[0].cl.double_fp_config & cl.device_fp_config.DENORM
+        return run if is_exact and has_doubles else None
 
     def _tasks(
         self, graph: Graph, excluded: Mapping[int, str], reasons: dict[int, str]
@@ -314,5 +335,6 @@ def _report(graph: Graph, runs: dict[int, Run], reasons: dict[int, str]) -> Repo
         Unmerged(index + 1, node.command.name, str(node.line) if node.line else None, reason)
         for index, reason in sorted(reasons.items())
         for node in [graph.nodes[index]]
+        if not isinstance(node.command, ScalarCommand)
     )
     return Report(tuple(merged), tuple(unmerged))

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 from cmdbuf.ir.arguments import SeriesValues
+from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize.machines import LaunchConfig, Machine
@@ -48,6 +49,7 @@ class Run:
         self.ended_because: str | None = None
         self.indices: list[int] = []  # of its commands in the graph
         self.tasks: list[Task] = []
+        self.scalar_commands: list[tuple[int, ScalarCommand]] = []  # after that many tasks
         self.task_cases: list[Case] = []
         self.cases: dict[Case, None] = {}
         self.buffers: dict[int, Pointer | None] = {}  # by handle: any slot that holds it
@@ -81,6 +83,8 @@ class Run:
     @cached_property
     def period(self) -> list[Task]:
         """The fewest tasks which, done again and again, make up the whole run."""
+        if self.scalar_commands:
+            return self.tasks
         alike: dict[object, int] = {}
         keys = [
             alike.setdefault((*task[:2], *map(_value, task.arguments)), len(alike))
@@ -148,7 +152,8 @@ class Run:
     @cached_property
     def slots(self) -> list[Slot[Any]]:
         given = (getattr(each, "slot", each) for task in self.tasks for each in task.arguments)
-        return list(dict.fromkeys(each for each in given if type(each) is Slot))
+        others = (slot for _, command in self.scalar_commands for slot in command.slots())
+        return list(dict.fromkeys(each for each in (*given, *others) if type(each) is Slot))
 
     def uses(self) -> Iterator[BufferUse]:
         return (use for in_space in self._uses.values() for use in in_space)

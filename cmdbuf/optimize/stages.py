@@ -49,11 +49,14 @@ def _from_start(use: BufferUse) -> BufferUse:
     return use._replace(access=access._replace(space=("any of", stop - start), **moved))
 
 
-def fused(tasks: Sequence[Task]) -> Iterator[range]:
-    """Yield the tasks of each loop, within which all data passes in promoted elements."""
+def fused(tasks: Sequence[Task], breaks: Collection[int] = ()) -> Iterator[range]:
+    """Yield the tasks of each loop, within which all data passes in promoted elements.
+
+    A new loop begins at each of the `breaks`.
+    """
     start = 0
     for at, task in enumerate(tasks):
-        if at and not all(_may_share_a_loop(task, each) for each in tasks[start:at]):
+        if at and (at in breaks or not all(_may_share_a_loop(task, e) for e in tasks[start:at])):
             yield range(start, at)
             start = at
     yield range(start, len(tasks))

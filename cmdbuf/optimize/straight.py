@@ -12,12 +12,14 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from cmdbuf.ir.arguments import Argument, Local, SeriesValues
+from cmdbuf.ir.scalars import ReadScalar
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
-from cmdbuf.optimize import calls
+from cmdbuf.optimize import calls, scalars
 from cmdbuf.optimize.command_table import CommandTable
 from cmdbuf.optimize.grids import OUTCOME_OFFSET, BarrierScope, Grid
 from cmdbuf.optimize.runs import Run
+from cmdbuf.optimize.scalars import Ports, ScalarCode
 from cmdbuf.optimize.stages import Stage, barriers_for, fused
 from cmdbuf.optimize.tasks import BufferUse, PromotedElement, Task
 
@@ -56,12 +58,15 @@ class StreamSignature(NamedTuple):
     scalars: tuple[Slot[bytes], ...] = ()
     pool: int = 0
     flag: Flag | None = None
+    carried: int = 0  # how many registers go from one execution to the next
 
 
 class StraightLineKernel:
     """The source of one run's merged kernel, with the arguments for its parameters."""
 
-    def __init__(self, run: Run, grid: Grid, signature: StreamSignature) -> None:
+    def __init__(
+        self, run: Run, grid: Grid, signature: StreamSignature, ports: Ports | None = None
+    ) -> None:
         """Write the source. Raise Unproved if it needs a barrier that this grid cannot have."""
         self.command_table = CommandTable()
         self.parameters: dict[object, tuple[str, Argument]] = {}  # their declarations and values
@@ -75,7 +80,8 @@ class StraightLineKernel:
         spaces = {(use.extent.space, use.handle) for use in run.uses()}
         if any(a == b and h != k and h in self._streamed for a, h in spaces for b, k in spaces):
             raise Unproved("a buffer that changes is a part of another")
-        body = self._passes(run.period)
+        self._computed: Mapping[Slot[bytes], str] = {}
+        body = self._passes_with_scalars(ports) if ports else self._passes(run.period)
         declarations = [declaration for declaration, _ in self.parameters.values()]
         if signature.buffers or signature.scalars:
             declarations.append("__global const ulong *rows")
@@ -89,7 +95,7 @@ class StraightLineKernel:
         before, before_flag = barriers_for(stages, grid, self._streamed), BarrierScope.NONE
         if flag:  # it is read after the last period, and not between one and the next
             *around_flag, before_flag = barriers_for(
-                [*stages, self._reading(flag)], grid, self._streamed
+                [*stages, self._reading(flag.pointer.slot)], grid, self._streamed
             )
             is_one_period = len(tasks) == len(self._run.tasks)
             before = around_flag if is_one_period else list(map(max, before, around_flag))
@@ -110,6 +116,36 @@ class StraightLineKernel:
             f" {{ {next_row} {body} {test} }} {outcome}"
         )
 
+    def _passes_with_scalars(self, ports: Ports) -> str:
+        """Return the body for a run with scalar commands, which may end the loop between stages."""
+        run, grid, tasks = self._run, self._grid, self._run.tasks
+        results = self._parameter(ports.results, "__global ulong *", Pointer(ports.results))
+        commands = [command for _, command in run.scalar_commands]
+        code = ScalarCode(commands, ports, self._word, self._buffer, results)
+        self._computed = code.computed
+        self._routines.append(scalars.PRELUDE)
+        parts: list[tuple[int, Stage, str]] = []  # each with the number of its first task
+        for at, command in run.scalar_commands:
+            is_read = isinstance(command, ReadScalar)
+            if isinstance(command, ReadScalar) and command.offset % command.dtype.itemsize:
+                raise Unproved("it reads a number that is not aligned")
+            stage = self._reading(*command.slots()) if is_read else Stage(frozenset(), math.inf)
+            parts.append((at, stage, code.statements(command)))
+        for loop in fused(tasks, {at for at, _ in run.scalar_commands}):
+            stage = Stage.of(tasks[at] for at in loop)
+            parts.append((loop.start, stage, f"{{ {self._stage(tasks, loop)} }} {_FENCE}"))
+        parts.sort(key=lambda part: part[0])
+        before = barriers_for([stage for _, stage, _ in parts], grid, self._streamed)
+        body = "\n".join(
+            grid.barrier(s) + text for s, (*_, text) in zip(before, parts, strict=True)
+        )
+        arrays, next_row = self._streaming()
+        return (
+            f"{arrays} {code.opening()} uint taken = 0;"
+            f" for (; batch; batch--, execution++, taken++) {{ {next_row} {body} }}"
+            f" {code.closing()}"
+        )
+
     def _streaming(self) -> tuple[str, str]:
         """Return the arrays that hold a row of the stream, and the code that loads the next."""
         grid, buffers = self._grid, len(self._signature.buffers)
@@ -124,14 +160,14 @@ class StraightLineKernel:
         row = _NEXT_ROW.format(barrier=barrier, count=width, lanes=grid.lanes, buffers=buffers)
         return arrays, row
 
-    def _reading(self, flag: Flag) -> Stage:
-        """Return a stage in which every lane reads the flag."""
-        handle = self._run.handles[flag.pointer.slot]
+    def _reading(self, source: Slot[Any]) -> Stage:
+        """Return a stage in which every lane reads a flag or a scalar."""
+        handle = self._run.handles.get(source)
         extents = [
             use.extent._replace(writes=False) for use in self._run.uses() if use.handle == handle
         ]
-        if not extents:
-            raise Unproved("it never touches the flag")
+        if handle is None or not extents:
+            raise Unproved("it never touches what is read")
         return Stage(frozenset([BufferUse(extents[0], handle, extents[0])]), math.inf, False)
 
     def _stopping(self, flag: Flag, scope: BarrierScope) -> tuple[str, str]:
@@ -248,10 +284,14 @@ class StraightLineKernel:
     def _words(self, scalar: bytes | Slot[bytes]) -> list[str]:
         if isinstance(scalar, bytes):
             return [self._constant(scalar[at : at + 8]) for at in range(0, len(scalar), 8)]
-        if scalar in self._signature.scalars:
-            column = len(self._signature.buffers) + self._signature.scalars.index(scalar)
-            return [f"stream_words[{column}]"]
-        return [self._parameter(scalar, "uint " if len(scalar.value) == 4 else "ulong ", scalar)]
+        return [self._computed.get(scalar) or self._word(scalar)]
+
+    def _word(self, slot: Slot[bytes]) -> str:
+        """Return the value that the host gives a slot."""
+        if slot in self._signature.scalars:
+            column = len(self._signature.buffers) + self._signature.scalars.index(slot)
+            return f"stream_words[{column}]"
+        return self._parameter(slot, "uint " if len(slot.value) == 4 else "ulong ", slot)
 
     def _constant(self, word: bytes) -> str:
         word = word.ljust(8, b"\0")

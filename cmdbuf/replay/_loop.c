@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #undef Py_RETURN_NONE /* that of 3.12 takes no reference, and so a wheel built there would crash 3.11 */
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,12 +33,15 @@ typedef const word *sizes;
 static struct { OPENCL(DECLARE) } cl;
 
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x11D3 };
-enum row_kind { NOTHING, LAUNCH, CALL, REPEAT };
+enum row_kind { NOTHING, LAUNCH, CALL, REPEAT, READ_SCALAR, EVALUATE };
+/* Operation in ir/scalars.py, and then the two by which an Evaluate reaches its slots. */
+enum operation { CONSTANT, MOVE, MOVE_IF, ADD, SUBTRACT, MULTIPLY, DIVIDE, ROOT, NEGATE, ABSOLUTE,
+                 TO_FLOAT32, TRUNCATE, LESS, AT_MOST, EQUAL, REQUIRE, LOAD, STORE };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum entry_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8,
                 MAY_BLOCK = 16, NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
-enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9 };
+enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9, HAS_LEFT = 1 /* a code that no driver has */ };
 #define NO_ROW UINT32_MAX
 
 /* A run longer than PACED commands stays at most two windows ahead of the device. Until that has
@@ -52,11 +56,15 @@ struct call { word kind, function, count; struct operand operands[]; };
 struct repeat { word kind; struct operand count; word batch; };
 struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
+struct read_scalar { word kind; struct operand memory; word offset, type, size, result, column; };
+struct instruction { word operation, result, left, right; };
+struct evaluate { word kind, exit, count; struct instruction instructions[]; };
 /* `body_end` is the last entry of the body that a REPEAT begins, and otherwise 0. */
 struct entry { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 /* An argument stream. ArgumentStream in stream.py describes its fields. */
 struct stream { char *rows; word stride; char *block; word block_size; char *mask, *reading;
-              word flag_size, goes_on_if, executions, has_stopped, period; };
+              word flag_size, goes_on_if, executions, has_stopped, period;
+              double *registers; uint64_t *log; word columns, exit; };
 
 /* The launch whose arguments a kernel has now. Its slots may have been bound anew since then. */
 struct arguments { const struct launch *of; word are_slots_stale; };
@@ -145,6 +153,7 @@ static int set_arguments(struct run *run, const struct launch *launch) {
     return 0;
 }
 
+#define EVENTS_NAMED unsigned count, const handle *waits, handle *event
 #define ORDER count, waits, event
 
 static int join(const struct queue *on, unsigned count, const handle *waits, handle *event) {
@@ -170,11 +179,74 @@ static int call(const struct call *c, handle queue, unsigned count, const handle
     return CL_INVALID_VALUE;
 }
 
+/* `type` is numpy's letter for the kind of number. */
+static double number_in(uint64_t bits, word type, word size) {
+    union { uint64_t bits; double wide; float narrow; } number = {bits};
+    int unused = 64 - 8 * (int)size;
+    if (type == 'i') return (double)((int64_t)(bits << unused) >> unused);
+    if (type != 'f') return (double)bits;
+    if (size == 8) return number.wide;
+    return bits & 0x7F800000 || !(bits & 0x7FFFFF) ? number.narrow : NAN;
+}
+
+static int read_scalar(struct run *run, const struct read_scalar *r, handle queue, EVENTS_NAMED) {
+    struct stream *stream = run->stream;
+    uint64_t *bits = &stream->log[stream->executions * stream->columns + r->column];
+    *bits = 0;
+    int code = cl.EnqueueReadBuffer(queue, (handle)value_of(&r->memory, r), 1, r->offset, r->size, bits, ORDER);
+    stream->registers[r->result] = number_in(*bits, r->type, r->size);
+    return code;
+}
+
+/* A STORE's `right` has the size in bytes, plus 16 for a float. */
+static void store(void *slot, double value, word type) {
+    float narrow = (float)value;
+    int64_t whole = type < 16 ? (int64_t)value : 0;
+    memcpy(slot, type < 16 ? (void *)&whole : type == 20 ? (void *)&narrow : &value, type % 16);
+}
+
+/* Returns whether the loop goes on. */
+static int evaluate(const struct evaluate *e, double *r) {
+    for (const struct instruction *i = e->instructions; i < e->instructions + e->count; i++) {
+        switch (i->operation) {
+        case CONSTANT: memcpy(&r[i->result], &i->left, sizeof(double)); break;
+        case LOAD: memcpy(&r[i->result], (const void *)i->left, sizeof(double)); break;
+        case STORE: store((void *)i->result, r[i->left], i->right); break;
+        case MOVE: r[i->result] = r[i->left]; break;
+        case MOVE_IF: if (r[i->right] != 0) r[i->result] = r[i->left]; break;
+        case ADD: r[i->result] = r[i->left] + r[i->right]; break;
+        case SUBTRACT: r[i->result] = r[i->left] - r[i->right]; break;
+        case MULTIPLY: r[i->result] = r[i->left] * r[i->right]; break;
+        case DIVIDE: r[i->result] = r[i->left] / r[i->right]; break;
+        case ROOT: r[i->result] = sqrt(r[i->left]); break;
+        case NEGATE: r[i->result] = -r[i->left]; break;
+        case ABSOLUTE: r[i->result] = fabs(r[i->left]); break;
+        case TO_FLOAT32: r[i->result] = (float)r[i->left]; break;
+        case TRUNCATE: r[i->result] = trunc(r[i->left]) + 0.0; break;
+        case LESS: r[i->result] = r[i->left] < r[i->right]; break;
+        case AT_MOST: r[i->result] = r[i->left] <= r[i->right]; break;
+        case EQUAL: r[i->result] = r[i->left] == r[i->right]; break;
+        case REQUIRE: if (r[i->left] == 0) return 0;
+        }
+    }
+    return 1;
+}
+
+static void forget_slots(struct run *run) {
+    for (size_t at = 0; at < run->kernel_count; at++) run->arguments[at].are_slots_stale = 1;
+}
+
 static int issue(struct run *run, const struct entry *entry, unsigned count, handle *event) {
     const struct queue *on = &run->queues[entry->queue];
     const word *row = entry->row == NO_ROW ? NULL : run->rows[entry->row];
     const handle *waits = count ? run->waits : NULL;
     if (row && *row == CALL) return call((const void *)row, on->queue, ORDER);
+    if (row && *row == READ_SCALAR) return read_scalar(run, (const void *)row, on->queue, ORDER);
+    if (row && *row == EVALUATE) {
+        const struct evaluate *e = (const void *)row;
+        if (!evaluate(e, run->stream->registers)) return run->stream->exit = e->exit, HAS_LEFT;
+        forget_slots(run);
+    }
     if (!row || *row != LAUNCH) return count || event ? join(on, ORDER) : 0;
     const struct launch *k = (const void *)row;
     int code = set_arguments(run, k), has_offset = k->offset[0] || k->offset[1] || k->offset[2];
@@ -248,10 +320,6 @@ static int pace(struct run *run, handle latest, int may_stop) {
     return may_stop && is_interrupted(run);
 }
 
-static void forget_slots(struct run *run) {
-    for (size_t at = 0; at < run->kernel_count; at++) run->arguments[at].are_slots_stale = 1;
-}
-
 static const char *next_row(const struct stream *stream) {
     return stream->rows + stream->executions % stream->period * stream->stride;
 }
@@ -270,10 +338,25 @@ static int read_flag(struct run *run, struct stream *stream, handle latest) {
                                     stream->flag_size, stream->reading, 1, &latest, NULL);
     for (word at = 0; at < stream->flag_size; at++) is_set |= (stream->reading[at] & stream->mask[at]) != 0;
     stream->has_stopped |= is_set != stream->goes_on_if;
+    return code;
+}
+
+/* A loop that waits in each execution is never paced, so it has to look for signals by itself. */
+static void look_for_signals(struct run *run, struct stream *stream) {
     time_t now = time(NULL);
     int is_due = now != run->signals_checked_at || stream->executions % READS_PER_SIGNAL_CHECK == 0;
     if (is_due && is_interrupted(run)) stream->has_stopped = 1;
     run->signals_checked_at = now;
+}
+
+/* Ends a run that has been left in mid-execution, with a marker for its last event. */
+static int leave(struct run *run) {
+    handle event = NULL;
+    int code = join(&run->queues[0], 0, NULL, &event);
+    run->stream->has_stopped = 1;
+    if (!run->head) replace_event(&run->head, event);
+    replace_event(&run->events[run->entry_count - 1], event);
+    replace_event(&event, NULL);
     return code;
 }
 
@@ -305,19 +388,20 @@ static int pass(struct run *run, size_t first, size_t last, uint64_t batch, int 
 static int repeat(struct run *run, size_t first, size_t last, uint64_t count, uint64_t batch, int signals) {
     int is_whole = first == 0, is_long = count > PACED / (is_whole ? run->commands : last - first + 1);
     struct stream *stream = is_whole ? run->stream : NULL;
-    int has_flag = stream && stream->flag_size;
+    int has_flag = stream && stream->flag_size, waits = has_flag || (stream && stream->registers);
     for (uint64_t paced_at = run->issued; count;) {
         uint64_t now = stream ? 1 : batch < count ? batch : count;
         count -= now;
-        int paces = count && !has_flag && (is_long || run->issued > PACED) &&
+        int paces = count && !waits && (is_long || run->issued > PACED) &&
                     run->issued + last - first + 1 - paced_at >= run->window;
         int is_awaited = count ? is_whole && !run->queues[0].in_order : signals;
         if (stream && stream->block_size) bind_row(run, stream);
         int code = pass(run, first, last, now, paces || is_awaited || has_flag);
-        if (code) return code;
+        if (code) return code == HAS_LEFT ? leave(run) : code;
         if (is_whole) run->execution += now;
         else replace_event(&run->events[first - 1], run->events[last]); /* the next pass follows it */
         if (has_flag) code = read_flag(run, stream, run->events[last]);
+        if (waits) look_for_signals(run, stream);
         if (stream) stream->executions++;
         if (code || (stream && stream->has_stopped)) return code;
         if (paces && pace(run, run->events[last], is_whole)) break;

@@ -171,23 +171,26 @@ class Merging:
         """
         if self._stream_launcher and self._stream_launcher.has_differed:
             self._give_up(_OTHER_BITS)
-        run = self.optimized and self.optimized.whole
-        if (
-            self._stream_launcher is None
-            and run
-            and self.merged
-            and self.optimizer
-            and due >= self.streams_from
-        ):
-            from cmdbuf.optimize.optimizer import is_straight
-            from cmdbuf.replay.streaming import StreamLauncher
+        optimized = self.optimized
+        if self._stream_launcher or not (optimized and self.optimizer) or due < self.streams_from:
+            return self._stream_launcher
+        from cmdbuf.optimize.optimizer import is_straight
+        from cmdbuf.replay.reading import ReadingLauncher
+        from cmdbuf.replay.streaming import StreamLauncher
 
-            if is_straight(run):
-                device = self.optimizer.devices[run.queue]
-                self._stream_launcher = StreamLauncher(
-                    run, self.merged, device, limits_memory=self.optimizer.limits_memory
-                )
+        run = optimized.whole or optimized.with_scalars
+        single = self.merged if optimized.merged else self._plain
+        if run and single and is_straight(run):
+            self._stream_launcher = (ReadingLauncher if run.scalar_commands else StreamLauncher)(
+                run, single, self.optimizer.devices[run.queue],
+                limits_memory=self.optimizer.limits_memory,
+            )  # fmt: skip
         return self._stream_launcher
+
+    @property
+    def has_streamed(self) -> bool:
+        """Whether one launch has read rows of an argument stream."""
+        return bool(self._stream_launcher and self._stream_launcher.has_launched)
 
     def _give_up(self, reason: str) -> None:
         self._disabled_because = reason

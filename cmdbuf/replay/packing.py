@@ -70,9 +70,9 @@ class StreamPacker:
             *(columns[slot] for slot in scalars),
         ]
         rows = array("Q", chain.from_iterable(zip(*values, strict=True))).tobytes()
-        return PackedStream(
-            StreamSignature(rotating, scalars, pool_size, flag), rows, list(pool.items())
-        )
+        carried = stream.state.carried if stream.registers else 0
+        signature = StreamSignature(rotating, scalars, pool_size, flag, carried)
+        return PackedStream(signature, rows, list(pool.items()))
 
     def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
         """Locate the stream's flag, or return None if the device cannot test it.

@@ -3,6 +3,7 @@
 import struct
 from enum import IntEnum
 from functools import cache, lru_cache
+from itertools import chain
 from typing import Any
 
 import pyopencl as cl
@@ -11,12 +12,14 @@ from cmdbuf.ir.arguments import Argument, Counter, Local, Missing, SeriesValues
 from cmdbuf.ir.command import Command, Repeat
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.scalars import Evaluate, Operation, ReadScalar
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl import driver
 from cmdbuf.opencl.memory import Memory
 
 _WORD = struct.calcsize("N")
 _NO_SLOT, _IN_THIS_ROW = 0, 1  # in an operand, in the place of a slot's address
+_LOAD, _STORE = len(Operation), len(Operation) + 1
 _address_of = cache(driver.address_of)
 
 
@@ -25,6 +28,8 @@ class _Row(IntEnum):
     LAUNCH = 1
     CALL = 2
     REPEAT = 3
+    READ_SCALAR = 4
+    EVALUATE = 5
 
 
 class _Setter(IntEnum):
@@ -54,6 +59,12 @@ def command_row(command: Command) -> bytes:
     """Encode a command that is not a launch."""
     if isinstance(command, Repeat):
         return words(_Row.REPEAT, *_operand(command.count), command.batch)
+    if isinstance(command, ReadScalar):
+        place = *_operand(command.source), command.offset
+        kind = ord(command.dtype.kind), command.dtype.itemsize
+        return words(_Row.READ_SCALAR, *place, *kind, command.register, command.column)
+    if isinstance(command, Evaluate):
+        return _evaluate_row(command)
     if not (call := command.call()):
         return _NOTHING
     function, *given = call
@@ -65,6 +76,18 @@ def command_row(command: Command) -> bytes:
         else:
             head += _operand(each)
     return words(*head) + data
+
+
+def _evaluate_row(command: Evaluate) -> bytes:
+    instructions = [
+        *((_LOAD, register, slot.address, 0) for register, slot in command.inputs),
+        *command.instructions,
+        *(
+            (_STORE, slot.address, register, dtype.itemsize + 16 * (dtype.kind == "f"))
+            for register, dtype, slot in command.outputs
+        ),
+    ]
+    return words(_Row.EVALUATE, command.exit, len(instructions), *chain(*instructions))
 
 
 def _operand(given: Any) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """An argument stream has values for the slots of each execution, and a flag that may end them."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,44 @@ from cmdbuf.record.operands import buffer_window
 from cmdbuf.replay.rows import words
 
 _WORDS = """rows stride block block_size mask reading flag_size goes_on_if executions has_stopped
-    period"""
+    period registers log columns exit"""
+
+
+class Registers:
+    """The state of a loop's arithmetic on scalars, and the log of what it has read."""
+
+    def __init__(
+        self, size: int, carried: list[float], reads: Sequence[tuple[Any, Any]], steps: int
+    ) -> None:
+        """`carried` has the values of the first few, and `reads` the shape and dtype of each."""
+        self.values, self.carried = np.zeros(size), len(carried)
+        self.values[: len(carried)] = carried
+        self.log, self._reads = np.empty((steps, len(reads)), np.uint64), reads
+        self.exit = 0  # that of the command which has left the loop, if one has
+
+    @property
+    def has_left(self) -> bool:
+        return bool(self.exit)
+
+    @property
+    def boundary(self) -> int:
+        """How many fragments of the last step have been done, if it was left halfway."""
+        return max(self.exit - 1, 0)
+
+    def columns(self) -> list[np.ndarray[Any, Any]]:
+        """Return an array for each read, whose first axis is the step."""
+        return self._columns_of(self.log)
+
+    def are_alike(self, a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+        """Return whether two parts of a log have the same numbers, if one NaN is like another."""
+        pairs = zip(self._columns_of(a), self._columns_of(b), strict=True) if len(a) else ()
+        return all(np.array_equal(*each, equal_nan=True) for each in pairs)
+
+    def _columns_of(self, log: np.ndarray[Any, Any]) -> list[np.ndarray[Any, Any]]:
+        return [
+            np.ndarray((len(log), *shape), dtype, log, 8 * at, (log.strides[0], *[0] * len(shape)))
+            for at, (shape, dtype) in enumerate(self._reads)
+        ]
 
 
 class ArgumentStream(ctypes.Structure):
@@ -23,6 +61,7 @@ class ArgumentStream(ctypes.Structure):
 
     Each execution has a row: the bytes for the block of slots, then the flag's buffer and offset.
     After `period` rows they begin again. A signal handler may set `has_stopped` to end the run.
+    A loop that reads scalars has registers too, and may end in the middle of an execution.
     """
 
     _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
@@ -44,6 +83,12 @@ class ArgumentStream(ctypes.Structure):
         self.period = len(rows) // stride if stride else 1
         if block is not None:
             self.block, self.block_size = ctypes.addressof(block), len(block)
+
+    def attach(self, registers: Registers, first: int) -> None:
+        """Give the executions their registers, and the rows of the log from the `first` on."""
+        self.state, self.logged = registers, registers.log[first:]
+        self.registers, self.log = registers.values.ctypes.data, self.logged.ctypes.data
+        self.columns = registers.log.shape[1]
 
     def binds(self, slot: Slot[Any]) -> bool:
         return bool(0 <= slot.address - self.block < self.block_size)

@@ -5,7 +5,6 @@ It also tests the stream's flag there, so the host need not wait after each exec
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,10 +13,12 @@ import pyopencl as cl
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
+from cmdbuf.opencl.background import Job
 from cmdbuf.opencl.devices import Device
 from cmdbuf.optimize.check import Slots, StreamCheck
 from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
 from cmdbuf.optimize.runs import Run
+from cmdbuf.optimize.scalars import OUTCOME_WORDS, Ports
 from cmdbuf.optimize.straight import StreamSignature
 from cmdbuf.replay.packing import PackedStream, StreamPacker
 from cmdbuf.replay.pending import status_of
@@ -27,21 +28,22 @@ from cmdbuf.replay.submission import Submission
 from cmdbuf.replay.table import Table
 
 _FEWEST_EXECUTIONS = 8  # that are worth an upload of their rows
-_MOST_TASKS = 16384  # in one launch
+MOST_TASKS = 16384  # in one launch
 _MOST_SIGNATURES = 4  # since each is compiled
 
 Play = Callable[..., Submission]  # Player.play, given only a table, a repeat and any options
 
 
-class _StreamedLaunch:
+class StreamedLaunch:
     """The merged launch for one stream signature, with the buffer that holds its rows."""
 
     def __init__(self, run: Run, signature: StreamSignature, device: Device) -> None:
         width = len(signature.buffers + signature.scalars)
-        self.rows = uploaded(bytes(8 + 8 * width * _MOST_TASKS // len(run.tasks)), device)
+        self.rows = uploaded(bytes(8 + 8 * width * MOST_TASKS // len(run.tasks)), device)
         self.pool = [signature.buffers[0].snapshot() for _ in range(signature.pool)]
         streamed = [Pointer(slot) for slot in (self.rows, *self.pool) if width]
-        self.launch = straight_launch(run, device, signature, streamed)
+        self.ports = _ports_for(run, signature, device) if run.scalar_commands else None
+        self.launch = straight_launch(run, device, signature, streamed, self.ports)
         self.outcome = np.zeros(2, np.uint32)
         reading = [outcome_of(self.launch, self.outcome)] if signature.flag else []
         self.table = Table.of([self.launch, *reading], batch=0)  # the most that has been checked
@@ -69,6 +71,19 @@ class _StreamedLaunch:
         ]
 
 
+def _built(run: Run, signature: StreamSignature, device: Device) -> StreamedLaunch | None:
+    try:
+        return StreamedLaunch(run, signature, device)
+    except (Unproved, cl.Error):
+        return None
+
+
+def _ports_for(run: Run, signature: StreamSignature, device: Device) -> Ports:
+    logged = len(run.scalar_commands) * MOST_TASKS // len(run.tasks)
+    results = uploaded(bytes(8 * (OUTCOME_WORDS + signature.carried + logged)), device)
+    return Ports(tuple(Slot(bytes(8)) for _ in range(signature.carried)), Slot(bytes(8)), results)
+
+
 class StreamLauncher:
     """A launcher builds, checks and enqueues the streamed launches of one graph.
 
@@ -77,9 +92,11 @@ class StreamLauncher:
 
     def __init__(self, run: Run, single: Table, device: Device, *, limits_memory: bool) -> None:
         self.has_differed, self._limits_memory = False, limits_memory
+        self.has_launched = False  # on the program's own memory
         self._run, self._single, self._device = run, single, device
         self._packer = StreamPacker(run)
-        self._launches: dict[StreamSignature, _StreamedLaunch | None] = {}
+        self._launches: dict[StreamSignature, StreamedLaunch | None] = {}
+        self._jobs: dict[StreamSignature, Job[StreamedLaunch | None]] = {}  # that build those
 
     @property
     def is_checking(self) -> bool:
@@ -89,7 +106,7 @@ class StreamLauncher:
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
         """Enqueue some of a stream's next executions, or return None if they must go singly."""
-        passes = min(left, self._run.batch_within(_MOST_TASKS))
+        passes = min(left, self._run.batch_within(MOST_TASKS))
         if passes < _FEWEST_EXECUTIONS or not (packed := self._packer.pack(stream)):
             return None
         if not (streamed := self._launch_for(packed.signature)):
@@ -100,7 +117,7 @@ class StreamLauncher:
         if due >= 2 * streamed.table.batch:
             return self._check(streamed, packed, stream, range(execution, execution + passes), play)
         streamed.outcome[:] = (passes := min(passes, streamed.table.batch)), False
-        submission = play(streamed.table, passes)
+        submission, self.has_launched = play(streamed.table, passes), True
         if packed.signature.flag:
             submission.event.wait()
         taken, has_stopped = streamed.outcome.tolist()
@@ -111,7 +128,7 @@ class StreamLauncher:
 
     def _check(
         self,
-        streamed: _StreamedLaunch,
+        streamed: StreamedLaunch,
         packed: PackedStream,
         stream: ArgumentStream,
         executions: range,
@@ -125,7 +142,7 @@ class StreamLauncher:
         pool, start = streamed.pool[: len(packed.pool)], executions.start
         try:
             check = StreamCheck(
-                self._run, streamed.launch, single, rows, pool, start, self._device,
+                self._run, streamed.launch, [single], rows, pool, start, self._device,
                 limits_memory=self._limits_memory,
             )  # fmt: skip
         except (Unproved, cl.Error):
@@ -141,12 +158,18 @@ class StreamLauncher:
         streamed.check = check
         return submission
 
-    def _launch_for(self, signature: StreamSignature) -> _StreamedLaunch | None:
+    def _launch_for(self, signature: StreamSignature) -> StreamedLaunch | None:
         """Return the launch for a signature, or None if it is being checked or cannot be had."""
         if signature not in self._launches and len(self._launches) < _MOST_SIGNATURES:
             self._launches[signature] = None
-            with suppress(Unproved, cl.Error):
-                self._launches[signature] = _StreamedLaunch(self._run, signature, self._device)
+            build = partial(_built, self._run, signature, self._device)
+            # Where nobody has asked for a merge, no step should wait for a compilation.
+            if self._limits_memory and not self._device.quirks.flush_blocks:
+                self._jobs[signature] = Job(build)
+            else:
+                self._launches[signature] = build()
+        if signature in self._jobs and self._jobs[signature].has_ended:
+            self._launches[signature] = self._jobs.pop(signature).result
         streamed = self._launches.get(signature)
         if streamed and streamed.check and status_of(streamed.check.end, self._device.quirks) <= 0:
             self.has_differed |= streamed.check.found_difference()

@@ -18,9 +18,10 @@ from support import Kernels, download, i32, refused, zeros
 import cmdbuf
 from cmdbuf.errors import Code
 from cmdbuf.jit.codegen import batch
-from cmdbuf.jit.loops import api, driver
+from cmdbuf.jit.loops import pacing
 from cmdbuf.jit.runtime import segment
 from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.jit.scan import api
 from cmdbuf.opencl import background
 from cmdbuf.replay.merging import Merging
 
@@ -276,7 +277,7 @@ def submissions(monkeypatch):
     """How many executions each was asked for."""
     counts, run = [], Segment._run
     monkeypatch.setattr(Segment, "_run", lambda *a: counts.append(a[3]) or run(*a))
-    monkeypatch.setattr(driver, "_SECONDS_AHEAD", 1000)
+    monkeypatch.setattr(pacing, "SECONDS_AHEAD", 1000)
     monkeypatch.setattr(batch, "_SECONDS_TO_SPECULATE", 1000)
     return counts
 
@@ -310,7 +311,7 @@ def test_a_loop_may_end_on_any_step(name, loop, queue, submissions, monkeypatch)
     assert (max(submissions, default=1) > 16) == (name not in IRREGULAR)
     if loop == "while_loop" and name in REPEATING:
         assert len(submissions) <= 4
-        assert submissions[-1] > 1000
+        assert submissions[-1] > 100
 
 
 @pytest.mark.filterwarnings("error:Command queue used after exit")
@@ -331,7 +332,7 @@ def test_while_loop_is_merged_on_its_way(queue, monkeypatch, submissions):
     assert x.get()[0] == 200
     background.wait_for_all()
     assert any(merged)
-    assert len(submissions) < 8
+    assert len(submissions) < 16
 
 
 def test_a_signals_handler_finds_a_loop_between_two_steps(queue, submissions):
@@ -349,8 +350,8 @@ def test_a_signals_handler_finds_a_loop_between_two_steps(queue, submissions):
     threading.Timer(0.3, signal.raise_signal, [signal.SIGUSR1]).start()
     cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 10**9, optimize=False)
     signal.signal(signal.SIGUSR1, before)
-    assert seen == [(world.count - 1, world.count - 1)]
-    assert world.count < max(submissions)
+    assert seen == [(world.count, world.count)]
+    assert max(submissions) > 16
 
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "until"])

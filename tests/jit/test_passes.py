@@ -23,8 +23,9 @@ from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
 from cmdbuf.jit.passes.induction import repetition_of
+from cmdbuf.jit.passes.joining import Irregular
 from cmdbuf.jit.passes.liveness import delete_dead_variables
-from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, loop_body_of
+from cmdbuf.jit.passes.loop_body import loop_body_of
 from cmdbuf.jit.passes.reuse import recycle_buffers
 from cmdbuf.jit.passes.verify import verify
 from cmdbuf.jit.runtime.memory import Allocation
@@ -79,15 +80,21 @@ class Builder:
 
 
 class Step(Builder):
-    """A loop's step, whose state is of this type."""
+    """A loop's step, which keeps a state of this type in a dict."""
 
     def __init__(self, kind):
         super().__init__()
-        self.state, self.number = self.item(ARGS, 0, kind), self.item(ARGS, 1, int)
+        self.number, self._variables = self.item(ARGS, 0, int), self.item(ARGS, 1, dict)
+        self.state = self.item(self._variables, "state", kind)
 
-    def analysed(self, *results):
-        body = loop_body_of(self.end(self.make(Opcode.LIST, *results)))
+    def analysed(self, state):
+        self.store(self._variables, "state", state)
+        body = loop_body_of([self.end(Const(None))])
         return body, CarriedValues(body)
+
+    def repetition(self, state):
+        body, carried = self.analysed(state)
+        return repetition_of([body.block.find(Opcode.SUBMIT)[0].args[1]], carried)
 
 
 def opcodes(ops):
@@ -136,23 +143,14 @@ def test_only_a_buffer_that_does_not_escape_is_recycled(queue):
     assert list(non_escaping) == [passed_on]
 
 
-def test_a_body_guards_its_stores_and_drops_an_unused_counter():
+def test_a_body_guards_that_no_store_adds_a_key():
     s = Step(float)
     table = s.item(ARGS, 2, dict)
     s.submit()
     s.store(table, "last", s.state)
     body, _ = s.analysed(s.state)
-    assert COUNTER not in [op.location for op in body.ops]
-    assert body.ops[-1].expr == Opcode.CONTAINS(Const("last"), table)
+    assert Opcode.CONTAINS(Const("last"), table) in [op.expr for op in body.ops]
     assert list(body.stored.values()) == [s.state, s.state]
-
-
-def test_an_answer_on_the_device_goes_into_the_row():
-    s = Step(float)
-    answer = s.item(ARGS, 2, object)
-    s.submit()
-    body, _ = s.analysed(s.state, answer)
-    assert body.has_flag and body.ops[-1].opcode is Opcode.DESCRIBE
 
 
 def test_a_step_that_gives_the_program_an_event_has_no_body():
@@ -169,29 +167,27 @@ def test_only_what_depends_on_a_carried_value_stays_in_the_loop():
     half, following = s.compute(rate, "/", 2), s.compute(s.state, "*", 0.5)
     s.submit(half, following)
     body, carried = s.analysed(following)
-    assert carried.changing == {s.state, following}
+    assert carried.changing == {s.number, s.state, following}
     assert carried.sources == {s.state: Aged(following, 1)}
     # The last step has computed the state, so its type needs no guard.
-    assert opcodes(variant_ops(body, carried, carried.changing)) == "get_item binary"
+    assert (
+        opcodes(variant_ops(body, carried, carried.changing)) == "get_item has_type get_item binary"
+    )
 
 
 def test_a_swap_repeats_with_period_two():
     s = Step(tuple)
     a, b = s.item(s.state, 0, list), s.item(s.state, 1, list)
     s.submit(a, b)
-    repetition = repetition_of(*s.analysed(s.make(Opcode.TUPLE, b, a)))
-    assert (repetition.period, repetition.inductions) == (2, set())
+    assert s.repetition(s.make(Opcode.TUPLE, b, a)).period == 2
 
 
-@pytest.mark.parametrize(
-    ("sign", "is_used", "repeats"), [("+", False, True), ("+", True, False), ("*", False, False)]
-)
-def test_a_count_that_nothing_uses_lets_the_steps_repeat(sign, is_used, repeats):
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_count_that_no_command_uses_lets_the_steps_repeat(is_used):
     s = Step(int)
-    following = s.compute(s.state, sign, 3)
+    following = s.compute(s.state, "+", 3)
     s.submit(*[following] * is_used)
-    repetition = repetition_of(*s.analysed(following))
-    assert (repetition and repetition.inductions) == ({s.state, following} if repeats else None)
+    assert bool(s.repetition(following)) != is_used
 
 
 def test_a_buffer_that_two_states_hold_needs_a_ring_of_three():

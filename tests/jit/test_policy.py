@@ -7,7 +7,6 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from jit_support import floats
-from support import zeros
 
 import cmdbuf
 from cmdbuf.jit import policy
@@ -52,8 +51,7 @@ def counting(queue, launches=1, **options):
     x = floats(queue, [0])
 
     def work():
-        for _ in range(launches):
-            x.__iadd__(f32(1))
+        [x.__iadd__(f32(1)) for _ in range(launches)]  # which is never outlined
 
     step = cmdbuf.jit(work, optimize=False, **options)
     step._dispatcher._key = object()
@@ -147,20 +145,17 @@ def test_slow_calls_are_soon_measured(queue, world):
     assert run(20) < 9 and step.stats.speedup == pytest.approx(0.4)
 
 
-@pytest.mark.parametrize("is_rich", [False, True])
-def test_a_loop_is_closed_only_if_that_gains(queue, kernels, is_rich):
-    x, add, seen = floats(queue, [0]), kernels.add, np.zeros(1, np.int32)
-    add.set_args(a := zeros(queue), np.int32(1))
+def test_a_loop_that_launches_nothing_is_left_to_python(queue):
+    x = floats(queue, [0])
 
     @cmdbuf.jit
     def solve(count):
-        while seen[0] < count:
-            cl.enqueue_nd_range_kernel(queue, add, (1,), None)
-            if is_rich:
-                x[:] = x + x + x
-            cl.enqueue_copy(queue, seen, a)
+        total = 0
+        for n in range(count):
+            total += n
+        x.__iadd__(f32(total))
 
-    for count in 20, 50, 90:
+    for count in 100, 200, 1000:
         solve(count)
-        assert seen[0] == count
-    assert ("Goes back" in solve.explain()) == is_rich and solve.stats.replays
+    assert x.get()[0] == 4950 + 19900 + 499500
+    assert "is left to Python" in solve.explain() and solve.stats.replays

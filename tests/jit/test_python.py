@@ -372,14 +372,11 @@ def with_a_class(log, n):
 
 
 def too_long(log, n):
-    for _ in range(2000): n = n + 1 - 1  # noqa: E701  # fmt: skip
-    log.append(n)
+    log.append(max([n + 1 - 1 for _ in range(20) for _ in range(100)]))
 
 
 def never_the_same(log, n):
-    for _ in range(n):
-        pass
-    log.append(n)
+    log.append(len([0] * n))
 
 
 @pytest.mark.parametrize(
@@ -538,7 +535,7 @@ def test_a_signal_that_raises_is_met_wherever_it_lands(has_cleanup):
     assert step.stats.traces <= 2 < step.stats.replays
 
 
-def test_a_closed_loop_runs_its_cleanup_once_and_can_be_stopped():
+def test_an_outlined_loop_runs_its_cleanup_once_and_can_be_stopped():
     lock, log = threading.Lock(), []
 
     @cmdbuf.jit(strict=True)
@@ -560,7 +557,7 @@ def test_a_closed_loop_runs_its_cleanup_once_and_can_be_stopped():
         spin(-1.0)
     assert log[:2] == [20, 50] and len(log) == 3 and log[2] > 0
     assert not lock.locked()
-    assert "Goes back" in spin.explain()
+    assert "The loop at line" in spin.explain()
 
 
 def halved(x):
@@ -569,7 +566,7 @@ def halved(x):
     return x * np.float32(100)
 
 
-def test_a_function_with_no_source_may_call_loops_that_are_closed(queue):
+def test_a_function_with_no_source_may_call_loops_that_are_outlined(queue):
     def program(jit):
         step = jit(eval("lambda x: halved(halved(halved(halved(halved(x)))))"))
         for _ in range(4):

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from cmdbuf.capture.proof.dataflow import Typing
-from cmdbuf.jit.data import NUMBERS
+from cmdbuf.jit.data import NUMBERS, bytes_of
 from cmdbuf.jit.ir import Expr, Opcode, leaves
-from cmdbuf.jit.models.pyopencl.enqueues import bytes_of
 from cmdbuf.jit.trace.values import Constant
 
 _DIVISIONS = "/", "//", "%"

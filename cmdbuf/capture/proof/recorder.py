@@ -1,7 +1,7 @@
 """A trace recorder that builds the dataflow graph of a step, and no IR."""
 
 import gc
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -66,7 +66,7 @@ _WITHOUT_STATE = (tuple, memoryview, np.generic, np.dtype, type(np.empty(0).flag
 class ProofRecorder(TraceRecorder):
     """Specializes on no number, so that each can be followed to where it is used."""
 
-    closes_loops = False
+    calls_long_loops = False
 
     def __init__(self, live: LiveArrays) -> None:
         self.state = HostState()
@@ -306,7 +306,13 @@ class ProofRecorder(TraceRecorder):
             state.note_read(target.load, f"`{target.path}`").is_result = True
 
     def graph_break(
-        self, what: str, expr: Expr | None, *, on: Queue | None = None, held: Container[Var] = ()
+        self,
+        what: str,
+        expr: Expr | None,
+        *,
+        on: Queue | None = None,
+        held: Container[Var] = (),
+        kept: Sequence[Var] = (),
     ) -> Value:
         """Evaluate an expression. The tracer gives its result a node."""
         self.graph_breaks += 1

@@ -8,8 +8,8 @@ from cmdbuf.capture.proof.dataflow import Scalar, Sink, ValueNode, ancestors, ca
 from cmdbuf.capture.proof.recorder import ProofRecorder
 from cmdbuf.capture.proof.tracer import ProofTracer
 from cmdbuf.capture.session import Session, memory_of
-from cmdbuf.jit.loops.steps import call_step
 from cmdbuf.jit.runtime.signals import DeferredSignals
+from cmdbuf.jit.scan.steps import call_step
 from cmdbuf.jit.trace.values import Constant
 
 _REMEDY = "Use cmdbuf.jit, or pass assume_repeats=True if you know that the step's commands repeat"

@@ -1,11 +1,12 @@
 """The Python function that does the host's work for a batch of a loop's steps.
 
-The first few steps are peeled: they run all the guards, and make their objects. The steady steps
-after them run only what changes, and make nothing. No step stores anything or reaches the device.
-Each leaves a row, and the few values that it takes to end the loop there. `v1_2` is what `v1` was
-two steps ago.
+It first *plans* the steps, which changes nothing. The first few are peeled: they run all the
+guards, and make their objects. The steady steps after them run only what changes, and make nothing.
+Each leaves a row for the device, and a memo of its values. Late variables are left out.
 
-Once it is known how many steps were taken, the last one's objects are made and the stores are done.
+Once the device has said how many steps it took and what it read, the function *commits* those. It
+computes the late variables, makes the last step's objects and does the stores. `v1_2` is what `v1`
+was two steps ago.
 """
 
 import math
@@ -15,169 +16,255 @@ from textwrap import indent
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from cmdbuf.jit.codegen.spelling import Globals, spelled, statement
-from cmdbuf.jit.ir import Block, Effect, Op, Opcode, Var, leaves, variables
+from cmdbuf.jit.ir import Const, Effect, Op, Opcode, Operand, Var, variables
 from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
 from cmdbuf.jit.passes.induction import Repetition, repetition_of
-from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, LoopBody, loop_body_of
+from cmdbuf.jit.passes.loop_body import ITEM, LoopBody, subject
 
-# Steps that the device may not take are worked out for this long at most. Each may cost twice the
-# time and memory of the last.
+# Steps that the device may not take are planned for this long at most. Each may cost twice the time
+# and memory of the last.
 _SECONDS_TO_SPECULATE = 0.05
+_ITEM = Const(np.ndarray.item)
 _SOURCE = """
-def run(args, first, count, rows, awaited, noted, rings, signature_of, is_flag, note):
-    keywords, endings, log, deadline = {{}}, [], [], clock() + {seconds}
-    {registers} = {events} = None
+def run(function, items, first, plan, rings, signature_of, note):
+    keywords, memos, rows, deadline = {{}}, [], plan.rows, clock() + {seconds}
+    {undefined} = None
     try:
         [{rings}] = rings
-        for step in range(first, first + min(count, {peeled})):
-{peeled_step}
-        for step in range(first + {peeled}, first + count):
-{steady_step}
+        for step, item in zip(range(first, first + {peeled}), items):
+            args = (item,)
+{plan_peeled}
+        for step, item in enumerate(items, first + {peeled}):
+{plan_steady}
     except Exception:  # that step will be called, and meet it again
         pass
-    taken, done = yield
+    taken, done, reads, boundary = yield len(memos)
     {events} = done
-    for [{logged}] in log[:taken]:
-{logged_stores}
-    if taken <= {peeled}:
-        [{live_out}] = endings[taken - 1]
-    else:
-        if taken <= len(endings):
-            [{saved}] = endings[taken - 1]
-        else:
-            for step in range(first + len(endings), first + taken) if {has_inductions} else ():
-{induction_step}
-            inductions = [{inductions}]
-            [{saved}] = endings[{lead} + (taken - 1 - {lead}) % {period}]
-            [{inductions}] = inductions
-        step = first + taken - 1
+    end = first + taken
+    for step in range(first, min(end, first + {peeled})):
+{commit_peeled}
+    for step in range(first + {peeled}, end - {tail}) if {has_middle} else ():
+{commit_middle}
+    for step in range(max(first + {peeled}, end - {tail}), end):
+{commit_tail}
+    if taken > {peeled}:
 {remake}
+    if taken:
 {effects}
-    yield [{results}]
+    if boundary:
+        step = end
+        if taken < {peeled}:
+            [{peeled_memo}] = memos[taken]
+        else:
+            [{steady_memo}] = memos[taken]
+{commit_part}
+    yield None
 """
 
 
-class Batch(NamedTuple):
-    """`run` fills the rows, and yields. It is then sent how many were taken, and their event."""
+@attrs.define
+class Plan:
+    """What the steps of a batch have left for the driver."""
+
+    rows: list[bytes] = attrs.Factory(list)  # if they repeat, only up to the first period's end
+    registers: list[float] = attrs.Factory(list)  # what the carried ones start with
+    awaited: list[list[Any]] = attrs.Factory(list)  # lists of events
+    noted: list[list[Any]] = attrs.Factory(list)  # those that get the batch's event
+    keepers: list[Any] = attrs.Factory(list)  # in which a step stores an object that it has made
+    changed_lists: list[Any] = attrs.Factory(list)
+
+
+class BatchCode(NamedTuple):
+    """`run` fills a plan, and yields the number of its steps.
+
+    It is then sent how many were taken whole, their event, the columns of what was read, and after
+    how many fragments of one more step the loop was left. It yields the outputs of that fragment.
+    """
 
     run: Callable[..., Generator[Any, Any, None]]
-    allocations: list[Any]  # one for each ring of buffers
     lead: int  # after that many steps, the buffers come round again
     period: int  # in that many
-    repeats: bool  # whether all else does too, so that those rows serve for any number of steps
-    has_flag: bool  # whether each row ends with the place of cond's answer
-    stores_buffers: bool
-    waits: bool  # whether the host waits for each step, and so has to for the batch
+    repeats: bool  # whether the rows do too
 
 
-def compile_batch(block: Block) -> Batch | None:
-    """Return the batch for the block of a whole step, or None if its steps cannot be batched."""
-    try:
-        body = loop_body_of(block)
-        carried = CarriedValues(body)
-        return _BatchWriter(body, carried, History(body, carried)).batch()
-    except Irregular:
-        return None
+def compile_batch(
+    body: LoopBody, carried: CarriedValues, row: Operand, late: set[Var], inputs: list[Var]
+) -> BatchCode:
+    """Return the code for a body with this row. `inputs` are the late loads. Raises Irregular."""
+    return _BatchWriter(body, carried, row, late, inputs).code()
+
+
+def is_like(number: Any, kind: Any, item: Any) -> bool:
+    """Return whether a number, or an array of one item, is of the sort that a variable was."""
+    return type(number) is kind and (not item or (number.shape, number.dtype) == item)
+
+
+def as_double(number: Any) -> float:
+    """Return a number for a register. One that no double holds is left for Python to go on with."""
+    value = number.item() if hasattr(number, "item") else number
+    return float(value) if abs(value) < 2**1023 else math.inf
 
 
 class _BatchWriter:
-    def __init__(self, body: LoopBody, carried: CarriedValues, history: History) -> None:
-        self._body, self._carried, self._history = body, carried, history
-        self._repetition = repetition_of(body, carried)
-        self._names = Globals(clock=time.monotonic)
+    def __init__(
+        self, body: LoopBody, carried: CarriedValues, row: Operand, late: set[Var],
+        inputs: list[Var],
+    ) -> None:  # fmt: skip
+        self._body, self._carried, self._history = body, carried, History(body, carried)
+        self._row, self._late, self._inputs = row, late, inputs
+        self._names = Globals(clock=time.monotonic, is_like=is_like, as_double=as_double)
+        self._registers = {location: f"stored_{at}" for at, location in enumerate(body.stored)}
+        redone = late | carried.made.keys()
+        self._redone = [op for op in body.ops if subject(op) in redone]
+        self._noted = [op.args[2] for op in body.block.find(Opcode.NOTE_EVENT)]
+        ends = (each for boundary in body.step.boundaries for each in boundary.outputs)
+        done = *self._redone, *body.logged_stores, *self._history.effects
+        used = {*variables(*(op.expr for op in done), *ends)}
+        self._memo = [v for op in body.ops for v in op.results if v in used and v not in redone]
+        self._steady_memo = [each for each in self._memo if each in carried.changing]
 
-    def batch(self) -> Batch:
+    def code(self) -> BatchCode:
         body, carried, history = self._body, self._carried, self._history
-        cycle, since, inductions = self._repetition or Repetition(1, 0, set())
+        repetition = repetition_of([self._row, *body.awaited, *self._noted], carried)
+        cycle, since = repetition or Repetition(1, 0)
         peeled = carried.settled_at + max([1, *(each.age for each in history.needed)])
-        lead = max(peeled, since + max([0, *history.ages.values()]))
-        period = math.lcm(cycle, *history.ring_sizes.values())
-        saved = [each for each in history.needed if each.operand in carried.changing]
-        (submission,) = body.block.find(Opcode.SUBMIT)
+        oldest = max([0, *history.ages.values()])
+        lead, period = max(peeled, since + oldest), math.lcm(cycle, *history.ring_sizes.values())
+        events = [each for op in body.block.committed for each in op.results]
+        middle = self._late_slice()
         source = _SOURCE.format(
             seconds=_SECONDS_TO_SPECULATE,
             peeled=peeled,
-            lead=lead,
-            period=period,
-            events=" = ".join(["_", *map(self._spelled, submission.results)]),
-            registers=" = ".join(["_", *map(self._spelled, self._with_history(history.ages))]),
+            tail=oldest + len(self._inputs) + 1,
+            undefined=self._chained([*events, *self._late, *self._with_history(history.ages)]),
+            events=self._chained(events),
             rings="".join(f"{each.name}_ring, " for each in history.ring_sizes),
-            peeled_step=_suite(3, self._peeled_step(), self._end(history.live_out, is_peeled=True)),
-            steady_step=_suite(3, self._steady_step(), self._end(saved, is_peeled=False)),
-            logged=self._listed(self._logged()),
-            logged_stores=_suite(2, map(self._statement, body.logged_stores)),
-            live_out=self._listed(history.live_out),
-            saved=self._listed(saved),
-            has_inductions=bool(inductions),
-            induction_step=_suite(4, self._changes(inductions)),
-            inductions=self._listed(self._with_history(inductions)),
+            plan_peeled=_suite(3, self._plan_peeled()),
+            plan_steady=_suite(3, self._plan_steady(lead + period if repetition else None)),
+            peeled_memo=self._listed(self._memo),
+            steady_memo=self._listed(self._steady_memo),
+            commit_peeled=_suite(2, self._commit_peeled()),
+            has_middle=bool(middle or body.logged_stores),
+            commit_middle=_suite(2, self._commit_steady(middle, is_tail=False)),
+            commit_tail=_suite(2, self._commit_steady(self._late, is_tail=True)),
             remake=_suite(2, self._remake()),
-            effects=_suite(1, map(self._statement, history.effects)),
-            results=self._listed(body.results),
+            effects=_suite(2, map(self._statement, history.effects)),
+            commit_part=_suite(2, self._commit_part()),
         )
-        return Batch(
-            run=self._names.compiled(source, "<cmdbuf.jit batch>"),
-            allocations=[leaves(op.expr)[0].value for op in body.block.find(Opcode.ALLOCATE)],
-            lead=lead,
-            period=period,
-            repeats=self._repetition is not None,
-            has_flag=body.has_flag,
-            stores_buffers=any(op.args[-1] in carried.made for op in body.final_stores.values()),
-            waits=bool(body.block.find(Opcode.WAIT)),
-        )
+        run = self._names.compiled(source, "<cmdbuf.jit batch>")
+        return BatchCode(run, lead, period, repetition is not None)
 
-    def _peeled_step(self) -> Iterator[str]:
+    # Planning.
+
+    def _is_early(self, op: Op) -> bool:
+        is_making = op.effect in (Effect.NEW_OBJECT, Effect.INITIALIZE)
+        return is_making or self._late.isdisjoint([*op.results, *op.uses])
+
+    def _plan_peeled(self) -> Iterator[str]:
+        body = self._body
         yield from self._shifts(self._history.ages)
-        stored = self._body.stored
-        registers = {location: f"stored_{at}" for at, location in enumerate(stored)}
-        for op in self._body.ops:
-            if op.location in registers:
-                load = f"{registers[op.location]} if step > first else {self._spelled(op.expr)}"
-                yield f"{op.results[0].name} = {load}"
+        for op in body.ops:
+            if subject(op) in self._inputs:
+                (load,) = op.results
+                sort = self._listed([load, Const(load.type), Const(load.item)])
+                yield f"if step == first: {self._statement(op)}"
+                yield f"if step == first and not is_like({sort}): raise LookupError"
             elif op.opcode is Opcode.ALLOCATE:
                 (buffer,) = op.results
                 yield f"{buffer.name}_ring.maker = {self._spelled(op.args[1])}"
                 yield f"{buffer.name}, {buffer.name}_handle = {self._ring(Aged(buffer, 0))}"
-            else:
-                yield self._statement(op)
-        yield from (f"{registers[at]} = {self._spelled(each)}" for at, each in stored.items())
+            elif self._is_early(op):
+                yield self._in_peeled_step(op)
+        yield f"if step == first: plan.registers += map(as_double, [{self._listed(self._inputs)}])"
+        yield from self._keep_stored()
+        made = self._carried.made
+        keepers = (at.owner for at, op in body.final_stores.items() if op.args[-1] in made)
+        yield f"plan.keepers += [{self._listed(keepers)}]"
+        yield from self._lists(only_changing=False)
+        yield f"rows.append({self._spelled(self._row)})"
+        yield f"memos.append(({self._listed(self._memo)}))"
 
-    def _steady_step(self) -> Iterator[str]:
-        yield from self._changes(self._carried.changing)
-        for each in variables(self._body.row):
-            if made := self._carried.made.get(each):
-                yield f"{each.name}_handle = {self._ring(made)}[1]"
-
-    def _changes(self, changing: set[Var]) -> Iterator[str]:
-        """Yield the statements that bring these variables one step further."""
-        yield from self._shifts(each for each in self._history.ages if each in changing)
-        for op in variant_ops(self._body, self._carried, changing):
-            is_load = op.effect is Effect.READ and op.results
-            if is_load and (source := self._carried.sources.get(op.results[0])):
-                op = attrs.evolve(op, opcode=Opcode.VALUE, args=(source,))  # type: ignore[arg-type]
-            yield self._statement(op)
-
-    def _end(self, ending: Iterable[Any], *, is_peeled: bool) -> Iterator[str]:
-        """Yield the statements that end a step."""
-        body = self._body
-        yield f"rows.append({self._spelled(body.row)})"
-        noted = [
-            *(op.args[2] for op in body.block.find(Opcode.NOTE_EVENT)),
-            *body.block.event_lists,
+    def _plan_steady(self, rows: int | None) -> Iterator[str]:
+        """Yield the statements of a steady step. No step after so many `rows` needs its own."""
+        carried = self._carried
+        yield from self._shifts(each for each in self._history.ages if each not in self._late)
+        variant = variant_ops(self._body, carried, carried.changing)
+        yield from (self._in_steady_step(op) for op in variant if self._is_early(op))
+        ending = [
+            f"{each.name}_handle = {self._ring(made)}[1]"
+            for each in variables(self._row)
+            if (made := carried.made.get(each))
         ]
-        for name, lists in ("awaited", body.awaited), ("noted", noted):
+        ending += *self._lists(only_changing=True), f"rows.append({self._spelled(self._row)})"
+        yield f"if step < first + {rows}:\n{_suite(1, ending)}" if rows else "\n".join(ending)
+        yield f"memos.append(({self._listed(self._steady_memo)}))"
+        if self._late:
+            yield "if not step % 8 and clock() > deadline: break"
+
+    def _lists(self, *, only_changing: bool) -> Iterator[str]:
+        stores = (op for op in self._body.block.committed if op.opcode is Opcode.SET_ITEM)
+        changed = [op.args[0] for op in stores if op.location and op.location.holder_type is list]
+        kinds = {"awaited": self._body.awaited, "noted": self._noted, "changed_lists": changed}
+        for name, lists in kinds.items():
             for each in lists:
-                if is_peeled or not self._carried.changing.isdisjoint(variables(each)):
-                    yield f"{name}.append({self._spelled(each)})"
-        if body.logged_stores:
-            yield f"log.append(({self._listed(self._logged())}))"
-        yield f"endings.append(({self._listed(ending)}))"
-        if body.has_flag and not self._repetition:
-            yield "if clock() > deadline: raise TimeoutError"
+                if not (only_changing and self._carried.changing.isdisjoint(variables(each))):
+                    yield f"plan.{name}.append({self._spelled(each)})"
+
+    # Committing.
+
+    def _commit_peeled(self) -> Iterator[str]:
+        yield from self._shifts(self._history.ages)
+        yield f"[{self._listed(self._memo)}] = memos[step - first]"
+        yield from (self._redo(op, self._in_peeled_step) for op in self._redone)
+        yield from (f"note(done, {each.name})" for each in self._body.block.event_lists)
+        yield from self._keep_stored()
+        yield from map(self._statement, self._body.logged_stores)
+
+    def _commit_steady(self, wanted: set[Var], *, is_tail: bool) -> Iterator[str]:
+        """Yield the statements that compute some late variables, and do the logged stores."""
+        body = self._body
+        needs_arrays = is_tail or body.logged_stores or any(_ITEM in op.args for op in self._redone)
+        yield from self._shifts(each for each in self._history.ages if is_tail or each in wanted)
+        yield f"[{self._listed(self._steady_memo)}] = memos[step - first]"
+        for op in self._redone:
+            read = op.results[0] if op.results and op.results[0] in body.step.reads else None
+            if read and read in wanted and not needs_arrays:
+                # An item is far quicker than an array of one, and the tail replaces it.
+                yield f"{read.name} = reads[{body.step.reads.index(read)}][step - first]"
+            elif subject(op) in wanted:
+                yield self._redo(op, self._in_steady_step)
+        yield from map(self._statement, body.logged_stores)
+
+    def _late_slice(self) -> set[Var]:
+        """Return the late variables that each step needs: for a later step, or a logged store."""
+        sources = (self._carried.sources[each].operand for each in self._inputs)
+        wanted = {*sources, *variables(*(op.expr for op in self._body.logged_stores))}
+        for op in reversed(self._redone):
+            wanted.update(op.uses if subject(op) in wanted else ())
+        return wanted & self._late
+
+    def _commit_part(self) -> Iterator[str]:
+        """Yield the statements for the part of a step, with all the steps before it stored."""
+        body, start = self._body, 0
+        for number, (position, outputs, settings) in enumerate(body.step.boundaries, 1):
+            ops = (op for op in body.ops[start:position] if op in self._redone)
+            yield from (self._redo(op, self._statement) for op in ops)
+            ending = *map(self._statement, settings), f"yield [{self._listed(outputs)}]"
+            yield f"if boundary == {number}:\n{_suite(1, ending)}"
+            start = position
+
+    def _redo(self, op: Op, spell: Callable[[Op], str]) -> str:
+        reads, result = self._body.step.reads, subject(op)
+        if result and result in reads:
+            return f"{result.name} = reads[{reads.index(result)}][step - first, ...].copy()"
+        if result and op.opcode is Opcode.ALLOCATE:
+            return f"{result.name} = {self._ring(Aged(result, 0))}[0]"
+        return spell(op)
 
     def _remake(self) -> Iterator[str]:
         """Yield the statements that make the objects of the last steps, after a steady one."""
@@ -186,17 +273,28 @@ class _BatchWriter:
                 yield f"{self._spelled(made)} = {self._ring(made)}[0]"
             else:
                 yield f"{self._spelled(made)} = " * len(op.results) + self._spelled(op.expr)
+        for made, _ in self._history.remaking():
             if made.operand in self._body.block.event_lists:
                 yield f"note(done, {self._spelled(made)})"
         live_out = self._history.live_out
         yield f"[{self._listed(live_out)}] = [{self._listed(live_out.values())}]"
 
-    def _logged(self) -> list[Var]:
-        return variables(*(op.expr for op in self._body.logged_stores))
+    # Values from earlier steps.
 
-    def _ring(self, made: Aged) -> str:
-        step = f"(step - {made.age})" if made.age else "step"
-        return f"{made.operand.name}_ring[{step} % {self._history.ring_sizes[made.operand]}]"
+    def _in_peeled_step(self, op: Op) -> str:
+        if op.location not in self._registers:
+            return self._statement(op)
+        load = f"{self._registers[op.location]} if step > first else {self._spelled(op.expr)}"
+        return f"{op.results[0].name} = {load}"
+
+    def _in_steady_step(self, op: Op) -> str:
+        if op.effect is Effect.READ and (source := self._carried.sources.get(subject(op))):  # type: ignore[arg-type]
+            op = attrs.evolve(op, opcode=Opcode.VALUE, args=(source,))  # type: ignore[arg-type]
+        return self._statement(op)
+
+    def _keep_stored(self) -> Iterator[str]:
+        for location, value in self._body.stored.items():
+            yield f"{self._registers[location]} = {self._spelled(value)}"
 
     def _shifts(self, remembered: Iterable[Var]) -> Iterator[str]:
         for each in remembered:
@@ -207,9 +305,15 @@ class _BatchWriter:
         ages = self._history.ages
         return [Aged(each, age) for each in remembered for age in range(ages.get(each, 0) + 1)]
 
+    def _ring(self, made: Aged) -> str:
+        step = f"(step - {made.age})" if made.age else "step"
+        return f"{made.operand.name}_ring[{step} % {self._history.ring_sizes[made.operand]}]"
+
+    # Spelling.
+
     def _statement(self, op: Op) -> str:
-        if op.location == COUNTER:
-            return f"{op.results[0].name} = step"
+        if op.location == ITEM:
+            return f"{op.results[0].name} = item"
         return statement(op, self._leaf, "raise LookupError")
 
     def _leaf(self, leaf: Any) -> str:
@@ -223,6 +327,9 @@ class _BatchWriter:
 
     def _listed(self, operands: Iterable[Any]) -> str:
         return "".join(f"{self._spelled(each)}, " for each in operands)
+
+    def _chained(self, operands: Iterable[Any]) -> str:
+        return " = ".join(["_", *map(self._spelled, operands)])
 
 
 def _suite(depth: int, *parts: Iterable[str]) -> str:

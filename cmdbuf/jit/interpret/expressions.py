@@ -3,7 +3,7 @@
 import ast
 import builtins as python
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, starmap
@@ -14,9 +14,11 @@ import pyopencl as cl
 
 from cmdbuf.jit.data import DICTS, MISSING, lookup
 from cmdbuf.jit.interpret.context import FrameContext
-from cmdbuf.jit.interpret.outlining import ITEMS, Sequences, may_outline, outlined, run_outlined
+from cmdbuf.jit.interpret.outlining import cell_with, function_for, outlined_comprehension
 from cmdbuf.jit.interpret.source import CONSUMERS, Comprehension, Definition, Function
-from cmdbuf.jit.ir import Opcode, attribute_of
+from cmdbuf.jit.interpret.sources import Lazy, Numbered, Source, Zipped
+from cmdbuf.jit.interpret.unrolling import MOST_OBJECTS, may_outline
+from cmdbuf.jit.ir import Effect, Opcode, attribute_of
 from cmdbuf.jit.models.python import builtins, iterables
 from cmdbuf.jit.models.python.attributes import (
     cell_contents,
@@ -57,7 +59,6 @@ from cmdbuf.jit.trace.values import (
 )
 
 Scope = Keywords  # the variables of the comprehensions around an expression
-_LONGEST_UNROLLED = 256  # comprehension
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
@@ -210,23 +211,47 @@ class Expressions:
         """Iterate over an expression, without making a generator or a zip for it."""
         return self.iteration(node, scope)[0]
 
-    def iteration(self, node: ast.expr, scope: Scope) -> tuple[Iterator[Value], Sequences | None]:
-        """Return the items of an expression, and the sequences that they come from, if any."""
+    def iteration(self, node: ast.expr, scope: Scope) -> tuple[Iterator[Value], Source | None]:
+        """Return the items of an expression, and their source if Python could take it over."""
         ctx = self.ctx
         if isinstance(node, ast.GeneratorExp):
             return self._generated(node, self._scopes(node.generators, scope)), None
         if not isinstance(node, ast.Call) or _has_generator(node):
-            whole = self.value(node, scope)
-            return iterate(ctx, whole), Sequences.of(None, [whole])
-        function, args = self.value(node.func, scope), self._spread(node.args, scope)
-        keywords = self._keywords(node, scope)
+            return _with_items(Source(ctx, self.value(node, scope)))
+        function = self.value(node.func, scope)
+        if source := self._combined(function, node, scope):
+            return _with_items(source)
+        args, keywords = self._spread(node.args, scope), self._keywords(node, scope)
         try:
-            if items := iterables.lazily(ctx, function, args, keywords):
-                return items, None if keywords else Sequences.of(function, args)
-            whole = ctx.call(function, args, keywords)
+            whole = Source(ctx, args[0]) if len(args) == 1 else None
+            is_long = whole and may_outline(ctx) and (whole.length() or 0) > MOST_OBJECTS
+            if not is_long and (items := iterables.lazily(ctx, function, args, keywords)):
+                return items, None
+            return _with_items(Source(ctx, ctx.call(function, args, keywords)))
         except StopIteration as error:
             raise Stopped(error) from None
-        return iterate(ctx, whole), Sequences.of(None, [whole])
+
+    def _combined(self, function: Value, node: ast.Call, scope: Scope) -> Source | None:
+        """Return the source for a plain call of `zip` or `enumerate`, or else evaluate nothing."""
+        if not isinstance(function, Constant) or _has_star(node) or not may_outline(self.ctx):
+            return None
+        names, options = [each.arg for each in node.keywords], [e.value for e in node.keywords]
+        if function.example is enumerate:
+            options += node.args[1:]
+        literals: list[Any] = [each.value for each in options if isinstance(each, ast.Constant)]
+        if len(literals) < len(options) or not node.args:
+            return None
+        if function.example is zip and names in ([], ["strict"]):
+            parts = [self._source(each, scope) for each in node.args]
+            return Zipped(parts, self._keywords(node, scope))
+        is_numbered = function.example is enumerate and names in ([], ["start"])
+        if is_numbered and [*map(type, literals)] in ([], [int]):
+            return Numbered(self._source(node.args[0], scope), *literals or [0])
+        return None
+
+    def _source(self, node: ast.expr, scope: Scope) -> Source:
+        items, source = self.iteration(node, scope)
+        return source or Lazy(items)
 
     def _first_items(self, node: Comprehension, scope: Scope) -> Iterator[Value] | Value:
         """Return the items of a comprehension's first `for`, or else its value, as Python has it.
@@ -234,14 +259,25 @@ class Expressions:
         That is for one too long to unroll.
         """
         ctx, (items, source) = self.ctx, self.iteration(node.generators[0].iter, scope)
-        if source and may_outline(ctx) and source.length(ctx) > _LONGEST_UNROLLED:
-            bound = tuple(dict.fromkeys([*self.locals, *scope, ITEMS]))
-            if function := outlined(node, self.definition, bound):
-                more = scope | {ITEMS: source.after(ctx, Constant(-1))}
-                result = run_outlined(ctx, function, self.globals, self.cells, self.locals, more)
-                assert result is not None
-                return result
-        return items
+        if not (source and may_outline(ctx) and (source.length() or 0) > MOST_OBJECTS):
+            return items
+        code = outlined_comprehension(node, self.definition, tuple(scope))
+        if code is None or not source.can_be_handed_over:
+            return items
+        rest = self.rest_of(source, 0)
+        cells = self.cells_for(code.co_freevars) | {k: cell_with(v) for k, v in scope.items()}
+        call = Opcode.CALL(function_for(code, self.globals, cells), rest)
+        return ctx.graph_break("a comprehension that it runs faster than a replay would", call)
+
+    def rest_of(self, source: Source, taken: int) -> Value:
+        """Return a real iterator over a source's other items."""
+        source.prepare()
+        self.ctx.effects.commit()
+        return self.ctx.recorder.make(source.rest(taken), Effect.NEW_OBJECT, "the other items")
+
+    def cells_for(self, names: Iterable[str]) -> Keywords:
+        """Return the cell of each variable, or else a new one with its value."""
+        return {name: self.cells.get(name) or cell_with(self.locals.get(name)) for name in names}
 
     def _generated(self, node: ast.GeneratorExp, scopes: Iterator[Scope]) -> Iterator[Value]:
         try:
@@ -530,6 +566,10 @@ def as_dict(mapping: Any) -> dict[Any, Any]:
 def with_arguments(function: Any, args: Any) -> Any:
     """Return a native callable that does `function(*args)`, with that very tuple."""
     return starmap(function, [args]).__next__
+
+
+def _with_items(source: Source) -> tuple[Iterator[Value], Source]:
+    return source.items(), source
 
 
 def _has_generator(node: ast.Call) -> bool:

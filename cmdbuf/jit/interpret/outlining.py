@@ -1,249 +1,192 @@
-"""Outlining: a loop or a comprehension is compiled as a function, for Python to run.
+"""Outlining: a loop or a comprehension is compiled as a function of its own.
 
-That is quicker than a trace of one that launches nothing, and it ends an aborted trace quickly.
+The function has its frame's variables in cells, so it leaves them as the loop would, however it
+ends. A loop also gives a second function, its step, which is traced once for all the iterations.
 """
 
 import ast
 import copy
-import operator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import islice
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cmdbuf.jit.interpret.closing import LoopCloser
-from cmdbuf.jit.interpret.context import FrameContext
-from cmdbuf.jit.interpret.source import Comprehension, Definition
-from cmdbuf.jit.ir import Effect, Opcode
+from cmdbuf.jit.interpret.source import Comprehension, Definition, define
 from cmdbuf.jit.runtime.callers import OUTLINED_PARAMETER
-from cmdbuf.jit.trace.effects import Reference
-from cmdbuf.jit.trace.evaluation import applied, call_of
-from cmdbuf.jit.trace.values import (
-    NONE,
-    Constant,
-    Keywords,
-    Value,
-    Virtual,
-    current,
-    is_plain,
-    tuple_of,
-)
+from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, Virtual, tuple_of
 
-ITEMS = "_cmdbuf_items"  # the variable that takes the place of what is iterated over
-COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
-_MICROSECONDS_FOR_A_FRAGMENT = 8
-_VARIABLES, _HAS_ENDED = OUTLINED_PARAMETER, "_cmdbuf_has_ended"
-# The variables come and go by a dict, which has what is left of them after an exception too.
+LoopNode = ast.For | ast.While
+
 _TEMPLATE = f"""
 def enclosing({{cells}}):
-    def outlined({_VARIABLES}):
+    def outlined({OUTLINED_PARAMETER}):
         {{declarations}}
-        {{loads}}
-        try:
-            pass
-            {_VARIABLES}[{_HAS_ENDED!r}] = True
-        finally:
-            if False: [{{cells}}]; [{{locals}}] = ()
-{{saves}}
 """
-_SAVE = f"""\
-            try: {_VARIABLES}[{{0!r}}] = {{0}}
-            except: pass
-"""
+# These would not do the same in another function.
+_TIED_TO_THE_FRAME = "super", "NameError", "UnboundLocalError"
 
 
-class Outlined(NamedTuple):
-    """The code of a function that runs some syntax."""
+class OutlinedLoop(NamedTuple):
+    """The code for a loop without its `else`.
 
-    code: CodeType
-    assigned: tuple[str, ...]  # the local variables
-    returns: bool  # whether it may return from the function that it came from
+    `whole` takes an iterator, and `step` one item. Each returns () for a `break`, and (value,) for
+    a `return`. Otherwise they return None, but a step returns False if a `while` has ended.
+    """
+
+    whole: CodeType
+    step: CodeType
+    line: int
+    locals: frozenset[str]  # of the function that has the loop
+    private: frozenset[str]  # the variables that no other function has
+    assigned: frozenset[str]
 
 
 @lru_cache(maxsize=256)
-def outlined(
-    node: ast.For | ast.While | Comprehension, definition: Definition, bound: tuple[str, ...]
-) -> Outlined | None:
-    """Return the function for some syntax, or None if it would not do the same there.
+def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None:
+    """Return the functions for a loop, or None if it would not do the same in them."""
+    if not _is_movable(node):
+        return None
+    given = ast.Name(OUTLINED_PARAMETER, ast.Load())
+    whole, one = (_Exits(is_step=each).loop(node) for each in (False, True))
+    if isinstance(whole, ast.For) and isinstance(one, ast.For):
+        whole.iter = given
+        head: ast.stmt = ast.Assign([one.target], given)
+    else:
+        assert isinstance(one, ast.While)
+        head = ast.If(one.test, [ast.Pass()], [ast.Return(ast.Constant(False))])
+    code, _ = _compiled([whole], node, definition, ())
+    step, function = _compiled([head, *one.body], node, definition, ())
+    private = definition.locals - definition.cells | definition.private
+    define(step, function, private, _dead_at_head(node, definition))
+    assigned = frozenset(_bound_in(function.body))
+    return OutlinedLoop(code, step, node.lineno, definition.locals | private, private, assigned)
 
-    The `bound` variables have values. If ITEMS is one, it is what the first `for` goes through.
+
+@lru_cache(maxsize=256)
+def outlined_comprehension(
+    node: Comprehension, definition: Definition, scope: tuple[str, ...]
+) -> CodeType | None:
+    """Return a function of the items of a comprehension's first `for`, or None if there is none.
+
+    `scope` has the variables of the comprehensions around it.
     """
-    parts = list(ast.walk(node))
-    if any(type(each) is ast.FunctionDef or getattr(each, "id", "") == "super" for each in parts):
+    if not _is_movable(node) or any(type(each) is ast.NamedExpr for each in ast.walk(node)):
         return None
-    if isinstance(node, Comprehension) and any(type(each) is ast.NamedExpr for each in parts):
-        return None
-    cells = {*definition.cells, *definition.code.co_freevars}.difference(bound)
-    stored = {name for each in parts if (name := _name_bound_by(each))}
-    assigned = sorted(stored & definition.locals - cells) if isinstance(node, ast.stmt) else []
-    outer = {"nonlocal": cells, "global": stored - definition.locals - cells - {*bound}}
-    source = _TEMPLATE.format(
-        cells=", ".join(sorted(cells)),
-        locals=", ".join(definition.locals - cells),
-        declarations="; ".join(f"{word} {', '.join(of)}" for word, of in outer.items() if of),
-        loads="; ".join(f"{name} = {_VARIABLES}.pop({name!r})" for name in bound),
-        saves="".join(map(_SAVE.format, assigned)),
-    )
-    for each in ast.walk(module := ast.parse(source)):
-        ast.copy_location(each, node)
-    attempt = next(each for each in ast.walk(module) if isinstance(each, ast.Try))
-    attempt.body[0] = _statement(node, has_items=ITEMS in bound)
-    try:
-        code = compile(module, definition.code.co_filename, "exec", dont_inherit=True)
-    except SyntaxError:  # as if its `else` leaves an outer loop
-        return None
-    for _ in range(2):
-        code = next(each for each in code.co_consts if isinstance(each, CodeType))
-    code = code.replace(co_name=definition.code.co_name, co_qualname=definition.code.co_qualname)
-    returns = isinstance(node, ast.expr) or any(type(each) is ast.Return for each in parts)
-    return Outlined(code, tuple(assigned), returns)
+    moved = copy.deepcopy(node)
+    moved.generators[0].iter = ast.Name(OUTLINED_PARAMETER, ast.Load())
+    return _compiled([ast.Return(moved)], node, definition, scope)[0]
 
 
-def _name_bound_by(node: ast.AST) -> str | None:
-    match node:
-        case ast.Name(ctx=ast.Store() | ast.Del()):
-            return node.id
-        case ast.alias():
-            return node.asname or node.name.partition(".")[0]
-    return node.name if isinstance(node, ast.ExceptHandler) else None
+def cell_with(value: Value | None) -> Virtual:
+    return Virtual(CellType, {"cell_contents": value} if value else {})
 
 
-def _statement(node: ast.For | ast.While | Comprehension, *, has_items: bool) -> ast.stmt:
-    node, items = copy.copy(node), ast.copy_location(ast.Name(ITEMS, ast.Load()), node)
-    if isinstance(node, ast.For) and has_items:
-        node.iter = items
-    if isinstance(node, ast.stmt):
-        return node
-    node.generators = [copy.copy(node.generators[0]), *node.generators[1:]]
-    node.generators[0].iter = items
-    return ast.copy_location(ast.Return(node), node)
-
-
-def run_outlined(
-    ctx: FrameContext, function: Outlined, namespace: Constant, cells: Keywords, own: Keywords,
-    more: Keywords,
-) -> Value | None:  # fmt: skip
-    """Have Python run a function on a frame's `own` variables and some `more`, and update those.
-
-    Returns the value of a `return`, if one has run.
-    """
-    recorder, closure = ctx.recorder, [cells[name] for name in function.code.co_freevars]
+def function_for(code: CodeType, namespace: Constant, cells: Keywords) -> Virtual:
+    """Return a function for outlined code."""
+    closure = [cells[name] for name in code.co_freevars]
     parts = {
-        "__code__": Constant(function.code),
+        "__code__": Constant(code),
         "__globals__": namespace,
         "__closure__": tuple_of(closure) if closure else NONE,
         **dict.fromkeys(["__defaults__", "__kwdefaults__"], NONE),
     }
-    ctx.effects.commit()
-    variables = ctx.objects.materialize(Virtual(dict, own | more))
-    for name in function.assigned:
-        own.pop(name, None)
-
-    def has(name: str) -> bool:
-        return bool(recorder.guard(Opcode.CONTAINS(Constant(name), variables)))
-
-    try:
-        call = call_of(Virtual(FunctionType, parts), [variables])
-        result = ctx.graph_break("a loop that it runs faster than a replay would", call)
-    finally:
-        for name in filter(has, function.assigned):
-            path = f"{name} after the loop"
-            if recorder.query(
-                lambda all, name=name: isinstance(all[name], float | np.floating), variables
-            ):
-                recorder.profile.expect_change(path)
-            own[name] = ctx.effects.read(Reference(variables, Constant(name)), path)
-    return result if function.returns and not has(_HAS_ENDED) else None
+    return Virtual(FunctionType, parts)
 
 
-class Sequences(NamedTuple):
-    """What a loop goes through, if Python can be given the rest: sequences, alone or zipped."""
-
-    function: Value | None  # such as `zip`
-    sequences: list[Value]
-
-    @classmethod
-    def of(cls, function: Value | None, given: list[Value]) -> "Sequences | None":
-        callee = function.example if isinstance(function, Constant) else None
-        is_known = function is None or callee is zip or (callee is enumerate and len(given) == 1)
-        is_indexed = all(
-            each.type in (list, tuple, range) or _is_plain_array(each) for each in given
-        )
-        return cls(function, given) if is_known and given and is_indexed else None
-
-    @property
-    def is_range(self) -> bool:
-        return self.function is None and self.sequences[0].type is range
-
-    def length(self, ctx: FrameContext) -> int:
-        """Return how many items there are in this call. No guard holds later calls to it."""
-        if isinstance(first := current(self.sequences[0]), Virtual):
-            return len(first.parts)
-        return ctx.recorder.query(_length_of, first)
-
-    def after(self, ctx: FrameContext, last: Value) -> Value:
-        """Return a real iterator over the items after the one at a position."""
-        ctx.effects.commit()
-        given = [self.function or NONE, last, *map(ctx.objects.materialize, self.sequences)]
-        return ctx.recorder.make(applied(_rest_of, *given), Effect.NEW_OBJECT, "the other items")
+def _is_movable(node: ast.AST) -> bool:
+    return not any(
+        type(each) is ast.FunctionDef or getattr(each, "id", "") in _TIED_TO_THE_FRAME
+        for each in ast.walk(node)
+    )
 
 
-def _is_plain_array(value: Value) -> bool:
-    return value.type is np.ndarray and is_plain(value)
+def _compiled(
+    body: list[Any], origin: Any, definition: Definition, more: Iterable[str]
+) -> tuple[CodeType, ast.FunctionDef]:
+    """Return the code and the syntax of a function with this body, and the frame's variables."""
+    cells = {*definition.locals, *definition.code.co_freevars, *more} - {OUTLINED_PARAMETER}
+    outer = {"nonlocal": cells, "global": set(_bound_in(body)) - cells}
+    declarations = (f"{word} {', '.join(sorted(names))}" for word, names in outer.items() if names)
+    source = _TEMPLATE.format(
+        cells=", ".join(sorted(cells)), declarations="; ".join(["pass", *declarations])
+    )
+    for each in ast.walk(module := ast.parse(source)):
+        ast.copy_location(each, origin)
+    function: Any = module.body[0].body[0]  # type: ignore[attr-defined]
+    function.body += body
+    ast.fix_missing_locations(module)
+    code = compile(module, definition.code.co_filename, "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(each for each in code.co_consts if isinstance(each, CodeType))
+    own = definition.code
+    return code.replace(co_name=own.co_name, co_qualname=own.co_qualname), function
 
 
-def _length_of(sequence: Any) -> int:
-    return len(sequence[: 2**62]) if type(sequence) is range else operator.length_hint(sequence)
+class _Exits(ast.NodeTransformer):
+    """Turns each way out of a loop into a `return` that says which it was."""
 
+    def __init__(self, *, is_step: bool) -> None:
+        self._is_step, self._depth = is_step, 0  # of the loops within
 
-def _rest_of(function: Any, last: int, *sequences: Any) -> Any:
-    if function is None and type(sequences[0]) is range:
-        return sequences[0][last + 1 :]
-    return islice(function(*sequences) if function else sequences[0], last + 1, None)
+    def loop(self, node: LoopNode) -> LoopNode:
+        node = copy.deepcopy(node)
+        node.body, node.orelse = list(map(self.visit, node.body)), []
+        return node
 
+    def visit_For(self, node: LoopNode) -> ast.AST:
+        self._depth += 1
+        node.body = list(map(self.visit, node.body))
+        self._depth -= 1
+        node.orelse = list(map(self.visit, node.orelse))
+        return node
 
-class LoopWork:
-    """Measures a loop as it is traced, to tell whether Python would run the rest of it faster."""
+    visit_While = visit_For
 
-    def __init__(self, ctx: FrameContext, source: Sequences | None) -> None:
-        self._ctx, self._source, self.iterations = ctx, source, 0
-        self._start = self._counts()
-        self.closer: LoopCloser | None = None
-
-    @staticmethod
-    def has_been_given_up(ctx: FrameContext) -> bool:
-        """Return whether the trace is aborted, so that any loop is better called."""
-        return bool(ctx.recorder.aborted) and may_outline(ctx)
-
-    def _counts(self) -> tuple[int, ...]:
-        recorder = self._ctx.recorder
+    def visit_Break(self, node: ast.Break) -> ast.AST:
         return (
-            recorder.device_calls,
-            recorder.graph_breaks,
-            recorder.loads_and_guards,
-            recorder.saved_microseconds,
+            node if self._depth else ast.copy_location(ast.Return(ast.Tuple([], ast.Load())), node)
         )
 
-    def is_better_called(self) -> bool:
-        """Return whether its rest would be slower to replay, by what it has done so far."""
-        ctx, done = self._ctx, self.iterations
-        if ctx.recorder.aborted or not (done and may_outline(ctx)):
-            return self.has_been_given_up(ctx)
-        device_calls, graph_breaks, work, saved = map(operator.sub, self._counts(), self._start)
-        if self.closer and self.closer.has_head and ctx.recorder.has_budget:
-            # No trial can step aside within a call, so only a loop that clearly gains is closed.
-            return saved < _MICROSECONDS_FOR_A_FRAGMENT * max(graph_breaks, done)
-        if device_calls:
-            return False
-        if self._source is None:  # one with graph breaks is closed
-            return work > COST_OF_A_CALL
-        left = self._source.length(ctx) - done
-        return left > 1 and (
-            graph_breaks >= done or (done > 1 and work * left > COST_OF_A_CALL * done)
+    def visit_Continue(self, node: ast.Continue) -> ast.AST:
+        return (
+            node if self._depth or not self._is_step else ast.copy_location(ast.Return(None), node)
         )
 
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        node.value = ast.Tuple([node.value or ast.Constant(None)], ast.Load())
+        return node
 
-def may_outline(ctx: FrameContext) -> bool:
-    return ctx.stack.rules.is_observable and ctx.device.is_replayed
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        """Drop an annotation, which a nonlocal variable cannot have."""
+        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return ast.copy_location(plain, node) if node.simple else node
+
+
+def _bound_in(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for each in (part for node in nodes for part in ast.walk(node)):
+        match each:
+            case ast.Name(ctx=ast.Store() | ast.Del()):
+                yield each.id
+            case ast.alias():
+                yield each.asname or each.name.partition(".")[0]
+            case ast.ExceptHandler(name=str(name)):
+                yield name
+
+
+def _names_in(node: ast.AST) -> list[ast.Name]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+
+
+def _dead_at_head(loop: LoopNode, definition: Definition) -> frozenset[str]:
+    """Return the variables that only the loop uses, and that it assigns before it reads."""
+    inside = {each for statement in loop.body for each in _names_in(statement)}
+    seen = {e.id for statement in definition.body for e in _names_in(statement) if e not in inside}
+    dead = set[str]()
+    for statement in loop.body:
+        names = _names_in(statement)
+        if isinstance(statement, ast.Assign):
+            read = {each.id for each in names if not isinstance(each.ctx, ast.Store)}
+            targets = (each for target in statement.targets for each in _names_in(target))
+            dead |= {each.id for each in targets} - read - seen
+        seen.update(each.id for each in names)
+    return frozenset(dead & (definition.locals - definition.cells | definition.dead))

@@ -55,6 +55,9 @@ class Definition:
     cells: frozenset[str]  # the locals that an inner function uses
     inner: dict[ast.AST, CodeType]
     bind: Callable[..., dict[str, Any]]  # takes the function's arguments; a default is MISSING
+    # Of a loop's step: the free variables that were locals, and those that nothing reads after it.
+    private: frozenset[str] = frozenset()
+    dead: frozenset[str] = frozenset()
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition:
@@ -68,6 +71,13 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition:
     if isinstance(found := _definitions[key], tuple):
         raise Untraceable(*found)
     return found
+
+
+def define(code: CodeType, node: Function, private: frozenset[str], dead: frozenset[str]) -> None:
+    """Note the syntax of code that no file has."""
+    _definitions[code.co_filename, code] = attrs.evolve(
+        _definition(code, node), private=private, dead=dead
+    )
 
 
 _definitions: dict[tuple[str, CodeType], Definition | tuple[Any, ...]] = {}

@@ -3,27 +3,28 @@
 import ast
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NoReturn
 
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
-from cmdbuf.jit.interpret.closing import LoopCloser
 from cmdbuf.jit.interpret.expressions import Expressions, Stopped, rules_in
-from cmdbuf.jit.interpret.outlining import ITEMS, LoopWork, Outlined, outlined, run_outlined
+from cmdbuf.jit.interpret.outlining import LoopNode, OutlinedLoop, function_for, outlined_loop
+from cmdbuf.jit.interpret.unrolling import Unrolling
+from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
 from cmdbuf.jit.models.python.classes import class_attribute
-from cmdbuf.jit.models.python.containers import get_item, set_item
-from cmdbuf.jit.models.python.operators import BINARY, binary_op, inplace_op, truth_of
+from cmdbuf.jit.models.python.containers import get_item, length_of, set_item
+from cmdbuf.jit.models.python.operators import BINARY, inplace_op, truth_of
 from cmdbuf.jit.patches import REAL_BUILTINS
+from cmdbuf.jit.profile import holds_number
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
 from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.resume import StopTracing
-from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, path_of
+from cmdbuf.jit.trace.values import NONE, Constant, Value
 
-_FEW_ITERATIONS = 32  # are unrolled, if it is known that there are no more
-_POSITION = "<position>"
 # The tracer raises these itself where a guard says that Python would. No signal or driver does.
 _FORESEEN = KeyError, IndexError, AttributeError, StopIteration
 
@@ -51,6 +52,8 @@ class Frame(Expressions):
                 leave_at(error, self.definition.code, last.number)
             self.ctx.stack.errors.clean_ups.append(self.clear)  # a traceback keeps them until then
             raise
+        for name in sorted(self.definition.dead):
+            self.ctx.effects.drop_new_array(self.cells[name])
         self.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
 
@@ -169,76 +172,74 @@ class Frame(Expressions):
         return self._block(node.body if self.test(node.test, {}) else node.orelse)
 
     def _do_while(self, node: ast.While) -> Outcome:
-        work = LoopWork(self.ctx, None)
-        closer = work.closer = self._closer({}, 0, may_stop=True)
-        while not (work.is_better_called() and (function := self._outlined(node))):
+        unrolling = Unrolling(self.ctx, None, may_stop=True)
+        while not (unrolling.has_ended() and (loop := outlined_loop(node, self.definition))):
             if not self.test(node.test, {}):
                 return self._block(node.orelse)
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
-            work.iterations += 1
-            if closer and not (work.is_better_called() and self._outlined(node)):
-                closer.end_iteration()
-        return self._call_outlined(function)
+            unrolling.iterations += 1
+        return self._drive(loop, [NONE], node, unrolling)
 
     def _do_for(self, node: ast.For) -> Outcome:
-        ctx, position = self.ctx, dict[str, Value]({_POSITION: Constant(0)})
-        if LoopWork.has_been_given_up(ctx) and (function := self._outlined(node)):
-            return self._call_outlined(function)
-        items, source = self.iteration(node.iter, {})
-        is_counted = source and source.is_range and ctx.stack.rules.is_observable
-        numbers = (
-            source.sequences[0]
-            if source and is_counted and isinstance(node.iter, ast.Call)
-            else None
-        )
-        work = LoopWork(ctx, source)
-        for each in self._counted(numbers, node, position, work) if numbers else items:
+        ctx, (items, source) = self.ctx, self.iteration(node.iter, {})
+        unrolling = Unrolling(ctx, source, may_stop=_leaves_early(node))
+        is_real = source and source.can_be_handed_over
+        while True:
+            has_ended = (is_real or ctx.recorder.aborted) and unrolling.has_ended()
+            if has_ended and (loop := outlined_loop(node, self.definition)):
+                break
+            if not (each := next(items, None)):
+                del items, source, unrolling  # and with them the iterator
+                return self._block(node.orelse)
             self.assign(node.target, each, {})
             del each
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
                 return None if outcome is _Jump.BREAK else outcome
             self._move_to(node)
-            work.iterations += 1
-            can_go_on = source or (ctx.recorder.aborted and type(node.iter) is not ast.GeneratorExp)
-            if can_go_on and work.is_better_called() and (function := self._outlined(node, ITEMS)):
-                last = position[_POSITION] if numbers else Constant(work.iterations - 1)
-                rest = source.after(ctx, last) if source else self.real_items(items)
-                return self._call_outlined(function, rest)
-        return self._block(node.orelse)
+            unrolling.iterations += 1
+        done = unrolling.iterations
+        rest = [self.rest_of(source, done) if source and is_real else self.real_items(items)]
+        del items, source
+        return self._drive(loop, rest, node, unrolling)
 
-    def _outlined(self, node: ast.For | ast.While, *hidden: str) -> Outlined | None:
-        return outlined(node, self.definition, (*self.locals, *hidden))
+    def _drive(
+        self, outlined: OutlinedLoop, items: list[Value], node: LoopNode, unrolling: Unrolling
+    ) -> Outcome:
+        """Leave the rest of a loop to its driver, which takes the iterator out of `items`.
 
-    def _call_outlined(self, function: Outlined, items: Value | None = None) -> Value | None:
-        """Have Python run a loop from its head, and return what it returns, if it does."""
-        more = {ITEMS: items} if items else {}
+        The variables that the loop assigns stay in their cells for the rest of the call.
+        """
+        ctx, cells = self.ctx, self.cells_for(outlined.step.co_freevars)
+        loop = ctx.loop_for(outlined, launches_nothing=unrolling.launches_nothing)
+        ctx.recorder.device_calls += not unrolling.launches_nothing
+        unrolling.close()
+        for name in outlined.assigned & outlined.private:
+            self.cells[name] = cells[name]
+            self.locals.pop(name, None)
+        call = Opcode.CALL(loop, function_for(outlined.step, self.globals, cells), items.pop())
+        del cells
         try:
-            return run_outlined(self.ctx, function, self.globals, self.cells, self.locals, more)
+            result = ctx.graph_break(f"the loop at line {node.lineno}", call)
         except BaseException as error:
-            self._blamed = id(error)  # its traceback has a frame for this function already
+            codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+            if any(each.co_name == outlined.step.co_name for each in codes):
+                self._blamed = id(error)  # its traceback has a frame for this function already
             raise
+        finally:
+            del call
+        for name in outlined.assigned:
+            self._expect_other_number(name)
+        if result.type is not tuple:
+            return self._block(node.orelse)
+        return get_item(ctx, result, Constant(0)) if length_of(ctx, result) else None
 
-    def _counted(
-        self, numbers: Value, node: ast.For, own: Keywords, work: LoopWork
-    ) -> Iterator[Value]:
-        """Yield the items of a range, by a position that can become a variable."""
-        ctx, path = self.ctx, f"len({path_of(numbers)})"
-        length = ctx.recorder.compute(applied(_length_of_range, numbers), path, is_typed=True)
-        known = length.example if isinstance(length, Constant) else 0
-        may_stop = not 0 < known <= _FEW_ITERATIONS or _leaves_early(node)
-        closer = work.closer = self._closer(own, known, may_stop=may_stop)
-        while truth_of(ctx, binary_op(ctx, BINARY[ast.Lt], own[_POSITION], length)):
-            yield get_item(ctx, numbers, own[_POSITION])
-            own[_POSITION] = binary_op(ctx, BINARY[ast.Add], own[_POSITION], Constant(1))
-            if closer:
-                closer.end_iteration()
-
-    def _closer(self, own: Keywords, length: int, *, may_stop: bool) -> LoopCloser | None:
-        if not self.ctx.stack.rules.is_observable:
-            return None
-        return LoopCloser(self.ctx, [self.locals, own], self.cells, length, may_stop=may_stop)
+    def _expect_other_number(self, name: str) -> None:
+        """Never take a variable as constant, if a loop has left a number in it."""
+        recorder = self.ctx.recorder
+        if name in self.cells and recorder.query(holds_number, self.cells[name]):
+            recorder.profile.expect_change(name)
 
     def _do_functiondef(self, node: ast.FunctionDef) -> None:
         decorators = [self.value(each, {}) for each in node.decorator_list]
@@ -378,11 +379,6 @@ class Frame(Expressions):
         del details
         ctx.stack.errors.clear()
         return None
-
-
-def _length_of_range(numbers: range) -> int:
-    """Return `len(numbers)`, even if that is too large for `len`."""
-    return max(0, -((numbers.start - numbers.stop) // numbers.step))
 
 
 def _cleans_up(statement: ast.stmt) -> bool:

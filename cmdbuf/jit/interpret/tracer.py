@@ -1,5 +1,6 @@
 """The tracer. It decides whether each call is modelled, inlined, or left as a residual call."""
 
+import dis
 import sys
 import time
 from abc import ABCMeta
@@ -20,9 +21,10 @@ from cmdbuf.jit.interpret.binding import (
     outer_arguments,
     outer_function,
 )
-from cmdbuf.jit.interpret.outlining import COST_OF_A_CALL
+from cmdbuf.jit.interpret.outlining import OutlinedLoop
 from cmdbuf.jit.interpret.source import Definition, Untraceable, definition_of
 from cmdbuf.jit.interpret.statements import Frame
+from cmdbuf.jit.interpret.unrolling import COST_OF_A_CALL
 from cmdbuf.jit.ir import Expr
 from cmdbuf.jit.models.dispatch import call_model
 from cmdbuf.jit.models.pyopencl import library
@@ -63,7 +65,8 @@ _FRAMES_TO_SPARE = 150
 _BREAKS_WORTH_A_CALL = 3  # in a helper that launches nothing
 # These need no frame to be called from, since they neither warn nor take long.
 _CLOCKS = {id(each) for each in (time.time, time.perf_counter, time.monotonic, time.process_time)}
-_OWN_STEPS = ("cmdbuf.jit.loops.steps", "cmdbuf.jit.loops.stacks")
+_JUMPS_BACK = {number for name, number in dis.opmap.items() if "JUMP_BACKWARD" in name}
+_OWN_STEPS = ("cmdbuf.jit.scan.steps", "cmdbuf.jit.scan.stacks")
 
 
 class LocalsFound(StopTracing):
@@ -92,11 +95,14 @@ class Tracer:
     def __init__(
         self, device: DeviceWork, package: str, signals: DeferredSignals,
         find_locals: Callable[[], Variables] = dict,
+        find_loop: Callable[[OutlinedLoop, bool], Callable[..., Any]] | None = None,
     ) -> None:  # fmt: skip
         """Functions of `package` are inlined even if it is installed.
 
         A replay calls `find_locals` if a residual call reads its caller's variables.
+        `find_loop` gives the driver of a loop, and is told whether that launches nothing.
         """
+        self._find_loop = find_loop
         self.recorder, self.device, self.stack = device.recorder, device, CallStack()
         self.objects = self.objects_type(self.recorder)
         self.effects = self.effects_type(self.recorder, device, self.objects, self.stack)
@@ -109,9 +115,7 @@ class Tracer:
 
     def run(self, function: Callable[..., Any]) -> Value:
         """Trace a whole call, and return its result."""
-        is_own = type(function) is FunctionType and function.__module__ in _OWN_STEPS
-        is_fixed = is_own or not self.device.is_replayed
-        callee = Constant(function) if is_fixed else outer_function(self, function)
+        callee = outer_function(self, function) if self.device.is_replayed else Constant(function)
         result = self.call(callee, *outer_arguments(self, function))
         self.effects.commit()
         self.recorder.finish(result := self.objects.materialize(result))
@@ -129,6 +133,12 @@ class Tracer:
     def graph_break(self, what: str, expr: Expr) -> Value:
         return self.effects.graph_break(what, expr)
 
+    @logged
+    def loop_for(self, outlined: OutlinedLoop, *, launches_nothing: bool) -> Constant:
+        assert self._find_loop is not None
+        self.recorder.profile.loop_callers.update(self.stack.codes)
+        return Constant(self._find_loop(outlined, launches_nothing), "the loop")
+
     def call(
         self, function: Value, args: Sequence[Value], keywords: Keywords | None = None
     ) -> Value:
@@ -138,9 +148,26 @@ class Tracer:
         function, args[:] = current(function), map(current, args)
         if isinstance(function, Method):
             return self.call(function.function, [function.owner, *args], keywords)
-        is_followed = not self.recorder.aborted or self._may_finalize(function, args, keywords)
+        is_followed = (
+            not self.recorder.aborted
+            or self._may_loop(function)
+            or self._may_finalize(function, args, keywords)
+        )
         result = self._traced(function, args, keywords) if is_followed else None
         return result or self.residual_call(function, args, keywords)
+
+    def _may_loop(self, function: Value) -> bool:
+        """Return whether a callee of an aborted trace may have a loop, which can still gain."""
+        is_real = isinstance(function, Constant | Variable) and self.device.is_replayed
+        callee = concrete(function) if is_real else None
+        callee = callee.__func__ if type(callee) is MethodType else callee
+        if type(callee) is not FunctionType or not self.stack.rules.is_observable:
+            return False
+        code = callee.__code__
+        has_loop = not is_library(code.co_filename) and not _JUMPS_BACK.isdisjoint(
+            code.co_code[::2]
+        )
+        return has_loop or code in self.recorder.profile.loop_callers
 
     def _may_finalize(self, function: Value, args: list[Value], keywords: Keywords) -> bool:
         """Return whether a callee may drop an object with a finalizer, which a call would delay."""
@@ -247,7 +274,6 @@ class Tracer:
         if package and not self._is_worth_inlining(package, args):
             return None
         outer = recorder.line, recorder.namespace
-        recorder.saved_microseconds += 2 * (rules is PYOPENCL)
         try:
             with self.stack.under(rules):
                 frame = self._frame_for(function, namespace, args, keywords)

@@ -1,1 +1,1 @@
-"""`scan` and `while_loop`, and the driver that submits many of their steps at once."""
+"""The loop driver, which takes the steps of a loop and submits many of them at once."""

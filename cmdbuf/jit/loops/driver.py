@@ -1,34 +1,52 @@
-"""Running a loop's host work ahead of the device, so that many steps go in one submission."""
+"""Taking the steps of one loop: in batches where it can, and else one by one."""
 
 import time
 import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, Protocol
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
 
 from cmdbuf import buffer
-from cmdbuf.jit.codegen.batch import Batch, compile_batch
-from cmdbuf.jit.function import AnyJitted, cache_of
+from cmdbuf.jit.cache import Stats, TraceCache
+from cmdbuf.jit.codegen.batch import BatchCode, Plan
+from cmdbuf.jit.data import NUMBERS
+from cmdbuf.jit.loops.batches import Batch, batch_of
+from cmdbuf.jit.loops.lookahead import Lookahead
+from cmdbuf.jit.loops.pacing import Pacer
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.memory import Allocation, Signature, allocate, signature_of
 from cmdbuf.jit.runtime.ordering import Events
-from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.runtime.signals import DeferredSignals
-from cmdbuf.replay.player import QueueSet
-from cmdbuf.replay.stream import mask_for
+from cmdbuf.replay.stream import Registers
 
-_SECONDS_AHEAD = 0.02  # about how long Ctrl-C has to wait for what has been submitted
 _MAX_ROWS = 512  # the device has them to work on while the host makes the next
-_MAX_GROWTH = 8  # of a stride over the last, whose time on the device is not yet known
-_MAX_STEPS = 2**20  # in one submission, since the host may have to count them afterwards
-_FIRST_SPECULATION = 64  # steps that are prepared before the device has said whether they are taken
+_MAX_STEPS = 2**15  # in one batch, each of which has a memo
+_FIRST_SPECULATION = 64  # steps that are planned before the device has said whether they are taken
 _WORTH_A_BATCH = 8  # steps
 _MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
+_LONGEST_PLAIN_RUN = 1024  # steps
+_SHORTEST_LAUNCH = 2e-6  # seconds. A quicker step has none
 
-_batches: weakref.WeakKeyDictionary[Fragment, Batch | None] = weakref.WeakKeyDictionary()
+ENDED = False  # the outcome of a loop that has run out of items, or whose test is false
+LEFT_TO_PYTHON = object()  # that of one which launches nothing, and has more steps to take
+
+
+class Step(Protocol):
+    """A dispatcher for a function of one item, which returns None if the loop is to go on."""
+
+    function: Callable[..., Any]
+    cache: TraceCache
+    policy: Policy
+    stats: Stats
+
+    def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
+    def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any: ...
 
 
 class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
@@ -43,156 +61,209 @@ class _Ring(dict[int, tuple[cl.MemoryObjectHolder, int]]):
 
 
 class LoopDriver:
-    """Takes the steps of one loop, in batches where it can, and keeps pace with the device."""
+    """Takes one step for each item of an iterator, until a step has another outcome than None."""
 
-    def __init__(self, step: AnyJitted, done: int, signals: DeferredSignals, bar: Any) -> None:
-        self.done = done  # steps
-        self._step = step
-        self._signals, self._bar = signals, bar
-        self._rings: dict[Fragment, list[_Ring]] = {}  # of the last batch, if nobody has seen them
+    def __init__(
+        self, step: Step, items: Iterator[Any], private: Collection[object], *, is_explicit: bool
+    ) -> None:
+        """No other code sees the `private` cells between two steps.
+
+        A loop that `is_explicit` is a `scan` or a `while_loop`. It is never left to Python, and it
+        waits for a device that is held up.
+        """
+        self._step, self._items, self._is_explicit = step, items, is_explicit
+        self._private, self._done = set(map(id, private)), 0  # steps
+        self._signals, self._pacer = DeferredSignals(), Pacer(may_block=is_explicit)
+        self._usual: Callable[[], Batch | None] = lambda: None  # the last that took many steps
+        self._rings: list[_Ring] = []  # of that, if nobody has seen them
         self._calls_to_batch, self._backoff = 0, 1
-        self._stride = 1  # how many steps to take between two looks at the device
-        self._paced_at, self._paced_done, self._advances = time.monotonic(), done, 0
-        self._marks: list[cl.Event] = []
-        # NVIDIA's driver waits for the device when memory in use is freed. So that of the latest
-        # batches is kept, until a mark after them has been waited for.
-        self._in_use: list[object] = []
-        self._marked: list[object] = []
+        self._calls, self._plain_run = 0, 1  # the first, since the last look at the device
 
-    def advance(
-        self, state: Any, others: tuple[Any, ...], end: int, flag_type: np.dtype[Any] | None = None
-    ) -> list[Any]:
-        """Take at least one step, and none after a `cond` has said no. Returns the last result."""
-        args = state, self.done, *others
-        result = None if self._calls_to_batch else self._batched(args, end - self.done, flag_type)
-        if result is None:
-            self._rings.clear()
-            self._calls_to_batch = max(self._calls_to_batch - 1, 0)
-            result = self._step(*args)
-            self.done += 1
-        self._advances += 1
-        if self.done - self._paced_done >= self._stride or self._advances >= _MAX_CALLS:
-            self._pace()
-        if self._bar is not None:
-            self._bar.update(self.done - self._bar.n)
-        self._signals.deliver()
-        return result
+    def run(self) -> Any:
+        """Return the outcome of the last step, or ENDED, or LEFT_TO_PYTHON."""
+        try:
+            with self._signals:
+                return self._take_all()
+        finally:
+            vars(self).clear()  # a traceback keeps this
 
-    def _pace(self) -> None:
-        """Wait for the steps of the time before."""
-        earlier, self._marks = self._marks, []
-        queues = {each.queue for each in cache_of(self._step).latest_segments()}
-        for queue in queues:
-            self._marks.append(cl.enqueue_marker(queue.cl))
-            queue.cl.flush()
-        for mark in earlier:
-            mark.wait()
-        self._marked, self._in_use = self._in_use, []
-        for queue in queues:
-            QueueSet((queue,)).let_finish_wait(queue.handle)
-        start, self._paced_at = self._paced_at, time.monotonic()
-        steps, self._paced_done, self._advances = self.done - self._paced_done, self.done, 0
-        growth = _SECONDS_AHEAD / max(self._paced_at - start, _SECONDS_AHEAD / _MAX_GROWTH)
-        self._stride = max(int(steps * max(growth, 0.5)), 1)
+    def _take_all(self) -> Any:
+        while (outcome := self._advance()) is None:
+            self._signals.deliver()
+        return outcome
 
-    def _batched(
-        self, args: tuple[Any, ...], left: int, flag_type: np.dtype[Any] | None
-    ) -> list[Any] | None:
-        """Take a batch of steps by the trace that ran last. Returns None if it can take none."""
-        (cache := cache_of(self._step)).drop_if_patched()
-        fragment = next(iter(cache.root.next), None)
-        if buffer.interceptors or not fragment or not (batch := _batch_for(fragment)):
+    def _advance(self) -> Any:
+        """Take at least one step, and return the outcome of the last."""
+        step, cache = self._step, self._step.cache
+        if self._calls_to_batch:
+            self._calls_to_batch -= 1
+        elif (batch := self._next_batch()) and (taken := self._take_batch(batch)):
+            return taken[0]
+        self._rings = []
+        if cache.launches_nothing and not self._is_explicit:
+            return LEFT_TO_PYTHON
+        if not cache.has_long_loop and step.policy.is_plain(has_trace=cache.has_whole_call):
+            return self._take_plain_steps()
+        for item in self._items:
+            if not cache.kept:
+                _expect_change(cache, step.function.__code__.co_varnames[0], item)
+            outcome = step.dispatch((item,), {})
+            self._count(1)
+            return outcome
+        return ENDED
+
+    def _take_plain_steps(self) -> Any:
+        step, function, taken, start = self._step, self._step.function, 0, time.perf_counter()
+        wanted = min(self._plain_run, max(step.policy.countdown, 1))
+        for item in islice(self._items, wanted):
+            if (outcome := function(item)) is not None:
+                step.stats.calls += taken + 1
+                return outcome
+            taken += 1
+        seconds = time.perf_counter() - start
+        step.policy.note_plain(taken, seconds)
+        step.stats.calls += taken
+        self._plain_run = min(2 * self._plain_run, _LONGEST_PLAIN_RUN) if seconds < 0.005 else 1
+        self._count(taken)
+        if taken < wanted:
+            return ENDED
+        is_quick = seconds < _SHORTEST_LAUNCH * taken and not self._is_explicit
+        return LEFT_TO_PYTHON if is_quick else None
+
+    def _count(self, steps: int, batch: Batch | None = None) -> None:
+        """Note some steps, and look at the device if that is due."""
+        pacer = self._pacer
+        self._done, self._calls, pacer.steps = (
+            self._done + steps,
+            self._calls + 1,
+            pacer.steps + steps,
+        )
+        if batch and batch.waits:  # so the host is not ahead
+            pacer.in_use.clear()
+            pacer.restart()
+        elif pacer.steps < pacer.stride and self._calls < _MAX_CALLS:
+            return
+        elif self._is_explicit or pacer.in_use:  # single steps are no further ahead than Python's
+            queues = [batch.segment] if batch else self._step.cache.latest_segments()
+            pacer.look({each.queue for each in queues})
+        else:
+            pacer.restart()
+        self._calls = 0
+
+    # Batches.
+
+    def _next_batch(self) -> Batch | None:
+        (cache := self._step.cache).drop_if_patched()
+        if buffer.interceptors or not self._pacer.may_submit_many:
             return None
-        (segment,) = fragment.segments
-        wanted = int(min(left, self._most_steps(batch), segment.executions_to_merge))
-        count = min(wanted, batch.lead + batch.period if batch.repeats else _MAX_ROWS)
-        rings = self._rings.get(fragment) or list(map(_Ring, batch.allocations))
-        self._rings = {} if batch.stores_buffers else {fragment: rings}
-        rows, awaited, noted, held = list[bytes](), list[Events](), list[Events](), {}
+        usual = self._usual()
+        is_valid = usual and (last := usual.fragments[-1]()) and last.batch is usual
+        batch = usual if is_valid else batch_of(cache.root)
+        if batch is not usual:
+            self._rings = []
+        # No instruction leaves the loop where numpy would report an underflow.
+        return None if batch and batch.reads and np.geterr()["under"] != "ignore" else batch
+
+    def _most_steps(self, batch: Batch) -> int:
+        pacer = self._pacer
+        most = max(pacer.stride - pacer.steps, batch.stride, _FIRST_SPECULATION * bool(batch.reads))
+        most = min(most, _MAX_STEPS if batch.code.repeats else _MAX_ROWS)
+        return max(int(min(most, batch.segment.executions_to_merge)), 1)
+
+    def _take_batch(self, batch: Batch) -> tuple[Any] | None:
+        """Take some steps at once, and return the last one's outcome, or None if there was none."""
+        step, segment, ahead = self._step, batch.segment, Lookahead(self._items)
+        if ahead.items is None:
+            self._calls_to_batch = 1 if self._done < 2 else _MAX_CALLS  # a bar has yet to begin
+            return None
+        if batch.waits:  # a read from before the loop may still change what the plan looks at
+            segment.queue.cl.finish()
+        wanted, plan, held = self._most_steps(batch), Plan(), {}
+        rings = self._rings or list(map(_Ring, batch.allocations))
 
         def signature(memory: cl.MemoryObjectHolder) -> Signature:
             held[id(memory)] = memory  # a row has only its handle
             return signature_of(memory)
 
-        is_flag = partial(_is_flag, segment.queue.cl, flag_type)
-        steps = batch.run(
-            args,
-            self.done,
-            count,
-            rows,
-            awaited,
-            noted,
-            rings,
-            signature,
-            is_flag,
-            segment.order.note,
+        items = islice(ahead.items, wanted)
+        steps = batch.code.run(
+            step.function, items, self._done, plan, rings, signature, segment.order.note
         )
         loud: Any = {kind: "raise" for kind, action in np.geterr().items() if action != "ignore"}
         with np.errstate(**loud):  # a step that is not taken must not warn, so it fails instead
-            next(steps)
-        if len(rows) < count:
-            self._note_miss(len(rows))
-        if not rows:
+            planned = next(steps)
+        if not planned or not set(map(id, ahead.sequences)).isdisjoint(map(id, plan.changed_lists)):
+            self._note_miss(0)
             return None
-        noted = _distinct(noted)
-        for events in noted:
-            events[:] = [each for each in events if each is not None]  # the event to come
-        mask = mask_for(flag_type) if batch.has_flag and flag_type is not None else b""
-        total = wanted if batch.repeats and len(rows) == count else len(rows)
-        done, taken = self._submit(segment, _parts(rows, batch, total), _distinct(awaited), mask)
+        registers = Registers(batch.registers, plan.registers, batch.reads, planned)
+        done, taken = self._submit(batch, plan, planned, registers)
         if batch.waits:
             done.wait()
-        self._in_use += rings, held
-        for events in noted:
+        for events in _distinct(plan.noted):
             segment.order.note(done, events)
-        self.done += taken
-        self._step.stats.calls += taken
-        self._step.stats.replays += taken
-        return steps.send((taken, done))
+        outputs = steps.send((taken, done, registers.columns(), registers.boundary))
+        del steps
+        self._usual, self._pacer.in_use = weakref.ref(batch), [*self._pacer.in_use, rings, held]
+        self._rings = rings if self._private.issuperset(map(id, plan.keepers)) else []
+        self._note_batch(batch, taken, wanted, has_left=registers.has_left)
+        deque(islice(self._items, taken + bool(registers.boundary)), maxlen=0)
+        if not registers.boundary:
+            return (None,) if taken or self._signals.due else None
+        self._rings, after = [], batch.fragments[registers.boundary - 1]()
+        assert after is not None
+        self._done += 1
+        step.stats.calls += 1
+        return (step.resume(after, outputs, self._signals),)
 
-    def _most_steps(self, batch: Batch) -> int:
-        if not batch.has_flag:
-            return min(self._stride - (self.done - self._paced_done), _MAX_STEPS)
-        # The host waits for each answer, so it is never ahead, and a signal ends the submission.
-        if batch.repeats and self._bar is None:
-            return _MAX_STEPS
-        return min(max(self._stride, _FIRST_SPECULATION), _MAX_STEPS)
+    def _note_batch(self, batch: Batch, taken: int, wanted: int, *, has_left: bool) -> None:
+        step, pacer = self._step, self._pacer
+        step.stats.calls += taken
+        step.stats.replays += taken
+        batch.steps += taken
+        self._count(taken, batch)
+        if taken < wanted and not self._signals.due:
+            self._note_miss(taken)
+        if has_left:  # the next loop is likely to be about as long
+            batch.stride = min(2 * self._done, max(batch.stride, wanted))
+        elif taken == wanted and (pacer.has_waited or batch.waits):
+            batch.stride = pacer.stride
 
     def _note_miss(self, taken: int) -> None:
-        """Have some steps called singly after a batch that was cut short.
-
-        Two calls bring the usual trace to the front again. Batches that stay tiny back off further.
-        """
-        self._backoff = 2 if taken >= _WORTH_A_BATCH else min(2 * self._backoff, _MAX_CALLS)
+        """Have a step called singly after a batch that was cut short. Tiny ones back off."""
+        if taken < _WORTH_A_BATCH:
+            self._usual = lambda: None
+        self._backoff = 1 if taken >= _WORTH_A_BATCH else min(2 * self._backoff, _MAX_CALLS)
         self._calls_to_batch = self._backoff
 
     def _submit(
-        self, segment: Segment, parts: list[tuple[list[bytes], int]], awaited: list[Events],
-        mask: bytes,
-    ) -> tuple[cl.Event, int]:  # fmt: skip
-        taken = 0
-        for rows, count in parts:
-            stream = segment.stream_of(rows, mask)
+        self, batch: Batch, plan: Plan, planned: int, registers: Registers
+    ) -> tuple[cl.Event, int]:
+        """Enqueue the planned steps. Return the last event, and how many were taken whole."""
+        taken, segment, awaited = 0, batch.segment, _distinct(plan.awaited)
+        for rows, count in _parts(plan.rows[:planned], batch.code, planned):
+            stream = segment.stream_of(rows)
+            if batch.reads:
+                stream.attach(registers, taken)
             self._signals.hurry = partial(setattr, stream, "has_stopped", True)
             stream.has_stopped |= bool(self._signals.due)
             done, executions = segment.submit_many(stream, count, awaited)
-            taken += executions
+            taken, registers.exit = taken + executions, stream.exit
             if stream.has_stopped:
                 break
         return done, taken
 
 
-def _batch_for(fragment: Fragment) -> Batch | None:
-    """Return a step's batch once it has been replayed, as a first step's trace may never be."""
-    has_run = any(each.runner for each in fragment.segments)
-    if fragment not in _batches and fragment.is_last and has_run:
-        _batches[fragment] = compile_batch(fragment.block)
-    return _batches.get(fragment)
+def _expect_change(cache: TraceCache, path: str, item: Any) -> None:
+    """Spare a step the trace in which the numbers of its first item would be constants."""
+    if type(item) in (*NUMBERS, tuple):
+        cache.profile.expect_change(path)
+    for at, each in enumerate(item[:8]) if type(item) is tuple and path.count("[") < 4 else ():
+        _expect_change(cache, f"{path}[{at}]", each)
 
 
-def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes], int]]:
+def _parts(rows: list[bytes], code: BatchCode, total: int) -> list[tuple[list[bytes], int]]:
     """Split rows into a lead-in and a cycle, each with how many steps it serves."""
-    start, period = batch.lead, batch.period
+    start, period = code.lead, code.period
     if len(rows) < start + period or rows[start + period :] != rows[start:-period]:
         return [(rows, total)]
     while start and rows[start - 1] == rows[start - 1 + period]:
@@ -205,11 +276,3 @@ def _parts(rows: list[bytes], batch: Batch, total: int) -> list[tuple[list[bytes
 
 def _distinct(lists: list[Events]) -> list[Events]:
     return list({id(each): each for each in lists}.values())
-
-
-def _is_flag(queue: cl.CommandQueue, dtype: np.dtype[Any] | None, answer: Any) -> bool:
-    """Return whether the C loop can read the answer of a `cond` from the device."""
-    if not isinstance(answer, Array) or dtype is None or dtype.kind == "V":
-        return False
-    is_alike = answer.size == 1 and answer.dtype == dtype and answer.queue == queue
-    return is_alike and isinstance(answer.base_data, cl.MemoryObjectHolder)

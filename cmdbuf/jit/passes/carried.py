@@ -9,10 +9,13 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from cmdbuf.jit.ir import AnyKey, Effect, Location, Op, Opcode, Operand, Var
-from cmdbuf.jit.passes.loop_body import COUNTER, Irregular, LoopBody
+from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.loop_body import ITEM, LoopBody
 
 MAX_AGE = 6  # a state that reaches further back is taken to grow
 _STEPS = 2 * MAX_AGE + 6
+GROWING = f"the state reaches back by more than {MAX_AGE} steps"
+_MOVING_STORE = "the steps store into objects that change places"
 
 
 class Aged(NamedTuple):
@@ -53,12 +56,12 @@ class CarriedValues:
         # Most steps make no objects, so nothing may look into one.
         readers = *filter(_reads_contents, body.ops), *body.logged_stores
         if any(each in self.made for op in readers for each in op.uses):
-            raise Irregular
+            raise Irregular("a step collects what it makes, or picks from that by a changing index")
         if not all(self._is_invariant(each.owner) for each in body.final_stores):
-            raise Irregular
+            raise Irregular(_MOVING_STORE)
         # Their guard compares them within a step. If both move, one may be where the other was.
         if not all(any(self._is_invariant(each.owner) for each in pair) for pair in body.aliases):
-            raise Irregular
+            raise Irregular(_MOVING_STORE)
 
     def _is_invariant(self, operand: Operand) -> bool:
         """Return whether an operand is the very same object from the first step on."""
@@ -70,11 +73,11 @@ class CarriedValues:
     def _value(self, op: Op, uses: list[Var], values: dict[Any, Any]) -> Hashable:
         if op.effect is Effect.NEW_OBJECT:
             return Aged(op.results[0], 0)
-        if op.effect is Effect.NEW_DATA or op.location == COUNTER:
+        if op.effect is Effect.NEW_DATA or op.location == ITEM:
             return object()
         if op.location and (source := self._source(op.location, values)):
             if source.age > MAX_AGE:
-                raise Irregular
+                raise Irregular(GROWING)
             self.sources[op.results[0]] = source
             value = self._values[-1 - source.age].get(source.operand, source.operand)
             return Aged(value.operand, value.age + source.age) if type(value) is Aged else value
@@ -86,7 +89,7 @@ class CarriedValues:
             is_stored = location in self._stored and len(self._values) > 1
             return Aged(self._stored[location], 1) if is_stored else None
         if owner.operand not in self._fields:
-            raise Irregular
+            raise Irregular("a step looks into an object that an earlier one has made")
         field = self._fields[owner.operand].get((location.is_attribute, location.key))
         return None if field is None else Aged(field, owner.age)  # or else it is its class's
 
@@ -105,5 +108,5 @@ def _settled(at: Callable[[int], Any]) -> tuple[Any, int]:
     while since and at(since - 1) == last:
         since -= 1
     if _STEPS - since <= MAX_AGE:
-        raise Irregular
+        raise Irregular(GROWING)
     return last, since

@@ -5,8 +5,9 @@ from typing import Any
 import attrs
 
 from cmdbuf.jit.ir import Effect, Op, Opcode, Var, substituted, variables
-from cmdbuf.jit.passes.carried import MAX_AGE, Aged, CarriedValues
-from cmdbuf.jit.passes.loop_body import Irregular, LoopBody, subject
+from cmdbuf.jit.passes.carried import GROWING, MAX_AGE, Aged, CarriedValues
+from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.loop_body import LoopBody, subject
 
 
 class History:
@@ -23,7 +24,7 @@ class History:
             for (buffer,) in (op.results for op in body.ops if op.opcode is Opcode.ALLOCATE)
         }
         self.effects = [*body.block.find(Opcode.SET_ARGUMENTS), *body.final_stores.values()]
-        live_out = variables(*(op.expr for op in self.effects), *body.results)
+        live_out = variables(*(op.expr for op in self.effects))
         self.live_out = {each: self._recalled(each, 0) for each in live_out}
         self.ages: dict[Var, int] = {}  # how far back each changing variable is remembered
         sources = (source for each, source in carried.sources.items() if each in carried.changing)
@@ -50,7 +51,7 @@ class History:
             return operand
         wanted = Aged(made.operand, made.age + age) if made else Aged(operand, age)
         if wanted.age > MAX_AGE:
-            raise Irregular
+            raise Irregular(GROWING)
         if wanted not in self.needed:
             self.needed[wanted] = None
             for op in self._body.ops if made else ():

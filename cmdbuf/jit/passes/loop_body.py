@@ -1,96 +1,65 @@
-"""Making a block into the body of a loop, which can run for many steps before any store is done."""
+"""Making a step into the body of a loop, which can run for many steps before any store is done."""
 
-import struct
 from collections.abc import Iterator
 
 import attrs
 
-from cmdbuf.jit.data import NUMBERS
-from cmdbuf.jit.ir import (
-    ARGS,
-    AnyKey,
-    Block,
-    Const,
-    Effect,
-    Expr,
-    Location,
-    Op,
-    Opcode,
-    Operand,
-    Var,
-    attribute_of,
-    infix,
-    variables,
-)
+from cmdbuf.jit.ir import ARGS, AnyKey, Block, Const, Effect, Location, Op, Opcode, Operand, Var
+from cmdbuf.jit.passes.joining import Irregular, Joined, joined
 
-STATE, COUNTER = (Location(ARGS, at, False, ARGS, tuple) for at in range(2))  # as in loops/steps.py
-IS_FLAG = Var("is_flag")  # an input of the loop: tells whether the C loop can read an answer
-_MAKING = Effect.NEW_OBJECT, Effect.INITIALIZE, Effect.PURE, Effect.NEW_DATA
-_pack_flag = struct.Struct("NN").pack
-
-
-class Irregular(Exception):
-    """The steps of a loop cannot be batched, and have to be called one by one."""
+ITEM = Location(ARGS, 0, False, ARGS, tuple)  # a step's one argument
 
 
 @attrs.define(eq=False)
 class LoopBody:
     """One step of a loop, split into what changes nothing and what is done afterwards."""
 
-    block: Block
+    step: Joined
     ops: list[Op]  # which change nothing
-    row: Operand  # the bytes for the slots of its segment
     awaited: list[Operand]  # lists of events
-    results: list[Operand]  # the next state, and the answer of a `cond`
     final_stores: dict[Location, Op]  # only the last step's are done
     logged_stores: list[Op]  # every step's are done, at the end
     aliases: list[tuple[Location, Location]]  # stores, with what may be the same by another name
-    has_flag: bool = False  # whether the row ends with the place of the answer on the device
+
+    @property
+    def block(self) -> Block:
+        return self.step.block
 
     @property
     def stored(self) -> dict[Location, Operand]:
         """Return what each step leaves for the next to read."""
-        stores = {location: op.args[-1] for location, op in self.final_stores.items()}
-        return stores | {STATE: self.results[0]}
+        return {location: op.args[-1] for location, op in self.final_stores.items()}
 
 
-def loop_body_of(block: Block) -> LoopBody:
-    """Return the body for a block that is a whole step, with one submission. Raises Irregular."""
-    submissions = block.find(Opcode.SUBMIT)
-    if len(submissions) != 1 or block.find(Opcode.TRANSFER) or block.changes_presets:
-        raise Irregular
-    if block.gives_event or block.find(Opcode.KEEP_ALIVE):
-        raise Irregular
-    (result,), (_, row, *awaited) = block.committed[-1].uses, submissions[0].args
+def loop_body_of(blocks: list[Block]) -> LoopBody:
+    """Return the body for the blocks of a step after which the loop goes on. Raises Irregular."""
+    block = (step := joined(blocks)).block
+    if not (submissions := block.find(Opcode.SUBMIT)) or (submissions[1:] and not step.reads):
+        raise Irregular("a step's commands are not one submission")
     stores = [op for op in block.committed if op.effect is Effect.WRITE]
     final = {
         op.location: op for op in stores if op.location and type(op.location.key) is not AnyKey
     }
     if any(each.holder_type is not list and type(each.key) not in (str, int) for each in final):
-        raise Irregular
+        raise Irregular("a step stores by a key that is neither a string nor an int")
     logged = [op for op in stores if op.location not in final]
     aliases = list(_aliases(stores, block.reads, final))
-    making = (op for op in block.committed if op.effect in _MAKING and subject(op) is not result)
-    ops = [*block.guarded, *_store_guards(aliases, final), *making]
-    results = list(block.fields[result].values())
-    body = LoopBody(block, ops, row, awaited, results, final, logged, aliases)
-    if results[1:]:
-        _add_exit(body, results[1])
-    _trim_counter(body, stores)
-    return body
+    awaited = [each for op in submissions for each in op.args[2:]]
+    awaited += (op.args[-2] for op in block.find(Opcode.TRANSFER) if op.args[-2] != Const(None))
+    ops = [*block.guarded, *_store_guards(aliases, final)]
+    return LoopBody(step, ops, awaited, final, logged, aliases)
 
 
 def subject(op: Op) -> Var | None:
-    """Return the variable that an operation assigns, initializes, or checks the type of."""
-    is_about_operand = op.effect is Effect.INITIALIZE or op.opcode is Opcode.HAS_TYPE
-    return next(iter(op.uses if is_about_operand else op.results), None)
+    """Return the variable that an operation assigns or initializes."""
+    return next(iter(op.uses if op.effect is Effect.INITIALIZE else op.results), None)
 
 
 def _aliases(
     stores: list[Op], reads: list[Location], final: dict[Location, Op]
 ) -> Iterator[tuple[Location, Location]]:
     for store in filter(None, (op.location for op in stores)):
-        for other in *reads, *final:
+        for other in dict.fromkeys([*reads, *final]):
             if other.holder_type is store.holder_type and (
                 store not in final or (other != store and other.key in (AnyKey.ITEM, store.key))
             ):
@@ -108,32 +77,3 @@ def _store_guards(
         elif holder_type is not list:
             conditions.append(Opcode.CALL(Const(hasattr), holder, Const(key)))
     return (Op.of(Effect.GUARD, each) for each in dict.fromkeys(conditions))
-
-
-def _add_exit(body: LoopBody, answer: Operand) -> None:
-    """End the loop on a false answer: by a guard if the host has it, and else by the device."""
-    if not isinstance(answer, Var) or answer.type in NUMBERS:
-        body.ops.append(Op.of(Effect.GUARD, Opcode.BOOL(answer)))
-        return
-    body.ops.append(Op.of(Effect.GUARD, Opcode.CALL(IS_FLAG, answer)))
-    parts = {name: Var(f"flag_{name}") for name in ("base_data", "offset", "events")}
-    for name, variable in parts.items():
-        location = Location(answer, name, True, answer, object)
-        body.ops.append(Op.of(Effect.READ, attribute_of(answer, name), variable, location=location))
-    memory, offset, events = parts.values()
-    body.ops.append(Op.of(Effect.READ, Opcode.DESCRIBE(memory)))
-    place: Expr = Opcode.CALL(Const(_pack_flag), Opcode.HANDLE(memory), offset)
-    body.row, body.awaited, body.has_flag = (
-        infix(body.row, "+", place),
-        [*body.awaited, events],
-        True,
-    )
-
-
-def _trim_counter(body: LoopBody, stores: list[Op]) -> None:
-    """Drop the guard on the step's number, and its load if it is unused: steps may be alike."""
-    load = next(op for op in body.ops if op.location == COUNTER)
-    counter = subject(load)
-    ops = [op for op in body.ops if op is load or subject(op) is not counter]
-    is_used = counter in variables(*body.results, *(op.expr for op in ops + stores))
-    body.ops = [op for op in ops if is_used or op is not load]

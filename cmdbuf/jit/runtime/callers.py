@@ -16,7 +16,7 @@ from cmdbuf.jit.runtime.tracebacks import placed
 
 Variables = dict[str, Any]
 READS_LOCALS = "a function that it calls reads its local variables"
-OUTLINED_PARAMETER = "_cmdbuf_variables"
+OUTLINED_PARAMETER = "_cmdbuf_item"
 _CALL = "_cmdbuf_call"
 # Python looks for signals after a call, but not after a subscript. So if one finds this frame
 # begun, the call is under way, and its result cannot be lost.

@@ -2,7 +2,7 @@
 
 It first loads, computes and guards, which changes nothing. Only then does it submit the device's
 work, do the stores, and make the residual call. What follows depends on that call's result, so the
-fragments of a function form a tree, but for the back edges of its loops.
+fragments of a function form a tree.
 """
 
 import traceback
@@ -58,7 +58,8 @@ class Fragment:
     next: list["Fragment"] = attrs.Factory(list)  # the one that ran last comes first
     before: "Fragment | None" = None
     successor: Callable[[], "Fragment | None"] = lambda: None  # that ran when this last failed
-    goes_back_to: "Fragment | None" = None  # the head of a loop, whose outputs it gives
+    recording: Any = None  # of its commands, if it belongs to a loop's step
+    batch: Any = None  # of the step that it ends, or why that has none, once the driver has asked
     questions: list[object] = attrs.Factory(list)  # its part of the resume log
     answers: list[Any] = attrs.Factory(list)
     variable_count: int = 0  # from the start of the call to its end

@@ -76,7 +76,8 @@ class Segment:
         self._slots, self._temporaries = slots, temporaries
         self._scratch = Share(pool_of(self.queue), 0, is_small=True)
         self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
-        self._optimize, self._policy = optimize, policy
+        self._optimize = self._asked_to_optimize = optimize
+        self._policy = policy
         self._merge: Job[Runner] | None = None  # once it has begun
         self._is_put_off = False  # for lack of time
         self._merge_at: float = _NEVER  # the execution count at which it next needs a look
@@ -155,12 +156,14 @@ class Segment:
     def free_scratch(self) -> None:
         self._scratch.evict()
 
-    def stream_of(self, rows: list[bytes], mask: bytes) -> ArgumentStream:
-        """Make an argument stream of rows.
+    def for_other(
+        self, recorder: Recorder, slots: list[Slot[Any]], temporaries: list[Slot[Any]]
+    ) -> "Segment":
+        """Return a segment of the same function for other commands."""
+        return Segment(recorder, slots, temporaries, self._asked_to_optimize, self._policy)
 
-        With a mask, each row ends with a flag's place, and the run stops once that flag is clear.
-        """
-        return ArgumentStream(b"".join(rows), len(rows[0]), self._row, mask, goes_on_if=True)
+    def stream_of(self, rows: list[bytes]) -> ArgumentStream:
+        return ArgumentStream(b"".join(rows), len(rows[0]), self._row)
 
     def submit_many(
         self, stream: ArgumentStream, count: int, awaited: Iterable[Events]
@@ -173,7 +176,7 @@ class Segment:
                 0,
             )
         gates, row = self._gates(awaited), stream.kept[0][: len(self._row)]
-        if stream.period == 1 and not stream.flag_size and not gates:  # one launch may do several
+        if stream.period == 1 and not stream.registers and not gates:  # one launch may do several
             return self._run(self._blocking_queue_set, gates, count, row), count
         done = self._run(self._blocking_queue_set, gates, count, row, stream)
         self._executions -= count - stream.executions
@@ -296,6 +299,8 @@ class Segment:
 
 def _merged(make: Callable[[None], Runner]) -> Runner:
     runner = make(None)
-    runner.merging.streams_from = _COMMANDS_THAT_REPAY  # which takes another compilation
+    # That takes another compilation, and saves a launch in each execution, or else a round trip.
+    has_reads = runner.merging.optimized and runner.merging.optimized.with_scalars
+    runner.merging.streams_from = COMMANDS_WORTH_A_MERGE if has_reads else _COMMANDS_THAT_REPAY
     runner.merging.prepare_check()
     return runner

@@ -44,6 +44,9 @@ class KernelArguments:
             for index, each in arguments.items()
         )
 
+    def is_left(self, buffer: Var) -> bool:
+        return any(buffer in each.values() for each in self._left.values())
+
     def unset_indices(self, kernel: cl.Kernel) -> tuple[int, ...] | None:
         """Return which arguments a launch would take from before this fragment.
 

@@ -26,6 +26,7 @@ class HostTransfer(NamedTuple):
     """A read or an upload. PyOpenCL enqueues it, since its event has to keep the host's array."""
 
     operands: tuple[Operand, ...]  # the function, the queue, the buffer, the array and the offset
+    slot: Slot[Any]  # of the buffer
     is_read: bool
     blocks: bool  # in a replay too
     fill: Node | None  # which does the same, and can merge
@@ -39,6 +40,15 @@ class Setting(NamedTuple):
 
 Item = Node | HostTransfer | Setting
 MakeSegment = Callable[[Recorder, list[Slot[Any]], list[Slot[Any]]], Segment]
+
+
+class Recording(NamedTuple):
+    """A fragment's commands as they were traced, for a loop that joins them to other fragments'."""
+
+    queue: Queue
+    items: list[Item]
+    slots: Slots
+    values: dict[Slot[Any], Any]  # of the slots. A segment binds its temporaries to blocks
 
 
 class CommandList:
@@ -100,6 +110,10 @@ class CommandList:
         nodes = (self.items[at] for at in part)
         return {slot for each in nodes if type(each) is Node for slot in each.command.slots()}
 
+    def recording(self, slots: Slots) -> Recording:
+        every = *slots.memory.values(), *slots.temporaries, *slots.scalars.values()
+        return Recording(self.queue, self.items, slots, {each: each.value for each in every})
+
     def emit(self, parts: list[range], slots: Slots, make: MakeSegment) -> set[Var]:
         """Record the enqueues. Return the events for which a replay may give a later one."""
         shared, awaited = set[Var](), self.awaited
@@ -140,6 +154,8 @@ class CommandList:
         self._transfers.append(event)
         if is_waited_for and not (blocks and transfer.is_read):
             self._wait = method_call(event, "wait")
+        elif is_waited_for and event in self._recorder.live:  # so that it lets go of its array
+            self._recorder.emit(Effect.DEVICE, method_call(event, "wait"))
 
     def _emit_segment(
         self, part: range, events: dict[Var, int], slots: Slots, awaited: list[Operand],

@@ -55,9 +55,11 @@ class DeviceWork:
     is_replayed = True
 
     def __init__(
-        self, recorder: TraceRecorder, optimize: bool | None = False, policy: Policy | None = None
-    ) -> None:
-        self.recorder = recorder
+        self, recorder: TraceRecorder, optimize: bool | None = False, policy: Policy | None = None,
+        *, is_step: bool = False,
+    ) -> None:  # fmt: skip
+        """A function that `is_step` is called by a loop driver, which may join its fragments."""
+        self.recorder, self.is_step = recorder, is_step
         self._make_segment = partial(Segment, optimize=optimize, policy=policy or Policy())
         self._begin()
 
@@ -219,6 +221,11 @@ class DeviceWork:
         return is_new and buffer.var not in self._slots.released  # type: ignore[union-attr]
 
     @logged
+    def is_unshared(self, buffer: Value) -> bool:
+        """Return whether a buffer is fresh, and no kernel of the program's is left with it."""
+        return self.is_fresh(buffer) and not self._arguments.is_left(buffer.var)  # type: ignore[union-attr]
+
+    @logged
     def release(self, fresh: Variable) -> None:
         fresh.example.release()
         self._slots.released.append(fresh.var)
@@ -264,7 +271,10 @@ class DeviceWork:
             if is_borrowed:
                 unknown = (Missing.CLONED,) * function.argument_count
                 return self._node(
-                    Launch(function, geometry, unknown, clone=_borrowed(kernel)), queue
+                    Launch(
+                        function, geometry, unknown, clone=BorrowedKernel(kernel, handle_of(kernel))
+                    ),
+                    queue,
                 )
             converted: list[Argument] = [
                 convert(function, (index, None, each.example), _no_slot)
@@ -332,7 +342,9 @@ class DeviceWork:
             if not (fill and isinstance(host, Constant)):
                 recorder.require(fits, f"`{path_of(host)}` fits `{memory.path}`")
             blocks = is_blocking and memoryview(host.example).nbytes >= _LARGE_TRANSFER
-            return HostTransfer(tuple(map(recorder.lower, operands)), is_read, blocks, fill)
+            return HostTransfer(
+                tuple(map(recorder.lower, operands)), place.slot, is_read, blocks, fill
+            )
 
         return self._add(transfer, enqueue, queue, waits)
 
@@ -386,6 +398,7 @@ class DeviceWork:
         recorder.commit()
         if commands:
             recorder.block.queues |= {var: [commands.queue] for var in self._slots.used}
+            recorder.fragment.recording = commands.recording(slots) if self.is_step else None
             shared = commands.emit(parts, slots, self._make_segment)
             self._emit_notes(order_of(commands.queue))
         self._arguments.emit()
@@ -411,10 +424,6 @@ class DeviceWork:
             note = Opcode.NOTE_EVENT(Const(order.note), event.var, events.var)
             self.recorder.emit(Effect.DEVICE, note)
             order.note(event.example, events.example)
-
-
-def _borrowed(kernel: cl.Kernel) -> BorrowedKernel:
-    return BorrowedKernel(kernel, handle_of(kernel))
 
 
 def _no_slot(memory: Any) -> Slot[Any]:

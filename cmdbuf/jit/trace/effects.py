@@ -3,6 +3,8 @@
 from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
+from pyopencl.array import Array
+
 from cmdbuf.jit.data import DICTS
 from cmdbuf.jit.ir import (
     AnyKey,
@@ -23,7 +25,18 @@ from cmdbuf.jit.trace.objects import Materializer
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import skipped_on_resume
 from cmdbuf.jit.trace.stack import CallStack
-from cmdbuf.jit.trace.values import NONE, Constant, Value, Variable, concrete, is_plain, path_of
+from cmdbuf.jit.trace.values import (
+    NONE,
+    Constant,
+    Value,
+    Variable,
+    Virtual,
+    concrete,
+    current,
+    is_plain,
+    path_of,
+    variables_in,
+)
 
 # Limits on deferred stores. Each read scans them, and needs an alias guard for each with its key.
 _MOST_STORES, _MOST_ALIASES = 512, 64
@@ -115,6 +128,18 @@ class SideEffects:
             if is_full or self.recorder.aborted:  # a traceback may then have finalizers, unwatched
                 self.end_fragment()
 
+    def drop_new_array(self, cell: Value) -> None:
+        """Have a cell that nothing will read get None, if it is to get an array with new memory.
+
+        That memory can then be scratch, and no finalizer can tell.
+        """
+        for at, store in enumerate(self.stores):
+            array = current(store.value)
+            if not (_is_one(store.target.owner, cell) and isinstance(array, Virtual)):
+                continue
+            if array.type is Array and self._device.is_unshared(array.parts["base_data"]):
+                self.stores[at] = store._replace(value=NONE)
+
     def stored_at(self, target: Reference) -> Value | None:
         """Return what a deferred store has put there. If that is unclear, do the stores first."""
         if (at := self._latest_alias(target)) is None:
@@ -169,6 +194,25 @@ class SideEffects:
         self.commit()
         self.recorder.graph_break("", None, held=held)
 
+    def catch_up(self) -> None:
+        """End the fragment, so that the host has waited and has read.
+
+        A loop's step keeps its stores for later, which lets the fragments be joined.
+        """
+        recorder = self.recorder
+        if not self._device.is_step or recorder.watch.watched or recorder.aborted:
+            self.end_fragment()
+            return
+        self._submit()
+        self.stores = [each._replace(position=0, first_position=0) for each in self.stores]
+        owners = [each.var for each in variables_in(*(s.target.owner for s in self.stores))]
+        recorder.graph_break("", None, held=recorder.live, kept=owners)
+
+    def _submit(self) -> None:
+        self.trusted_attributes.clear()
+        self.recorder.host_arrays.clear()
+        self._objects.shared_events.update(self._device.submit())
+
     def graph_break(self, what: str, expr: Expr) -> Value:
         """Bring the world up to date, and leave an expression to Python at every replay."""
         self.commit()
@@ -177,10 +221,8 @@ class SideEffects:
     def commit(self) -> None:
         """Submit the device's work, and do the stores."""
         recorder, objects, watch = self.recorder, self._objects, self.recorder.watch
-        self.trusted_attributes.clear()
-        recorder.host_arrays.clear()
         commands = self._device.command_count
-        objects.shared_events.update(self._device.submit())
+        self._submit()
         dead = recorder.query(watch.dead) if watch.watched else ()
         # What these give once their dict has changed depends on CPython's table, so it has to tell.
         for iterator in objects.open_dict_iterators():

@@ -24,7 +24,6 @@ _OUTLIVE_CALLS = (
     *(type, ModuleType, CodeType, FrameType, Logger),
     *(cl.Context, cl.Device, cl.CommandQueue),
 )
-_NATIVE = {id(cl.NannyEvent), id(cl.MemoryMap)}  # whose destructors wait, and unmap
 _PLAIN = (int, float, complex, str, bytes, np.number, np.dtype, type(None))
 
 
@@ -58,9 +57,11 @@ def _is_mortal(kind: type) -> bool:
 
 
 def _has_finalizer(thing: Any) -> bool:
+    """A map's destructor unmaps it, and a transfer's event waits unless somebody has done so."""
     has_callback = any(map(gc.get_referents, weakref.getweakrefs(thing)))
     kind = type(thing)
-    return has_callback or id(kind) in _NATIVE or any("__del__" in vars(k) for k in kind.__mro__)
+    is_native = kind is cl.MemoryMap or (kind is cl.NannyEvent and thing.get_ward() is not None)
+    return has_callback or is_native or any("__del__" in vars(k) for k in kind.__mro__)
 
 
 class FinalizerWatch:

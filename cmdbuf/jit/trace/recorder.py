@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -13,12 +13,13 @@ import pyopencl as cl
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.codegen.fragment import compile_fragment
 from cmdbuf.jit.codegen.spelling import as_function
-from cmdbuf.jit.data import NUMBERS, has_nan, is_data, is_data_type, is_host_array, same
+from cmdbuf.jit.data import has_nan, is_data, is_data_type, is_host_array, same
 from cmdbuf.jit.ir import (
     Block,
     Const,
     Effect,
     Expr,
+    Item,
     Location,
     Op,
     Opcode,
@@ -41,7 +42,6 @@ from cmdbuf.jit.trace.packages import InliningCost
 from cmdbuf.jit.trace.resume import (
     Diverged,
     ResumeLog,
-    StopTracing,
     as_logged,
     logged,
     skipped_on_resume,
@@ -66,17 +66,10 @@ _LONGEST_PATH = 80
 _GRAPH_BREAK = "graph_break", None  # as a question in the resume log
 
 
-class BackEdge(StopTracing):
-    """A loop has been closed, so a replay goes on with the call.
-
-    The arguments are the fragment at the loop's head, and its outputs.
-    """
-
-
 class TraceRecorder:
     """Records one trace. Its expressions have the tracer's values as their operands."""
 
-    closes_loops = True
+    calls_long_loops = True  # whether Python is left to go through many numbers
 
     def __init__(
         self, profile: ValueProfile, after: Fragment, outputs: list[Any], due: BaseException | None,
@@ -100,10 +93,9 @@ class TraceRecorder:
         self.has_local_class = False  # whether it has met one that a function has defined
         self.voids_others = False  # whether it has shown a constant of other traces to be none
         self.fragments: list[Fragment] = []  # that it has finished
-        self.operations, self.graph_breaks, self.specialized_numbers = len(self.log.entries), 0, 0
+        self.operations, self.graph_breaks = len(self.log.entries), 0
         # These steer the tracer, so they are counted outside logged methods.
         self.loads_and_guards = self.device_calls = 0
-        self.saved_microseconds = 0  # roughly, of PyOpenCL's work that a replay skips
         # The variables that a replay has made, unless each command had an event of its own.
         self.replayed = set(() if profile.keeps_events else after.outputs)
         self._due = due  # for the first new operation to raise
@@ -198,6 +190,8 @@ class TraceRecorder:
         """Return a new variable."""
         self._variable_count += 1
         var = Var(f"v{self._variable_count}", type(example))
+        if var.type is np.ndarray and example.size == 1:
+            var.item = Item(example.shape, example.dtype)
         kind = example if issubclass(var.type, type) else var.type
         self.has_local_class |= "<locals>" in type.__getattribute__(kind, "__qualname__")
         path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
@@ -343,7 +337,6 @@ class TraceRecorder:
 
     @logged
     def _specialize(self, value: Value) -> Constant:
-        self.specialized_numbers += value.type in NUMBERS
         return self._guard_value(value, Opcode.IS if has_nan(concrete(value)) else Opcode.HAS_VALUE)
 
     def _guard_value(self, value: Value, test: Opcode) -> Constant:
@@ -419,18 +412,20 @@ class TraceRecorder:
         evaluated(expr)
 
     def graph_break(
-        self, what: str, expr: Expr | None, *, on: Queue | None = None, held: Container[Var] = ()
-    ) -> Value:
+        self, what: str, expr: Expr | None, *, on: Queue | None = None, held: Container[Var] = (),
+        kept: Sequence[Var] = (),
+    ) -> Value:  # fmt: skip
         """End the fragment: with a call that may do anything, a transfer `on` a queue, or nothing.
 
-        Something besides the function is known to refer to the variables in `held`.
+        Something besides the function is known to refer to the variables in `held`. Those that
+        are `kept` go on to the next fragment, even if the function has no more use for them.
         """
         self.graph_breaks += 1
         self.watch.release_dead()  # those that it has since put into other objects
         if (handled := sys.exception()) and handled is not self._callers_exception:
             self.abort_for(handled)  # a replay would have none for the call to find
         log = self.log
-        result = log.answer(_GRAPH_BREAK) if log.entries else self._end_with(what, expr, on)
+        result = log.answer(_GRAPH_BREAK) if log.entries else self._end_with(what, expr, on, kept)
         if type(result.example) is Raised and not log.entries:
             self.abort_for(result.example.error)
             raise_again(_taken_from(result))
@@ -441,7 +436,9 @@ class TraceRecorder:
         self._due = due
         return checked
 
-    def _end_with(self, what: str, expr: Expr | None, on: Queue | None) -> Variable:
+    def _end_with(
+        self, what: str, expr: Expr | None, on: Queue | None, kept: Sequence[Var]
+    ) -> Variable:
         call, result = self.lower(expr or Opcode.VALUE(NONE)), self.variable(None, what)
         result.var.type = object  # until the next block guards it
         if expr is None:
@@ -452,7 +449,8 @@ class TraceRecorder:
             self.block.queues.setdefault(each, []).extend(filter(None, [on]))
         self.note_answer(_GRAPH_BREAK, result)
         self.fragment.call = Reason(what, self.line) if expr else None
-        self._end([*(each for each in self.live if each is not result.var), result.var])
+        outputs = dict.fromkeys([*self.live, *kept])
+        self._end([*(each for each in outputs if each is not result.var), result.var])
         try:
             result.example = evaluated(expr) if expr else None
         except BaseException as error:
@@ -482,19 +480,6 @@ class TraceRecorder:
         self._results.pop(Opcode.VALUE(result.var), None)  # so that it is seen to die
         return checked
 
-    @logged
-    def loop_head(self) -> Fragment:
-        """Return the fragment that has just ended, for a back edge to give other outputs to."""
-        assert self.fragment.before is not None
-        self.fragment.before.non_escaping = {}
-        return self.fragment.before
-
-    def back_edge(self, head: Fragment, outputs: list[Var]) -> NoReturn:
-        """End the trace with a jump to a loop's head, whose last output is always None."""
-        self.fragment.goes_back_to = head
-        self._end([*outputs, Const(None)])
-        raise BackEdge(head, [*(self.live[each].example for each in outputs), None])
-
     def finish(self, result: Value) -> None:
         """End the trace with the function's result."""
         if self.log.entries:
@@ -505,7 +490,7 @@ class TraceRecorder:
     def _end(self, outputs: list[Operand]) -> None:
         fragment, before = self.fragment, self.fragment.before
         assert before is not None and self._ops is self.block.committed
-        if fragment.is_last or fragment.goes_back_to:  # so no trace resumes after it
+        if fragment.is_last:  # so no trace resumes after it
             fragment.questions, fragment.answers = [], []
         if not self.aborted:
             self.emit(Effect.ANY, Opcode.RETURN(*outputs))

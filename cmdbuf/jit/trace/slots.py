@@ -24,6 +24,7 @@ class Slots(NamedTuple):
     memory: dict[Var, Slot[Any]]
     temporaries: list[Slot[Any]]  # for memory that a replay does not allocate
     scalars: dict[Var, Slot[bytes]]
+    aliases: dict[Var, Slot[Any]]  # other variables for some of the memory
 
 
 class SlotTable:
@@ -34,6 +35,7 @@ class SlotTable:
         self.fresh: dict[Var, Slot[Any]] = {}  # buffers that this fragment allocates
         self.released: list[Var] = []  # of those
         self._given: dict[Var, Slot[Any]] = {}  # the other buffers
+        self._aliases: dict[Var, Slot[Any]] = {}  # those of them that repeat another, once closed
         self._by_handle: dict[int, Variable] = {}  # the first of those with each handle
         self._by_space: dict[int, Variable] = {}
         self.used: set[Var] = set()  # of both kinds
@@ -78,7 +80,8 @@ class SlotTable:
                 distinct = Opcode.LEN(Opcode.SET(*map(part, firsts.values())))
                 condition = infix(distinct, "==", Const(len(firsts)))
                 recorder.require(condition, "no more buffers share memory")
-        self._given = {each.var: self._given[each.var] for each in self._by_handle.values()}
+        self._aliases = self._given
+        self._given = {each.var: self._aliases.pop(each.var) for each in self._by_handle.values()}
         self._by_handle, self._by_space = {}, {}
 
     def settled(self, by_segment: Iterable[set[Slot[Any]]]) -> Slots:
@@ -89,4 +92,4 @@ class SlotTable:
                 recorder.undefer(var)
         allocated = {var: slot for var, slot in self.fresh.items() if var not in recorder.deferred}
         temporaries = [slot for var, slot in self.fresh.items() if var not in allocated]
-        return Slots(self._given | allocated, temporaries, self._scalars)
+        return Slots(self._given | allocated, temporaries, self._scalars, self._aliases)

@@ -13,6 +13,7 @@ from pyopencl import tools
 
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.transfers import Fill
+from cmdbuf.jit.data import bytes_of, contiguous_bytes
 from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.python.containers import is_sequence, iterate
@@ -35,7 +36,6 @@ from cmdbuf.record.enqueues import copy_command
 
 models = Models()
 NATIVES = {name: function for name, (function, _) in enqueue_functions().items()}
-bytes_of = b"".join  # of the items of a tuple
 _ZERO, _WHOLE = Constant(0), Constant(-1)
 
 
@@ -87,10 +87,6 @@ def release(memory: Any) -> None:
     memory.release()
 
 
-def _contiguous_bytes(array: Any) -> int:
-    return array.nbytes if array.flags.c_contiguous else 0
-
-
 def is_ready(ctx: DeviceContext, queue: Value) -> bool:
     """Return whether a command can be recorded on a queue. Another queue ends the segment."""
     if not isinstance(queue, Constant) or not issubclass(queue.type, cl.CommandQueue):
@@ -124,7 +120,7 @@ def operand(ctx: DeviceContext, given: Value) -> Constant | Variable | None:
         is_plain(given) and issubclass(given.type, np.generic | np.ndarray)
     ):
         has_any_size = given.type in (np.ndarray, np.void)
-        if has_any_size and not ctx.recorder.guard(applied(_contiguous_bytes, given)):
+        if has_any_size and not ctx.recorder.guard(applied(contiguous_bytes, given)):
             return None
         given = ctx.recorder.compute(
             applied(bytes_of, Opcode.TUPLE(given)), "its bytes", is_typed=True

@@ -97,7 +97,6 @@ def _launch(
     done = ctx.device.launch(enqueue, queue, waits, *given)
     ctx.recorder.inlining.launches += bool(done)
     ctx.recorder.device_calls += bool(done)
-    ctx.recorder.saved_microseconds += 2 * bool(done)
     return done
 
 
@@ -249,8 +248,7 @@ def _assigned(ctx: DeviceContext, assignments: list[Any]) -> Arguments | None:
 
 
 def _argument(ctx: DeviceContext, format: str, given: list[Value]) -> Constant | Variable | None:
-    if not format:  # PyOpenCL finds out what a numpy scalar is by way of C++ exceptions
-        ctx.recorder.saved_microseconds += 10 * issubclass(given[0].type, np.generic)
+    if not format:
         return operand(ctx, current(given[0]))
     if not all(issubclass(each.type, int | float | np.number) for each in given):
         return None

@@ -16,7 +16,7 @@ from pyopencl import array as cl_array
 from pyopencl import tools
 from pyopencl.array import Array
 
-from cmdbuf.jit.data import NUMBERS, module_of
+from cmdbuf.jit.data import NUMBERS, TYPES_IGNORE_VALUES, module_of
 from cmdbuf.jit.ir import Opcode, attribute_of, leaves
 from cmdbuf.jit.models.context import DeviceContext
 from cmdbuf.jit.models.pyopencl import enqueues, launches, waits
@@ -24,7 +24,6 @@ from cmdbuf.jit.models.pyopencl.summaries import summarized
 from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import rely_on
 from cmdbuf.jit.models.python.containers import unpacked
-from cmdbuf.jit.models.python.operators import TYPES_IGNORE_VALUES
 from cmdbuf.jit.models.registry import Models
 from cmdbuf.jit.profile import OBJECT_LIMIT
 from cmdbuf.jit.trace.evaluation import call_of

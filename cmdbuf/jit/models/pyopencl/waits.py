@@ -121,7 +121,7 @@ def _transfer(
         enqueue, queue, waits, operands, is_read=is_read, is_blocking=blocks, pattern=pattern
     )
     if done:
-        ctx.recorder.host_arrays.note_deferred(ctx.effects.end_fragment, is_read=is_read)
+        ctx.recorder.host_arrays.note_deferred(ctx.effects.catch_up, is_read=is_read)
         if blocks:
             ctx.device.wait_for(done)
     return done

@@ -134,7 +134,6 @@ def _kernel_of(ctx: Context, program: Constant, name: str, path: str) -> Value |
     kernel = recorder.fold(attribute_of(program, name), name)
     if kernel.type is cl.Kernel:
         ctx.objects.shared_kernels[kernel.example] = site
-        recorder.saved_microseconds += 100
     return kernel
 
 

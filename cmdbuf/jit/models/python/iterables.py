@@ -138,7 +138,7 @@ def _is_listable(ctx: Context, value: Value) -> bool:
     if is_sequence(value) or value.type in DICTS:
         if (
             isinstance(value, Variable)
-            and ctx.recorder.closes_loops
+            and ctx.recorder.calls_long_loops
             and ctx.recorder.query(_has_many_numbers, value)
         ):
             return False

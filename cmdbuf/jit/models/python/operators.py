@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.jit.data import DICTS, MISSING, NUMBERS, module_of
+from cmdbuf.jit.data import DICTS, MISSING, NUMBERS, TYPES_IGNORE_VALUES, module_of
 from cmdbuf.jit.ir import Expr, Opcode, Symbol, infix
 from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.models.python.classes import class_attribute, special_method
@@ -71,8 +71,6 @@ UNARY = {
 }
 _EXACT = {bool, int, str}  # whose operators neither warn nor give a NaN
 _SETS = {set, frozenset}  # which only a residual call can change
-# On numpy 1, a result's type can depend on a scalar's value.
-TYPES_IGNORE_VALUES = int(np.__version__.partition(".")[0]) >= 2
 
 
 def binary_op(ctx: Context, op: Operator, left: Value, right: Value) -> Value:

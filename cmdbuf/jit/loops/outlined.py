@@ -1,0 +1,67 @@
+"""A loop of a jitted function, once the tracer has outlined it."""
+
+import time
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from cmdbuf.jit.cache import TraceCache
+from cmdbuf.jit.interpret.outlining import OutlinedLoop
+from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
+from cmdbuf.jit.loops.lookahead import ENDLESS
+from cmdbuf.jit.profile import holds_number
+
+
+class Loop:
+    """Runs the loop for each call of the function, and keeps the traces of its step."""
+
+    def __init__(
+        self, outlined: OutlinedLoop, cache: TraceCache, step_for: Callable[[FunctionType], Step]
+    ) -> None:
+        """`step_for` gives a dispatcher for the step of one call, whose traces are in `cache`."""
+        self._outlined, self.cache, self._step_for = outlined, cache, step_for
+        self.line, self.seconds = outlined.line, 0.0  # that its latest run took
+
+    def __call__(self, step: FunctionType, items: Iterator[Any] | None) -> tuple[Any, ...] | None:
+        """Return what the loop's `whole` function would."""
+        start, outcome = time.perf_counter(), LEFT_TO_PYTHON
+        unbound = None
+        try:
+            if not self.cache.launches_nothing:
+                outcome = self._driven(step, ENDLESS if items is None else items)
+            if outcome is LEFT_TO_PYTHON:
+                whole = self._outlined.whole
+                outcome = FunctionType(whole, step.__globals__, closure=step.__closure__)(items)
+        except NameError as error:
+            unbound = self._as_local(error)
+            if unbound is None:
+                raise
+        finally:
+            self.seconds = time.perf_counter() - start
+            del step, items  # a traceback keeps this frame
+        if unbound:
+            raise unbound
+        return outcome if isinstance(outcome, tuple) else None
+
+    def _driven(self, step: FunctionType, items: Iterator[Any]) -> Any:
+        outlined = self._outlined
+        cells = dict(zip(outlined.step.co_freevars, step.__closure__ or (), strict=True))
+        for name in () if self.cache.kept else outlined.assigned & cells.keys():
+            if holds_number(cells[name]):
+                self.cache.profile.expect_change(name)
+        private = [cells[name] for name in outlined.private & cells.keys()]
+        return LoopDriver(self._step_for(step), items, private, is_explicit=False).run()
+
+    def _as_local(self, error: NameError) -> UnboundLocalError | None:
+        """Return the error that the function itself would raise for a variable with no value."""
+        last, own = error.__traceback__, self._outlined.step
+        while last and last.tb_next:
+            last = last.tb_next
+        code = last and last.tb_frame.f_code
+        is_here = code and (code.co_name, code.co_filename) == (own.co_name, own.co_filename)
+        if not (is_here and type(error) is NameError and error.name in self._outlined.locals):
+            return None
+        text = (
+            f"cannot access local variable '{error.name}' where it is not associated with a value"
+        )
+        return UnboundLocalError(text).with_traceback(error.__traceback__)

@@ -1,0 +1,126 @@
+"""Streamed launches for a loop that reads scalars, so that those never leave the device.
+
+Without one, the C loop waits for each read and does the arithmetic. That is also what such a launch
+is checked against, and it has to be the faster of the two.
+"""
+
+import math
+import struct
+import time
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.ir.scalars import ScalarCommand
+from cmdbuf.ir.slots import Slot
+from cmdbuf.kernels import Unproved
+from cmdbuf.optimize.check import StreamCheck
+from cmdbuf.optimize.scalars import OUTCOME_WORDS
+from cmdbuf.replay.packing import PackedStream
+from cmdbuf.replay.stream import ArgumentStream
+from cmdbuf.replay.streaming import MOST_TASKS, Play, StreamedLaunch, StreamLauncher
+from cmdbuf.replay.submission import Submission
+from cmdbuf.replay.table import Table
+
+_FEWEST_EXECUTIONS = 4
+_TIMED_EXECUTIONS = 32  # fewer say more of a launch's overhead than of its speed
+_SLOW_LAUNCHES = 4  # with no faster one, after which the C loop takes over again
+
+
+class ReadingLauncher(StreamLauncher):
+    """A launcher for a graph that has scalar commands. It waits for each launch."""
+
+    _longest = 0  # the most executions that a stream has taken
+    _seconds_singly = math.inf  # for an execution
+    _slow_launches: float = 0
+
+    def launch_next(
+        self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
+    ) -> Submission | None:
+        passes = min(left, self._run.batch_within(MOST_TASKS))
+        if passes < _FEWEST_EXECUTIONS or self._slow_launches >= _SLOW_LAUNCHES:
+            return None
+        packed = self._packer.pack(stream)
+        if not (packed and (streamed := self._launch_for(packed.signature))):
+            return None
+        self._longest = max(self._longest, stream.executions)
+        is_due_a_check = min(passes, self._longest) >= 2 * streamed.table.batch
+        if is_due_a_check and not stream.executions:  # a check relies on one having run whole
+            return play(self._single, 1, stream=stream)
+        passes = passes if is_due_a_check else min(passes, streamed.table.batch)
+        play = partial(play, kept=streamed.upload_rows(packed, stream, passes, queue))
+        assert streamed.ports is not None
+        for slot, value in zip(streamed.ports.carried, stream.state.values, strict=False):
+            slot.bind(struct.pack("d", value))
+        if is_due_a_check:
+            executions = range(execution, execution + passes)
+            return self._check_against_host(streamed, packed, stream, executions, play, queue)
+        start = time.perf_counter()
+        submission, self.has_launched = play(streamed.table, passes), True
+        taken, stream.exit, carried, log = _results(streamed, stream, passes, queue)
+        self._note_time(taken, time.perf_counter() - start)
+        stream.state.values[: len(carried)] = carried
+        stream.logged[stream.executions :][: len(log)] = log
+        stream.executions += taken
+        self._longest = max(self._longest, stream.executions)
+        if stream.exit:  # a signal handler may set it too
+            stream.has_stopped = True
+        return submission
+
+    def _note_time(self, executions: int, seconds: float) -> None:
+        if executions >= _TIMED_EXECUTIONS or seconds > _TIMED_EXECUTIONS * self._seconds_singly:
+            self._run.seconds = seconds / max(executions, 1)
+            is_faster = self._run.seconds < self._seconds_singly
+            self._slow_launches = -math.inf if is_faster else self._slow_launches + 1
+
+    def _check_against_host(
+        self, streamed: StreamedLaunch, packed: PackedStream, stream: ArgumentStream,
+        executions: range, play: Play, queue: cl.CommandQueue,
+    ) -> Submission | None:  # fmt: skip
+        """Have the C loop take some executions, and the launch take them too, on copies."""
+        assert streamed.ports is not None
+        commands = (node.command for node in self._single.graph.nodes)
+        singles = [each for each in commands if not isinstance(each, ScalarCommand)]
+        rows, pool = streamed.bindings(packed, stream, 1), streamed.pool[: len(packed.pool)]
+        try:
+            check = StreamCheck(
+                self._run, streamed.launch, singles, rows, pool, executions.start, self._device,
+                limits_memory=self._limits_memory,
+                rehearsal={streamed.ports.rehearses: Slot(struct.pack("Q", 1))},
+            )  # fmt: skip
+        except (Unproved, cl.Error):
+            self._launches[packed.signature] = None
+            return None
+        play(Table.of(check.before), 1, is_counted=False).event.wait()
+        first, start = stream.executions, time.perf_counter()
+        play(self._single, len(executions), stream=stream).event.wait()
+        taken = stream.executions - first
+        self._longest = max(self._longest, stream.executions)
+        self._seconds_singly = (time.perf_counter() - start) / max(taken, 1)
+        self._run.seconds = self._run.seconds or self._seconds_singly
+        check.follow(executions[: taken + bool(stream.exit)], None)
+        submission = play(Table.of(check.after), 1, is_counted=False)
+        check.note_enqueued(submission.event)
+        passes, exit_taken, carried, log = _results(streamed, stream, check.executions, queue)
+        wanted = stream.state.values[: len(carried)], stream.logged[first : first + taken]
+        self.has_differed |= not (
+            (passes, exit_taken) == (taken, stream.exit)
+            and (exit_taken or np.array_equal(carried, wanted[0], equal_nan=True))
+            and stream.state.are_alike(log[:taken], wanted[1])
+        )
+        streamed.check = check
+        return submission
+
+
+def _results(
+    streamed: StreamedLaunch, stream: ArgumentStream, passes: int, queue: cl.CommandQueue
+) -> tuple[int, int, np.ndarray, np.ndarray]:
+    """Wait for a launch. Return its whole passes, its exit, its carried registers and its log."""
+    assert streamed.ports is not None
+    head = OUTCOME_WORDS + len(streamed.ports.carried)
+    words = np.empty(head + passes * stream.columns, np.uint64)
+    cl.enqueue_copy(queue, words, streamed.ports.results.value.hold.owner)
+    taken, exit_taken = words[:OUTCOME_WORDS].tolist()
+    log = words[head:].reshape(passes, -1)[: taken + bool(exit_taken)]
+    return taken, exit_taken, words[OUTCOME_WORDS:head].view(np.float64), log
