@@ -99,9 +99,9 @@ def mlp(s):
 
 def cfl(s):
     t, u = s
-    step = jnp.minimum(0.8 / 1024 / abs(u).max(), 1e9 - t)
+    step = jnp.minimum(0.8 / u.size / abs(u).max(), 1e9 - t)
     left, r = jnp.roll(u, 1), jnp.roll(u, -1)
-    return t + step, 0.5 * (left + r) - 0.25 * step * 1024 * (r * r - left * left)
+    return t + step, 0.5 * (left + r) - 0.25 * step * u.size * (r * r - left * left)
 
 
 def grid(n):
@@ -119,6 +119,7 @@ JOBS = {
     "cg": (cg, (0 * b, b, b, b @ b)),
     "mlp": (mlp, (1, w0, [0 * w for w in w0], [0 * w for w in w0])),
     "cfl": (cfl, (0.0, 0.2 + np.sin(np.arange(1024) / 163))),
+    "cfl_100000": (cfl, (0.0, 0.2 + np.sin(np.arange(100_000) / 163))),
 }
 
 

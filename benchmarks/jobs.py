@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
+import solvers
 from harness import context, queue
 
 import cmdbuf
@@ -29,6 +30,19 @@ class Job(NamedTuple):
 
     def scanned(self, steps):
         cmdbuf.scan(self.body, self.start, range(steps), optimize=True)
+
+    def decorated_whole(self):
+        """Return a jitted function that takes a number of steps by a loop of its own."""
+        step, start = self
+
+        @cmdbuf.jit(optimize=True)
+        def solve(steps):
+            state = start
+            for n in range(steps):
+                state = step(state, n)
+            return state
+
+        return solve
 
     def body(self, state, n):
         return self.step(state, n), None
@@ -108,42 +122,19 @@ def mlp(jit):
     return Job(lambda _, n: step(n + 1), None)
 
 
-def _burgers(ratio):
-    source = f"""
-    kernel void advance(global const double *u, global double *out, {ratio[0]}) {{
-        int i = get_global_id(0), n = get_global_size(0);
-        double l = u[(i + n - 1) % n], r = u[(i + 1) % n];
-        out[i] = 0.5 * (l + r) - 0.25 * {ratio[1]} * (r * r - l * l);
-    }}"""
-    start = cla.to_device(queue, 0.2 + np.sin(np.arange(1024) / 163))
-    return cl.Program(context, source).build().advance, start
-
-
-def cfl(jit):
+def cfl(jit, size=1024):
     """Burgers' equation, whose time step comes from a maximum that the host reads."""
-    advance, start = _burgers(("double ratio", "ratio"))
+    advance = cl.Program(context, solvers.SOURCE).build().advance
 
     @jit
     def step(t, u):
-        dt = min(0.8 / 1024 / cla.max(abs(u)).get(), 1e9 - t)
+        dt = min(0.8 / size / cla.max(abs(u)).get(), 1e9 - t)
         out = cla.empty_like(u)
-        advance(queue, u.shape, None, u.data, out.data, np.float64(dt * 1024))
+        advance(queue, u.shape, None, u.data, out.data, np.float64(dt * size), np.int32(size))
         return t + dt, out
 
+    start = cla.to_device(queue, 0.2 + np.sin(np.arange(size) / 163))
     return Job(lambda s, n: step(*s), (0.0, start))
-
-
-def cfl_on_the_device(jit):
-    """The same with its time on the device, as a whole loop in JAX has it."""
-    advance, start = _burgers(("global const double *dt", "dt[0] * 1024"))
-
-    @jit
-    def step(t, u):
-        dt, out = cla.minimum(0.8 / 1024 / cla.max(abs(u)), 1e9 - t), cla.empty_like(u)
-        advance(queue, u.shape, None, u.data, out.data, dt.data)
-        return t + dt, out
-
-    return Job(lambda s, n: step(*s), (cla.zeros(queue, (), float), start))
 
 
 JOBS = {"rk4": rk4, "fdtd, 64": fdtd(64), "fdtd, 256": fdtd(256), "lbm": lbm}

@@ -12,9 +12,11 @@ import jobs
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
-from harness import context, cuda_graph, queue, race
+import solvers
+from harness import context, cuda_graph, queue, race, repeated
 
 import cmdbuf
+from cmdbuf.opencl import background
 
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
 jax_jobs = has_jax and importlib.import_module("jax_jobs")
@@ -71,17 +73,47 @@ def yee(sizes=(64, 128, 256, 512, 1024), steps=500):
 
 def scans(steps=2000):
     ratios = []
-    for name, make in (jobs.JOBS | {"cfl": jobs.cfl_on_the_device}).items():
-        entrants = {"scan": partial(make(undecorated).scanned, steps)}
-        for _ in range(3):
-            entrants["scan"]()
+    for name, make in (jobs.JOBS | {"cfl, 100000": partial(jobs.cfl, size=100_000)}).items():
+        entrants = {
+            "scan": partial(make(undecorated).scanned, steps),
+            "a loop in a jitted function": partial(make(undecorated).decorated_whole(), steps),
+        }
+        for work in [*entrants.values()] * 3:
+            work()
         if has_jax:
             entrants["JAX"] = jax_jobs.whole_loop(name, steps)
         races[name] = race(f"{name}, a step", entrants, steps, rounds=11)
-        ours, *theirs = races[name].values()
-        ratios += (each / ours for each in theirs)
+        ours, _, *theirs = races[name].values()
+        ratios += (each / ours for each in theirs if name in jobs.JOBS)
     if ratios:
         print(f"\nJAX over scan, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def chunks(steps=2000, length=100):
+    job = jobs.rk4(undecorated)
+    entrants = {
+        "one scan": partial(job.scanned, steps),
+        f"scans of {length}": repeated(steps // length, partial(job.scanned, length)),
+    }
+    for work in [*entrants.values()] * 3:
+        work()
+    race("RK4 in chunks, a step", entrants, steps, rounds=11)
+
+
+def whole_solvers():
+    """Default settings, once each has merged."""
+    ratios = []
+    for name, make in solvers.SOLVERS.items():
+        solve, given = make(queue)
+        jitted, wanted = cmdbuf.jit(solve), solve(given)
+        for _ in range(16):
+            result = jitted(given)
+            background.wait_for_all()
+        assert result[0] == wanted[0] and result[1].get().tobytes() == wanted[1].get().tobytes()
+        entrants = {"jit": partial(jitted, given), "PyOpenCL": partial(solve, given)}
+        ours, plain = race(f"{name}, each of {wanted[0]} steps", entrants, wanted[0], 7).values()
+        ratios.append(plain / ours)
+    print(f"\nPyOpenCL over jit, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
 def converging(tolerance=1e-20):
@@ -121,7 +153,7 @@ def large_rk4(size=10**6, steps=2000 if has_jax else 500):
     race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=5)
 
 
-parts = yee, scans, converging, large_rk4
+parts = yee, scans, chunks, whole_solvers, converging, large_rk4
 for part in [each for each in parts if each.__name__ in sys.argv] or parts:
     part()
 for path in (each for each in sys.argv if each.endswith(".svg")):

@@ -110,7 +110,8 @@ class Optimizer:
         _note_temporaries(graph, [run])
         is_exact = all(each.startswith("-cl-std") for each in run.options or ())
         has_doubles = self.devices[0].cl.double_fp_config & cl.device_fp_config.DENORM
-        return run if is_exact and has_doubles else None
+        is_costly = self.limits_memory and list(too_costly_to_check([run], self.devices))
+        return run if is_exact and has_doubles and not is_costly else None
 
     def _tasks(
         self, graph: Graph, excluded: Mapping[int, str], reasons: dict[int, str]

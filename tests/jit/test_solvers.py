@@ -1,0 +1,260 @@
+"""Whole solvers that read scalars and compute with them: jitted against undecorated."""
+
+import itertools
+import math
+import random
+import runpy
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from jit_support import attempt, both_ways, floats, observed
+
+import cmdbuf
+from cmdbuf.ir.scalars import Operation
+from cmdbuf.optimize import scalars
+from cmdbuf.optimize.machines import Machine
+from cmdbuf.opencl.queues import queue_of
+
+ROOT = Path(__file__).parents[2]
+TYPES = {"f4": "float", "f8": "double", "i4": "int", "i8": "long", "u1": "uchar"}
+PICK = """
+kernel void pick_{0}(global const {1} *table, global const int *at, global {1} *out)
+    {{ out[0] = table[at[0] & 255]; }}"""
+KERNELS = """
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+kernel void tick(global int *at) { at[0] += 1; }
+kernel void mix(global const float *u, global float *out, float by)
+    { int i = get_global_id(0); out[i] = 0.5f * u[(i + 1) & 7] + by; }
+kernel void add(global double *sum, double x, int n) { sum[0] += x; sum[1] += n; }
+kernel void first(global const float *u, global float *out) { out[0] = u[0]; }
+""" + "".join(PICK.format(*each) for each in TYPES.items())
+PRELUDE = """
+import itertools, math, numpy as np, pyopencl.array as cla
+f32, f64, i32 = np.float32, np.float64, np.int32
+
+def read(w, code, shape=()):
+    out = cla.empty(w.queue, shape, code)
+    w.tick(w.queue, (1,), None, w.at.data)
+    w.picks[code](w.queue, (1,), None, w.tables[code].data, w.at.data, out.data)
+    return out.get()
+
+def first(w, u):
+    w.first(w.queue, (1,), None, u.data, (out := cla.empty(w.queue, (), f32)).data)
+    return out.get()
+"""
+ODD = {
+    "f4": [0, -0.0, np.inf, np.nan, 3e38, 1e-40, 2e-38, -1],
+    "f8": [0, -0.0, -np.inf, np.nan, 1e308, 5e-324, 1e-42, 1e39, -1],
+    "i4": [0, 2**31 - 1, -(2**31)],
+    "i8": [0, 2**53 + 1, -(2**63)],
+    "u1": [0, 255],
+}
+READS = [
+    *(f"read(w, {code!r})" for code in [*TYPES, "f4", "f8"]),
+    *("float(read(w, 'f4'))", "read(w, 'f8').item()", "read(w, 'f4', (1,))[0]"),
+    *("int(read(w, 'i4'))", "read(w, 'f8')[()]", "first(w, u)"),
+]
+NUMBERS = ["a", "b", "c", "a", "b", "2", "0.1", "f32(0.3)", "w.rate", "k", "1e-3"]
+FORMS = [
+    *(f"({{}} {sign} {{}})" for sign in "+-*/+-*/"),
+    *("min({}, {})", "max(f64({}), f64({}))", "abs({})", "(-{})", "np.sqrt(abs({}))"),
+    *("math.sqrt(abs({}))", "f32({})", "float({})", "int({})", "np.true_divide({}, {})"),
+]
+TESTS = ["{} > 1e4", "abs({}) < 1e-3", "{} == {} + 1", "not {}", "np.isnan({})", "-{} >= 3e3"]
+HEADS = [
+    "for k in range(steps):",
+    "for k, _ in enumerate([0.5] * steps):",
+    "for k in np.arange(steps, dtype=i32):",
+    "for k, _ in zip(itertools.count(), range(steps)):",
+    "while (k := k + 1) < steps:",
+]
+
+
+def solver(rng):
+    """Return the source of a function with a loop."""
+
+    def number(depth=2):
+        if not depth or rng.random() < 0.25:
+            return rng.choice(NUMBERS)
+        return rng.choice(FORMS).format(number(depth - 1), number(depth - 1))
+
+    def test():
+        return rng.choice(TESTS).format(number(1), number(0))
+
+    statements = [
+        lambda: f"{rng.choice('ab')} = {rng.choice(READS)}",
+        lambda: f"c = {rng.choice(READS)} {rng.choice('+-*/')} {number(1)}",
+        lambda: f"{rng.choice('abc')} = {number()}",
+        lambda: f"w.total = w.total + {number(1)}",
+        lambda: "a, b = b, a",
+        lambda: f"w.mix(w.queue, (8,), None, u.data, v.data, f32({number()})); u, v = v, u",
+        lambda: f"u = u * f32(0.5) + f32({number(1)})",
+        lambda: f"w.add(w.queue, (1,), None, w.sum.data, f64({number(1)}), i32(k))",
+        lambda: f"history.append({rng.choice(['a', '(k, b)', number(1)])})",
+        lambda: f"if {test()}: {rng.choice(['break', 'continue', 'return u', 'a = 1.0'])}",
+        lambda: "if k % 50 == 49: history.append(u.get())",
+    ]
+    body = [statements[0](), *(rng.choice(statements)() for _ in range(rng.randint(2, 7)))]
+    rng.shuffle(body)
+    lines = "".join(f"            {each}\n" for each in body)
+    return f"""{PRELUDE}
+def solve(w, u, steps):
+    a, b, c, k, v, history = 1.5, f32(2), f64(0.5), 0, u.copy(), []
+    try:
+        {rng.choice(HEADS)}
+{lines}
+        else:
+            history.append("else")
+    finally:
+        w.left = a, b, c, k, u, v, history
+"""
+
+
+@pytest.fixture(scope="module")
+def program(context, device):
+    if not device.double_fp_config:
+        pytest.skip("the device has no doubles")
+    return cl.Program(context, KERNELS).build()
+
+
+def world(queue, program, seed=0, odd=0):
+    rng, tables = np.random.default_rng(seed), {}
+    for code, values in ODD.items():
+        table = rng.uniform(1, 9, 256).astype(code)
+        table[rng.integers(20, 256, odd)] = rng.choice(np.array(values, code), odd)
+        tables[code] = cla.to_device(queue, table)
+    return types.SimpleNamespace(
+        **{name: cl.Kernel(program, name) for name in ("tick", "mix", "add", "first")},
+        picks={code: cl.Kernel(program, f"pick_{code}") for code in TYPES},
+        queue=queue, tables=tables, rate=0.25, total=0.0,
+        at=cla.zeros(queue, 1, np.int32), sum=cla.zeros(queue, 2, np.float64),
+    )  # fmt: skip
+
+
+def with_one_nan(thing):
+    """A merge may change the sign and the payload of a NaN."""
+    if type(thing) in (tuple, list):
+        return type(thing)(map(with_one_nan, thing))
+    host = thing.get() if isinstance(thing, cla.Array) else thing
+    has_nan = isinstance(host, np.ndarray | np.floating | float) and np.isnan(host).any()
+    return (type(host).__name__, np.where(np.isnan(host), np.nan, host)) if has_nan else thing
+
+
+def runs_in_a_kernel(queue):
+    return Machine.of(queue_of(queue).device, may_overlap=False).takes_straight_code
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_random_solvers(queue, program, tmp_path, optimize, request):
+    count = (400 if request.config.getoption("--long") else 40) // (4 if optimize else 1)
+    batched = on_the_device = 0
+    for seed in range(count):
+        (path := tmp_path / f"solver{seed}.py").write_text(solver(random.Random(seed)))
+        solve = runpy.run_path(str(path))["solve"]
+        jitted = cmdbuf.jit(solve, optimize=optimize)
+        seen = {solve: [], jitted: []}
+        for function, results in seen.items():
+            for call, steps in enumerate([100, 300, 101, 300, 3, 257]):
+                w, mode = world(queue, program, seed + call, odd=call // 2), ["warn", "raise"][call == 3]
+                with warnings.catch_warnings(record=True) as caught, np.errstate(all=mode, under="ignore"):
+                    warnings.simplefilter("always")
+                    result = attempt(function, w, floats(queue), steps)
+                texts = [(str(e.message), e.lineno) for e in caught if e.filename == str(path)]
+                state = result, w.left, w.total, w.at, w.sum, texts
+                results.append(observed(with_one_nan(state)))
+        assert seen[jitted] == seen[solve], f"seed {seed}\n{path.read_text()[len(PRELUDE) :]}"
+        batched += "steps in batches, and computes" in jitted.explain()
+        on_the_device += "read(s) on the device" in jitted.explain()
+    assert batched > 0.7 * count
+    assert on_the_device > 0.3 * count or not (optimize and runs_in_a_kernel(queue))
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("name", ["conjugate_gradients", "bicgstab", "burgers", "jacobi"])
+def test_the_benchmarks_solvers(queue, program, name, optimize):
+    make = runpy.run_path(str(ROOT / "benchmarks/solvers.py"))["SOLVERS"][name]
+
+    def run(jit):
+        solve, given = make(queue, {"burgers": 512, "jacobi": 32}.get(name, 12))
+        solve = jit(solve)
+        for scale in 1, 1.5, 1:
+            yield solve(given * np.float32(scale))
+
+    (solve,) = both_ways(run, optimize=optimize)
+    assert "steps in batches, and computes" in solve.explain()
+    if optimize and queue.device.platform.name == "NVIDIA CUDA":
+        assert "read(s) on the device" in solve.explain()
+
+
+def decay(w, u, limit):
+    steps, v = 0, u.copy()
+    while (size := first(w, u)) > limit:
+        w.mix(w.queue, (8,), None, u.data, v.data, np.float32(size * 0.49))
+        u, v, steps = v, u, steps + 1
+    return u, steps, size
+
+
+def first(w, u):
+    w.first(w.queue, (1,), None, u.data, (out := cla.empty(w.queue, (), np.float32)).data)
+    return out.get()
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_loop_leaves_on_the_right_step(queue, program, optimize):
+    def run(jit):
+        solve, w = jit(decay), world(queue, program)
+        for limit in 1e-4, *np.geomspace(1, 0.8, 24).tolist(), 1e-9, 1e-3:
+            yield solve(w, floats(queue, [1] * 8), limit)
+
+    (solve,) = both_ways(run, optimize=optimize)
+    is_merged = optimize and runs_in_a_kernel(queue)
+    assert f"1 read(s) {'on the device' if is_merged else 'without Python'}" in solve.explain()
+
+
+def test_a_kernel_whose_arithmetic_is_wrong_is_never_used(queue, program, monkeypatch):
+    if not runs_in_a_kernel(queue):
+        pytest.skip("this driver cuts long loops short")
+    monkeypatch.setitem(scalars._STATEMENTS, Operation.MULTIPLY, "{result} = {left} * 0.48;")
+    solve, w = cmdbuf.jit(decay, optimize=True), world(queue, program)
+    with pytest.warns(RuntimeWarning, match="other bits"):
+        got = [observed(solve(w, floats(queue, [1] * 8), 1e-5)) for _ in range(3)]
+    assert got == [observed(decay(w, floats(queue, [1] * 8), 1e-5))] * 3
+    assert "without Python" in solve.explain()
+
+
+@pytest.mark.parametrize("function", [np.exp, math.log, lambda x: x**0.5, lambda x: x % 2])
+def test_what_is_inexact_stays_in_python(queue, program, function):
+    def run(jit):
+        @jit
+        def solve(w, u):
+            for _ in range(100):
+                u = u * np.float32(0.5) + np.float32(function(first(w, u) / 100 + 1))
+            return u
+
+        yield solve(world(queue, program), floats(queue))
+
+    (solve,) = both_ways(run)
+    assert "one by one, since only Python can do" in solve.explain()
+
+
+def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):
+    def run(jit):
+        @jit
+        def solve(w, u):
+            tiny = np.float64(1)
+            for w.steps in itertools.count():
+                tiny = tiny * first(w, u) * 1e-2
+                if not tiny:
+                    return
+
+        for mode in "ignore", "raise":
+            with np.errstate(under=mode):
+                yield attempt(solve, w := world(queue, program), floats(queue, [1] * 8)), w.steps
+
+    (solve,) = both_ways(run)
+    assert "steps in batches" in solve.explain()
