@@ -16,9 +16,9 @@ from jit_support import attempt, both_ways, floats, observed
 
 import cmdbuf
 from cmdbuf.ir.scalars import Operation
+from cmdbuf.opencl.queues import queue_of
 from cmdbuf.optimize import scalars
 from cmdbuf.optimize.machines import Machine
-from cmdbuf.opencl.queues import queue_of
 
 ROOT = Path(__file__).parents[2]
 TYPES = {"f4": "float", "f8": "double", "i4": "int", "i8": "long", "u1": "uchar"}
@@ -160,8 +160,14 @@ def test_random_solvers(queue, program, tmp_path, optimize, request):
         seen = {solve: [], jitted: []}
         for function, results in seen.items():
             for call, steps in enumerate([100, 300, 101, 300, 3, 257]):
-                w, mode = world(queue, program, seed + call, odd=call // 2), ["warn", "raise"][call == 3]
-                with warnings.catch_warnings(record=True) as caught, np.errstate(all=mode, under="ignore"):
+                w, mode = (
+                    world(queue, program, seed + call, odd=call // 2),
+                    ["warn", "raise"][call == 3],
+                )
+                with (
+                    warnings.catch_warnings(record=True) as caught,
+                    np.errstate(all=mode, under="ignore"),
+                ):
                     warnings.simplefilter("always")
                     result = attempt(function, w, floats(queue), steps)
                 texts = [(str(e.message), e.lineno) for e in caught if e.filename == str(path)]

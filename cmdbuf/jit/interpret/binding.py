@@ -1,12 +1,15 @@
 """Binding a call's arguments, defaults and closure to the variables of a frame."""
 
+import ast
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from cmdbuf.jit.data import MISSING
-from cmdbuf.jit.interpret.source import Definition
+from cmdbuf.jit.interpret.outlining import LoopNode
+from cmdbuf.jit.interpret.source import Definition, Untraceable, definition_of
+from cmdbuf.jit.interpret.unrolling import MOST_NUMBERS
 from cmdbuf.jit.ir import ARGS, FUNCTION, KEYWORDS, Opcode, attribute_of
 from cmdbuf.jit.models.context import Context
 from cmdbuf.jit.models.python.attributes import get_attribute
@@ -25,8 +28,8 @@ def outer_arguments(ctx: Context, function: Any) -> tuple[list[Value], Keywords]
     names = names[1:] if isinstance(function, MethodType) else names
 
     def loaded(holder: Value, key: int | str, name: str) -> Value:
-        if recorder.query(lambda all: isinstance(all[key], float | np.floating), holder):
-            recorder.profile.expect_change(name)  # it is usually the time
+        if recorder.query(lambda all: _is_likely_to_change(all[key], name, function), holder):
+            recorder.profile.expect_change(name)
         return ctx.effects.read(Reference(holder, Constant(key)), name)
 
     numbers = range(length_of(ctx, given))
@@ -34,6 +37,19 @@ def outer_arguments(ctx: Context, function: Any) -> tuple[list[Value], Keywords]
     keys = iterate(ctx, by_keyword) if truth_of(ctx, by_keyword) else ()
     spelled = [recorder.specialize(key).example for key in keys]
     return args, {key: loaded(by_keyword, key, key) for key in spelled}
+
+
+def _is_likely_to_change(argument: Any, name: str, function: Any) -> bool:
+    """Return whether an argument is a float, such as the time, or the length of a long loop."""
+    if type(argument) is not int or argument <= MOST_NUMBERS:
+        return isinstance(argument, float | np.floating)
+    try:
+        body = definition_of(function.__code__, function.__globals__).body
+    except (AttributeError, Untraceable):
+        return False
+    loops = (e for statement in body for e in ast.walk(statement) if isinstance(e, LoopNode))
+    heads = (each.iter if isinstance(each, ast.For) else each.test for each in loops)
+    return any(getattr(each, "id", None) == name for head in heads for each in ast.walk(head))
 
 
 def outer_function(ctx: Context, function: Any) -> Value:
@@ -84,7 +100,20 @@ def closure_of(ctx: Context, function: Value, definition: Definition) -> Keyword
         return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
     if isinstance(function, Variable) and function.var in ctx.recorder.watch.lasting:
         return _outer_cells(ctx, function, names)
-    return dict(zip(names, iterate(ctx, get_attribute(ctx, function, "__closure__")), strict=True))
+    cells = iterate(ctx, get_attribute(ctx, function, "__closure__"))
+    return dict(zip(names, (_by_its_first_name(ctx, each) for each in cells), strict=True))
+
+
+def _by_its_first_name(ctx: Context, cell: Value) -> Value:
+    """Return the jitted function's own variable for a cell that a helper shares with it.
+
+    A batch of steps can follow a store to a load only if both name their owner alike.
+    """
+    own = list(ctx.effects.distinct_cells.values())
+    if not (own and isinstance(cell, Variable)):
+        return cell
+    at = ctx.recorder.query(lambda it, *all: [*map(id, all), id(it)].index(id(it)), cell, *own)
+    return own[at] if at < len(own) and ctx.recorder.guard(Opcode.IS(cell, own[at])) else cell
 
 
 def _outer_cells(ctx: Context, function: Variable, names: tuple[str, ...]) -> Keywords:
@@ -95,7 +124,7 @@ def _outer_cells(ctx: Context, function: Variable, names: tuple[str, ...]) -> Ke
     cells = list(map(recorder.load_fixed, items, names))
     recorder.watch.lasting.update(each.var for each in cells)
     if recorder.query(lambda all: len({*map(id, all)}) == len(all), closure):
-        ctx.effects.distinct_cells.update(each.var for each in cells)
+        ctx.effects.distinct_cells.update((each.var, each) for each in cells)
     return dict(zip(names, cells, strict=True))
 
 

@@ -8,7 +8,7 @@ from cmdbuf.jit.profile import SIZE_LIMIT
 
 COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
 # Unrolled iterations merge with the work around them, and each may launch other kernels.
-_FEW_ITERATIONS, _MOST_NUMBERS, MOST_OBJECTS = 32, 64, 256
+_FEW_ITERATIONS, MOST_NUMBERS, MOST_OBJECTS = 32, 64, 256
 _FEW_FROM_AN_ITERATOR = 8
 
 
@@ -68,7 +68,7 @@ class Unrolling:
 
     def _is_long(self, length: int) -> bool:
         assert self._source is not None
-        if length > _MOST_NUMBERS:
+        if length > MOST_NUMBERS:
             return length > MOST_OBJECTS or not self._source.has_objects()
         recorder = self._ctx.recorder
         path = f"the length of the loop at {recorder.line}"

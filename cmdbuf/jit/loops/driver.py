@@ -73,7 +73,7 @@ class LoopDriver:
         """
         self._step, self._items, self._is_explicit = step, items, is_explicit
         self._private, self._done = set(map(id, private)), 0  # steps
-        self._signals, self._pacer = DeferredSignals(), Pacer(may_block=is_explicit)
+        self._signals, self._pacer = DeferredSignals(is_final=True), Pacer(may_block=is_explicit)
         self._usual: Callable[[], Batch | None] = lambda: None  # the last that took many steps
         self._rings: list[_Ring] = []  # of that, if nobody has seen them
         self._calls_to_batch, self._backoff = 0, 1

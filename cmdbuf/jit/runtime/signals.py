@@ -27,7 +27,9 @@ class DeferredSignals:
     A second Ctrl-C is never put off, nor is a signal that finds the program's code running.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_final: bool = False) -> None:
+        """One that `is_final` delivers where the program is whole, so no outer one has a say."""
+        self._is_final = is_final
         self.due: dict[int, None] = {}
         self.hurry: Callable[[], object] | None = None  # called when one is put off
         self._handlers: dict[int, Any] = {}
@@ -40,16 +42,31 @@ class DeferredSignals:
                 for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
                     self._handlers[number] = _signal.getsignal(number)
                     _signal.signal(number, self._arrive)
+                    for outer in self._outer_ones(number):
+                        if number in outer.due:
+                            self.due[number] = outer.due.pop(number)
             except BaseException:  # from a handler that was still in its place
                 self.__exit__()
                 raise
         return self
 
+    def _outer_ones(self, number: int) -> list["DeferredSignals"]:
+        """Return those that would put a signal off again, if this one passes them by."""
+        found = [self]
+        while self._is_final and isinstance(
+            outer := getattr(found[-1]._handlers.get(number), "__self__", None), DeferredSignals
+        ):
+            found.append(outer)
+        return found[1:]
+
+    def _handler_of(self, number: int) -> Any:
+        return [self, *self._outer_ones(number)][-1]._handlers[number]
+
     def _arrive(self, number: int, frame: FrameType | None) -> None:
         is_urgent = number == _signal.SIGINT and number in self.due
         if is_urgent or not self._is_open or not _is_in_cmdbuf(frame):
             self.due.pop(number, None)
-            self._handlers[number](number, frame)
+            self._handler_of(number)(number, frame)
             return
         self.due[number] = None
         if self.hurry:
@@ -59,7 +76,7 @@ class DeferredSignals:
         if self.due:
             del self.due[number := next(iter(self.due))]
             try:
-                self._handlers[number](number, sys._getframe())
+                self._handler_of(number)(number, sys._getframe())
             finally:
                 self.deliver()
 
