@@ -23,6 +23,7 @@ from cmdbuf.replay import pending
 
 MAX_TRACES = 32  # that are kept, and that may be made before any has paid off
 _REPLAYS_FOR_A_TRACE = 100  # about what one costs
+REPLAYS_TO_JOIN = 8  # of a path with several reads, since that costs about as much as a trace
 _TRIALS = 3  # traces in which a package may settle down
 _LONG_LOOP = 0.01  # seconds
 _MAX_FAILURES = 4  # of traces in a row, with no replay in between
@@ -67,6 +68,7 @@ class TraceCache:
         self.has_cleanup = False  # whether one has met a `try` or a `with`
         self.has_local_class = False  # whether one has a class that a function has defined
         self.loops: dict[CodeType, Loop] = {}  # those that its traces have outlined, by their steps
+        self.joined: Any = None  # the joined call to try first, if there is one
         self.has_launched: bool | None = None  # whether any trace has, once there is one
         self._entered: set[str] = set()  # installed packages
         self.unprofitable: set[str] = set()  # those of them that the latest trace lost by
@@ -101,6 +103,8 @@ class TraceCache:
             for fragment in recorder.fragments:
                 assert fragment.before is not None
                 fragment.before.next = [fragment, *fragment.before.next]
+                if fragment.is_last and _reads_up_to(fragment) > 1:
+                    fragment.replays_to_join = REPLAYS_TO_JOIN
             self.kept += (Trace(number, cause, recorder.fragments, recorder.aborted),)
             if recorder.voids_others:
                 self._drop_all()
@@ -175,6 +179,8 @@ class TraceCache:
 
     def latest_segments(self) -> list[Segment]:
         """Return those that ran last. Others may have a queue that is held up or closed."""
+        if self.joined:
+            return [self.joined.segment]
         fragment, segments = self.root, []
         while following := fragment.next:
             segments += (fragment := following[0]).segments
@@ -193,11 +199,11 @@ class TraceCache:
                     free_list.evict()
 
     def _drop_all(self) -> None:
-        root, self.root = self.root, Fragment(self.root.outputs)
+        root, self.root, self.joined = self.root, Fragment(self.root.outputs), None
         _unlink(root)
 
     def _drop_oldest(self) -> None:
-        oldest, self.kept = self.kept[0], self.kept[1:]
+        oldest, self.kept, self.joined = self.kept[0], self.kept[1:], None
         for first in oldest.fragments[:1]:
             assert first.before is not None
             first.before.next = [each for each in first.before.next if each is not first]
@@ -205,6 +211,14 @@ class TraceCache:
 
     def __del__(self) -> None:
         _unlink(self.root)
+
+
+def _reads_up_to(last: Fragment) -> int:
+    """Return how many fragments on the way to one, itself included, have a read or an upload."""
+    count, fragment = 0, last
+    while fragment.before:
+        count, fragment = count + bool(fragment.block.find(Opcode.TRANSFER)), fragment.before
+    return count
 
 
 def _unlink(fragment: Fragment) -> None:

@@ -17,6 +17,7 @@ from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.jit import sharing
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.ir import INPUTS
+from cmdbuf.jit.loops.calls import joined_call_of
 from cmdbuf.jit.patches import bind_real_builtins
 from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
@@ -43,6 +44,7 @@ else:
     bind_real_builtins("cmdbuf")
 
 _MOST_SEARCHES = 8  # after which a function goes by its own traces alone
+_REPLAYS_TO_JOIN_AGAIN = 256  # once too many calls have taken other paths
 _DIVERGED = "cmdbuf could not trace it again from the middle of a call"
 
 
@@ -143,12 +145,30 @@ class Dispatcher:
                 self.policy = Policy.always_plain()
             return self.function(*args, **keywords)
         cache.drop_if_patched()
+        replay = self._replay_joined if cache.joined else self._replay
         if cache.has_cleanup:
             with DeferredSignals() as signals:
-                return self._replay(
-                    cache, cache.root, [args, keywords, self.function], signals, untried
-                )
-        return self._replay(cache, cache.root, [args, keywords, self.function], None, untried)
+                return replay(cache, cache.root, [args, keywords, self.function], signals, untried)
+        return replay(cache, cache.root, [args, keywords, self.function], None, untried)
+
+    def _replay_joined(
+        self, cache: TraceCache, fragment: Fragment, outputs: list[Any],
+        signals: DeferredSignals | None, untried: list[Traces] | None = None,
+    ) -> Any:  # fmt: skip
+        """Replay as much of a call as its joined fragments can, and the rest as usual."""
+        joined = cache.joined
+        if joined and (fragments := joined.living_fragments()):
+            joined.note(result := joined.run(*outputs))
+            if joined.credit < 0:
+                cache.joined, fragments[-1].replays_to_join = None, _REPLAYS_TO_JOIN_AGAIN
+            if result:
+                outputs.clear()
+                fragment, outputs = fragments[result[0] - 1], result[1]
+            del result
+        if fragment.is_last:
+            self.stats.replays += 1
+            return outputs[0]
+        return self._replay(cache, fragment, outputs, signals, untried)
 
     def _other_traces(self, tried: TraceCache) -> list[Traces]:
         """Return where else a call's trace may be, from the last to try, which is our own."""
@@ -200,6 +220,10 @@ class Dispatcher:
                         break
                 if following.is_last:
                     self.stats.replays += 1
+                    if following.replays_to_join and not self._is_step:
+                        following.replays_to_join -= 1
+                        if not following.replays_to_join:
+                            cache.joined = joined_call_of(following) or cache.joined
                     return result[0]
                 fragment, outputs = following, result
         except BaseException as error:  # from the driver or a signal handler

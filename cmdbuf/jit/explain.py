@@ -8,6 +8,7 @@ from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.ir import Effect, Opcode
 from cmdbuf.jit.loops.batches import Batch
+from cmdbuf.jit.loops.calls import JoinedCall
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.objects import OWN_OBJECT
@@ -40,12 +41,11 @@ def _about(cache: TraceCache) -> Iterator[str]:
         yield from (line and f"  {line}" for line in (() if is_plain else _about(loop.cache)))
 
 
-def _how_it_reads(batch: Batch) -> str:
-    if not batch.reads:
-        return ""
-    runner = batch.segment.runner
-    where = "on the device" if runner and runner.merging.has_streamed else "without Python"
-    return f", and computes with {len(batch.reads)} read(s) {where}"
+def _joined(what: str, segment: Segment, reads: int) -> Iterator[str]:
+    has_streamed = segment.runner and segment.runner.merging.has_streamed
+    where = "on the device" if has_streamed else "without Python"
+    yield what + f", and computes with {reads} read(s) {where}" * bool(reads)
+    yield from (f"  {line}" for line in (_launches(segment) if reads else ()))
 
 
 def _described(fragment: Fragment) -> Iterator[str]:
@@ -68,10 +68,15 @@ def _described(fragment: Fragment) -> Iterator[str]:
     if stores := sum(op.effect is Effect.WRITE for op in fragment.block.committed):
         yield f"Does {stores} store(s)"
     if isinstance(batch := fragment.batch, Batch):
-        yield f"Has taken {batch.steps:,} steps in batches{_how_it_reads(batch)}"
-        yield from (f"  {line}" for line in (_launches(batch.segment) if batch.reads else ()))
+        yield from _joined(
+            f"Has taken {batch.steps:,} steps in batches", batch.segment, len(batch.reads)
+        )
+    elif isinstance(batch, JoinedCall):
+        yield from _joined(
+            f"Has made {batch.calls:,} calls as one submission", batch.segment, batch.reads
+        )
     elif batch:
-        yield f"Takes its steps one by one, since {batch}"
+        yield f"Is replayed one step and one fragment at a time, since {batch}"
     if fragment.call:
         yield f"Calls Python for {fragment.call}"
 

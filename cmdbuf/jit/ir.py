@@ -261,6 +261,7 @@ class Block:
     fields: dict[Var, dict[tuple[bool, Any], Operand]] = attrs.Factory(dict)
     event_lists: list[Var] = attrs.Factory(list)  # of the new arrays
     queues: dict[Var, list[Queue]] = attrs.Factory(dict)  # on which each buffer is used
+    distinct: set[Var] = attrs.Factory(set)  # cells that are known to be different ones
     reads_presets: bool = False  # a launch has arguments from before it, which may be any buffers
     changes_presets: bool = False  # it leaves other arguments in the place of some of those
     gives_event: bool = False  # to the program

@@ -116,6 +116,7 @@ class Policy:
         self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self._calls = 0  # before the first trial
         self._uncredited = 0  # calls that have yet to earn their share
+        self._batched = 0, 0.0  # steps that have yet to, and their seconds
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
         self._rest, self._put_off = _SHORTEST_REST, _FIRST_TRIAL
         self._trial: _Trial | None = None
@@ -146,6 +147,12 @@ class Policy:
             self.countdown -= calls
         else:
             self._budget.earn(seconds)
+        if calls and self.speedup is None:
+            self._seconds[False] = min(seconds / calls, self._seconds.get(False, math.inf))
+
+    def note_batch(self, steps: int, seconds: float) -> None:
+        """Note some steps that a loop has taken at once, which earn once a plain one is timed."""
+        self._batched = self._batched[0] + steps, self._batched[1] + seconds
 
     def allowance(self) -> float:
         """Return the seconds that a trace or a merge may take now."""
@@ -155,6 +162,10 @@ class Policy:
             plain, calls, self._uncredited = self._seconds[False], self._uncredited, 0
             saved = 0 if self.is_aside else max(plain - self._seconds.get(True, plain), 0)
             self._budget.earn(calls * plain, calls * saved)
+        if False in self._seconds and self._batched[0]:
+            (steps, seconds), self._batched = self._batched, (0, 0.0)
+            plain = steps * self._seconds[False]
+            self._budget.earn(plain, max(plain - seconds, 0))
         return self._budget.allowance
 
     @property

@@ -364,15 +364,26 @@ class StreamCheck(HashComparison):
         made_up = self._on_made_up_data(
             self._kept, scalars, len(rows) * is_safe, (one_by_one, at_once), device
         )
+        self._rehearsal = list(made_up) if rehearsal else []
         self.before = [self._opening(), *made_up, *_copying(self._kept, device)]
         self.after: list[Command] = []
 
+    def on_real_data(self, executions: range) -> list[Command]:
+        """Return the commands that run the launch for those that began, and compare the results."""
+        launch = self._streamed_launch(executions, {})
+        return self._on_real_data(self._kept, launch, self._device)[1]
+
+    def rehearsed(self, executions: int) -> list[Command]:
+        """Return the commands that end the check of a launch with scalar commands.
+
+        Only once one of the `executions` has run whole is it known to stay within bounds.
+        """
+        self.executions = executions
+        return [*(self._rehearsal if executions else ()), self._closing()]
+
     def follow(self, executions: range, has_stopped: bool | None) -> None:
         """Make `after`, given the executions that ran. With no flag, `has_stopped` is None."""
-        self.executions = len(executions)
-        _, self.after = self._on_real_data(
-            self._kept, self._streamed_launch(executions, {}), self._device
-        )
+        self.executions, self.after = len(executions), self.on_real_data(executions)
         if has_stopped is not None:
             self._expected = [len(executions), has_stopped]
             self.after.append(outcome_of(self._launch, self._outcome))

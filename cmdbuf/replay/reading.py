@@ -7,6 +7,7 @@ is checked against, and it has to be the faster of the two.
 import math
 import struct
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from cmdbuf.kernels import Unproved
 from cmdbuf.optimize.check import StreamCheck
 from cmdbuf.optimize.scalars import OUTCOME_WORDS
 from cmdbuf.replay.packing import PackedStream
+from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT
 from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.streaming import MOST_TASKS, Play, StreamedLaunch, StreamLauncher
 from cmdbuf.replay.submission import Submission
@@ -35,19 +37,24 @@ class ReadingLauncher(StreamLauncher):
     _seconds_singly = math.inf  # for an execution
     _slow_launches: float = 0
 
+    @property
+    def is_of_use(self) -> bool:
+        """Whether it has a launch that has not proved slow, or may come to have one."""
+        has_failed = self._launches and not (self._jobs or any(self._launches.values()))
+        return not has_failed and self._slow_launches < _SLOW_LAUNCHES
+
     def launch_next(
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
         passes = min(left, self._run.batch_within(MOST_TASKS))
-        if passes < _FEWEST_EXECUTIONS or self._slow_launches >= _SLOW_LAUNCHES:
+        is_few = passes < _FEWEST_EXECUTIONS and stream.block_size  # which need an upload of rows
+        if is_few or not self.is_of_use:
             return None
         packed = self._packer.pack(stream)
         if not (packed and (streamed := self._launch_for(packed.signature))):
             return None
         self._longest = max(self._longest, stream.executions)
         is_due_a_check = min(passes, self._longest) >= 2 * streamed.table.batch
-        if is_due_a_check and not stream.executions:  # a check relies on one having run whole
-            return play(self._single, 1, stream=stream)
         passes = passes if is_due_a_check else min(passes, streamed.table.batch)
         play = partial(play, kept=streamed.upload_rows(packed, stream, passes, queue))
         assert streamed.ports is not None
@@ -67,6 +74,21 @@ class ReadingLauncher(StreamLauncher):
         if stream.exit:  # a signal handler may set it too
             stream.has_stopped = True
         return submission
+
+    def launch_one(
+        self, stream: ArgumentStream, enqueue: Callable[..., object], queue: cl.CommandQueue
+    ) -> cl.Event | None:
+        """Run one execution of a stream that binds no slot, or return None if a check is due."""
+        packed = self._packer.pack(stream)
+        streamed = packed and self._launch_for(packed.signature)
+        if not (streamed and streamed.ports and streamed.table.batch):
+            return None
+        enqueue(streamed.table, waits=b"", flags=NO_FIRST_EVENT | NO_LAST_EVENT)
+        words = np.empty(OUTCOME_WORDS + stream.columns, np.uint64)
+        done = cl.enqueue_copy(queue, words, streamed.ports.results.value.hold.owner)
+        done.wait()  # so that it lets go of the array
+        stream.exit, stream.logged[0], self.has_launched = int(words[1]), words[2:], True
+        return done
 
     def _note_time(self, executions: int, seconds: float) -> None:
         if executions >= _TIMED_EXECUTIONS or seconds > _TIMED_EXECUTIONS * self._seconds_singly:
@@ -99,10 +121,11 @@ class ReadingLauncher(StreamLauncher):
         self._longest = max(self._longest, stream.executions)
         self._seconds_singly = (time.perf_counter() - start) / max(taken, 1)
         self._run.seconds = self._run.seconds or self._seconds_singly
-        check.follow(executions[: taken + bool(stream.exit)], None)
-        submission = play(Table.of(check.after), 1, is_counted=False)
+        begun = executions[: taken + bool(stream.exit)]
+        play(Table.of(check.on_real_data(begun)), 1, is_counted=False)
+        passes, exit_taken, carried, log = _results(streamed, stream, len(begun), queue)
+        submission = play(Table.of(check.rehearsed(taken)), 1, is_counted=False)
         check.note_enqueued(submission.event)
-        passes, exit_taken, carried, log = _results(streamed, stream, check.executions, queue)
         wanted = stream.state.values[: len(carried)], stream.logged[first : first + taken]
         self.has_differed |= not (
             (passes, exit_taken) == (taken, stream.exit)

@@ -5,7 +5,7 @@ The parts may be the check of a merge, ordinary executions, and a rest that a th
 
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import attrs
@@ -20,7 +20,7 @@ from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
 from cmdbuf.replay.merging import Merging
 from cmdbuf.replay.pending import ErrorState, PendingSubmission, is_any_gated
-from cmdbuf.replay.player import BACKLOG, Player, QueueSet
+from cmdbuf.replay.player import BACKLOG, NO_FIRST_EVENT, Player, QueueSet
 from cmdbuf.replay.stream import ArgumentStream
 from cmdbuf.replay.submission import Submission, pending_of
 from cmdbuf.replay.table import Table
@@ -58,6 +58,23 @@ class Runner:
         if merging.ready is None or merging.ready_below <= 1:
             return None
         return self.player.enqueue(merging.ready, queue_set, waits, flags)
+
+    def submit_reading(self, queue_set: QueueSet, stream: ArgumentStream) -> cl.Event | None:
+        """Do the same for an execution that has scalar commands, and return only its last event."""
+        merging, player = self.merging, self.player
+        if merging.ready is None or merging.ready_below <= 1:
+            return None
+        launcher: Any = merging.stream_launcher(player.executions + 1)
+        if launcher and launcher.is_of_use:
+            return launcher.launch_one(
+                stream, partial(player.enqueue, queue_set=queue_set), queue_set.queues[0].cl
+            )
+        _, last, _, interruption = player.enqueue(
+            merging.ready, queue_set, b"", NO_FIRST_EVENT, stream=stream
+        )
+        if interruption is not None:
+            raise interruption
+        return last
 
     def submit(
         self,

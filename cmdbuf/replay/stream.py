@@ -44,6 +44,10 @@ class Registers:
         """Return an array for each read, whose first axis is the step."""
         return self._columns_of(self.log)
 
+    def numbers_in(self, row: bytes) -> list[np.ndarray[Any, Any]]:
+        """Return a read-only array for each read, from one row of a log."""
+        return [np.ndarray(*layout, row, 8 * at) for at, layout in enumerate(self._reads)]
+
     def are_alike(self, a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
         """Return whether two parts of a log have the same numbers, if one NaN is like another."""
         pairs = zip(self._columns_of(a), self._columns_of(b), strict=True) if len(a) else ()
@@ -65,6 +69,7 @@ class ArgumentStream(ctypes.Structure):
     """
 
     _fields_ = [(name, ctypes.c_size_t) for name in _WORDS.split()]
+    exit: int
     may_defer = False  # whether a thread may run it, if the device is held up
 
     def __init__(
@@ -83,6 +88,19 @@ class ArgumentStream(ctypes.Structure):
         self.period = len(rows) // stride if stride else 1
         if block is not None:
             self.block, self.block_size = ctypes.addressof(block), len(block)
+
+    @classmethod
+    def for_calls(cls, registers: Registers) -> "ArgumentStream":
+        """Make a stream that binds no slot, and serves for one execution after another."""
+        stream = cls(b"", 0)
+        stream.attach(registers, 0)
+        return stream
+
+    def take_outcome(self) -> tuple[bytes, int]:
+        """Return the log and the exit of such an execution, and make ready for the next."""
+        outcome = self.logged.tobytes(), self.exit
+        self.executions = self.exit = self.has_stopped = 0
+        return outcome
 
     def attach(self, registers: Registers, first: int) -> None:
         """Give the executions their registers, and the rows of the log from the `first` on."""

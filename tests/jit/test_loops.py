@@ -13,7 +13,7 @@ import pyopencl.array as cla
 import pytest
 from jit_support import floats, observed
 from pyopencl import clrandom, tools
-from support import Kernels, download, i32, refused, zeros
+from support import Kernels, download, eventually, i32, refused, zeros
 
 import cmdbuf
 from cmdbuf.errors import Code
@@ -347,11 +347,15 @@ def test_a_signals_handler_finds_a_loop_between_two_steps(queue, submissions):
 
     before = signal.signal(signal.SIGUSR1, handler)
     cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 5, optimize=False)
-    threading.Timer(0.3, signal.raise_signal, [signal.SIGUSR1]).start()
+
+    def ring():
+        eventually(lambda: max(submissions) > 16)
+        signal.raise_signal(signal.SIGUSR1)
+
+    threading.Thread(target=ring).start()
     cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 10**9, optimize=False)
     signal.signal(signal.SIGUSR1, before)
     assert seen == [(world.count, world.count)]
-    assert max(submissions) > 16
 
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "until"])

@@ -23,7 +23,7 @@ from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
 from cmdbuf.jit.passes.induction import repetition_of
-from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.liveness import delete_dead_variables
 from cmdbuf.jit.passes.loop_body import loop_body_of
 from cmdbuf.jit.passes.reuse import recycle_buffers

@@ -34,7 +34,7 @@ kernel void add(global double *sum, double x, int n) { sum[0] += x; sum[1] += n;
 kernel void first(global const float *u, global float *out) { out[0] = u[0]; }
 """ + "".join(PICK.format(*each) for each in TYPES.items())
 PRELUDE = """
-import itertools, math, numpy as np, pyopencl.array as cla
+import itertools, math, numpy as np, pyopencl as cl, pyopencl.array as cla
 f32, f64, i32 = np.float32, np.float64, np.int32
 
 def read(w, code, shape=()):
@@ -42,6 +42,12 @@ def read(w, code, shape=()):
     w.tick(w.queue, (1,), None, w.at.data)
     w.picks[code](w.queue, (1,), None, w.tables[code].data, w.at.data, out.data)
     return out.get()
+
+def fetch(w, code):
+    w.tick(w.queue, (1,), None, w.at.data)
+    w.picks[code](w.queue, (1,), None, w.tables[code].data, w.at.data, w.out.data)
+    cl.enqueue_copy(w.queue, w.hosts[code], w.out.data)
+    return w.hosts[code]
 
 def first(w, u):
     w.first(w.queue, (1,), None, u.data, (out := cla.empty(w.queue, (), f32)).data)
@@ -57,6 +63,7 @@ ODD = {
 READS = [
     *(f"read(w, {code!r})" for code in [*TYPES, "f4", "f8"]),
     *("float(read(w, 'f4'))", "read(w, 'f8').item()", "read(w, 'f4', (1,))[0]"),
+    *("fetch(w, 'f4')[0]", "float(fetch(w, 'f8'))", "w.hosts['f4'][0]"),
     *("int(read(w, 'i4'))", "read(w, 'f8')[()]", "first(w, u)"),
 ]
 NUMBERS = ["a", "b", "c", "a", "b", "2", "0.1", "f32(0.3)", "w.rate", "k", "1e-3"]
@@ -76,7 +83,7 @@ HEADS = [
 
 
 def solver(rng):
-    """Return the source of a function with a loop."""
+    """Return the source of a function with a loop, and of one that takes one of its steps."""
 
     def number(depth=2):
         if not depth or rng.random() < 0.25:
@@ -112,6 +119,18 @@ def solve(w, u, steps):
             history.append("else")
     finally:
         w.left = a, b, c, k, u, v, history
+
+def step(w, a, b, c, k, u, v, history):
+    for _ in [0]:
+            a = {rng.choice(READS[:7])} * 2
+            c = {rng.choice(READS[:7])} / a
+{lines.replace("return u", "break")}
+    return a, b, c, k + 1, u, v, history
+
+def call_steps(w, u, steps):
+    w.left = 1.5, f32(2), f64(0.5), 0, u, u.copy(), []
+    for _ in range(steps):
+        w.left = w.step(w, *w.left)
 """
 
 
@@ -131,7 +150,8 @@ def world(queue, program, seed=0, odd=0):
     return types.SimpleNamespace(
         **{name: cl.Kernel(program, name) for name in ("tick", "mix", "add", "first")},
         picks={code: cl.Kernel(program, f"pick_{code}") for code in TYPES},
-        queue=queue, tables=tables, rate=0.25, total=0.0,
+        queue=queue, tables=tables, rate=0.25, total=0.0, out=cla.zeros(queue, 1, np.float64),
+        hosts={"f4": np.ones(1, np.float32), "f8": np.ones((), np.float64)},
         at=cla.zeros(queue, 1, np.int32), sum=cla.zeros(queue, 2, np.float64),
     )  # fmt: skip
 
@@ -149,35 +169,39 @@ def runs_in_a_kernel(queue):
     return Machine.of(queue_of(queue).device, may_overlap=False).takes_straight_code
 
 
+def observations(solve, step, queue, program, seed, path):
+    """Yield all that a caller can see of some runs, of which the later meet odd numbers."""
+    for call, steps in enumerate([100, 300, 101, 300, 3, 257]):
+        w, mode = world(queue, program, seed + call, odd=call // 2), ["warn", "raise"][call == 3]
+        w.step = step
+        with warnings.catch_warnings(record=True) as caught, np.errstate(all=mode, under="ignore"):
+            warnings.simplefilter("always")
+            result = attempt(solve, w, floats(queue), steps)
+        texts = [(str(each.message), each.lineno) for each in caught if each.filename == str(path)]
+        texts = [each for each in texts if "plain Python" not in each[0]]
+        yield observed(
+            with_one_nan((result, w.left, w.total, w.at, w.sum, [*w.hosts.values()], texts))
+        )
+
+
 @pytest.mark.parametrize("optimize", [False, True])
-def test_random_solvers(queue, program, tmp_path, optimize, request):
-    count = (400 if request.config.getoption("--long") else 40) // (4 if optimize else 1)
-    batched = on_the_device = 0
+@pytest.mark.parametrize("decorated", ["solve", "step"])
+def test_random_solvers(queue, program, tmp_path, decorated, optimize, request):
+    count = (300 if request.config.getoption("--long") else 16) // (2 if optimize else 1)
+    joined = on_the_device = 0
     for seed in range(count):
         (path := tmp_path / f"solver{seed}.py").write_text(solver(random.Random(seed)))
-        solve = runpy.run_path(str(path))["solve"]
-        jitted = cmdbuf.jit(solve, optimize=optimize)
-        seen = {solve: [], jitted: []}
-        for function, results in seen.items():
-            for call, steps in enumerate([100, 300, 101, 300, 3, 257]):
-                w, mode = (
-                    world(queue, program, seed + call, odd=call // 2),
-                    ["warn", "raise"][call == 3],
-                )
-                with (
-                    warnings.catch_warnings(record=True) as caught,
-                    np.errstate(all=mode, under="ignore"),
-                ):
-                    warnings.simplefilter("always")
-                    result = attempt(function, w, floats(queue), steps)
-                texts = [(str(e.message), e.lineno) for e in caught if e.filename == str(path)]
-                state = result, w.left, w.total, w.at, w.sum, texts
-                results.append(observed(with_one_nan(state)))
-        assert seen[jitted] == seen[solve], f"seed {seed}\n{path.read_text()[len(PRELUDE) :]}"
-        batched += "steps in batches, and computes" in jitted.explain()
+        names, seen = runpy.run_path(str(path)), []
+        jitted = cmdbuf.jit(names[decorated], optimize=optimize)
+        for function in names[decorated], jitted:
+            pair = (function, None) if decorated == "solve" else (names["call_steps"], function)
+            seen.append(list(observations(*pair, queue, program, seed, path)))
+        assert seen[0] == seen[1], f"seed {seed}\n{path.read_text()[len(PRELUDE) :]}"
+        joined += ", and computes with" in jitted.explain()
         on_the_device += "read(s) on the device" in jitted.explain()
-    assert batched > 0.7 * count
-    assert on_the_device > 0.3 * count or not (optimize and runs_in_a_kernel(queue))
+    print(f"of {count}, {joined} were joined, and {on_the_device} computed on the device")
+    assert joined > 0.6 * count
+    assert on_the_device > 0.2 * count or not (optimize and runs_in_a_kernel(queue))
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -188,7 +212,7 @@ def test_the_benchmarks_solvers(queue, program, name, optimize):
     def run(jit):
         solve, given = make(queue, {"burgers": 512, "jacobi": 32}.get(name, 12))
         solve = jit(solve)
-        for scale in 1, 1.5, 1:
+        for scale in 1, 1.5, 1, 2, 3:
             yield solve(given * np.float32(scale))
 
     (solve,) = both_ways(run, optimize=optimize)
@@ -245,7 +269,7 @@ def test_what_is_inexact_stays_in_python(queue, program, function):
         yield solve(world(queue, program), floats(queue))
 
     (solve,) = both_ways(run)
-    assert "one by one, since only Python can do" in solve.explain()
+    assert "at a time, since only Python can do" in solve.explain()
 
 
 def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):

@@ -25,6 +25,7 @@ from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
 from cmdbuf.jit.passes.induction import Repetition, repetition_of
 from cmdbuf.jit.passes.loop_body import ITEM, LoopBody, subject
+from cmdbuf.jit.passes.read_targets import is_like
 
 # Steps that the device may not take are planned for this long at most. Each may cost twice the time
 # and memory of the last.
@@ -99,11 +100,6 @@ def compile_batch(
     return _BatchWriter(body, carried, row, late, inputs).code()
 
 
-def is_like(number: Any, kind: Any, item: Any) -> bool:
-    """Return whether a number, or an array of one item, is of the sort that a variable was."""
-    return type(number) is kind and (not item or (number.shape, number.dtype) == item)
-
-
 def as_double(number: Any) -> float:
     """Return a number for a register. One that no double holds is left for Python to go on with."""
     value = number.item() if hasattr(number, "item") else number
@@ -123,14 +119,14 @@ class _BatchWriter:
         self._redone = [op for op in body.ops if subject(op) in redone]
         self._noted = [op.args[2] for op in body.block.find(Opcode.NOTE_EVENT)]
         ends = (each for boundary in body.step.boundaries for each in boundary.outputs)
-        done = *self._redone, *body.logged_stores, *self._history.effects
+        done = *self._redone, *filter(_outlasts_its_step, body.block.committed)
         used = {*variables(*(op.expr for op in done), *ends)}
         self._memo = [v for op in body.ops for v in op.results if v in used and v not in redone]
         self._steady_memo = [each for each in self._memo if each in carried.changing]
 
     def code(self) -> BatchCode:
         body, carried, history = self._body, self._carried, self._history
-        repetition = repetition_of([self._row, *body.awaited, *self._noted], carried)
+        repetition = repetition_of([self._row, *body.step.awaited, *self._noted], carried)
         cycle, since = repetition or Repetition(1, 0)
         peeled = carried.settled_at + max([1, *(each.age for each in history.needed)])
         oldest = max([0, *history.ages.values()])
@@ -209,7 +205,7 @@ class _BatchWriter:
     def _lists(self, *, only_changing: bool) -> Iterator[str]:
         stores = (op for op in self._body.block.committed if op.opcode is Opcode.SET_ITEM)
         changed = [op.args[0] for op in stores if op.location and op.location.holder_type is list]
-        kinds = {"awaited": self._body.awaited, "noted": self._noted, "changed_lists": changed}
+        kinds = {"awaited": self._body.step.awaited, "noted": self._noted, "changed_lists": changed}
         for name, lists in kinds.items():
             for each in lists:
                 if not (only_changing and self._carried.changing.isdisjoint(variables(each))):
@@ -251,10 +247,11 @@ class _BatchWriter:
     def _commit_part(self) -> Iterator[str]:
         """Yield the statements for the part of a step, with all the steps before it stored."""
         body, start = self._body, 0
-        for number, (position, outputs, settings) in enumerate(body.step.boundaries, 1):
+        for number, (position, commits, outputs) in enumerate(body.step.boundaries, 1):
             ops = (op for op in body.ops[start:position] if op in self._redone)
             yield from (self._redo(op, self._statement) for op in ops)
-            ending = *map(self._statement, settings), f"yield [{self._listed(outputs)}]"
+            effects = (op for op in body.block.committed[:commits] if _outlasts_its_step(op))
+            ending = *map(self._statement, effects), f"yield [{self._listed(outputs)}]"
             yield f"if boundary == {number}:\n{_suite(1, ending)}"
             start = position
 
@@ -330,6 +327,10 @@ class _BatchWriter:
 
     def _chained(self, operands: Iterable[Any]) -> str:
         return " = ".join(["_", *map(self._spelled, operands)])
+
+
+def _outlasts_its_step(op: Op) -> bool:
+    return op.opcode is Opcode.SET_ARGUMENTS or op.effect is Effect.WRITE
 
 
 def _suite(depth: int, *parts: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any
 
 import attrs
+import numpy as np
 
 from cmdbuf.jit.codegen.spelling import Globals, as_function, statement
 from cmdbuf.jit.ir import Block, Const, Effect, Op, Opcode
@@ -26,19 +27,36 @@ def run(inputs):
     inputs.clear()
 {committed}
 """
+_QUIETLY = """\
+with errstate(divide="call", over="call", invalid="call", call=(errors := {{}}).__setitem__):
+{}
+if errors:
+{}"""
 
 
 def compile_fragment(block: Block, fragment: Fragment) -> Callable[..., Any]:
     """Return the function for `Fragment.run`."""
     for rewrite in PIPELINE:
         block = rewrite(block)
-    names = Globals(fragment=weakref.ref(fragment))
+    names = Globals(fragment=weakref.ref(fragment), errstate=np.errstate)
     source = _SOURCE.format(
         inputs=", ".join(map(names, block.inputs)),
-        guarded=indent("\n".join(_guarded(block.guarded, names)), " " * 8),
+        guarded=indent(_warning_last(block.guarded, names), " " * 8),
         committed=indent("\n".join(_committed(block.committed, names)), " " * 4),
     )
     return names.compiled(source, REPLAY_FILE)
+
+
+def _warning_last(ops: list[Op], names: Globals) -> str:
+    """Return the guarded part, in which numpy reports no error until all the guards have passed.
+
+    If one failed, another trace would report it again.
+    """
+    code = "\n".join(_guarded(ops, names))
+    warners = (attrs.evolve(op, results=()) for op in ops if op.warns_in is not None)
+    again = [statement(_from_its_line(op), names) for op in warners]
+    repeated = indent("\n".join(again), " " * 4)
+    return _QUIETLY.format(indent(code, " " * 4), repeated) if again else code
 
 
 def _guarded(ops: list[Op], names: Globals) -> Iterator[str]:

@@ -9,9 +9,9 @@ from cmdbuf.jit.codegen.batch import BatchCode, compile_batch
 from cmdbuf.jit.ir import Const, Opcode, Operand, leaves
 from cmdbuf.jit.loops.recording import JoinedRecording
 from cmdbuf.jit.passes.carried import CarriedValues
-from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.loop_body import loop_body_of
-from cmdbuf.jit.passes.scalars import ScalarProgram, kind_of, late_variables
+from cmdbuf.jit.passes.scalars import ScalarProgram, late_variables
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.memory import Allocation
 from cmdbuf.jit.runtime.segment import Segment
@@ -53,16 +53,14 @@ def batch_of(root: Fragment) -> Batch | None:
 def _compiled(fragments: list[Fragment]) -> Batch:
     body = loop_body_of([each.block for each in fragments])
     carried, step, block = CarriedValues(body), body.step, body.block
-    late, inputs, registers = late_variables(body, carried), [], 0
+    late, inputs, registers = late_variables(step, carried.sources), [], 0
     row: Operand
     if step.reads:
-        for each in step.reads:
-            kind_of(each)
-        program = ScalarProgram(body, carried, late)
+        program = ScalarProgram(step, carried.sources, late)
         recording = JoinedRecording(fragments, step, program)
         segment, row = recording.segment, recording.row
         inputs, registers = list(program.carried), program.size
-        body.ops += recording.guards()
+        body.ops += recording.guards(late)
     else:
         (segment,), row = fragments[0].segments, block.find(Opcode.SUBMIT)[0].args[1]
     return Batch(

@@ -18,6 +18,7 @@ from cmdbuf.jit.data import NUMBERS
 from cmdbuf.jit.loops.batches import Batch, batch_of
 from cmdbuf.jit.loops.lookahead import Lookahead
 from cmdbuf.jit.loops.pacing import Pacer
+from cmdbuf.jit.passes.scalars import reports_underflow
 from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.memory import Allocation, Signature, allocate, signature_of
@@ -76,7 +77,7 @@ class LoopDriver:
         self._signals, self._pacer = DeferredSignals(is_final=True), Pacer(may_block=is_explicit)
         self._usual: Callable[[], Batch | None] = lambda: None  # the last that took many steps
         self._rings: list[_Ring] = []  # of that, if nobody has seen them
-        self._calls_to_batch, self._backoff = 0, 1
+        self._calls_to_batch, self._backoff, self._batch_began = 0, 1, 0.0
         self._calls, self._plain_run = 0, 1  # the first, since the last look at the device
 
     def run(self) -> Any:
@@ -161,8 +162,7 @@ class LoopDriver:
         batch = usual if is_valid else batch_of(cache.root)
         if batch is not usual:
             self._rings = []
-        # No instruction leaves the loop where numpy would report an underflow.
-        return None if batch and batch.reads and np.geterr()["under"] != "ignore" else batch
+        return None if batch and batch.reads and reports_underflow() else batch
 
     def _most_steps(self, batch: Batch) -> int:
         pacer = self._pacer
@@ -176,6 +176,7 @@ class LoopDriver:
         if ahead.items is None:
             self._calls_to_batch = 1 if self._done < 2 else _MAX_CALLS  # a bar has yet to begin
             return None
+        self._batch_began = time.perf_counter()
         if batch.waits:  # a read from before the loop may still change what the plan looks at
             segment.queue.cl.finish()
         wanted, plan, held = self._most_steps(batch), Plan(), {}
@@ -221,12 +222,14 @@ class LoopDriver:
         step.stats.replays += taken
         batch.steps += taken
         self._count(taken, batch)
+        step.policy.note_batch(taken, time.perf_counter() - self._batch_began)
         if taken < wanted and not self._signals.due:
             self._note_miss(taken)
         if has_left:  # the next loop is likely to be about as long
             batch.stride = min(2 * self._done, max(batch.stride, wanted))
-        elif taken == wanted and (pacer.has_waited or batch.waits):
-            batch.stride = pacer.stride
+        elif taken == wanted:
+            is_measured = pacer.has_waited or batch.waits
+            batch.stride = pacer.stride if is_measured else min(pacer.stride, 2 * wanted)
 
     def _note_miss(self, taken: int) -> None:
         """Have a step called singly after a batch that was cut short. Tiny ones back off."""

@@ -9,9 +9,10 @@ import attrs
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.scalars import Evaluate, Output, ReadScalar
 from cmdbuf.ir.slots import Slot
-from cmdbuf.jit.codegen.batch import is_like
 from cmdbuf.jit.ir import Const, Effect, Expr, Op, Opcode, Var, infix
-from cmdbuf.jit.passes.joining import Irregular, Joined
+from cmdbuf.jit.passes.irregular import Irregular
+from cmdbuf.jit.passes.joining import Joined
+from cmdbuf.jit.passes.read_targets import is_like
 from cmdbuf.jit.passes.scalars import ScalarProgram, Section, kind_of
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment, recorder_for
@@ -22,7 +23,7 @@ class JoinedRecording:
     """The joined commands, with new slots. Making one raises Irregular."""
 
     def __init__(self, fragments: list[Fragment], step: Joined, program: ScalarProgram) -> None:
-        self._step, self._program = step, program
+        self._step, self._reads = step, enumerate(program.reads.items())
         self._memory: dict[Var, Slot[Any]] = {}
         self._scalars: dict[Var, Slot[bytes]] = {}  # early ones, for the commands
         self._inputs: dict[Var, Slot[bytes]] = {}  # early ones, for the arithmetic
@@ -31,7 +32,7 @@ class JoinedRecording:
         self._late = {each for section in program.sections for each in section.outputs}
         recordings = [each.recording for each in fragments]
         if len({each.queue for each in recordings if each}) != 1:
-            raise Irregular("a step uses several queues")
+            raise Irregular("it uses several queues")
         parts = [list(self._commands(each)) if each else [] for each in recordings]
         nodes = [
             node
@@ -41,7 +42,8 @@ class JoinedRecording:
             for node in (*self._evaluation(section, number), *part)
         ]
         self._distinct = list({slot: var for var, slot in self._memory.items()}.values())
-        like = next(each for fragment in fragments for each in fragment.segments)
+        if not (like := next((each for fragment in fragments for each in fragment.segments), None)):
+            raise Irregular("it only reads")
         (recorder := recorder_for(like.queue)).store(nodes)
         slots = [self._memory[each] for each in self._distinct]
         slots += *self._inputs.values(), *self._scalars.values()
@@ -57,12 +59,13 @@ class JoinedRecording:
             Const(struct.Struct(layout).pack), *handles, *self._inputs, *self._scalars
         )
 
-    def guards(self) -> Iterator[Op]:
+    def guards(self, late: set[Var]) -> Iterator[Op]:
         """Yield the guards that no one fragment has: on all the buffers, and on the inputs."""
         new = {op.results[0] for op in self._step.block.find(Opcode.ALLOCATE)}
         if given := [each for each in self._distinct if each not in new]:
             count = Opcode.LEN(Opcode.SET(*map(Opcode.SPACE, given)))
             yield Op.of(Effect.GUARD, infix(count, "==", Const(len(given))))
+        yield from self._step.kept_arrays.guards(late)
         for each in self._inputs:
             sort = Const(each.type), Const(each.item)
             if each.item:
@@ -75,11 +78,10 @@ class JoinedRecording:
                 yield attrs.evolve(item, command=item.command.with_slots(slots.__getitem__))
                 continue
             if not isinstance(item, HostTransfer):
-                raise Irregular("a step launches a kernel whose arguments cmdbuf has not seen")
-            host, offset = item.operands[3:]
-            assert isinstance(host, Var) and host.item and isinstance(offset, Const)
-            register, column = self._program.reads[host], self._step.reads.index(host)
-            yield Node(ReadScalar(slots[item.slot], offset.value, kind_of(host), register, column))
+                raise Irregular("it launches a kernel whose arguments cmdbuf has not seen")
+            (column, (read, register)), offset = next(self._reads), item.operands[-1]
+            assert isinstance(offset, Const)
+            yield Node(ReadScalar(slots[item.slot], offset.value, kind_of(read), register, column))
 
     def _slots_for(self, recording: Recording) -> dict[Slot[Any], Slot[Any]]:
         """Return a new slot for each of a fragment's. Fragments share those of one variable."""
@@ -90,12 +92,12 @@ class JoinedRecording:
             table = self._computed if name(var) in self._late else self._scalars
             slots[old] = table.setdefault(name(var), Slot(values[old]))
         if len({values[each].space for each in own.memory.values()}) < len(own.memory):
-            raise Irregular("a step that reads has buffers that are parts of one")
+            raise Irregular("it reads, and has buffers that are parts of one")
         for first, old in own.memory.items():
             names = [name(e) for e in (first, *(v for v, s in own.aliases.items() if s is old))]
             known = {self._memory[each] for each in names if each in self._memory}
             if len(known) > 1:
-                raise Irregular("a step that reads has several names for one buffer")
+                raise Irregular("it reads, and has several names for one buffer")
             slots[old] = known.pop() if known else Slot(values[old])
             self._memory |= dict.fromkeys(names, slots[old])
         return slots

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from cmdbuf.jit.ir import AnyKey, Effect, Location, Op, Opcode, Operand, Var
-from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.loop_body import ITEM, LoopBody
 
 MAX_AGE = 6  # a state that reaches further back is taken to grow
@@ -56,7 +56,7 @@ class CarriedValues:
         # Most steps make no objects, so nothing may look into one.
         readers = *filter(_reads_contents, body.ops), *body.logged_stores
         if any(each in self.made for op in readers for each in op.uses):
-            raise Irregular("a step collects what it makes, or picks from that by a changing index")
+            raise Irregular("it collects what it makes, or picks from that by a changing index")
         if not all(self._is_invariant(each.owner) for each in body.final_stores):
             raise Irregular(_MOVING_STORE)
         # Their guard compares them within a step. If both move, one may be where the other was.
@@ -89,7 +89,7 @@ class CarriedValues:
             is_stored = location in self._stored and len(self._values) > 1
             return Aged(self._stored[location], 1) if is_stored else None
         if owner.operand not in self._fields:
-            raise Irregular("a step looks into an object that an earlier one has made")
+            raise Irregular("it looks into an object that an earlier one has made")
         field = self._fields[owner.operand].get((location.is_attribute, location.key))
         return None if field is None else Aged(field, owner.age)  # or else it is its class's
 

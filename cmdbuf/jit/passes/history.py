@@ -6,7 +6,7 @@ import attrs
 
 from cmdbuf.jit.ir import Effect, Op, Opcode, Var, substituted, variables
 from cmdbuf.jit.passes.carried import GROWING, MAX_AGE, Aged, CarriedValues
-from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.loop_body import LoopBody, subject
 
 

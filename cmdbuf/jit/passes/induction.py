@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cmdbuf.jit.ir import Operand, variables
 from cmdbuf.jit.passes.carried import CarriedValues
-from cmdbuf.jit.passes.joining import Irregular
+from cmdbuf.jit.passes.irregular import Irregular
 
 _LONGEST_PERIOD = 4
 

@@ -7,35 +7,40 @@ objects, and a load that one repeats from another has the same result.
 from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 
 from cmdbuf.jit.ir import Block, Const, Effect, Location, Op, Opcode, Operand, Var, substituted
+from cmdbuf.jit.passes.irregular import Irregular
+from cmdbuf.jit.passes.read_targets import KeptArrays, is_blank, target_of, without_checks
 
 _MAKING = Effect.NEW_OBJECT, Effect.INITIALIZE, Effect.PURE, Effect.NEW_DATA
 _REPEATABLE = Effect.GUARD, Effect.READ, Effect.PURE
-_BLANK_ARRAYS = Const(np.empty), Const(np.zeros)
-
-
-class Irregular(Exception):
-    """The steps of a loop cannot be batched, and have to be called one by one. It says why."""
 
 
 class Boundary(NamedTuple):
-    """The end of a block other than the last. A loop can be left there, in mid-step."""
+    """The end of one of the blocks. The device can leave a step at any but the last."""
 
     position: int  # among the joined block's guarded operations
+    commits: int  # among its committed ones
     outputs: list[Operand]
-    settings: list[Op]  # of kernels' arguments, up to here
 
 
 @attrs.define(eq=False)
 class Joined:
-    """A step as one block. Its guarded part has all that changes nothing, and so makes objects."""
+    """A step as one block."""
 
     block: Block
     boundaries: list[Boundary] = attrs.Factory(list)
-    reads: list[Var] = attrs.Factory(list)  # the arrays of one item that are read into
+    end: Boundary = attrs.field(init=False)
+    reads: list[Var] = attrs.Factory(list)  # an array of one item for each, in their order
     renamed: dict[Var, Var] = attrs.Factory(dict)  # each repeated result, with the first
+    kept_arrays: KeptArrays = attrs.Factory(lambda: KeptArrays(set()))
+
+    @property
+    def awaited(self) -> list[Operand]:
+        """The lists of events that its commands wait for."""
+        lists = [each for op in self.block.find(Opcode.SUBMIT) for each in op.args[2:]]
+        lists += (op.args[-2] for op in self.block.find(Opcode.TRANSFER))
+        return [each for each in lists if each != Const(None)]
 
     def operand(self, operand: Any) -> Any:
         """Return an operand of one of the blocks as the joined block has it."""
@@ -52,62 +57,81 @@ class Joined:
         return attrs.evolve(op, args=self.operand(op.expr).args, location=location)
 
 
-def joined(blocks: list[Block]) -> Joined:
-    """Join the blocks of a whole step. Raises Irregular."""
+def joined(blocks: list[Block], *, is_loop: bool) -> Joined:
+    """Join the blocks of a whole step. Raises Irregular.
+
+    If it `is_loop`, the making of its objects goes to the guarded part, since that changes nothing.
+    """
     _check(blocks)
-    result, known = Joined(whole := Block(blocks[0].inputs)), dict[Operand, Op]()
+    kept = KeptArrays(_kept_targets(blocks))
+    result, known = Joined(whole := Block(blocks[0].inputs), kept_arrays=kept), dict[Operand, Op]()
     for block in blocks:
         *committed, end = block.committed
-        making = (op for op in committed if op.effect in _MAKING)
-        for op in map(result.op, [*_without_looks_at_reads(block, result.reads), *making]):
-            first = known.setdefault(op.expr, op) if op.effect in _REPEATABLE else op
-            if first is op or len(first.results) != len(op.results):
-                whole.guarded.append(op)
-            else:
-                result.renamed.update(zip(op.results, first.results, strict=True))
-        whole.committed += (result.op(op) for op in committed if op.effect not in _MAKING)
+        blank = _blank_targets(block)
+        making = [op for op in committed if op.effect in _MAKING and is_loop]
+        for given in *without_checks(block, blank), *making:
+            for op in kept.rewritten(result.op(given), whole):
+                _add_unless_known(op, result, known)
+        for op in map(result.op, (op for op in committed if op not in making)):
+            whole.committed.append(op)
+            if op.opcode is Opcode.TRANSFER and (target := target_of(op)) in blank:
+                result.reads.append(target)
+            elif op.opcode is Opcode.TRANSFER:
+                read, store = kept.read_into(target)
+                whole.guarded.append(read)
+                whole.committed.append(store)
+                result.reads += read.results
         whole.reads += map(result.location, block.reads)
         whole.event_lists += block.event_lists
+        whole.distinct |= block.distinct
         for made, fields in block.fields.items():
             whole.fields[made] = {key: result.operand(each) for key, each in fields.items()}
-        outputs, settings = list(result.op(end).args), whole.find(Opcode.SET_ARGUMENTS)
-        if block is not blocks[-1]:
-            result.boundaries.append(Boundary(len(whole.guarded), outputs, settings))
+        outputs = list(result.op(end).args)
+        result.boundaries.append(Boundary(len(whole.guarded), len(whole.committed), outputs))
+    result.end = result.boundaries.pop()
     return result
+
+
+def _add_unless_known(op: Op, result: Joined, known: dict[Operand, Op]) -> None:
+    first = known.setdefault(op.expr, op) if op.effect in _REPEATABLE else op
+    if first is op or len(first.results) != len(op.results):
+        result.block.guarded.append(op)
+    else:
+        result.renamed.update(zip(op.results, first.results, strict=True))
+
+
+def _blank_targets(block: Block) -> list[Var]:
+    makers = {op.results[0]: op for op in block.guarded if op.results}
+    targets = list(map(target_of, block.find(Opcode.TRANSFER)))
+    return [each for each in targets if is_blank(makers.get(each)) and targets.count(each) == 1]
+
+
+def _kept_targets(blocks: list[Block]) -> set[Var]:
+    """Return the program's own arrays that are read into, as the joined block will name them."""
+    targets = [
+        target
+        for block in blocks
+        for target in map(target_of, block.find(Opcode.TRANSFER))
+        if target not in _blank_targets(block)
+    ]
+    loads, known = Joined(Block(())), dict[Operand, Op]()
+    for op in (op for block in blocks for op in block.guarded if targets):
+        if op.effect is Effect.READ:
+            _add_unless_known(loads.op(op), loads, known)
+    found = set(map(loads.operand, targets))
+    if not found <= loads.block.loads().keys():
+        raise Irregular("it reads into an array that it has computed")
+    return found
 
 
 def _check(blocks: list[Block]) -> None:
     if any(each.find(Opcode.CATCH) for each in blocks):
-        raise Irregular("a step calls Python")
+        raise Irregular("it calls Python")
     if any(each.gives_event or each.find(Opcode.KEEP_ALIVE) for each in blocks):
-        raise Irregular("a step keeps an event, or drops an object that may have a finalizer")
+        raise Irregular("it keeps an event, or drops an object that may have a finalizer")
     for block in blocks[:-1]:
         if not block.find(Opcode.TRANSFER) or any(op.effect is Effect.WRITE for op in block.ops):
-            raise Irregular("a step needs the device's work or its own stores to be done halfway")
+            raise Irregular("it needs the device's work or its own stores to be done halfway")
     setters = [each for each in blocks if each.find(Opcode.SET_ARGUMENTS)]
     if any(e.changes_presets or (e.reads_presets and set(setters) - {e}) for e in blocks):
         raise Irregular("a launch takes arguments that an earlier part or step may have set")
-
-
-def _without_looks_at_reads(block: Block, reads: list[Var]) -> list[Op]:
-    """Add the block's reads to a list, and return its guarded part without their checks.
-
-    Those look only at the layout of an array that is made in the same way each time.
-    """
-    made = {op.results[0]: op for op in block.guarded if op.results}
-    own = list[Var]()
-    for transfer in block.find(Opcode.TRANSFER):
-        function, _, _, host, offset, *_ = transfer.args
-        maker = made.get(host) if isinstance(host, Var) and host.item else None
-        is_read = "read" in function.value.__name__  # type: ignore[union-attr]
-        is_blank = maker and maker.args[0] in _BLANK_ARRAYS and not maker.uses
-        if not (maker and is_read and is_blank and isinstance(offset, Const)) or host in own:
-            raise Irregular("a step moves more than one number to or from an array on the host")
-        own += maker.results
-    reads += own
-    derived = block.derived_from(own)
-    looks = [op for op in block.guarded if not derived.isdisjoint(op.uses)]
-    is_used = any(each in derived and each not in own for op in block.committed for each in op.uses)
-    if is_used or any(op.effect not in (Effect.GUARD, Effect.READ) for op in looks):
-        raise Irregular("a step uses an array before it reads into it")
-    return [op for op in block.guarded if op not in looks] if looks else block.guarded

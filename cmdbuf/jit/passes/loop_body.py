@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import attrs
 
 from cmdbuf.jit.ir import ARGS, AnyKey, Block, Const, Effect, Location, Op, Opcode, Operand, Var
-from cmdbuf.jit.passes.joining import Irregular, Joined, joined
+from cmdbuf.jit.passes.irregular import Irregular
+from cmdbuf.jit.passes.joining import Joined, joined
 
 ITEM = Location(ARGS, 0, False, ARGS, tuple)  # a step's one argument
 
@@ -16,7 +17,6 @@ class LoopBody:
 
     step: Joined
     ops: list[Op]  # which change nothing
-    awaited: list[Operand]  # lists of events
     final_stores: dict[Location, Op]  # only the last step's are done
     logged_stores: list[Op]  # every step's are done, at the end
     aliases: list[tuple[Location, Location]]  # stores, with what may be the same by another name
@@ -33,21 +33,20 @@ class LoopBody:
 
 def loop_body_of(blocks: list[Block]) -> LoopBody:
     """Return the body for the blocks of a step after which the loop goes on. Raises Irregular."""
-    block = (step := joined(blocks)).block
+    block = (step := joined(blocks, is_loop=True)).block
     if not (submissions := block.find(Opcode.SUBMIT)) or (submissions[1:] and not step.reads):
-        raise Irregular("a step's commands are not one submission")
+        raise Irregular("its commands are not one submission")
     stores = [op for op in block.committed if op.effect is Effect.WRITE]
     final = {
         op.location: op for op in stores if op.location and type(op.location.key) is not AnyKey
     }
     if any(each.holder_type is not list and type(each.key) not in (str, int) for each in final):
-        raise Irregular("a step stores by a key that is neither a string nor an int")
+        raise Irregular("it stores by a key that is neither a string nor an int")
     logged = [op for op in stores if op.location not in final]
-    aliases = list(_aliases(stores, block.reads, final))
-    awaited = [each for op in submissions for each in op.args[2:]]
-    awaited += (op.args[-2] for op in block.find(Opcode.TRANSFER) if op.args[-2] != Const(None))
+    pairs = _aliases(stores, block.reads, final)
+    aliases = [pair for pair in pairs if not {each.owner for each in pair} <= block.distinct]
     ops = [*block.guarded, *_store_guards(aliases, final)]
-    return LoopBody(step, ops, awaited, final, logged, aliases)
+    return LoopBody(step, ops, final, logged, aliases)
 
 
 def subject(op: Op) -> Var | None:

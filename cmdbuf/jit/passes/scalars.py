@@ -8,7 +8,7 @@ might raise, warn or wrap around: at any value that is not finite, or does not f
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ import numpy as np
 from cmdbuf.ir.scalars import Instruction, Operation
 from cmdbuf.jit.data import NUMBERS, TYPES_IGNORE_VALUES, bytes_of, contiguous_bytes
 from cmdbuf.jit.ir import Const, Effect, Expr, Op, Opcode, Var
-from cmdbuf.jit.passes.carried import CarriedValues
-from cmdbuf.jit.passes.joining import Irregular
-from cmdbuf.jit.passes.loop_body import LoopBody
+from cmdbuf.jit.passes.carried import Aged
+from cmdbuf.jit.passes.irregular import Irregular
+from cmdbuf.jit.passes.joining import Joined
 
 _FLOAT32, _FLOAT64, _BOOL = map(np.dtype, "fd?")
 _LARGEST_INT = 2**53 - 1  # that a double tells from its neighbours
@@ -59,17 +59,25 @@ class Section:
     outputs: dict[Var, tuple[int, np.dtype[Any]]] = attrs.Factory(dict)  # bytes for a command
 
 
-def late_variables(body: LoopBody, carried: CarriedValues) -> set[Var]:
-    """Return those that depend on a read. An object that only refers to one is not among them."""
-    late, count = set(body.step.reads), 0
+def late_variables(step: Joined, sources: Mapping[Var, Aged]) -> set[Var]:
+    """Return those that depend on a read. An object that only refers to one is not among them.
+
+    `sources` has the loads that find what an earlier step has computed.
+    """
+    late, count = set(step.reads), 0
     while count < len(late):
         count = len(late)
-        for op in body.ops:
-            source = op.results and carried.sources.get(op.results[0])
+        for op in step.block.guarded:
+            source = op.results and sources.get(op.results[0])
             is_late = not late.isdisjoint(op.uses) or (source and source.operand in late)
             if is_late and op.effect is not Effect.NEW_OBJECT:
                 late.update(op.results)
     return late
+
+
+def reports_underflow() -> bool:
+    """Return whether numpy has been asked to report what no instruction leaves the loop for."""
+    return np.geterr()["under"] != "ignore"
 
 
 def kind_of(operand: Var | Const) -> Any:
@@ -86,37 +94,37 @@ def kind_of(operand: Var | Const) -> Any:
     else:
         is_known = kind in (_FLOAT64, _BOOL)
     if not is_known:
-        raise Irregular(f"a step computes with what it has read and a {operand.type.__name__}")
+        raise Irregular(f"it computes with what it has read and a {operand.type.__name__}")
     return kind
 
 
 class ScalarProgram:
     """The instructions for one step. Making one raises Irregular if any would not be exact."""
 
-    def __init__(self, body: LoopBody, carried: CarriedValues, late: set[Var]) -> None:
+    def __init__(self, step: Joined, sources: Mapping[Var, Aged], late: set[Var]) -> None:
         self._late, self._numbers = late, dict[Var, Number]()
         self.size = 0  # in registers. The carried ones come first
-        self.carried = {v: self._new() for v in carried.sources if v in late}
-        self.reads = {each: self._new() for each in body.step.reads}
+        self.carried = {v: self._new() for v in sources if v in late}
+        self.reads = {each: self._new() for each in step.reads if kind_of(each) is not None}
         self.sections: list[Section] = []  # one for each fragment, and one that ends the step
         self._registers = self.carried | self.reads  # with those that have yet to be checked
-        ends = [each.position for each in body.step.boundaries]
+        ends = [each.position for each in step.boundaries]
         for start, stop in zip([0, *ends], [*ends, None], strict=True):
             self.sections.append(Section())
-            for op in body.ops[start:stop]:
+            for op in step.block.guarded[start:stop]:
                 if not late.isdisjoint(op.uses):
                     self._lower(op)
         self.sections.append(Section())
-        self._carry(carried)
+        self._carry(sources)
 
-    def _carry(self, carried: CarriedValues) -> None:
+    def _carry(self, sources: Mapping[Var, Aged]) -> None:
         """Move each value into the register of the load that finds it in the next step."""
         moves = []
         for load, register in self.carried.items():
-            source, age = carried.sources[load]
+            source, age = sources[load]
             is_alike = (source.type, source.item) == (load.type, load.item)
             if not (age == 1 and is_alike and kind_of(load) is not None):
-                raise Irregular("a number that a step has read changes its type, or is kept long")
+                raise Irregular("a number that it has read changes its type, or is kept long")
             moves.append((register, self._emit(Operation.MOVE, self._registers[source])))
         self.sections[-1].instructions += (Instruction(Operation.MOVE, *each) for each in moves)
 
@@ -318,4 +326,4 @@ def _inexact(operand: Any) -> Irregular:
     if isinstance(operand, Expr) and operand.opcode in (Opcode.CALL, Opcode.BINARY):
         operand = operand.args[operand.opcode is Opcode.BINARY]
     name = operand.opcode.name.lower() if isinstance(operand, Expr) else repr(operand)
-    return Irregular(f"only Python can do `{name}` on a number that a step has read")
+    return Irregular(f"only Python can do `{name}` on a number that it has read")

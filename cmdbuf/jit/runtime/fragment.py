@@ -58,8 +58,9 @@ class Fragment:
     next: list["Fragment"] = attrs.Factory(list)  # the one that ran last comes first
     before: "Fragment | None" = None
     successor: Callable[[], "Fragment | None"] = lambda: None  # that ran when this last failed
-    recording: Any = None  # of its commands, if it belongs to a loop's step
-    batch: Any = None  # of the step that it ends, or why that has none, once the driver has asked
+    recording: Any = None  # of its commands, for joining them to those of other fragments
+    batch: Any = None  # the batch or the joined call of the path that it ends, or why it has none
+    replays_to_join: int = 0  # of that path, if it has several reads
     questions: list[object] = attrs.Factory(list)  # its part of the resume log
     answers: list[Any] = attrs.Factory(list)
     variable_count: int = 0  # from the start of the call to its end

@@ -127,6 +127,28 @@ class Segment:
                 order.remember(ends[1])
         return ends[1]
 
+    def submit_reading(
+        self, row: bytes, stream: ArgumentStream, awaited: Iterable[Events]
+    ) -> tuple[cl.Event, bytes, int]:
+        """Run one execution that has scalar commands. Return its event, its log and its exit."""
+        gates = self._gates(awaited)
+        with self.queue.lock:
+            blocks, runner, done = self._scratch.blocks(), self.runner, None
+            is_ready = blocks is not None and self._executions < self._prepare_at
+            if runner and is_ready and not (gates or self._is_busy):
+                try:
+                    self._is_busy, self._row.raw = True, row
+                    done = runner.submit_reading(self._blocking_queue_set, stream)
+                finally:
+                    self._is_busy = False
+            if done is None:
+                done = self._run(self._blocking_queue_set, gates, 1, row, stream)
+            else:
+                self._executions += 1
+                if self._remembers_event:
+                    self.order.remember(done)
+            return done, *stream.take_outcome()
+
     def _submit_with_events(self, runner: Runner, own: OwnEvents) -> tuple[cl.Event, cl.Event]:
         """Enqueue one unmerged execution, and return its first event and its last."""
         assert runner.merging.ready is not None

@@ -58,7 +58,7 @@ class DeviceWork:
         self, recorder: TraceRecorder, optimize: bool | None = False, policy: Policy | None = None,
         *, is_step: bool = False,
     ) -> None:  # fmt: skip
-        """A function that `is_step` is called by a loop driver, which may join its fragments."""
+        """A function that `is_step` is called by a loop driver, which puts signals off."""
         self.recorder, self.is_step = recorder, is_step
         self._make_segment = partial(Segment, optimize=optimize, policy=policy or Policy())
         self._begin()
@@ -398,7 +398,7 @@ class DeviceWork:
         recorder.commit()
         if commands:
             recorder.block.queues |= {var: [commands.queue] for var in self._slots.used}
-            recorder.fragment.recording = commands.recording(slots) if self.is_step else None
+            recorder.fragment.recording = commands.recording(slots)
             shared = commands.emit(parts, slots, self._make_segment)
             self._emit_notes(order_of(commands.queue))
         self._arguments.emit()

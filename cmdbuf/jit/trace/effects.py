@@ -197,18 +197,21 @@ class SideEffects:
     def catch_up(self) -> None:
         """End the fragment, so that the host has waited and has read.
 
-        A loop's step keeps its stores for later, which lets the fragments be joined.
+        The stores are kept for later, which lets the fragments be joined.
         """
         recorder = self.recorder
-        if not self._device.is_step or recorder.watch.watched or recorder.aborted:
+        if recorder.watch.watched or recorder.aborted:
             self.end_fragment()
             return
+        # Those are like a `finally`: no signal may come between them and the work before them.
+        recorder.has_cleanup |= bool(self.stores) and not self._device.is_step
         self._submit()
         self.stores = [each._replace(position=0, first_position=0) for each in self.stores]
         owners = [each.var for each in variables_in(*(s.target.owner for s in self.stores))]
         recorder.graph_break("", None, held=recorder.live, kept=owners)
 
     def _submit(self) -> None:
+        self.recorder.block.distinct = set(self.distinct_cells)
         self.trusted_attributes.clear()
         self.recorder.host_arrays.clear()
         self._objects.shared_events.update(self._device.submit())
