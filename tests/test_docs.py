@@ -45,9 +45,9 @@ def test_links_and_cited_tests_exist(page):
     ] == []
 
 
-def test_internals_shows_the_ir_of_the_readmes_example(tmp_path):
+def test_internals_shows_the_ir_of_its_example(tmp_path):
     show = "from cmdbuf.jit.function import cache_of; print(cache_of(step).root.next[0].block)"
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = code_in(ROOT / "docs/README.md") + code_in(ROOT / "docs/internals.md")
     (tmp_path / "page.py").write_text(example + show)
     shown = re.search(r"block\(args.*?(?=```)", (ROOT / "docs/internals.md").read_text(), re.DOTALL)
     texts = shown[0], python("page.py", cwd=tmp_path)

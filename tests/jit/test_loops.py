@@ -65,6 +65,36 @@ def test_scan(kind, optimize, queue):
     assert body.stats.replays >= 54
 
 
+def test_scan_takes_xs_in_tuples_and_dicts(queue, submissions):
+    table, Pair = np.linspace(0, 1, 8 * 60, dtype=f32).reshape(60, 8), namedtuple("Pair", "n rate")
+    xs = {"row": cla.to_device(queue, table), "rest": (Pair(range(60), table[:, 1]), None)}
+
+    def body(x, given):
+        (pair, nothing), row = given["rest"], given["row"]
+        return x * pair.rate + row, (pair.n, nothing)
+
+    rows = [{"row": xs["row"][n], "rest": (Pair(n, table[n, 1]), None)} for n in range(60)]
+    wanted, _ = looped(body, floats(queue), rows)
+    last, (numbers, _) = cmdbuf.scan(body, floats(queue), xs)
+    assert observed(last) == observed(wanted) and numbers.tolist() == list(range(60))
+    assert max(submissions) > 16
+    with refused(Code.INVALID_VALUE, "60, but xs has 3 items"):
+        cmdbuf.scan(body, last, (range(60), [1, 2, 3]))
+
+
+@pytest.mark.parametrize("has_output", [False, True])
+def test_a_later_scan_replays_its_first_step_too(queue, has_output):
+    @cmdbuf.jit
+    def body(x, _):
+        return x + f32(1), x if has_output else None
+
+    for _ in range(3):
+        before = body.stats.replays
+        last, ys = cmdbuf.scan(body, floats(queue), length=20)
+    assert body.stats.replays - before == 20 and last.get()[0] == 20
+    assert ys.get()[:, 0].tolist() == list(range(20)) if has_output else ys is None
+
+
 def test_scan_stacks_each_part_where_it_was_made(queue):
     def body(x, n):
         return x + f32(1), {"sum": cla.sum(x), "rest": (n / 2, np.full(2, n), None)}
@@ -269,7 +299,8 @@ class Steps:
 REPEATING = ["passes_on", "counts", "swaps", "leapfrog", "gives_one_array_twice", "nests"]
 REPEATING += ["stores_arrays", "swaps_attributes"]
 CHANGING = ["feeds_the_time", "logs", "draws", "turns_late", "swaps_its_logs", "mixes_keys"]
-IRREGULAR = ["reads_by_another_name", "reads_its_log", "reads_the_other_log", "keeps_all", "picks"]
+CHANGING += ["reads_by_another_name"]
+IRREGULAR = ["reads_its_log", "reads_the_other_log", "keeps_all", "picks"]
 
 
 @pytest.fixture
@@ -349,13 +380,15 @@ def test_a_signals_handler_finds_a_loop_between_two_steps(queue, submissions):
     cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 5, optimize=False)
 
     def ring():
-        eventually(lambda: max(submissions) > 16)
-        signal.raise_signal(signal.SIGUSR1)
+        try:
+            eventually(lambda: max(submissions) > 16)
+        finally:
+            signal.raise_signal(signal.SIGUSR1)
 
     threading.Thread(target=ring).start()
     cmdbuf.while_loop(lambda _: world.x < i32(world.limit), body, None, 10**9, optimize=False)
     signal.signal(signal.SIGUSR1, before)
-    assert seen == [(world.count, world.count)]
+    assert seen == [(world.count, world.count)] and max(submissions) > 16
 
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "until"])

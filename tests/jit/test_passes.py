@@ -89,7 +89,7 @@ class Step(Builder):
 
     def analysed(self, state):
         self.store(self._variables, "state", state)
-        body = loop_body_of([self.end(Const(None))])
+        body = loop_body_of([self.end(Const(None))], {})
         return body, CarriedValues(body)
 
     def repetition(self, state):

@@ -40,5 +40,5 @@ def test_an_answer_is_never_given_to_another_question(queue, step):
     with pytest.warns(RuntimeWarning, match="plain Python"):  # noqa: SIM117
         with pytest.raises(cmdbuf.Error, match="could not trace it again"):
             step(x)
-    assert ran[6:] == ["launched"] and x.get()[0] == 4
+    assert not ran[6:] and x.get()[0] == 4
     assert step(x) == "large" and x.get()[0] == 5

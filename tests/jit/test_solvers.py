@@ -19,6 +19,7 @@ from cmdbuf.ir.scalars import Operation
 from cmdbuf.opencl.queues import queue_of
 from cmdbuf.optimize import scalars
 from cmdbuf.optimize.machines import Machine
+from cmdbuf.replay.player import Player
 
 ROOT = Path(__file__).parents[2]
 TYPES = {"f4": "float", "f8": "double", "i4": "int", "i8": "long", "u1": "uchar"}
@@ -288,3 +289,31 @@ def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):
 
     (solve,) = both_ways(run)
     assert "steps in batches" in solve.explain()
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_called_step_with_several_reads_is_one_submission(queue, program, optimize, monkeypatch):
+    enqueues, enqueue = [], Player.enqueue
+    monkeypatch.setattr(Player, "enqueue", lambda *a, **k: enqueues.append(1) or enqueue(*a, **k))
+
+    def run(jit):
+        @jit
+        def step(w):
+            w.u = w.u * np.float32(0.5) + np.float32(1 / first(w, w.u))
+            w.total += (size := first(w, w.u))
+            if size > 3:
+                return None
+            w.u = w.u + np.float32(size / 4)
+            return size
+
+        w = world(queue, program)
+        for n in range(200):
+            if n % 90 == 0:
+                w.u = floats(queue, [9] * 8)
+            enqueues.clear()
+            yield step(w), w.u, w.total
+
+    (step,) = both_ways(run, optimize=optimize)
+    is_merged = optimize and runs_in_a_kernel(queue)
+    assert f"2 read(s) {'on the device' if is_merged else 'without Python'}" in step.explain()
+    assert len(enqueues) == 1

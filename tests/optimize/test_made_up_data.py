@@ -145,6 +145,7 @@ def test_a_loops_launch_is_checked_on_made_up_data_too(queue, program, monkeypat
     with pytest.warns(RuntimeWarning, match="gave other bits"):
         for _ in range(3):
             cmdbuf.scan(body, None, range(200), optimize=True, strict=True)
+            queue.finish()
     x.fill(1.5)
     cmdbuf.scan(body, None, range(200), optimize=True, strict=True)
     assert (y.get() == 12345 + 1.5 * 199).all()

@@ -5,6 +5,7 @@ import os
 import random
 import runpy
 import types
+from functools import partialmethod
 
 import numpy as np
 import pyopencl as cl
@@ -33,7 +34,7 @@ from support import (
 
 import cmdbuf
 from cmdbuf.optimize import calls
-from cmdbuf.replay import streaming, timing
+from cmdbuf.replay import reading, streaming, timing
 
 f32 = np.float32
 SOURCE = """
@@ -103,15 +104,16 @@ def launches(monkeypatch, straight, device):
     """Collect the number of steps in each launch that read its arguments from a stream."""
     if device.platform.name == "Oclgrind":
         pytest.skip("the device is too slow for a loop to run far ahead of it")
-    steps, launch_next = [], streaming.StreamLauncher.launch_next
+    steps = []
 
-    def counting(self, stream, *rest):
+    def counting(self, launch_next, stream, *rest):
         before, submission = stream.executions, launch_next(self, stream, *rest)
         if submission and not self.is_checking:
             steps.append(stream.executions - before)
         return submission
 
-    monkeypatch.setattr(streaming.StreamLauncher, "launch_next", counting)
+    for kind in streaming.StreamLauncher, reading.ReadingLauncher:
+        monkeypatch.setattr(kind, "launch_next", partialmethod(counting, kind.launch_next))
     return steps
 
 

@@ -43,7 +43,7 @@ def run(function, items, first, plan, rings, signature_of, note):
         for step, item in enumerate(items, first + {peeled}):
 {plan_steady}
     except Exception:  # that step will be called, and meet it again
-        pass
+        plan.ids = {{}} if memos else {{name: id(each) for name, each in locals().items()}}
     taken, done, reads, boundary = yield len(memos)
     {events} = done
     end = first + taken
@@ -78,6 +78,7 @@ class Plan:
     noted: list[list[Any]] = attrs.Factory(list)  # those that get the batch's event
     keepers: list[Any] = attrs.Factory(list)  # in which a step stores an object that it has made
     changed_lists: list[Any] = attrs.Factory(list)
+    ids: dict[str, int] = attrs.Factory(dict)  # of the variables' objects, if the first step failed
 
 
 class BatchCode(NamedTuple):

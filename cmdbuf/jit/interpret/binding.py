@@ -100,20 +100,7 @@ def closure_of(ctx: Context, function: Value, definition: Definition) -> Keyword
         return {name: Constant(cell, name) for name, cell in zip(names, cells, strict=True)}
     if isinstance(function, Variable) and function.var in ctx.recorder.watch.lasting:
         return _outer_cells(ctx, function, names)
-    cells = iterate(ctx, get_attribute(ctx, function, "__closure__"))
-    return dict(zip(names, (_by_its_first_name(ctx, each) for each in cells), strict=True))
-
-
-def _by_its_first_name(ctx: Context, cell: Value) -> Value:
-    """Return the jitted function's own variable for a cell that a helper shares with it.
-
-    A batch of steps can follow a store to a load only if both name their owner alike.
-    """
-    own = list(ctx.effects.distinct_cells.values())
-    if not (own and isinstance(cell, Variable)):
-        return cell
-    at = ctx.recorder.query(lambda it, *all: [*map(id, all), id(it)].index(id(it)), cell, *own)
-    return own[at] if at < len(own) and ctx.recorder.guard(Opcode.IS(cell, own[at])) else cell
+    return dict(zip(names, iterate(ctx, get_attribute(ctx, function, "__closure__")), strict=True))
 
 
 def _outer_cells(ctx: Context, function: Variable, names: tuple[str, ...]) -> Keywords:
@@ -124,7 +111,7 @@ def _outer_cells(ctx: Context, function: Variable, names: tuple[str, ...]) -> Ke
     cells = list(map(recorder.load_fixed, items, names))
     recorder.watch.lasting.update(each.var for each in cells)
     if recorder.query(lambda all: len({*map(id, all)}) == len(all), closure):
-        ctx.effects.distinct_cells.update((each.var, each) for each in cells)
+        ctx.effects.distinct_cells.update(each.var for each in cells)
     return dict(zip(names, cells, strict=True))
 
 

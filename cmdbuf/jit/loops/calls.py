@@ -62,7 +62,7 @@ def joined_call_of(last: Fragment) -> JoinedCall | None:
 
 
 def _compiled(fragments: list[Fragment]) -> JoinedCall:
-    call = joined([each.block for each in fragments], is_loop=False)
+    call = joined([each.block for each in fragments], {}, is_loop=False)
     late = late_variables(call, {})
     program = ScalarProgram(call, {}, late)
     recording = JoinedRecording(fragments, call, program)

@@ -15,7 +15,7 @@ from cmdbuf import buffer
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.codegen.batch import BatchCode, Plan
 from cmdbuf.jit.data import NUMBERS
-from cmdbuf.jit.loops.batches import Batch, batch_of
+from cmdbuf.jit.loops.batches import Batch, batch_of, revise
 from cmdbuf.jit.loops.lookahead import Lookahead
 from cmdbuf.jit.loops.pacing import Pacer
 from cmdbuf.jit.passes.scalars import reports_underflow
@@ -194,6 +194,7 @@ class LoopDriver:
         with np.errstate(**loud):  # a step that is not taken must not warn, so it fails instead
             planned = next(steps)
         if not planned or not set(map(id, ahead.sequences)).isdisjoint(map(id, plan.changed_lists)):
+            revise(batch, plan.ids)
             self._note_miss(0)
             return None
         registers = Registers(batch.registers, plan.registers, batch.reads, planned)

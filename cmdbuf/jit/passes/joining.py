@@ -4,6 +4,7 @@ Each but the last ends at a read, and leaves its stores to the last. So all of t
 objects, and a load that one repeats from another has the same result.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -57,10 +58,11 @@ class Joined:
         return attrs.evolve(op, args=self.operand(op.expr).args, location=location)
 
 
-def joined(blocks: list[Block], *, is_loop: bool) -> Joined:
+def joined(blocks: list[Block], same: Mapping[Var, Var], *, is_loop: bool) -> Joined:
     """Join the blocks of a whole step. Raises Irregular.
 
     If it `is_loop`, the making of its objects goes to the guarded part, since that changes nothing.
+    `same` has variables that are to be guarded to hold the same object as an earlier one.
     """
     _check(blocks)
     kept = KeptArrays(_kept_targets(blocks))
@@ -72,6 +74,12 @@ def joined(blocks: list[Block], *, is_loop: bool) -> Joined:
         for given in *without_checks(block, blank), *making:
             for op in kept.rewritten(result.op(given), whole):
                 _add_unless_known(op, result, known)
+                for each in same.keys() & op.results:
+                    first = result.operand(same[each])
+                    whole.guarded.append(
+                        Op.of(Effect.GUARD, Opcode.IS(result.operand(each), first))
+                    )
+                    result.renamed[each] = first
         for op in map(result.op, (op for op in committed if op not in making)):
             whole.committed.append(op)
             if op.opcode is Opcode.TRANSFER and (target := target_of(op)) in blank:

@@ -1,6 +1,6 @@
 """Making a step into the body of a loop, which can run for many steps before any store is done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -31,9 +31,9 @@ class LoopBody:
         return {location: op.args[-1] for location, op in self.final_stores.items()}
 
 
-def loop_body_of(blocks: list[Block]) -> LoopBody:
+def loop_body_of(blocks: list[Block], same: Mapping[Var, Var]) -> LoopBody:
     """Return the body for the blocks of a step after which the loop goes on. Raises Irregular."""
-    block = (step := joined(blocks, is_loop=True)).block
+    block = (step := joined(blocks, same, is_loop=True)).block
     if not (submissions := block.find(Opcode.SUBMIT)) or (submissions[1:] and not step.reads):
         raise Irregular("its commands are not one submission")
     stores = [op for op in block.committed if op.effect is Effect.WRITE]

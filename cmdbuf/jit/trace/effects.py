@@ -101,7 +101,7 @@ class SideEffects:
     ) -> None:
         self.recorder, self._device, self._objects, self._stack = recorder, device, objects, stack
         self.stores: list[Store] = []
-        self.distinct_cells: dict[Var, Variable] = {}  # of the jitted function
+        self.distinct_cells: set[Var] = set()  # of the jitted function
         # What trusted code has read, by the id of its owner and its name.
         self.trusted_attributes: dict[tuple[int, str], tuple[Value, Value]] = {}  # since a store
         self.trusted_globals: dict[tuple[int, str], Constant] = {}
