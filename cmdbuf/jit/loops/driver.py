@@ -96,6 +96,9 @@ class LoopDriver:
     def _advance(self) -> Any:
         """Take at least one step, and return the outcome of the last."""
         step, cache = self._step, self._step.cache
+        if step.policy.needs_plain_time and not cache.has_long_loop:
+            self._rings = []
+            return self._take_plain_steps()
         if self._calls_to_batch:
             self._calls_to_batch -= 1
         elif (batch := self._next_batch()) and (taken := self._take_batch(batch)):
