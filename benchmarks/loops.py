@@ -7,6 +7,7 @@ import importlib.util
 import statistics
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import jobs
 import numpy as np
@@ -16,6 +17,7 @@ import solvers
 from harness import context, cuda_graph, queue, race, repeated
 
 import cmdbuf
+from cmdbuf.jit import cache
 from cmdbuf.opencl import background
 
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
@@ -116,6 +118,23 @@ def whole_solvers():
     print(f"\nPyOpenCL over jit, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
+def called_with_reads(steps=300):
+    def calls(decorator):
+        step, start = solvers.conjugate_gradients_step(queue)
+        step = decorator(step)
+        return partial(jobs.Job(lambda state, _: step(*state), start), steps)
+
+    entrants = {"jit": calls(cmdbuf.jit(optimize=True)), "PyOpenCL": calls(undecorated)}
+    entrants["jit, with a round trip for each read"] = calls(
+        lambda step: cmdbuf.jit(lambda *state: step(*state), optimize=True)
+    )
+    with patch.object(cache, "REPLAYS_TO_JOIN", 0):
+        entrants["jit, with a round trip for each read"]()
+    for _ in range(3):
+        entrants["jit"]()
+    race("A called step of cg, with two reads", entrants, steps, rounds=11)
+
+
 def converging(tolerance=1e-20):
     step, start = jobs.cg(undecorated)
 
@@ -153,7 +172,7 @@ def large_rk4(size=10**6, steps=2000 if has_jax else 500):
     race(f"RK4 on {size:,} doubles, a step", entrants, steps, rounds=5)
 
 
-parts = yee, scans, chunks, whole_solvers, converging, large_rk4
+parts = yee, scans, chunks, whole_solvers, called_with_reads, converging, large_rk4
 for part in [each for each in parts if each.__name__ in sys.argv] or parts:
     part()
 for path in (each for each in sys.argv if each.endswith(".svg")):

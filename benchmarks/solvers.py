@@ -62,6 +62,20 @@ def conjugate_gradients(queue, side=100):
     return solve, b
 
 
+def conjugate_gradients_step(queue, side=100):
+    """Return one step of the same, and the state that it starts from."""
+    times, b = _operator(queue, side)
+
+    def step(x, r, p, rs):
+        ap = times(p)
+        alpha = rs / cla.dot(p, ap).get()
+        x, r = x + alpha * p, r - alpha * ap
+        new = cla.dot(r, r).get()
+        return x, r, r + (new / rs) * p, new
+
+    return step, (cla.zeros_like(b), b, b.copy(), cla.dot(b, b).get())
+
+
 def bicgstab(queue, side=100):
     times, b = _operator(queue, side, drift=0.1)
 

@@ -22,7 +22,7 @@ from cmdbuf.jit.passes.atomicity import defer_signals, restore_order
 from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
-from cmdbuf.jit.passes.induction import repetition_of
+from cmdbuf.jit.passes.induction import repetition_of, unrepeated_ops
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.liveness import delete_dead_variables
 from cmdbuf.jit.passes.loop_body import loop_body_of
@@ -93,8 +93,7 @@ class Step(Builder):
         return body, CarriedValues(body)
 
     def repetition(self, state):
-        body, carried = self.analysed(state)
-        return repetition_of([body.block.find(Opcode.SUBMIT)[0].args[1]], carried)
+        return repetition_of(self.analysed(state)[1])
 
 
 def opcodes(ops):
@@ -182,12 +181,14 @@ def test_a_swap_repeats_with_period_two():
     assert s.repetition(s.make(Opcode.TUPLE, b, a)).period == 2
 
 
-@pytest.mark.parametrize("is_used", [False, True])
-def test_a_count_that_no_command_uses_lets_the_steps_repeat(is_used):
-    s = Step(int)
-    following = s.compute(s.state, "+", 3)
-    s.submit(*[following] * is_used)
-    assert bool(s.repetition(following)) != is_used
+def test_after_a_period_only_the_guards_on_induction_variables_are_left():
+    s = Step(tuple)
+    a, b = s.item(s.state, 0, list), s.item(s.state, 1, list)
+    s.submit(a, b)
+    body, carried = s.analysed(s.make(Opcode.TUPLE, b, a))
+    ops, inductions = variant_ops(body, carried, carried.changing), repetition_of(carried)[0]
+    left = unrepeated_ops(ops, carried, inductions, set(), set())
+    assert inductions == {s.number} and opcodes(left) == "get_item has_type" != opcodes(ops)
 
 
 def test_a_buffer_that_two_states_hold_needs_a_ring_of_three():

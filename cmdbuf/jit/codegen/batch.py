@@ -2,7 +2,8 @@
 
 It first *plans* the steps, which changes nothing. The first few are peeled: they run all the
 guards, and make their objects. The steady steps after them run only what changes, and make nothing.
-Each leaves a row for the device, and a memo of its values. Late variables are left out.
+Once a period has passed, they skip what comes round again. Each leaves a memo of its values, and a
+row for the device unless those repeat. Late variables are left out.
 
 Once the device has said how many steps it took and what it read, the function *commits* those. It
 computes the late variables, makes the last step's objects and does the stores. `v1_2` is what `v1`
@@ -23,7 +24,7 @@ from cmdbuf.jit.ir import Const, Effect, Op, Opcode, Operand, Var, variables
 from cmdbuf.jit.passes.carried import Aged, CarriedValues
 from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
-from cmdbuf.jit.passes.induction import Repetition, repetition_of
+from cmdbuf.jit.passes.induction import repetition_of, unrepeated_ops
 from cmdbuf.jit.passes.loop_body import ITEM, LoopBody, subject
 from cmdbuf.jit.passes.read_targets import is_like
 
@@ -40,8 +41,10 @@ def run(function, items, first, plan, rings, signature_of, note):
         for step, item in zip(range(first, first + {peeled}), items):
             args = (item,)
 {plan_peeled}
-        for step, item in enumerate(items, first + {peeled}):
+        for step, item in zip(range(first + {peeled}, first + {settled}), items):
 {plan_steady}
+        for step, item in enumerate(items, first + {settled}):
+{plan_repeated}
     except Exception:  # that step will be called, and meet it again
         plan.ids = {{}} if memos else {{name: id(each) for name, each in locals().items()}}
     taken, done, reads, boundary = yield len(memos)
@@ -118,7 +121,6 @@ class _BatchWriter:
         self._registers = {location: f"stored_{at}" for at, location in enumerate(body.stored)}
         redone = late | carried.made.keys()
         self._redone = [op for op in body.ops if subject(op) in redone]
-        self._noted = [op.args[2] for op in body.block.find(Opcode.NOTE_EVENT)]
         ends = (each for boundary in body.step.boundaries for each in boundary.outputs)
         done = *self._redone, *filter(_outlasts_its_step, body.block.committed)
         used = {*variables(*(op.expr for op in done), *ends)}
@@ -127,8 +129,12 @@ class _BatchWriter:
 
     def code(self) -> BatchCode:
         body, carried, history = self._body, self._carried, self._history
-        repetition = repetition_of([self._row, *body.step.awaited, *self._noted], carried)
-        cycle, since = repetition or Repetition(1, 0)
+        inductions, since, cycle = repetition_of(carried)
+        given = {*variables(self._row, *(each for _, each in self._lists()))}
+        repeats = inductions.isdisjoint(given)
+        variant = [op for op in variant_ops(body, carried, carried.changing) if self._is_early(op)]
+        given = set() if repeats else given
+        unrepeated = unrepeated_ops(variant, carried, inductions, {*self._memo, *given}, given)
         peeled = carried.settled_at + max([1, *(each.age for each in history.needed)])
         oldest = max([0, *history.ages.values()])
         lead, period = max(peeled, since + oldest), math.lcm(cycle, *history.ring_sizes.values())
@@ -142,7 +148,9 @@ class _BatchWriter:
             events=self._chained(events),
             rings="".join(f"{each.name}_ring, " for each in history.ring_sizes),
             plan_peeled=_suite(3, self._plan_peeled()),
-            plan_steady=_suite(3, self._plan_steady(lead + period if repetition else None)),
+            settled=lead + period,
+            plan_steady=_suite(3, self._plan_steady(variant, has_row=True)),
+            plan_repeated=_suite(3, self._plan_steady(unrepeated, has_row=not repeats)),
             peeled_memo=self._listed(self._memo),
             steady_memo=self._listed(self._steady_memo),
             commit_peeled=_suite(2, self._commit_peeled()),
@@ -154,7 +162,7 @@ class _BatchWriter:
             commit_part=_suite(2, self._commit_part()),
         )
         run = self._names.compiled(source, "<cmdbuf.jit batch>")
-        return BatchCode(run, lead, period, repetition is not None)
+        return BatchCode(run, lead, period, repeats)
 
     # Planning.
 
@@ -182,35 +190,34 @@ class _BatchWriter:
         made = self._carried.made
         keepers = (at.owner for at, op in body.final_stores.items() if op.args[-1] in made)
         yield f"plan.keepers += [{self._listed(keepers)}]"
-        yield from self._lists(only_changing=False)
+        yield from (f"plan.{name}.append({self._spelled(each)})" for name, each in self._lists())
         yield f"rows.append({self._spelled(self._row)})"
         yield f"memos.append(({self._listed(self._memo)}))"
 
-    def _plan_steady(self, rows: int | None) -> Iterator[str]:
-        """Yield the statements of a steady step. No step after so many `rows` needs its own."""
+    def _plan_steady(self, ops: list[Op], *, has_row: bool) -> Iterator[str]:
         carried = self._carried
         yield from self._shifts(each for each in self._history.ages if each not in self._late)
-        variant = variant_ops(self._body, carried, carried.changing)
-        yield from (self._in_steady_step(op) for op in variant if self._is_early(op))
-        ending = [
-            f"{each.name}_handle = {self._ring(made)}[1]"
-            for each in variables(self._row)
-            if (made := carried.made.get(each))
-        ]
-        ending += *self._lists(only_changing=True), f"rows.append({self._spelled(self._row)})"
-        yield f"if step < first + {rows}:\n{_suite(1, ending)}" if rows else "\n".join(ending)
+        yield from map(self._in_steady_step, ops)
+        if has_row:
+            for each in variables(self._row):
+                if made := carried.made.get(each):
+                    yield f"{each.name}_handle = {self._ring(made)}[1]"
+            for name, operand in self._lists():
+                if not carried.changing.isdisjoint(variables(operand)):
+                    yield f"plan.{name}.append({self._spelled(operand)})"
+            yield f"rows.append({self._spelled(self._row)})"
         yield f"memos.append(({self._listed(self._steady_memo)}))"
         if self._late:
-            yield "if not step % 8 and clock() > deadline: break"
+            yield "if not step % 8 and clock() > deadline: raise TimeoutError"
 
-    def _lists(self, *, only_changing: bool) -> Iterator[str]:
-        stores = (op for op in self._body.block.committed if op.opcode is Opcode.SET_ITEM)
-        changed = [op.args[0] for op in stores if op.location and op.location.holder_type is list]
-        kinds = {"awaited": self._body.step.awaited, "noted": self._noted, "changed_lists": changed}
-        for name, lists in kinds.items():
-            for each in lists:
-                if not (only_changing and self._carried.changing.isdisjoint(variables(each))):
-                    yield f"plan.{name}.append({self._spelled(each)})"
+    def _lists(self) -> Iterator[tuple[str, Operand]]:
+        """Yield each list that the plan collects, after the name of its field."""
+        block = self._body.block
+        yield from (("awaited", each) for each in self._body.step.awaited)
+        yield from (("noted", op.args[2]) for op in block.find(Opcode.NOTE_EVENT))
+        for op in block.find(Opcode.SET_ITEM):
+            if op.location and op.location.holder_type is list:
+                yield "changed_lists", op.args[0]
 
     # Committing.
 

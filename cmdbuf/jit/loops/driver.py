@@ -47,6 +47,7 @@ class Step(Protocol):
     stats: Stats
 
     def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
+    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
     def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any: ...
 
 
@@ -111,7 +112,11 @@ class LoopDriver:
         for item in self._items:
             if not cache.kept:
                 _expect_change(cache, step.function.__code__.co_varnames[0], item)
-            outcome = step.dispatch((item,), {})
+            if self._usual():  # so that too few are left for a trial to matter
+                step.stats.calls += 1
+                outcome = step.call((item,), {})
+            else:
+                outcome = step.dispatch((item,), {})
             self._count(1)
             return outcome
         return ENDED
