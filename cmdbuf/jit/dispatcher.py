@@ -7,21 +7,19 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
-from typing import (
-    Any,
-    NamedTuple,
-)
+from typing import Any, Self
 
 from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.jit import sharing
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.ir import INPUTS
-from cmdbuf.jit.loops.calls import joined_call_of
+from cmdbuf.jit.loops.calls import note_replay, run_joined
+from cmdbuf.jit.options import Options
 from cmdbuf.jit.patches import bind_real_builtins
 from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.callers import READS_LOCALS, Variables
-from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running
+from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running, try_others
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.runtime.tracebacks import own_depth
 from cmdbuf.jit.sharing import Traces
@@ -29,9 +27,7 @@ from cmdbuf.jit.trace.device import DeviceWork
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import Diverged
 from cmdbuf.jit.trace.values import concrete
-from cmdbuf.kernels import require_compiler
 from cmdbuf.opencl.internals import unrecognised
-from cmdbuf.validation import flag
 
 try:
     from cmdbuf.jit.interpret.outlining import OutlinedLoop
@@ -44,39 +40,18 @@ else:
     bind_real_builtins("cmdbuf")
 
 _MOST_SEARCHES = 8  # after which a function goes by its own traces alone
-_REPLAYS_TO_JOIN_AGAIN = 256  # once too many calls have taken other paths
 _DIVERGED = "cmdbuf could not trace it again from the middle of a call"
-
-
-class Options(NamedTuple):
-    """The options of a jitted function or a loop, checked."""
-
-    optimize: bool | None
-    strict: bool
-
-    @classmethod
-    def of(cls, optimize: Any, strict: Any) -> "Options":
-        if optimize is not None and (optimize := flag(optimize, "optimize")):
-            require_compiler("optimize=True")
-        return cls(optimize, flag(strict, "strict"))
-
-    def or_else(self, other: "Options") -> "Options":
-        optimize = other.optimize if self.optimize is None else self.optimize
-        return Options(optimize, self.strict or other.strict)
 
 
 class Dispatcher:
     """Holds one function's traces, its policy and its counts."""
 
+    _is_step = False
+
     def __init__(
-        self, function: Callable[..., Any], options: Options, key: Hashable, name: str, module: str,
-        *, is_step: bool = False,
-    ) -> None:  # fmt: skip
-        """Functions with the same `key` may share traces. One that `is_step` has a loop driver."""
-        self._is_step = is_step
-        self._original: Dispatcher | None = None  # of which this is a copy for one loop
-        # Of an outlined loop: its function's traces, whether that is strict, and whether it warns.
-        self._outer: tuple[Callable[[], TraceCache | None], bool, bool] | None = None
+        self, function: Callable[..., Any], options: Options, key: Hashable, name: str, module: str
+    ) -> None:
+        """Functions with the same `key` may share traces."""
         self.function, self.options, self.name = function, options, name
         self.stats = Stats()
         self._own = Traces(TraceCache(), Policy(is_strict=options.strict))
@@ -85,19 +60,6 @@ class Dispatcher:
         self._searches = 0  # for a trace among those of other functions
         self._tracing: set[int] = set()  # threads
         self._inherit_policy()
-
-    def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Make a call. `Jitted.__call__` does the same, without the cost of calling this."""
-        self.stats.calls += 1
-        policy = self.policy
-        policy.countdown -= 1
-        if policy.countdown < 0:
-            return self.call_by_policy(args, keywords)
-        return self.function(*args, **keywords) if policy.is_aside else self.call(args, keywords)
-
-    def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any:
-        """Go on with a call whose first fragments a batch has done."""
-        return self._replay(self.cache, after, outputs, signals)
 
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call that the policy has asked to see."""
@@ -156,15 +118,7 @@ class Dispatcher:
         signals: DeferredSignals | None, untried: list[Traces] | None = None,
     ) -> Any:  # fmt: skip
         """Replay as much of a call as its joined fragments can, and the rest as usual."""
-        joined = cache.joined
-        if joined and (fragments := joined.living_fragments()):
-            joined.note(result := joined.run(*outputs))
-            if joined.credit < 0:
-                cache.joined, fragments[-1].replays_to_join = None, _REPLAYS_TO_JOIN_AGAIN
-            if result:
-                outputs.clear()
-                fragment, outputs = fragments[result[0] - 1], result[1]
-            del result
+        fragment, outputs = run_joined(cache, outputs) or (fragment, outputs)
         if fragment.is_last:
             self.stats.replays += 1
             return outputs[0]
@@ -172,8 +126,6 @@ class Dispatcher:
 
     def _other_traces(self, tried: TraceCache) -> list[Traces]:
         """Return where else a call's trace may be, from the last to try, which is our own."""
-        if self._key is None:
-            return []
         self._searches += 1
         if self._searches == 1:
             self._own.cache.profile.learn(sharing.latest_data(self._key))
@@ -184,21 +136,16 @@ class Dispatcher:
 
     def _inherit_policy(self) -> None:
         """Go on with the budget and the trials of a function that is jitted anew for each call."""
-        if self._key is not None and (policy := sharing.policy_left(self._key)):
+        if policy := sharing.policy_left(self._key):
             self._own = self._own._replace(policy=policy)
         self._turn_to(self._own)
 
     def _turn_to(self, traces: Traces) -> None:
         self.cache, self.policy = traces
-        if self._original:
-            self._original._turn_to(traces)
         self.stats.speedup = self.policy.speedup
 
     def _offer(self) -> None:
-        if self._key is not None:
-            sharing.offer(
-                self._key, Traces(self.cache, self.policy), self._original or self, self.stats
-            )
+        sharing.offer(self._key, Traces(self.cache, self.policy), self, self.stats)
 
     def _replay(
         self,
@@ -214,16 +161,14 @@ class Dispatcher:
             while choices := fragment.next:
                 following = choices[0]
                 if type(result := following.run(outputs)) is int:
-                    following, result = _try_others(fragment, following, outputs, result)
+                    following, result = try_others(fragment, following, outputs, result)
                     if type(result) is int:
                         cause = following.why(result)
                         break
                 if following.is_last:
                     self.stats.replays += 1
                     if following.replays_to_join and not self._is_step:
-                        following.replays_to_join -= 1
-                        if not following.replays_to_join:
-                            cache.joined = joined_call_of(following) or cache.joined
+                        note_replay(cache, following)
                     return result[0]
                 fragment, outputs = following, result
         except BaseException as error:  # from the driver or a signal handler
@@ -258,22 +203,10 @@ class Dispatcher:
     ) -> Callable[..., Any]:  # fmt: skip
         """Return the object that runs one of the function's loops, and keeps its step's traces."""
         if outlined.step not in cache.loops:
-            step = Dispatcher(
-                tuple, self.options._replace(strict=False), None, self.name, self._package,
-                is_step=True,
-            )  # fmt: skip
-            step._own = step._own._replace(policy=self.policy.for_loop())
-            step._turn_to(step._own)
+            step = _OutlinedStep(self, cache, is_quiet=bool(recorder.aborted))
             step.cache.has_launched = False if launches_nothing else None
-            step._outer = weakref.ref(cache), self.options.strict, bool(recorder.aborted)
             cache.loops[outlined.step] = Loop(outlined, step.cache, step.for_function)
         return cache.loops[outlined.step]
-
-    def for_function(self, function: Callable[..., Any]) -> "Dispatcher":
-        """Return a dispatcher with the same traces, for a function with the same code."""
-        other = object.__new__(Dispatcher)
-        vars(other).update(vars(self), function=function, _original=self)
-        return other
 
     def _interpret(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call by the tracer, which records nothing, so that its loops have drivers."""
@@ -356,14 +289,7 @@ class Dispatcher:
         return result
 
     def _warn(self) -> None:
-        name = self.name
-        if self._outer:
-            name, (outer, is_strict, is_quiet) = f"a loop of {name}", self._outer
-            if is_strict and (cache := outer()) and self.cache.fallback:
-                cache.fall_back(self.cache.fallback)
-            if is_strict or is_quiet:
-                return
-        message = f"{name} runs as plain Python: {self.cache.fallback}"
+        message = f"{self.name} runs as plain Python: {self.cache.fallback}"
         warnings.warn(message, RuntimeWarning, stacklevel=own_depth() + 1)
 
     def _refusal(self, state: str) -> Error:
@@ -372,6 +298,69 @@ class Dispatcher:
             f"{self.name} cannot be traced: {self.cache.fallback}. {state}. "
             "Change that, or leave out strict=True to run it as plain Python",
         )
+
+
+class StepDispatcher(Dispatcher):
+    """The dispatcher of a loop's step. Each run of the loop has another closure for that."""
+
+    _is_step = True
+    _original: "StepDispatcher | None" = None  # of which this is the copy for one run
+
+    def __init__(self, options: Options, key: Hashable, name: str, module: str) -> None:
+        super().__init__(tuple, options, key, name, module)
+
+    def for_function(self, function: Callable[..., Any]) -> Self:
+        """Return a dispatcher with the same traces and counts, for the step of one run."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), function=function, _original=self)
+        return other
+
+    def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call, as `Jitted.__call__` does."""
+        self.stats.calls += 1
+        policy = self.policy
+        policy.countdown -= 1
+        if policy.countdown < 0:
+            return self.call_by_policy(args, keywords)
+        return self.function(*args, **keywords) if policy.is_aside else self.call(args, keywords)
+
+    def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any:
+        """Go on with a call whose first fragments a batch has done."""
+        return self._replay(self.cache, after, outputs, signals)
+
+    def _turn_to(self, traces: Traces) -> None:
+        super()._turn_to(traces)
+        if self._original:
+            self._original._turn_to(traces)
+
+    def _offer(self) -> None:
+        if self._original:  # which may outlive the run, and keep its scratch memory
+            self._original._offer()
+        else:
+            super()._offer()
+
+
+class _OutlinedStep(StepDispatcher):
+    """The step of a jitted function's own loop. Its traces are shared only with that function's."""
+
+    def __init__(self, outer: Dispatcher, cache: TraceCache, *, is_quiet: bool) -> None:
+        """`cache` has the function's traces. If that is known to fall back, this `is_quiet`."""
+        options, name = outer.options._replace(strict=False), f"a loop of {outer.name}"
+        super().__init__(options, object(), name, outer._package)
+        self._own = self._own._replace(policy=outer.policy.for_loop())
+        self._turn_to(self._own)
+        self._strict_cache = weakref.ref(cache) if outer.options.strict else None
+        self._is_quiet = is_quiet
+
+    def _offer(self) -> None:
+        pass
+
+    def _warn(self) -> None:
+        """Warn, or have a strict function raise once its call has run to its end."""
+        if self._strict_cache and (cache := self._strict_cache()) and self.cache.fallback:
+            cache.fall_back(self.cache.fallback)
+        elif not self._is_quiet:
+            super()._warn()
 
 
 def _locals_in_replay() -> Variables:
@@ -397,23 +386,3 @@ def _locals_in_replay() -> Variables:
     finally:
         tracer.stack.errors.clear()
     raise AssertionError("the tracer has passed the call")
-
-
-def _try_others(before: Fragment, tried: Fragment, outputs: Any, miss: int) -> tuple[Fragment, Any]:
-    """Return the fragment whose guards pass and its result, or the nearest and its failure.
-
-    Branches often come round in a cycle, so the first to try is the one that came next last time.
-    """
-    nearest, others = tried, [each for each in before.next if each is not tried]
-    if (expected := tried.successor()) in others:
-        others.remove(expected)
-        others.insert(0, expected)
-    for each in others:
-        if type(result := each.run(outputs)) is not int:
-            before.next = [each, *[other for other in before.next if other is not each]]
-            if each is not expected:
-                tried.successor = weakref.ref(each)
-            return each, result
-        if result > miss:
-            nearest, miss = each, result
-    return nearest, miss

@@ -17,8 +17,9 @@ from typing import (
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.jit.cache import Stats, TraceCache
-from cmdbuf.jit.dispatcher import Dispatcher, Options
+from cmdbuf.jit.dispatcher import Dispatcher, StepDispatcher
 from cmdbuf.jit.explain import explanation
+from cmdbuf.jit.options import Options
 from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
 from cmdbuf.jit.profile import Wrapper
 from cmdbuf.jit.sharing import key_of
@@ -68,7 +69,7 @@ class Jitted(Wrapper, Generic[P, R]):
         key = key or (key_of(function), options)
         # The state is kept apart, since a class with `__getattr__` is slow to give any attribute.
         self._dispatcher = Dispatcher(function, options, key, *names_of(function))
-        self._loops: dict[object, Dispatcher] = {}  # the steps that it is the body of
+        self._loops: dict[object, StepDispatcher] = {}  # the steps that it is the body of
 
     @property
     def stats(self) -> Stats:
@@ -137,7 +138,7 @@ def names_of(function: Any) -> tuple[str, str]:
     return name, str(getattr(function, "__module__", ""))
 
 
-def step_of(body: AnyJitted, key: object, make: Callable[[], Dispatcher]) -> Dispatcher:
+def step_of(body: AnyJitted, key: object, make: Callable[[], StepDispatcher]) -> StepDispatcher:
     """Return the step of a loop over a jitted body. It shows in its `stats` and `explain()`."""
     if (step := body._loops.get(key)) is None:
         step = body._loops[key] = make()

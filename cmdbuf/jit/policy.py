@@ -26,7 +26,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_GAIN = 2, 7, 1.5
 _LEAST_SPEEDUP = 0.97  # below which a function steps aside
 _LEAST_BEFORE_A_MERGE = 0.5
 _SHORTEST_REST, _LONGEST_REST = 30, 240  # from one trial to the next, in the times that it took
-_WAIT_FOR_BACKLOG = 0.03  # seconds in each call, at first
+WAIT_FOR_BACKLOG = 0.03  # seconds in each call, at first
 # A wait for the backlog loses little, so one at the end of a block counts as a third of them all.
 _MOST_TIMEOUTS = 60
 
@@ -72,7 +72,7 @@ class _Trial:
         self.replays = True  # in this block
         self.seconds: dict[bool, list[float]] = {True: [], False: []}  # for a call, in each block
         self.spent = 0.0
-        self.patience, self.timeouts = _WAIT_FOR_BACKLOG, 0  # of the waits for the device
+        self.patience, self.timeouts = WAIT_FOR_BACKLOG, 0  # of the waits for the device
         self.restart_block()
 
     def restart_block(self) -> None:

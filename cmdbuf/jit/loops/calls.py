@@ -7,7 +7,9 @@ from typing import Any
 import attrs
 import pyopencl as cl
 
+from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.codegen.joined import compile_joined
+from cmdbuf.jit.ir import Precedes
 from cmdbuf.jit.loops.recording import JoinedRecording
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.joining import joined
@@ -18,6 +20,7 @@ from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.replay.stream import ArgumentStream, Registers
 
 _FULL_CREDIT, _COST_OF_A_MISS = 32, 4  # in calls that went through
+_REPLAYS_TO_JOIN_AGAIN = 256
 
 
 @attrs.define(eq=False)
@@ -29,24 +32,14 @@ class JoinedCall:
     fragments: list[weakref.ref[Fragment]]
     reads: int
     calls: int = 0  # that it has made
-    credit: int = _FULL_CREDIT
-
-    def living_fragments(self) -> list[Any]:
-        """Return the fragments, or nothing if the call has to be replayed by them this time."""
-        fragments = [each() for each in self.fragments]
-        return fragments if all(fragments) and not reports_underflow() else []
-
-    def note(self, result: Any) -> None:
-        """Count a result of `run`. The credit runs out if many calls take other paths."""
-        is_whole = result is not None and result[0] == len(self.fragments)
-        self.calls += is_whole
-        self.credit = (
-            min(self.credit + 1, _FULL_CREDIT) if is_whole else self.credit - _COST_OF_A_MISS
-        )
+    credit: int = _FULL_CREDIT  # which runs out if many calls take other paths
 
 
-def joined_call_of(last: Fragment) -> JoinedCall | None:
-    """Return the joined call for the path that ends with a fragment, with full credit, or None."""
+def note_replay(cache: TraceCache, last: Fragment) -> None:
+    """Count a replay of a path with several reads, and join its fragments once that is due."""
+    last.replays_to_join -= 1
+    if last.replays_to_join:
+        return
     if last.batch is None:
         path = [last]
         while (before := path[0].before) and before.before:
@@ -55,10 +48,29 @@ def joined_call_of(last: Fragment) -> JoinedCall | None:
             last.batch = _compiled(path)
         except Irregular as reason:
             last.batch = str(reason)
-    if not isinstance(last.batch, JoinedCall):
+    if isinstance(last.batch, JoinedCall):
+        cache.joined, last.batch.credit = last.batch, _FULL_CREDIT
+        # No signal's handler may find the commands done, and not yet a store that precedes them.
+        cache.has_cleanup |= any(op.precedes is not Precedes.NONE for op in last.block.committed)
+
+
+def run_joined(cache: TraceCache, inputs: list[Any]) -> tuple[Fragment, list[Any]] | None:
+    """Take a call as far as its joined fragments go. Return the last of them, and its outputs."""
+    joined: JoinedCall | None = cache.joined
+    fragments = [each for reference in joined.fragments if (each := reference())] if joined else []
+    if not joined or len(fragments) < len(joined.fragments) or reports_underflow():
         return None
-    last.batch.credit = _FULL_CREDIT
-    return last.batch
+    count, outputs = joined.run(*inputs) or (0, [])
+    if count == len(fragments):
+        joined.calls, joined.credit = joined.calls + 1, min(joined.credit + 1, _FULL_CREDIT)
+    else:
+        joined.credit -= _COST_OF_A_MISS
+    if joined.credit < 0:
+        cache.joined, fragments[-1].replays_to_join = None, _REPLAYS_TO_JOIN_AGAIN
+    if not count:
+        return None
+    inputs.clear()
+    return fragments[count - 1], outputs
 
 
 def _compiled(fragments: list[Fragment]) -> JoinedCall:

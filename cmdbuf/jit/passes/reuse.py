@@ -18,8 +18,9 @@ def recycle_buffers(
 ) -> tuple[Block, dict[Var, NonEscaping]]:
     """Return the block with its dead buffers given back, and the non-escaping among its outputs."""
     *body, end = block.committed
-    buffers, outputs = _non_escaping(block, inherited), end.uses
-    for allocation, queue, _ in _allocated(block).values():  # one that escapes may come from there
+    allocated = _allocated(block)
+    buffers, outputs = _non_escaping(block, inherited | allocated), end.uses
+    for allocation, queue, _ in allocated.values():  # one that escapes may come from there
         if allocation.is_plain and queue.in_order:
             allocation.free_list = free_list_of(queue, allocation)
     for variable, (allocation, _, _) in buffers.items():
@@ -38,15 +39,15 @@ def _allocated(block: Block) -> dict[Var, NonEscaping]:
     }
 
 
-def _non_escaping(block: Block, inherited: dict[Var, NonEscaping]) -> dict[Var, NonEscaping]:
-    if not (allocated := _allocated(block)) and not inherited:
+def _non_escaping(block: Block, buffers: dict[Var, NonEscaping]) -> dict[Var, NonEscaping]:
+    if not buffers:
         return {}
     escaped = {each for op in block.ops if _may_leak(op) for each in op.uses}
     arguments = {each for op in block.find(Opcode.SET_ARGUMENTS) for each in op.uses}
     calls = block.find(Opcode.CATCH)
     may_launch = block.reads_presets or any(op.effect is Effect.ANY for op in calls)
     found = {}
-    for variable, (allocation, queue, is_argument) in (inherited | allocated).items():
+    for variable, (allocation, queue, is_argument) in buffers.items():
         is_argument |= variable in arguments
         is_ordered = queue.in_order and all(e is queue for e in block.queues.get(variable, ()))
         escapes = variable in escaped or (is_argument and may_launch)

@@ -6,6 +6,7 @@ fragments of a function form a tree.
 """
 
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,3 +89,23 @@ def outputs_left(before: Fragment, error: BaseException) -> list[Any]:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     left = next((each.f_locals for each in frames if each.f_code.co_filename == REPLAY_FILE), {})
     return [left.get(each.name) for each in before.outputs]
+
+
+def try_others(before: Fragment, tried: Fragment, outputs: Any, miss: int) -> tuple[Fragment, Any]:
+    """Return the fragment whose guards pass and its result, or the nearest and its failure.
+
+    Branches often come round in a cycle, so the first to try is the one that came next last time.
+    """
+    nearest, others = tried, [each for each in before.next if each is not tried]
+    if (expected := tried.successor()) in others:
+        others.remove(expected)
+        others.insert(0, expected)
+    for each in others:
+        if type(result := each.run(outputs)) is not int:
+            before.next = [each, *[other for other in before.next if other is not each]]
+            if each is not expected:
+                tried.successor = weakref.ref(each)
+            return each, result
+        if result > miss:
+            nearest, miss = each, result
+    return nearest, miss

@@ -14,7 +14,7 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
-from cmdbuf.jit.policy import Policy, is_idle_within
+from cmdbuf.jit.policy import WAIT_FOR_BACKLOG, Policy, is_idle_within
 from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
 from cmdbuf.opencl import background, user_events
@@ -31,7 +31,7 @@ from cmdbuf.replay.stream import ArgumentStream
 # A merge begins on another thread after so many commands, if the function has the time to lose.
 COMMANDS_WORTH_A_MERGE = 1000
 _SECONDS_FOR_A_MERGE = 0.1
-_COMMANDS_BETWEEN_LOOKS, _WAIT_FOR_BACKLOG = 250, 0.03  # while it is under way
+_COMMANDS_BETWEEN_LOOKS = 250  # while it is under way
 # After so many it has, since replaying them has saved some tenths of a second.
 _COMMANDS_THAT_REPAY = 30_000
 _NO_EVENTS = NO_FIRST_EVENT | NO_LAST_EVENT
@@ -274,7 +274,7 @@ class Segment:
             self._policy.note_merge(self._merge.seconds)
         elif not user_events.is_any_pending():
             # What the host enqueues ahead stays unmerged, and may keep the job from the device.
-            is_idle_within([self.queue], _WAIT_FOR_BACKLOG)
+            is_idle_within([self.queue], WAIT_FOR_BACKLOG)
 
     def _assign_blocks(self) -> list[cl.Buffer]:
         """Give each temporary a block of the queue's pool, and return the blocks."""

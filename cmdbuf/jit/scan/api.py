@@ -13,9 +13,10 @@ from pyopencl.array import Array
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.jit.data import DEEPEST
-from cmdbuf.jit.dispatcher import Dispatcher, Options
+from cmdbuf.jit.dispatcher import StepDispatcher
 from cmdbuf.jit.function import Jitted, names_of, options_of, step_of
 from cmdbuf.jit.loops.driver import LoopDriver
+from cmdbuf.jit.options import Options
 from cmdbuf.jit.scan import stacks
 from cmdbuf.jit.scan.steps import Body, is_true, scan_step, while_step
 from cmdbuf.jit.sharing import LoopKey, key_of, offered
@@ -85,8 +86,8 @@ class _Loop:
             options = options.or_else(options_of(body))
         key = LoopKey([step.__code__, options, *map(key_of, functions)])
 
-        def make() -> Dispatcher:
-            made = Dispatcher(tuple, options, key, *names_of(body), is_step=True)
+        def make() -> StepDispatcher:
+            made = StepDispatcher(options, key, *names_of(body))
             for name in "body", "cond", "xs", "at":
                 made.cache.profile.expect_change(name)
             return made

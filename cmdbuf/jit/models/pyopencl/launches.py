@@ -105,8 +105,9 @@ def _preset(ctx: DeviceContext, kernel: Constant) -> Arguments | None:
     if (indices := ctx.device.unset_indices(kernel.example)) is None:
         return None
     notes, preset = ctx.recorder.fold(applied(presets_of, kernel)), {}
+    name = _name_of(ctx, kernel)
     for index in indices:
-        path = f"argument {index} of {_name_of(ctx, kernel)}"
+        path = f"argument {index} of {name}"
         if not (argument := _noted(ctx, notes, Constant(index), path)):
             return None
         preset[index] = argument
