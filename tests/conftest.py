@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue, python
 
 from cmdbuf.jit import policy
+from cmdbuf.jit.codegen import batch
 from cmdbuf.optimize import grids, machines, optimizer
 from cmdbuf.replay import timing
 
@@ -35,6 +36,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
 # So that what is merged and what is traced do not depend on the machine's load.
 timing._NOISE, policy._FREE_SECONDS = math.inf, 1000
+batch._SECONDS_TO_PLAN = 0.05
 
 
 def pytest_addoption(parser):

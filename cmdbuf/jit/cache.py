@@ -51,9 +51,12 @@ class Loop(Protocol):
     """A loop of the function, with the traces of its step."""
 
     cache: "TraceCache"
+    stats: Stats
     line: int
     seconds: float  # that its latest run took
 
+    @property
+    def verdict(self) -> str: ...
     def __call__(self, step: Any, items: Any) -> Any: ...
 
 

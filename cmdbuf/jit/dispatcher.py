@@ -202,10 +202,11 @@ class Dispatcher:
         launches_nothing: bool,
     ) -> Callable[..., Any]:  # fmt: skip
         """Return the object that runs one of the function's loops, and keeps its step's traces."""
+        self.policy.charge(recorder.clock.take_uncharged())  # since the loop shares the budget
         if outlined.step not in cache.loops:
             step = _OutlinedStep(self, cache, is_quiet=bool(recorder.aborted))
             step.cache.has_launched = False if launches_nothing else None
-            cache.loops[outlined.step] = Loop(outlined, step.cache, step.for_function)
+            cache.loops[outlined.step] = Loop(outlined, step)
         return cache.loops[outlined.step]
 
     def _interpret(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -277,6 +278,7 @@ class Dispatcher:
             self._tracing.discard(thread)
             tracer.stack.errors.clear()
             recorder.watch.release_all()
+            self.policy.charge(recorder.clock.take_uncharged())
             self.policy.note_trace(
                 recorder.clock.lost, has_overrun=recorder.has_overrun and cache is self.cache
             )
@@ -323,6 +325,11 @@ class StepDispatcher(Dispatcher):
         if policy.countdown < 0:
             return self.call_by_policy(args, keywords)
         return self.function(*args, **keywords) if policy.is_aside else self.call(args, keywords)
+
+    def call_unmeasured(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call by the traces, whatever trials have found or are due."""
+        self.stats.calls += 1
+        return self.call(args, keywords)
 
     def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any:
         """Go on with a call whose first fragments a batch has done."""

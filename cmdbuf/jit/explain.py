@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import attrs
+
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.jit.cache import Stats, TraceCache
@@ -37,8 +39,14 @@ def _about(cache: TraceCache) -> Iterator[str]:
             yield f"  The rest was not traced: {trace.aborted}"
     for loop in list(cache.loops.values()):
         is_plain = loop.cache.has_launched is False
-        yield from ("", f"The loop at line {loop.line}{' is left to Python' * is_plain}")
-        yield from (line and f"  {line}" for line in (() if is_plain else _about(loop.cache)))
+        steps, replays, traces, _ = attrs.astuple(loop.stats)
+        counts = f": {steps:,} steps, {replays:,} replays, {traces} traces"
+        yield from (
+            "",
+            f"The loop at line {loop.line}{' is left to Python' if is_plain else counts}",
+        )
+        lines = () if is_plain else (*filter(None, [loop.verdict]), *_about(loop.cache))
+        yield from (line and f"  {line}" for line in lines)
 
 
 def _joined(what: str, segment: Segment, reads: int) -> Iterator[str]:
@@ -76,7 +84,7 @@ def _described(fragment: Fragment) -> Iterator[str]:
             f"Has made {batch.calls:,} calls as one submission", batch.segment, batch.reads
         )
     elif batch:
-        yield f"Is replayed one step and one fragment at a time, since {batch}"
+        yield f"Is neither batched nor joined, since {batch}"
     if fragment.call:
         yield f"Calls Python for {fragment.call}"
 

@@ -182,8 +182,11 @@ class Policy:
             self.is_aside and self.speedup
         )
 
-    def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
+    def charge(self, seconds: float) -> None:
         self._budget.charge(seconds)
+
+    def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
+        """Note how long a trace has taken. It has been charged for."""
         self._budget.expect(seconds * (2 if has_overrun else 1))
         self._uncredited -= 1
         self._was_untypical = True

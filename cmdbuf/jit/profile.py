@@ -39,7 +39,8 @@ class Wrapper:
 def limit_for(thing: Any, *, is_size: bool = False) -> int:
     """Return the specialization limit of a location that holds this object.
 
-    That is 0 for what the program can change in place, and for what may keep much memory alive.
+    That is 0 for what the program can change in place or makes anew in each call, and for what may
+    keep much memory alive.
     """
     kind = type(thing)
     if issubclass(kind, np.dtype | type | Enum):
@@ -54,7 +55,8 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
         return limit_for(thing.__wrapped__)
     if kind is FunctionType and not str(thing.__globals__.get("__name__")).startswith("pyopencl"):
         defaults = *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()
-        return OBJECT_LIMIT * (not thing.__closure__ and all(map(limit_for, defaults)))
+        is_lasting = not thing.__closure__ and "<locals>" not in thing.__code__.co_qualname
+        return OBJECT_LIMIT * (is_lasting and all(map(limit_for, defaults)))
     if type(thing) is BuiltinFunctionType:
         return OBJECT_LIMIT * isinstance(thing.__self__, ModuleType | type | None)
     return OBJECT_LIMIT * (issubclass(kind, _LONG_LIVED) or module_of(kind) in _KERNEL_MAKERS)

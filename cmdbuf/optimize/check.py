@@ -19,7 +19,7 @@ from cmdbuf.ir import arguments
 from cmdbuf.ir.command import Command, EndRepeat, Repeat
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
-from cmdbuf.ir.scalars import Evaluate
+from cmdbuf.ir.scalars import Evaluate, ReadScalar
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
@@ -31,6 +31,7 @@ from cmdbuf.optimize.copies import BufferRange
 from cmdbuf.optimize.merged import outcome_of, with_own_state
 from cmdbuf.optimize.optimizer import Optimized
 from cmdbuf.optimize.runs import Run
+from cmdbuf.optimize.scalars import Ports
 
 Slots = Mapping[Slot[Any], Slot[Any]]  # what takes the place of each
 Form = Callable[[int, Slots], list[Command]]  # the commands of that many passes, on those slots
@@ -84,7 +85,7 @@ class HashComparison:
         return Fill(self._total, struct.pack("II", 1, 0), 0, self._result.nbytes)
 
     def _closing(self) -> Command:
-        return Copy(Slot(HostMemory(self._result, "")), self._total, self._result.nbytes, 0, 0)
+        return _reading(self._result, self._total, 0)
 
     def _digests(self, kept: Sequence[_ShadowCopy], device: Device) -> tuple[list[Command], ...]:
         """Return the commands that add the copies' hashes, and those that subtract them."""
@@ -310,17 +311,19 @@ class StreamCheck(HashComparison):
         device: Device,
         *,
         limits_memory: bool,
-        rehearsal: Slots | None = None,
+        ports: Ports | None = None,
     ) -> None:
         """Make `before`, or raise Unproved if the copies would take too much memory.
 
         `rows` bind the slots of `singles` for the first executions, each of which is sure to run. A
-        buffer that changes is bound to one of the `pool`. A launch with scalar commands needs the
-        slots of a `rehearsal` to run on made-up values.
+        buffer that changes is bound to one of the `pool`. A launch with scalar commands has
+        `ports`.
         """
         super().__init__(0, device)
         self._launch, self._device = launch, device
         self._outcome, self._expected = np.zeros(2, np.uint32), [0, 0]
+        # For each read of a rehearsal: its column, and its number in each of the two forms.
+        self._reads: list[tuple[int, np.ndarray[Any, Any]]] = []
         rotating = {run.handles[slot] for slot in rows[0] if slot in run.handles}
         own, critical_inputs = copies.parts_of(run, device), copies.critical_inputs(run, rotating)
         is_sparse = any(own[handle].sparse_bytes for handle in rotating)
@@ -349,24 +352,37 @@ class StreamCheck(HashComparison):
             for number, row in enumerate(rows[:passes], execution):
                 rotated = {run.handles[s]: self._on_copies[row[s]] for s in row if s in run.handles}
                 slots = {**row, **scalars, **_replacing(run, made | rotated)}
-                bound = (_on(each, slots) for each in singles)
-                commands += (_counting(each, {EXECUTION: number, BATCH: 1}) for each in bound)
+                bound = (_on(each, slots) for each in singles if not isinstance(each, Evaluate))
+                plain = (self._noting(e) if isinstance(e, ReadScalar) else e for e in bound)
+                commands += (_counting(each, {EXECUTION: number, BATCH: 1}) for each in plain)
             return commands
 
         def at_once(passes: int, scalars: Slots) -> list[Command]:
-            slots = {**scalars, **(rehearsal or {})}
-            return [self._streamed_launch(range(execution, execution + passes), slots)]
+            executions = range(execution, execution + passes)
+            if not ports:
+                return [self._streamed_launch(executions, scalars)]
+            slots = {**scalars, ports.rehearses: Slot(struct.pack("Q", 1))}
+            logged = [
+                _reading(pair[1:], ports.results, 8 * (ports.log_start + column))
+                for column, pair in self._reads[-len(_reads_of(singles)) :]
+            ]
+            return [self._streamed_launch(executions, slots), *logged]
 
         scalars = [slot for slot in _free_scalars(run, critical_inputs) if slot not in rows[0]]
         # A rehearsal passes the exits, which may be what keeps a changing address within bounds.
         changing = [*(key for key, part in parts.items() if part.is_written), *_computed_in(run)]
-        is_safe = not rehearsal or critical_inputs.isdisjoint(changing)
+        is_safe = not ports or critical_inputs.isdisjoint(changing)
         made_up = self._on_made_up_data(
             self._kept, scalars, len(rows) * is_safe, (one_by_one, at_once), device
         )
-        self._rehearsal = list(made_up) if rehearsal else []
+        self._rehearsal = list(made_up) if ports else []
         self.before = [self._opening(), *made_up, *_copying(self._kept, device)]
         self.after: list[Command] = []
+
+    def _noting(self, read: ReadScalar) -> Command:
+        """Return a command that reads the same number, for the launch's to be compared with."""
+        self._reads.append((read.column, pair := np.zeros(2, read.dtype)))
+        return _reading(pair[:1], read.source, read.offset)
 
     def on_real_data(self, executions: range) -> list[Command]:
         """Return the commands that run the launch for those that began, and compare the results."""
@@ -391,11 +407,20 @@ class StreamCheck(HashComparison):
 
     def found_difference(self) -> bool:
         stopped_elsewhere = self._result[0] and self._outcome.tolist() != self._expected
-        return super().found_difference() or bool(stopped_elsewhere)
+        reads_differ = not all(np.array_equal(a, b, equal_nan=True) for _, (a, b) in self._reads)
+        return super().found_difference() or bool(stopped_elsewhere) or reads_differ
 
     def _streamed_launch(self, executions: range, scalars: Slots) -> Launch:
         launch = _on(self._launch, {**self._on_copies, **scalars})
         return _counting(launch, {EXECUTION: executions.start, BATCH: len(executions)})
+
+
+def _reading(into: np.ndarray[Any, Any], source: Slot[Any], offset: int) -> Command:
+    return Copy(Slot(HostMemory(into, "")), source, into.nbytes, offset, 0)
+
+
+def _reads_of(commands: Iterable[Command]) -> list[ReadScalar]:
+    return [each for each in commands if isinstance(each, ReadScalar)]
 
 
 def _computed_in(run: Run) -> list[Slot[bytes]]:

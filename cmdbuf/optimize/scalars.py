@@ -11,7 +11,11 @@ import numpy as np
 from cmdbuf.ir.scalars import Evaluate, Operation, ReadScalar, ScalarCommand
 from cmdbuf.ir.slots import Slot
 
-PRELUDE = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
+_UNSIGNED = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+# A number is read as bits. A compiler would otherwise assume that no float's store changes those.
+PRELUDE = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + "".join(
+    f"typedef {each} __attribute__((may_alias)) cmdbuf_any_{each};\n" for each in _UNSIGNED.values()
+)
 OUTCOME_WORDS = 2  # the passes that were made whole, and the exit
 # The mix with a zero keeps the compiler from fusing two operations, or reordering them.
 _ROUNDED = "{result} = as_double(as_long({}) ^ zero);"
@@ -33,7 +37,6 @@ _STATEMENTS = {
     Operation.EQUAL: "{result} = {left} == {right};",
     Operation.REQUIRE: "goes_on &= {left} != 0;",
 }
-_UNSIGNED = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
 
 
 class Ports(NamedTuple):
@@ -44,6 +47,11 @@ class Ports(NamedTuple):
     # That lets a check run the commands on made-up values.
     rehearses: Slot[bytes]
     results: Slot[Any]  # a buffer: the outcome, the carried registers, and then the log
+
+    @property
+    def log_start(self) -> int:
+        """The number of words before the log."""
+        return OUTCOME_WORDS + len(self.carried)
 
 
 class ScalarCode:
@@ -90,7 +98,7 @@ class ScalarCode:
         return f"{{ {' '.join(self._evaluation(command))} }}"
 
     def _read(self, read: ReadScalar) -> str:
-        dtype, start = read.dtype, OUTCOME_WORDS + len(self._ports.carried) + read.column
+        dtype, start = read.dtype, self._ports.log_start + read.column
         kind, place = _UNSIGNED[dtype.itemsize], f"{self._buffer(read.source)} + {read.offset}"
         number = "bits" if dtype.kind in "bu" else f"as_{kind[1:]}(bits)"
         if dtype.kind == "f" and dtype.itemsize == 4:
@@ -98,7 +106,7 @@ class ScalarCode:
         elif dtype.kind == "f":
             number = "as_double(bits)"
         logging = _by_one_lane(f"{self._results}[{start} + taken * {self._columns}] = bits;")
-        loading = f"const {kind} bits = *(__global {kind} *)({place});"
+        loading = f"const {kind} bits = *(__global cmdbuf_any_{kind} *)({place});"
         return f"{loading} r{read.register} = {number}; {logging}"
 
     def _evaluation(self, command: Evaluate) -> Iterator[str]:

@@ -13,8 +13,6 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.ir.scalars import ScalarCommand
-from cmdbuf.ir.slots import Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize.check import StreamCheck
 from cmdbuf.optimize.scalars import OUTCOME_WORDS
@@ -26,7 +24,7 @@ from cmdbuf.replay.submission import Submission
 from cmdbuf.replay.table import Table
 
 _FEWEST_EXECUTIONS = 4
-_TIMED_EXECUTIONS = 32  # fewer say more of a launch's overhead than of its speed
+_TIMED_EXECUTIONS, _TIMED_SECONDS = 32, 0.005  # less says more of a launch's overhead
 _SLOW_LAUNCHES = 4  # with no faster one, after which the C loop takes over again
 
 
@@ -47,7 +45,7 @@ class ReadingLauncher(StreamLauncher):
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
         passes = min(left, self._run.batch_within(MOST_TASKS))
-        is_few = passes < _FEWEST_EXECUTIONS and stream.block_size  # which need an upload of rows
+        is_few = left < _FEWEST_EXECUTIONS and stream.block_size  # which need an upload of rows
         if is_few or not self.is_of_use:
             return None
         packed = self._packer.pack(stream)
@@ -66,7 +64,7 @@ class ReadingLauncher(StreamLauncher):
         start = time.perf_counter()
         submission, self.has_launched = play(streamed.table, passes), True
         taken, stream.exit, carried, log = _results(streamed, stream, passes, queue)
-        self._note_time(taken, time.perf_counter() - start)
+        self._note_time(taken, passes, time.perf_counter() - start)
         stream.state.values[: len(carried)] = carried
         stream.logged[stream.executions :][: len(log)] = log
         stream.executions += taken
@@ -90,10 +88,13 @@ class ReadingLauncher(StreamLauncher):
         stream.exit, stream.logged[0], self.has_launched = int(words[1]), words[2:], True
         return done
 
-    def _note_time(self, executions: int, seconds: float) -> None:
-        if executions >= _TIMED_EXECUTIONS or seconds > _TIMED_EXECUTIONS * self._seconds_singly:
+    def _note_time(self, executions: int, asked: int, seconds: float) -> None:
+        """Keep the next launch short enough, and count one that the C loop would have beaten."""
+        is_telling = executions >= _TIMED_EXECUTIONS or seconds > _TIMED_SECONDS
+        if is_telling or (executions == asked and self._run.batch_within(MOST_TASKS) == asked):
             self._run.seconds = seconds / max(executions, 1)
-            is_faster = self._run.seconds < self._seconds_singly
+        if is_telling:
+            is_faster = seconds / max(executions, 1) < self._seconds_singly
             self._slow_launches = -math.inf if is_faster else self._slow_launches + 1
 
     def _check_against_host(
@@ -102,14 +103,13 @@ class ReadingLauncher(StreamLauncher):
     ) -> Submission | None:  # fmt: skip
         """Have the C loop take some executions, and the launch take them too, on copies."""
         assert streamed.ports is not None
-        commands = (node.command for node in self._single.graph.nodes)
-        singles = [each for each in commands if not isinstance(each, ScalarCommand)]
+        singles = [node.command for node in self._single.graph.nodes]
         rows, pool = streamed.bindings(packed, stream, 1), streamed.pool[: len(packed.pool)]
         try:
             check = StreamCheck(
                 self._run, streamed.launch, singles, rows, pool, executions.start, self._device,
                 limits_memory=self._limits_memory,
-                rehearsal={streamed.ports.rehearses: Slot(struct.pack("Q", 1))},
+                ports=streamed.ports,
             )  # fmt: skip
         except (Unproved, cl.Error):
             self._launches[packed.signature] = None
@@ -141,7 +141,7 @@ def _results(
 ) -> tuple[int, int, np.ndarray, np.ndarray]:
     """Wait for a launch. Return its whole passes, its exit, its carried registers and its log."""
     assert streamed.ports is not None
-    head = OUTCOME_WORDS + len(streamed.ports.carried)
+    head = streamed.ports.log_start
     words = np.empty(head + passes * stream.columns, np.uint64)
     cl.enqueue_copy(queue, words, streamed.ports.results.value.hold.owner)
     taken, exit_taken = words[:OUTCOME_WORDS].tolist()

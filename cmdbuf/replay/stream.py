@@ -96,11 +96,9 @@ class ArgumentStream(ctypes.Structure):
         stream.attach(registers, 0)
         return stream
 
-    def take_outcome(self) -> tuple[bytes, int]:
-        """Return the log and the exit of such an execution, and make ready for the next."""
-        outcome = self.logged.tobytes(), self.exit
+    def rewind(self) -> None:
+        """Make such a stream ready for its next execution, however the last has ended."""
         self.executions = self.exit = self.has_stopped = 0
-        return outcome
 
     def attach(self, registers: Registers, first: int) -> None:
         """Give the executions their registers, and the rows of the log from the `first` on."""

@@ -200,7 +200,7 @@ def test_while_loop_does_little_for_steps_that_it_does_not_take(queue, monkeypat
         x, points = state
         return x + f32(np.ones(points).mean()), min(2 * points, 2**22)
 
-    monkeypatch.setattr(batch, "_SECONDS_TO_SPECULATE", 0.001)
+    monkeypatch.setattr(batch, "_SECONDS_TO_PLAN", 0.001)
     counts, submit = [], Segment.submit_many
     monkeypatch.setattr(Segment, "submit_many", lambda *a: counts.append(a[2]) or submit(*a))
     x, points = cmdbuf.while_loop(lambda state: state[0] < f32(10), body, (floats(queue, [0]), 1))
@@ -309,7 +309,7 @@ def submissions(monkeypatch):
     counts, run = [], Segment._run
     monkeypatch.setattr(Segment, "_run", lambda *a: counts.append(a[3]) or run(*a))
     monkeypatch.setattr(pacing, "SECONDS_AHEAD", 1000)
-    monkeypatch.setattr(batch, "_SECONDS_TO_SPECULATE", 1000)
+    monkeypatch.setattr(batch, "_SECONDS_TO_PLAN", 1000)
     return counts
 
 

@@ -20,6 +20,7 @@ from tqdm import tqdm, trange
 
 import cmdbuf
 from cmdbuf.jit import cache, policy
+from cmdbuf.jit.codegen import batch
 from cmdbuf.jit.function import cache_of
 from cmdbuf.jit.trace import clock
 
@@ -205,6 +206,35 @@ def test_another_length_needs_no_new_trace(queue):
     assert (solve.stats.traces, traces(solve)) == before == (1, [1])
 
 
+def test_a_function_that_each_call_defines_needs_no_new_trace(queue):
+    @cmdbuf.jit
+    def solve(x):
+        def halved(x):
+            return x * f32(0.5)
+
+        for _ in range(200):
+            x, last = halved(x), lambda: None
+        return last.__qualname__
+
+    assert {solve(floats(queue)) for _ in range(4)} == {solve.__wrapped__(floats(queue))}
+    assert traces(solve) == [1]
+
+
+def test_a_plan_ends_once_it_has_taken_its_time(queue, monkeypatch):
+    monkeypatch.setattr(batch, "_SECONDS_TO_PLAN", -1)
+
+    def squares(x):
+        m = 3
+        for _ in range(100):
+            x, m = x + f32(1), m * m  # which no memory would hold after 64 steps
+            if x[:1].get() > 12:
+                return m.bit_length()
+        return None
+
+    (solve,) = both_ways(lambda jit: [jit(squares)(floats(queue))])
+    assert batched(solve)
+
+
 def test_a_short_loop_is_unrolled(queue):
     solve = cmdbuf.jit(lambda x, n: over_range(x, n))
     for _ in range(3):
@@ -325,7 +355,7 @@ def test_a_loop_with_no_time_to_trace_is_plain(queue, monkeypatch):
     monkeypatch.setattr(clock, "_LONGEST_OPERATION", 1)
     monkeypatch.setattr(clock, "perf_counter", itertools.count(0, 0.001).__next__)
     (solve,) = both_ways(lambda jit: [jit(rotates)(floats(queue), 500)], strict=False)
-    assert not batched(solve) and traces(solve) == [1]
+    assert not batched(solve) and traces(solve) == [0]
 
 
 def test_a_loop_behind_a_user_event_does_not_wait_for_it(queue, gate):

@@ -270,7 +270,7 @@ def test_what_is_inexact_stays_in_python(queue, program, function):
         yield solve(world(queue, program), floats(queue))
 
     (solve,) = both_ways(run)
-    assert "at a time, since only Python can do" in solve.explain()
+    assert "nor joined, since only Python can do" in solve.explain()
 
 
 def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):
@@ -317,3 +317,95 @@ def test_a_called_step_with_several_reads_is_one_submission(queue, program, opti
     is_merged = optimize and runs_in_a_kernel(queue)
     assert f"2 read(s) {'on the device' if is_merged else 'without Python'}" in step.explain()
     assert len(enqueues) == 1
+
+
+def test_a_scalar_is_bound_in_a_fragment_that_computes_nothing(queue, program):
+    def run(jit):
+        @jit
+        def solve(w, u, rates):
+            w.add.set_scalar_arg_dtypes([None, np.float64, np.int32])
+            for _ in range(100):
+                u = u + np.float32(1)
+                a, _, _ = float(first(w, u)), first(w, u), rates[0]
+                w.add(w.queue, (1,), None, w.sum.data, a, 1)
+
+        solve(w := world(queue, program), floats(queue), np.ones(3))
+        yield w.sum
+
+    assert "steps in batches" in both_ways(run)[0].explain()
+
+
+def test_a_kernel_reads_anew_what_a_command_has_changed(queue, program):
+    def run(jit):
+        @jit
+        def solve(w, rate):
+            for _ in range(200):
+                w.add(w.queue, (1,), None, w.sum.data, np.float64(1), np.int32(0))
+                change = w.sum[:1].get()[0] * rate
+                w.add(w.queue, (1,), None, w.sum.data, change, np.int32(0))
+                w.total = float(w.sum[:1].get()[0])
+
+        for rate in 0.0, 0.0, 0.0, 0.001:
+            solve(w := world(queue, program), rate)
+            yield w.total
+
+    (solve,) = both_ways(run, optimize=True)
+    assert ("on the device" in solve.explain()) == runs_in_a_kernel(queue)
+
+
+def test_a_flag_may_be_reset_from_the_new_array_that_it_is_read_into(queue, program):
+    def run(jit):
+        @jit
+        def solve(w, total):
+            for steps in itertools.count():
+                flag = np.zeros(1, np.int32)
+                cl.enqueue_copy(queue, w.at.data, flag)
+                w.tick(queue, (1,), None, w.at.data)
+                cl.enqueue_copy(queue, flag, w.at.data)
+                if (total := total + flag[0]) > 150:
+                    return steps, flag
+            return None
+
+        yield solve(world(queue, program), 0)
+
+    assert "steps in batches" in both_ways(run)[0].explain()
+
+
+def test_a_joined_call_is_right_after_one_that_was_interrupted(queue, program, monkeypatch):
+    @cmdbuf.jit(optimize=False)
+    def step(w, u):
+        a = float(first(w, u))
+        return a, float(first(w, u * np.float32(a)))
+
+    def interrupted(*args, **keywords):
+        enqueue(*args, **keywords)
+        raise KeyboardInterrupt
+
+    w, enqueue = world(queue, program), Player.enqueue
+    for n in range(20):
+        assert step(w, floats(queue, [n] * 8)) == (n, n * n)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(Player, "enqueue", interrupted)
+        step(w, floats(queue, [50] * 8))
+    assert step(w, floats(queue, [3] * 8)) == (3, 9) and "as one submission" in step.explain()
+
+
+def test_a_loop_that_waits_sees_the_memory_behind_a_buffer(queue, program, device):
+    if not device.type & cl.device_type.CPU or device.platform.name == "Oclgrind":
+        pytest.skip("the device does not work on the host's memory")
+
+    def run(jit):
+        @jit
+        def solve(tick, memory, seen):
+            for steps in range(1000):
+                if seen[0] >= 300:
+                    return steps
+                tick(queue, (1,), None, memory).wait()
+            return None
+
+        for flags in cl.mem_flags.USE_HOST_PTR, cl.mem_flags.COPY_HOST_PTR:
+            memory = cl.Buffer(queue.context, flags, hostbuf=np.zeros(1024, np.int32))
+            seen, _ = cl.enqueue_map_buffer(queue, memory, cl.map_flags.READ, 0, 1, np.int32)
+            yield solve(cl.Kernel(program, "tick"), memory, seen)
+
+    both_ways(run)

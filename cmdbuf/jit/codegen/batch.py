@@ -28,10 +28,10 @@ from cmdbuf.jit.passes.induction import repetition_of, unrepeated_ops
 from cmdbuf.jit.passes.loop_body import ITEM, LoopBody, subject
 from cmdbuf.jit.passes.read_targets import is_like
 
-# Steps that the device may not take are planned for this long at most. Each may cost twice the time
-# and memory of the last.
-_SECONDS_TO_SPECULATE = 0.05
+# The device may not take the steps, and each may cost twice the time and memory of the last.
+_SECONDS_TO_PLAN = 0.003
 _ITEM = Const(np.ndarray.item)
+_LOOK_AT_THE_CLOCK = "if clock() > deadline: raise TimeoutError"
 _SOURCE = """
 def run(function, items, first, plan, rings, signature_of, note):
     keywords, memos, rows, deadline = {{}}, [], plan.rows, clock() + {seconds}
@@ -45,6 +45,8 @@ def run(function, items, first, plan, rings, signature_of, note):
 {plan_steady}
         for step, item in enumerate(items, first + {settled}):
 {plan_repeated}
+    except TimeoutError:
+        plan.has_timed_out = True
     except Exception:  # that step will be called, and meet it again
         plan.ids = {{}} if memos else {{name: id(each) for name, each in locals().items()}}
     taken, done, reads, boundary = yield len(memos)
@@ -81,6 +83,7 @@ class Plan:
     noted: list[list[Any]] = attrs.Factory(list)  # those that get the batch's event
     keepers: list[Any] = attrs.Factory(list)  # in which a step stores an object that it has made
     changed_lists: list[Any] = attrs.Factory(list)
+    has_timed_out: bool = False
     ids: dict[str, int] = attrs.Factory(dict)  # of the variables' objects, if the first step failed
 
 
@@ -141,7 +144,7 @@ class _BatchWriter:
         events = [each for op in body.block.committed for each in op.results]
         middle = self._late_slice()
         source = _SOURCE.format(
-            seconds=_SECONDS_TO_SPECULATE,
+            seconds=_SECONDS_TO_PLAN,
             peeled=peeled,
             tail=oldest + len(self._inputs) + 1,
             undefined=self._chained([*events, *self._late, *self._with_history(history.ages)]),
@@ -193,6 +196,7 @@ class _BatchWriter:
         yield from (f"plan.{name}.append({self._spelled(each)})" for name, each in self._lists())
         yield f"rows.append({self._spelled(self._row)})"
         yield f"memos.append(({self._listed(self._memo)}))"
+        yield _LOOK_AT_THE_CLOCK
 
     def _plan_steady(self, ops: list[Op], *, has_row: bool) -> Iterator[str]:
         carried = self._carried
@@ -207,8 +211,7 @@ class _BatchWriter:
                     yield f"plan.{name}.append({self._spelled(operand)})"
             yield f"rows.append({self._spelled(self._row)})"
         yield f"memos.append(({self._listed(self._steady_memo)}))"
-        if self._late:
-            yield "if not step % 8 and clock() > deadline: raise TimeoutError"
+        yield _LOOK_AT_THE_CLOCK
 
     def _lists(self) -> Iterator[tuple[str, Operand]]:
         """Yield each list that the plan collects, after the name of its field."""
@@ -234,13 +237,17 @@ class _BatchWriter:
         body = self._body
         needs_arrays = is_tail or body.logged_stores or any(_ITEM in op.args for op in self._redone)
         yield from self._shifts(each for each in self._history.ages if is_tail or each in wanted)
-        yield f"[{self._listed(self._steady_memo)}] = memos[step - first]"
-        for op in self._redone:
+        ops = [op for op in self._redone if subject(op) in wanted]
+        if is_tail or {*self._steady_memo} & {
+            *variables(*(op.expr for op in ops + body.logged_stores))
+        }:
+            yield f"[{self._listed(self._steady_memo)}] = memos[step - first]"
+        for op in ops:
             read = op.results[0] if op.results and op.results[0] in body.step.reads else None
-            if read and read in wanted and not needs_arrays:
+            if read and not needs_arrays:
                 # An item is far quicker than an array of one, and the tail replaces it.
                 yield f"{read.name} = reads[{body.step.reads.index(read)}][step - first]"
-            elif subject(op) in wanted:
+            else:
                 yield self._redo(op, self._in_steady_step)
         yield from map(self._statement, body.logged_stores)
 

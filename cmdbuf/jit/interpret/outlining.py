@@ -119,7 +119,13 @@ def _compiled(
     for _ in range(2):
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
     own = definition.code
-    return code.replace(co_name=own.co_name, co_qualname=own.co_qualname), function
+    return _renamed(code, code.co_qualname, own.co_qualname).replace(co_name=own.co_name), function
+
+
+def _renamed(code: CodeType, old: str, new: str) -> CodeType:
+    """Return some code with another start to its qualified name, and to those of its lambdas."""
+    inner = (_renamed(e, old, new) if isinstance(e, CodeType) else e for e in code.co_consts)
+    return code.replace(co_qualname=code.co_qualname.replace(old, new, 1), co_consts=tuple(inner))
 
 
 class _Exits(ast.NodeTransformer):

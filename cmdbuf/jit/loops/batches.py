@@ -9,6 +9,7 @@ import numpy as np
 
 from cmdbuf.jit.codegen.batch import BatchCode, compile_batch
 from cmdbuf.jit.ir import Const, Opcode, Operand, Var, leaves
+from cmdbuf.jit.loops.host_memory import guards_on_host_arrays
 from cmdbuf.jit.loops.recording import JoinedRecording
 from cmdbuf.jit.passes.carried import CarriedValues
 from cmdbuf.jit.passes.irregular import Irregular
@@ -77,6 +78,7 @@ def _compiled(fragments: list[Fragment], same: dict[Var, Var]) -> Batch:
     body = loop_body_of([each.block for each in fragments], same)
     carried, step, block = CarriedValues(body), body.step, body.block
     late, inputs, registers = late_variables(step, carried.sources), [], 0
+    body.ops += guards_on_host_arrays(block, fragments, late)
     row: Operand
     if step.reads:
         program = ScalarProgram(step, carried.sources, late)

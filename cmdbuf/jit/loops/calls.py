@@ -10,6 +10,7 @@ import pyopencl as cl
 from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.codegen.joined import compile_joined
 from cmdbuf.jit.ir import Precedes
+from cmdbuf.jit.loops.host_memory import guards_on_host_arrays
 from cmdbuf.jit.loops.recording import JoinedRecording
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.joining import joined
@@ -78,7 +79,10 @@ def _compiled(fragments: list[Fragment]) -> JoinedCall:
     late = late_variables(call, {})
     program = ScalarProgram(call, {}, late)
     recording = JoinedRecording(fragments, call, program)
-    call.block.guarded += recording.guards(late)
+    call.block.guarded += (
+        *recording.guards(late),
+        *guards_on_host_arrays(call.block, fragments, late),
+    )
     segment, count = recording.segment, len(fragments)
     registers = Registers(program.size, [], [each.item for each in call.reads if each.item], 1)
     stream = ArgumentStream.for_calls(registers)

@@ -47,7 +47,8 @@ class Step(Protocol):
     stats: Stats
 
     def dispatch(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
-    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
+    def call_unmeasured(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...
+    def for_function(self, function: Callable[..., Any]) -> "Step": ...
     def resume(self, after: Fragment, outputs: list[Any], signals: DeferredSignals) -> Any: ...
 
 
@@ -100,26 +101,33 @@ class LoopDriver:
         if step.policy.needs_plain_time and not cache.has_long_loop:
             self._rings = []
             return self._take_plain_steps()
-        if self._calls_to_batch:
-            self._calls_to_batch -= 1
-        elif (batch := self._next_batch()) and (taken := self._take_batch(batch)):
-            return taken[0]
+        if not self._calls_to_batch:
+            if not (batch := self._next_batch()):
+                self._calls_to_batch = min(self._done // 4, _MAX_CALLS)
+            elif taken := self._take_batch(batch):
+                return taken[0]
         self._rings = []
         if cache.launches_nothing and not self._is_explicit:
             return LEFT_TO_PYTHON
         if not cache.has_long_loop and step.policy.is_plain(has_trace=cache.has_whole_call):
             return self._take_plain_steps()
-        for item in self._items:
-            if not cache.kept:
-                _expect_change(cache, step.function.__code__.co_varnames[0], item)
-            if self._usual():  # so that too few are left for a trial to matter
-                step.stats.calls += 1
-                outcome = step.call((item,), {})
-            else:
-                outcome = step.dispatch((item,), {})
-            self._count(1)
-            return outcome
-        return ENDED
+        return self._take_single_steps()
+
+    def _take_single_steps(self) -> Any:
+        step, pacer, due, taken = self._step, self._pacer, self._signals.due, 0
+        wanted = max(min(self._calls_to_batch, pacer.stride - pacer.steps), 1)
+        # Between batches, too few steps are left for a trial to matter.
+        call = step.call_unmeasured if self._usual() else step.dispatch
+        for item in islice(self._items, wanted):
+            if not step.cache.kept:
+                _expect_change(step.cache, step.function.__code__.co_varnames[0], item)
+            if (outcome := call((item,), {})) is not None:
+                return outcome
+            taken += 1
+            if due:
+                break
+        self._count(taken)
+        return None if due or taken == wanted else ENDED
 
     def _take_plain_steps(self) -> Any:
         step, function, taken, start = self._step, self._step.function, 0, time.perf_counter()
@@ -142,11 +150,9 @@ class LoopDriver:
     def _count(self, steps: int, batch: Batch | None = None) -> None:
         """Note some steps, and look at the device if that is due."""
         pacer = self._pacer
-        self._done, self._calls, pacer.steps = (
-            self._done + steps,
-            self._calls + 1,
-            pacer.steps + steps,
-        )
+        self._done, pacer.steps = self._done + steps, pacer.steps + steps
+        self._calls += 1 if batch else steps
+        self._calls_to_batch = max(self._calls_to_batch - steps, 0)
         if batch and batch.waits:  # so the host is not ahead
             pacer.in_use.clear()
             pacer.restart()
@@ -174,7 +180,8 @@ class LoopDriver:
 
     def _most_steps(self, batch: Batch) -> int:
         pacer = self._pacer
-        most = max(pacer.stride - pacer.steps, batch.stride, _FIRST_SPECULATION * bool(batch.reads))
+        first = _FIRST_SPECULATION if batch.reads and not batch.stride else 0
+        most = max(pacer.stride - pacer.steps, batch.stride, first)
         most = min(most, _MAX_STEPS if batch.code.repeats else _MAX_ROWS)
         return max(int(min(most, batch.segment.executions_to_merge)), 1)
 
@@ -215,7 +222,10 @@ class LoopDriver:
         del steps
         self._usual, self._pacer.in_use = weakref.ref(batch), [*self._pacer.in_use, rings, held]
         self._rings = rings if self._private.issuperset(map(id, plan.keepers)) else []
-        self._note_batch(batch, taken, wanted, has_left=registers.has_left)
+        is_enough = plan.has_timed_out and planned >= _WORTH_A_BATCH
+        self._note_batch(
+            batch, taken, planned if is_enough else wanted, has_left=registers.has_left
+        )
         deque(islice(self._items, taken + bool(registers.boundary)), maxlen=0)
         if not registers.boundary:
             return (None,) if taken or self._signals.due else None

@@ -1,11 +1,10 @@
 """A loop of a jitted function, once the tracer has outlined it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.interpret.outlining import OutlinedLoop
 from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
 from cmdbuf.jit.loops.lookahead import ENDLESS
@@ -15,12 +14,13 @@ from cmdbuf.jit.profile import holds_number
 class Loop:
     """Runs the loop for each call of the function, and keeps the traces of its step."""
 
-    def __init__(
-        self, outlined: OutlinedLoop, cache: TraceCache, step_for: Callable[[FunctionType], Step]
-    ) -> None:
-        """`step_for` gives a dispatcher for the step of one call, whose traces are in `cache`."""
-        self._outlined, self.cache, self._step_for = outlined, cache, step_for
+    def __init__(self, outlined: OutlinedLoop, step: Step) -> None:
+        self._outlined, self._step, self.cache, self.stats = outlined, step, step.cache, step.stats
         self.line, self.seconds = outlined.line, 0.0  # that its latest run took
+
+    @property
+    def verdict(self) -> str:
+        return self._step.policy.verdict
 
     def __call__(self, step: FunctionType, items: Iterator[Any] | None) -> tuple[Any, ...] | None:
         """Return what the loop's `whole` function would."""
@@ -50,7 +50,7 @@ class Loop:
             if holds_number(cells[name]):
                 self.cache.profile.expect_change(name)
         private = [cells[name] for name in outlined.private & cells.keys()]
-        return LoopDriver(self._step_for(step), items, private, is_explicit=False).run()
+        return LoopDriver(self._step.for_function(step), items, private, is_explicit=False).run()
 
     def _as_local(self, error: NameError) -> UnboundLocalError | None:
         """Return the error that the function itself would raise for a variable with no value."""

@@ -112,5 +112,5 @@ class JoinedRecording:
             for var, value in section.outputs.items()
             if var in self._computed
         )
-        if section.instructions:
+        if section.instructions or outputs:
             yield Node(Evaluate(inputs, tuple(section.instructions), outputs, exit=number + 1))

@@ -11,7 +11,7 @@ import attrs
 
 from cmdbuf.jit.ir import Block, Const, Effect, Location, Op, Opcode, Operand, Var, substituted
 from cmdbuf.jit.passes.irregular import Irregular
-from cmdbuf.jit.passes.read_targets import KeptArrays, is_blank, target_of, without_checks
+from cmdbuf.jit.passes.read_targets import KeptArrays, is_blank, target_of, without_early_uses
 
 _MAKING = Effect.NEW_OBJECT, Effect.INITIALIZE, Effect.PURE, Effect.NEW_DATA
 _REPEATABLE = Effect.GUARD, Effect.READ, Effect.PURE
@@ -71,7 +71,7 @@ def joined(blocks: list[Block], same: Mapping[Var, Var], *, is_loop: bool) -> Jo
         *committed, end = block.committed
         blank = _blank_targets(block)
         making = [op for op in committed if op.effect in _MAKING and is_loop]
-        for given in *without_checks(block, blank), *making:
+        for given in *without_early_uses(block, blank), *making:
             for op in kept.rewritten(result.op(given), whole):
                 _add_unless_known(op, result, known)
                 for each in same.keys() & op.results:

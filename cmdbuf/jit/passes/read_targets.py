@@ -49,16 +49,24 @@ def is_blank(maker: Op | None) -> bool:
     return bool(maker and maker.args[0] in _BLANK_ARRAYS and not maker.uses)
 
 
-def without_checks(block: Block, blank: list[Var]) -> list[Op]:
-    """Return a block's guarded part without its looks at the layout of some blank arrays."""
+def without_early_uses(block: Block, blank: list[Var]) -> list[Op]:
+    """Return a block's guarded part, in which nothing uses some blank arrays that it reads into.
+
+    Mere checks of their layouts are dropped. If anything is computed, as for an upload, that is
+    done with other such arrays.
+    """
     derived = block.derived_from(blank)
     looks = [op for op in block.guarded if not derived.isdisjoint(op.uses)]
-    is_used = any(
-        each in derived and each not in blank for op in block.committed for each in op.uses
-    )
-    if is_used or any(op.effect not in (Effect.GUARD, Effect.READ) for op in looks):
-        raise Irregular("it uses an array before it reads into it")
-    return [op for op in block.guarded if op not in looks] if looks else block.guarded
+    is_used = any(e in derived and e not in blank for op in block.committed for e in op.uses)
+    if not is_used and all(op.effect in (Effect.GUARD, Effect.READ) for op in looks):
+        return [op for op in block.guarded if op not in looks]
+    if any(op.results and op.results[0].type is np.ndarray for op in looks):
+        raise Irregular("it takes a view of an array that it reads into")
+    twins, ops = {each: Var(f"{each.name}_before", np.ndarray) for each in blank}, []
+    for op in block.guarded:
+        ops.append(attrs.evolve(op, args=substituted(op.expr, lambda e: twins.get(e, e)).args))
+        ops += (attrs.evolve(op, results=(twins[e],)) for e in op.results if e in twins)
+    return ops
 
 
 def looks_into(op: Op) -> bool:

@@ -133,6 +133,8 @@ class Segment:
         """Run one execution that has scalar commands. Return its event, its log and its exit."""
         gates = self._gates(awaited)
         with self.queue.lock:
+            if not self._is_busy:  # or `_run` refuses
+                stream.rewind()
             blocks, runner, done = self._scratch.blocks(), self.runner, None
             is_ready = blocks is not None and self._executions < self._prepare_at
             if runner and is_ready and not (gates or self._is_busy):
@@ -147,7 +149,7 @@ class Segment:
                 self._executions += 1
                 if self._remembers_event:
                     self.order.remember(done)
-            return done, *stream.take_outcome()
+            return done, stream.logged.tobytes(), stream.exit
 
     def _submit_with_events(self, runner: Runner, own: OwnEvents) -> tuple[cl.Event, cl.Event]:
         """Enqueue one unmerged execution, and return its first event and its last."""

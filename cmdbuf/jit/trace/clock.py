@@ -12,7 +12,12 @@ class TraceClock:
 
     def __init__(self, allowance: float) -> None:
         self.allowance, self.lost = allowance, 0.0
-        self._mark = perf_counter()
+        self._mark, self._charged = perf_counter(), 0.0
+
+    def take_uncharged(self) -> float:
+        """Return the time that has been lost since this was last called."""
+        before, self._charged = self._charged, self.lost
+        return self.lost - before
 
     def count_operation(self) -> bool:
         """Mark the end of an operation, and return whether the trace has overrun."""

@@ -243,7 +243,8 @@ class SideEffects:
     @skipped_on_resume
     def _note_order(self, store: Store, commands: int) -> None:
         """Note where the program has the latest store, among that many commands."""
-        if not self.recorder.aborted and store.first_position < commands:
+        is_exposed = not (self.recorder.aborted or self._device.is_step)  # to signals
+        if is_exposed and store.first_position < commands:
             self.recorder.block.committed[-1].precedes = (
                 Precedes.SOME if store.position else Precedes.ALL
             )

@@ -63,6 +63,7 @@ MAX_OPERATIONS = 200_000
 _COST_OF_AN_OUTPUT = 3  # in operations, for each fragment that a variable lives through
 _SECONDS_FOR_AN_OPERATION = 1e-5
 _LONGEST_PATH = 80
+_NARROW = np.float16, np.float32, np.ndarray  # to which a number may overflow, to be compared
 _GRAPH_BREAK = "graph_break", None  # as a question in the resume log
 
 
@@ -286,9 +287,10 @@ class TraceRecorder:
         if is_data(example) and all(map(is_fixed, leaves(expr))) and can_fold(expr):
             return Constant(example)
         result = self.variable(example, path or described(expr))
-        may_warn = (
-            isinstance(example, np.number | np.ndarray) and expr.opcode is not Opcode.GET_ITEM
+        may_warn = isinstance(example, np.number | np.ndarray) or (
+            isinstance(example, np.bool_) and any(e.type in _NARROW for e in leaves(expr))
         )
+        may_warn &= expr.opcode is not Opcode.GET_ITEM
         effect = Effect.PURE if is_data(example) else Effect.NEW_DATA
         self._append(effect, key, (result.var,), warns_in=self.namespace if may_warn else None)
         result.is_plain |= is_data(example)  # such as a tuple, whose items are then computed too
