@@ -137,7 +137,7 @@ class TraceCache:
             return bool(self.fallback)
 
     def review(self, stats: Stats) -> None:
-        """Stop inlining the packages and helpers that did not pay.
+        """Stop inlining the packages and helpers that did not pay, and outlining such loops.
 
         That waits for a replay of the latest trace, which may only have filled their caches.
         """
@@ -155,11 +155,11 @@ class TraceCache:
             self.fallback = reason
             self._drop_all()
 
-    def start_again(self, not_inlined: Iterable[str] = ()) -> None:
+    def start_again(self, unprofitable: Iterable[str] = ()) -> None:
         """Drop every trace, and all that they have seen."""
         with self._lock:
             self._drop_all()
-            self.profile = ValueProfile(self.profile.not_inlined.union(not_inlined))
+            self.profile = ValueProfile(self.profile.unprofitable.union(unprofitable))
             self.kept, self._credit, self._failures = (), MAX_TRACES, 0
             self._entered, self.unprofitable = set(), set()
             self.has_cleanup = False

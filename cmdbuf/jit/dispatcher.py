@@ -206,7 +206,7 @@ class Dispatcher:
         if outlined.step not in cache.loops:
             step = _OutlinedStep(self, cache, is_quiet=bool(recorder.aborted))
             step.cache.has_launched = False if launches_nothing else None
-            cache.loops[outlined.step] = Loop(outlined, step)
+            cache.loops[outlined.step] = Loop(outlined, step, cache)
         return cache.loops[outlined.step]
 
     def _interpret(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.ir import Effect, Opcode
 from cmdbuf.jit.loops.batches import Batch
 from cmdbuf.jit.loops.calls import JoinedCall
+from cmdbuf.jit.profile import LOOP_PREFIX
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.objects import OWN_OBJECT
@@ -29,7 +30,7 @@ def explanation(name: str, stats: Stats, caches: list[TraceCache], verdict: str)
 def _about(cache: TraceCache) -> Iterator[str]:
     if cache.fallback:
         yield f"It runs as plain Python: {cache.fallback}"
-    if left := sorted(cache.profile.not_inlined):
+    if left := sorted(e for e in cache.profile.unprofitable if not e.startswith(LOOP_PREFIX)):
         yield f"It calls {', '.join(left)}, which earlier traces followed to no gain"
     for trace in cache.kept:
         cause = f", since this no longer held: {trace.cause}" if trace.cause else ""

@@ -19,6 +19,7 @@ from cmdbuf.jit.patches import PatchCheck
 # Specialization limits: how many values a location may have had, and still be taken as constant.
 NUMBER_LIMIT, SIZE_LIMIT, OBJECT_LIMIT = 1, 4, 8
 SIZE_ATTRIBUTES = ("shape", "strides", "size", "nbytes", "ndim", "itemsize")
+LOOP_PREFIX = "the loop at "
 _LONGEST_CONSTANT = 4096
 _CHANGING = object()
 _LONG_LIVED = (
@@ -62,6 +63,11 @@ def limit_for(thing: Any, *, is_size: bool = False) -> int:
     return OBJECT_LIMIT * (issubclass(kind, _LONG_LIVED) or module_of(kind) in _KERNEL_MAKERS)
 
 
+def loop_name(code: CodeType, line: int) -> str:
+    """Return the name by which a loop is among those that are `unprofitable`."""
+    return f"{LOOP_PREFIX}{code.co_filename}:{line}"
+
+
 def holds_number(cell: CellType) -> bool:
     try:
         return type(cell.cell_contents) in NUMBERS and type(cell.cell_contents) is not bool
@@ -72,8 +78,9 @@ def holds_number(cell: CellType) -> bool:
 class ValueProfile:
     """What a function's traces have found so far. A location is known by its path, as `self.t`."""
 
-    def __init__(self, not_inlined: frozenset[str] = frozenset()) -> None:
-        self.not_inlined = not_inlined  # the packages and helpers that are quicker called
+    def __init__(self, unprofitable: frozenset[str] = frozenset()) -> None:
+        # The packages and helpers that are quicker called, and the loops that are quicker unrolled.
+        self.unprofitable = unprofitable
         self.keeps_events = False  # whether the program has got one that a segment would share
         self.loop_callers: set[CodeType] = set()  # the functions that lead to an outlined loop
         self.patch_check = PatchCheck()

@@ -242,6 +242,21 @@ def test_a_short_loop_is_unrolled(queue):
     assert "Launches 16 command(s)" in solve.explain() and not cache_of(solve).loops
 
 
+def test_a_while_that_proves_short_is_unrolled(queue):
+    def program(jit):
+        @jit
+        def step(x, end):
+            t = 0.0
+            while t < end:
+                x, t = x + f32(1), t + 0.25
+            return x
+
+        yield from (step(floats(queue), 1.0) for _ in range(20))
+
+    (step,) = both_ways(program)
+    assert "Launches 4 command(s)" in step.explain() and "Calls Python" not in step.explain()
+
+
 class Restarting:
     """An iterator that begins again whenever `iter` is called on it."""
 

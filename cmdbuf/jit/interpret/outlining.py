@@ -36,6 +36,7 @@ class OutlinedLoop(NamedTuple):
     whole: CodeType
     step: CodeType
     line: int
+    is_while: bool
     locals: frozenset[str]  # of the function that has the loop
     private: frozenset[str]  # the variables that no other function has
     assigned: frozenset[str]
@@ -59,7 +60,15 @@ def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None
     private = definition.locals - definition.cells | definition.private
     define(step, function, private, _dead_at_head(node, definition))
     assigned = frozenset(_bound_in(function.body))
-    return OutlinedLoop(code, step, node.lineno, definition.locals | private, private, assigned)
+    return OutlinedLoop(
+        code,
+        step,
+        node.lineno,
+        isinstance(node, ast.While),
+        definition.locals | private,
+        private,
+        assigned,
+    )
 
 
 @lru_cache(maxsize=256)

@@ -8,22 +8,24 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NoReturn
 
+import numpy as np
+
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
 from cmdbuf.jit.interpret.expressions import Expressions, Stopped, rules_in
 from cmdbuf.jit.interpret.outlining import LoopNode, OutlinedLoop, function_for, outlined_loop
-from cmdbuf.jit.interpret.unrolling import Unrolling
+from cmdbuf.jit.interpret.unrolling import Unrolling, may_outline
 from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
 from cmdbuf.jit.models.python.classes import class_attribute
 from cmdbuf.jit.models.python.containers import get_item, length_of, set_item
 from cmdbuf.jit.models.python.operators import BINARY, inplace_op, truth_of
 from cmdbuf.jit.patches import REAL_BUILTINS
-from cmdbuf.jit.profile import holds_number
+from cmdbuf.jit.profile import holds_number, loop_name
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
 from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.resume import StopTracing
-from cmdbuf.jit.trace.values import NONE, Constant, Value
+from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value
 
 # The tracer raises these itself where a guard says that Python would. No signal or driver does.
 _FORESEEN = KeyError, IndexError, AttributeError, StopIteration
@@ -173,6 +175,8 @@ class Frame(Expressions):
 
     def _do_while(self, node: ast.While) -> Outcome:
         unrolling = Unrolling(self.ctx, None, may_stop=True)
+        if may_outline(self.ctx) and _is_open_ended(node.test, self.locals):
+            unrolling.expect_long(loop_name(self.definition.code, node.lineno))
         while not (unrolling.has_ended() and (loop := outlined_loop(node, self.definition))):
             if not self.test(node.test, {}):
                 return self._block(node.orelse)
@@ -388,6 +392,15 @@ def _cleans_up(statement: ast.stmt) -> bool:
     kinds = (one for each in statement.handlers for one in getattr(each.type, "elts", [each.type]))
     names = {getattr(each, "id", None) for each in kinds}
     return bool(statement.finalbody or names - {each.__name__ for each in _FORESEEN})
+
+
+def _is_open_ended(test: ast.expr, variables: Keywords) -> bool:
+    """Return whether a `while` runs until a time or a tolerance, and not through a few sizes."""
+    parts = list(ast.walk(test))
+    kinds = [variables[e.id].type for e in parts if isinstance(e, ast.Name) and e.id in variables]
+    has_float = any(issubclass(each, float | np.floating | np.ndarray) for each in kinds)
+    reads = any(getattr(each, "attr", "") == "get" for each in parts)
+    return has_float or reads
 
 
 def _leaves_early(loop: ast.For) -> bool:

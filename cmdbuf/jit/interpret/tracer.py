@@ -290,7 +290,7 @@ class Tracer:
             return None
         is_helper = self.stack.rules.is_observable and self._is_inside
         if is_helper and self.recorder.query(
-            lambda: _name_of(code) in self.recorder.profile.not_inlined
+            lambda: _name_of(code) in self.recorder.profile.unprofitable
         ):
             return None
         definition = self._definition(code, namespace.example)
@@ -361,7 +361,7 @@ class Tracer:
         is_called_for = package == self._package or recorder.inlining.is_within
 
         def is_worth_it() -> bool:
-            if package in recorder.profile.not_inlined:
+            if package in recorder.profile.unprofitable:
                 return False
             return is_called_for or packages.uses_pyopencl(package, has_queue)
 

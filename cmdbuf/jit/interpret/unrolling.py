@@ -8,7 +8,7 @@ from cmdbuf.jit.profile import SIZE_LIMIT
 
 COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
 # Unrolled iterations merge with the work around them, and each may launch other kernels.
-_FEW_ITERATIONS, MOST_NUMBERS, MOST_OBJECTS = 32, 64, 256
+FEW_ITERATIONS, MOST_NUMBERS, MOST_OBJECTS = 32, 64, 256
 _FEW_FROM_AN_ITERATOR = 8
 
 
@@ -22,7 +22,12 @@ class Unrolling:
     def __init__(self, ctx: FrameContext, source: Source | None, *, may_stop: bool) -> None:
         """A loop that `may_stop` can end after any iteration."""
         self._ctx, self._source, self._may_stop = ctx, source, may_stop
-        self.iterations, self._start = 0, self._counts()
+        self.iterations, self._start, self._is_expected_long = 0, self._counts(), False
+
+    def expect_long(self, name: str) -> None:
+        """Unroll none of it, unless it has proved short. Its first step would be traced twice."""
+        recorder = self._ctx.recorder
+        self._is_expected_long = recorder.query(lambda: name not in recorder.profile.unprofitable)
 
     def _counts(self) -> tuple[int, int, int, int]:
         recorder = self._ctx.recorder
@@ -47,7 +52,7 @@ class Unrolling:
             return may_outline(ctx)
         length = self._source.length() if self._source else None
         if not done:
-            return length is not None and self._is_long(length)
+            return self._is_expected_long or (length is not None and self._is_long(length))
         if (left := done if length is None else length - done) < 1:
             return False
         device_calls, graph_breaks, work, operations = map(
@@ -55,7 +60,7 @@ class Unrolling:
         )
         if length is None and self._source:  # each item of a real iterator is a graph break
             graph_breaks *= done >= _FEW_FROM_AN_ITERATOR
-        if graph_breaks and (self._may_stop or length is None or length > _FEW_ITERATIONS):
+        if graph_breaks and (self._may_stop or length is None or length > FEW_ITERATIONS):
             return True
         if not device_calls and length is None:
             return work > COST_OF_A_CALL or done >= MOST_OBJECTS
@@ -63,7 +68,7 @@ class Unrolling:
             is_costly = done > 1 and work * left > COST_OF_A_CALL * done
             return left > 1 and (graph_breaks >= done or is_costly)
         has_room = ctx.recorder.query(lambda: ctx.recorder.has_room_for(operations // done * left))
-        most = _FEW_ITERATIONS if not self._source else MOST_OBJECTS
+        most = FEW_ITERATIONS if not self._source else MOST_OBJECTS
         return done >= most or (not has_room and (length is None or left > 2))
 
     def _is_long(self, length: int) -> bool:

@@ -1,20 +1,28 @@
 """A loop of a jitted function, once the tracer has outlined it."""
 
+import math
 import time
+import weakref
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.interpret.outlining import OutlinedLoop
+from cmdbuf.jit.interpret.unrolling import FEW_ITERATIONS
 from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
 from cmdbuf.jit.loops.lookahead import ENDLESS
-from cmdbuf.jit.profile import holds_number
+from cmdbuf.jit.profile import holds_number, loop_name
+
+_SHORT_RUNS = 16
 
 
 class Loop:
     """Runs the loop for each call of the function, and keeps the traces of its step."""
 
-    def __init__(self, outlined: OutlinedLoop, step: Step) -> None:
+    def __init__(self, outlined: OutlinedLoop, step: Step, outer: TraceCache) -> None:
+        """`outer` has the traces of the function."""
+        self._outer, self._short_runs = weakref.ref(outer), 0.0
         self._outlined, self._step, self.cache, self.stats = outlined, step, step.cache, step.stats
         self.line, self.seconds = outlined.line, 0.0  # that its latest run took
 
@@ -25,7 +33,7 @@ class Loop:
     def __call__(self, step: FunctionType, items: Iterator[Any] | None) -> tuple[Any, ...] | None:
         """Return what the loop's `whole` function would."""
         start, outcome = time.perf_counter(), LEFT_TO_PYTHON
-        unbound = None
+        unbound, steps = None, self.stats.calls
         try:
             if not self.cache.launches_nothing:
                 outcome = self._driven(step, ENDLESS if items is None else items)
@@ -39,9 +47,17 @@ class Loop:
         finally:
             self.seconds = time.perf_counter() - start
             del step, items  # a traceback keeps this frame
+        self._note_run(self.stats.calls - steps)
         if unbound:
             raise unbound
         return outcome if isinstance(outcome, tuple) else None
+
+    def _note_run(self, steps: int) -> None:
+        """Have the function traced again, if a `while` that was taken to be long never is."""
+        self._short_runs += 1 if steps <= FEW_ITERATIONS else -math.inf
+        if self._short_runs == _SHORT_RUNS and self._outlined.is_while and (outer := self._outer()):
+            name = loop_name(self._outlined.step, self.line)
+            outer.unprofitable |= {name} - outer.profile.unprofitable
 
     def _driven(self, step: FunctionType, items: Iterator[Any]) -> Any:
         outlined = self._outlined
