@@ -91,7 +91,7 @@ class ScalarCode:
         return _by_one_lane(" ".join(f"{self._results}[{at}] = {each};" for at, each in words))
 
     def statements(self, command: ScalarCommand) -> str:
-        """Return the code of a command, which may `break` out of the loop over passes."""
+        """Return the code of a command, which sets `exit_taken` if the loop ends there."""
         if isinstance(command, ReadScalar):
             return f"{{ {self._read(command)} }}"
         assert isinstance(command, Evaluate)
@@ -115,7 +115,7 @@ class ScalarCode:
         for operation, result, left, right in command.instructions:
             names = {"result": f"r{result}", "left": f"r{left}", "right": f"r{right}"}
             yield _STATEMENTS[operation].format(**names, bits=left)
-        yield f"if (!goes_on && !rehearses) {{ exit_taken = {command.exit}; break; }}"
+        yield f"if (!goes_on && !rehearses) exit_taken = {command.exit};"
         for register, dtype, slot in command.outputs:
             bits = _bits_of(f"r{register}", dtype)
             yield f"{self.computed[slot]} = rehearses ? {self._word(slot)} : {bits};"

@@ -144,14 +144,16 @@ class StraightLineKernel:
             parts.append((loop.start, stage, f"{{ {self._stage(tasks, loop)} }} {_FENCE}"))
         parts.sort(key=lambda part: part[0])
         before = barriers_for([stage for _, stage, _ in parts], grid, self._streamed)
+        # After a `break`, or a test that it can turn into one, PoCL 7 runs a stage twice.
         body = "\n".join(
-            grid.barrier(s) + text for s, (*_, text) in zip(before, parts, strict=True)
+            f"if (!(exit_taken | zero)) {{ {grid.barrier(scope)} {text} }}"
+            for scope, (*_, text) in zip(before, parts, strict=True)
         )
         arrays, next_row = self._streaming()
         return (
             f"{arrays} {code.opening()} uint taken = 0;"
-            f" for (; batch; batch--, execution++, taken++) {{ {next_row} {body} }}"
-            f" {code.closing()}"
+            " for (; batch && !exit_taken; batch--, execution++, taken += !exit_taken)"
+            f" {{ {next_row} {body} }} {code.closing()}"
         )
 
     def _streaming(self) -> tuple[str, str]:

@@ -29,7 +29,7 @@ kernel void pick_{0}(global const {1} *table, global const int *at, global {1} *
 KERNELS = """
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 kernel void tick(global int *at) { at[0] += 1; }
-kernel void mix(global const float *u, global float *out, float by)
+kernel void blend(global const float *u, global float *out, float by)
     { int i = get_global_id(0); out[i] = 0.5f * u[(i + 1) & 7] + by; }
 kernel void add(global double *sum, double x, int n) { sum[0] += x; sum[1] += n; }
 kernel void first(global const float *u, global float *out) { out[0] = u[0]; }
@@ -100,7 +100,7 @@ def solver(rng):
         lambda: f"{rng.choice('abc')} = {number()}",
         lambda: f"w.total = w.total + {number(1)}",
         lambda: "a, b = b, a",
-        lambda: f"w.mix(w.queue, (8,), None, u.data, v.data, f32({number()})); u, v = v, u",
+        lambda: f"w.blend(w.queue, (8,), None, u.data, v.data, f32({number()})); u, v = v, u",
         lambda: f"u = u * f32(0.5) + f32({number(1)})",
         lambda: f"w.add(w.queue, (1,), None, w.sum.data, f64({number(1)}), i32(k))",
         lambda: f"history.append({rng.choice(['a', '(k, b)', number(1)])})",
@@ -149,7 +149,7 @@ def world(queue, program, seed=0, odd=0):
         table[rng.integers(20, 256, odd)] = rng.choice(np.array(values, code), odd)
         tables[code] = cla.to_device(queue, table)
     return types.SimpleNamespace(
-        **{name: cl.Kernel(program, name) for name in ("tick", "mix", "add", "first")},
+        **{name: cl.Kernel(program, name) for name in ("tick", "blend", "add", "first")},
         picks={code: cl.Kernel(program, f"pick_{code}") for code in TYPES},
         queue=queue, tables=tables, rate=0.25, total=0.0, out=cla.zeros(queue, 1, np.float64),
         hosts={"f4": np.ones(1, np.float32), "f8": np.ones((), np.float64)},
@@ -225,7 +225,7 @@ def test_the_benchmarks_solvers(queue, program, name, optimize):
 def decay(w, u, limit):
     steps, v = 0, u.copy()
     while (size := first(w, u)) > limit:
-        w.mix(w.queue, (8,), None, u.data, v.data, np.float32(size * 0.49))
+        w.blend(w.queue, (8,), None, u.data, v.data, np.float32(size * 0.49))
         u, v, steps = v, u, steps + 1
     return u, steps, size
 
