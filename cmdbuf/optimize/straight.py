@@ -38,14 +38,6 @@ for (int at = lane; at < {count}; at += {lanes}) {{
     if (at < {buffers}) stream_buffers[at] = pool[word]; else stream_words[at] = word;
 }}
 {barrier}"""
-# Where each word has a lane, it is loaded a pass ahead: a load takes as long as a short stage.
-_NEXT_ROW_AHEAD = """{barrier}
-if (lane < {count}) {{
-    if (lane < {buffers}) stream_buffers[lane] = pool[next_word];
-    else stream_words[lane] = next_word;
-    next_word = rows[(taken + 1) * {count} + lane];
-}}
-{barrier}"""
 
 
 class Flag(NamedTuple):
@@ -167,10 +159,8 @@ class StraightLineKernel:
             f"__global char *{space} stream_buffers[{width}]; {space} ulong stream_words[{width}];"
         )
         barrier = grid.barrier(BarrierScope.GROUP)
-        if is_ahead := 1 < grid.lanes >= width:
-            arrays += f"ulong next_word = lane < {width} ? rows[lane] : 0;"
-        row = _NEXT_ROW_AHEAD if is_ahead else _NEXT_ROW
-        return arrays, row.format(barrier=barrier, count=width, lanes=grid.lanes, buffers=buffers)
+        row = _NEXT_ROW.format(barrier=barrier, count=width, lanes=grid.lanes, buffers=buffers)
+        return arrays, row
 
     def _reading(self, source: Slot[Any]) -> Stage:
         """Return a stage in which every lane reads a flag or a scalar."""
