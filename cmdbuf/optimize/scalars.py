@@ -67,7 +67,7 @@ class ScalarCode:
         reads = [each for each in commands if isinstance(each, ReadScalar)]
         outputs = (output.slot for each in evaluations for output in each.outputs)
         self.computed = {slot: f"computed{number}" for number, slot in enumerate(outputs)}
-        self._columns = len(reads)
+        self._columns = len(reads) + len(ports.carried)
         self._registers = {
             *range(len(ports.carried)),
             *(each.register for each in reads),
@@ -84,6 +84,12 @@ class ScalarCode:
         rehearses = self._word(ports.rehearses)
         return f"{' '.join(lines)} uint exit_taken = 0; const bool rehearses = {rehearses};"
 
+    def logging_carried(self) -> str:
+        """Return the statements that log the registers with which a pass begins."""
+        count = len(self._ports.carried)
+        places = (self._in_log(self._columns - count + at) for at in range(count))
+        return _by_one_lane(" ".join(f"{e} = as_ulong(r{at});" for at, e in enumerate(places)))
+
     def closing(self) -> str:
         """Return the statements that report how the loop has ended."""
         carried = (f"as_ulong(r{at})" for at in range(len(self._ports.carried)))
@@ -97,15 +103,18 @@ class ScalarCode:
         assert isinstance(command, Evaluate)
         return f"{{ {' '.join(self._evaluation(command))} }}"
 
+    def _in_log(self, column: int) -> str:
+        return f"{self._results}[{self._ports.log_start + column} + taken * {self._columns}]"
+
     def _read(self, read: ReadScalar) -> str:
-        dtype, start = read.dtype, self._ports.log_start + read.column
+        dtype = read.dtype
         kind, place = _UNSIGNED[dtype.itemsize], f"{self._buffer(read.source)} + {read.offset}"
         number = "bits" if dtype.kind in "bu" else f"as_{kind[1:]}(bits)"
         if dtype.kind == "f" and dtype.itemsize == 4:
             number = "bits & 0x7F800000 || !(bits & 0x7FFFFF) ? as_float(bits) : NAN"
         elif dtype.kind == "f":
             number = "as_double(bits)"
-        logging = _by_one_lane(f"{self._results}[{start} + taken * {self._columns}] = bits;")
+        logging = _by_one_lane(f"{self._in_log(read.column)} = bits;")
         loading = f"const {kind} bits = *(__global cmdbuf_any_{kind} *)({place});"
         return f"{loading} r{read.register} = {number}; {logging}"
 

@@ -145,7 +145,7 @@ class StraightLineKernel:
         return (
             f"{arrays} {code.opening()} uint taken = 0;"
             " for (; batch && !exit_taken; batch--, execution++, taken += !exit_taken)"
-            f" {{ {next_row} {body} }} {code.closing()}"
+            f" {{ {next_row} {code.logging_carried()} {body} }} {code.closing()}"
         )
 
     def _streaming(self) -> tuple[str, str]:

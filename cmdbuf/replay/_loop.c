@@ -64,7 +64,7 @@ struct entry { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 /* An argument stream. ArgumentStream in stream.py describes its fields. */
 struct stream { char *rows; word stride; char *block; word block_size; char *mask, *reading;
               word flag_size, goes_on_if, executions, has_stopped, period;
-              double *registers; uint64_t *log; word columns, exit; };
+              double *registers; uint64_t *log; word columns, carried, exit; };
 
 /* The launch whose arguments a kernel has now. Its slots may have been bound anew since then. */
 struct arguments { const struct launch *of; word are_slots_stale; };
@@ -196,6 +196,12 @@ static int read_scalar(struct run *run, const struct read_scalar *r, handle queu
     int code = cl.EnqueueReadBuffer(queue, (handle)value_of(&r->memory, r), 1, r->offset, r->size, bits, ORDER);
     stream->registers[r->result] = number_in(*bits, r->type, r->size);
     return code;
+}
+
+/* A row of the log ends with the registers that its execution begins with. */
+static void log_carried(struct stream *stream) {
+    uint64_t *end = &stream->log[(stream->executions + 1) * stream->columns];
+    memcpy(end - stream->carried, stream->registers, stream->carried * sizeof(double));
 }
 
 /* A STORE's `right` has the size in bytes, plus 16 for a float. */
@@ -396,6 +402,7 @@ static int repeat(struct run *run, size_t first, size_t last, uint64_t count, ui
                     run->issued + last - first + 1 - paced_at >= run->window;
         int is_awaited = count ? is_whole && !run->queues[0].in_order : signals;
         if (stream && stream->block_size) bind_row(run, stream);
+        if (stream && stream->carried) log_carried(stream);
         int code = pass(run, first, last, now, paces || is_awaited || has_flag);
         if (code) return code == HAS_LEFT ? leave(run) : code;
         if (is_whole) run->execution += now;

@@ -16,11 +16,14 @@ from cmdbuf.record.operands import buffer_window
 from cmdbuf.replay.rows import words
 
 _WORDS = """rows stride block block_size mask reading flag_size goes_on_if executions has_stopped
-    period registers log columns exit"""
+    period registers log columns carried exit"""
 
 
 class Registers:
-    """The state of a loop's arithmetic on scalars, and the log of what it has read."""
+    """The state of a loop's arithmetic on scalars, and its log.
+
+    That has a row for each step: what it read, and then the carried registers that it began with.
+    """
 
     def __init__(
         self, size: int, carried: list[float], reads: Sequence[tuple[Any, Any]], steps: int
@@ -28,7 +31,8 @@ class Registers:
         """`carried` has the values of the first few, and `reads` the shape and dtype of each."""
         self.values, self.carried = np.zeros(size), len(carried)
         self.values[: len(carried)] = carried
-        self.log, self._reads = np.empty((steps, len(reads)), np.uint64), reads
+        self._layouts = [*reads, *[((), np.float64)] * self.carried]
+        self.log = np.empty((steps, len(self._layouts)), np.uint64)
         self.exit = 0  # that of the command which has left the loop, if one has
 
     @property
@@ -41,12 +45,12 @@ class Registers:
         return max(self.exit - 1, 0)
 
     def columns(self) -> list[np.ndarray[Any, Any]]:
-        """Return an array for each read, whose first axis is the step."""
+        """Return an array for each column of the log, whose first axis is the step."""
         return self._columns_of(self.log)
 
     def numbers_in(self, row: bytes) -> list[np.ndarray[Any, Any]]:
         """Return a read-only array for each read, from one row of a log."""
-        return [np.ndarray(*layout, row, 8 * at) for at, layout in enumerate(self._reads)]
+        return [np.ndarray(*layout, row, 8 * at) for at, layout in enumerate(self._layouts)]
 
     def are_alike(self, a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
         """Return whether two parts of a log have the same numbers, if one NaN is like another."""
@@ -56,7 +60,7 @@ class Registers:
     def _columns_of(self, log: np.ndarray[Any, Any]) -> list[np.ndarray[Any, Any]]:
         return [
             np.ndarray((len(log), *shape), dtype, log, 8 * at, (log.strides[0], *[0] * len(shape)))
-            for at, (shape, dtype) in enumerate(self._reads)
+            for at, (shape, dtype) in enumerate(self._layouts)
         ]
 
 
@@ -104,7 +108,7 @@ class ArgumentStream(ctypes.Structure):
         """Give the executions their registers, and the rows of the log from the `first` on."""
         self.state, self.logged = registers, registers.log[first:]
         self.registers, self.log = registers.values.ctypes.data, self.logged.ctypes.data
-        self.columns = registers.log.shape[1]
+        self.columns, self.carried = registers.log.shape[1], registers.carried
 
     def binds(self, slot: Slot[Any]) -> bool:
         return bool(0 <= slot.address - self.block < self.block_size)

@@ -39,7 +39,7 @@ class StreamedLaunch:
 
     def __init__(self, run: Run, signature: StreamSignature, device: Device) -> None:
         width = len(signature.buffers + signature.scalars)
-        self.rows = uploaded(bytes(8 + 8 * width * (MOST_TASKS // len(run.tasks) + 2)), device)
+        self.rows = uploaded(bytes(8 + 8 * width * MOST_TASKS // len(run.tasks)), device)
         self.pool = [signature.buffers[0].snapshot() for _ in range(signature.pool)]
         streamed = [Pointer(slot) for slot in (self.rows, *self.pool) if width]
         self.ports = _ports_for(run, signature, device) if run.scalar_commands else None
@@ -79,7 +79,7 @@ def _built(run: Run, signature: StreamSignature, device: Device) -> StreamedLaun
 
 
 def _ports_for(run: Run, signature: StreamSignature, device: Device) -> Ports:
-    logged = len(run.scalar_commands) * MOST_TASKS // len(run.tasks)
+    logged = (len(run.scalar_commands) + signature.carried) * MOST_TASKS // len(run.tasks)
     results = uploaded(bytes(8 * (OUTCOME_WORDS + signature.carried + logged)), device)
     return Ports(tuple(Slot(bytes(8)) for _ in range(signature.carried)), Slot(bytes(8)), results)
 

@@ -31,6 +31,7 @@ from cmdbuf.jit.passes.read_targets import is_like
 # The device may not take the steps, and each may cost twice the time and memory of the last.
 _SECONDS_TO_PLAN = 0.003
 _ITEM = Const(np.ndarray.item)
+_FLOATS = float, np.float32, np.float64
 _LOOK_AT_THE_CLOCK = "if clock() > deadline: raise TimeoutError"
 _SOURCE = """
 def run(function, items, first, plan, rings, signature_of, note):
@@ -54,7 +55,7 @@ def run(function, items, first, plan, rings, signature_of, note):
     end = first + taken
     for step in range(first, min(end, first + {peeled})):
 {commit_peeled}
-    for step in range(first + {peeled}, end - {tail}) if {has_middle} else ():
+    if taken > {peeled} + {tail}:
 {commit_middle}
     for step in range(max(first + {peeled}, end - {tail}), end):
 {commit_tail}
@@ -142,11 +143,11 @@ class _BatchWriter:
         oldest = max([0, *history.ages.values()])
         lead, period = max(peeled, since + oldest), math.lcm(cycle, *history.ring_sizes.values())
         events = [each for op in body.block.committed for each in op.results]
-        middle = self._late_slice()
+        tail = oldest + len(self._inputs) + 1
         source = _SOURCE.format(
             seconds=_SECONDS_TO_PLAN,
             peeled=peeled,
-            tail=oldest + len(self._inputs) + 1,
+            tail=tail,
             undefined=self._chained([*events, *self._late, *self._with_history(history.ages)]),
             events=self._chained(events),
             rings="".join(f"{each.name}_ring, " for each in history.ring_sizes),
@@ -157,8 +158,7 @@ class _BatchWriter:
             peeled_memo=self._listed(self._memo),
             steady_memo=self._listed(self._steady_memo),
             commit_peeled=_suite(2, self._commit_peeled()),
-            has_middle=bool(middle or body.logged_stores),
-            commit_middle=_suite(2, self._commit_steady(middle, is_tail=False)),
+            commit_middle=_suite(2, self._commit_middle(peeled, tail)),
             commit_tail=_suite(2, self._commit_steady(self._late, is_tail=True)),
             remake=_suite(2, self._remake()),
             effects=_suite(2, map(self._statement, history.effects)),
@@ -231,6 +231,20 @@ class _BatchWriter:
         yield from (f"note(done, {each.name})" for each in self._body.block.event_lists)
         yield from self._keep_stored()
         yield from map(self._statement, self._body.logged_stores)
+
+    def _commit_middle(self, peeled: int, tail: int) -> Iterator[str]:
+        """Yield the statements for the steps between the peeled ones and the tail.
+
+        If only floats come of them, the log has those. An array may have other names.
+        """
+        are_floats = all(each.type in _FLOATS for each in self._inputs)
+        if self._body.logged_stores or not are_floats:
+            yield f"for step in range(first + {peeled}, end - {tail}):"
+            yield _suite(1, self._commit_steady(self._late_slice(), is_tail=False))
+            return
+        for column, load in enumerate(self._inputs, len(self._body.step.reads)):
+            source, kind = self._carried.sources[load].operand, self._spelled(Const(load.type))
+            yield f"{self._spelled(source)} = {kind}(reads[{column}][taken - {tail}])"
 
     def _commit_steady(self, wanted: set[Var], *, is_tail: bool) -> Iterator[str]:
         """Yield the statements that compute some late variables, and do the logged stores."""
