@@ -12,7 +12,8 @@ import numpy as np
 
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
-from cmdbuf.jit.interpret.expressions import Expressions, Stopped, rules_in
+from cmdbuf.jit.interpret.expressions import Expressions, rules_in
+from cmdbuf.jit.interpret.iteration import Stopped
 from cmdbuf.jit.interpret.outlining import LoopNode, OutlinedLoop, function_for, outlined_loop
 from cmdbuf.jit.interpret.unrolling import Unrolling, may_outline
 from cmdbuf.jit.ir import Opcode
