@@ -71,10 +71,6 @@ class DeviceWork:
         self._copied: dict[Var, Var] = {}  # the list of which each variable is a copy
 
     @property
-    def has_work(self) -> bool:
-        return self._commands is not None
-
-    @property
     def command_count(self) -> int:
         """The number of commands so far. A resumption does not count them."""
         return len(self._commands.items) if self._commands else 0
