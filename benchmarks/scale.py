@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyopencl.array as cla
 from harness import A, floats, program, queue
 
 import cmdbuf
@@ -30,6 +31,25 @@ def life(count):
     record, finalize, release = np.diff(times) * 1e6 / count
     print(f"  {count:9,}: {record:.1f} + {finalize:.1f} + {release:.2f} us, {size:.0f} bytes")
 
+
+@cmdbuf.jit
+def solve(u, steps, reads):
+    total = 0.0
+    for _ in range(steps):
+        u = u * A + A
+        if reads:
+            total += float(u[0].get())
+    return total
+
+
+print("\nGrowth of resident memory over 10,000,000 steps of a jitted function's loop")
+for reads in False, True:
+    start = cla.zeros(queue, 64, np.float32)
+    for steps in 10**5, 10**5, 10**5, 10**7:
+        before = resident()
+        solve(start, steps, reads)
+        queue.finish()
+    print(f"  with {'a' if reads else 'no'} read: {(resident() - before) / 1e6:.1f} MB")
 
 cb = cmdbuf.CommandBuffer(queue)
 cb.nd_range_kernel(kernel, (1,), None, x, A, A)
