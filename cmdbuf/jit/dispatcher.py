@@ -141,6 +141,8 @@ class Dispatcher:
         self._turn_to(self._own)
 
     def _turn_to(self, traces: Traces) -> None:
+        if traces is self._own and self.policy is not traces.policy:
+            traces.policy.take_earnings(self.policy)
         self.cache, self.policy = traces
         self.stats.speedup = self.policy.speedup
 

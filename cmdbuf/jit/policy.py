@@ -60,6 +60,12 @@ class Budget:
     def charge(self, seconds: float) -> None:
         self._left.seconds -= seconds
 
+    def take_surplus(self, other: "Budget") -> None:
+        """Take over what another budget has beyond its start."""
+        if 0 < (surplus := other._left.seconds - _FREE_SECONDS) < math.inf:
+            other.charge(surplus)
+            self.charge(-surplus)
+
     def expect(self, seconds: float) -> None:
         """Put the next trace off until it can take that long."""
         self._needed = max(seconds / _SHARE_TO_TRACE, _LEAST_TO_TRACE)
@@ -136,6 +142,11 @@ class Policy:
         if not self.is_aside:
             policy._budget = self._budget.shared()
         return policy
+
+    def take_earnings(self, other: "Policy") -> None:
+        """Take over the time that was earned by borrowed traces, which serve no longer."""
+        other.allowance()
+        self._budget.take_surplus(other._budget)
 
     def is_plain(self, *, has_trace: bool) -> bool:
         """Return whether the next call is sure to be plain. A loop then makes it by itself."""

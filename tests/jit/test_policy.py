@@ -102,6 +102,24 @@ def test_a_trace_that_overruns_waits_until_it_is_earned(queue, world):
     assert "all the time that was earned" in step.explain()
 
 
+def test_what_borrowed_traces_have_saved_pays_for_a_trace(queue, world):
+    def stepper(x):
+        def work(sign):
+            [x.__iadd__(f32(1)) if sign else x.__isub__(f32(1)) for _ in range(40)]
+
+        return cmdbuf.jit(work, optimize=False)
+
+    world.plain, x = 0.02, floats(queue, [0])
+    lender, borrower = stepper(x), stepper(x)
+    for step in [lender] * 400 + [borrower] * 4:
+        step(True)
+    assert borrower.stats.traces == 0
+    world.operation, world.lost = 4e-4, 0
+    for _ in range(3):
+        borrower(False)
+    assert world.lost > 0.3 and borrower.stats.replays == 6 and x.get()[0] == 40 * 401
+
+
 def test_no_trial_waits_for_a_device_that_is_held_up(queue, world, gate):
     step, _ = counting(queue)
     step()
