@@ -87,15 +87,33 @@ def kind_of(operand: Var | Const) -> Any:
         kind = operand.item.dtype
     elif kind in NUMBERS and issubclass(kind, np.generic):
         kind = np.dtype(kind)
-    if not isinstance(kind, np.dtype):
-        is_known = kind in (bool, int, float)
-    elif TYPES_IGNORE_VALUES:
+    if isinstance(kind, np.dtype):
         is_known = kind.isnative and (kind.kind in "biu" or kind in (_FLOAT32, _FLOAT64))
     else:
-        is_known = kind in (_FLOAT64, _BOOL)
+        is_known = kind in (bool, int, float)
     if not is_known:
         raise Irregular(f"it computes with what it has read and a {operand.type.__name__}")
     return kind
+
+
+def _common_dtype(*operands: Any) -> np.dtype[Any]:
+    """Return the dtype in which numpy computes, or raise Irregular if that depends on a value."""
+    if not all(isinstance(each, Var | Const) for each in operands):
+        raise _inexact(operands)
+    kinds = [kind_of(each) for each in operands]
+    if TYPES_IGNORE_VALUES:
+        return np.result_type(*(each if isinstance(each, np.dtype) else each() for each in kinds))
+    # Beside an array that has an axis, numpy 1 takes a scalar for the least type that holds it.
+    axes = [kind_of(each) for each in operands if _has_axis(each)]
+    if not axes or _FLOAT64 in axes:
+        return np.result_type(*kinds)
+    if any(isinstance(each, Var) and np.dtype(kind_of(each)) not in axes for each in operands):
+        raise Irregular("on numpy 1, a result's dtype depends on a number that it computes with")
+    return np.result_type(*(e.value if isinstance(e, Const) else kind_of(e) for e in operands))
+
+
+def _has_axis(operand: Any) -> bool:
+    return isinstance(operand, Var) and bool(operand.item and operand.item.shape)
 
 
 class ScalarProgram:
@@ -194,7 +212,7 @@ class ScalarProgram:
             return Number(self._constant(operand.value), kind)
         if operand not in self._numbers:
             if operand not in self._late:
-                if operand.item and operand.item.shape:
+                if _has_axis(operand):
                     raise _inexact(operand)
                 self._registers[operand] = self.sections[-1].inputs[operand] = self._new()
             self._numbers[operand] = self._fitted(self._registers[operand], kind)
@@ -208,9 +226,7 @@ class ScalarProgram:
 
     def _compared(self, left: Any, right: Any) -> tuple[int, int]:
         """Return the registers of two operands, as they are converted to be compared."""
-        kinds = (self._number(each).kind for each in (left, right))
-        common = np.result_type(*(each if isinstance(each, np.dtype) else each() for each in kinds))
-        kind = _FLOAT32 if common == _FLOAT32 else _FLOAT64
+        kind = _FLOAT32 if _common_dtype(left, right) == _FLOAT32 else _FLOAT64
         return self._cast(left, kind), self._cast(right, kind)
 
     # Expressions.
@@ -247,7 +263,7 @@ class ScalarProgram:
                 takes_axes = isinstance(function, np.ufunc) or any(
                     function is e for e in _ON_ARRAYS
                 )
-                if not takes_axes and any(getattr(e, "item", None) and e.item.shape for e in args):
+                if not takes_axes and any(map(_has_axis, args)):
                     raise _inexact(expr)
             case Opcode.GET_ITEM, (Var() as array, Const()):
                 return Number(self._number(array).register, kind)
@@ -264,6 +280,7 @@ class ScalarProgram:
         is_truth = np.dtype(kind) == _BOOL
         table = _UNARY if len(args) == 1 else _ARITHMETIC if len(args) == 2 else {}
         if function in table and not is_truth:
+            _common_dtype(*args)  # which raises if the result's kind may change
             operands = [self._cast(each, kind) for each in args]
             return self._fitted(self._emit(table[function], *operands), kind).register
         if len(args) == 1 and function in (*NUMBERS, np.ndarray.item, np.generic.item):

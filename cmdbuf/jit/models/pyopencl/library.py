@@ -151,6 +151,14 @@ def _is_query(callee: Any, args: Sequence[Value]) -> bool:
     return is_handle and is_known and any(part in name for part in ("get_", "has_"))
 
 
+def _first_holds(ctx: DeviceContext, args: Sequence[Value], kind: type) -> bool:
+    """Return whether the first argument is an array whose dtype holds every number of a type."""
+    if not (args and issubclass(args[0].type, Array)):
+        return False
+    dtype = unpacked(ctx, get_attribute(ctx, args[0], "dtype"))
+    return isinstance(dtype, Constant) and np.can_cast(kind, dtype.example)
+
+
 def _by_layout(
     ctx: DeviceContext, function: Constant, args: Sequence[Value], keywords: Keywords
 ) -> Value | None:
@@ -168,6 +176,7 @@ def _by_layout(
         is_number = isinstance(value, Variable) and value.type in NUMBERS and has_dtype
         # A kernel's getter reads a number's dtype, which no numpy picks by its value.
         ignores_value = TYPES_IGNORE_VALUES or id(function.example) not in _BY_LAYOUT
+        ignores_value = ignores_value or (is_number and _first_holds(ctx, args, value.type))
         is_typed = is_number and ignores_value and not hasattr(function.example, "__wrapped__")
         return Constant(value.type(1)) if is_typed else unpacked(ctx, value)
 
