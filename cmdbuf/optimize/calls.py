@@ -25,6 +25,12 @@ CMDBUF_GETTER(global_id, 0) CMDBUF_GETTER(global_size, 1) CMDBUF_GETTER(global_o
 CMDBUF_GETTER(local_id, 0) CMDBUF_GETTER(local_size, 1) CMDBUF_GETTER(group_id, 0)
 CMDBUF_GETTER(num_groups, 1)
 """
+# For loads and stores of bits. A compiler would otherwise assume that no float is among them.
+_ANY_TYPE = "".join(
+    f"typedef {word}{width} __attribute__((may_alias)) cmdbuf_any_{word}{width};\n"
+    for word in ("uchar", "ushort", "uint", "ulong")
+    for width in ("", 2, 4)
+)
 _KERNEL = """
 __attribute__((reqd_work_group_size({lanes}, 1, 1)))
 __kernel void merged(__global const char *command_table, __global uint *state, int tile, int zero,
@@ -49,8 +55,9 @@ const uint span = span0 * span1 * span2, width = (span + {warp} - 1) & -{warp};
 const uint virtual_group = lane / width, l = lane % width;
 __local char *const local_base = (__local char *)arena + virtual_group * local_bytes;
 if (virtual_group < virtual_groups && l < span)
-    for (uint g = rank + active_groups * virtual_group; g < items / span;
-         g += active_groups * virtual_groups) {{
+    for (uint number = rank + active_groups * virtual_group; number < items / span;
+         number += active_groups * virtual_groups) {{
+        const uint g = {group};
         const int v = g * span + l;
         {item}
         cmdbuf_await(virtual_group + 1, span);
@@ -96,7 +103,7 @@ def program(grid: Grid, routines: Iterable[str], parameters: Iterable[str], body
         body=body,
         closing=grid.closing(),
     )
-    return "\n".join([_PRELUDE, grid.prelude(), *dict.fromkeys(routines), kernel])
+    return "\n".join([_PRELUDE, _ANY_TYPE, grid.prelude(), *dict.fromkeys(routines), kernel])
 
 
 def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straight: bool) -> str:
@@ -114,18 +121,38 @@ def hint_for(routines: Sequence[Routine], compiler: CompilerQuirks, *, is_straig
     return _AS_VECTORS.format("assume_safety" if assumes_safety else "enable")
 
 
-def for_each_item(grid: Grid, dimensions: int, arguments: str, body: str, hint: str) -> str:
-    """Return a loop that runs `body` for each work-item. It expects `items` and the shape.
+def shape(task: Task) -> str:
+    """Declare a task's global size, local size and offset."""
+    size, local, offset = task.geometry
+    parts = ("size", size, 1), ("span", local or size, 1), ("from", offset or (), 0)
+    return "".join(
+        f"const int {name}{axis} = {(*values, *[absent] * 3)[axis]};"
+        for name, values, absent in parts
+        for axis in range(3)
+    )
+
+
+def position(dimensions: int) -> str:
+    """Declare the place of item `v` within the shape."""
+    return f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
+
+
+def for_each_item(
+    grid: Grid, dimensions: int, arguments: str, body: str, hint: str, start: int = 0
+) -> str:
+    """Return a loop that runs `body` for each work-item from `start`. It expects `items` too.
 
     A CPU works out the `arguments` once, so that the loop can be vectorized. A GPU does so for each
     item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
     """
     end = "const int end = first + min(tile, items - first);"
     if grid.lanes > 1:
-        place = f"const int x0 = (uint)v % size0, {_ROW};" if dimensions > 1 else _ON_A_LINE
-        loop = "\n#pragma unroll 1\nfor (int v = first + lane; v < end; v += grid_stride)"
-        return f"{end} {loop} {{ {_opaque_zero('v')} {arguments} {place} {body} }}"
-    loop = f"{hint}for (int v = first; v < end; v++) {{ {_ON_A_LINE} {body} }}"
+        rounds = f"(max({start} - first - lane, 0) + grid_stride - 1) / grid_stride"
+        own = f"first + lane + {rounds} * grid_stride" if start else "first + lane"
+        loop = f"\n#pragma unroll 1\nfor (int v = {own}; v < end; v += grid_stride)"
+        return f"{end} {loop} {{ {opaque_zero('v')} {arguments} {position(dimensions)} {body} }}"
+    own = f"max(first, {start})" if start else "first"
+    loop = f"{hint}for (int v = {own}; v < end; v++) {{ {_ON_A_LINE} {body} }}"
     if dimensions > 1:
         loop = (
             "for (int v = first; v < end;) {"
@@ -133,25 +160,27 @@ def for_each_item(grid: Grid, dimensions: int, arguments: str, body: str, hint: 
             f" {hint}for (int x0 = left; x0 < right; x0++) {{"
             f" const int v = x0 + size0 * (x1 + size1 * x2); {body} }} v += right - left; }}"
         )
-    return f"{end} {_opaque_zero('0')} {arguments} {loop}"
+    return f"{end} {opaque_zero('0')} {arguments} {loop}"
 
 
-def for_each_group(grid: Grid, arguments: str, body: str) -> str:
+def for_each_group(grid: Grid, arguments: str, body: str, *, is_sweep: bool = False) -> str:
     """Return a loop over the work-groups of a kernel that has barriers or local memory.
 
-    It expects `virtual_groups` and `local_bytes`, as well as `items` and the shape.
+    It expects `virtual_groups` and `local_bytes`, as well as `items` and the shape. A sweep also
+    expects `is_backwards`.
     """
     item, barrier = (
-        f"{_opaque_zero('v')} {arguments} {_GROUP_BY_GROUP} {body}",
+        f"{opaque_zero('v')} {arguments} {_GROUP_BY_GROUP} {body}",
         grid.barrier(BarrierScope.GROUP),
     )
     if grid.has_virtual_groups:
-        return _FOR_EACH_VIRTUAL_GROUP.format(warp=WARP, item=item) + barrier
+        group = "is_backwards ? items / span - 1 - number : number" if is_sweep else "number"
+        return _FOR_EACH_VIRTUAL_GROUP.format(warp=WARP, item=item, group=group) + barrier
     group = f"const uint l = lane; const int v = g * {grid.lanes} + l; {item} {barrier}"
     return f"for (uint g = rank; g < items / {grid.lanes}; g += active_groups) {{ {group} }}"
 
 
-def _opaque_zero(item: str) -> str:
+def opaque_zero(item: str) -> str:
     """Declare a zero that the compiler can know neither to be zero, nor to stay the same."""
     return f"const int opaque_zero = ({item} + (int)execution) & zero;"
 

@@ -71,7 +71,7 @@ def command_table_of(run: Run, cases: Sequence[Case], grid: Grid, scalars: int) 
     numbers = {case: number for number, case in enumerate(cases)}
     buffers = {handle: number for number, handle in enumerate(run.buffers)}
     before = (
-        barriers_for([Stage.of([task]) for task in run.tasks], grid) if grid.is_persistent else None
+        barriers_for([Stage.of(task) for task in run.tasks], grid) if grid.is_persistent else None
     )
     for number, (task, case) in enumerate(zip(run.tasks, run.task_cases, strict=True)):
         (size, local, offset), local_memory, start = (

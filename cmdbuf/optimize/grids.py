@@ -6,6 +6,7 @@ from typing import NamedTuple
 WARP = 32
 # A launch's state has three counters: of groups that have started, of arrivals at barriers, and of
 # groups that have ended. Its outcome follows: the passes made, and whether a flag stopped it.
+# Straight-line code keeps its small temporaries after that.
 STATE_BYTES = 32
 OUTCOME_OFFSET = 12
 
@@ -101,7 +102,9 @@ class Grid(NamedTuple):
         if self.is_persistent:
             spread = f"first = rank * {self.lanes}, grid_stride = active_groups * {self.lanes}"
             return f"{lane}{_OCCUPANCY_DISCOVERY}const int {spread};"
-        rank = "get_group_id(0)" if self.is_tiled else 0
+        rank = "get_group_id(0)" if self.is_tiled else "0"
+        if self.is_tiled and self.lanes > 1:  # so that it begins with what is still in the cache
+            rank = f"execution & 1 ? get_num_groups(0) - 1 - {rank} : {rank}"
         spread = f"active_groups = 1, first = rank * tile, grid_stride = {self.lanes}"
         return f"{lane} const int rank = {rank}, {spread};"
 

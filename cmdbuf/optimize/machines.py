@@ -8,6 +8,7 @@ import attrs
 
 from cmdbuf.ir.arguments import Local
 from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.footprints import MAX_INDEX
 from cmdbuf.opencl.devices import CompilerQuirks, Device
 from cmdbuf.optimize.grids import WARP, Grid
 from cmdbuf.optimize.tasks import Task
@@ -191,7 +192,10 @@ class Machine:
         if lanes == 1:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
-            tile = lanes * max(1, min(4, items // (lanes * self.compute_units * 8)))
+            for_a_lane = min(
+                max(items // (lanes * self.compute_units * 4), 1), _LARGEST_TILE // lanes
+            )
+            tile = lanes << (for_a_lane.bit_length() - 1)
         return LaunchConfig(Grid(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
     def fits_virtual_group(self, group_size: int) -> bool:
@@ -210,7 +214,7 @@ class Machine:
             )
             groups = min(-(-items // lanes), most_groups)
             grid = Grid(lanes, False, groups > 1, self.is_nvidia, has_virtual_groups)
-            return LaunchConfig(grid, groups, items)
+            return LaunchConfig(grid, groups, MAX_INDEX)
 
         alone = configured(1024 if items > _NARROWEST else _NARROWEST, 1)
         if not self.may_persist:

@@ -26,10 +26,11 @@ from cmdbuf.optimize.command_table import command_table_of
 from cmdbuf.optimize.grids import OUTCOME_OFFSET, STATE_BYTES
 from cmdbuf.optimize.interpreter import ProgramVariant, source_of
 from cmdbuf.optimize.machines import LaunchConfig
+from cmdbuf.optimize.parameters import StreamSignature
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Case, Run
 from cmdbuf.optimize.scalars import Ports
-from cmdbuf.optimize.straight import StraightLineKernel, StreamSignature
+from cmdbuf.optimize.straight import StraightLineKernel
 
 _COMMON_PARAMETERS = 7
 _NO_STREAM = StreamSignature()
@@ -83,15 +84,16 @@ def straight_launch(
     """
     try:
         config = run.launch_config()
-        code = StraightLineKernel(run, config.grid, signature, ports)
+        code = StraightLineKernel(run, config, signature, ports)
     except Unproved:  # a flag, or buffers that change places, can make tiles depend on each other
         config = run.launch_config(may_tile=False)
-        code = StraightLineKernel(run, config.grid, signature, ports)
-    arguments = [*(value for _, value in code.parameters.values()), *streamed]
+        code = StraightLineKernel(run, config, signature, ports)
+    arguments = [*(value for _, value in code.parameters.declared.values()), *streamed]
     if 8 * (_COMMON_PARAMETERS + len(arguments)) > device.cl.max_parameter_size:
         raise Unproved("it has more buffers and scalars than a kernel can take")
     function = built(code.source, "merged", run.options or (), device)
-    return _launch(function, run, config, code.command_table, arguments, device)
+    command_table, state_bytes = code.parameters.command_table, code.parameters.state_bytes
+    return _launch(function, run, config, command_table, arguments, device, state_bytes)
 
 
 def _launch(
@@ -101,6 +103,7 @@ def _launch(
     command_table: bytearray,
     own: list[Argument],
     device: Device,
+    state_bytes: int = STATE_BYTES,
 ) -> Launch:
     """Return a launch of a merged kernel, with the common arguments ahead of its `own`.
 
@@ -112,7 +115,7 @@ def _launch(
     )
     arena = max([16, *(each.virtual_groups * each.size for each in local_memory)])
     arguments = (
-        *(Pointer(uploaded(data, device)) for data in (command_table, bytes(STATE_BYTES))),
+        *(Pointer(uploaded(data, device)) for data in (command_table, bytes(state_bytes))),
         *(struct.pack("i", number) for number in (tile, 0)),
         *(Counter.EXECUTION, Counter.BATCH, Local(arena), *own),
     )
@@ -130,9 +133,10 @@ def outcome_of(launch: Launch, into: np.ndarray[Any, Any]) -> Copy:
 
 def with_own_state(launch: Launch, device: Device) -> Launch:
     """Return a copy of a merged launch that may run while the original does."""
-    command_table, _, *rest = launch.arguments
-    state = Pointer(uploaded(bytes(STATE_BYTES), device))
-    return attrs.evolve(launch, arguments=(command_table, state, *rest))
+    command_table, state, *rest = launch.arguments
+    assert type(state) is Pointer
+    own = Pointer(uploaded(bytes(state.slot.value.size), device))
+    return attrs.evolve(launch, arguments=(command_table, own, *rest))
 
 
 def uploaded(data: bytes | bytearray, device: Device) -> Slot[Any]:

@@ -35,6 +35,8 @@ _TOO_COSTLY = (
 # Straight-line code is compiled for each run, so it is for a few short runs, and no more.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
 
+Lives = dict[Slot[Any], tuple[int, int]]  # the first and the last command of each temporary
+
 
 @attrs.frozen
 class Optimized:
@@ -77,6 +79,7 @@ class Optimizer:
         self.devices, self.limits_memory = devices, limits_memory
         self._machines = [Machine.of(each, may_overlap=may_overlap) for each in devices]
         self._refused: dict[Routine, str] = {}
+        self._joins_runs = True  # until one that needs fusion cannot be built
         self._latest: object = None  # held, so that merging again builds nothing
 
     def optimize(self, graph: Graph, excluded: Mapping[int, str]) -> Optimized:
@@ -84,8 +87,13 @@ class Optimizer:
         while True:
             reasons: dict[int, str] = {}
             tasks = self._tasks(graph, excluded, reasons)
-            runs = list(self._runs(graph, tasks, reasons))
-            _note_temporaries(graph, runs)
+            lives = _lives_of_temporaries(graph)
+            runs = self._runs(graph, tasks, reasons)
+            if self._joins_runs and len(graph.nodes) <= _STRAIGHT_RUNS * _STRAIGHT_TASKS:
+                runs = _joined(runs, graph, lives)
+            runs = list(_worth_merging(runs, graph, reasons))
+            for run in runs:
+                _note_temporaries(run, graph, lives)
             if self.limits_memory and (costly := list(too_costly_to_check(runs, self.devices))):
                 excluded = {**excluded, **dict.fromkeys(costly, _TOO_COSTLY)}
                 continue
@@ -100,14 +108,16 @@ class Optimizer:
         """Return all of a graph as one run, if it has scalar commands that the device can do."""
         if not any(isinstance(node.command, ScalarCommand) for node in graph.nodes):
             return None
-        run = Run(0, self._machines[0], None)
+        run = Run(0, self._machines[0], None, needs_fusion=True)
         run.is_elementwise = False  # since every lane waits for what is read
         for index, node in enumerate(graph.nodes):
             if isinstance(node.command, ScalarCommand):
                 run.scalar_commands.append((len(run.tasks), node.command))
             elif index not in tasks or run.add(tasks[index], index):
                 return None
-        _note_temporaries(graph, [run])
+        _note_temporaries(run, graph, _lives_of_temporaries(graph))
+        if not (run.takes_phases and is_straight(run) and run.fusion):
+            return None
         is_exact = all(each.startswith("-cl-std") for each in run.options or ())
         has_doubles = self.devices[0].cl.double_fp_config & cl.device_fp_config.DENORM
         is_costly = self.limits_memory and list(too_costly_to_check([run], self.devices))
@@ -141,8 +151,8 @@ class Optimizer:
             )
         return tasks
 
-    def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> Iterator[Run]:
-        """Join consecutive tasks into runs, and yield those that are worth a merged launch."""
+    def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> list[Run]:
+        """Join consecutive tasks into runs."""
         runs: list[Run] = []
         run = None
         for index, node in enumerate(graph.nodes):
@@ -161,20 +171,7 @@ class Optimizer:
                 reasons[index], run = reason, None
             else:
                 runs.append(run)
-        for run in runs:
-            # A lone command gains only as all that is repeated, whose passes then share a launch.
-            is_small = all(map(run.machine.is_small, run.tasks))
-            is_whole = run.takes_phases and _enclosing_repeat(run, graph) is not None
-            has_kernel = not all(task.routine.is_transfer for task in run.tasks)
-            if (len(run.tasks) > 1 or is_whole) and (has_kernel or is_small):
-                yield run
-            else:
-                why = run.began_because or run.ended_because or _ALONE
-                _leave_unmerged(
-                    run,
-                    why if len(run.tasks) == 1 else "the driver fills and copies faster",
-                    reasons,
-                )
+        return runs
 
     def _launches(self, runs: list[Run], reasons: dict[int, str]) -> dict[Run, Launch]:
         """Build a launch for each run: straight-line code if possible, or else an interpreter."""
@@ -183,7 +180,11 @@ class Optimizer:
             if is_straight(run):
                 with suppress(cl.Error, Unproved):  # the interpreter finds the kernel at fault
                     launches[run] = straight_launch(run, self.devices[run.queue])
+                    run.is_fused = True
         rest = [run for run in runs if run not in launches]
+        if any(run.needs_fusion for run in rest):
+            self._joins_runs = False
+            raise _BuildFailed
         if straight_only := {
             t.routine for r in rest for t in r.tasks if r.machine.needs_straight_code(t)
         }:
@@ -220,6 +221,40 @@ class Optimizer:
         )
 
 
+def _joined(runs: list[Run], graph: Graph, lives: Lives) -> list[Run]:
+    """Join neighbours that are too large to merge as they are, but not once they are fused."""
+    joined = runs[:1]
+    for run in runs[1:]:
+        is_next = run.began_because and joined[-1].indices[-1] + 1 == run.indices[0]
+        both = joined[-1].joined(run) if is_next and joined[-1].queue == run.queue else None
+        if both and is_straight(both):
+            _note_temporaries(both, graph, lives)
+            both.is_elementwise = both.fuses_into_tiles()
+            if both.is_elementwise or both.takes_phases:
+                joined[-1] = both
+                continue
+        joined.append(run)
+    return joined
+
+
+def _worth_merging(runs: list[Run], graph: Graph, reasons: dict[int, str]) -> Iterator[Run]:
+    """Yield the runs that are worth a merged launch, and add to `reasons` for the others."""
+    for run in runs:
+        # A lone command gains only as all that is repeated, whose passes then share a launch.
+        is_small = all(map(run.machine.is_small, run.tasks))
+        is_whole = run.takes_phases and _enclosing_repeat(run, graph) is not None
+        has_kernel = not all(task.routine.is_transfer for task in run.tasks)
+        if (len(run.tasks) > 1 or is_whole) and (has_kernel or is_small):
+            yield run
+        else:
+            why = run.began_because or run.ended_because or _ALONE
+            _leave_unmerged(
+                run,
+                why if len(run.tasks) == 1 else "the driver fills and copies faster",
+                reasons,
+            )
+
+
 def is_straight(run: Run) -> bool:
     """Say whether a run may become straight-line code."""
     return run.machine.takes_straight_code and len(run.period) <= _STRAIGHT_TASKS
@@ -239,18 +274,21 @@ def _enclosing_repeat(run: Run, graph: Graph) -> int | None:
     return before if ends in ([None, None], [Repeat, EndRepeat]) else None
 
 
-def _note_temporaries(graph: Graph, runs: list[Run]) -> None:
-    """Tell each run of the temporaries that only it uses, in blocks that it needs for no other."""
-    lives: dict[Slot[Any], tuple[int, int]] = {}
+def _lives_of_temporaries(graph: Graph) -> Lives:
+    lives: Lives = {}
     for index, node in enumerate(graph.nodes if graph.temporaries else ()):
         for slot in graph.temporaries.intersection(node.command.slots()):
             lives[slot] = lives.get(slot, (index,))[0], index
-    for run in runs if lives else ():
-        span = range(run.indices[0], run.indices[-1] + 1)
-        slots = {slot for index in run.indices for slot in graph.nodes[index].command.slots()}
-        own = {slot for slot in slots & lives.keys() if all(end in span for end in lives[slot])}
-        needed = {slot.value.handle for slot in slots - own if type(slot.value) is not bytes}
-        run.temporaries = {slot: lives[slot] for slot in own if slot.value.handle not in needed}
+    return lives
+
+
+def _note_temporaries(run: Run, graph: Graph, lives: Lives) -> None:
+    """Tell a run of the temporaries that only it uses, in blocks that it needs for no other."""
+    span = range(run.indices[0], run.indices[-1] + 1)
+    slots = {slot for index in run.indices for slot in graph.nodes[index].command.slots()}
+    own = {slot for slot in slots & lives.keys() if all(end in span for end in lives[slot])}
+    needed = {slot.value.handle for slot in slots - own if type(slot.value) is not bytes}
+    run.temporaries = {slot: lives[slot] for slot in own if slot.value.handle not in needed}
 
 
 def _leave_unmerged(run: Run, reason: str, reasons: dict[int, str]) -> None:

@@ -5,6 +5,7 @@ import re
 import weakref
 from collections.abc import Iterator
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from cmdbuf.kernels import Unproved, builtins, compiler
 from cmdbuf.kernels.dataflow import Dataflow
@@ -16,20 +17,41 @@ from cmdbuf.kernels.source import Kernel, kernel_of
 from cmdbuf.kernels.tree import FLOATS, AstFunction, AstKind, AstNode, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
-from cmdbuf.optimize import traits
+from cmdbuf.optimize import accessors, rounding, traits
+from cmdbuf.optimize.accessors import BreakingLoop, Edit
 from cmdbuf.optimize.contraction import FmaContraction
 from cmdbuf.optimize.folding import ConstantFolding
 
-Edit = tuple[int, int, str]  # what takes the place of a span of the text
-
 LOCAL_ALIGNMENT = 128
 _COMPONENTS = re.compile(r"[xyzw]+|[rgba]+|[sS][0-9a-fA-F]+|lo|hi|even|odd")
-_WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
+WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 
 def aligned(size: int, alignment: int = LOCAL_ALIGNMENT) -> int:
     """Round a size up to a multiple of the alignment."""
     return -(-size // alignment) * alignment
+
+
+class Variant(NamedTuple):
+    """A change to a routine's function: more parameters, and edits of its body that use them."""
+
+    name: str = ""
+    parameters: str = ""
+    edits: tuple[Edit, ...] = ()
+
+    @classmethod
+    def promoting(cls, routine: "Routine", promoted: tuple[int, ...]) -> "Variant":
+        """Return the variant that takes a pointer to a variable for each of these parameters."""
+        edits = (
+            (node.span.start, node.span.stop, f"(*cmdbuf_promoted{parameter})")
+            for node, parameter, _ in routine.kernel.effects.places
+            if parameter in promoted
+        )
+        added = "".join(f", {routine.promotable_types[n]} *cmdbuf_promoted{n}" for n in promoted)
+        return cls("_".join(map(str, promoted)), added, tuple(edits))
+
+
+_AS_WRITTEN = Variant()
 
 
 class Routine:
@@ -106,6 +128,26 @@ class Routine:
         )
         return traits.promotable_types(self.kernel) if is_plain else {}
 
+    @cached_property
+    def loaded_sizes(self) -> dict[int, int]:
+        return accessors.loaded_sizes(self.kernel)
+
+    @cached_property
+    def breaking_loops(self) -> list[BreakingLoop]:
+        return list(accessors.breaking_loops(self.kernel, self.loaded_sizes))
+
+    @cached_property
+    def arithmetic(self) -> int:
+        return rounding.arithmetic(self.kernel)
+
+    @cached_property
+    def stores_a_sum(self) -> bool:
+        return rounding.stores_a_sum(self.kernel)
+
+    @cached_property
+    def may_share_a_product(self) -> bool:
+        return rounding.may_share_a_product(self.kernel)
+
     def renamed(self, text: str) -> str:
         """Prefix the program's own names in some text, so that no other program has them."""
 
@@ -123,17 +165,16 @@ class Routine:
 
         return TOKEN.sub(rename, text)
 
-    def source(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> Iterator[str]:
+    def source(self, unrolls_stride: bool, variant: Variant = _AS_WRITTEN) -> Iterator[str]:
         """Yield the routine's source in parts, some of which other routines of its program share.
 
-        The last part is the function that `entry` names. It also takes a pointer to a variable for
-        each of the `promoted` parameters.
+        The last part is the function that `entry` names.
         """
         yield self.renamed(self.kernel.declarations)
         for function in self.kernel.functions.values():
             edits = list(self._body_edits(function.body))
             if function.name == self.name:
-                for edit in self._entry_edits(function, unrolls_stride, promoted):
+                for edit in self._entry_edits(function, unrolls_stride, variant):
                     edits = [each for each in edits if not edit[0] <= each[0] < edit[1]] + [edit]
             else:
                 edits += self._head_edits(function)
@@ -144,9 +185,9 @@ class Routine:
             text = "".join([*parts, self.kernel.text[end : function.body.span.stop]])
             yield self.renamed(TOKEN.sub(self._requalified, text))
 
-    def entry(self, unrolls_stride: bool, promoted: tuple[int, ...] = ()) -> str:
+    def entry(self, unrolls_stride: bool, variant: Variant = _AS_WRITTEN) -> str:
         """Return the name of the function that stands for the kernel."""
-        return "_".join([f"{self._prefix}{self.name}_entry{unrolls_stride:d}", *map(str, promoted)])
+        return f"{self._prefix}{self.name}_entry{unrolls_stride:d}_{variant.name}"
 
     def _requalified(self, token: re.Match[str]) -> str:
         """Drop `restrict` from a token, and turn `constant` into `global const`.
@@ -158,25 +199,18 @@ class Routine:
         return "" if token[0] in ("restrict", "__restrict", "__restrict__") else token[0]
 
     def _entry_edits(
-        self, function: AstFunction, unrolls_stride: bool, promoted: tuple[int, ...]
+        self, function: AstFunction, unrolls_stride: bool, variant: Variant
     ) -> Iterator[Edit]:
-        entry, text = self.entry(unrolls_stride, promoted), self.kernel.text
+        entry, text = self.entry(unrolls_stride, variant), self.kernel.text
         yield (
             function.head.start,
             text.index("(", function.head.stop),
             f"static inline void {entry}",
         )
         yield self._item_parameter(function)
-        if promoted:
-            end = text.rindex(")", 0, function.body.span.start)
-            yield (
-                end,
-                end,
-                "".join(f", {self.promotable_types[n]} *cmdbuf_promoted{n}" for n in promoted),
-            )
-        for node, parameter, _ in self.kernel.effects.places:
-            if parameter in promoted:
-                yield node.span.start, node.span.stop, f"(*cmdbuf_promoted{parameter})"
+        end = text.rindex(")", 0, function.body.span.start)
+        yield end, end, variant.parameters
+        yield from variant.edits
         if unrolls_stride and self.kernel.effects.stride:
             loop = self.kernel.effects.stride[1]
             yield loop.span.start, loop.span.start, "int cmdbuf_once = 1; "
@@ -246,7 +280,7 @@ def routine_of(function: Function, device: Device) -> Routine:
 @cache
 def transfer_routine(name: str, size: int) -> Routine:
     """Return a fill or a copy as a routine that moves `size` bytes for each work-item."""
-    word = _WORDS[size]
+    word = WORDS[size]
     source, value = (f"{word} v", "v") if name == "fill" else (f"global {word} *v", "v[i]")
     text = (
         f"kernel void {name}(global {word} *to, {source})"

@@ -10,8 +10,11 @@ from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
+from cmdbuf.optimize.fusion import Fusion
+from cmdbuf.optimize.grids import BarrierScope
 from cmdbuf.optimize.machines import LaunchConfig, Machine
 from cmdbuf.optimize.routines import Routine
+from cmdbuf.optimize.stages import barriers_for
 from cmdbuf.optimize.tasks import SLOT_SIZES, BufferUse, Task
 
 MAX_CASES = 24  # in one merged program
@@ -44,7 +47,11 @@ class Run:
     A run stays element-wise while no work-item depends on another's, and otherwise runs in phases.
     """
 
-    def __init__(self, queue: int, machine: Machine, began_because: str | None) -> None:
+    def __init__(
+        self, queue: int, machine: Machine, began_because: str | None, *, needs_fusion: bool = False
+    ) -> None:
+        """A run that `needs_fusion` takes tasks of any size. Its maker sees that it can run."""
+        self.needs_fusion = self.is_fused = needs_fusion
         self.queue, self.machine, self.began_because = queue, machine, began_because
         self.ended_because: str | None = None
         self.indices: list[int] = []  # of its commands in the graph
@@ -71,7 +78,7 @@ class Run:
             return self._phases
         if may_tile:
             return self.machine.tiles(self.items)
-        is_sure = all(self.machine.is_sure_to_gain(each, self._phases) for each in self.tasks)
+        is_sure = all(self._is_sure_to_gain(each, self._phases) for each in self.tasks)
         if not (self.takes_phases and is_sure):
             raise Unproved("it is too large to run between barriers")
         return self._phases
@@ -93,20 +100,38 @@ class Run:
         lengths = (n for n in range(1, len(keys) + 1) if len(keys) % n == 0)
         return self.tasks[: next(n for n in lengths if keys[n:] == keys[:-n])]
 
-    def confined_to(self, tasks: range) -> set[Slot[Any]]:
-        """Return the temporaries that these tasks write first, and that no other task uses."""
-        confined, read_first = set[Slot[Any]](), set[Slot[Any]]()
-        for task in self.tasks[tasks.start : tasks.stop]:
-            for index, argument in enumerate(task.arguments):
-                if index in task.routine.reads and type(argument) is Pointer:
-                    read_first |= {argument.slot} - confined
-            confined.add(task.arguments[task.routine.written].slot)
-        span = range(self.indices[tasks[0]], self.indices[tasks[-1]] + 1)
-        return {
-            slot
-            for slot in (confined - read_first) & self.temporaries.keys()
-            if all(end in span for end in self.temporaries[slot])
+    @cached_property
+    def fusion(self) -> Fusion:
+        """The stages of a period as straight-line code. Ask while the slots are as in the proof."""
+        numbers = {index: number for number, index in enumerate(self.indices[: len(self.period)])}
+        breaks = [at for at, _ in self.scalar_commands]
+        read = {slot for _, command in self.scalar_commands for slot in command.slots()}
+        last_uses = {
+            slot: numbers[last]
+            for slot, (first, last) in self.temporaries.items()
+            if last in numbers and slot not in read
+            if not any(numbers[first] < at <= numbers[last] for at in breaks)
         }
+        return Fusion(self.period, last_uses, breaks)
+
+    def joined(self, other: "Run") -> "Run | None":
+        """Return one run for this and the next, which only straight-line code can stand for."""
+        run = Run(self.queue, self.machine, self.began_because, needs_fusion=True)
+        run.ended_because = other.ended_because
+        pairs = zip([*self.tasks, *other.tasks], [*self.indices, *other.indices], strict=True)
+        return None if any(run.add(*each) for each in pairs) else run
+
+    def fuses_into_tiles(self) -> bool:
+        """Say whether the fused stages need no barrier, whatever the tasks themselves would."""
+        stages, tiles = (
+            [part.stage for _, part in self.fusion.stages],
+            self.machine.tiles(self.items),
+        )
+        return (
+            all(map(self.machine.can_tile, self.tasks))
+            and all(each.items <= self.items for each in stages)
+            and BarrierScope.GRID not in barriers_for(stages, tiles.grid)
+        )
 
     @property
     def needs_timing(self) -> bool:
@@ -116,7 +141,11 @@ class Run:
     def indices_to_time(self) -> list[int]:
         """Return the commands that are not sure to be faster merged."""
         config, pairs = self.launch_config(), zip(self.indices, self.tasks, strict=True)
-        return [index for index, task in pairs if not self.machine.is_sure_to_gain(task, config)]
+        return [index for index, task in pairs if not self._is_sure_to_gain(task, config)]
+
+    def _is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
+        is_fused = self.is_fused and task.promoted and config.grid.is_persistent
+        return bool(is_fused) or self.machine.is_sure_to_gain(task, config)
 
     @property
     def time_to_beat(self) -> float:
@@ -173,7 +202,8 @@ class Run:
         )
         fresh = [each for each in task.uses if each not in self._uses[each.access.space]]
         pairs = [(new, old) for new in fresh for old in self._uses[new.access.space]]
-        takes_phases = self.takes_phases and self.machine.takes_as_phase(task)
+        is_fused = self.needs_fusion and self.machine.may_persist and bool(task.promoted)
+        takes_phases = self.takes_phases and (is_fused or self.machine.takes_as_phase(task))
         is_elementwise = self.is_elementwise and self.machine.can_tile(task)
         is_elementwise = is_elementwise and not any(a.access.crosses(b.access) for a, b in pairs)
 
@@ -181,7 +211,7 @@ class Run:
             return f"{routine.name} has other build options than the kernels before it"
         if any(new.aliases(old) for new, old in pairs):
             return f"{routine.name} and a command before it reach the same bytes by two buffers"
-        if not is_elementwise and not takes_phases:
+        if not (is_elementwise or takes_phases or self.needs_fusion):
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
                 f"and {max(items, self.items):,} work-items are too many to run between barriers"

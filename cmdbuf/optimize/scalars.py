@@ -10,12 +10,9 @@ import numpy as np
 
 from cmdbuf.ir.scalars import Evaluate, Operation, ReadScalar, ScalarCommand
 from cmdbuf.ir.slots import Slot
+from cmdbuf.optimize.routines import WORDS
 
-_UNSIGNED = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
-# A number is read as bits. A compiler would otherwise assume that no float's store changes those.
-PRELUDE = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + "".join(
-    f"typedef {each} __attribute__((may_alias)) cmdbuf_any_{each};\n" for each in _UNSIGNED.values()
-)
+PRELUDE = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
 OUTCOME_WORDS = 2  # the passes that were made whole, and the exit
 # The mix with a zero keeps the compiler from fusing two operations, or reordering them.
 _ROUNDED = "{result} = as_double(as_long({}) ^ zero);"
@@ -108,7 +105,7 @@ class ScalarCode:
 
     def _read(self, read: ReadScalar) -> str:
         dtype = read.dtype
-        kind, place = _UNSIGNED[dtype.itemsize], f"{self._buffer(read.source)} + {read.offset}"
+        kind, place = WORDS[dtype.itemsize], f"{self._buffer(read.source)} + {read.offset}"
         number = "bits" if dtype.kind in "bu" else f"as_{kind[1:]}(bits)"
         if dtype.kind == "f" and dtype.itemsize == 4:
             number = "bits & 0x7F800000 || !(bits & 0x7FFFFF) ? as_float(bits) : NAN"

@@ -1,9 +1,9 @@
 """Stages are the loops of a merged kernel. This module finds the barriers between them."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from cmdbuf.ir.regions import Access
 from cmdbuf.optimize.grids import BarrierScope, Grid
 from cmdbuf.optimize.tasks import BufferUse, Task
 
@@ -16,24 +16,24 @@ class Stage(NamedTuple):
     is_in_order: bool = True  # item v runs on the lane that runs item v of every other such stage
 
     @classmethod
-    def of(cls, tasks: Iterable[Task]) -> "Stage":
-        first, *rest = tasks
-        uses = first.uses.union(*(each.uses for each in rest))
-        if not first.routine.is_cooperative:
-            return cls(uses, first.geometry.items)
-        return cls(uses, first.group_size if first.geometry.groups == 1 else float("inf"), False)
+    def of(cls, task: Task) -> "Stage":
+        if not task.routine.is_cooperative:
+            return cls(task.uses, task.geometry.items)
+        return cls(task.uses, task.group_size if task.geometry.groups == 1 else math.inf, False)
 
     def barrier_after(self, earlier: "Stage", grid: Grid) -> BarrierScope:
         """Return the barrier that this stage needs after an earlier one."""
         items = max(self.items, earlier.items)
-        clash = Access.crosses if self.is_in_order and earlier.is_in_order else Access.conflicts
-        if items == 1 or not any(
-            clash(a.access, b.access) for a in self.uses for b in earlier.uses
-        ):
+        pairs = [(a.access, b.access) for a in self.uses for b in earlier.uses]
+        if items == 1 or not any(a.conflicts(b) for a, b in pairs):
             return BarrierScope.NONE
-        return (
-            BarrierScope.GROUP if grid.is_persistent and items <= grid.lanes else BarrierScope.GRID
+        keeps_to_items = not any(a.crosses(b) for a, b in pairs)
+        if keeps_to_items and self.is_in_order and earlier.is_in_order:
+            return BarrierScope.NONE
+        is_one_group = (
+            keeps_to_items if grid.is_tiled else grid.is_persistent and items <= grid.lanes
         )
+        return BarrierScope.GROUP if is_one_group else BarrierScope.GRID
 
     def with_any_of(self, handles: Collection[int]) -> "Stage":
         """Return the stage as if all of these buffers that have the same size were one."""
@@ -47,24 +47,6 @@ def _from_start(use: BufferUse) -> BufferUse:
     element = access.element and access.element._replace(base=access.element.base - start)
     moved = {"start": access.start - start, "stop": access.stop - start, "element": element}
     return use._replace(access=access._replace(space=("any of", stop - start), **moved))
-
-
-def fused(tasks: Sequence[Task], breaks: Collection[int] = ()) -> Iterator[range]:
-    """Yield the tasks of each loop, within which all data passes in promoted elements.
-
-    A new loop begins at each of the `breaks`.
-    """
-    start = 0
-    for at, task in enumerate(tasks):
-        if at and (at in breaks or not all(_may_share_a_loop(task, e) for e in tasks[start:at])):
-            yield range(start, at)
-            start = at
-    yield range(start, len(tasks))
-
-
-def _may_share_a_loop(a: Task, b: Task) -> bool:
-    is_alike = a.promoted and b.promoted and a.geometry.global_size == b.geometry.global_size
-    return bool(is_alike) and not any(x.clashes(y) for x in a.uses for y in b.uses)
 
 
 def barriers_for(

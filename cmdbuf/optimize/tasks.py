@@ -20,18 +20,18 @@ from cmdbuf.kernels.effects import ANY
 from cmdbuf.kernels.footprints import MAX_INDEX, Footprint, KernelInstance
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.optimize.routines import Routine, routine_of, transfer_routine
+from cmdbuf.optimize.routines import WORDS, Routine, routine_of, transfer_routine
 
 SLOT_SIZES = (4, 8)  # of the scalars that a merged kernel takes as arguments of its own
 _USUAL_PASSES = 8  # of a loop that cannot be counted
 
 
 class PromotedElement(NamedTuple):
-    """Work-item v's own element of a buffer, at `offset + v * stride`, kept in a variable."""
+    """Work-item v's element of a buffer, at `offset + v * stride`, kept in a variable."""
 
-    handle: int
     offset: int
-    stride: int
+    stride: int  # its size, or 0 if all work-items read the same one
+    size: int
     type: str
 
 
@@ -41,17 +41,10 @@ class BufferUse(NamedTuple):
     access: Access
     handle: int
     extent: Access  # all of the buffer
-    element: PromotedElement | None = None
 
     def aliases(self, other: "BufferUse") -> bool:
         """Say whether two uses go through overlapping memory objects, as one kernel must not."""
         return self.handle != other.handle and self.extent.conflicts(other.extent)
-
-    def clashes(self, other: "BufferUse") -> bool:
-        """Say whether one use depends on the other, except through a shared promoted element."""
-        return self.access.conflicts(other.access) and (
-            not self.element or self.element != other.element
-        )
 
 
 class Task(NamedTuple):
@@ -59,6 +52,7 @@ class Task(NamedTuple):
 
     routine: Routine
     geometry: Geometry
+    footprints: tuple[Footprint, ...]
     uses: frozenset[BufferUse]
     work: float  # of all work-items, in simple operations
     is_counted: bool  # or else that is a guess
@@ -66,6 +60,7 @@ class Task(NamedTuple):
     promoted: Mapping[int, PromotedElement]  # by parameter; if it has any, what it writes is one
     may_take_any_branch: bool  # with no race, and no access out of bounds
     traffic: Mapping[int, float]  # roughly the bytes that it reads and writes, by buffer's handle
+    reads: Mapping[int, float]  # roughly the elements that it loads, by each of `loaded_sizes`
     arguments: tuple[Any, ...] = ()
 
     @property
@@ -139,7 +134,9 @@ def _transfer(
 ) -> tuple[Routine, Geometry, tuple[Any, ...]]:
     """Return the routine, the work-items and the arguments that do a fill or a copy."""
     dest, source, least = command.dest, None, 1
-    sizes = [element_sizes.get(dest.value.space, 4), 4, 8, 16, 2, 1]
+    spaces = [dest.value.space, *([command.src.value.space] if isinstance(command, Copy) else [])]
+    sizes = [*(element_sizes[each] for each in spaces if each in element_sizes), 4, 8, 16, 2, 1]
+    sizes = [each for each in sizes if each in WORDS]
     if isinstance(command, Fill):
         places, least = [(dest, command.offset)], len(current(command.pattern))
         sizes = [least] if type(command.pattern) is Slot else sizes
@@ -177,8 +174,8 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     if needs_groups and (geometry.local_size is None or not geometry.is_uniform):
         raise Unproved("it uses its work-group's size. Give it a local_size that divides evenly")
     footprints = list(instance.footprints()) if geometry.items else []
-    promoted = _promoted_elements(routine, footprints, arguments)
-    uses = frozenset(_use(each, arguments, promoted) for each in footprints)
+    promoted = _promoted_elements(routine, footprints, arguments, geometry.items)
+    uses = frozenset(_use(each, arguments) for each in footprints)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
     is_elementwise &= all(touch.parameter != ANY for touch in routine.kernel.effects.touches)
     for a, b in combinations(uses, 2):
@@ -195,38 +192,40 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
         raise Unproved("a pass of its grid-stride loop may touch what another pass writes")
     work = instance.work(_USUAL_PASSES)
     is_counted, is_safe = work == instance.work(), is_elementwise and instance.stays_in_bounds()
-    traffic = defaultdict[int, float](float)
+    traffic, reads = defaultdict[int, float](float), {}
     for at in {each.parameter for each in footprints}:
         traffic[arguments[at].slot.value.handle] += instance.traffic(at, _USUAL_PASSES)
+        if size := routine.loaded_sizes.get(at):
+            reads[at] = instance.traffic(at, _USUAL_PASSES) / max(size, 4)
     return Task(
-        routine, geometry, uses, work, is_counted, is_elementwise, promoted, is_safe, traffic
-    )
+        routine, geometry, tuple(footprints), uses, work, is_counted, is_elementwise, promoted,
+        is_safe, traffic, reads,
+    )  # fmt: skip
 
 
-def _use(
-    footprint: Footprint, arguments: tuple[Any, ...], promoted: Mapping[int, PromotedElement]
-) -> BufferUse:
+def _use(footprint: Footprint, arguments: tuple[Any, ...]) -> BufferUse:
     memory, access = arguments[footprint.parameter].slot.value, footprint.access
-    extent = Access.anywhere_in(memory, writes=access.writes)
-    return BufferUse(access, memory.handle, extent, promoted.get(footprint.parameter))
+    return BufferUse(access, memory.handle, Access.anywhere_in(memory, writes=access.writes))
 
 
 def _promoted_elements(
-    routine: Routine, footprints: list[Footprint], arguments: tuple[Any, ...]
+    routine: Routine, footprints: list[Footprint], arguments: tuple[Any, ...], items: int
 ) -> dict[int, PromotedElement]:
     """Return, by parameter, the elements that a task may keep in variables."""
-    promoted = {}
+    promoted, sizes = {}, {at: node.type.size for node, at, _ in routine.kernel.effects.places}
     for index, kind in routine.promotable_types.items():
-        accesses = [each.access for each in footprints if each.parameter == index]
-        elements = {each.element if each.is_certain else None for each in accesses}
-        if len(elements) == 1 and (element := elements.pop()):
-            memory = arguments[index].slot.value
-            promoted[index] = PromotedElement(
-                memory.handle, element.base - memory.start, element.stride, kind
-            )
-    uses = [_use(each, arguments, promoted) for each in footprints]
-    return (
-        {}
-        if any(a.clashes(b) for a in uses for b in uses) or routine.written not in promoted
-        else promoted
-    )
+        accesses = {
+            each.access._replace(writes=False) for each in footprints if each.parameter == index
+        }
+        if len(accesses) == 1 and (access := accesses.pop()).is_certain:
+            size, length = sizes[index], access.stop - access.start
+            offset = access.start - arguments[index].slot.value.start
+            if access.element == (access.start, size, size) and length == size * items:
+                promoted[index] = PromotedElement(offset, size, size, kind)
+            elif not access.element and length == size and index != routine.written:
+                promoted[index] = PromotedElement(offset, 0, size, kind)
+    for a, b in combinations(footprints, 2):
+        is_shared = a.parameter in promoted and b.parameter in promoted
+        if a.access.conflicts(b.access) and not (is_shared and a.access[:3] == b.access[:3]):
+            return {}
+    return promoted if routine.written in promoted else {}

@@ -12,8 +12,8 @@ import pyopencl as cl
 
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.memory import stands_alone
+from cmdbuf.optimize.parameters import Flag, StreamSignature
 from cmdbuf.optimize.runs import Run
-from cmdbuf.optimize.straight import Flag, StreamSignature
 from cmdbuf.replay.stream import ArgumentStream
 
 _BUFFERS_PER_SLOT, _LARGEST_POOL = 4, 80  # for each slot that changes, and in all

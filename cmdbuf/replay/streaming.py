@@ -17,9 +17,9 @@ from cmdbuf.opencl.background import Job
 from cmdbuf.opencl.devices import Device
 from cmdbuf.optimize.check import Slots, StreamCheck
 from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
+from cmdbuf.optimize.parameters import StreamSignature
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.scalars import OUTCOME_WORDS, Ports
-from cmdbuf.optimize.straight import StreamSignature
 from cmdbuf.replay.packing import PackedStream, StreamPacker
 from cmdbuf.replay.pending import status_of
 from cmdbuf.replay.rows import words
