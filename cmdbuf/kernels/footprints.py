@@ -63,14 +63,22 @@ class KernelInstance:
         each = sum(count * self._within(loops, uncounted)[1] for loops, count in nests)
         return (1 + each) * self.geometry.items
 
+    def most_passes(self, uncounted: int) -> int:
+        """Return how often the busiest load or store runs in a work-item."""
+        counts = (self._within(each.loops, uncounted)[1] for each in self._kernel.effects.touches)
+        return int(max(counts, default=1))
+
     def traffic(self, parameter: int, uncounted: float) -> float:
         """Estimate the bytes that all work-items read and write behind a parameter."""
         touches = (e for e in self._kernel.effects.touches if e.parameter in (parameter, ANY))
         each = sum(max(e.size, _WORD) * self._within(e.loops, uncounted)[1] for e in touches)
         return each * self.geometry.items
 
-    def footprints(self) -> Iterator[Footprint]:
-        """Yield each range of bytes that the launch may read or write, with its parameter."""
+    def footprints(self, axes: Sequence[int] = (0, 1, 2)) -> Iterator[Footprint]:
+        """Yield each range of bytes that the launch may read or write, with its parameter.
+
+        Work-items are numbered along the first of the `axes`, and then the next.
+        """
         for index, given in enumerate(self._arguments):
             if self._kernel.parameters[index].type.is_opaque and type(given) is Pointer:
                 yield Footprint(index, Access.anywhere_in(given.slot.value, writes=False))
@@ -84,7 +92,7 @@ class KernelInstance:
                 )
             for index in indices:
                 if type(pointer := self._arguments[index]) is Pointer:
-                    access = self._access(touch, pointer)
+                    access = self._access(touch, pointer, axes)
                     if access.start < access.stop:
                         yield Footprint(index, access)
 
@@ -128,7 +136,7 @@ class KernelInstance:
             total *= uncounted if passes is None else max(passes, 1)
         return ranges, total
 
-    def _access(self, touch: Touch, pointer: Pointer) -> Access:
+    def _access(self, touch: Touch, pointer: Pointer, axes: Sequence[int]) -> Access:
         """Turn a touch into a range of bytes, which is all of the buffer if nothing is known."""
         storage = pointer.slot.value
         whole = Access.anywhere_in(storage, writes=touch.writes)
@@ -141,9 +149,10 @@ class KernelInstance:
             return whole
         base, element = storage.start + pointer.offset, None
         # Work-items are numbered row by row, so each axis must stride over all of those before it.
-        strides, sizes = [], self.geometry.global_size
-        for axis in (axis for axis, size in enumerate(sizes) if size > 1):
-            strides.append(divmod(terms.pop((f"item {axis}",), 0), math.prod(sizes[:axis])))
+        strides, sizes, before = [], (*self.geometry.global_size, 1, 1), 1
+        for axis in (each for each in axes if sizes[each] > 1):
+            strides.append(divmod(terms.pop((f"item {axis}",), 0), before))
+            before *= sizes[axis]
         least, most = range_of(terms, ranges) or reach
         strides = strides or [(most - least + touch.size, 0)]
         if len(set(strides)) == 1 and strides[0][0] > 0 == strides[0][1]:

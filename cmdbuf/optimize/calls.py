@@ -65,9 +65,10 @@ if (virtual_group < virtual_groups && l < span)
 """
 # Assigned one by one: an initializer with a row of zeros crashes rusticl's compiler.
 _AXIS = """
-ids.global_id[{0}] = (size_t)x{0} + from{0}; ids.global_offset[{0}] = from{0};
-ids.global_size[{0}] = size{0}; ids.local_size[{0}] = span{0};
-ids.num_groups[{0}] = size{0} / span{0}; ids.local_id[{0}] = {1}; ids.group_id[{0}] = {2};"""
+ids.global_id[{axis}] = (size_t)x{0} + from{0}; ids.global_offset[{axis}] = from{0};
+ids.global_size[{axis}] = size{0}; ids.local_size[{axis}] = span{0};
+ids.num_groups[{axis}] = size{0} / span{0};
+ids.local_id[{axis}] = {1}; ids.group_id[{axis}] = {2};"""
 _AS_VECTORS = "\n#pragma clang loop vectorize({}) vectorize_width(16) interleave_count(2)\n"
 _AS_SCALARS = "\n#pragma clang loop vectorize(disable)\n"
 _IDS = re.findall(r"ids\.(\w+)", _AXIS)
@@ -185,22 +186,23 @@ def opaque_zero(item: str) -> str:
     return f"const int opaque_zero = ({item} + (int)execution) & zero;"
 
 
-def call(routine: Routine, entry: str, dimensions: int, arguments: Iterable[str]) -> str:
+def call(routine: Routine, entry: str, axes: Sequence[int], arguments: Iterable[str]) -> str:
     """Return the code that works out a work-item's ids and calls a routine with them.
 
     A grid-stride loop runs as one group of all its passes, so that no id needs a division.
     """
     within = ("x{0}", "0") if routine.is_strided else ("x{0} % span{0}", "x{0} / span{0}")
-    axes: Iterable[str] = (
-        _AXIS.format(axis, *(each.format(axis) for each in within)) for axis in range(3)
+    ids: Iterable[str] = (
+        _AXIS.format(ours, *(each.format(ours) for each in within), axis=axis)
+        for ours, axis in enumerate([*axes, *range(len(axes), 3)])
     )
     hidden = (f"ids.{name}[{axis}] ^= opaque_zero;" for name in _IDS for axis in range(3))
     if routine.hides_ids:
-        axes = chain(axes, hidden, ["ids.work_dim ^= opaque_zero;"])
+        ids = chain(ids, hidden, ["ids.work_dim ^= opaque_zero;"])
     return (
-        f"cmdbuf_ids ids; ids.work_dim = {dimensions}; ids.arena = local_base;"
+        f"cmdbuf_ids ids; ids.work_dim = {len(axes)}; ids.arena = local_base;"
         " ids.barrier = virtual_group + 1; ids.lanes = span;"
-        f" {''.join(axes)} {entry}({', '.join(['ids', *arguments])});"
+        f" {''.join(ids)} {entry}({', '.join(['ids', *arguments])});"
     )
 
 

@@ -47,9 +47,9 @@ class EntryLayout(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def layout_of(dimensions: int, forms: tuple[tuple[type, int], ...]) -> EntryLayout:
+def layout_of(axes: tuple[int, ...], forms: tuple[tuple[type, int], ...]) -> EntryLayout:
     """Lay out the entry for a call with arguments of these forms."""
-    offsets, end, widest = [], SHAPE_OFFSET + 12 * dimensions, 16
+    offsets, end, widest = [], SHAPE_OFFSET + 12 * len(axes), 16
     for form, size in forms:
         size = size if form is bytes else 8
         alignment = min(size & -size, 128)

@@ -5,9 +5,10 @@ is mixed with a zero that the compiler cannot see through.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize import calls
 from cmdbuf.optimize.fusion import Formula, Place, Step
 from cmdbuf.optimize.grids import Grid
@@ -22,16 +23,9 @@ _ORDERING_FENCE = {
     "double": 'asm volatile("" : "+d"({}));',
 }
 _ZERO_OF_ITEM = "(v + (int)execution) & zero"
-_ACCESSOR = """
-static inline {word} {name}(const {closure} closure, __global const void *address) {{
-    {variables}
-    __local char *const local_base = 0;
-    const int virtual_group = 0, span = 0;
-    const uint distance = (__global const char *)address - (__global const char *){base} - {offset};
-    const int v = min(distance, {last}u) / {size}, opaque_zero = {zero};
-    {body}
-    return {result};
-}}"""
+_OVER_A_CHUNK = """
+#pragma unroll
+for (int within = 0; within < {}; within++) {{ const int v = chunk * {} + within; {} }}"""
 
 
 class FormulaCode:
@@ -75,26 +69,44 @@ class FormulaCode:
     def stores(self) -> str:
         return " ".join(f"{self.element(at, 'v')} = {name};" for at, name in self.results.items())
 
-    def accessor(self, name: str, closure: str, base: Variable, shared: Iterable[Variable]) -> str:
-        """Return a function from an address behind `base` to the one result for that item.
+    # A chunk is `width` consecutive items. These parts expect its number as `chunk`, and as `round`
+    # its place among those that are loaded together.
 
-        An address outside the formula's items counts as the last.
-        """
-        ((place, result),) = self.results.items()
-        variables = [*self.variables, *shared, base]
-        return _ACCESSOR.format(
-            word=WORDS[place.size],
-            name=name,
-            closure=closure,
-            variables=" ".join(f"{e.type} {e.name} = closure.{e.name};" for e in variables),
-            base=base.name,
-            offset=place.offset,
-            last=self.formula.items[-1] * place.size,
-            size=place.size,
-            zero=_ZERO_OF_ITEM,
-            body=self.evaluation(),
-            result=result,
-        )
+    def chunk_arrays(self, width: int, rounds: int) -> str:
+        arrays = [f"{WORDS[e.size]} all_{n}[{rounds}][{width}];" for e, n in self.loads.items()]
+        arrays += (f"{WORDS[e.size]} all_{name}[{width}];" for e, name in self.results.items())
+        return " ".join(arrays)
+
+    def chunk_loads(self, width: int, given: Mapping[Place, list[str]]) -> Iterator[str]:
+        """Yield the loads of all but the `given` elements, as vectors wherever that is possible."""
+        item, values = f"chunk * {width}", dict[Place, str]()
+        for place, texts in given.items():
+            values |= zip(_elements(place, width), texts, strict=True)
+        needed = dict.fromkeys(e for place in self.loads for e in _elements(place, width))
+        for first in needed:
+            parts, name = _elements(first, width), f"loaded{len(values)}"
+            if _is_vector(first, width) and all(e in needed and e not in values for e in parts):
+                vector = self.element(first, item, width)
+                yield f"const {WORDS[first.size]}{width} {name} = {vector};"
+                values |= {each: f"{name}.s{at}" for at, each in enumerate(parts)}
+        for place, name in self.loads.items():
+            for at, each in enumerate(_elements(place, width)):
+                yield f"all_{name}[round][{at}] = {values.get(each) or self.element(each, item)};"
+
+    def chunk_work(self, width: int) -> str:
+        """Return the statements that evaluate a loaded chunk, and store its results."""
+        body = [self.evaluation(lambda place: f"all_{self.loads[place]}[round][within]")]
+        body += (f"all_{name}[within] = {name};" for name in self.results.values())
+        statements, item = [_OVER_A_CHUNK.format(width, width, " ".join(body))], f"chunk * {width}"
+        for place, name in self.results.items():
+            values = [f"all_{name}[{at}]" for at in range(width)]
+            if _is_vector(place, width):
+                vector = f"({WORDS[place.size]}{width})({', '.join(values)})"
+                statements.append(f"{self.element(place, item, width)} = {vector};")
+            else:
+                pairs = zip(_elements(place, width), values, strict=True)
+                statements += (f"{self.element(each, item)} = {value};" for each, value in pairs)
+        return " ".join(statements)
 
     def _step(self, step: Step) -> str:
         """Return a step's statements, or add them to `variables` if all items share its result."""
@@ -104,28 +116,28 @@ class FormulaCode:
         self.variables += given
         variant = Variant.promoting(routine, tuple(task.promoted))
         self.routines += routine.source(True, variant)
-        # What is the same for all items could be multiplied ahead of the loop.
-        varying = _ZERO_OF_ITEM if step.scale and self._grid.lanes == 1 else "opaque_zero"
+        # Without a fence, what is the same for all items could be multiplied ahead of the loop.
+        varying = _ZERO_OF_ITEM if step.scale and not self._grid.is_nvidia else "zero"
         copies = []
         for index, element in task.promoted.items():
             bits, operand = "0", step.operands.get(index)
             if operand is not None:
                 bits, is_uniform = self._names[operand], operand in self._uniform
                 if not self._grid.is_nvidia and (is_uniform or routine.may_share_a_product):
-                    bits += f" ^ (uint){parameters.zero(varying if is_uniform else 'opaque_zero')}"
+                    bits += f" ^ (uint){parameters.zero(varying if is_uniform else 'zero')}"
             value = f"as_{element.type}(({WORDS[element.size]})({bits}))"
             copies.append(f"{element.type} e{index} = {value};")
             if self._grid.is_nvidia and element.type in _ORDERING_FENCE:
                 copies.append(_ORDERING_FENCE[element.type].format(f"e{index}"))
         arguments = [*(each.name for each in given), *(f"&e{index}" for index in task.promoted)]
         dimensions = len(task.geometry.global_size)
-        call = calls.call(routine, routine.entry(True, variant), dimensions, arguments)
+        call = calls.call(routine, routine.entry(True, variant), task.axes, arguments)
         word, name = WORDS[task.promoted[routine.written].size], self._names[step.result]
         result = f"as_{word}(e{routine.written})"
         if self._uniform.issuperset(step.operands.values()):
             result += f" ^ (uint){parameters.zero(varying)}"
         elif not routine.stores_a_sum:
-            result += f" ^ (uint){parameters.zero()}"
+            result += f" ^ (uint){parameters.zero('zero')}"
         has_ids = (task.geometry.global_size, step.scale, step.shift) == (self._rows, 1, 0)
         ids = "" if has_ids else f"const int v = item; {calls.position(dimensions)}"
         text = (
@@ -137,3 +149,14 @@ class FormulaCode:
         self._uniform.add(step.result)
         self.variables.append(Variable(word, name, text))
         return ""
+
+
+def _elements(place: Place, count: int) -> list[Place]:
+    """Return the places that item v has for those of so many items from v on."""
+    return [place._replace(offset=place.offset + at * place.size) for at in range(count)]
+
+
+def _is_vector(place: Place, width: int) -> bool:
+    """Say whether a chunk's elements are an aligned vector. SVM may begin anywhere."""
+    is_buffer = type(place.buffer.value) is Memory
+    return width > 1 and is_buffer and place.offset % (width * place.size) == 0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cmdbuf.ir.regions import Access, Element
 from cmdbuf.ir.slots import Pointer, Slot
-from cmdbuf.kernels.footprints import MAX_INDEX
+from cmdbuf.optimize.coverage import stores_each_once
 from cmdbuf.optimize.stages import Stage
 from cmdbuf.optimize.tasks import BufferUse, Task
 
@@ -62,6 +62,12 @@ class Formula(NamedTuple):
         return sum({place.buffer: place.stride for place in self.loads}.values())
 
     @property
+    def gathers(self) -> bool:
+        """Whether its steps make loads of their own, which may be from anywhere."""
+        tasks = (step.task for step in self.steps if step.scale)
+        return any(at not in task.promoted for task in tasks for at, _ in task.footprints)
+
+    @property
     def work(self) -> int:
         """The operations of each item."""
         return sum(step.scale * step.task.routine.arithmetic for step in self.steps)
@@ -74,13 +80,21 @@ class Loop(NamedTuple):
     stage: Stage
 
 
+class Epilogue(NamedTuple):
+    """A formula that a task evaluates for each element that it would have stored."""
+
+    parameter: int
+    formula: Formula
+    stored: Place  # among the formula's loads
+
+
 class Call(NamedTuple):
     """A stage that runs one task, and computes what some of its parameters point to."""
 
     task: Task
     computed: dict[int, Formula]  # by parameter
-    loaded: dict[int, Formula]  # for each that an accessor can serve, computed or not
     stage: Stage
+    epilogue: Epilogue | None = None
 
 
 class _Boundary(Exception):
@@ -101,7 +115,9 @@ class Fusion:
         self,
         tasks: Sequence[Task],
         last_uses: Mapping[Slot[Any], int],
-        breaks: Iterable[int] = (),
+        breaks: Iterable[int],
+        *,
+        has_epilogues: bool,
     ) -> None:
         """Plan the stages. None has tasks from both sides of any of the `breaks`.
 
@@ -109,14 +125,14 @@ class Fusion:
         """
         slots = [each.slot for task in tasks for each in task.arguments if type(each) is Pointer]
         self._slots = {slot.value.handle: slot for slot in slots if slot not in last_uses}
-        self._last_uses = last_uses
+        self._last_uses, self._has_epilogues = last_uses, has_epilogues
         self._pending: list[Task] = []
         self._stored: set[Slot[Any]] = set()  # the buffers that a stage so far has written
         self.scratch: dict[Slot[Any], int] = {}  # the temporaries that are moved, and their sizes
         self.stages: list[tuple[int, Loop | Call]] = []  # each before the task of that number
-        starts = set(breaks)
+        self._breaks = set(breaks)
         for number, task in enumerate(tasks):
-            if number in starts:
+            if number in self._breaks:
                 self._flush(number)
             (self._put_off if task.promoted else self._call)(task, number)
         self._flush(len(tasks))
@@ -150,10 +166,45 @@ class Fusion:
 
     def _flush(self, number: int) -> None:
         """Add the loops that store what is pending, and still needed from that task on."""
-        for loop in self._loops(number):
-            self._stored.update(place.buffer for place in loop.formula.results)
+        loops, self._pending = self._loops(number), []
+        self._stored.update(place.buffer for loop in loops for place in loop.formula.results)
+        if self._has_epilogues and self.stages:
+            loops = self._without_epilogue(loops, number)
+        for loop in loops:
             self._add(number, loop)
-        self._pending = []
+
+    def _without_epilogue(self, loops: list[Loop], number: int) -> list[Loop]:
+        """Add to the last stage the one loop that reads what it stores. Return the other loops."""
+        end, call = self.stages[-1]
+        if (
+            isinstance(call, Loop)
+            or call.epilogue
+            or any(end <= at < number for at in self._breaks)
+        ):
+            return loops
+        task, written = call.task, [use for use in call.stage.uses if use.access.writes]
+        parameter = next((at for at, access in task.footprints if access.writes), None)
+        readers = [each for each in loops if _conflict(written, list(each.stage.uses))]
+        if parameter is None or len(readers) != 1:
+            return loops
+        buffer, ((formula, stage),) = self._buffer(task, parameter), readers
+        size = task.routine.kernel.parameters[parameter].type.target.size  # type: ignore[union-attr]
+        stored = Place(buffer, 0, size, size)
+        own = [use for use in call.stage.uses if not use.access.writes]
+        rest = list(stage.uses - {self._use_of(stored, formula.items, writes=False)})
+        if (
+            self._last_uses.get(buffer, number) >= number
+            or stored not in formula.loads
+            or formula.items.start
+            or formula.gathers
+            or _conflict(call.stage.uses, rest)
+            or not stores_each_once(task, parameter, len(formula.items))
+        ):
+            return loops
+        stage = call.stage._replace(uses=frozenset([*own, *map(_by_any_item, rest)]))
+        self.stages.pop()
+        self._add(end, call._replace(stage=stage, epilogue=Epilogue(parameter, formula, stored)))
+        return [each for each in loops if each not in readers]
 
     def _add(self, number: int, part: Loop | Call) -> None:
         self.stages.append((number, part))
@@ -166,15 +217,7 @@ class Fusion:
         uses = [self._use(self._buffer(task, at), access) for at, access in own]
         # The task may ask for any item.
         uses += (_by_any_item(use) for each in computed.values() for use in self._reads(each))
-        loaded = dict(computed)
-        for at, size in task.routine.loaded_sizes.items():
-            if at not in computed and any(each.parameter == at for each in task.footprints):
-                place = Place(buffer := self._buffer(task, at), 0, size, size)
-                if size <= buffer.value.size < MAX_INDEX:
-                    loaded[at] = Formula(
-                        range(buffer.value.size // size), {place: 0}, [], {place: 0}
-                    )
-        return Call(task, computed, loaded, Stage.of(task)._replace(uses=frozenset(uses)))
+        return Call(task, computed, Stage.of(task)._replace(uses=frozenset(uses)))
 
     def _recomputed(self, task: Task, parameter: int, number: int) -> Formula:
         """Return the formula for what a task reads behind a parameter, if that beats storing it."""
@@ -193,12 +236,14 @@ class Fusion:
         formula = self._formula([place], items)
         if any(step.task.routine.takes_images for step in formula.steps):
             raise _Unfusable
-        reads = task.reads[parameter]
+        # Work-groups that loop for an unknown time mostly share out one pass, as a scan's do.
+        is_one_pass = task.routine.is_cooperative and not task.is_counted
+        reads = len(items) if is_one_pass else task.reads[parameter]
         is_needed_later = self._last_uses.get(buffer, number + 1) > number
         times = reads / len(items) + is_needed_later
         cost = max(formula.loaded_bytes, formula.work / _OPERATIONS_PER_BYTE)
         is_few = reads <= min(_FEW_READS * task.geometry.items, _FEW_ITEMS)
-        if not is_few and times * cost > cost + (1 + times) * size:
+        if not is_few and (formula.gathers or times * cost > cost + (1 + times) * size):
             raise _Unfusable
         return formula
 

@@ -78,18 +78,18 @@ def _case(case: Case, grid: Grid, compiler: CompilerQuirks) -> str:
     routine, shape = case.routine, " ".join(_shape(case))
     loads = " ".join(["__global const char *fields = entry + opaque_zero;", *_loads(case)])
     arguments = (f"a{index}" for index in range(len(case.forms)))
-    call = calls.call(routine, routine.entry(grid.lanes == 1), case.dimensions, arguments)
+    call = calls.call(routine, routine.entry(grid.lanes == 1), case.axes, arguments)
     if routine.is_cooperative:
         return shape + calls.for_each_group(grid, loads, call)
     hint = calls.hint_for([routine], compiler, is_straight=False)
-    return shape + calls.for_each_item(grid, case.dimensions, loads, call, hint)
+    return shape + calls.for_each_item(grid, len(case.axes), loads, call, hint)
 
 
 def _shape(case: Case) -> Iterator[str]:
     """Yield the declarations that read a call's sizes and offsets from its entry."""
     for axis in range(3):
         for name, at, absent in ("size", 0, 1), ("span", 4, 1), ("from", 8, 0):
-            is_known = axis >= case.dimensions or (name == "from" and case.routine.is_strided)
+            is_known = axis >= len(case.axes) or (name == "from" and case.routine.is_strided)
             value = absent if is_known else f"CMDBUF_AT(int, {SHAPE_OFFSET + at + 12 * axis})"
             yield f"const int {name}{axis} = {value};"
 

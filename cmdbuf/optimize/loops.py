@@ -8,14 +8,15 @@ uses any.
 import math
 from collections.abc import Iterator
 
-from cmdbuf.opencl.memory import Memory
-from cmdbuf.optimize import accessors, calls
+from cmdbuf.optimize import calls, unrolling
+from cmdbuf.optimize.closures import Closure
+from cmdbuf.optimize.edits import Edit
 from cmdbuf.optimize.formulas import FormulaCode
-from cmdbuf.optimize.fusion import Call, Formula, Loop, Place
+from cmdbuf.optimize.fusion import Call, Formula, Loop
 from cmdbuf.optimize.grids import WARP
 from cmdbuf.optimize.machines import LaunchConfig, Machine
 from cmdbuf.optimize.parameters import Parameters, Variable
-from cmdbuf.optimize.routines import WORDS, Variant, aligned
+from cmdbuf.optimize.routines import Variant, aligned
 from cmdbuf.optimize.stages import Stage
 from cmdbuf.optimize.tasks import Task
 
@@ -23,6 +24,8 @@ _WIDEST_LOAD, _WIDEST_CHUNK = 16, 4  # bytes, and items
 _BYTES_IN_FLIGHT, _MOST_IN_FLIGHT = 64, 8  # for each lane; the second is in loads of one buffer
 _MOST_UNROLLED_STEPS = 256
 _FEWEST_VECTORIZED = 16  # items
+_PREFETCH_DISTANCE = 3  # items of a lane
+_PREFETCH = 'asm volatile("prefetch.global.L2 [%0];" :: "l"({}));'
 _CHUNKS = """
 #pragma unroll 1
 for (int next = {start}; next < {end}; next += {rounds} * grid_stride) {{
@@ -36,12 +39,7 @@ for (int next = {start}; next < {end}; next += {rounds} * grid_stride) {{
     for (int round = 0; round < {rounds}; round++) {{
         const int number = next + round * grid_stride, chunk = {chunk};
         if (number < {end} && chunk >= {low} && chunk < {high}) {{
-#pragma unroll
-            for (int within = 0; within < {width}; within++) {{
-                const int v = chunk * {width} + within;
-                {evaluation}
-            }}
-            {stores}
+            {work}
         }}
     }}
 }}"""
@@ -61,7 +59,10 @@ class StageCode:
 
     def write(self, part: Loop | Call) -> tuple[Stage, str]:
         """Return a stage as it will run, and its code."""
-        return self._loop(*part) if isinstance(part, Loop) else (part.stage, self._call(part))
+        if isinstance(part, Loop):
+            return self._loop(*part)
+        alone = "const int rank = 0, active_groups = 1;" * part.stage.is_replicated
+        return part.stage, alone + self._call(part)
 
     def _direction(self) -> str:
         """Declare whether a long stage goes backwards.
@@ -111,8 +112,9 @@ class StageCode:
         places = [each for each in (*formula.loads, *formula.results) if each.stride]
         width = min(_WIDEST_CHUNK, _WIDEST_LOAD // max(each.size for each in places))
         is_aligned = all(each.offset % (width * each.size) == 0 for each in formula.results)
-        are_buffers = all(type(each.buffer.value) is Memory for each in places)
-        width = width if is_aligned and are_buffers and for_a_lane >= _WIDEST_CHUNK else 1
+        # Other stages then need a barrier to see its items, which in a tile costs little.
+        is_long = for_a_lane >= (width if grid.is_tiled else _WIDEST_CHUNK)
+        width = width if is_aligned and is_long else 1
         rounds = min(
             -(-for_a_lane // width),
             _BYTES_IN_FLIGHT // (width * formula.loaded_bytes or math.inf),
@@ -142,14 +144,6 @@ class StageCode:
         start, end = "first + lane", str(top)
         if self._grid.is_tiled:
             start, end = f"first / {width} + lane", f"min((first + tile) / {width}, {top})"
-        arrays = [f"{WORDS[e.size]} all_{n}[{rounds}][{width}];" for e, n in code.loads.items()]
-        arrays += (f"{WORDS[e.size]} all_{name}[{width}];" for e, name in code.results.items())
-        evaluation = code.evaluation(lambda place: f"all_{code.loads[place]}[round][within]")
-        kept = (f"all_{name}[within] = {name};" for name in code.results.values())
-        stores = (
-            f"{code.element(place, f'chunk * {width}', width)} = {_vector(place, name, width)};"
-            for place, name in code.results.items()
-        )
         return _CHUNKS.format(
             start=start,
             end=end,
@@ -157,11 +151,9 @@ class StageCode:
             low=chunks.start,
             high=chunks.stop,
             rounds=rounds,
-            width=width,
-            arrays=" ".join(arrays),
-            loads=" ".join(_chunk_loads(code, width)),
-            evaluation=" ".join([calls.opaque_zero("number"), evaluation, *kept]),
-            stores=" ".join(stores),
+            arrays=code.chunk_arrays(width, rounds),
+            loads=" ".join(code.chunk_loads(width, {})),
+            work=code.chunk_work(width),
         )
 
     # Other tasks.
@@ -170,75 +162,50 @@ class StageCode:
         task, routine, grid = part.task, part.task.routine, self._grid
         given = list(self._parameters.arguments(task, hides_scalars=True))
         arguments, names = [each.declaration for each in given], [each.name for each in given]
-        variant, closure = self._with_accessors(part, given)
-        if closure:
-            arguments.append(closure)
+        functions, parameters, edits = dict[int, str](), "", list[Edit]()
+        if part.computed or part.epilogue:
+            closure = Closure(part, given, self._parameters, grid)
+            functions, parameters, edits = closure.accessors, closure.parameter, closure.edits
+            self.routines += closure.routines
+            arguments.append(closure.making)
             names.append("closure")
-        is_unrolled, dimensions = grid.lanes == 1, len(task.geometry.global_size)
+        for loop in routine.breaking_loops if self._machine.max_lanes > 1 else ():
+            edits += unrolling.unrolled(routine.kernel, loop, _blocks(task), functions)
+        variant = Variant(self._parameters.new_name("") if edits else "", parameters, tuple(edits))
+        is_unrolled = grid.lanes == 1
         self.routines += routine.source(is_unrolled, variant)
-        body = calls.call(routine, routine.entry(is_unrolled, variant), dimensions, names)
+        call = calls.call(routine, routine.entry(is_unrolled, variant), task.axes, names)
         head = f"const int items = {task.geometry.items}; {calls.shape(task)}"
         if not routine.is_cooperative:
             hint = calls.hint_for([routine], self._machine.compiler, is_straight=True)
-            return head + calls.for_each_item(grid, dimensions, " ".join(arguments), body, hint)
+            arguments += self._prefetches(part, given)
+            return head + calls.for_each_item(grid, len(task.axes), " ".join(arguments), call, hint)
         virtual_groups, size, _ = calls.LocalMemoryPlan.of(task, grid)
         head += f"const int virtual_groups = {virtual_groups}, local_bytes = {size};"
-        is_sweep = (
-            grid.is_persistent and task.geometry.groups > virtual_groups * self._config.groups
-        )
+        at_once = virtual_groups * self._config.groups
+        is_sweep = grid.is_persistent and task.geometry.groups > at_once
         head += self._direction() if is_sweep else ""
-        return head + calls.for_each_group(grid, " ".join(arguments), body, is_sweep=is_sweep)
+        return head + calls.for_each_group(grid, " ".join(arguments), call, is_sweep=is_sweep)
 
-    def _with_accessors(self, part: Call, given: list[Variable]) -> tuple[Variant, str]:
-        """Write a task's accessors. Return its variant, and the code that makes their closure."""
-        task, routine = part.task, part.task.routine
-        loops = routine.breaking_loops if self._machine.max_lanes > 1 else []
-        served = {at for loop in loops for at in loop.loads.values()}
-        if not served <= part.loaded.keys():
-            loops, served = [], set()
-        formulas = {at: part.loaded[at] for at in sorted(served)} | part.computed
-        if not formulas:
-            return Variant(), ""
-        closure = self._parameters.new_name("cmdbuf_closure")
-        codes = {at: FormulaCode(e, self._parameters, self._grid) for at, e in formulas.items()}
-        own = [variable for code in codes.values() for variable in code.variables]
-        shared = [Variable("int", "zero", ""), Variable("ulong", "execution", "")]
-        fields = [*own, *shared, *(given[at] for at in codes)]
-        declarations = " ".join(f"{each.type} {each.name};" for each in fields)
-        self.routines += (routine for code in codes.values() for routine in code.routines)
-        self.routines.append(f"typedef struct {{ {declarations} }} {closure};")
-        names = {at: f"{closure}_{at}" for at in codes}
-        self.routines += (
-            e.accessor(names[at], closure, given[at], shared) for at, e in codes.items()
-        )
-        passes = max((task.reads[at] / task.geometry.items for at in served), default=1)
-        edits = accessors.edits(
-            routine.kernel, names, loops, min(math.ceil(passes), _MOST_IN_FLIGHT)
-        )
-        making = [*(each.declaration for each in own), f"{closure} closure;"]
-        making += (f"closure.{each.name} = {each.name};" for each in fields)
-        return Variant(closure, f", const {closure} cmdbuf_closure", tuple(edits)), " ".join(making)
+    def _prefetches(self, part: Call, given: list[Variable]) -> Iterator[str]:
+        """Yield prefetches for a later item of the lane's, since it loads for one at a time."""
+        grid, task = self._grid, part.task
+        rounds = task.geometry.items // (grid.lanes * self._config.groups)
+        if not (grid.is_nvidia and grid.is_persistent and rounds > _PREFETCH_DISTANCE):
+            return
+        streams = {
+            (at, access.start // _BYTES_IN_FLIGHT): (access, access.element.stride)
+            for at, access in task.footprints
+            if access.element and not access.writes and at not in part.computed
+        }
+        for (at, _), (access, stride) in sorted(streams.items())[:_MOST_IN_FLIGHT]:
+            pointer, last = task.arguments[at], (access.stop - access.start - 1) // stride
+            ahead = f"(long)min(v + {_PREFETCH_DISTANCE} * grid_stride, {last}) * {stride}"
+            offset = access.start - pointer.slot.value.start - pointer.offset
+            yield _PREFETCH.format(f"(__global char *){given[at].name} + {offset} + {ahead}")
 
 
-def _chunk_loads(code: FormulaCode, width: int) -> Iterator[str]:
-    """Yield the loads of a chunk: each aligned vector that it needs whole, and else scalars."""
-    item = f"chunk * {width}"
-    cells = {
-        (name, within): place._replace(offset=place.offset + within * place.size)
-        for place, name in code.loads.items()
-        for within in range(width)
-    }
-    needed, values = dict.fromkeys(cells.values()), dict[Place, str]()
-    for cell in needed if width > 1 else ():
-        parts = [cell._replace(offset=cell.offset + at * cell.size) for at in range(width)]
-        if cell.offset % (width * cell.size) == 0 and all(each in needed for each in parts):
-            name = f"loaded{len(values)}"
-            yield f"const {WORDS[cell.size]}{width} {name} = {code.element(cell, item, width)};"
-            values |= {each: f"{name}.s{at}" for at, each in enumerate(parts)}
-    for (name, within), cell in cells.items():
-        yield f"all_{name}[round][{within}] = {values.get(cell) or code.element(cell, item)};"
-
-
-def _vector(place: Place, name: str, width: int) -> str:
-    parts = ", ".join(f"all_{name}[{at}]" for at in range(width))
-    return f"({WORDS[place.size]}{width})({parts})" if width > 1 else parts
+def _blocks(task: Task) -> list[int]:
+    """Return the lengths of the blocks into which to cut a task's loop."""
+    longest = min(task.passes, _MOST_IN_FLIGHT)
+    return [each for each in (longest, task.passes % longest) if each > 1]

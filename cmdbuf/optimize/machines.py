@@ -22,6 +22,7 @@ _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits 
 _PERSISTENT_ITEMS = 2**22  # with more, a launch costs nothing beside the work
 _SURE_MICROSECONDS = 2.5  # a phase of a persistent kernel this short is faster than a launch
 _NARROWEST = 256
+_BYTES_FOR_A_LANE = 64  # of a tile: enough to keep the memory busy
 
 
 class LaunchConfig(NamedTuple):
@@ -85,13 +86,13 @@ class Machine:
         """
         return task.routine.takes_images or (task.routine.is_cooperative and self.max_lanes == 1)
 
-    @property
-    def promotes_elements(self) -> bool:
-        """Say whether elements may be kept in variables from one task to the next.
+    def promotes_elements(self, task: Task) -> bool:
+        """Say whether a task's elements may be kept in variables from one task to the next.
 
         That is safe only where it is known which of two products the compiler then contracts.
         """
-        return self.is_nvidia or self.max_lanes == 1
+        may_crash = self.compiler.crashes_on_calls_after_branching and task.routine.has_branches
+        return (self.is_nvidia or self.max_lanes == 1) and not may_crash
 
     def admit(self, task: Task) -> None:
         """Raise Unproved if a task cannot be merged on this device, whatever its neighbours."""
@@ -186,16 +187,15 @@ class Machine:
             return "it computes too much for each element to gain on a CPU"
         return None
 
-    def tiles(self, items: int) -> LaunchConfig:
+    def tiles(self, items: int, item_bytes: float) -> LaunchConfig:
         """Cut items into tiles that are small enough to cache, and to fill the device with."""
         lanes = min(self.max_lanes, 256)
         if lanes == 1:
             tile = max(256, min(_LARGEST_TILE, items // self.compute_units // 64 * 64))
         else:
-            for_a_lane = min(
-                max(items // (lanes * self.compute_units * 4), 1), _LARGEST_TILE // lanes
-            )
-            tile = lanes << (for_a_lane.bit_length() - 1)
+            for_a_lane = min(max(_BYTES_FOR_A_LANE // item_bytes, 2), _LARGEST_TILE // lanes)
+            for_a_lane = min(for_a_lane, max(items // (lanes * self.compute_units * 4), 1))
+            tile = lanes << (int(for_a_lane).bit_length() - 1)
         return LaunchConfig(Grid(lanes, True, False, self.is_nvidia), -(-items // tile), tile)
 
     def fits_virtual_group(self, group_size: int) -> bool:

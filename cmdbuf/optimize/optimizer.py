@@ -146,9 +146,8 @@ class Optimizer:
             except Unproved as reason:
                 reasons[index] = str(reason)
                 continue
-            tasks[index] = (
-                task if self._machines[node.queue].promotes_elements else task._replace(promoted={})
-            )
+            is_promoted = self._machines[node.queue].promotes_elements(task)
+            tasks[index] = task if is_promoted else task._replace(promoted={})
         return tasks
 
     def _runs(self, graph: Graph, tasks: dict[int, Task], reasons: dict[int, str]) -> list[Run]:

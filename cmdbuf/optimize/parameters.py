@@ -1,6 +1,7 @@
 """The parameters of a kernel of straight-line code, and the expressions that read them."""
 
 import struct
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
@@ -97,6 +98,8 @@ class Parameters:
                     yield Variable.of(
                         kind, name, f"((__global const {kind} *)({values}))[execution]"
                     )
+                case bytes() if self._grid.is_nvidia and index in task.routine.may_be_literals:
+                    yield Variable.of(kind, name, f"{int.from_bytes(argument, sys.byteorder)}UL")
                 case _:
                     words = self._words(argument)
                     words = (

@@ -1,8 +1,8 @@
-"""These tests find where an element-wise kernel must be hidden from its neighbours in a loop.
+"""These tests find what a compiler may be shown of a kernel without changing how it rounds.
 
-A compiler contracts a product with the sum that takes it, and rounds once. Separate kernels round
-apart, so no product may pass from one call into the next, nor be shared by two. Hiding a value
-costs an instruction, so it is done only where one could.
+A compiler contracts a product with the sum that takes it, if it sees both at once. Separate kernels
+round apart, so no product may pass from one call into the next, nor be shared by two. Hiding a
+value costs an instruction, so it is done only where one could.
 """
 
 from cmdbuf.kernels import builtins
@@ -38,6 +38,29 @@ def may_share_a_product(kernel: Kernel) -> bool:
     )
 
 
+def rounds_alike_unrolled(kernel: Kernel) -> bool:
+    """Say whether a kernel rounds alike with its loops unrolled and its integer arguments known.
+
+    It does if each product stays within its expression, and none can move out of a loop.
+    """
+    for node in kernel.nodes():
+        children = node.children
+        if node.kind is AstKind.CALL or _converts_an_index(node):
+            return False
+        is_kept = node.kind is AstKind.DECLARE or (
+            node.kind is AstKind.ASSIGN and children[0].variable() is not None
+        )
+        passed_on = children[1:] if node.kind is AstKind.CHOICE else children[-1:] * is_kept
+        if any(map(_is_product, [*passed_on, *[node] * is_kept])):
+            return False
+        if node.kind in (AstKind.FOR, AstKind.LOOP):
+            inner = list(node.walk())
+            changed = {e.children[0].variable() for e in inner if e.kind is AstKind.ASSIGN} - {None}
+            if any(_is_product(each) and not _loads_by(each, changed) for each in inner):
+                return False
+    return True
+
+
 def arithmetic(kernel: Kernel) -> int:
     """Estimate the instructions that a kernel without loops spends on its result."""
     nodes = [each for each in kernel.nodes() if each.type.scalars & FLOATS]
@@ -47,6 +70,33 @@ def arithmetic(kernel: Kernel) -> int:
     divisions = sum(each.name in ("/", "/=") for each in nodes)
     simple = sum(each.kind is AstKind.OPERATOR for each in nodes)
     return max(1, simple + _DIVISION_WORK * divisions + _LIBRARY_WORK * calls)
+
+
+def _is_product(node: AstNode) -> bool:
+    """Say whether the last operation of a float that is no constant may be a multiplication."""
+    node = node.uncast()
+    if node.kind is AstKind.OPERATOR and (len(node.children) == 1 or node.name == ","):
+        return _is_product(node.children[-1])
+    is_constant = not any(each.kind is AstKind.VARIABLE for each in node.walk())
+    multiplies = node.name in ("*", "/", "*=", "/=") or builtins.LIBRARY.fullmatch(node.name)
+    is_operation = node.kind in (AstKind.OPERATOR, AstKind.ASSIGN, AstKind.BUILTIN)
+    return bool(is_operation and multiplies and node.type.scalars & FLOATS) and not is_constant
+
+
+def _loads_by(node: AstNode, variables: set[int | None]) -> bool:
+    """Say whether an expression has a load whose address has one of these variables."""
+    loads = (each for each in node.walk() if each.kind is AstKind.DEREFERENCE)
+    return any(part.variable() in variables for each in loads for part in each.walk())
+
+
+def _converts_an_index(node: AstNode) -> bool:
+    """Say whether a node makes a float of an integer that is neither a constant nor a load."""
+    converts = node.kind in (AstKind.CAST, AstKind.ASSIGN, AstKind.BUILTIN)
+    return bool(converts and node.type.scalars & FLOATS) and any(
+        each.uncast().kind not in (AstKind.CONSTANT, AstKind.DEREFERENCE)
+        for each in node.children
+        if not (each.type.scalars & FLOATS or each.type.target)
+    )
 
 
 def _is_sum(node: AstNode) -> bool:

@@ -17,12 +17,13 @@ from cmdbuf.kernels.source import Kernel, kernel_of
 from cmdbuf.kernels.tree import FLOATS, AstFunction, AstKind, AstNode, Space
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import Function
-from cmdbuf.optimize import accessors, rounding, traits
-from cmdbuf.optimize.accessors import BreakingLoop, Edit
+from cmdbuf.optimize import accessors, rounding, traits, unrolling
 from cmdbuf.optimize.contraction import FmaContraction
+from cmdbuf.optimize.edits import Edit, edited
 from cmdbuf.optimize.folding import ConstantFolding
 
 LOCAL_ALIGNMENT = 128
+_BRANCHES = (AstKind.CHOICE, AstKind.SWITCH)
 _COMPONENTS = re.compile(r"[xyzw]+|[rgba]+|[sS][0-9a-fA-F]+|lo|hi|even|odd")
 WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
@@ -99,6 +100,7 @@ class Routine:
         self.library_calls = sorted(filter(builtins.LIBRARY.fullmatch, calls))
         loops = sum(node.kind in (AstKind.FOR, AstKind.LOOP) for node in nodes)
         self.has_loops = loops > self.is_strided
+        self.has_branches = not kernel.kinds.isdisjoint(_BRANCHES)
         places = kernel.effects.places
         self.reads = {parameter for _, parameter, writes in places if not writes}
         self.written = places[-1][1] if places else ANY  # if it has `promotable_types`
@@ -126,15 +128,36 @@ class Routine:
         is_plain = not (
             self.has_loops or self.is_cooperative or self.contraction.has_uniform_arithmetic
         )
-        return traits.promotable_types(self.kernel) if is_plain else {}
+        types = traits.promotable_types(self.kernel) if is_plain else {}
+        branches = (each for each in self.kernel.nodes() if each.kind in _BRANCHES)
+        may_skip = types and any(self.kernel.effects.places[-1][0] in e.walk() for e in branches)
+        return {} if may_skip else types
 
     @cached_property
     def loaded_sizes(self) -> dict[int, int]:
         return accessors.loaded_sizes(self.kernel)
 
     @cached_property
-    def breaking_loops(self) -> list[BreakingLoop]:
-        return list(accessors.breaking_loops(self.kernel, self.loaded_sizes))
+    def breaking_loops(self) -> list[unrolling.BreakingLoop]:
+        return list(unrolling.breaking_loops(self.kernel)) if self._may_unroll else []
+
+    @cached_property
+    def may_be_literals(self) -> set[int]:
+        """The integer parameters whose values the compiler may know. It may trap on a divisor."""
+        divisors = {at for _, sources in self.dataflow.operands for at in sources}
+        integers = {n for n, e in enumerate(self.kernel.parameters) if e.type.is_signed is not None}
+        return integers - divisors if self._may_unroll else set()
+
+    @cached_property
+    def _may_unroll(self) -> bool:
+        return rounding.rounds_alike_unrolled(self.kernel)
+
+    @cached_property
+    def stores_once(self) -> bool:
+        """Whether each work-item makes no more than one store to global memory."""
+        stores = [each for each in self.kernel.effects.touches if each.writes]
+        places = [node for node, _, writes in self.kernel.effects.places if writes]
+        return len(stores) == len(places) == 1 and not stores[0].loops and not self.is_strided
 
     @cached_property
     def arithmetic(self) -> int:
@@ -178,11 +201,8 @@ class Routine:
                     edits = [each for each in edits if not edit[0] <= each[0] < edit[1]] + [edit]
             else:
                 edits += self._head_edits(function)
-            parts, end = list[str](), function.head.start
-            for start, stop, new in sorted(edits):
-                parts += self.kernel.text[end:start], new
-                end = stop
-            text = "".join([*parts, self.kernel.text[end : function.body.span.stop]])
+            whole = slice(function.head.start, function.body.span.stop)
+            text = edited(self.kernel.text, whole, edits)
             yield self.renamed(TOKEN.sub(self._requalified, text))
 
     def entry(self, unrolls_stride: bool, variant: Variant = _AS_WRITTEN) -> str:

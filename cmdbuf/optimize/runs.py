@@ -32,13 +32,13 @@ class Case(NamedTuple):
     """One way of calling a routine: a case of the merged kernel's switch."""
 
     routine: Routine
-    dimensions: int
+    axes: tuple[int, ...]
     forms: tuple[tuple[type, int], ...]  # of each argument: its class, and the size of bytes
 
     @classmethod
     def of(cls, task: Task) -> Self:
         forms = ((type(a or Pointer(a)), len(a) if type(a) is bytes else 0) for a in task.arguments)
-        return cls(task.routine, len(task.geometry.global_size), tuple(forms))
+        return cls(task.routine, task.axes, tuple(forms))
 
 
 class Run:
@@ -77,11 +77,20 @@ class Run:
         if not self.is_elementwise:
             return self._phases
         if may_tile:
-            return self.machine.tiles(self.items)
+            return self._tiles
         is_sure = all(self._is_sure_to_gain(each, self._phases) for each in self.tasks)
         if not (self.takes_phases and is_sure):
             raise Unproved("it is too large to run between barriers")
         return self._phases
+
+    @cached_property
+    def _tiles(self) -> LaunchConfig:
+        hidden = {slot.value.handle for slot in self.temporaries}
+        lengths = {
+            e.handle: e.access.stop - e.access.start for e in self.uses() if e.access.element
+        }
+        kept = sum(length for handle, length in lengths.items() if handle not in hidden)
+        return self.machine.tiles(self.items, max(kept / self.items, 1))
 
     @cached_property
     def _phases(self) -> LaunchConfig:
@@ -94,7 +103,7 @@ class Run:
             return self.tasks
         alike: dict[object, int] = {}
         keys = [
-            alike.setdefault((*task[:2], *map(_value, task.arguments)), len(alike))
+            alike.setdefault((*task[:3], *map(_value, task.arguments)), len(alike))
             for task in self.tasks
         ]
         lengths = (n for n in range(1, len(keys) + 1) if len(keys) % n == 0)
@@ -112,7 +121,7 @@ class Run:
             if last in numbers and slot not in read
             if not any(numbers[first] < at <= numbers[last] for at in breaks)
         }
-        return Fusion(self.period, last_uses, breaks)
+        return Fusion(self.period, last_uses, breaks, has_epilogues=self.machine.max_lanes > 1)
 
     def joined(self, other: "Run") -> "Run | None":
         """Return one run for this and the next, which only straight-line code can stand for."""
@@ -125,7 +134,7 @@ class Run:
         """Say whether the fused stages need no barrier, whatever the tasks themselves would."""
         stages, tiles = (
             [part.stage for _, part in self.fusion.stages],
-            self.machine.tiles(self.items),
+            self._tiles,
         )
         return (
             all(map(self.machine.can_tile, self.tasks))

@@ -14,6 +14,8 @@ class Stage(NamedTuple):
     uses: frozenset[BufferUse]
     items: float  # that are spread over the lanes in order; infinite if any lane may take part
     is_in_order: bool = True  # item v runs on the lane that runs item v of every other such stage
+    is_replicated: bool = False  # every group does all of it, and stores the same
+    steers_the_grid: bool = False  # so all groups must see one value, even that of a race
 
     @classmethod
     def of(cls, task: Task) -> "Stage":
@@ -27,6 +29,8 @@ class Stage(NamedTuple):
         pairs = [(a.access, b.access) for a in self.uses for b in earlier.uses]
         if items == 1 or not any(a.conflicts(b) for a, b in pairs):
             return BarrierScope.NONE
+        if earlier.is_replicated and not any(a.writes and a.overlaps(b) for a, b in pairs):
+            return BarrierScope.GRID if self.steers_the_grid else BarrierScope.GROUP
         keeps_to_items = not any(a.crosses(b) for a, b in pairs)
         if keeps_to_items and self.is_in_order and earlier.is_in_order:
             return BarrierScope.NONE

@@ -2,12 +2,14 @@
 
 import math
 import struct
+from itertools import combinations
 from typing import Any
 
 from cmdbuf.ir.scalars import ReadScalar
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize import calls, scalars
+from cmdbuf.optimize.fusion import Call, Loop
 from cmdbuf.optimize.grids import OUTCOME_OFFSET, BarrierScope
 from cmdbuf.optimize.loops import StageCode
 from cmdbuf.optimize.machines import LaunchConfig
@@ -45,10 +47,24 @@ class StraightLineKernel:
         routines = [*[scalars.PRELUDE] * bool(ports), *self._code.routines]
         self.source = calls.program(self._grid, routines, declarations, self._code.opening() + body)
 
+    def _parts(self) -> list[tuple[int, Loop | Call]]:
+        """Return the stages. Every group does a kernel of one group, if that saves barriers."""
+        parts = self._run.fusion.stages
+        if not self._grid.is_persistent:
+            return parts
+
+        def grid_barriers(parts: list[tuple[int, Loop | Call]]) -> int:
+            stages = [part.stage for _, part in parts]
+            return barriers_for(stages, self._grid, self.parameters.streamed).count(
+                BarrierScope.GRID
+            )
+
+        return min(parts, [(at, _replicated(part)) for at, part in parts], key=grid_barriers)
+
     def _passes(self) -> str:
         """Return the kernel's body: a loop that makes one pass over the run for each execution."""
         run, grid, flag = self._run, self._grid, self._signature.flag
-        written = [self._code.write(part) for _, part in run.fusion.stages]
+        written = [self._code.write(part) for _, part in self._parts()]
         stages, rotating = [stage for stage, _ in written], self.parameters.streamed
         periods = len(run.tasks) // len(run.period)
         before, before_flag = barriers_for(stages, grid, rotating), BarrierScope.NONE
@@ -81,7 +97,7 @@ class StraightLineKernel:
         code = ScalarCode(commands, ports, parameters.word, parameters.buffer, results)
         parameters.computed = code.computed
         parts: list[tuple[int, Stage, str]] = []  # each before the task of that number
-        for at, part in run.fusion.stages:
+        for at, part in self._parts():
             stage, text = self._code.write(part)
             parts.append((at, stage, f"{{ {text} }} {_FENCE}"))
         for at, command in run.scalar_commands:
@@ -126,7 +142,12 @@ class StraightLineKernel:
         ]
         if handle is None or not extents:
             raise Unproved("it never touches what is read")
-        return Stage(frozenset([BufferUse(extents[0], handle, extents[0])]), math.inf, False)
+        return Stage(
+            frozenset([BufferUse(extents[0], handle, extents[0])]),
+            math.inf,
+            False,
+            steers_the_grid=True,
+        )
 
     def _stopping(self, flag: Flag, scope: BarrierScope) -> tuple[str, str]:
         """Return the code that tests the flag, and the code that stores the outcome.
@@ -140,3 +161,15 @@ class StraightLineKernel:
         )
         outcome = f"vstore2((uint2)(taken, has_stopped), 0, state + {OUTCOME_OFFSET // 4});"
         return test, f"if (rank == 0 && lane == 0) {outcome}"
+
+
+def _replicated(part: Loop | Call) -> Loop | Call:
+    """Return a stage for every group to do, if it is one group's and stores the same each time."""
+    if isinstance(part, Loop) or part.task.group_size != part.task.geometry.items:
+        return part
+    accesses = [use.access for use in part.stage.uses]
+    if not part.task.routine.stores_once or any(
+        a.conflicts(b) for a, b in combinations(accesses, 2)
+    ):
+        return part
+    return part._replace(stage=part.stage._replace(items=math.inf, is_replicated=True))

@@ -51,7 +51,8 @@ class Task(NamedTuple):
     """One command of a run: a routine, its work-items and arguments, and what they touch."""
 
     routine: Routine
-    geometry: Geometry
+    geometry: Geometry  # along its `axes`
+    axes: tuple[int, ...]  # the kernel's own, from the one along which items follow each other
     footprints: tuple[Footprint, ...]
     uses: frozenset[BufferUse]
     work: float  # of all work-items, in simple operations
@@ -61,6 +62,7 @@ class Task(NamedTuple):
     may_take_any_branch: bool  # with no race, and no access out of bounds
     traffic: Mapping[int, float]  # roughly the bytes that it reads and writes, by buffer's handle
     reads: Mapping[int, float]  # roughly the elements that it loads, by each of `loaded_sizes`
+    passes: int  # of its longest loop over memory, or a guess
     arguments: tuple[Any, ...] = ()
 
     @property
@@ -173,7 +175,11 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
     needs_groups = routine.is_cooperative or (routine.sees_groups and not routine.is_strided)
     if needs_groups and (geometry.local_size is None or not geometry.is_uniform):
         raise Unproved("it uses its work-group's size. Give it a local_size that divides evenly")
-    footprints = list(instance.footprints()) if geometry.items else []
+    axes = _order_of_axes(routine, instance)
+    footprints = list(instance.footprints(axes)) if geometry.items else []
+    if axes[0]:
+        sizes, local, offset = geometry
+        geometry = Geometry(sizes[::-1], local and local[::-1], offset and offset[::-1])
     promoted = _promoted_elements(routine, footprints, arguments, geometry.items)
     uses = frozenset(_use(each, arguments) for each in footprints)
     is_elementwise = not any(a.access.crosses(b.access) for a in uses for b in uses)
@@ -198,9 +204,23 @@ def _task(routine: Routine, geometry: Geometry, arguments: tuple[Any, ...]) -> T
         if size := routine.loaded_sizes.get(at):
             reads[at] = instance.traffic(at, _USUAL_PASSES) / max(size, 4)
     return Task(
-        routine, geometry, tuple(footprints), uses, work, is_counted, is_elementwise, promoted,
-        is_safe, traffic, reads,
+        routine, geometry, axes, tuple(footprints), uses, work, is_counted, is_elementwise,
+        promoted, is_safe, traffic, reads, instance.most_passes(_USUAL_PASSES),
     )  # fmt: skip
+
+
+def _order_of_axes(routine: Routine, instance: KernelInstance) -> tuple[int, ...]:
+    """Return a kernel's axes, backwards if only then do neighbours store next to each other.
+
+    That is so for a row-major array whose row is `get_global_id(0)`.
+    """
+    own = tuple(range(len(instance.geometry.global_size)))
+
+    def is_coalesced(axes: tuple[int, ...]) -> bool:
+        return all(each.element for _, each in instance.footprints(axes) if each.writes)
+
+    may_turn = len(own) > 1 and instance.geometry.items and not routine.is_cooperative
+    return own[::-1] if may_turn and not is_coalesced(own) and is_coalesced(own[::-1]) else own
 
 
 def _use(footprint: Footprint, arguments: tuple[Any, ...]) -> BufferUse:
@@ -217,7 +237,8 @@ def _promoted_elements(
         accesses = {
             each.access._replace(writes=False) for each in footprints if each.parameter == index
         }
-        if len(accesses) == 1 and (access := accesses.pop()).is_certain:
+        if len(accesses) == 1:  # if it is within bounds, a load that may be skipped can be made
+            (access,) = accesses
             size, length = sizes[index], access.stop - access.start
             offset = access.start - arguments[index].slot.value.start
             if access.element == (access.start, size, size) and length == size * items:
@@ -228,4 +249,6 @@ def _promoted_elements(
         is_shared = a.parameter in promoted and b.parameter in promoted
         if a.access.conflicts(b.access) and not (is_shared and a.access[:3] == b.access[:3]):
             return {}
+    if routine.has_branches and any(each.parameter not in promoted for each in footprints):
+        return {}
     return promoted if routine.written in promoted else {}

@@ -28,6 +28,7 @@ def persistent(device, monkeypatch):
         return attrs.evolve(of(device, may_overlap=may_overlap), **changes)
 
     monkeypatch.setattr(machines.Machine, "of", like_a_gpu)
+    monkeypatch.setattr(machines.Machine, "promotes_elements", lambda *_: True)
     monkeypatch.setattr(grids, "MEMORY_ORDER", ON_A_CPU)
     monkeypatch.setattr(grids, "MOST_POLLS", 2**31)
     monkeypatch.setattr(machines.Machine, "is_sure_to_gain", lambda *_: True)

@@ -1,19 +1,26 @@
 """Fusion: stencils of slices in one pass, and element-wise work within its consumers."""
 
 import random
+from types import SimpleNamespace
 
 import attrs
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 import pytest
+from pyopencl.clrandom import PhiloxGenerator
 from pyopencl.reduction import ReductionKernel
 from pyopencl.scan import ExclusiveScanKernel
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 from support import Kernels, is_nvidia, is_rusticl, run
 
 import cmdbuf
+from cmdbuf.ir.geometry import Geometry
+from cmdbuf.kernels.options import BuildOptions
+from cmdbuf.kernels.source import Kernel
 from cmdbuf.optimize import fusion, machines, optimizer
+from cmdbuf.optimize.coverage import stores_each_once
+from cmdbuf.optimize.routines import Routine
 
 f32 = np.float32
 SOURCE = """
@@ -21,6 +28,16 @@ SOURCE = """
 kernel void limited(global float *to, global const float *a, global const float *b, int n) {
     ID;
     to[i] = i < n - 1 ? a[i + 1] * 0.5f + b[i] : a[0];
+}
+kernel void scattered(global float *to, global const float *a, int n) {
+    int at = 2 * (get_global_size(0) - 1 - get_global_id(0));
+    for (; at + 2 <= n; at += 2 * get_global_size(0))
+        vstore2((float2)(a[at + 1], a[0]) * 3, 0, to + at);
+    if (at < n) to[at] = a[at] * a[at];
+}
+kernel void by_rows(global float *to, global const float *a) {
+    int i = get_global_id(0), j = get_global_id(1), n = get_global_size(1);
+    to[(i - 1) * n + j] = a[j * get_global_size(0) + i - 1] + get_local_id(0) + 7 * get_group_id(1);
 }
 kernel void partial_sums(global float *to, global const float *a, int n, int passes) {
     int at = get_global_id(0);
@@ -58,7 +75,6 @@ def machine(request, device, monkeypatch):
     """Run a test on the device, and again with a GPU's loops where a CPU can stand in for one."""
     if request.param == "persistent":
         request.getfixturevalue("persistent")
-        monkeypatch.setattr(machines.Machine, "promotes_elements", True)
         if is_nvidia(device):  # so that few items fill it
             of = machines.Machine.of
             small = lambda *a, **k: attrs.evolve(of(*a, **k), compute_units=3)  # noqa: E731
@@ -111,9 +127,7 @@ def test_a_stencil_in_place_waits_for_its_neighbours(queue, plans, machine):
 
 
 @pytest.mark.parametrize("is_pooled", [False, True], ids=["exact", "pooled"])
-def test_a_reduction_computes_its_input(queue, plans, persistent, monkeypatch, is_pooled):
-    monkeypatch.setattr(machines.Machine, "promotes_elements", True)
-
+def test_a_reduction_computes_its_input(queue, plans, persistent, is_pooled):
     def step(x, y, z):
         shifted = x - cla.max(abs(x * y))
         z[:] = shifted * shifted / cla.sum(shifted * shifted)
@@ -124,16 +138,14 @@ def test_a_reduction_computes_its_input(queue, plans, persistent, monkeypatch, i
     assert stored_bytes(plans[-1]) == 4 * size
 
 
-def test_a_scan_computes_its_input(queue, plans, persistent, monkeypatch):
-    monkeypatch.setattr(machines.Machine, "promotes_elements", True)
+def test_a_scan_computes_its_input(queue, plans, persistent):
     running = ExclusiveScanKernel(queue.context, f32, "a + b", neutral="0")
     compare(queue, lambda x, y, z: running(x * y, z), 5000)
     calls = [each for stages in plans for each in stages if isinstance(each, fusion.Call)]
     assert any(each.computed for each in calls) or not is_nvidia(queue.device)
 
 
-def test_a_result_that_is_read_many_times_is_stored(queue, plans, persistent, monkeypatch):
-    monkeypatch.setattr(machines.Machine, "promotes_elements", True)
+def test_a_result_that_is_read_many_times_is_stored(queue, plans, persistent):
     wide = ReductionKernel(
         queue.context, f32, "0", "a + b", " + ".join(f"x[(i + {k}) % n]" for k in range(12)),
         "float *x",
@@ -144,6 +156,63 @@ def test_a_result_that_is_read_many_times_is_stored(queue, plans, persistent, mo
 
     assert compare(queue, step, 3000).launches == 1
     assert stored_bytes(plans[-1]) == 2 * 4 * 3000
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(4001, f32), (4000, np.float64)])
+def test_a_generator_does_the_arithmetic_on_its_numbers(
+    queue, plans, persistent, doubles, size, dtype
+):
+    generators = [PhiloxGenerator(queue.context, seed=1) for _ in range(2)]
+    each = iter(generators)
+
+    def step(x, y, _):
+        x += dtype(0.1) * next(each).uniform(queue, x.shape, dtype) * y
+
+    size += 2**22 * is_nvidia(queue.device)
+    assert compare(queue, step, size, dtype).launches == 1
+    (call,) = plans[-1]
+    assert call.epilogue
+
+
+@pytest.mark.parametrize(
+    ("body", "is_proved"),
+    [
+        ("to[n - 1 - i] = a[i];", True),
+        ("for (int k = i; k < n; k += 64) if (k > 5) to[k] = 1; else to[k] = a[k];", True),
+        ("if (i > 0) to[i] = 1;", False),
+        ("to[i] = 1; if (i == 3) to[i] = 2;", False),
+        ("to[i == 4 ? 3 : i] = 1;", False),
+        ("to[i + 1] = 1;", False),
+        ("if (a[i] > 0) to[i] = 1;", False),
+        ("int k = i; if (a[i] > 0) k++; to[k] = 1;", False),
+        ("int k = i; *&k = 0; to[k] = 1;", False),
+        ("if (i == 9) return; to[i] = 1;", False),
+        ("to[(uchar)(i * 8) / 8] = 1;", False),
+        ("to[i] += 1;", False),
+        ("to[i] = 1; a[i] = 2;", False),
+        ("if (i < 31) vstore2((float2)1, 0, to + 2 * i + 1); if (i < 2) to[i * 63] = 1;", False),
+    ],
+)
+def test_an_epilogue_needs_each_element_stored_once(body, is_proved):
+    head = "kernel void k(global float *to, global float *a, int n)"
+    source = f"{head} {{ int i = get_global_id(0); {body} }}"
+    task = SimpleNamespace(
+        routine=Routine(Kernel("k", source, BuildOptions())),
+        geometry=Geometry((64,)),
+        axes=(0,),
+        arguments=(None, None, np.int32(64).tobytes()),
+    )
+    assert stores_each_once(task, 0, 64) == is_proved
+
+
+def test_items_follow_the_axis_along_which_a_kernel_stores(queue, generator):
+    kernels = Kernels(queue.context, SOURCE)
+
+    def step(x, y, _):
+        kernels.by_rows(queue, (12, 20), (3, 4), y.data, x.data, global_offset=(1, 0))
+        y *= f32(0.5)
+
+    assert [each.kind for each in compare(queue, step, 240).merged] == ["element-wise"]
 
 
 STATEMENTS = [
@@ -162,6 +231,8 @@ STATEMENTS = [
     "{a} = {b} - cla.sum({a}[{i}:{j}] * s) / len({a}) * t",
     "{a} = ({b} * 50).astype(np.float64).astype({b}.dtype) * t * t",
     "{a} = limited({b} * s, {c} + {a})",
+    "{a} = cla.if_positive({b} - s, {c} * s, {a}) * t + cla.maximum({a} * {b}, {c})",
+    "{a} = {a} * s + scattered({b}) * t",
     "{a}[:64] = partial_sums({b} * {c})",
 ]
 
@@ -173,6 +244,11 @@ def test_random_steps(queue, plans, machine, doubles, request):
         a, b = a.astype(f32), b.astype(f32)
         to = cla.empty_like(a)
         kernels.limited(queue, a.shape, None, to.data, a.data, b.data, np.int32(a.size))
+        return to.astype(dtype)
+
+    def scattered(a):
+        a, to = a.astype(f32), cla.empty(queue, a.shape, f32)
+        kernels.scattered(queue, (-(-a.size // 9),), None, to.data, a.data, np.int32(a.size))
         return to.astype(dtype)
 
     def partial_sums(a):
@@ -188,7 +264,7 @@ def test_random_steps(queue, plans, machine, doubles, request):
             lines.append(choose.choice(STATEMENTS).format(**names, i=i, j=i - cut, k=k, l=k - cut))
         dtype = choose.choice([f32, f32, np.float64])
         names = {"cla": cla, "np": np, "s": dtype(0.7), "t": dtype(0.1), "smoothed": smoothed}
-        names |= {"limited": limited, "partial_sums": partial_sums}
+        names |= {"limited": limited, "scattered": scattered, "partial_sums": partial_sums}
         last = "x, y, z = x * s, y * s, z * s; given[0][:], given[1][:], given[2][:] = x, y, z"
         exec("\n ".join(["def step(*given):", "x, y, z = given", *lines, last]), names)
         size = choose.choice([70, 600, 5003, 40_000] + [1_500_001] * is_nvidia(queue.device))

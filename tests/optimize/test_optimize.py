@@ -127,7 +127,8 @@ def library(context):
 def tiles_only(monkeypatch):
     """Allow only tiles, since large launches could otherwise run as phases too."""
     monkeypatch.setattr(machines, "_TIMED_WORK_ON_A_CPU", 0)
-    monkeypatch.setattr(machines, "_PERSISTENT_ITEMS", 0)
+    of = machines.Machine.of
+    monkeypatch.setattr(machines.Machine, "of", lambda device, **_: of(device, may_overlap=True))
 
 
 def launcher(queue, library, n):
