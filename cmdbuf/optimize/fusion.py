@@ -22,7 +22,8 @@ _SMALL_TEMPORARY = 16 << 10
 _MOST_STEPS = 128  # in the loops of one group of tasks, unless it has half as many tasks
 _MOST_EXTRA_WORK = 48  # operations for each item, spent on computing results a second time
 _OPERATIONS_PER_BYTE = 8  # that a GPU does in the time that it takes to move one
-_FEW_READS, _FEW_ITEMS = 8, 2**18  # for each work-item, and in all: then a barrier costs more
+_MANY_WORK_ITEMS = 2**14  # fewer would leave most of a GPU idle while they compute
+_FEW_READS, _FEW_ITEMS = 16, 2**20  # for each work-item, and in all: then a barrier costs more
 
 
 class Place(NamedTuple):
@@ -129,7 +130,8 @@ class Fusion:
         self._pending: list[Task] = []
         self._stored: set[Slot[Any]] = set()  # the buffers that a stage so far has written
         self.scratch: dict[Slot[Any], int] = {}  # the temporaries that are moved, and their sizes
-        self.stages: list[tuple[int, Loop | Call]] = []  # each before the task of that number
+        self.stages: list[Loop | Call] = []
+        self.positions: list[int] = []  # for each, the first task that it comes before
         self._breaks = set(breaks)
         for number, task in enumerate(tasks):
             if number in self._breaks:
@@ -175,7 +177,7 @@ class Fusion:
 
     def _without_epilogue(self, loops: list[Loop], number: int) -> list[Loop]:
         """Add to the last stage the one loop that reads what it stores. Return the other loops."""
-        end, call = self.stages[-1]
+        end, call = self.positions[-1], self.stages[-1]
         if (
             isinstance(call, Loop)
             or call.epilogue
@@ -202,12 +204,13 @@ class Fusion:
         ):
             return loops
         stage = call.stage._replace(uses=frozenset([*own, *map(_by_any_item, rest)]))
-        self.stages.pop()
+        del self.stages[-1], self.positions[-1]
         self._add(end, call._replace(stage=stage, epilogue=Epilogue(parameter, formula, stored)))
         return [each for each in loops if each not in readers]
 
     def _add(self, number: int, part: Loop | Call) -> None:
-        self.stages.append((number, part))
+        self.stages.append(part)
+        self.positions.append(number)
         for _, _, extent in part.stage.uses:
             if isinstance(extent.space, Slot):
                 self.scratch[extent.space] = extent.stop - extent.start
@@ -243,7 +246,8 @@ class Fusion:
         times = reads / len(items) + is_needed_later
         cost = max(formula.loaded_bytes, formula.work / _OPERATIONS_PER_BYTE)
         is_few = reads <= min(_FEW_READS * task.geometry.items, _FEW_ITEMS)
-        if not is_few and (formula.gathers or times * cost > cost + (1 + times) * size):
+        is_cheaper = not formula.gathers and times * cost <= cost + (1 + times) * size
+        if not (is_few or (is_cheaper and task.geometry.items >= _MANY_WORK_ITEMS)):
             raise _Unfusable
         return formula
 

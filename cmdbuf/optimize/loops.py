@@ -6,7 +6,6 @@ uses any.
 """
 
 import math
-from collections.abc import Iterator
 
 from cmdbuf.optimize import calls, unrolling
 from cmdbuf.optimize.closures import Closure
@@ -15,7 +14,7 @@ from cmdbuf.optimize.formulas import FormulaCode
 from cmdbuf.optimize.fusion import Call, Formula, Loop
 from cmdbuf.optimize.grids import WARP
 from cmdbuf.optimize.machines import LaunchConfig, Machine
-from cmdbuf.optimize.parameters import Parameters, Variable
+from cmdbuf.optimize.parameters import Parameters
 from cmdbuf.optimize.routines import Variant, aligned
 from cmdbuf.optimize.stages import Stage
 from cmdbuf.optimize.tasks import Task
@@ -23,9 +22,8 @@ from cmdbuf.optimize.tasks import Task
 _WIDEST_LOAD, _WIDEST_CHUNK = 16, 4  # bytes, and items
 _BYTES_IN_FLIGHT, _MOST_IN_FLIGHT = 64, 8  # for each lane; the second is in loads of one buffer
 _MOST_UNROLLED_STEPS = 256
+_FEWEST_IN_A_SWEEP = 8  # items of a lane. Such a stage needs barriers of its own
 _FEWEST_VECTORIZED = 16  # items
-_PREFETCH_DISTANCE = 3  # items of a lane
-_PREFETCH = 'asm volatile("prefetch.global.L2 [%0];" :: "l"({}));'
 _CHUNKS = """
 #pragma unroll 1
 for (int next = {start}; next < {end}; next += {rounds} * grid_stride) {{
@@ -59,10 +57,13 @@ class StageCode:
 
     def write(self, part: Loop | Call) -> tuple[Stage, str]:
         """Return a stage as it will run, and its code."""
-        if isinstance(part, Loop):
-            return self._loop(*part)
-        alone = "const int rank = 0, active_groups = 1;" * part.stage.is_replicated
-        return part.stage, alone + self._call(part)
+        stage, text = self._loop(*part) if isinstance(part, Loop) else self._call(part)
+        if stage.is_replicated:
+            text = f"const int rank = 0, active_groups = 1; {text}"
+        if first_lane := stage.first_lane:
+            moved = f"const int moved = lane - {first_lane};"
+            text = f"{moved} if (moved >= 0) {{ const int lane = moved; {text} }}"
+        return stage, text
 
     def _direction(self) -> str:
         """Declare whether a long stage goes backwards.
@@ -132,7 +133,7 @@ class StageCode:
             "",
             f"{code.evaluation()} {code.stores()}",
             hint if len(items) >= _FEWEST_VECTORIZED else "",
-            items.start,
+            start=items.start,
         )
         shape = calls.shape(rows_of) if rows_of else ""
         return f"{{ const int items = {items.stop}; {shape} {loop} }}"
@@ -158,7 +159,7 @@ class StageCode:
 
     # Other tasks.
 
-    def _call(self, part: Call) -> str:
+    def _call(self, part: Call) -> tuple[Stage, str]:
         task, routine, grid = part.task, part.task.routine, self._grid
         given = list(self._parameters.arguments(task, hides_scalars=True))
         arguments, names = [each.declaration for each in given], [each.name for each in given]
@@ -169,8 +170,8 @@ class StageCode:
             self.routines += closure.routines
             arguments.append(closure.making)
             names.append("closure")
-        for loop in routine.breaking_loops if self._machine.max_lanes > 1 else ():
-            edits += unrolling.unrolled(routine.kernel, loop, _blocks(task), functions)
+        for each in routine.breaking_loops if self._machine.max_lanes > 1 else ():
+            edits += unrolling.unrolled(routine.kernel, each, _blocks(part), functions)
         variant = Variant(self._parameters.new_name("") if edits else "", parameters, tuple(edits))
         is_unrolled = grid.lanes == 1
         self.routines += routine.source(is_unrolled, variant)
@@ -178,34 +179,28 @@ class StageCode:
         head = f"const int items = {task.geometry.items}; {calls.shape(task)}"
         if not routine.is_cooperative:
             hint = calls.hint_for([routine], self._machine.compiler, is_straight=True)
-            arguments += self._prefetches(part, given)
-            return head + calls.for_each_item(grid, len(task.axes), " ".join(arguments), call, hint)
+            rounds = task.geometry.items // (grid.lanes * self._config.groups)
+            is_sweep = grid.is_persistent and rounds >= _FEWEST_IN_A_SWEEP
+            loop = calls.for_each_item(
+                grid, len(task.axes), " ".join(arguments), call, hint, is_sweep=is_sweep
+            )
+            head += self._direction() if is_sweep else ""
+            return part.stage._replace(is_in_order=not is_sweep), head + loop
         virtual_groups, size, _ = calls.LocalMemoryPlan.of(task, grid)
         head += f"const int virtual_groups = {virtual_groups}, local_bytes = {size};"
         at_once = virtual_groups * self._config.groups
         is_sweep = grid.is_persistent and task.geometry.groups > at_once
         head += self._direction() if is_sweep else ""
-        return head + calls.for_each_group(grid, " ".join(arguments), call, is_sweep=is_sweep)
-
-    def _prefetches(self, part: Call, given: list[Variable]) -> Iterator[str]:
-        """Yield prefetches for a later item of the lane's, since it loads for one at a time."""
-        grid, task = self._grid, part.task
-        rounds = task.geometry.items // (grid.lanes * self._config.groups)
-        if not (grid.is_nvidia and grid.is_persistent and rounds > _PREFETCH_DISTANCE):
-            return
-        streams = {
-            (at, access.start // _BYTES_IN_FLIGHT): (access, access.element.stride)
-            for at, access in task.footprints
-            if access.element and not access.writes and at not in part.computed
-        }
-        for (at, _), (access, stride) in sorted(streams.items())[:_MOST_IN_FLIGHT]:
-            pointer, last = task.arguments[at], (access.stop - access.start - 1) // stride
-            ahead = f"(long)min(v + {_PREFETCH_DISTANCE} * grid_stride, {last}) * {stride}"
-            offset = access.start - pointer.slot.value.start - pointer.offset
-            yield _PREFETCH.format(f"(__global char *){given[at].name} + {offset} + {ahead}")
+        loop = calls.for_each_group(grid, " ".join(arguments), call, is_sweep=is_sweep)
+        return part.stage, head + loop
 
 
-def _blocks(task: Task) -> list[int]:
+def _blocks(call: Call) -> list[int]:
     """Return the lengths of the blocks into which to cut a task's loop."""
-    longest = min(task.passes, _MOST_IN_FLIGHT)
+    task, sizes = call.task, dict[object, int]()
+    for at in task.reads:
+        places = call.computed[at].loads if at in call.computed else ()
+        sizes |= {each.buffer: each.stride for each in places}
+        sizes |= {} if places else {task.arguments[at].slot: task.routine.loaded_sizes[at]}
+    longest = min(task.passes, max(_BYTES_IN_FLIGHT // max(sum(sizes.values()), 4), 1))
     return [each for each in (longest, task.passes % longest) if each > 1]

@@ -116,7 +116,8 @@ class Optimizer:
             elif index not in tasks or run.add(tasks[index], index):
                 return None
         _note_temporaries(run, graph, _lives_of_temporaries(graph))
-        if not (run.takes_phases and is_straight(run) and run.fusion):
+        # A large kernel is slower as a phase, but such a launch is timed against the round trips.
+        if not ((run.takes_phases or run.machine.may_persist) and is_straight(run) and run.fusion):
             return None
         is_exact = all(each.startswith("-cl-std") for each in run.options or ())
         has_doubles = self.devices[0].cl.double_fp_config & cl.device_fp_config.DENORM

@@ -50,8 +50,12 @@ def rounds_alike_unrolled(kernel: Kernel) -> bool:
         is_kept = node.kind is AstKind.DECLARE or (
             node.kind is AstKind.ASSIGN and children[0].variable() is not None
         )
-        passed_on = children[1:] if node.kind is AstKind.CHOICE else children[-1:] * is_kept
-        if any(map(_is_product, [*passed_on, *[node] * is_kept])):
+        passed_on = children[1:] if node.kind is AstKind.CHOICE else []
+        if is_kept:
+            passed_on = (
+                [node] if node.kind is AstKind.ASSIGN and node.name != "=" else children[-1:]
+            )
+        if any(map(_is_product, passed_on)):
             return False
         if node.kind in (AstKind.FOR, AstKind.LOOP):
             inner = list(node.walk())

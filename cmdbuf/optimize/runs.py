@@ -133,7 +133,7 @@ class Run:
     def fuses_into_tiles(self) -> bool:
         """Say whether the fused stages need no barrier, whatever the tasks themselves would."""
         stages, tiles = (
-            [part.stage for _, part in self.fusion.stages],
+            [part.stage for part in self.fusion.stages],
             self._tiles,
         )
         return (

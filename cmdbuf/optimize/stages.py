@@ -14,6 +14,8 @@ class Stage(NamedTuple):
     uses: frozenset[BufferUse]
     items: float  # that are spread over the lanes in order; infinite if any lane may take part
     is_in_order: bool = True  # item v runs on the lane that runs item v of every other such stage
+    first_lane: int = 0  # which has item 0
+    is_cooperative: bool = False  # it uses the group's local memory and named barriers
     is_replicated: bool = False  # every group does all of it, and stores the same
     steers_the_grid: bool = False  # so all groups must see one value, even that of a race
 
@@ -21,22 +23,26 @@ class Stage(NamedTuple):
     def of(cls, task: Task) -> "Stage":
         if not task.routine.is_cooperative:
             return cls(task.uses, task.geometry.items)
-        return cls(task.uses, task.group_size if task.geometry.groups == 1 else math.inf, False)
+        items = task.group_size if task.geometry.groups == 1 else math.inf
+        return cls(task.uses, items, is_in_order=False, is_cooperative=True)
+
+    def depends_on(self, earlier: "Stage") -> bool:
+        return any(a.access.conflicts(b.access) for a in self.uses for b in earlier.uses)
 
     def barrier_after(self, earlier: "Stage", grid: Grid) -> BarrierScope:
         """Return the barrier that this stage needs after an earlier one."""
-        items = max(self.items, earlier.items)
+        items, is_aligned = max(self.items, earlier.items), self.first_lane == earlier.first_lane
+        if (items == 1 and is_aligned) or not self.depends_on(earlier):
+            share_the_arena = self.is_cooperative and earlier.is_cooperative
+            return BarrierScope.GROUP if share_the_arena else BarrierScope.NONE
         pairs = [(a.access, b.access) for a in self.uses for b in earlier.uses]
-        if items == 1 or not any(a.conflicts(b) for a, b in pairs):
-            return BarrierScope.NONE
         if earlier.is_replicated and not any(a.writes and a.overlaps(b) for a, b in pairs):
             return BarrierScope.GRID if self.steers_the_grid else BarrierScope.GROUP
         keeps_to_items = not any(a.crosses(b) for a, b in pairs)
-        if keeps_to_items and self.is_in_order and earlier.is_in_order:
+        if keeps_to_items and is_aligned and self.is_in_order and earlier.is_in_order:
             return BarrierScope.NONE
-        is_one_group = (
-            keeps_to_items if grid.is_tiled else grid.is_persistent and items <= grid.lanes
-        )
+        is_small = grid.is_persistent and items <= grid.lanes
+        is_one_group = keeps_to_items if grid.is_tiled else is_small
         return BarrierScope.GROUP if is_one_group else BarrierScope.GRID
 
     def with_any_of(self, handles: Collection[int]) -> "Stage":

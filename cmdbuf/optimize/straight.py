@@ -2,18 +2,17 @@
 
 import math
 import struct
-from itertools import combinations
 from typing import Any
 
 from cmdbuf.ir.scalars import ReadScalar
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize import calls, scalars
-from cmdbuf.optimize.fusion import Call, Loop
 from cmdbuf.optimize.grids import OUTCOME_OFFSET, BarrierScope
 from cmdbuf.optimize.loops import StageCode
 from cmdbuf.optimize.machines import LaunchConfig
 from cmdbuf.optimize.parameters import Flag, Parameters, StreamSignature
+from cmdbuf.optimize.placement import placed
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.scalars import Ports, ScalarCode
 from cmdbuf.optimize.stages import Stage, barriers_for
@@ -47,25 +46,18 @@ class StraightLineKernel:
         routines = [*[scalars.PRELUDE] * bool(ports), *self._code.routines]
         self.source = calls.program(self._grid, routines, declarations, self._code.opening() + body)
 
-    def _parts(self) -> list[tuple[int, Loop | Call]]:
-        """Return the stages. Every group does a kernel of one group, if that saves barriers."""
-        parts = self._run.fusion.stages
-        if not self._grid.is_persistent:
-            return parts
-
-        def grid_barriers(parts: list[tuple[int, Loop | Call]]) -> int:
-            stages = [part.stage for _, part in parts]
-            return barriers_for(stages, self._grid, self.parameters.streamed).count(
-                BarrierScope.GRID
-            )
-
-        return min(parts, [(at, _replicated(part)) for at, part in parts], key=grid_barriers)
+    def _stages(self) -> list[tuple[int, Stage, str]]:
+        """Return each stage with its code, and the number of the task that it comes before."""
+        fusion = self._run.fusion
+        parts = placed(fusion.stages, self._grid, self.parameters.streamed)
+        pairs = zip(fusion.positions, map(self._code.write, parts), strict=True)
+        return [(at, stage, f"{{ {text} }} {_FENCE}") for at, (stage, text) in pairs]
 
     def _passes(self) -> str:
         """Return the kernel's body: a loop that makes one pass over the run for each execution."""
         run, grid, flag = self._run, self._grid, self._signature.flag
-        written = [self._code.write(part) for _, part in self._parts()]
-        stages, rotating = [stage for stage, _ in written], self.parameters.streamed
+        written = self._stages()
+        stages, rotating = [stage for _, stage, _ in written], self.parameters.streamed
         periods = len(run.tasks) // len(run.period)
         before, before_flag = barriers_for(stages, grid, rotating), BarrierScope.NONE
         if flag:  # it is read after the last period, and not between one and the next
@@ -75,8 +67,8 @@ class StraightLineKernel:
         if grid.is_tiled and BarrierScope.GRID in (*before, before_flag):
             raise Unproved("a tile would need what another did in the same launch")
         body = "\n".join(
-            f"{grid.barrier(scope)} {{ {text} }} {_FENCE}"
-            for scope, (_, text) in zip(before, written, strict=True)
+            f"{grid.barrier(scope)} {text}"
+            for scope, (*_, text) in zip(before, written, strict=True)
         )
         if periods > 1:
             times = self.parameters.constant(struct.pack("Q", periods))
@@ -96,10 +88,7 @@ class StraightLineKernel:
         commands = [command for _, command in run.scalar_commands]
         code = ScalarCode(commands, ports, parameters.word, parameters.buffer, results)
         parameters.computed = code.computed
-        parts: list[tuple[int, Stage, str]] = []  # each before the task of that number
-        for at, part in self._parts():
-            stage, text = self._code.write(part)
-            parts.append((at, stage, f"{{ {text} }} {_FENCE}"))
+        parts = self._stages()
         for at, command in run.scalar_commands:
             is_read = isinstance(command, ReadScalar)
             if isinstance(command, ReadScalar) and command.offset % command.dtype.itemsize:
@@ -161,15 +150,3 @@ class StraightLineKernel:
         )
         outcome = f"vstore2((uint2)(taken, has_stopped), 0, state + {OUTCOME_OFFSET // 4});"
         return test, f"if (rank == 0 && lane == 0) {outcome}"
-
-
-def _replicated(part: Loop | Call) -> Loop | Call:
-    """Return a stage for every group to do, if it is one group's and stores the same each time."""
-    if isinstance(part, Loop) or part.task.group_size != part.task.geometry.items:
-        return part
-    accesses = [use.access for use in part.stage.uses]
-    if not part.task.routine.stores_once or any(
-        a.conflicts(b) for a, b in combinations(accesses, 2)
-    ):
-        return part
-    return part._replace(stage=part.stage._replace(items=math.inf, is_replicated=True))

@@ -63,7 +63,7 @@ def plans(queue, monkeypatch):
             made = launch(run, device)
         except cl.Error as error:
             pytest.fail(f"straight-line code did not build: {error}")
-        built.append([part for _, part in run.fusion.stages])
+        built.append(run.fusion.stages)
         return made
 
     monkeypatch.setattr(optimizer, "straight_launch", noting)
