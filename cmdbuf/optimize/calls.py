@@ -139,14 +139,7 @@ def position(dimensions: int) -> str:
 
 
 def for_each_item(
-    grid: Grid,
-    dimensions: int,
-    arguments: str,
-    body: str,
-    hint: str,
-    *,
-    start: int = 0,
-    is_sweep: bool = False,
+    grid: Grid, dimensions: int, arguments: str, body: str, hint: str, start: int = 0
 ) -> str:
     """Return a loop that runs `body` for each work-item from `start`. It expects `items` too.
 
@@ -154,12 +147,6 @@ def for_each_item(
     item, or its compiler would lift products out of our loop, and round what it otherwise fuses.
     """
     end = "const int end = first + min(tile, items - first);"
-    if is_sweep:  # whole warps are turned round, so that their loads stay aligned
-        top = f"const int top = (items + {WARP - 1}) & -{WARP};"
-        loop = "\n#pragma unroll 1\nfor (int at = first + lane; at < top; at += grid_stride)"
-        item = "const int v = is_backwards ? top - 1 - at : at;"
-        body = f"{opaque_zero('v')} {arguments} {position(dimensions)} {body}"
-        return f"{top} {loop} {{ {item} if (v < items) {{ {body} }} }}"
     if grid.lanes > 1:
         rounds = f"(max({start} - first - lane, 0) + grid_stride - 1) / grid_stride"
         own = f"first + lane + {rounds} * grid_stride" if start else "first + lane"

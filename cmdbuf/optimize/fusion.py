@@ -58,15 +58,17 @@ class Formula(NamedTuple):
     results: dict[Place, int]
 
     @property
-    def loaded_bytes(self) -> int:
-        """The bytes that each item brings from memory. Neighbours share what they load."""
-        return sum({place.buffer: place.stride for place in self.loads}.values())
+    def gathers(self) -> list[tuple[Slot[Any], Access]]:
+        """The loads that its steps make for themselves, with their buffers."""
+        tasks = (step.task for step in self.steps if step.scale)
+        return [(task.arguments[at].slot, each) for task in tasks for at, each in task.gathers]
 
     @property
-    def gathers(self) -> bool:
-        """Whether its steps make loads of their own, which may be from anywhere."""
-        tasks = (step.task for step in self.steps if step.scale)
-        return any(at not in task.promoted for task in tasks for at, _ in task.footprints)
+    def loaded_bytes(self) -> int:
+        """The bytes that each item brings from memory. Neighbours share what they load."""
+        strides = {slot.value.handle: e.element.stride for slot, e in self.gathers if e.element}
+        strides |= {each.buffer.value.handle: each.stride for each in self.loads if each.stride}
+        return sum(strides.values())
 
     @property
     def work(self) -> int:
@@ -140,8 +142,7 @@ class Fusion:
         self._flush(len(tasks))
 
     def _put_off(self, task: Task, number: int) -> None:
-        gathers = (each for each in task.footprints if each.parameter not in task.promoted)
-        if any(self._pending_bytes(task, *each) for each in gathers):
+        if any(self._pending_bytes(task, *each) for each in task.gathers):
             self._flush(number)
         self._pending.append(task)
         try:
@@ -246,7 +247,8 @@ class Fusion:
         times = reads / len(items) + is_needed_later
         cost = max(formula.loaded_bytes, formula.work / _OPERATIONS_PER_BYTE)
         is_few = reads <= min(_FEW_READS * task.geometry.items, _FEW_ITEMS)
-        is_cheaper = not formula.gathers and times * cost <= cost + (1 + times) * size
+        is_regular = all(access.element for _, access in formula.gathers)
+        is_cheaper = is_regular and times * cost <= cost + (1 + times) * size
         if not (is_few or (is_cheaper and task.geometry.items >= _MANY_WORK_ITEMS)):
             raise _Unfusable
         return formula
@@ -323,10 +325,9 @@ class Fusion:
         """Yield a formula's loads, and what its steps read for themselves."""
         yield from (self._use_of(place, formula.items, writes=False) for place in formula.loads)
         for task, scale, shift, *_ in formula.steps:
-            for at, access in task.footprints:
-                if at not in task.promoted:
-                    use = self._use(self._buffer(task, at), access)
-                    yield use if (scale, shift) == (1, 0) else _by_any_item(use)
+            for at, access in task.gathers:
+                use = self._use(self._buffer(task, at), access)
+                yield use if (scale, shift) == (1, 0) else _by_any_item(use)
 
     def _pending_bytes(self, task: Task, parameter: int, access: Access) -> bool:
         """Say whether a task's access is to any bytes that a pending task writes."""

@@ -20,9 +20,8 @@ from cmdbuf.optimize.stages import Stage
 from cmdbuf.optimize.tasks import Task
 
 _WIDEST_LOAD, _WIDEST_CHUNK = 16, 4  # bytes, and items
-_BYTES_IN_FLIGHT, _MOST_IN_FLIGHT = 64, 8  # for each lane; the second is in loads of one buffer
+_BYTES_IN_FLIGHT, _MOST_IN_FLIGHT = 128, 8  # for each lane; the second is in chunks
 _MOST_UNROLLED_STEPS = 256
-_FEWEST_IN_A_SWEEP = 8  # items of a lane. Such a stage needs barriers of its own
 _FEWEST_VECTORIZED = 16  # items
 _CHUNKS = """
 #pragma unroll 1
@@ -57,7 +56,9 @@ class StageCode:
 
     def write(self, part: Loop | Call) -> tuple[Stage, str]:
         """Return a stage as it will run, and its code."""
-        stage, text = self._loop(*part) if isinstance(part, Loop) else self._call(part)
+        stage, text = (
+            self._loop(*part) if isinstance(part, Loop) else (part.stage, self._call(part))
+        )
         if stage.is_replicated:
             text = f"const int rank = 0, active_groups = 1; {text}"
         if first_lane := stage.first_lane:
@@ -159,7 +160,7 @@ class StageCode:
 
     # Other tasks.
 
-    def _call(self, part: Call) -> tuple[Stage, str]:
+    def _call(self, part: Call) -> str:
         task, routine, grid = part.task, part.task.routine, self._grid
         given = list(self._parameters.arguments(task, hides_scalars=True))
         arguments, names = [each.declaration for each in given], [each.name for each in given]
@@ -179,28 +180,23 @@ class StageCode:
         head = f"const int items = {task.geometry.items}; {calls.shape(task)}"
         if not routine.is_cooperative:
             hint = calls.hint_for([routine], self._machine.compiler, is_straight=True)
-            rounds = task.geometry.items // (grid.lanes * self._config.groups)
-            is_sweep = grid.is_persistent and rounds >= _FEWEST_IN_A_SWEEP
-            loop = calls.for_each_item(
-                grid, len(task.axes), " ".join(arguments), call, hint, is_sweep=is_sweep
-            )
-            head += self._direction() if is_sweep else ""
-            return part.stage._replace(is_in_order=not is_sweep), head + loop
+            loop = calls.for_each_item(grid, len(task.axes), " ".join(arguments), call, hint)
+            return head + loop
         virtual_groups, size, _ = calls.LocalMemoryPlan.of(task, grid)
         head += f"const int virtual_groups = {virtual_groups}, local_bytes = {size};"
         at_once = virtual_groups * self._config.groups
         is_sweep = grid.is_persistent and task.geometry.groups > at_once
         head += self._direction() if is_sweep else ""
         loop = calls.for_each_group(grid, " ".join(arguments), call, is_sweep=is_sweep)
-        return part.stage, head + loop
+        return head + loop
 
 
 def _blocks(call: Call) -> list[int]:
     """Return the lengths of the blocks into which to cut a task's loop."""
-    task, sizes = call.task, dict[object, int]()
-    for at in task.reads:
-        places = call.computed[at].loads if at in call.computed else ()
-        sizes |= {each.buffer: each.stride for each in places}
-        sizes |= {} if places else {task.arguments[at].slot: task.routine.loaded_sizes[at]}
-    longest = min(task.passes, max(_BYTES_IN_FLIGHT // max(sum(sizes.values()), 4), 1))
+    task = call.task
+    loaded = {task.arguments[at].slot: task.routine.loaded_sizes[at] for at in task.reads}
+    loaded |= {task.arguments[at].slot: each.loaded_bytes for at, each in call.computed.items()}
+    steps = sum(len(each.steps) for each in call.computed.values())
+    most = _BYTES_IN_FLIGHT // max(sum(loaded.values()), 4), _MOST_UNROLLED_STEPS // max(steps, 1)
+    longest = max(min(task.passes, *most), 1)
     return [each for each in (longest, task.passes % longest) if each > 1]

@@ -91,8 +91,11 @@ class Machine:
 
         That is safe only where it is known which of two products the compiler then contracts.
         """
-        may_crash = self.compiler.crashes_on_calls_after_branching and task.routine.has_branches
-        return (self.is_nvidia or self.max_lanes == 1) and not may_crash
+        # A load within a branch may keep a CPU from vectorizing the whole loop.
+        is_fragile = self.compiler.crashes_on_calls_after_branching or task.gathers
+        return self.is_nvidia or (
+            self.max_lanes == 1 and not (task.routine.has_branches and is_fragile)
+        )
 
     def admit(self, task: Task) -> None:
         """Raise Unproved if a task cannot be merged on this device, whatever its neighbours."""

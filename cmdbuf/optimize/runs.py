@@ -153,8 +153,10 @@ class Run:
         return [index for index, task in pairs if not self._is_sure_to_gain(task, config)]
 
     def _is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
-        is_fused = self.is_fused and task.promoted and config.grid.is_persistent
-        return bool(is_fused) or self.machine.is_sure_to_gain(task, config)
+        is_fused = self.is_fused and task.promoted and not task.gathers
+        return bool(is_fused and config.grid.is_persistent) or self.machine.is_sure_to_gain(
+            task, config
+        )
 
     @property
     def time_to_beat(self) -> float:

@@ -72,6 +72,11 @@ class Task(NamedTuple):
         return [given for each, given in pairs if each.type.target and type(given) is not Local]
 
     @property
+    def gathers(self) -> list[Footprint]:
+        """The accesses that it makes for itself, since they are not to a promoted element."""
+        return [each for each in self.footprints if each.parameter not in self.promoted]
+
+    @property
     def group_size(self) -> int:
         """The size of a work-group whose work-items must run together, or else 0."""
         return self.geometry.items // self.geometry.groups if self.routine.is_cooperative else 0
@@ -249,6 +254,4 @@ def _promoted_elements(
         is_shared = a.parameter in promoted and b.parameter in promoted
         if a.access.conflicts(b.access) and not (is_shared and a.access[:3] == b.access[:3]):
             return {}
-    if routine.has_branches and any(each.parameter not in promoted for each in footprints):
-        return {}
     return promoted if routine.written in promoted else {}

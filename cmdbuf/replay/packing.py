@@ -4,10 +4,9 @@ The packed rows have only what changes, and give each buffer as its place in a p
 """
 
 import struct
-from array import array
-from itertools import chain, count
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from cmdbuf.ir.slots import Pointer, Slot
@@ -51,40 +50,47 @@ class StreamPacker:
     def _pack(self, stream: ArgumentStream) -> PackedStream | None:
         columns = {slot: stream.column(slot) for slot in self._run.slots if stream.binds(slot)}
         scalars = tuple(slot for slot in columns if type(slot.value) is bytes)
-        changing = (slot for slot, each in columns.items() if each.count(each[0]) < len(each))
-        self._rotating.update(set(changing) - set(scalars))
+        buffers = (slot for slot in columns if slot not in scalars)
+        self._rotating.update(each for each in buffers if (columns[each] != columns[each][0]).any())
         rotating = tuple(slot for slot in columns if slot in self._rotating)
-        pool = {handle: slot for slot in rotating for handle in dict.fromkeys(columns[slot])}
+        handles = np.array([columns[slot] for slot in rotating], np.uint64)
+        distinct, first, places = np.unique(handles, return_index=True, return_inverse=True)
+        holders = (rotating[at // stream.period] for at in first.tolist())
+        pool = list(zip(distinct.tolist(), holders, strict=True))
         pool_size = min(_BUFFERS_PER_SLOT * len(rotating), _LARGEST_POOL)
         flag = self._flag(stream, columns) if stream.flag_size else None
         if (
             (stream.flag_size and not flag)
             or not self._rotating <= self._run.handles.keys()  # an image
             or len(pool) > pool_size
-            or not all(map(stands_alone, pool))
+            or not all(stands_alone(handle) for handle, _ in pool)
         ):
             return None
-        place_of = dict(zip(pool, count())).__getitem__
-        values = [
-            *(map(place_of, columns[slot]) for slot in rotating),
-            *(columns[slot] for slot in scalars),
-        ]
-        rows = array("Q", chain.from_iterable(zip(*values, strict=True))).tobytes()
+        values = [*places.reshape(handles.shape), *(columns[slot] for slot in scalars)]
+        rows = np.array(values, np.uint64).T.tobytes()
         carried = stream.state.carried if stream.registers else 0
         signature = StreamSignature(rotating, scalars, pool_size, flag, carried)
-        return PackedStream(signature, rows, list(pool.items()))
+        return PackedStream(signature, rows, pool)
 
-    def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], list[int]]) -> Flag | None:
+    def _flag(self, stream: ArgumentStream, columns: dict[Slot[Any], np.ndarray]) -> Flag | None:
         """Locate the stream's flag, or return None if the device cannot test it.
 
         It has to be at the same offset of the same slot in every execution.
         """
         handles, offsets = stream.flag_places
         # After Ctrl-C, only the C loop's count of executions says where a Series stands.
-        if stream.flag_size > _LONGEST_FLAG or len(set(offsets)) > 1 or self._run.has_series:
+        if (
+            stream.flag_size > _LONGEST_FLAG
+            or (offsets != offsets[0]).any()
+            or self._run.has_series
+        ):
             return None
         for slot in self._run.handles:
-            held = columns.get(slot) or [*struct.unpack("N", slot.cell.raw)] * stream.period
-            if held == handles and not getattr(slot.value, "flags", 0) & cl.mem_flags.WRITE_ONLY:
-                return Flag(Pointer(slot, offsets[0]), stream.flag_mask, bool(stream.goes_on_if))
+            held = columns.get(slot, *struct.unpack("N", slot.cell.raw))
+            if (handles == held).all() and not getattr(
+                slot.value, "flags", 0
+            ) & cl.mem_flags.WRITE_ONLY:
+                return Flag(
+                    Pointer(slot, int(offsets[0])), stream.flag_mask, bool(stream.goes_on_if)
+                )
         return None

@@ -113,12 +113,12 @@ class ArgumentStream(ctypes.Structure):
     def binds(self, slot: Slot[Any]) -> bool:
         return bool(0 <= slot.address - self.block < self.block_size)
 
-    def column(self, slot: Slot[Any]) -> list[int]:
+    def column(self, slot: Slot[Any]) -> np.ndarray:
         """Return a slot's bits in each row, as numbers."""
         return self._numbers(slot.address - self.block, len(slot.cell))
 
-    def _numbers(self, start: int, size: int) -> list[int]:
-        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,)).tolist()
+    def _numbers(self, start: int, size: int) -> np.ndarray:
+        return np.ndarray(self.period, f"u{size}", self.kept[0], start, (self.stride,))
 
     def bind_next_row(self) -> None:
         """Copy the next execution's row into the slots, as the C loop will."""
@@ -126,7 +126,7 @@ class ArgumentStream(ctypes.Structure):
         ctypes.memmove(self.block, row, self.block_size)
 
     @property
-    def flag_places(self) -> tuple[list[int], list[int]]:
+    def flag_places(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the handle of the flag's buffer in each row, and its offset in each."""
         return self._numbers(self.block_size, 8), self._numbers(self.block_size + 8, 8)
 
