@@ -16,6 +16,8 @@ from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.tasks import Task
 
+_UNITS = {struct.pack(code, unit): str(unit) for code in "fd" for unit in (1, -1)}
+
 
 class Flag(NamedTuple):
     """A loop's exit test: it goes on while these bytes have, or have not, a bit of the mask."""
@@ -77,6 +79,7 @@ class Parameters:
 
         With `hides_scalars`, the compiler cannot tell that they equal those of any other call.
         """
+        literals = self._literals(task)
         for index, argument in enumerate(task.arguments):
             name, kind = self.new_name("a"), calls.type_of(task.routine, index)
             match argument:
@@ -98,14 +101,24 @@ class Parameters:
                     yield Variable.of(
                         kind, name, f"((__global const {kind} *)({values}))[execution]"
                     )
-                case bytes() if self._grid.is_nvidia and index in task.routine.may_be_literals:
-                    yield Variable.of(kind, name, f"{int.from_bytes(argument, sys.byteorder)}UL")
+                case bytes() if index in literals:
+                    yield Variable.of(kind, name, literals[index])
                 case _:
                     words = self._words(argument)
                     words = (
                         [f"{word} ^ {self.zero()}" for word in words] if hides_scalars else words
                     )
                     yield Variable(kind, name, calls.from_words(kind, name, words))
+
+    def _literals(self, task: Task) -> dict[int, str]:
+        """Spell the arguments that the compiler gains by knowing, and may know."""
+        routine, given = task.routine, task.arguments
+        if task.promoted:
+            units = {at: _UNITS.get(given[at], "") for at in routine.coefficients}
+            return units if all(units.values()) else {}
+        integers = routine.may_be_literals if self._grid.is_nvidia else ()
+        known = (at for at in integers if type(given[at]) is bytes)
+        return {at: f"{int.from_bytes(given[at], sys.byteorder)}UL" for at in known}
 
     def new_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._names)}"

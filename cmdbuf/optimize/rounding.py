@@ -38,6 +38,27 @@ def may_share_a_product(kernel: Kernel) -> bool:
     )
 
 
+def coefficients(kernel: Kernel) -> set[int]:
+    """Return scalar parameters of which each product has one for a factor, or else none.
+
+    If all of those are 1 or -1, no product rounds, and the compiler may know it. `x + y` is such a
+    call in pyopencl.array.
+    """
+    scalars = {e.number: at for at, e in enumerate(kernel.parameters) if e.type.number in FLOATS}
+    found = set[int]()
+    for node in kernel.nodes():
+        if node.kind in (AstKind.CALL, AstKind.BUILTIN) and node.type.scalars & FLOATS:
+            return set()
+        if node.kind is AstKind.ASSIGN and node.children[0].variable() in scalars:
+            return set()
+        if node.kind in (AstKind.OPERATOR, AstKind.ASSIGN) and _is_product(node):
+            factors = [scalars.get(each.uncast().variable()) for each in node.children]
+            if node.name != "*" or factors == [None, None]:
+                return set()
+            found.add(next(each for each in factors if each is not None))
+    return found
+
+
 def rounds_alike_unrolled(kernel: Kernel) -> bool:
     """Say whether a kernel rounds alike with its loops unrolled and its integer arguments known.
 

@@ -168,6 +168,10 @@ class Routine:
         return rounding.stores_a_sum(self.kernel)
 
     @cached_property
+    def coefficients(self) -> set[int]:
+        return rounding.coefficients(self.kernel) if self.stores_a_sum else set()
+
+    @cached_property
     def may_share_a_product(self) -> bool:
         return rounding.may_share_a_product(self.kernel)
 
