@@ -13,7 +13,6 @@ import attrs
 
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import is_data
-from cmdbuf.opencl.queues import Queue
 
 
 class Item(NamedTuple):
@@ -102,7 +101,7 @@ class Opcode(Enum):
     SET_ITEM = auto()  # owner, key, value
     APPEND = auto()  # list, value
     # Device memory. Only a buffer that was described or allocated has traits, a handle or a space.
-    DESCRIBE = auto()  # buffer
+    DESCRIBE = auto()  # buffer, the queue that will use it. That revokes a lease for any other
     ALLOCATE = auto()  # allocation, allocator
     TRAITS = auto()  # buffer
     HANDLE = auto()  # buffer
@@ -260,7 +259,6 @@ class Block:
     # What each new object is made of, by whether a key is an attribute's, and the key.
     fields: dict[Var, dict[tuple[bool, Any], Operand]] = attrs.Factory(dict)
     event_lists: list[Var] = attrs.Factory(list)  # of the new arrays
-    queues: dict[Var, list[Queue]] = attrs.Factory(dict)  # on which each buffer is used
     distinct: set[Var] = attrs.Factory(set)  # cells that are known to be different ones
     reads_presets: bool = False  # a launch has arguments from before it, which may be any buffers
     changes_presets: bool = False  # it leaves other arguments in the place of some of those

@@ -162,6 +162,13 @@ def observed_functions() -> Iterator[tuple[str, Any]]:
         yield from ((role, _native(path)) for path in paths if _is_expected(path))
 
 
+def exposing_functions() -> Iterator[Any]:
+    """Yield the native functions that release a buffer, or give another way to reach it."""
+    yield from (each for role, each in observed_functions() if role.startswith("expose"))
+    yield from (each for role, each in kernel_functions() if role == "clone")
+    yield _native("MemoryObject.release")
+
+
 def _methods_that_order() -> Iterator[str]:
     """Yield the methods, such as MemoryMap.release, that enqueue or wait under another name."""
     for kind in (each for each in vars(_cl).values() if isinstance(each, type)):

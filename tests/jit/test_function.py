@@ -19,10 +19,8 @@ from support import N, download, i32, make_queue, zeros
 
 import cmdbuf
 from cmdbuf.jit.runtime import segment
-from cmdbuf.jit.runtime.memory import _free_lists, signature_of
 from cmdbuf.jit.trace import recorder
 from cmdbuf.opencl import background
-from cmdbuf.opencl.queues import queue_of
 
 f32 = np.float32
 
@@ -252,7 +250,7 @@ def test_a_loop_that_is_too_long_to_unroll(queue, monkeypatch):
     assert run.stats.replays == 2
 
 
-def test_only_memory_that_nobody_has_seen_is_used_again(queue, context):
+def test_a_temporary_that_only_some_calls_let_out(queue, context):
     kept, other = [], make_queue(context)
 
     def program(jit):
@@ -267,15 +265,8 @@ def test_only_memory_that_nobody_has_seen_is_used_again(queue, context):
         for n in range(30):
             yield step(floats(queue) + f32(n), n), kept[-(n // 3) :] if n > 3 else None
 
-    (step,) = both_ways(program)
+    assert both_ways(program)[0].stats.replays >= 20
     assert len({each.data.int_ptr for each in kept}) == len(kept)
-    spares = _free_lists[queue_of(queue), signature_of(kept[0].data)[0]].blocks()
-    step(floats(queue), 30)
-    (spare,) = spares
-    assert step(floats(queue), 31).get()[1] == 58
-    assert kept[-1].data is spare
-    step(floats(queue), 32)
-    assert not spares
 
 
 def test_raw_buffers_copies_and_fills(queue, kernels, context):

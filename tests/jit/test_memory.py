@@ -12,7 +12,7 @@ from pyopencl import tools
 from support import finish
 
 import cmdbuf
-from cmdbuf.jit.runtime import memory
+from cmdbuf.jit.runtime import allocation, memory
 from cmdbuf.jit.runtime.ordering import order_of
 from cmdbuf.opencl.queues import queue_of
 
@@ -33,7 +33,7 @@ def no_collector(device):
 def kept_for_reuse(*counts):
     """Return the bytes in scratch blocks and free lists, for arrays of so many floats."""
     blocks = (each for pool in memory._pools.values() for each in pool._blocks.values())
-    freed = (each for share in memory._free_lists.values() for each in share.blocks() or ())
+    freed = (each for share in allocation._free_lists.values() for each in share.blocks() or ())
     sizes = [each.size for each in (*blocks, *freed)]
     return sum(size for size in sizes if size // 4 in counts)
 
@@ -153,12 +153,30 @@ def test_the_bound_holds_however_many_sizes_are_in_use(queue, monkeypatch, block
 def test_one_free_list_cannot_outgrow_the_bound(queue, monkeypatch):
     count = LARGE + 20
     monkeypatch.setattr(memory, "_SHARE_OF_DEVICE", queue.device.global_mem_size // (10 * count))
-    user = start(queue, count).data
-    allocation = memory.Allocation.of(user, (queue.context, user.flags, user.size), cl.Buffer)
-    free_list = memory.free_list_of(queue_of(queue), allocation)
-    for _ in range(5):
-        free_list.give_back(memory.allocate(allocation, cl.Buffer)[0])
-    assert kept_for_reuse(count) == 2 * user.size
+    step, x = cmdbuf.jit(lambda x: x * f32(2), strict=True), start(queue, count)
+    for _ in range(3):
+        assert all((each.get() == 0.5).all() for each in [step(x) for _ in range(5)])
+    assert kept_for_reuse(count) == 2 * x.nbytes
+
+
+def test_small_results_are_not_kept_in_any_number(queue):
+    count = LARGE // 4
+    step, x = cmdbuf.jit(lambda x: x * f32(2), strict=True), start(queue, count)
+    for _ in range(3):
+        assert len([step(x) for _ in range(10)]) == 10
+    assert kept_for_reuse(count) > memory.SMALL_BYTES
+    del x
+    assert kept_for_reuse(count) == 0
+
+
+def test_a_history_of_results_is_freed_when_it_is_dropped(queue):
+    count = LARGE + 21
+    step, history = cmdbuf.jit(lambda x: x * f32(2), strict=True), [start(queue, count)]
+    for _ in range(10):
+        history.append(step(history[-1]))
+    assert [each.get()[0] for each in history] == [2**n / 4 for n in range(11)]
+    del history[1:]
+    assert kept_for_reuse(count) == history[0].nbytes
 
 
 def test_a_pool_goes_when_the_program_drops_it(queue):

@@ -26,10 +26,7 @@ from cmdbuf.jit.passes.induction import repetition_of, unrepeated_ops
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.liveness import delete_dead_variables
 from cmdbuf.jit.passes.loop_body import loop_body_of
-from cmdbuf.jit.passes.reuse import recycle_buffers
 from cmdbuf.jit.passes.verify import verify
-from cmdbuf.jit.runtime.memory import Allocation
-from cmdbuf.opencl.queues import queue_of
 
 
 class Builder:
@@ -55,8 +52,8 @@ class Builder:
     def compute(self, left, sign, right):
         return self.add(Effect.PURE, infix(left, sign, Const(right)), left.type)
 
-    def allocate(self, allocation=None):
-        expr = Opcode.ALLOCATE(Const(allocation), Const(cl.Buffer))
+    def allocate(self):
+        expr = Opcode.ALLOCATE(Const(None), Const(cl.Buffer))
         return self.add(Effect.NEW_OBJECT, expr, cl.Buffer)
 
     def submit(self, *row):
@@ -125,21 +122,6 @@ def test_signals_are_deferred_only_around_what_stays_reordered(precedes, wanted)
     b.store(table, "n", Const(1))
     b.block.committed[-1].precedes = precedes
     assert opcodes(defer_signals(restore_order(b.end())).committed) == wanted
-
-
-def test_only_a_buffer_that_does_not_escape_is_recycled(queue):
-    given = queue.context, cl.mem_flags.READ_WRITE, 16
-    b, on = Builder(), queue_of(queue)
-    table = b.item(ARGS, 0, dict)
-    dead, passed_on, stored = buffers = [
-        b.allocate(Allocation.of(cl.Buffer(*given), given, cl.Buffer)) for _ in range(3)
-    ]
-    b.block.queues = {each: [on] for each in buffers}
-    b.submit(*map(Opcode.HANDLE, buffers))
-    b.store(table, "kept", stored)
-    block, non_escaping = recycle_buffers(b.end(passed_on, stored), {})
-    assert [op.uses for op in verify(block).find(Opcode.CALL)] == [[dead]]
-    assert list(non_escaping) == [passed_on]
 
 
 def test_a_body_guards_that_no_store_adds_a_key():

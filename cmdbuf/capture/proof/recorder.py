@@ -55,7 +55,6 @@ from cmdbuf.jit.trace.values import (
     variables_in,
 )
 from cmdbuf.opencl.heap import walk
-from cmdbuf.opencl.queues import Queue
 
 MAX_OPERATIONS = 2_000_000
 _BRANCH, _OBJECT = "a branch, a size or an index", "the choice of an object"
@@ -306,13 +305,7 @@ class ProofRecorder(TraceRecorder):
             state.note_read(target.load, f"`{target.path}`").is_result = True
 
     def graph_break(
-        self,
-        what: str,
-        expr: Expr | None,
-        *,
-        on: Queue | None = None,
-        held: Container[Var] = (),
-        kept: Sequence[Var] = (),
+        self, what: str, expr: Expr | None, *, held: Container[Var] = (), kept: Sequence[Var] = ()
     ) -> Value:
         """Evaluate an expression. The tracer gives its result a node."""
         self.graph_breaks += 1

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from cmdbuf.jit.codegen.spelling import Globals, as_function, statement
+from cmdbuf.jit.codegen.spelling import Globals, as_function, spelled, statement
 from cmdbuf.jit.ir import Block, Const, Effect, Op, Opcode
 from cmdbuf.jit.passes import PIPELINE
 from cmdbuf.jit.runtime.fragment import REPLAY_FILE, Fragment
@@ -65,8 +65,8 @@ def _guarded(ops: list[Op], names: Globals) -> Iterator[str]:
         if op.effect is Effect.GUARD:
             yield statement(op, names, f"return {next(numbers)}")
         elif op.opcode is Opcode.DESCRIBE:
-            cached = "{0}_traits, {0}_handle, {0}_space = {0}._cmdbuf_signature"
-            yield f"try: {cached.format(names(op.uses[0]))}"
+            cached = "note_use({0}, {1}); {0}_traits, {0}_handle, {0}_space = {0}._cmdbuf_signature"
+            yield f"try: {cached.format(*(spelled(each, names) for each in op.args))}"
             yield f"except AttributeError: {statement(op, names)}"
         else:
             yield statement(_from_its_line(op), names)

@@ -7,15 +7,17 @@ from typing import Any
 from cmdbuf.jit.data import HANDLES, same
 from cmdbuf.jit.ir import Const, Effect, Expr, Op, Opcode, Symbol, Var
 from cmdbuf.jit.patches import REAL_BUILTINS
+from cmdbuf.jit.runtime.allocation import allocate
 from cmdbuf.jit.runtime.fragment import Raised
-from cmdbuf.jit.runtime.memory import allocate, signature_of
+from cmdbuf.jit.runtime.memory import signature_of
 from cmdbuf.jit.runtime.signals import DeferredSignals, is_from_handler
+from cmdbuf.opencl._presets import note_use
 
 Speller = Callable[[Any], str]  # of the leaves of an expression
 
 _GLOBALS: dict[str, Any] = {
     each.__name__: each
-    for each in (same, Raised, signature_of, allocate, is_from_handler, DeferredSignals)
+    for each in (same, Raised, signature_of, note_use, allocate, is_from_handler, DeferredSignals)
 } | {"__builtins__": REAL_BUILTINS}
 _FORMATS = {
     Opcode.VALUE: "{}",
@@ -34,7 +36,7 @@ _FORMATS = {
     Opcode.SET_ATTR: "{}.{} = {}",
     Opcode.SET_ITEM: "{}[{}] = {}",
     Opcode.APPEND: "{}.append({})",
-    Opcode.DESCRIBE: "{0}_traits, {0}_handle, {0}_space = signature_of({0})",
+    Opcode.DESCRIBE: "note_use({0}, {1}); {0}_traits, {0}_handle, {0}_space = signature_of({0})",
     Opcode.TRAITS: "{}_traits",
     Opcode.HANDLE: "{}_handle",
     Opcode.SPACE: "{}_space",

@@ -237,7 +237,7 @@ class Tracer:
             caller = self._caller_at(line)
             function, args = Constant(caller), [function, *args]
         try:
-            result = recorder.graph_break(what, call_of(function, args, keywords), on=on)
+            result = recorder.graph_break(what, call_of(function, args, keywords))
         finally:
             if caller:
                 caller.find_locals = self._find_locals

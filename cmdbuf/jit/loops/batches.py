@@ -15,8 +15,8 @@ from cmdbuf.jit.passes.carried import CarriedValues
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.loop_body import LoopBody, loop_body_of
 from cmdbuf.jit.passes.scalars import ScalarProgram, late_variables
+from cmdbuf.jit.runtime.allocation import Allocation
 from cmdbuf.jit.runtime.fragment import Fragment
-from cmdbuf.jit.runtime.memory import Allocation
 from cmdbuf.jit.runtime.segment import Segment
 
 

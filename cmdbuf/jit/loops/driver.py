@@ -20,8 +20,9 @@ from cmdbuf.jit.loops.lookahead import Lookahead
 from cmdbuf.jit.loops.pacing import Pacer
 from cmdbuf.jit.passes.scalars import reports_underflow
 from cmdbuf.jit.policy import Policy
+from cmdbuf.jit.runtime.allocation import Allocation, allocate
 from cmdbuf.jit.runtime.fragment import Fragment
-from cmdbuf.jit.runtime.memory import Allocation, Signature, allocate, signature_of
+from cmdbuf.jit.runtime.memory import Signature, signature_of
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.replay.stream import Registers

@@ -14,9 +14,7 @@ import attrs
 
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.ir import Block, Var
-from cmdbuf.jit.runtime.memory import Allocation
 from cmdbuf.jit.runtime.segment import Segment
-from cmdbuf.opencl.queues import Queue
 
 REPLAY_FILE = "<cmdbuf.jit replay>"
 
@@ -35,14 +33,6 @@ class Reason(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.text}, at {self.line}" if self.line else self.text
-
-
-class NonEscaping(NamedTuple):
-    """A buffer that the program has never had. See passes/reuse.py."""
-
-    allocation: Allocation
-    queue: Queue
-    is_argument: bool = False  # of one of the program's kernels, which any call may launch
 
 
 @attrs.define(eq=False)
@@ -68,7 +58,6 @@ class Fragment:
     guards: list[Reason] = attrs.Factory(list)
     call: Reason | None = None
     segments: list[Segment] = attrs.Factory(list)
-    non_escaping: dict[Var, NonEscaping] = attrs.Factory(dict)  # among its outputs
     block: Block = attrs.Factory(lambda: Block(()))
 
     def why(self, miss: int) -> Reason:

@@ -15,7 +15,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Fill
 from cmdbuf.jit.policy import WAIT_FOR_BACKLOG, Policy, is_idle_within
-from cmdbuf.jit.runtime.memory import SMALL_BYTES, Blocks, Share, pool_of
+from cmdbuf.jit.runtime.memory import Blocks, Share, pool_of
 from cmdbuf.jit.runtime.ordering import Events, OwnEvents, order_of
 from cmdbuf.opencl import background, user_events
 from cmdbuf.opencl.background import Job
@@ -74,7 +74,7 @@ class Segment:
             slot.move_to(self._row, offset)
             offset += len(slot.cell)
         self._slots, self._temporaries = slots, temporaries
-        self._scratch = Share(pool_of(self.queue), 0, is_small=True)
+        self._scratch = Share(pool_of(self.queue), 0)
         self._slots_by_block: dict[tuple[int, int], list[Slot[Any]]] = {}  # by size and number
         self._optimize = self._asked_to_optimize = optimize
         self._policy = policy
@@ -299,8 +299,7 @@ class Segment:
             for slot in slots:
                 slot.value = described
         sizes = (slot.value.size for slot in self._slots if isinstance(slot.value, Storage))
-        is_small = sum(size for size, _ in blocks) <= SMALL_BYTES
-        self._scratch = Share(pool, max(sizes, default=0), is_small=is_small)
+        self._scratch = Share(pool, max(sizes, default=0))
         self._slots_by_block = dict(zip(blocks, by_handle.values(), strict=True))
         self._temporaries = []
         return list(blocks.values())
@@ -312,7 +311,9 @@ class Segment:
             for block, slots in zip(blocks, self._slots_by_block.values(), strict=True):
                 for slot in slots:
                     slot.cell.raw = struct.pack("N", block.int_ptr)
-            self._scratch.keep(blocks)  # last, since `submit` takes kept blocks to be bound
+            self._scratch.keep(
+                blocks, blocks.sizes(), may_evict=True
+            )  # last, since `submit` takes kept blocks to be bound
         return blocks
 
     def _gates(self, awaited: Iterable[Events]) -> Events:

@@ -25,7 +25,8 @@ from cmdbuf.jit.ir import (
     method_call,
 )
 from cmdbuf.jit.policy import Policy
-from cmdbuf.jit.runtime.memory import Allocation, transfer_fits
+from cmdbuf.jit.runtime.allocation import Allocation
+from cmdbuf.jit.runtime.memory import transfer_fits
 from cmdbuf.jit.runtime.ordering import QueueOrder, WaitGuard, order_of
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace.arguments import Arguments, KernelArguments
@@ -39,7 +40,7 @@ from cmdbuf.opencl import user_events
 from cmdbuf.opencl.driver import BorrowedKernel
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.memory import Memory
-from cmdbuf.opencl.presets import handle_of
+from cmdbuf.opencl.presets import handle_of, note_unseen_launches
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.record.arguments import convert
 from cmdbuf.record.enqueues import launch_geometry
@@ -66,6 +67,7 @@ class DeviceWork:
     def _begin(self) -> None:
         self._commands: CommandList | None = None
         self._slots, self._arguments = SlotTable(self.recorder), KernelArguments(self.recorder)
+        self._allocations: dict[Var, Allocation] = {}
         self._awaited_later: dict[Operand, str] = {}  # lists of events, each with its site
         self._noted: dict[Var, tuple[Variable, Variable]] = {}  # arrays' lists, and their new event
         self._copied: dict[Var, Var] = {}  # the list of which each variable is a copy
@@ -203,7 +205,8 @@ class DeviceWork:
         except cl.Error:  # Intel's driver disowns a context that the program has dropped
             recorder.abort("its queue's context has been released", is_permanent=True)
             return buffer
-        allocation = Const(Allocation.of(buffer.example, given, maker.example))
+        self._allocations[buffer.var] = Allocation.of(buffer.example, given, maker.example)
+        allocation = Const(self._allocations[buffer.var])
         self._defer(buffer, Effect.NEW_OBJECT, Opcode.ALLOCATE(allocation, recorder.lower(maker)))
         self._slots.fresh[buffer.var] = Slot(about.placeholder())
         if about.flags != cl.mem_flags.READ_WRITE:  # no scratch memory can take its place
@@ -265,6 +268,7 @@ class DeviceWork:
             if not geometry.items or not (is_borrowed or len(arguments) == function.argument_count):
                 raise Unrecordable
             if is_borrowed:
+                note_unseen_launches(kernel)
                 unknown = (Missing.CLONED,) * function.argument_count
                 return self._node(
                     Launch(
@@ -275,7 +279,7 @@ class DeviceWork:
             converted: list[Argument] = [
                 convert(function, (index, None, each.example), _no_slot)
                 if isinstance(each, Constant)
-                else self._slots.argument(each)
+                else self._slots.argument(each, queue)
                 for index, each in sorted(arguments.items())
             ]
             return self._node(Launch(function, geometry, tuple(converted)), queue)
@@ -299,7 +303,9 @@ class DeviceWork:
         """
 
         def converted(each: Constant | Variable) -> Any:
-            given = each.example if isinstance(each, Constant) else self._slots.argument(each)
+            given = (
+                each.example if isinstance(each, Constant) else self._slots.argument(each, queue)
+            )
             return given.slot if isinstance(given, Pointer) else given
 
         return self._add(
@@ -318,7 +324,7 @@ class DeviceWork:
         recorder, (_, _, memory, host, offset) = self.recorder, operands
 
         def transfer() -> HostTransfer:
-            place = self._slots.argument(memory)
+            place = self._slots.argument(memory, queue)
             assert isinstance(place, Pointer)
             fits = applied(
                 transfer_fits, host, offset, *map(Constant, (memory.example.size, is_read))
@@ -330,7 +336,7 @@ class DeviceWork:
                 given = (
                     pattern.example
                     if isinstance(pattern, Constant)
-                    else self._slots.argument(pattern)
+                    else self._slots.argument(pattern, queue)
                 )
                 with suppress(Error):
                     command = Fill(place.slot, given, offset.example, len(pattern.example))  # type: ignore[arg-type]
@@ -393,7 +399,8 @@ class DeviceWork:
             slots = self._slots.settled(map(commands.slots_in, parts))
         recorder.commit()
         if commands:
-            recorder.block.queues |= {var: [commands.queue] for var in self._slots.used}
+            for var in self._allocations.keys() & self._slots.used:
+                self._allocations[var].note_first_use(commands.queue)
             recorder.fragment.recording = commands.recording(slots)
             shared = commands.emit(parts, slots, self._make_segment)
             self._emit_notes(order_of(commands.queue))

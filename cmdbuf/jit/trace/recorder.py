@@ -30,7 +30,6 @@ from cmdbuf.jit.ir import (
     leaves,
     variables,
 )
-from cmdbuf.jit.passes.reuse import recycle_buffers
 from cmdbuf.jit.profile import NUMBER_LIMIT, SIZE_ATTRIBUTES, ValueProfile, limit_for
 from cmdbuf.jit.runtime.fragment import Fragment, Raised, Reason
 from cmdbuf.jit.runtime.tracebacks import moved_to, raise_again
@@ -57,7 +56,6 @@ from cmdbuf.jit.trace.values import (
     variables_in,
 )
 from cmdbuf.opencl import user_events
-from cmdbuf.opencl.queues import Queue
 
 MAX_OPERATIONS = 200_000
 _COST_OF_AN_OUTPUT = 3  # in operations, for each fragment that a variable lives through
@@ -414,10 +412,9 @@ class TraceRecorder:
         evaluated(expr)
 
     def graph_break(
-        self, what: str, expr: Expr | None, *, on: Queue | None = None, held: Container[Var] = (),
-        kept: Sequence[Var] = (),
-    ) -> Value:  # fmt: skip
-        """End the fragment: with a call that may do anything, a transfer `on` a queue, or nothing.
+        self, what: str, expr: Expr | None, *, held: Container[Var] = (), kept: Sequence[Var] = ()
+    ) -> Value:
+        """End the fragment: with a call that may do anything, or with nothing.
 
         Something besides the function is known to refer to the variables in `held`. Those that
         are `kept` go on to the next fragment, even if the function has no more use for them.
@@ -427,7 +424,7 @@ class TraceRecorder:
         if (handled := sys.exception()) and handled is not self._callers_exception:
             self.abort_for(handled)  # a replay would have none for the call to find
         log = self.log
-        result = log.answer(_GRAPH_BREAK) if log.entries else self._end_with(what, expr, on, kept)
+        result = log.answer(_GRAPH_BREAK) if log.entries else self._end_with(what, expr, kept)
         if type(result.example) is Raised and not log.entries:
             self.abort_for(result.example.error)
             raise_again(_taken_from(result))
@@ -438,17 +435,13 @@ class TraceRecorder:
         self._due = due
         return checked
 
-    def _end_with(
-        self, what: str, expr: Expr | None, on: Queue | None, kept: Sequence[Var]
-    ) -> Variable:
+    def _end_with(self, what: str, expr: Expr | None, kept: Sequence[Var]) -> Variable:
         call, result = self.lower(expr or Opcode.VALUE(NONE)), self.variable(None, what)
         result.var.type = object  # until the next block guards it
         if expr is None:
             self.emit(Effect.PURE, call, result.var)
         else:
-            self.emit(Effect.DEVICE if on else Effect.ANY, Opcode.CATCH(call), result.var)
-        for each in variables(call) if on else ():
-            self.block.queues.setdefault(each, []).extend(filter(None, [on]))
+            self.emit(Effect.ANY, Opcode.CATCH(call), result.var)
         self.note_answer(_GRAPH_BREAK, result)
         self.fragment.call = Reason(what, self.line) if expr else None
         outputs = dict.fromkeys([*self.live, *kept])
@@ -496,7 +489,6 @@ class TraceRecorder:
             fragment.questions, fragment.answers = [], []
         if not self.aborted:
             self.emit(Effect.ANY, Opcode.RETURN(*outputs))
-            fragment.block, fragment.non_escaping = recycle_buffers(self.block, before.non_escaping)
             fragment.run = compile_fragment(fragment.block, fragment)
             fragment.outputs = tuple(variables(*outputs))
             fragment.variable_count = self._variable_count

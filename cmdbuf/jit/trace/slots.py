@@ -10,8 +10,9 @@ from cmdbuf.jit.ir import Const, Effect, Opcode, Var, infix
 from cmdbuf.jit.profile import SIZE_LIMIT
 from cmdbuf.jit.runtime.memory import signature_of
 from cmdbuf.jit.trace.recorder import TraceRecorder
-from cmdbuf.jit.trace.values import Variable
+from cmdbuf.jit.trace.values import Constant, Variable
 from cmdbuf.opencl.memory import Memory
+from cmdbuf.opencl.queues import queue_of
 
 
 class Unrecordable(Exception):
@@ -41,23 +42,23 @@ class SlotTable:
         self.used: set[Var] = set()  # of both kinds
         self._scalars: dict[Var, Slot[bytes]] = {}
 
-    def argument(self, given: Variable) -> Argument:
-        """Return a command's argument for some bytes or a buffer. Raises Unrecordable."""
+    def argument(self, given: Variable, queue: Constant) -> Argument:
+        """Return an argument for bytes, or for a buffer on this queue. Raises Unrecordable."""
         if given.type is bytes:
             return self._scalars.setdefault(given.var, Slot(given.example))
         if given.var in self.released:
             raise Unrecordable
         self.used.add(given.var)
         if given.var not in self.fresh and given.var not in self._given:
-            self._given[given.var] = self._guarded_slot(given)
+            self._given[given.var] = self._guarded_slot(given, queue)
         return Pointer(self.fresh.get(given.var) or self._given[given.var])
 
-    def _guarded_slot(self, memory: Variable) -> Slot[Any]:
+    def _guarded_slot(self, memory: Variable, queue: Constant) -> Slot[Any]:
         """Return a slot for any memory with the same traits, which overlaps others as this does."""
         recorder, (traits, handle, space) = self._recorder, signature_of(memory.example)
         if not recorder.profile.is_steady(f"{memory.path} at {recorder.line}", traits, SIZE_LIMIT):
             raise Unrecordable
-        recorder.emit(Effect.READ, Opcode.DESCRIBE(memory))
+        recorder.emit(Effect.READ, Opcode.DESCRIBE(memory, Const(queue_of(queue.example).cl)))
         meaning = f"`{memory.path}` has {memory.example.size:,} bytes, and the same flags"
         recorder.require(infix(Opcode.TRAITS(memory), "==", Const(traits)), meaning)
         for part, first in (
