@@ -80,7 +80,7 @@ static void lease_dealloc(PyObject *self) {
 static PyObject *lease_entry(PyObject *thing, PyTypeObject *type) {
     if (!PyObject_TypeCheck(thing, type)) return NULL;
     PyObject *own = PyObject_GenericGetDict(thing, NULL);
-    PyObject *entry = own ? PyDict_GetItem(own, lease_name) : NULL;
+    PyObject *entry = own ? PyDict_GetItemWithError(own, lease_name) : NULL;
     Py_XDECREF(own);
     return entry;
 }
@@ -195,7 +195,7 @@ static PyObject *notes_of(PyObject *kernel, long role) {
 static PyObject *trampoline(PyObject *function, PyObject *const *args, size_t flagged_count,
                             PyObject *names) {
     Py_ssize_t count = (Py_ssize_t)(flagged_count & 0xFFFFFF); /* the high bits are flags */
-    PyObject *entry = PyDict_GetItem(originals, function), *notes = NULL;
+    PyObject *entry = PyDict_GetItemWithError(originals, function), *notes = NULL;
     vectorcall *original = (vectorcall *)PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0));
     long role = PyLong_AsLong(PyTuple_GetItem(entry, 1));
     if (living_leases) check_call(role, args, count, names ? PyTuple_Size(names) : 0);
