@@ -1,5 +1,6 @@
 """Loops within a jitted function: jitted against undecorated, with the steps taken in batches."""
 
+import contextlib
 import gc
 import io
 import itertools
@@ -458,3 +459,72 @@ def test_ctrl_c_finds_the_variables_and_the_device_in_step(queue, reads):
     with pytest.raises(KeyboardInterrupt):
         solve(cla.zeros(queue, 1, np.int32), 10**7, world)
     assert 10**7 > world.left[0] == world.left[1] > 0 and batched(solve) > 100
+
+
+def catching_an_unbound_variable(x, n):
+    seen = []
+    for k in range(n):
+        x = x + f32(1)
+        try:
+            if k in (3, 90):
+                seen.append(late)  # noqa: F821
+        except Exception as error:
+            seen.append(error)
+        if k == 5:
+            late = k  # noqa: F841
+    return x, seen
+
+
+def catching_a_deleted_variable(x, n):
+    seen, early = [], 0
+    for k in range(n):
+        x = x + f32(1)
+        if k == 2:
+            del early
+        with contextlib.suppress(UnboundLocalError):
+            early += k == 3
+            seen.append(k)
+    return x, seen
+
+
+def with_a_lambda_of_an_unbound_variable(x, n):
+    for k in range(n):
+        x = x + f32(1)
+        if k == 3:
+            (lambda: late)()
+    late = 1
+
+
+def with_handlers_of_bound_variables(x, n):
+    for _ in range(n):
+        rate = f32(0.5)
+    for k in range(n):
+        try:
+            half = x * rate
+            x = half + f32(k)
+        except ValueError as error:
+            text = str(error)
+            print(text)
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:.* runs as plain Python")
+@pytest.mark.parametrize(
+    "function",
+    [
+        catching_an_unbound_variable,
+        catching_a_deleted_variable,
+        with_a_lambda_of_an_unbound_variable,
+    ],
+)
+def test_a_variable_with_no_value_raises_the_same_error(queue, function):
+    both_ways(lambda jit: [attempt(jit(function), floats(queue), 100)], strict=False)
+
+
+def test_a_handler_alone_does_not_keep_a_loop_unrolled(queue):
+    def program(jit):
+        solve = jit(with_handlers_of_bound_variables)
+        return [solve(floats(queue), 300) for _ in range(2)]
+
+    (solve,) = both_ways(program)
+    assert batched(solve) > 500 and solve.stats.replays == 1

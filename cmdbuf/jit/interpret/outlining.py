@@ -12,6 +12,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from cmdbuf.jit.interpret.source import Comprehension, Definition, define
+from cmdbuf.jit.interpret.unbound import deleted_in, needed_at_entry
 from cmdbuf.jit.runtime.callers import OUTLINED_PARAMETER
 from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, Virtual, tuple_of
 
@@ -22,8 +23,6 @@ def enclosing({{cells}}):
     def outlined({OUTLINED_PARAMETER}):
         {{declarations}}
 """
-# These would not do the same in another function.
-_TIED_TO_THE_FRAME = "super", "NameError", "UnboundLocalError"
 
 
 class OutlinedLoop(NamedTuple):
@@ -40,12 +39,14 @@ class OutlinedLoop(NamedTuple):
     locals: frozenset[str]  # of the function that has the loop
     private: frozenset[str]  # the variables that no other function has
     assigned: frozenset[str]
+    needed: frozenset[str]  # the locals that must have values before it is used. See unbound.py
 
 
 @lru_cache(maxsize=256)
 def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None:
     """Return the functions for a loop, or None if it would not do the same in them."""
-    if not _is_movable(node):
+    needed = needed_at_entry(node) & definition.locals
+    if not _is_movable(node) or needed & deleted_in(node):
         return None
     given = ast.Name(OUTLINED_PARAMETER, ast.Load())
     whole, one = (_Exits(is_step=each).loop(node) for each in (False, True))
@@ -68,6 +69,7 @@ def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None
         definition.locals | private,
         private,
         assigned,
+        needed,
     )
 
 
@@ -104,7 +106,7 @@ def function_for(code: CodeType, namespace: Constant, cells: Keywords) -> Virtua
 
 def _is_movable(node: ast.AST) -> bool:
     return not any(
-        type(each) is ast.FunctionDef or getattr(each, "id", "") in _TIED_TO_THE_FRAME
+        type(each) is ast.FunctionDef or getattr(each, "id", "") == "super"
         for each in ast.walk(node)
     )
 

@@ -178,7 +178,7 @@ class Frame(Expressions):
         unrolling = Unrolling(self.ctx, None, may_stop=True)
         if may_outline(self.ctx) and _is_open_ended(node.test, self.locals):
             unrolling.expect_long(loop_name(self.definition.code, node.lineno))
-        while not (unrolling.has_ended() and (loop := outlined_loop(node, self.definition))):
+        while not (unrolling.has_ended() and (loop := self._outlined(node))):
             if not self.test(node.test, {}):
                 return self._block(node.orelse)
             if (outcome := self._block(node.body)) not in (None, _Jump.CONTINUE):
@@ -193,7 +193,7 @@ class Frame(Expressions):
         is_real = source and source.can_be_handed_over
         while True:
             has_ended = (is_real or ctx.recorder.aborted) and unrolling.has_ended()
-            if has_ended and (loop := outlined_loop(node, self.definition)):
+            if has_ended and (loop := self._outlined(node)):
                 break
             if not (each := next(items, None)):
                 del items, source, unrolling  # and with them the iterator
@@ -208,6 +208,11 @@ class Frame(Expressions):
         rest = [self.rest_of(source, done) if source and is_real else self.real_items(items)]
         del items, source
         return self._drive(loop, rest, node, unrolling)
+
+    def _outlined(self, node: LoopNode) -> OutlinedLoop | None:
+        """Return the code for the rest of a loop, or None if that would not do the same yet."""
+        loop = outlined_loop(node, self.definition)
+        return loop if loop and all(map(self.has_value, sorted(loop.needed))) else None
 
     def _drive(
         self, outlined: OutlinedLoop, items: list[Value], node: LoopNode, unrolling: Unrolling

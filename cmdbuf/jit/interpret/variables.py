@@ -11,6 +11,8 @@ import pyopencl as cl
 from cmdbuf.jit.interpret.context import FrameContext
 from cmdbuf.jit.interpret.outlining import cell_with
 from cmdbuf.jit.interpret.source import Definition
+from cmdbuf.jit.interpret.unbound import unbound_local
+from cmdbuf.jit.ir import infix
 from cmdbuf.jit.models.python.attributes import (
     cell_contents,
     get_global,
@@ -19,6 +21,7 @@ from cmdbuf.jit.models.python.attributes import (
 from cmdbuf.jit.models.python.containers import (
     set_item,
 )
+from cmdbuf.jit.trace.effects import Reference
 from cmdbuf.jit.trace.values import (
     Constant,
     Keywords,
@@ -29,6 +32,7 @@ from cmdbuf.jit.trace.values import (
 )
 
 Scope = Keywords  # the variables of the comprehensions around an expression
+_EMPTY = Constant(CellType())  # which equals any empty cell, and no other
 
 
 class Variables:
@@ -66,10 +70,21 @@ class Variables:
                 name=name,
             )
         if name in self.definition.locals:
-            raise UnboundLocalError(
-                f"cannot access local variable '{name}' where it is not associated with a value"
-            )
+            raise unbound_local(name)
         return get_global(ctx, self.globals, self.built_ins, name)
+
+    def has_value(self, name: str) -> bool:
+        """Return whether a local variable has a value, and guard that."""
+        if name not in self.cells:
+            return name in self.locals
+        if isinstance(cell := current(self.cells[name]), Virtual):
+            return bool(cell.parts)
+        contents = Reference(cell, Constant("cell_contents"), is_attribute=True)
+        if self.ctx.effects.stored_at(contents):
+            return True
+        return bool(
+            self.ctx.recorder.guard(infix(cell, "!=", _EMPTY), f"whether `{name}` has a value")
+        )
 
     def variables(self) -> Keywords:
         """Return what `locals()` would hold."""

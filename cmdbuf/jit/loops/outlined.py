@@ -9,6 +9,7 @@ from typing import Any
 
 from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.interpret.outlining import OutlinedLoop
+from cmdbuf.jit.interpret.unbound import unbound_local
 from cmdbuf.jit.interpret.unrolling import FEW_ITERATIONS
 from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
 from cmdbuf.jit.loops.lookahead import ENDLESS
@@ -77,7 +78,4 @@ class Loop:
         is_here = code and (code.co_name, code.co_filename) == (own.co_name, own.co_filename)
         if not (is_here and type(error) is NameError and error.name in self._outlined.locals):
             return None
-        text = (
-            f"cannot access local variable '{error.name}' where it is not associated with a value"
-        )
-        return UnboundLocalError(text).with_traceback(error.__traceback__)
+        return unbound_local(str(error.name)).with_traceback(error.__traceback__)
