@@ -4,12 +4,14 @@ import contextlib
 import gc
 import io
 import itertools
+import math
 import re
 import signal
 import threading
 import traceback
 import tracemalloc
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -528,3 +530,28 @@ def test_a_handler_alone_does_not_keep_a_loop_unrolled(queue):
 
     (solve,) = both_ways(program)
     assert batched(solve) > 500 and solve.stats.replays == 1
+
+
+def warned_of(function, *args):
+    """Return the category and the place of each warning that a call gives."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        function(*args)
+    kept = (each for each in caught if each.category is not cl.CompilerWarning)
+    return [(each.category.__name__, each.filename, each.lineno) for each in kept]
+
+
+@pytest.mark.parametrize("convert", [float, f32, math.fabs])
+def test_each_step_warns_of_an_imaginary_part_that_it_drops(queue, convert):
+    z = np.complex64(1 + 2j)
+
+    def solve(x):
+        for _ in range(100):
+            x = x + f32(convert(z))
+
+    def program(jit):
+        jitted = jit(solve)
+        for _ in range(2):
+            yield (given := warned_of(jitted, floats(queue)))
+            assert len(given) == 100
+
+    assert both_ways(program)[0].stats.replays == 1

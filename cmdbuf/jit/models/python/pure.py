@@ -86,9 +86,18 @@ def _is_pure(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
     kinds = [each.type for each in (*args, *keywords.values())]
     if function in (max, min, sum) and list in kinds and len(kinds) > 1 and kinds[1:] != [int]:
         return False  # the result could be that very list, of which only a copy is passed
+    if _takes_reals(function) and any(issubclass(each, np.complexfloating) for each in kinds):
+        return False  # numpy warns of the imaginary part each time, whatever `errstate` says
     if isinstance(function, np.ufunc):
         return len(args) == function.nin
     return not any(each.type is np.ndarray for each in args[1:])  # which may be a positional `out`
+
+
+def _takes_reals(function: Any) -> bool:
+    """Return whether a function may convert its arguments to real numbers."""
+    if function in NUMBERS:
+        return not issubclass(function, complex | np.complexfloating | bool | np.bool_)
+    return function is np.generic.astype or getattr(function, "__self__", None) is math
 
 
 def _is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
