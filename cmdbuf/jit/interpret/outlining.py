@@ -49,15 +49,21 @@ def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None
     if not _is_movable(node) or needed & deleted_in(node):
         return None
     given = ast.Name(OUTLINED_PARAMETER, ast.Load())
+    # A callee that reads its caller's variables must not find the parameter.
+    drop: ast.stmt = ast.Delete([ast.Name(OUTLINED_PARAMETER, ast.Del())])
     whole, one = (_Exits(is_step=each).loop(node) for each in (False, True))
     if isinstance(whole, ast.For) and isinstance(one, ast.For):
-        whole.iter = given
-        head: ast.stmt = ast.Assign([one.target], given)
+        reset = ast.Assign([ast.Name(OUTLINED_PARAMETER, ast.Store())], ast.Constant(None))
+        whole.iter, whole.body = given, [reset, drop, *whole.body]  # so that each pass can drop it
+        start, head = [], [ast.Assign([one.target], given), drop]
     else:
         assert isinstance(one, ast.While)
-        head = ast.If(one.test, [ast.Pass()], [ast.Return(ast.Constant(False))])
-    code, _ = _compiled([whole], node, definition, ())
-    step, function = _compiled([head, *one.body], node, definition, ())
+        start, head = (
+            [drop],
+            [drop, ast.If(one.test, [ast.Pass()], [ast.Return(ast.Constant(False))])],
+        )
+    code, _ = _compiled([*start, whole], node, definition, ())
+    step, function = _compiled([*head, *one.body], node, definition, ())
     private = definition.locals - definition.cells | definition.private
     define(step, function, private, _dead_at_head(node, definition))
     assigned = frozenset(_bound_in(function.body))
@@ -182,7 +188,7 @@ class _Exits(ast.NodeTransformer):
 def _bound_in(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for each in (part for node in nodes for part in ast.walk(node)):
         match each:
-            case ast.Name(ctx=ast.Store() | ast.Del()):
+            case ast.Name(ctx=ast.Store() | ast.Del()) if each.id != OUTLINED_PARAMETER:
                 yield each.id
             case ast.alias():
                 yield each.asname or each.name.partition(".")[0]
