@@ -586,3 +586,22 @@ def test_a_callee_finds_only_the_functions_own_variables(queue, function, launch
     start = floats(queue) if launches else f32(0)
     (solve,) = both_ways(lambda jit: [jit(function)(start)], strict=False)
     assert cache_of(solve).loops
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.parametrize("steps", [3, 100])
+def test_a_warning_names_the_frame_that_its_level_asks_for(queue, level, steps):
+    def complain():
+        warnings.warn("careful", UserWarning, stacklevel=level)
+
+    def solve(x):
+        for k in range(steps):
+            x = x + f32(1)
+            if k == steps - 2:
+                complain()
+
+    def program(jit):
+        jitted = jit(solve)
+        return [warned_of(jitted, floats(queue)) for _ in range(3)]
+
+    assert both_ways(program)[0].stats.replays >= 1

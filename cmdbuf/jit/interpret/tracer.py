@@ -3,6 +3,7 @@
 import dis
 import sys
 import time
+import warnings
 from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +35,7 @@ from cmdbuf.jit.models.python.attributes import get_attribute
 from cmdbuf.jit.models.python.classes import is_ordinary, special_method
 from cmdbuf.jit.models.python.containers import iterate, keywords_of
 from cmdbuf.jit.profile import Wrapper
-from cmdbuf.jit.runtime.callers import READS_LOCALS, Caller, Variables
+from cmdbuf.jit.runtime.callers import READS_LOCALS, Caller, Variables, warn_further_out
 from cmdbuf.jit.runtime.fragment import Reason
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.trace import packages
@@ -109,6 +110,7 @@ class Tracer:
         self.lifetimes = self.lifetimes_type(self.recorder, self.effects, self.stack)
         self.events = EventLists(device, self.effects, self.objects, self.stack)
         self.frames: list[Frame] = []
+        self._call_lines: list[SourceLine | None] = []  # from which each of those was called
         self.refusal: Reason | None = None  # why the latest function was not inlined
         self.stops_for_locals = False  # at the last call in the resume log
         self._package, self._signals, self._find_locals = package, signals, find_locals
@@ -226,6 +228,7 @@ class Tracer:
             recorder.abort(text, is_permanent=bool(self.refusal))
         if self.refusal:
             what, self.refusal = f"{what}, since {self.refusal}", None
+        level = self._stack_level(function, keywords)
         self.effects.commit()
         on = library.queue_in(args) if library.blocks(function, keywords) else None
         give = objects.show if library.is_own(function) else objects.materialize
@@ -235,6 +238,9 @@ class Tracer:
         is_clock = isinstance(function, Constant) and id(function.example) in _CLOCKS
         if line and self.frames and self.stack.rules.is_observable and not is_clock:
             caller = self._caller_at(line)
+            if level > 1:
+                caller, level = self._further_out(caller, level)
+                function, keywords["stacklevel"] = Constant(warn_further_out), Constant(level)
             function, args = Constant(caller), [function, *args]
         try:
             result = recorder.graph_break(what, call_of(function, args, keywords))
@@ -256,6 +262,20 @@ class Tracer:
             return {name: frame.real(each) for name, each in frame.variables().items()}
 
         return Caller(line, frame.definition.code.co_name, frame.globals.example, real_locals)
+
+    def _stack_level(self, function: Value, keywords: Keywords) -> int:
+        """Return the `stacklevel` of a call of `warnings.warn`, or 1 for any other call."""
+        is_warning = isinstance(function, Constant) and function.example is warnings.warn
+        given = keywords.get("stacklevel") if is_warning else None
+        return self.recorder.specialize(given).example if given and given.type is int else 1
+
+    def _further_out(self, caller: Caller, level: int) -> tuple[Caller, int]:
+        """Return the frame of the inlined call at a warning's level, and the level from there."""
+        for frame, line in zip(self.frames[-2::-1], self._call_lines[::-1], strict=False):
+            if level > 1 and line and frame.globals.example.get("__name__") not in _OWN_STEPS:
+                name, namespace = frame.definition.code.co_name, frame.globals.example
+                level, caller = level - 1, Caller(line, name, namespace, dict)
+        return caller, level
 
     # Inlining.
 
@@ -309,6 +329,7 @@ class Tracer:
     def _run_frame(self, frame: Frame, package: str | None) -> Value:
         recorder = self.recorder
         self.frames.append(frame)
+        self._call_lines.append(recorder.line)
         self.stack.codes.append(frame.definition.code)
         try:
             if package is None:
@@ -317,6 +338,7 @@ class Tracer:
                 return frame.run()
         finally:
             self.frames.pop()
+            self._call_lines.pop()
             self.stack.codes.pop()
 
     def _run_helper(self, frame: Frame) -> Value:

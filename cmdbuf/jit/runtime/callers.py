@@ -5,6 +5,9 @@ only if the callee looks at them, as numexpr and `np.bmat` do.
 """
 
 import operator
+import sys
+import traceback
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.runtime.tracebacks import placed
+from cmdbuf.jit.runtime.tracebacks import is_ours, placed
 
 Variables = dict[str, Any]
 READS_LOCALS = "a function that it calls reads its local variables"
@@ -28,6 +31,14 @@ def is_in_residual_call(frame: FrameType) -> bool:
     code = frame.f_code
     is_ours = code.co_names == _CODE.co_names or code.co_varnames[:1] == (OUTLINED_PARAMETER,)
     return is_ours and frame.f_lasti > 0
+
+
+def warn_further_out(*args: Any, stacklevel: int, **keywords: Any) -> None:
+    """Warn as from a `Caller`, but count only the program's frames. Level 1 is the `Caller`'s."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    levels = [level for level, (frame, _) in frames if not is_ours(frame.f_code)]
+    keywords["stacklevel"] = levels[min(stacklevel, len(levels)) - 1]
+    warnings.warn(*args, **keywords)
 
 
 class _Locals(Variables):
