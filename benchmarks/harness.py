@@ -33,16 +33,18 @@ def floats(count):
 def race(title, entrants, per, rounds=41):
     """Print the median time to completion of each entrant over `per`, and its ratio to the first.
 
-    Entrants take turns in shuffled order. A ratio is the median of the ratios in each round.
+    `per` may be a dict. Entrants take turns in shuffled order. A ratio is the median of the ratios
+    in each round.
     """
     times = {name: [] for name in entrants}
+    per = per if type(per) is dict else dict.fromkeys(entrants, per)
     shuffler = random.Random(0)
     for _ in range(rounds + 1):
         for name, work in shuffler.sample(list(entrants.items()), len(entrants)):
             start = time.perf_counter()
             work()
             queue.finish()
-            times[name].append((time.perf_counter() - start) * 1e6 / per)
+            times[name].append((time.perf_counter() - start) * 1e6 / per[name])
     print(f"\n{title}")
     first, medians = next(iter(times.values()))[1:], {}
     for name, (_warm_up, *samples) in times.items():

@@ -1,6 +1,6 @@
 """Whole loops, merged: against CUDA graphs, JAX, and a kernel that is written by hand.
 
-Name some of its parts as arguments to run only those. Given FILE.svg, it draws the README's chart.
+Name some of its parts as arguments to run only those.
 """
 
 import importlib.util
@@ -22,7 +22,6 @@ from cmdbuf.opencl import background
 
 has_jax = "NVIDIA" in queue.device.platform.name and importlib.util.find_spec("jax")
 jax_jobs = has_jax and importlib.import_module("jax_jobs")
-races = {}
 
 BY_HAND = """
 #define FORCE(x, v, drive) (-0.2 * (v) + (x) - (x) * (x) * (x) + (drive))
@@ -70,7 +69,7 @@ def yee(sizes=(64, 128, 256, 512, 1024), steps=500):
 
         entrants |= cuda_graph(source, launches)
         name = f"Yee grid, {size} x {size}"
-        races[name] = race(f"{name}, a launch", entrants, 2 * steps, rounds=15)
+        race(f"{name}, a launch", entrants, 2 * steps, rounds=15)
 
 
 def scans(steps=2000):
@@ -84,8 +83,7 @@ def scans(steps=2000):
             work()
         if has_jax:
             entrants["JAX"] = jax_jobs.whole_loop(name, steps)
-        races[name] = race(f"{name}, a step", entrants, steps, rounds=11)
-        ours, _, *theirs = races[name].values()
+        ours, _, *theirs = race(f"{name}, a step", entrants, steps, rounds=11).values()
         ratios += (each / ours for each in theirs if name in jobs.JOBS)
     if ratios:
         print(f"\nJAX over scan, in geometric mean: {statistics.geometric_mean(ratios):.2f}x")
@@ -153,7 +151,7 @@ def converging(tolerance=1e-20):
     if has_jax:
         entrants["JAX"] = jax_jobs.converging(tolerance)
     steps = plain()
-    races["cg to convergence"] = race(f"cg, each of {steps} steps", entrants, steps, rounds=15)
+    race(f"cg, each of {steps} steps", entrants, steps, rounds=15)
 
 
 def large_rk4(size=10**6, steps=2000 if has_jax else 500):
@@ -175,5 +173,3 @@ def large_rk4(size=10**6, steps=2000 if has_jax else 500):
 parts = yee, scans, chunks, whole_solvers, called_with_reads, converging, large_rk4
 for part in [each for each in parts if each.__name__ in sys.argv] or parts:
     part()
-for path in (each for each in sys.argv if each.endswith(".svg")):
-    importlib.import_module("chart").draw(races, queue.device.name, path)
