@@ -8,8 +8,8 @@ from functools import partial
 
 from cmdbuf.optimize import accessors, coverage
 from cmdbuf.optimize.edits import Edit
-from cmdbuf.optimize.formulas import FormulaCode
-from cmdbuf.optimize.fusion import Call, Epilogue
+from cmdbuf.optimize.formula_code import FormulaCode
+from cmdbuf.optimize.formulas import Call, Epilogue
 from cmdbuf.optimize.grids import Grid
 from cmdbuf.optimize.parameters import Parameters, Variable
 from cmdbuf.optimize.routines import WORDS

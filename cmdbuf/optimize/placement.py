@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations
 
-from cmdbuf.optimize.fusion import Call, Loop
+from cmdbuf.optimize.formulas import Call, Loop
 from cmdbuf.optimize.grids import WARP, BarrierScope, Grid
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.stages import Stage, barriers_for

@@ -9,12 +9,12 @@ from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.optimize import calls, scalars
 from cmdbuf.optimize.grids import OUTCOME_OFFSET, BarrierScope
-from cmdbuf.optimize.loops import StageCode
 from cmdbuf.optimize.machines import LaunchConfig
 from cmdbuf.optimize.parameters import Flag, Parameters, StreamSignature
 from cmdbuf.optimize.placement import placed
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.scalars import Ports, ScalarCode
+from cmdbuf.optimize.stage_code import StageCode
 from cmdbuf.optimize.stages import Stage, barriers_for
 from cmdbuf.optimize.tasks import BufferUse
 

@@ -13,8 +13,6 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.kernels import Unproved
-from cmdbuf.optimize.check import StreamCheck
 from cmdbuf.optimize.scalars import OUTCOME_WORDS
 from cmdbuf.replay.packing import PackedStream
 from cmdbuf.replay.player import NO_FIRST_EVENT, NO_LAST_EVENT
@@ -33,13 +31,13 @@ class ReadingLauncher(StreamLauncher):
 
     _longest = 0  # the most executions that a stream has taken
     _seconds_singly = math.inf  # for an execution
-    _slow_launches: float = 0
+    _slow_launches, _has_been_faster = 0, False
 
     @property
     def is_of_use(self) -> bool:
         """Whether it has a launch that has not proved slow, or may come to have one."""
         has_failed = self._launches and not (self._jobs or any(self._launches.values()))
-        return not has_failed and self._slow_launches < _SLOW_LAUNCHES
+        return not has_failed and (self._has_been_faster or self._slow_launches < _SLOW_LAUNCHES)
 
     def launch_next(
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
@@ -95,7 +93,8 @@ class ReadingLauncher(StreamLauncher):
             self._run.seconds = seconds / max(executions, 1)
         if is_telling:
             is_faster = seconds / max(executions, 1) < self._seconds_singly
-            self._slow_launches = -math.inf if is_faster else self._slow_launches + 1
+            self._has_been_faster |= is_faster
+            self._slow_launches += not is_faster
 
     def _check_against_host(
         self, streamed: StreamedLaunch, packed: PackedStream, stream: ArgumentStream,
@@ -104,15 +103,8 @@ class ReadingLauncher(StreamLauncher):
         """Have the C loop take some executions, and the launch take them too, on copies."""
         assert streamed.ports is not None
         singles = [node.command for node in self._single.graph.nodes]
-        rows, pool = streamed.bindings(packed, stream, 1), streamed.pool[: len(packed.pool)]
-        try:
-            check = StreamCheck(
-                self._run, streamed.launch, singles, rows, pool, executions.start, self._device,
-                limits_memory=self._limits_memory,
-                ports=streamed.ports,
-            )  # fmt: skip
-        except (Unproved, cl.Error):
-            self._launches[packed.signature] = None
+        rows = streamed.bindings(packed, stream, 1)
+        if not (check := self._new_check(streamed, packed, singles, rows, executions.start)):
             return None
         play(Table.of(check.before), 1, is_counted=False).event.wait()
         first, start = stream.executions, time.perf_counter()

@@ -60,7 +60,7 @@ class Runner:
         return self.player.enqueue(merging.ready, queue_set, waits, flags)
 
     def submit_reading(self, queue_set: QueueSet, stream: ArgumentStream) -> cl.Event | None:
-        """Do the same for an execution that has scalar commands, and return only its last event."""
+        """Run one execution that has scalar commands. Return its event, or None to use `submit`."""
         merging, player = self.merging, self.player
         if merging.ready is None or merging.ready_below <= 1:
             return None

@@ -10,16 +10,18 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
+from cmdbuf.ir.command import Command
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
 from cmdbuf.opencl.background import Job
 from cmdbuf.opencl.devices import Device
-from cmdbuf.optimize.check import Slots, StreamCheck
+from cmdbuf.optimize.comparison import Slots
 from cmdbuf.optimize.merged import outcome_of, straight_launch, uploaded
 from cmdbuf.optimize.parameters import StreamSignature
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.scalars import OUTCOME_WORDS, Ports
+from cmdbuf.optimize.stream_check import StreamCheck
 from cmdbuf.replay.packing import PackedStream, StreamPacker
 from cmdbuf.replay.pending import status_of
 from cmdbuf.replay.rows import words
@@ -139,14 +141,7 @@ class StreamLauncher:
         single = next(each for each in commands if type(each) is Launch and each.geometry.items)
         sure_passes = 1 if packed.signature.flag else 2  # a flag may end the loop
         rows = streamed.bindings(packed, stream, sure_passes)
-        pool, start = streamed.pool[: len(packed.pool)], executions.start
-        try:
-            check = StreamCheck(
-                self._run, streamed.launch, [single], rows, pool, start, self._device,
-                limits_memory=self._limits_memory,
-            )  # fmt: skip
-        except (Unproved, cl.Error):
-            self._launches[packed.signature] = None
+        if not (check := self._new_check(streamed, packed, [single], rows, executions.start)):
             return None
         before = stream.executions
         play(Table.of(check.before), 1, is_counted=False)
@@ -157,6 +152,21 @@ class StreamLauncher:
         check.note_enqueued(submission.event)
         streamed.check = check
         return submission
+
+    def _new_check(
+        self, streamed: StreamedLaunch, packed: PackedStream, singles: list[Command],
+        rows: list[Slots], execution: int,
+    ) -> StreamCheck | None:  # fmt: skip
+        """Return the check of a launch, or give the launch up if it can have none."""
+        pool = streamed.pool[: len(packed.pool)]
+        try:
+            return StreamCheck(
+                self._run, streamed.launch, singles, rows, pool, execution, self._device,
+                limits_memory=self._limits_memory, ports=streamed.ports,
+            )  # fmt: skip
+        except (Unproved, cl.Error):
+            self._launches[packed.signature] = None
+            return None
 
     def _launch_for(self, signature: StreamSignature) -> StreamedLaunch | None:
         """Return the launch for a signature, or None if it is being checked or cannot be had."""

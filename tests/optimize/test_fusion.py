@@ -18,8 +18,9 @@ import cmdbuf
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
-from cmdbuf.optimize import fusion, machines, optimizer
+from cmdbuf.optimize import machines, optimizer
 from cmdbuf.optimize.coverage import stores_each_once
+from cmdbuf.optimize.formulas import Call, Loop
 from cmdbuf.optimize.routines import Routine
 
 f32 = np.float32
@@ -103,7 +104,7 @@ def smoothed(u):
 
 
 def stored_bytes(stages):
-    formulas = [each.formula for each in stages if isinstance(each, fusion.Loop)]
+    formulas = [each.formula for each in stages if isinstance(each, Loop)]
     return sum(len(each.items) * place.size for each in formulas for place in each.results)
 
 
@@ -141,7 +142,7 @@ def test_a_reduction_computes_its_input(queue, plans, persistent, is_pooled):
 def test_a_scan_computes_its_input(queue, plans, persistent):
     running = ExclusiveScanKernel(queue.context, f32, "a + b", neutral="0")
     compare(queue, lambda x, y, z: running(x * y, z), 5000)
-    calls = [each for stages in plans for each in stages if isinstance(each, fusion.Call)]
+    calls = [each for stages in plans for each in stages if isinstance(each, Call)]
     assert any(each.computed for each in calls) or not is_nvidia(queue.device)
 
 
@@ -272,6 +273,4 @@ def test_random_steps(queue, plans, machine, doubles, request):
             compare(queue, names["step"], size, dtype)
         except (AssertionError, RuntimeWarning) as error:
             raise AssertionError(f"seed {seed}, {size} of {dtype}: {lines}") from error
-    assert any(
-        step.shift for s in plans for e in s if type(e) is fusion.Loop for step in e.formula.steps
-    )
+    assert any(step.shift for s in plans for e in s if type(e) is Loop for step in e.formula.steps)

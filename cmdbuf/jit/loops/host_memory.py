@@ -1,4 +1,4 @@
-"""Keeping steps apart if the host may see the device's work in a numpy array once it has waited.
+"""Guards that keep a loop from being batched if it looks into an array that the device writes.
 
 A plan looks into arrays ahead of all the waits. Drivers for CPUs let a kernel's stores show in a
 mapped array, and in the array behind a buffer, with no transfer.

@@ -105,4 +105,4 @@ def _is_typed(function: Any, args: Sequence[Value], keywords: Keywords) -> bool:
     if keywords or not all(each.type in NUMBERS for each in args):
         return False
     is_simple = isinstance(function, np.ufunc) and len(args) == function.nout == 1
-    return id(function) in map(id, NUMBERS) or (is_simple and args[0].type is not int)
+    return id(function) in map(id, (*NUMBERS, abs)) or (is_simple and args[0].type is not int)

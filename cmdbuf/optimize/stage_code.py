@@ -10,8 +10,8 @@ import math
 from cmdbuf.optimize import calls, unrolling
 from cmdbuf.optimize.closures import Closure
 from cmdbuf.optimize.edits import Edit
-from cmdbuf.optimize.formulas import FormulaCode
-from cmdbuf.optimize.fusion import Call, Formula, Loop
+from cmdbuf.optimize.formula_code import FormulaCode
+from cmdbuf.optimize.formulas import Call, Formula, Loop
 from cmdbuf.optimize.grids import WARP
 from cmdbuf.optimize.machines import LaunchConfig, Machine
 from cmdbuf.optimize.parameters import Parameters
