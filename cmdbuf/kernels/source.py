@@ -134,9 +134,9 @@ def _kernel(function: Function, device: Device) -> Kernel:
     if not text:
         raise Unproved("its program was made from a binary, so there is no source to read")
     if words is None and (words := makers_options(text, device.context)) is None:
-        alive = "Build it from a Program of your own, and keep that alive"
-        remedy = alive if function.program is None else "Set PYOPENCL_NO_CACHE=1"
-        raise Unproved(f"the driver has lost its build options. {remedy}")
+        raise Unproved(
+            "the driver has lost its build options. Import cmdbuf before its program is built"
+        )
     options = BuildOptions.parse(words)
     if len(text) > MAX_CHARACTERS or len(text := expand(text, options, device)) > MAX_CHARACTERS:
         raise Unproved(f"its program has more than {MAX_CHARACTERS:,} characters")

@@ -8,7 +8,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cmdbuf.errors import CaptureError
 from cmdbuf.opencl import _divert
@@ -39,15 +39,26 @@ def entry_point(function: Any) -> ctypes.c_size_t:
     return ctypes.c_size_t.from_address(id(function) + offset)
 
 
+class _Entry(NamedTuple):
+    """A function's entry point, with its handler while it is diverted and its state otherwise."""
+
+    function: Any
+    field: ctypes.c_size_t
+    handler: Native
+    usual_address: int
+    usual_handler: Native | None  # of a diversion that is never released
+
+
 class Diversion:
     """Keep a set of functions diverted for as long as anyone holds it.
 
     Holders are named rather than counted, so a release is right wherever Ctrl-C cut in before it.
+    Two diversions may share a function only if the one that is held first is never released.
     """
 
     def __init__(self, wrappers: Callable[[], Iterable[tuple[Any, Wrapper]]]) -> None:
         self._wrappers = wrappers
-        self._entries: list[tuple[ctypes.c_size_t, int]] = []
+        self._entries: list[_Entry] = []
         self._holders: set[object] = set()
         self._lock = threading.RLock()  # the collector may end a capture that was never left
 
@@ -57,18 +68,22 @@ class Diversion:
             if not self._entries:
                 self._entries = [self._prepare(*pair) for pair in dict(self._wrappers()).items()]
             self._holders.add(holder)
-            for entry, _ in self._entries:
-                entry.value = _divert.trampoline
+            for entry in self._entries:
+                _divert.handlers[entry.function] = entry.handler
+                entry.field.value = _divert.trampoline
 
     def release(self, holder: object) -> None:
         """Remove a holder, if it is one, and restore the functions if it was the last."""
         with self._lock:
             self._holders.discard(holder)
-            for entry, original in () if self._holders else self._entries:
-                entry.value = original
+            for entry in () if self._holders else self._entries:
+                entry.field.value = entry.usual_address
+                if entry.usual_handler:
+                    _divert.handlers[entry.function] = entry.usual_handler
 
     @staticmethod
-    def _prepare(function: Any, wrapper: Wrapper) -> tuple[ctypes.c_size_t, int]:
-        entry = entry_point(function)
-        _divert.handlers[function] = wrapper(_divert.bypass(function, entry.value))
-        return entry, entry.value
+    def _prepare(function: Any, wrapper: Wrapper) -> _Entry:
+        field = entry_point(function)
+        usual = _divert.handlers[function] if field.value == _divert.trampoline else None
+        handler = wrapper(usual or _divert.bypass(function, field.value))
+        return _Entry(function, field, handler, field.value, usual)

@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver, programs
+from cmdbuf.opencl.build_options import noted_options, reported_options
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.internals import remembered_source, unmarked
@@ -67,7 +68,7 @@ class Function:
         device.require_context(kernel.context.int_ptr, f"kernel {self.name}")
         self.program = program
         self._device = device
-        self._built_with = _options_of(program, device)
+        self._built_with = reported_options(program, device.cl)
         # While a kernel of it lives, the driver refuses to build the program into something else.
         self._template = (
             PrivateKernel.clone(handle_of(kernel)) if program is None else self.instantiate()
@@ -76,7 +77,9 @@ class Function:
         own_source = program and program.source
         self._has_own_source = bool(own_source)
         self.source = unmarked(own_source) if own_source else remembered_source(kernel)
-        self._usual_options = "" if own_source else programs.array_kernel_options(kernel)
+        self._noted_options = noted_options(kernel)
+        has_options = own_source or self._noted_options.get(device.handle)
+        self._usual_options = "" if has_options else programs.array_kernel_options(kernel)
         self.argument_count = kernel.num_args
         self._argument_names = [f"argument {i} of {self.name}" for i in range(self.argument_count)]
         self.passed_checks: set[object] = set()  # for Launch.check
@@ -94,7 +97,9 @@ class Function:
         """Return a new kernel of this function, whose arguments can be set freely."""
         if self.program is None:
             return PrivateKernel.clone(self._template.handle)
-        if _options_of(self.program, self._device) != self._built_with:  # Oclgrind allows it
+        if (
+            reported_options(self.program, self._device.cl) != self._built_with
+        ):  # Oclgrind allows it
             raise Error(
                 Code.INVALID_PROGRAM_EXECUTABLE,
                 f"the program of kernel {self.name} has been built again with other options. "
@@ -104,7 +109,11 @@ class Function:
 
     def options(self, device: Device) -> list[str] | None:
         """Return the build options, or None if the driver has lost them."""
-        options = _options_of(self.program, device) or self._usual_options
+        options = (
+            reported_options(self.program, device.cl)
+            or self._noted_options.get(device.handle)
+            or self._usual_options
+        )
         # PyOpenCL always passes some, so rusticl has dropped them if a cached build has none.
         return programs.split_options(options) if options or self._has_own_source else None
 
@@ -271,13 +280,6 @@ class Function:
         )
 
 
-def _options_of(program: cl.Program | None, device: Device) -> str:
-    try:
-        return program.get_build_info(device.cl, cl.program_build_info.OPTIONS) if program else ""
-    except cl.LogicError:  # it is not for this device, which `limits` reports
-        return ""
-
-
 def _takes_zeros(kernel: PrivateKernel, index: int, size: int) -> bool:
     return not driver.set_kernel_argument(kernel.handle, index, size, bytes(size))
 
@@ -298,7 +300,7 @@ def function_of(kernel: Any, device: Device) -> Function:
         except cl.LogicError:  # Intel forgets a released program, even if its kernels live on
             program = None
         handle = program.int_ptr if program else handle_of(kernel)
-        key = (handle, kernel.function_name, _options_of(program, device))
+        key = (handle, kernel.function_name, reported_options(program, device.cl))
         with _registry:
             function = _functions.get(key) or Function(kernel, program, device)
             if program is not None:
