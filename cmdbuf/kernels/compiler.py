@@ -18,7 +18,7 @@ from cmdbuf.kernels import Unproved
 HEADER = Path(clang.__file__).parent / "native/resource/include/opencl-c-base.h"
 MAIN = "/<program>/main.cl"  # in a folder that holds no header
 _FLAGS = ["-x", "cl", "-nostdinc", "-cl-no-stdinc", "-ferror-limit=0", "-Wno-everything"]
-_INTEGER = 1  # CXEval_Int
+_INTEGER, _FLOAT = 1, 2  # CXEval_Int and CXEval_Float
 _NO_HANDLERS = "LIBCLANG_DISABLE_CRASH_RECOVERY"
 
 Result = TypeVar("Result")
@@ -26,6 +26,7 @@ _lock = threading.Lock()
 _library = cindex.conf.lib
 _library.clang_Cursor_Evaluate.restype = ctypes.c_void_p
 _library.clang_EvalResult_getAsLongLong.restype = ctypes.c_longlong
+_library.clang_EvalResult_getAsDouble.restype = ctypes.c_double
 
 
 def isolated(read: Callable[[], Result]) -> Result:
@@ -95,9 +96,18 @@ def span(cursor: Any) -> slice:
 
 def integer_value(cursor: Any) -> int | None:
     """Return an expression's value if it is a constant integer, or else None."""
+    value = number_value(cursor)
+    return value if isinstance(value, int) else None
+
+
+def number_value(cursor: Any) -> float | None:
+    """Return an expression's value if it is a constant integer or float, or else None."""
     if not (result := ctypes.c_void_p(_library.clang_Cursor_Evaluate(cursor))):
         return None
-    is_integer = _library.clang_EvalResult_getKind(result) == _INTEGER
-    value = _library.clang_EvalResult_getAsLongLong(result) if is_integer else None
+    getter = {
+        _INTEGER: _library.clang_EvalResult_getAsLongLong,
+        _FLOAT: _library.clang_EvalResult_getAsDouble,
+    }.get(_library.clang_EvalResult_getKind(result))
+    value = getter(result) if getter else None
     _library.clang_EvalResult_dispose(result)
     return value

@@ -54,6 +54,7 @@ class Effects:
         self.touches: set[Touch] = set()
         self.work: Counter[tuple[Loop, ...]] = Counter()  # simple operations, by enclosing loops
         self.places: list[tuple[AstNode, int, bool]] = []  # in turn: what it reads or writes itself
+        self.loops: dict[AstNode, Loop] = {}  # its `for` loops and its callees', each as written
         self.result: Value = None
         self.uses_ids = False  # it calls a work-item function or a barrier
         # A kernel may be one grid-stride loop, which is taken as one work-item for each pass.
@@ -182,7 +183,7 @@ class Effects:
         changed = {variable for variable, _ in self._changes(body)}
         is_plain = not self._changes(condition) and len(self._changes(increment)) == 1
         if counter and is_plain and counter.number not in changed and len(outer) < _MAX_DEPTH:
-            loop = self._counted(node, counter, first)
+            loop = self.loops[node] = self._counted(node, counter, first)
             if before is not None and loop.is_grid_stride() and self._is_independent(before, node):
                 self.stride, self._values[counter.number] = (loop, node), ITEM
                 self._value(body)
@@ -327,6 +328,7 @@ class Effects:
         for loops, count in callee.work.items():
             self.work[within(loops)] += count
         self.uses_ids |= callee.uses_ids
+        self.loops |= callee.loops
         result = callee.result
         return (
             here(*result)

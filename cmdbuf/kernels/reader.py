@@ -11,6 +11,7 @@ from cmdbuf.kernels.tree import AstFunction, AstKind, AstNode, Space, Type
 
 MAX_NODES = 50_000  # in the functions that one kernel reaches
 MAX_DEPTH = 300  # of expressions, and of calls
+_MAX_VALUES = 16  # different ones in a table; with more, they are of no use to the analyses
 
 _PLAIN = {
     "CSTYLE_CAST_EXPR": AstKind.CAST,
@@ -48,6 +49,7 @@ class Reader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._types: dict[int, Type] = {}
+        self._tables: dict[int, frozenset[float]] = {}  # by the place of the declaration
         self._count = 0
 
     def definition(self, cursor: Any) -> AstFunction:
@@ -116,13 +118,19 @@ class Reader:
                     raise Unproved(f"it uses the program-scope variable {text}")
                 if of_type.space is Space.CONSTANT and of_type.is_signed is not None:
                     return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor.referenced))
-                return made(AstKind.VARIABLE, [], text, compiler.offset(cursor.referenced.location))
+                place = compiler.offset(cursor.referenced.location)
+                if of_type.space is Space.CONSTANT and place not in self._tables:
+                    self._tables[place] = _initial_values(cursor.referenced)
+                values = self._tables.get(place, frozenset())
+                return AstNode(AstKind.VARIABLE, of_type, span, [], text, place, values)
             case "DECL_REF_EXPR" | "CXX_UNARY_EXPR":  # an enumerator, or sizeof
                 return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor))
             case _ if text.isidentifier() and kind not in ("UNEXPOSED_EXPR", "PARM_DECL"):
                 is_jump = text in ("break", "continue", "return")  # or else the driver's macro
                 return made(AstKind.JUMP if is_jump else AstKind.CONSTANT, [], text)
-            case "INTEGER_LITERAL" | "CHARACTER_LITERAL" | "FLOATING_LITERAL" | "STRING_LITERAL":
+            case "FLOATING_LITERAL":
+                return AstNode(AstKind.CONSTANT, of_type, span, [], values=_values(cursor))
+            case "INTEGER_LITERAL" | "CHARACTER_LITERAL" | "STRING_LITERAL":
                 return made(AstKind.CONSTANT, [], "", compiler.integer_value(cursor))
             case "VAR_DECL" | "PARM_DECL":
                 place = compiler.offset(cursor.location)
@@ -190,6 +198,28 @@ def _is_code(cursor: Any) -> bool:
     kind = cursor.kind
     is_passive = kind.is_reference() or kind.is_attribute() or kind.is_declaration()
     return kind == CursorKind.VAR_DECL or not is_passive
+
+
+def _initial_values(declaration: Any) -> frozenset[float]:
+    """Return the numbers that a variable is initialized with, or none if any is unknown."""
+    last = list(declaration.get_children())[-1:]
+    is_array = "ARRAY" in declaration.type.get_canonical().kind.name
+    if is_array and not (last and last[0].kind == CursorKind.INIT_LIST_EXPR):
+        return frozenset()
+    return _values(last[0] if is_array else declaration)
+
+
+def _values(cursor: Any) -> frozenset[float]:
+    """Return the numbers in a constant or a list of them, or none if any is unknown."""
+    values, waiting = set[float](), [cursor]
+    while waiting:
+        if (each := waiting.pop()).kind == CursorKind.INIT_LIST_EXPR:
+            waiting += each.get_children()
+        elif (value := compiler.number_value(each)) is None or len(values) > _MAX_VALUES:
+            return frozenset()
+        else:
+            values.add(value)
+    return frozenset(values)
 
 
 def _scalars(given: Any) -> frozenset[str]:

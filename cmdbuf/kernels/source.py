@@ -47,6 +47,27 @@ class Kernel:
             yield from function.parameters
             yield from function.body.walk()
 
+    def changing_variables(self) -> set[int | None]:
+        """Return the variables that may be changed after their declaration."""
+        targets = (n.children[0] for n in self.nodes() if n.kind is AstKind.ASSIGN)
+        return {each.variable() for each in targets} | self.variables_in_memory()
+
+    def variables_in_memory(self) -> set[int | None]:
+        """Return the variables that may be changed through a pointer, or as an array's element."""
+        found, indexed = set[int | None](), set[AstNode | None]()
+        for node in self.nodes():  # which come before their children
+            if node.kind in (AstKind.ADDRESS, AstKind.ASSIGN):
+                place = node.children[0]
+                while place.kind in (AstKind.MEMBER, AstKind.COMPONENT):
+                    place = place.children[0]
+                if node.kind is AstKind.ADDRESS or place.array():
+                    found.add((place.array() or place).variable())
+            if not node.type.is_array:
+                indexed.add(node.array())
+            elif node.kind is not AstKind.DECLARE and node not in indexed:
+                found.add(node.variable())
+        return found
+
     def _read(
         self, name: str, program: "_Program", reader: Reader, callers: tuple[str, ...]
     ) -> None:

@@ -72,6 +72,7 @@ class AstNode:
     children: list["AstNode"]
     name: str = ""  # of a variable, a callee or a jump; or an operator
     number: int | None = None
+    values: frozenset[float] = frozenset()  # of a float literal or a `constant` variable, if known
 
     def walk(self) -> Iterator["AstNode"]:
         """Yield this node and all below it, in the order of the text."""
@@ -83,6 +84,15 @@ class AstNode:
     def uncast(self) -> "AstNode":
         """Return the expression within any casts."""
         return self.children[0].uncast() if self.kind is AstKind.CAST else self
+
+    def array(self) -> "AstNode | None":
+        """Return the array variable of which this node is an element or a row, or else None."""
+        if self.kind is not AstKind.DEREFERENCE or self.children[0].kind is not AstKind.OPERATOR:
+            return None
+        decayed = self.children[0].children[0]
+        if decayed.kind is not AstKind.CAST or not (whole := decayed.children[0]).type.is_array:
+            return None
+        return whole if whole.kind is AstKind.VARIABLE else whole.array()
 
     def variable(self) -> int | None:
         """Return the number of the variable that this node is, or is a part of, or else None."""

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import N, both_ways, noise
+from support import Kernels, N, both_ways, is_rusticl, noise
 
 f32 = np.float32
 SCALE = "kernel void scale(global float *a) { a[get_global_id(0)] *= BY; }"
@@ -41,3 +41,54 @@ def test_a_program_that_is_built_again_has_its_new_options(queue):
     kernel = program.scale
     del program, other
     assert twice(queue, kernel).merged
+
+
+TABLES = """
+constant int EX[9] = {0, 1, 0, -1, 0, 1, -1, -1, 1}, EY[9] = {0, 0, 1, 0, -1, 1, 1, -1, -1};
+constant float HALVES[2] = {.5f, -1 / 4.f}, WEIGHTS[2] = {4 / 9.f, 1 / 9.f};
+float along(float direction, float speed, float plus) { return direction * speed + plus; }
+float balance(int q, float r, float u, float v) {
+    float e = 3 * (EX[q] * u + EY[q] * v);
+    return WEIGHTS[q > 0] * r * (1 + e + e * e / 2 - 1.5f * (u * u + v * v));
+}"""
+
+
+def each_once(queue, bodies, local=(16,)):
+    """Return the report for a kernel of each body. Each starts from `b`, and has its own `a`."""
+    source = TABLES + "".join(
+        f"kernel void k{number}(global float *a, global float *b, float s, int n)"
+        f"{{ int i = get_global_id(0), l = get_local_id(0); {body} }}"
+        for number, body in enumerate(bodies)
+    )
+    program = Kernels(queue.context, source)
+
+    def record(cb, b, *results):
+        for number, a in enumerate(results):
+            kernel = getattr(program, f"k{number}")
+            cb.nd_range_kernel(kernel, (N,), local, a, b, f32(0.7), np.int32(40))
+
+    return both_ways(queue, noise(8 * N, buffers=1 + len(bodies)), record)
+
+
+def test_a_product_merges_if_it_is_exact_or_reaches_no_sum(queue, generator):
+    bodies = [
+        "a[i] = b[i] + EX[l % 9] * (l > 4 ? .3f : .7f);",
+        "float sides[] = {1, -1}; a[i] = along(sides[l & 1], WEIGHTS[l > 2], b[i]);",
+        "a[i] = b[i] + HALVES[l & 1] * l;",
+        "a[i] = i * .013f;",
+        "float x = (l - 3) * .013f; a[i] = x * b[i] + s;",
+        "float x = .3f; x = b[i]; a[i] = s - x * .13f;",
+    ]
+    report = each_once(queue, bodies)
+    assert report.launches == 1, str(report)
+
+
+def test_a_lattice_boltzmann_kernel_with_a_force_merges(queue):
+    collide = """
+    float r = 0, u = 0, v = 0;
+    for (int q = 0; q < 9; q++) { float p = b[q * 64 + i]; r += p; u += EX[q] * p; v += EY[q] * p; }
+    u = u / r + .001f; v /= r;
+    for (int q = 0; q < 9; q++) a[q * 64 + i] += s * (balance(q, r, u, v) - a[q * 64 + i]);"""
+    report = each_once(queue, [collide, "a[i] += b[i];"])
+    assert "ahead of time" not in str(report)
+    assert report.launches == 1 or is_rusticl(queue), str(report)
