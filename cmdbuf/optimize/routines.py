@@ -74,11 +74,12 @@ class Routine:
         nodes = list(kernel.nodes())
         calls = {node.name for node in nodes if node.kind is AstKind.BUILTIN}
         traits.check(kernel, calls)
-        self.hides_ids = False  # from the compiler, which costs some speed
+        may_hide_ids &= not ("get_local_size" in calls and "reqd_work_group" in kernel.text)
         try:
-            ConstantFolding(kernel, hides_ids=False).check()
+            (folding := ConstantFolding(kernel, hides_ids=False)).check()
+            self.hides_ids = may_hide_ids and folding.may_fold_quotient  # which costs some speed
         except Unproved:
-            if not may_hide_ids or ("get_local_size" in calls and "reqd_work_group" in kernel.text):
+            if not may_hide_ids:
                 raise
             self.hides_ids = True
             ConstantFolding(kernel, hides_ids=True).check()
