@@ -27,6 +27,8 @@ class CompilerQuirks:
     fuses_either_product: bool = True
     # sin, exp and the like round alike whether or not the compiler has vectorized the caller.
     has_one_math_library: bool = False
+    # Or else they differ at most by the width of vector, so that a test can compare the variants.
+    has_math_by_width: bool = False
     # An integer division by zero, and a float out of an int's or a long's range, have one result.
     specifies_wide_results: bool = False
     # A kernel is compiled once, knowing nothing of its launches' sizes.
@@ -96,6 +98,7 @@ _QUIRKS = {
                 crashes_on_calls_after_branching=True,
                 reorders_sums=True,
                 has_one_math_library=False,
+                has_math_by_width=True,
                 needs_assume_safety=True,
             )
         },
