@@ -16,6 +16,7 @@ from cmdbuf.optimize.tasks import Task
 # What one CPU core, or one GPU work-group, gets through in the time of a launch.
 _SMALL_WORK_ON_A_CPU, _TIMED_WORK_ON_A_CPU = 20_000, 400_000  # the second, with luck
 _SMALL_WORK_ON_A_GPU, _SMALL_ITEMS_ON_A_GPU, _SMALL_GROUPS = 200_000, 8192, 4
+_SCALAR_MATH_WORK = 5000  # the same for a CPU, if its math functions are not vectorized
 _GRID_BARRIER = 1.0  # microseconds
 _FEW_ITEMS, _LARGEST_TILE = 128, 2048
 _LIGHT_ITEM = 24  # operations; with more, memory is no longer what a CPU waits for
@@ -100,11 +101,6 @@ class Machine:
     def admit(self, task: Task) -> None:
         """Raise Unproved if a task cannot be merged on this device, whatever its neighbours."""
         routine, compiler = task.routine, self.compiler
-        if routine.library_calls and not compiler.has_one_math_library:
-            raise Unproved(
-                f"it calls {routine.library_calls[0]}, which this driver may round differently "
-                "once merged"
-            )
         if compiler.max_loop_passes < math.inf and (routine.has_loops or routine.library_calls):
             raise Unproved(
                 "it has a loop, or calls a math function that may, and this driver may cut a "
@@ -154,6 +150,9 @@ class Machine:
 
     def is_sure_to_gain(self, task: Task, config: LaunchConfig) -> bool:
         """Say whether counting alone shows that a task is faster merged."""
+        has_variants = task.routine.library_calls and self.compiler.has_math_by_width
+        if has_variants and task.work > _SCALAR_MATH_WORK:  # the merged kernel's may be the slowest
+            return False
         is_short = self.may_persist and config.microseconds(task) <= _SURE_MICROSECONDS
         may_crash = self.compiler.crashes_on_calls_after_branching
         is_scalar = may_crash and task.routine.calls_after_branching

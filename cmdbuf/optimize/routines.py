@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from cmdbuf.kernels import Unproved, builtins, compiler
+from cmdbuf.kernels import Unproved, builtins, compiler, math_library
 from cmdbuf.kernels.dataflow import Dataflow
 from cmdbuf.kernels.divergence import Divergence
 from cmdbuf.kernels.effects import ANY
@@ -298,7 +298,9 @@ def routine_of(function: Function, device: Device) -> Routine:
         if device.compiler.crashes_on_struct_copies and any(each.type.is_record for each in copied):
             raise Unproved("it copies a struct, which this driver may crash on in a merged kernel")
         may_hide_ids = device.compiler.compiles_for_any_size
-        by_device[device.handle] = Routine(kernel, may_hide_ids=may_hide_ids)
+        routine = Routine(kernel, may_hide_ids=may_hide_ids)
+        math_library.check(kernel, device)
+        by_device[device.handle] = routine
     return by_device[device.handle]
 
 

@@ -92,3 +92,20 @@ def test_a_lattice_boltzmann_kernel_with_a_force_merges(queue):
     report = each_once(queue, [collide, "a[i] += b[i];"])
     assert "ahead of time" not in str(report)
     assert report.launches == 1 or is_rusticl(queue), str(report)
+
+
+def test_math_functions_merge_where_all_their_variants_agree(queue, generator):
+    bodies = [
+        "a[i] = exp(-b[i]) * s + sqrt(b[i + 1]);",
+        "if (i < n) a[i] += sin(s * .1f);",
+        "vstore4(exp(vload4(i, b)), i, a);",
+    ]
+    report = each_once(queue, bodies)
+    assert "round differently" not in str(report)
+    assert report.launches == 1 or is_rusticl(queue), str(report)
+
+
+def test_a_function_whose_variants_differ_keeps_its_bits(queue):
+    """Intel's `rsqrt` differs between scalars and vectors. Groups of 1 run as scalars."""
+    report = each_once(queue, ["a[i] = rsqrt(b[i]);"] * 2, local=(1,))
+    assert report.merged or is_rusticl(queue) or "it calls rsqrt" in str(report)
