@@ -10,25 +10,79 @@ from cmdbuf.kernels.tree import FLOATS, AstKind, AstNode
 from cmdbuf.optimize.folding import is_floating
 
 _UNROLLED_PASSES = 16
+_BRANCHES = (AstKind.CHOICE, AstKind.SWITCH, AstKind.FOR, AstKind.LOOP)
 
 
 def accumulates(kernel: Kernel) -> bool:
     """Say whether a kernel may carry a float through a loop that is too long to unroll."""
     loops = {loop for nest in kernel.effects.work for loop in nest}
-    short = {each.symbol for each in loops if each.passes({}) in range(_UNROLLED_PASSES)}
+    long = {each.symbol for each in loops if each.passes({}) not in range(_UNROLLED_PASSES)}
+    short = {each.symbol for each in loops} - long
     stride = kernel.effects.stride and kernel.effects.stride[1]
     for loop in (each for each in kernel.nodes() if each.kind in (AstKind.FOR, AstKind.LOOP)):
-        inner = list(loop.walk())
-        waits = any(each.name in builtins.BARRIERS for each in inner)
-        if loop is stride or waits or f"pass {loop.span.start}" in short:
-            continue
-        for node in kernel.nodes() if any(each.kind is AstKind.CALL for each in inner) else inner:
-            is_float = (
-                node.kind is AstKind.ASSIGN and is_floating(node.type) and not node.type.is_record
-            )
-            if is_float and (node.name != "=" or node.children[0].variable() is not None):
-                return True
+        waits = any(each.name in builtins.BARRIERS for each in loop.walk())
+        is_harmless = loop is stride or waits or _symbol(loop) in short
+        if not is_harmless and _carries_floats(loop, kernel):
+            return True
     return False
+
+
+def _symbol(loop: AstNode) -> str:
+    return f"pass {loop.span.start}"
+
+
+def _carries_floats(loop: AstNode, kernel: Kernel) -> bool:
+    """Say whether a pass of a loop may read a float that an earlier pass left in the same place."""
+    nodes = list(loop.walk())
+    if any(each.kind is AstKind.CALL for each in nodes):
+        helpers = (each for each in kernel.functions.values() if each.name != kernel.name)
+        nodes += (node for each in helpers for node in each.body.walk())
+    repeated = loop.children[loop.kind is AstKind.FOR :]
+    carried = set[int | None]().union(*(_read_before_assigned(each, set()) for each in repeated))
+    moving = _moving_places(loop, kernel)
+    for node in nodes:
+        if node.kind is not AstKind.ASSIGN or not is_floating(node.type) or node.type.is_record:
+            continue
+        target, source = node.children
+        if (variable := target.variable()) is not None:
+            if variable in carried:
+                return True
+        elif (place := kernel.text[target.span]) not in moving and (
+            node.name != "=" or place in kernel.text[source.span]
+        ):
+            return True
+    return False
+
+
+def _read_before_assigned(node: AstNode, assigned: set[int | None]) -> set[int | None]:
+    """Return the variables whose values on entry to a node may be read within it.
+
+    Those that the node surely assigns or declares are added to `assigned`.
+    """
+    if node.kind is AstKind.VARIABLE:
+        return {node.number} - assigned
+    children, target = node.children, node
+    if node.kind is AstKind.ASSIGN and node.name == "=" and children[0].kind is AstKind.VARIABLE:
+        target, *children = children
+    found = set[int | None]()
+    for child in children:
+        is_sure = node.kind not in _BRANCHES or (node.kind is AstKind.FOR and child is children[0])
+        if child.kind is AstKind.CASE:  # which skips what came before
+            assigned.clear()
+        found |= _read_before_assigned(child, assigned if is_sure else set(assigned))
+    if target.kind in (AstKind.VARIABLE, AstKind.DECLARE):
+        assigned.add(target.number)
+    return found
+
+
+def _moving_places(loop: AstNode, kernel: Kernel) -> set[str]:
+    """Return the spelling of each place in global memory whose address follows a loop's counter."""
+    symbol, moves = _symbol(loop), dict[str, bool]()
+    for touch in kernel.effects.touches:
+        if touch.writes and any(each.symbol == symbol for each in touch.loops):
+            follows = touch.offset is not None and symbol in touch.offset.symbols
+            moves[touch.spelling] = follows and moves.get(touch.spelling, True)
+    return {spelling for spelling, follows in moves.items() if follows}
 
 
 def calls_after_branching(kernel: Kernel) -> bool:

@@ -67,7 +67,7 @@ def each_once(queue, bodies, local=(16,)):
             kernel = getattr(program, f"k{number}")
             cb.nd_range_kernel(kernel, (N,), local, a, b, f32(0.7), np.int32(40))
 
-    return both_ways(queue, noise(8 * N, buffers=1 + len(bodies)), record)
+    return both_ways(queue, noise(40 * N, buffers=1 + len(bodies)), record)
 
 
 def test_a_product_merges_if_it_is_exact_or_reaches_no_sum(queue, generator):
@@ -109,3 +109,12 @@ def test_a_function_whose_variants_differ_keeps_its_bits(queue):
     """Intel's `rsqrt` differs between scalars and vectors. Groups of 1 run as scalars."""
     report = each_once(queue, ["a[i] = rsqrt(b[i]);"] * 2, local=(1,))
     assert report.merged or is_rusticl(queue) or "it calls rsqrt" in str(report)
+
+
+def test_a_loop_that_carries_no_float_merges(queue):
+    bodies = [
+        "for (int k = 0; k < n; k++) { float t = b[i + k]; t += s; t *= b[k]; a[i * n + k] = t; }",
+        "float t; for (int k = 0; k < n; k++) { t = b[i + k]; a[k * 64 + i] += t * s; }",
+    ]
+    report = each_once(queue, bodies)
+    assert report.launches == 1 or is_rusticl(queue), str(report)
