@@ -17,7 +17,7 @@ class CompilerQuirks:
 
     # The vectorizer makes wrong results and wild accesses of a switch within a loop.
     miscompiles_switches: bool = True
-    # The vectorizer crashes on `fabs(x > 0 ? s : b[i])` and its like.
+    # The vectorizer crashes on `fabs(x > 0 ? s : b[i])`, `fabs(b[i]) * b[i + 1]` and their like.
     crashes_on_calls_after_branching: bool = True
     # The compiler crashes on a copy of a struct from behind a cast pointer.
     crashes_on_struct_copies: bool = True

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cmdbuf.kernels import Unproved, builtins
 from cmdbuf.kernels.options import BEFORE_1_2
+from cmdbuf.kernels.polynomials import Polynomial
 from cmdbuf.kernels.source import Kernel
 from cmdbuf.kernels.tree import FLOATS, AstKind, AstNode
 from cmdbuf.optimize.folding import is_floating
@@ -88,14 +89,40 @@ def _moving_places(loop: AstNode, kernel: Kernel) -> set[str]:
 def calls_after_branching(kernel: Kernel) -> bool:
     """Say whether a built-in function may be given a value that one of two branches has made.
 
-    An integer division counts, since a driver makes a call of it.
+    An integer division counts, since a driver makes a call of it. So does a value that the compiler
+    may keep from a loop's last pass, and load only for the first.
     """
+    operands: list[AstNode] = []
     for node in kernel.nodes():
-        is_fixed = all(each.uncast().kind is AstKind.CONSTANT for each in node.children)
         divides = node.name in ("/", "%", "/=", "%=") and not node.type.scalars & FLOATS
-        if (node.kind is AstKind.BUILTIN or divides) and not is_fixed:
-            return _joins_paths(kernel)
-    return False
+        if node.kind is AstKind.BUILTIN or divides:
+            operands += (
+                e.uncast() for e in node.children if e.uncast().kind is not AstKind.CONSTANT
+            )
+    kept = _types_read_again(kernel)
+    may_be_kept = any(e.type.scalars & kept for e in operands if e.kind is not AstKind.OPERATOR)
+    return may_be_kept or (bool(operands) and _joins_paths(kernel))
+
+
+def _types_read_again(kernel: Kernel) -> set[str]:
+    """Return the types of the elements that the next work-item, or the next pass, may read too."""
+    reads = [each for each in kernel.effects.touches if not each.writes and each.parameter >= 0]
+    places = {(each.parameter, each.offset.terms) for each in reads if each.offset}
+    types = set[str]()
+    for touch in reads:
+        counters = "item 0", *(loop.symbol for loop in touch.loops)
+        offset, target = touch.offset, kernel.parameters[touch.parameter].type.target
+        later = (
+            offset.substituted({each: Polynomial.of(each) + Polynomial.of(1)})
+            for each in counters
+            if offset and each in offset.symbols
+        )
+        is_summarized = not (offset or touch.spelling)  # and so may stand for any accesses
+        if target and (
+            is_summarized or any(e and (touch.parameter, e.terms) in places for e in later)
+        ):
+            types |= target.scalars
+    return types
 
 
 def _joins_paths(kernel: Kernel) -> bool:

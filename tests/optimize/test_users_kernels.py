@@ -118,3 +118,10 @@ def test_a_loop_that_carries_no_float_merges(queue):
     ]
     report = each_once(queue, bodies)
     assert report.launches == 1 or is_rusticl(queue), str(report)
+
+
+def test_a_function_of_an_element_that_the_last_work_item_has_read(queue):
+    """Intel's vectorizer crashes on it, if the loop starts at a known work-item."""
+    bodies = ["a[i + 64] = a[128 + i / 2];", "a[i] = b[i + 1] * fabs(b[i]) * (i * s);"]
+    report = each_once(queue, [bodies[1], *bodies])
+    assert report.launches == 1, str(report)
