@@ -3,7 +3,7 @@
 A GPU's compiler contracts one of the products with the sum, and chooses by where their factors come
 from. A product of scalar arguments comes first in the kernel alone, but in the merged one those are
 loaded too. Within one expression, the order of the text decides, so only a product that has a name
-counts.
+counts. Nor does a product with zero, as of a sum that starts at 0: it leaves the other as it is.
 """
 
 from collections import defaultdict
@@ -19,12 +19,13 @@ class ValueKind(Flag):
     """The kinds of value that an expression may have."""
 
     UNIFORM = auto()  # made of scalar arguments and constants
+    NONZERO = auto()  # the same, and other than 0
     PRODUCT = auto()
     UNIFORM_PRODUCT = auto()
     NAMED = auto()  # such a product, from a variable or a call
 
 
-_NOTHING = ValueKind(0)
+_NOTHING, _ANY_UNIFORM = ValueKind(0), ValueKind.UNIFORM | ValueKind.NONZERO
 _MAX_PASSES = 16
 
 
@@ -37,9 +38,7 @@ class FmaContraction:
         self._kernel = kernel
         # By a variable's number, or by a function's name for its result.
         self._may: defaultdict[int | str | None, ValueKind] = defaultdict(lambda: _NOTHING)
-        self._may.update(
-            {p.number: ValueKind.UNIFORM for p in kernel.parameters if not p.type.target}
-        )
+        self._may.update({p.number: _ANY_UNIFORM for p in kernel.parameters if not p.type.target})
         for _ in range(_MAX_PASSES):
             before = dict(self._may)
             for function in reversed(kernel.functions.values()):
@@ -52,7 +51,8 @@ class FmaContraction:
         parts = list(map(self._value, node.children))
         match node.kind:
             case AstKind.CONSTANT:
-                return ValueKind.UNIFORM
+                is_zero = node.number == 0 or node.values == {0}
+                return ValueKind.UNIFORM if is_zero else _ANY_UNIFORM
             case AstKind.VARIABLE:
                 return self._named(node.number)
             case AstKind.CAST | AstKind.MEMBER | AstKind.COMPONENT:
@@ -85,15 +85,22 @@ class FmaContraction:
     def _operate(self, node: AstNode, parts: list[ValueKind]) -> ValueKind:
         operator = node.name.removesuffix("=")
         if len(parts) == 1:
-            return parts[0]
+            is_sign = operator in ("+", "-") or ValueKind.UNIFORM not in parts[0]
+            return parts[0] if is_sign else parts[0] | ValueKind.NONZERO
         first, second = parts
-        uniform = first & second & ValueKind.UNIFORM
+        nonzero = {"*": first & second, "/": first, "+": first | second, "-": first | second}
+        uniform = _NOTHING
+        if ValueKind.UNIFORM in first & second:
+            uniform = ValueKind.UNIFORM | nonzero.get(operator, _ANY_UNIFORM) & ValueKind.NONZERO
         if node.type.is_signed is not None or node.type.target:
             return uniform
         self.has_uniform_arithmetic |= bool(uniform)
         if operator == "*" and any(e.uncast().kind is not AstKind.CONSTANT for e in node.children):
-            return ValueKind.PRODUCT | (
-                ValueKind.UNIFORM | ValueKind.UNIFORM_PRODUCT if uniform else _NOTHING
+            is_uniform = ValueKind.NONZERO in uniform
+            return (
+                ValueKind.PRODUCT
+                | uniform
+                | (ValueKind.UNIFORM_PRODUCT if is_uniform else _NOTHING)
             )
         if (
             operator in ("+", "-")

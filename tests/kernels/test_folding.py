@@ -5,6 +5,7 @@ import pytest
 from cmdbuf.kernels import Unproved, compiler
 from cmdbuf.kernels.options import BuildOptions
 from cmdbuf.kernels.source import Kernel
+from cmdbuf.optimize.contraction import FmaContraction
 from cmdbuf.optimize.folding import ConstantFolding
 
 PROGRAM = """
@@ -61,10 +62,12 @@ HARMFUL = [
 ]
 
 
+def kernel_of(body):
+    return compiler.isolated(lambda: Kernel("k", PROGRAM.replace("BODY", body), BuildOptions()))
+
+
 def folding_of(body):
-    text = PROGRAM.replace("BODY", body)
-    kernel = compiler.isolated(lambda: Kernel("k", text, BuildOptions()))
-    return ConstantFolding(kernel, hides_ids=False)
+    return ConstantFolding(kernel_of(body), hides_ids=False)
 
 
 def test_harmless_products():
@@ -85,3 +88,9 @@ def test_products_that_a_sum_may_fuse_in_one_form():
 def test_a_quotient_that_may_be_folded_is_noted(quotient, may_fold):
     (folding := folding_of(f"a[i] = {quotient};")).check()
     assert folding.may_fold_quotient == may_fold
+
+
+@pytest.mark.parametrize(("term", "is_ambiguous"), [("b[k]", False), ("n", True), ("!0", True)])
+def test_a_sum_from_zero_is_uniform_only_if_its_terms_are(term, is_ambiguous):
+    body = f"for (int k = 0; k < n; k++) x += {term}; float p = x * n; a[i] = b[i] * b[0] + p;"
+    assert bool(FmaContraction(kernel_of(body)).ambiguous) == is_ambiguous

@@ -94,6 +94,16 @@ def test_a_lattice_boltzmann_kernel_with_a_force_merges(queue):
     assert report.launches == 1 or is_rusticl(queue), str(report)
 
 
+def test_a_sum_from_zero_is_no_product_of_scalar_arguments(queue):
+    body = """
+    float sum = 0;
+    for (int k = 0; k < 4; k++) sum += b[i + k];
+    float scaled = sum * s, other = b[i] * b[i + 5];
+    a[i] = scaled + other;"""
+    report = each_once(queue, [body, body.replace("scaled + other", "other - scaled")])
+    assert report.launches == 1 or is_rusticl(queue), str(report)
+
+
 def test_math_functions_merge_where_all_their_variants_agree(queue, generator):
     bodies = [
         "a[i] = exp(-b[i]) * s + sqrt(b[i + 1]);",
