@@ -38,7 +38,7 @@ class _Exactness:
 
     def __init__(self, kernel: Kernel) -> None:
         self.products: set[AstNode] = set()
-        self._kernel, self._changing = kernel, kernel.changing_variables()
+        self._kernel = kernel
         self._facts: dict[int | None, Facts] = {}  # by variable
         for function in reversed(kernel.functions.values()):
             self._visit(function.body)
@@ -53,7 +53,7 @@ class _Exactness:
                 return _of_numbers([node.number], node.type)
             case AstKind.CONSTANT | AstKind.VARIABLE if node.values:
                 return _of_numbers(node.values, node.type)
-            case AstKind.VARIABLE if node.number not in self._changing:
+            case AstKind.VARIABLE if node.number not in self._kernel.changing_variables:
                 return self._facts.get(node.number, _NONE)
             case AstKind.DECLARE if parts and not node.type.target:
                 self._facts[node.number] = parts[0]

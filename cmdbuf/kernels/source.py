@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from clang.cindex import CursorKind
@@ -47,13 +47,15 @@ class Kernel:
             yield from function.parameters
             yield from function.body.walk()
 
+    @cached_property
     def changing_variables(self) -> set[int | None]:
-        """Return the variables that may be changed after their declaration."""
+        """The variables that may be changed after their declaration."""
         targets = (n.children[0] for n in self.nodes() if n.kind is AstKind.ASSIGN)
-        return {each.variable() for each in targets} | self.variables_in_memory()
+        return {each.variable() for each in targets} | self.variables_in_memory
 
+    @cached_property
     def variables_in_memory(self) -> set[int | None]:
-        """Return the variables that may be changed through a pointer, or as an array's element."""
+        """The variables that may be changed through a pointer, or as an array's element."""
         found, indexed = set[int | None](), set[AstNode | None]()
         for node in self.nodes():  # which come before their children
             if node.kind in (AstKind.ADDRESS, AstKind.ASSIGN):

@@ -49,7 +49,6 @@ class ConstantFolding:
         self._kernel, self._hides_ids = kernel, hides_ids
         self.may_fold_quotient = False  # which matters where a division is not correctly rounded
         self._exact = exact_products(kernel)
-        self._changing, self._in_memory = kernel.changing_variables(), kernel.variables_in_memory()
         self._assigned: dict[AstNode, frozenset[int | None]] = {}  # the variables, within each node
         self._switches: list[AstNode] = []  # around the node that is being visited
         # By call: each variable by its number, and the result by the function's name.
@@ -61,7 +60,7 @@ class ConstantFolding:
         self._tells_calls_apart = sum(sizes[each.name] for each in self._calls) <= _MAX_NODES
 
     def check(self) -> None:
-        """Raise Unproved if a product or a math function may be folded in only one form."""
+        """Raise Unproved if a summed product or a math function may be folded in only one form."""
         calls: Iterable[AstNode | str] = reversed(self._kernel.functions)
         if self._tells_calls_apart:
             calls = self._kernel.name, *reversed(self._calls)
@@ -82,7 +81,8 @@ class ConstantFolding:
         for parameter, given, part in zip(parameters, node.children, parts, strict=True):
             self._known = callee
             is_kept = (
-                parameter.type.is_signed is not None and parameter.number not in self._changing
+                parameter.type.is_signed is not None
+                and parameter.number not in self._kernel.changing_variables
             )
             self._put(parameter.number, part if is_kept else _one_of([part]))
             self._known = caller
@@ -182,9 +182,10 @@ class ConstantFolding:
         if operator in ("+", "-") and len(parts) == 2 and Known.PRODUCT in parts:
             raise self._unproved(node)
         result = Known.NEVER if Known.NEVER in parts else _result_of(parts)
-        self.may_fold_quotient |= operator == "/" and max(result, parts[1]) >= Known.MAYBE
-        is_inexact = operator == "*" and node not in self._exact
-        return Known.PRODUCT if is_inexact and result is Known.MAYBE else result
+        if operator == "/" and parts[1] is not Known.IF_ZERO:
+            self.may_fold_quotient |= max(result, parts[1]) >= Known.MAYBE
+        is_rounded = operator == "*" and result is Known.MAYBE and node not in self._exact
+        return Known.PRODUCT if is_rounded else result
 
     def _builtin(self, node: AstNode, parts: list[Known]) -> Known:
         if node.name in builtins.WORK_ITEM_FUNCTIONS:
@@ -204,12 +205,14 @@ class ConstantFolding:
         return result
 
     def _assign(self, target: AstNode, source: AstNode, value: Known) -> None:
-        self._store(target, _one_of([value]) if target.number in self._changing else value)
+        self._store(
+            target, _one_of([value]) if target.number in self._kernel.changing_variables else value
+        )
         kind, is_whole = target.type, target.kind in (AstKind.VARIABLE, AstKind.DECLARE)
         is_number = kind.space is Space.PRIVATE and not (
             kind.target or kind.is_array or kind.is_record
         )
-        if is_whole and is_number and target.number not in self._in_memory:
+        if is_whole and is_number and target.number not in self._kernel.variables_in_memory:
             self._latest[target.number] = value
         else:
             self._latest.pop(target.variable(), None)

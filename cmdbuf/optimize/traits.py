@@ -20,39 +20,38 @@ def accumulates(kernel: Kernel) -> bool:
     long = {each.symbol for each in loops if each.passes({}) not in range(_UNROLLED_PASSES)}
     short = {each.symbol for each in loops} - long
     stride = kernel.effects.stride and kernel.effects.stride[1]
+    helpers = (each for each in kernel.functions.values() if each.name != kernel.name)
+    do_helpers_update = any(_updated_places(each.body, kernel.text) for each in helpers)
     for loop in (each for each in kernel.nodes() if each.kind in (AstKind.FOR, AstKind.LOOP)):
-        waits = any(each.name in builtins.BARRIERS for each in loop.walk())
-        is_harmless = loop is stride or waits or _symbol(loop) in short
-        if not is_harmless and _carries_floats(loop, kernel):
-            return True
-    return False
-
-
-def _symbol(loop: AstNode) -> str:
-    return f"pass {loop.span.start}"
-
-
-def _carries_floats(loop: AstNode, kernel: Kernel) -> bool:
-    """Say whether a pass of a loop may read a float that an earlier pass left in the same place."""
-    nodes = list(loop.walk())
-    if any(each.kind is AstKind.CALL for each in nodes):
-        helpers = (each for each in kernel.functions.values() if each.name != kernel.name)
-        nodes += (node for each in helpers for node in each.body.walk())
-    repeated = loop.children[loop.kind is AstKind.FOR :]
-    carried = set[int | None]().union(*(_read_before_assigned(each, set()) for each in repeated))
-    moving = _moving_places(loop, kernel)
-    for node in nodes:
-        if node.kind is not AstKind.ASSIGN or not is_floating(node.type) or node.type.is_record:
+        inner, symbol = list(loop.walk()), f"pass {loop.span.start}"
+        if loop is stride or symbol in short or any(e.name in builtins.BARRIERS for e in inner):
             continue
-        target, source = node.children
-        if (variable := target.variable()) is not None:
-            if variable in carried:
-                return True
-        elif (place := kernel.text[target.span]) not in moving and (
-            node.name != "=" or place in kernel.text[source.span]
+        repeated = loop.children[1:] if loop.kind is AstKind.FOR else loop.children
+        carried = set[int | None]().union(*(_read_before_assigned(e, set()) for e in repeated))
+        if (
+            any(each.children[0].variable() in carried for each in _float_assignments(loop))
+            or _updated_places(loop, kernel.text) - _moving_places(symbol, kernel)
+            or (do_helpers_update and any(each.kind is AstKind.CALL for each in inner))
         ):
             return True
     return False
+
+
+def _float_assignments(root: AstNode) -> Iterator[AstNode]:
+    for node in root.walk():
+        if node.kind is AstKind.ASSIGN and is_floating(node.type) and not node.type.is_record:
+            yield node
+
+
+def _updated_places(root: AstNode, text: str) -> set[str]:
+    """Return the spelling of each float in memory that is assigned from its own value."""
+    places = set()
+    for node in _float_assignments(root):
+        target, source = node.children
+        is_update = node.name != "=" or text[target.span] in text[source.span]
+        if is_update and target.variable() is None:
+            places.add(text[target.span])
+    return places
 
 
 def _read_before_assigned(node: AstNode, assigned: set[int | None]) -> set[int | None]:
@@ -76,9 +75,9 @@ def _read_before_assigned(node: AstNode, assigned: set[int | None]) -> set[int |
     return found
 
 
-def _moving_places(loop: AstNode, kernel: Kernel) -> set[str]:
+def _moving_places(symbol: str, kernel: Kernel) -> set[str]:
     """Return the spelling of each place in global memory whose address follows a loop's counter."""
-    symbol, moves = _symbol(loop), dict[str, bool]()
+    moves: dict[str, bool] = {}
     for touch in kernel.effects.touches:
         if touch.writes and any(each.symbol == symbol for each in touch.loops):
             follows = touch.offset is not None and symbol in touch.offset.symbols

@@ -83,7 +83,8 @@ def test_products_that_a_sum_may_fuse_in_one_form():
 
 
 @pytest.mark.parametrize(
-    ("quotient", "may_fold"), [("b[i] / get_global_size(0)", True), ("i / b[i] / 3", False)]
+    ("quotient", "may_fold"),
+    [("b[i] / get_global_size(0)", True), ("i / b[i] / 3", False), ("1. / 0", False)],
 )
 def test_a_quotient_that_may_be_folded_is_noted(quotient, may_fold):
     (folding := folding_of(f"a[i] = {quotient};")).check()

@@ -5,8 +5,13 @@ import weakref
 
 import numpy as np
 import pyopencl as cl
+import pyopencl.array as cl_array
 import pytest
+from pyopencl.elementwise import ElementwiseKernel
 from support import Kernels, N, both_ways, is_rusticl, noise
+
+import cmdbuf
+from cmdbuf.opencl import functions
 
 f32 = np.float32
 SCALE = "kernel void scale(global float *a) { a[get_global_id(0)] *= BY; }"
@@ -104,7 +109,7 @@ def test_a_sum_from_zero_is_no_product_of_scalar_arguments(queue):
     assert report.launches == 1 or is_rusticl(queue), str(report)
 
 
-def test_math_functions_merge_where_all_their_variants_agree(queue, generator):
+def test_math_functions_merge_where_all_their_variants_agree(queue):
     bodies = [
         "a[i] = exp(-b[i]) * s + sqrt(b[i + 1]);",
         "if (i < n) a[i] += sin(s * .1f);",
@@ -135,3 +140,21 @@ def test_a_function_of_an_element_that_the_last_work_item_has_read(queue):
     bodies = ["a[i + 64] = a[128 + i / 2];", "a[i] = b[i + 1] * fabs(b[i]) * (i * s);"]
     report = each_once(queue, [bodies[1], *bodies])
     assert report.launches == 1, str(report)
+
+
+def test_a_kernel_from_before_the_import_needs_the_drivers_options(queue, monkeypatch):
+    """Those of PyOpenCL's own kernels can be found regardless."""
+    monkeypatch.setattr(functions, "noted_options", lambda kernel: {})
+    context = cl.Context([queue.device])
+    queue = cl.CommandQueue(context)
+    report = twice(queue, cl.Program(queue.context, SCALE).build("-DBY=0.3f").scale)
+    assert report.merged or "Import cmdbuf before" in str(report)
+    x, halve = (
+        cl_array.zeros(queue, N, f32),
+        ElementwiseKernel(queue.context, "float *x", "x[i] /= 2"),
+    )
+    with cmdbuf.capture(queue, optimize=True) as cb:
+        x += f32(1)
+        halve(x)
+    cb.enqueue().wait()
+    assert cb.optimization_report().launches == 1 and np.array_equal(x.get(), np.full(N, 0.75))
