@@ -15,7 +15,6 @@ from harness import context, queue, race, repeated
 from sized_jobs import JOBS
 
 import cmdbuf
-from cmdbuf.opencl import background
 
 is_gpu = queue.device.type & cl.device_type.GPU
 jax = is_gpu and importlib.util.find_spec("jax") and importlib.import_module("jax")
@@ -43,12 +42,15 @@ def ours(job, n, steps):
         step, start = job.ours(n)
         loop = cmdbuf.jit(taken, optimize=True) if name == "whole loop" else taken
         step = cmdbuf.jit(step, optimize=True) if name == "called" else step
-        entrants[name] = partial(loop, steps, step, start)
+        entrants[name] = partial(loop, step=step, state=start)
     for _ in range(3):
-        wanted, *others = (as_bytes(each()) for each in entrants.values())
+        wanted, *others = (as_bytes(each(steps // 10)) for each in entrants.values())
         assert all(each == wanted for each in others)
-        background.wait_for_all()
-    return entrants
+    plain = partial(entrants.pop("PyOpenCL"), steps // 10)
+    entrants = {name: partial(each, steps) for name, each in entrants.items()}
+    for work in [*entrants.values()] * 2:
+        work()
+    return {"PyOpenCL": plain, **entrants}
 
 
 def theirs(job, n, steps):
@@ -68,13 +70,12 @@ def copying(size, steps):
 
 def measure(name, n):
     job, is_large = JOBS[name], n >= 10**6
-    steps = (200 if is_large else 1000) if is_gpu else (10 if is_large else 200)
+    steps = (200 if is_large else 2000) if is_gpu else (20 if is_large else 200)
     entrants = ours(job, n, steps) | (theirs(job, n, steps) if jax else {})
-    entrants["PyOpenCL"] = partial(taken, steps // 10, *job.ours(n))
     if is_large:
         entrants["copy"] = copying(n * job.least_bytes, steps)
     per = dict.fromkeys(entrants, steps) | {"PyOpenCL": steps // 10}
-    return race(f"{name}, {n:,} items, a step", entrants, per, rounds=7)
+    return race(f"{name}, {n:,} items, a step", entrants, per, rounds=5)
 
 
 def table(names):

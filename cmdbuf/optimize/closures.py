@@ -94,7 +94,8 @@ class Closure:
                 f"(uint){chunk} / {width} + index",
             )
         given = {stored: [f"as_{word}({each}) ^ (uint)zero" for each in values]}
-        parts = code.chunk_arrays(width, 1), *code.chunk_loads(width, given), code.chunk_work(width)
+        parts = [code.chunk_arrays(width, 1), *code.chunk_loads(width, given)]
+        parts += code.chunk_steps(width), code.chunk_stores(width)
         body = f"const int chunk = {chunk}, round = 0; {' '.join(parts)}"
         return self._function("void", f"{self._kind}_store{width}", parameters, body)
 

@@ -73,9 +73,8 @@ class FormulaCode:
     # its place among those that are loaded together.
 
     def chunk_arrays(self, width: int, rounds: int) -> str:
-        arrays = [f"{WORDS[e.size]} all_{n}[{rounds}][{width}];" for e, n in self.loads.items()]
-        arrays += (f"{WORDS[e.size]} all_{name}[{width}];" for e, name in self.results.items())
-        return " ".join(arrays)
+        named = *self.loads.items(), *self.results.items()
+        return " ".join(f"{WORDS[at.size]} all_{name}[{rounds}][{width}];" for at, name in named)
 
     def chunk_loads(self, width: int, given: Mapping[Place, list[str]]) -> Iterator[str]:
         """Yield the loads of all but the `given` elements, as vectors wherever that is possible."""
@@ -93,13 +92,15 @@ class FormulaCode:
             for at, each in enumerate(_elements(place, width)):
                 yield f"all_{name}[round][{at}] = {values.get(each) or self.element(each, item)};"
 
-    def chunk_work(self, width: int) -> str:
-        """Return the statements that evaluate a loaded chunk, and store its results."""
+    def chunk_steps(self, width: int) -> str:
         body = [self.evaluation(lambda place: f"all_{self.loads[place]}[round][within]")]
-        body += (f"all_{name}[within] = {name};" for name in self.results.values())
-        statements, item = [_OVER_A_CHUNK.format(width, width, " ".join(body))], f"chunk * {width}"
+        body += (f"all_{name}[round][within] = {name};" for name in self.results.values())
+        return _OVER_A_CHUNK.format(width, width, " ".join(body))
+
+    def chunk_stores(self, width: int) -> str:
+        statements, item = list[str](), f"chunk * {width}"
         for place, name in self.results.items():
-            values = [f"all_{name}[{at}]" for at in range(width)]
+            values = [f"all_{name}[round][{at}]" for at in range(width)]
             if _is_vector(place, width):
                 vector = f"({WORDS[place.size]}{width})({', '.join(values)})"
                 statements.append(f"{self.element(place, item, width)} = {vector};")

@@ -67,6 +67,10 @@ class Fusion:
                 self._flush(number)
             (self._put_off if task.promoted else self._call)(task, number)
         self._flush(len(tasks))
+        # A block that no stage touches need not be an argument of the launch.
+        touched = {use.extent.space for each in self.stages for use in each.stage.uses}
+        unused = (each for each in last_uses if touched.isdisjoint((each, each.value.space)))
+        self.scratch |= dict.fromkeys(unused, 1)
 
     def _put_off(self, task: Task, number: int) -> None:
         if any(self._pending_bytes(task, *each) for each in task.gathers):

@@ -114,7 +114,7 @@ class Machine:
             )
         for operation, sources in routine.dataflow.operands:
             is_steady = compiler.specifies_wide_results and not operation.is_narrow
-            if not is_steady and any(_may_be_unsafe(task.arguments[at]) for at in sources):
+            if not is_steady and any(may_be_unsafe(task.arguments[at]) for at in sources):
                 raise Unproved(
                     f"`{operation.text}` may give another result once merged, if {operation.fault}"
                 )
@@ -226,7 +226,7 @@ class Machine:
         return min(alone, together, key=lambda each: sum(map(each.microseconds, tasks)))
 
 
-def _may_be_unsafe(argument: object) -> bool:
+def may_be_unsafe(argument: object) -> bool:
     """Say whether an argument is memory, a scalar that changes, 0 or -1.
 
     What is made of other constants and of ids is the same in every execution, so the check sees it.

@@ -12,6 +12,7 @@ from cmdbuf.kernels import Unproved
 from cmdbuf.optimize import calls
 from cmdbuf.optimize.command_table import CommandTable
 from cmdbuf.optimize.grids import STATE_BYTES, Grid
+from cmdbuf.optimize.machines import may_be_unsafe
 from cmdbuf.optimize.routines import aligned
 from cmdbuf.optimize.runs import Run
 from cmdbuf.optimize.tasks import Task
@@ -113,12 +114,13 @@ class Parameters:
     def _literals(self, task: Task) -> dict[int, str]:
         """Spell the arguments that the compiler gains by knowing, and may know."""
         routine, given = task.routine, task.arguments
-        if task.promoted:
-            units = {at: _UNITS.get(given[at], "") for at in routine.coefficients}
-            return units if all(units.values()) else {}
-        integers = routine.may_be_literals if self._grid.is_nvidia else ()
-        known = (at for at in integers if type(given[at]) is bytes)
-        return {at: f"{int.from_bytes(given[at], sys.byteorder)}UL" for at in known}
+        units = {at: _UNITS.get(given[at], "") for at in routine.coefficients}
+        literals = units if task.promoted and all(units.values()) else {}
+        divisors = {at for _, sources in routine.dataflow.operands for at in sources}
+        for at in routine.may_be_literals if self._grid.is_nvidia else ():
+            if type(given[at]) is bytes and not (at in divisors and may_be_unsafe(given[at])):
+                literals[at] = f"{int.from_bytes(given[at], sys.byteorder)}UL"
+        return literals
 
     def new_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._names)}"

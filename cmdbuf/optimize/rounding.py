@@ -86,6 +86,16 @@ def rounds_alike_unrolled(kernel: Kernel) -> bool:
     return True
 
 
+def has_plain_divisors(kernel: Kernel) -> bool:
+    """Say whether each integer divisor is a constant, or a parameter as it was given."""
+    given = {each.number for each in kernel.parameters}
+    given -= {e.children[0].variable() for e in kernel.nodes() if e.kind is AstKind.ASSIGN}
+    given -= {e.children[0].variable() for e in kernel.nodes() if e.kind is AstKind.ADDRESS}
+    divisions = (e for e in kernel.nodes() if e.name in ("/", "%", "/=", "%="))
+    divisors = (e.children[1].uncast() for e in divisions if not e.type.scalars & FLOATS)
+    return all(e.kind is AstKind.CONSTANT or e.variable() in given for e in divisors)
+
+
 def arithmetic(kernel: Kernel) -> int:
     """Estimate the instructions that a kernel without loops spends on its result."""
     nodes = [each for each in kernel.nodes() if each.type.scalars & FLOATS]

@@ -144,10 +144,12 @@ class Routine:
 
     @cached_property
     def may_be_literals(self) -> set[int]:
-        """The integer parameters whose values the compiler may know. It may trap on a divisor."""
-        divisors = {at for _, sources in self.dataflow.operands for at in sources}
+        """The integer parameters whose values the compiler may know, if they are not 0 or -1.
+
+        It may take a division by zero for unreachable, so a divisor must be the parameter itself.
+        """
         integers = {n for n, e in enumerate(self.kernel.parameters) if e.type.is_signed is not None}
-        return integers - divisors if self._may_unroll else set()
+        return integers if self._may_unroll and rounding.has_plain_divisors(self.kernel) else set()
 
     @cached_property
     def _may_unroll(self) -> bool:
@@ -170,7 +172,11 @@ class Routine:
 
     @cached_property
     def coefficients(self) -> set[int]:
-        return rounding.coefficients(self.kernel) if self.stores_a_sum else set()
+        return (
+            rounding.coefficients(self.kernel)
+            if self.promotable_types and self.stores_a_sum
+            else set()
+        )
 
     @cached_property
     def may_share_a_product(self) -> bool:

@@ -79,7 +79,7 @@ class Run:
         if may_tile:
             return self._tiles
         is_sure = all(self._is_sure_to_gain(each, self._phases) for each in self.tasks)
-        if not (self.takes_phases and is_sure):
+        if not (is_sure and all(map(self.machine.takes_as_phase, self.tasks))):
             raise Unproved("it is too large to run between barriers")
         return self._phases
 

@@ -6,6 +6,7 @@ uses any.
 """
 
 import math
+from functools import partial
 
 from cmdbuf.optimize import calls, unrolling
 from cmdbuf.optimize.closures import Closure
@@ -23,22 +24,17 @@ _WIDEST_LOAD, _WIDEST_CHUNK = 16, 4  # bytes, and items
 _BYTES_IN_FLIGHT, _MOST_IN_FLIGHT = 128, 8  # for each lane; the second is in chunks
 _MOST_UNROLLED_STEPS = 256
 _FEWEST_VECTORIZED = 16  # items
+# A lane past the end takes the last chunk again, so that no branch keeps its loads apart.
 _CHUNKS = """
 #pragma unroll 1
-for (int next = {start}; next < {end}; next += {rounds} * grid_stride) {{
-    {arrays}
+for (int next = {start}; next < {end}; next += {rounds} * grid_stride) {{ {arrays} {phases} }}"""
+_ROUNDS = """
 #pragma unroll
-    for (int round = 0; round < {rounds}; round++) {{
-        const int number = next + round * grid_stride, chunk = clamp({chunk}, {low}, {high} - 1);
-        {loads}
-    }}
-#pragma unroll
-    for (int round = 0; round < {rounds}; round++) {{
-        const int number = next + round * grid_stride, chunk = {chunk};
-        if (number < {end} && chunk >= {low} && chunk < {high}) {{
-            {work}
-        }}
-    }}
+for (int round = 0; round < {rounds}; round++) {{
+    const int number = next + round * grid_stride, own = {chunk};
+    const int chunk = clamp(own, {low}, {high} - 1);
+    const bool is_own = number < {end} && own == chunk;
+    {body}
 }}"""
 
 
@@ -146,17 +142,18 @@ class StageCode:
         start, end = "first + lane", str(top)
         if self._grid.is_tiled:
             start, end = f"first / {width} + lane", f"min((first + tile) / {width}, {top})"
-        return _CHUNKS.format(
-            start=start,
-            end=end,
-            chunk=f"is_backwards ? {top - 1} - number : number" if is_sweep else "number",
-            low=chunks.start,
-            high=chunks.stop,
-            rounds=rounds,
-            arrays=code.chunk_arrays(width, rounds),
-            loads=" ".join(code.chunk_loads(width, {})),
-            work=code.chunk_work(width),
+        loads, stores = " ".join(code.chunk_loads(width, {})), code.chunk_stores(width)
+        phases = [loads, f"if (is_own) {{ {code.chunk_steps(width)} {stores} }}"]
+        # The loads of its steps go ahead of the stores too, unless another's chunk may be changing.
+        if code.formula.gathers and not code.formula.is_in_place:
+            phases = [loads, code.chunk_steps(width), f"if (is_own) {{ {stores} }}"]
+        chunk = f"is_backwards ? {top - 1} - number : number" if is_sweep else "number"
+        over = partial(
+            _ROUNDS.format, rounds=rounds, chunk=chunk, low=chunks.start, high=chunks.stop, end=end
         )
+        text = "".join(over(body=each) for each in phases)
+        arrays = code.chunk_arrays(width, rounds)
+        return _CHUNKS.format(start=start, end=end, rounds=rounds, arrays=arrays, phases=text)
 
     # Other tasks.
 

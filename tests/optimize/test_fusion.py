@@ -141,7 +141,7 @@ def test_a_reduction_computes_its_input(queue, plans, persistent, is_pooled):
 
 def test_a_scan_computes_its_input(queue, plans, persistent):
     running = ExclusiveScanKernel(queue.context, f32, "a + b", neutral="0")
-    compare(queue, lambda x, y, z: running(x * y, z), 5000)
+    compare(queue, lambda x, y, z: running(x * y, z), 2**21 if is_nvidia(queue.device) else 5000)
     calls = [each for stages in plans for each in stages if isinstance(each, Call)]
     assert any(each.computed for each in calls) or not is_nvidia(queue.device)
 
