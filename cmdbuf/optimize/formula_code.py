@@ -4,9 +4,10 @@ Its variables hold bits, so that a copy can pass on a float. Where rounding.py f
 is mixed with a zero that the compiler cannot see through.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import count, product
 
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.optimize import calls
@@ -45,6 +46,7 @@ class FormulaCode:
             Variable.of("__global char *", name, parameters.buffer(each))
             for each, name in self._pointers.items()
         ]
+        self._apart = _with_products_of_their_own(formula)
         self._uniform = {number for place, number in formula.loads.items() if not place.stride}
         self.loads = {place: self._names[n] for place, n in formula.loads.items() if place.stride}
         self.results = {place: self._names[number] for place, number in formula.results.items()}
@@ -112,8 +114,9 @@ class FormulaCode:
     def _step(self, step: Step) -> str:
         """Return a step's statements, or add them to `variables` if all items share its result."""
         task, routine, parameters = step.task, step.task.routine, self._parameters
-        # NVIDIA's scalars cost no register as long as they are plain.
-        given = list(parameters.arguments(task, hides_scalars=not self._grid.is_nvidia))
+        # Plain scalars take fewer registers. On NVIDIA the fences keep products apart.
+        hides_scalars = not self._grid.is_nvidia and step.result not in self._apart
+        given = list(parameters.arguments(task, hides_scalars=hides_scalars))
         self.variables += given
         variant = Variant.promoting(routine, tuple(task.promoted))
         self.routines += routine.source(True, variant)
@@ -150,6 +153,24 @@ class FormulaCode:
         self._uniform.add(step.result)
         self.variables.append(Variable(word, name, text))
         return ""
+
+
+def _with_products_of_their_own(formula: Formula) -> set[int]:
+    """Return the results of the steps whose products of a scalar no other step can have too.
+
+    Values are numbered as a compiler might, which can also reuse one from the item before.
+    """
+    numbers = defaultdict[object, int](count().__next__)
+    values = {variable: numbers[place.buffer] for place, variable in formula.loads.items()}
+    products = {}
+    for task, _, _, operands, result in formula.steps:
+        given = [values[each] for each in operands.values()]
+        factors = [task.arguments[at] for at in task.routine.coefficients]
+        values[result] = numbers[frozenset(given), frozenset(factors)]
+        if factors and not task.gathers:
+            products[result] = list(product(factors, given))
+    counts = Counter(pair for pairs in products.values() for pair in pairs)
+    return {result for result, pairs in products.items() if all(counts[e] == 1 for e in pairs)}
 
 
 def _elements(place: Place, count: int) -> list[Place]:

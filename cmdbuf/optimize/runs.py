@@ -10,6 +10,7 @@ from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.scalars import ScalarCommand
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.kernels import Unproved
+from cmdbuf.optimize.formulas import Loop
 from cmdbuf.optimize.fusion import Fusion
 from cmdbuf.optimize.grids import BarrierScope
 from cmdbuf.optimize.machines import LaunchConfig, Machine
@@ -25,6 +26,7 @@ _MAX_ITEMS = 2**31  # over all the tasks, so that no launch runs into a display'
 _MAX_PASSES = 8  # of a work-group whose size a kernel with barriers has fixed, over another task
 # One launch stands for many passes over its run only up to these, so that it stays short.
 _BATCH_TASKS, _BATCH_ITEMS, _BATCH_WORK = 4096, 2**25, 2**28  # the last two, for each unit
+_FUSED_SPEEDUP = 4  # at least, of a vectorized loop's operations over a task's
 _BATCH_SECONDS, _UNTIMED_BATCH = 0.02, 16  # where the work cannot be counted
 
 
@@ -171,13 +173,34 @@ class Run:
 
     @property
     def batch(self) -> int:
-        return self.batch_within(_BATCH_TASKS)
+        """How many executions one launch may stand for. Its check runs as many unmerged."""
+        return self._passes_within(_BATCH_TASKS, self._total_items, self._work)
 
-    def batch_within(self, tasks: int) -> int:
-        """Return how many passes one launch may stand for, if it may have only that many tasks."""
+    @cached_property
+    def _fused_cost(self) -> tuple[int, float]:
+        """The items and the work of the fused stages, in a pass over the run."""
+        items, work, periods = 0, 0.0, len(self.tasks) // len(self.period)
+        for part in self.fusion.stages:
+            if isinstance(part, Loop):
+                formula = part.formula
+                items += len(formula.items)
+                work += len(formula.items) * (formula.work + formula.loaded_bytes) / _FUSED_SPEEDUP
+            else:
+                formulas = [
+                    *part.computed.values(),
+                    *([part.epilogue.formula] if part.epilogue else []),
+                ]
+                items += part.task.geometry.items
+                work += part.task.work + sum(len(each.items) * each.work for each in formulas)
+        return max(periods * items, 1), max(periods * work, 1)
+
+    def streamed_batch(self, tasks: int) -> int:
+        """Return how many rows of a stream one launch may take, if it may have that many tasks."""
+        return self._passes_within(tasks, *self._fused_cost)
+
+    def _passes_within(self, tasks: int, items: int, work: float) -> int:
         units = min(self.launch_config().groups, self.machine.compute_units)
-        limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / self._total_items]
-        limits.append(units * _BATCH_WORK / self._work)
+        limits = [tasks / len(self.tasks), units * _BATCH_ITEMS / items, units * _BATCH_WORK / work]
         limits.append(self.machine.compiler.max_loop_passes / self._loop_passes)
         if self.seconds is not None:
             limits.append(_BATCH_SECONDS / self.seconds)

@@ -42,7 +42,7 @@ class ReadingLauncher(StreamLauncher):
     def launch_next(
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
-        passes = min(left, self._run.batch_within(MOST_TASKS))
+        passes = min(left, self._run.streamed_batch(MOST_TASKS))
         is_few = left < _FEWEST_EXECUTIONS and stream.block_size  # which need an upload of rows
         if is_few or not self.is_of_use:
             return None
@@ -89,7 +89,7 @@ class ReadingLauncher(StreamLauncher):
     def _note_time(self, executions: int, asked: int, seconds: float) -> None:
         """Keep the next launch short enough, and count one that the C loop would have beaten."""
         is_telling = executions >= _TIMED_EXECUTIONS or seconds > _TIMED_SECONDS
-        if is_telling or (executions == asked and self._run.batch_within(MOST_TASKS) == asked):
+        if is_telling or (executions == asked and self._run.streamed_batch(MOST_TASKS) == asked):
             self._run.seconds = seconds / max(executions, 1)
         if is_telling:
             is_faster = seconds / max(executions, 1) < self._seconds_singly

@@ -108,7 +108,7 @@ class StreamLauncher:
         self, stream: ArgumentStream, left: int, execution: int, play: Play, queue: cl.CommandQueue
     ) -> Submission | None:
         """Enqueue some of a stream's next executions, or return None if they must go singly."""
-        passes = min(left, self._run.batch_within(MOST_TASKS))
+        passes = min(left, self._run.streamed_batch(MOST_TASKS))
         if passes < _FEWEST_EXECUTIONS or not (packed := self._packer.pack(stream)):
             return None
         if not (streamed := self._launch_for(packed.signature)):
