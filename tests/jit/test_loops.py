@@ -19,6 +19,7 @@ import cmdbuf
 from cmdbuf.errors import Code
 from cmdbuf.jit.codegen import batch
 from cmdbuf.jit.loops import pacing
+from cmdbuf.jit.passes.memoizing import Memoized
 from cmdbuf.jit.runtime import segment
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.scan import api
@@ -138,6 +139,24 @@ def test_scan_with_a_body_that_keeps_arrays_and_draws_numbers(queue, context):
         return loop(body, floats(queue), range(50)), world, rng.counter
 
     assert observed(run(cmdbuf.scan)) == observed(run(looped))
+
+
+def test_what_depends_on_a_remainder_is_looked_up(queue, submissions, monkeypatch):
+    groups, memoized = [], batch.memoized
+    monkeypatch.setattr(batch, "memoized", lambda *a: groups.extend(memoized(*a)) or memoized(*a))
+    rows = np.arange(70, dtype=np.int32)
+    on_device = cla.to_device(queue, rows)
+
+    def body(total, step, rows=on_device):
+        start = step * 10 % 70
+        return total * 3 + rows[start : start + 10] * (start // 10 + 2) + (step + 2), None
+
+    expected = np.zeros(10, np.int32)
+    for step in range(300):
+        expected, _ = body(expected, step, rows)
+    last, _ = cmdbuf.scan(body, cla.zeros(queue, 10, np.int32), range(300), strict=True)
+    np.testing.assert_array_equal(last.get(), expected)
+    assert any(isinstance(each, Memoized) for each in groups) and len(submissions) < 100
 
 
 def test_an_error_in_scan_comes_after_the_steps_before_it(queue):

@@ -12,7 +12,9 @@ was two steps ago.
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import count
 from textwrap import indent
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from cmdbuf.jit.passes.history import History
 from cmdbuf.jit.passes.hoisting import variant_ops
 from cmdbuf.jit.passes.induction import repetition_of, unrepeated_ops
 from cmdbuf.jit.passes.loop_body import ITEM, LoopBody, subject
+from cmdbuf.jit.passes.memoizing import Memoized, memoized
 from cmdbuf.jit.passes.read_targets import is_like
 
 # The device may not take the steps, and each may cost twice the time and memory of the last.
@@ -36,6 +39,7 @@ _LOOK_AT_THE_CLOCK = "if clock() > deadline: raise TimeoutError"
 _SOURCE = """
 def run(function, items, first, plan, rings, signature_of, note):
     keywords, memos, rows, deadline = {{}}, [], plan.rows, clock() + {seconds}
+    tables = defaultdict(dict)
     {undefined} = None
     try:
         [{rings}] = rings
@@ -121,7 +125,10 @@ class _BatchWriter:
     ) -> None:  # fmt: skip
         self._body, self._carried, self._history = body, carried, History(body, carried)
         self._row, self._late, self._inputs = row, late, inputs
-        self._names = Globals(clock=time.monotonic, is_like=is_like, as_double=as_double)
+        self._names = Globals(
+            clock=time.monotonic, is_like=is_like, as_double=as_double, defaultdict=defaultdict
+        )
+        self._tables = count()
         self._registers = {location: f"stored_{at}" for at, location in enumerate(body.stored)}
         redone = late | carried.made.keys()
         self._redone = [op for op in body.ops if subject(op) in redone]
@@ -201,7 +208,8 @@ class _BatchWriter:
     def _plan_steady(self, ops: list[Op], *, has_row: bool) -> Iterator[str]:
         carried = self._carried
         yield from self._shifts(each for each in self._history.ages if each not in self._late)
-        yield from map(self._in_steady_step, ops)
+        for op in memoized(ops, carried.changing):
+            yield self._looking_up(op) if isinstance(op, Memoized) else self._in_steady_step(op)
         if has_row:
             for each in variables(self._row):
                 if made := carried.made.get(each):
@@ -212,6 +220,12 @@ class _BatchWriter:
             yield f"rows.append({self._spelled(self._row)})"
         yield f"memos.append(({self._listed(self._steady_memo)}))"
         yield _LOOK_AT_THE_CLOCK
+
+    def _looking_up(self, group: Memoized) -> str:
+        key, results = group.key.name, self._listed(v for op in group.ops for v in op.results)
+        table = f"tables[{next(self._tables)}]"
+        computing = *map(self._statement, group.ops), f"{table}[{key}] = ({results})"
+        return f"if {key} in {table}: [{results}] = {table}[{key}]\nelse:\n{_suite(1, computing)}"
 
     def _lists(self) -> Iterator[tuple[str, Operand]]:
         """Yield each list that the plan collects, after the name of its field."""
