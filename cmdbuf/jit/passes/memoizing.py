@@ -33,7 +33,8 @@ def _dependents(key: Var, ops: list[Op], changing: set[Var]) -> Iterator[Op]:
     known = {key}
     for op in ops:
         inputs = changing.intersection(op.uses)
-        makes_tuple = op.effect is Effect.NEW_DATA and op.results[0].type is tuple
+        is_forwarded = op.effect is Effect.READ and op.opcode is Opcode.VALUE  # from a store
+        makes_tuple = is_forwarded and op.results[0].type is tuple
         if (op.effect in (Effect.PURE, Effect.GUARD) or makes_tuple) and inputs and inputs <= known:
             known.update(op.results)
             yield op
