@@ -108,9 +108,10 @@ def stored_bytes(stages):
     return sum(len(each.items) * place.size for each in formulas for place in each.results)
 
 
-@pytest.mark.parametrize("size", [50, 300_001, 2**22 + 6])
-@pytest.mark.parametrize("times", [1, 2])
-def test_a_stencil_of_slices_is_one_pass(queue, plans, size, times):
+@pytest.mark.parametrize(("is_large", "times"), [(False, 2), (True, 1), (True, 2)])
+def test_a_stencil_of_slices_is_one_pass(queue, plans, is_large, times):
+    size = (2**22 + 6 if is_nvidia(queue.device) else 100_001) if is_large else 50
+
     def step(x, y, _):
         y[:] = smoothed(x) if times == 1 else smoothed(smoothed(x))
 

@@ -33,8 +33,9 @@ def _dependents(key: Var, ops: list[Op], changing: set[Var]) -> Iterator[Op]:
     known = {key}
     for op in ops:
         inputs = changing.intersection(op.uses)
-        is_forwarded = op.effect is Effect.READ and op.opcode is Opcode.VALUE  # from a store
-        makes_tuple = is_forwarded and op.results[0].type is tuple
-        if (op.effect in (Effect.PURE, Effect.GUARD) or makes_tuple) and inputs and inputs <= known:
+        # A shape is made by a read, so that the tracer can specialize on it.
+        is_shape = op.effect is Effect.READ and op.opcode is Opcode.VALUE
+        is_shape = is_shape and op.results[0].type is tuple
+        if (op.effect in (Effect.PURE, Effect.GUARD) or is_shape) and inputs and inputs <= known:
             known.update(op.results)
             yield op
