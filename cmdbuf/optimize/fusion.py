@@ -20,7 +20,7 @@ from cmdbuf.optimize.tasks import BufferUse, Task
 # A temporary of up to this many bytes gets scratch memory of its own. In a shared block, the next
 # reduction would overwrite the result that a pending task still needs.
 _SMALL_TEMPORARY = 16 << 10
-_MOST_STEPS = 128  # in the loops of one group of tasks, unless it has half as many tasks
+_SPARE_STEPS = 96  # in all, beyond two for each task. Each takes time to compile
 _MOST_EXTRA_WORK = 48  # operations for each item, spent on computing results a second time
 _OPERATIONS_PER_BYTE = 8  # that a GPU does in the time that it takes to move one
 _MANY_WORK_ITEMS = 2**14  # fewer would leave most of a GPU idle while they compute
@@ -57,6 +57,7 @@ class Fusion:
         self._slots = {slot.value.handle: slot for slot in slots if slot not in last_uses}
         self._last_uses, self._has_epilogues = last_uses, has_epilogues
         self._pending: list[Task] = []
+        self._spare_steps = _SPARE_STEPS
         self._stored: set[Slot[Any]] = set()  # the buffers that a stage so far has written
         self.scratch: dict[Slot[Any], int] = {}  # the temporaries that are moved, and their sizes
         self.stages: list[Loop | Call] = []
@@ -100,7 +101,9 @@ class Fusion:
 
     def _flush(self, number: int) -> None:
         """Add the loops that store what is pending, and still needed from that task on."""
-        loops, self._pending = self._loops(number), []
+        loops = self._loops(number)
+        self._spare_steps -= max(self._extra_steps(each.formula for each in loops), 0)
+        self._pending = []
         self._stored.update(place.buffer for loop in loops for place in loop.formula.results)
         if self._has_epilogues and self.stages:
             loops = self._without_epilogue(loops, number)
@@ -208,7 +211,7 @@ class Fusion:
             except _Boundary as boundary:
                 halves = range(items.start, boundary.item), range(boundary.item, items.stop)
                 left[:0] = ((each, places) for each in halves)
-            if sum(len(each.steps) for each in formulas) > max(_MOST_STEPS, 2 * len(self._pending)):
+            if self._extra_steps(formulas) > self._spare_steps:
                 raise _Unfusable
         extra = sum(each.work * len(each.items) for each in formulas)
         extra -= sum(each.routine.arithmetic * each.geometry.items for each in self._pending)
@@ -219,6 +222,9 @@ class Fusion:
             if _conflict(loop.stage.uses, [use for each in loops[:at] for use in each.stage.uses]):
                 raise _Unfusable
         return loops
+
+    def _extra_steps(self, formulas: Iterable[Formula]) -> int:
+        return sum(len(each.steps) for each in formulas) - 2 * len(self._pending)
 
     def _as_loop(self, formula: Formula) -> Loop:
         items = formula.items
