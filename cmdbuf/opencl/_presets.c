@@ -26,10 +26,6 @@ static void check_call(long role, PyObject *const *args, Py_ssize_t count, Py_ss
         PyObject *queue = role == ENQUEUES && count ? args[0] : NULL;
         for (Py_ssize_t at = 0; at < count + named; at++) check_use(args[at], queue);
     }
-    if (PyErr_Occurred()) { /* there was no memory */
-        PyErr_Clear();
-        lease_epoch++;
-    }
 }
 
 static PyObject *note_use(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -92,9 +88,10 @@ static PyObject *trampoline(PyObject *function, PyObject *const *args, size_t fl
     vectorcall *original = (vectorcall *)PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0));
     long role = PyLong_AsLong(PyTuple_GetItem(entry, 1));
     if (living_leases) check_call(role, args, count, names ? PyTuple_Size(names) : 0);
+    if (PyErr_Occurred()) return NULL; /* such as Ctrl-C, while a lease waits */
     if (count && role < TAKES_HANDLE && !(notes = notes_of(args[0], role))) PyErr_Clear();
     PyObject *result = original(function, args, flagged_count, names);
-    if (!result && role <= SETS_PAIRS) lease_epoch++; /* it may still have arguments that it forgot */
+    if (!result && role <= SETS_PAIRS) lease_epoch++; /* it may have arguments that it forgot */
     if (result && role == TAKES_HANDLE) notes_of(result, role);
     if (notes && !(result && note_call(notes, role, args, count))) PyDict_Clear(notes);
     if (result && PyErr_Occurred()) Py_CLEAR(result); /* such as Ctrl-C, within `record` */

@@ -8,11 +8,18 @@ class Lease:
     """Gives a block back to its free list when this dies, unless it has been revoked by then.
 
     `home()` is the free list, or None. That takes up to `capacity` blocks, and counts the others in
-    `refused`. `outcome[0]` is set to whether the lease had not been revoked.
+    `refused`. `outcome[0]` is set to whether the lease had not been revoked. `fence` is called
+    before it is revoked.
     """
 
     def __init__(
-        self, block: object, queue: object, home: Callable[[], Any], outcome: list[bool], /
+        self,
+        block: object,
+        queue: object,
+        home: Callable[[], Any],
+        outcome: list[bool],
+        fence: Callable[[], None] | None,
+        /,
     ) -> None: ...
 
 def note_use(buffer_or_kernel: object, queue: object, /) -> None:

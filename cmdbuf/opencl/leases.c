@@ -15,19 +15,21 @@ static PyTypeObject *lease_type;
 typedef struct {
     PyObject_HEAD
     PyObject *block; /* NULL once the lease is revoked */
-    PyObject *home, *outcome, *weak_references;
+    PyObject *home, *outcome, *fence, *weak_references;
     void *queue; /* only compared. The free list lives no longer than this does */
     size_t epoch;
 } Lease;
 
 static PyObject *lease_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *block, *queue, *home, *outcome;
-    if (!PyArg_UnpackTuple(args, "Lease", 4, 4, &block, &queue, &home, &outcome)) return NULL;
+    PyObject *block, *queue, *home, *outcome, *fence;
+    if (!PyArg_UnpackTuple(args, "Lease", 5, 5, &block, &queue, &home, &outcome, &fence))
+        return NULL;
     Lease *lease = (Lease *)PyType_GenericAlloc(type, 0);
     if (!lease) return NULL;
     lease->block = Py_NewRef(block);
     lease->home = Py_NewRef(home);
     lease->outcome = Py_NewRef(outcome);
+    lease->fence = Py_NewRef(fence);
     lease->queue = queue;
     lease->epoch = lease_epoch;
     living_leases++;
@@ -61,6 +63,7 @@ static void lease_dealloc(PyObject *self) {
     Py_XDECREF(lease->block);
     Py_DECREF(lease->home);
     Py_DECREF(lease->outcome);
+    Py_DECREF(lease->fence);
     living_leases--;
     PyObject_Free(self);
     Py_DECREF(lease_type);
@@ -75,18 +78,28 @@ static PyObject *lease_entry(PyObject *thing, PyTypeObject *type) {
     return entry;
 }
 
-static void revoke_unless_on(PyObject *lease, PyObject *queue) {
-    if (lease && Py_TYPE(lease) == lease_type && ((Lease *)lease)->queue != queue)
-        Py_CLEAR(((Lease *)lease)->block);
+/* Waits first for the commands of the block's last owner, which only its own queue would follow. */
+static void revoke_unless_on(PyObject *thing, PyObject *queue) {
+    Lease *lease = (Lease *)thing;
+    if (!thing || Py_TYPE(thing) != lease_type || lease->queue == queue || !lease->block) return;
+    if (PyErr_Occurred()) return;
+    Py_INCREF(thing);
+    PyObject *fence = lease->fence;
+    PyObject *waited = fence == Py_None ? Py_NewRef(fence) : PyObject_CallNoArgs(fence);
+    if (waited) Py_CLEAR(lease->block);
+    Py_XDECREF(waited);
+    Py_DECREF(thing);
 }
 
 /* Revokes the lease of a buffer, or those of a kernel's arguments, unless it is for this queue. */
 void check_use(PyObject *thing, PyObject *queue) {
+    if (PyErr_Occurred()) return;
     PyObject *of_arguments = lease_entry(thing, kernel_type), *reference;
     revoke_unless_on(lease_entry(thing, buffer_type), queue);
     if (!of_arguments || !PyDict_Check(of_arguments)) return;
     Py_INCREF(of_arguments); /* freeing a block may run code that replaces it */
-    for (Py_ssize_t at = 0; PyDict_Next(of_arguments, &at, NULL, &reference);) {
+    Py_ssize_t at = 0;
+    while (!PyErr_Occurred() && PyDict_Next(of_arguments, &at, NULL, &reference)) {
         PyObject *lease = PyObject_CallNoArgs(reference);
         revoke_unless_on(lease, queue);
         Py_XDECREF(lease);
@@ -96,7 +109,7 @@ void check_use(PyObject *thing, PyObject *queue) {
 
 /* Has a kernel remember the lease of an argument. One that it cannot remember is revoked. */
 void pass_lease(PyObject *kernel, PyObject *index, PyObject *value) {
-    PyObject *lease = lease_entry(value, buffer_type), *reference = NULL;
+    PyObject *lease = PyErr_Occurred() ? NULL : lease_entry(value, buffer_type), *reference = NULL;
     if (!lease) return;
     PyObject *known = Py_XNewRef(lease_entry(kernel, kernel_type));
     if (!known && (known = PyDict_New()) && PyObject_GenericSetAttr(kernel, lease_name, known))

@@ -34,7 +34,7 @@ _ANY_TYPE = "".join(
 _KERNEL = """
 __attribute__((reqd_work_group_size({lanes}, 1, 1)))
 __kernel void merged(__global const char *command_table, __global uint *state, int tile, int zero,
-                     ulong execution, ulong batch, __local long16 *arena, {parameters}) {{
+                     ulong execution, ulong batch, __local long16 *arena{parameters}) {{
     __local char *const local_base = (__local char *)arena;
     const int virtual_group = 0, span = 0;
     {opening}
@@ -99,7 +99,7 @@ def program(grid: Grid, routines: Iterable[str], parameters: Iterable[str], body
     """Return the source of a merged program: its helpers, its routines and its kernel."""
     kernel = _KERNEL.format(
         lanes=grid.lanes,
-        parameters=", ".join(parameters),
+        parameters="".join(f", {each}" for each in parameters),
         opening=grid.opening(),
         body=body,
         closing=grid.closing(),

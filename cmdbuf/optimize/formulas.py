@@ -46,13 +46,6 @@ class Formula(NamedTuple):
         return [(task.arguments[at].slot, each) for task in tasks for at, each in task.gathers]
 
     @property
-    def is_in_place(self) -> bool:
-        """Whether it stores to any memory that it loads from."""
-        loaded = [*(each.buffer for each in self.loads), *(slot for slot, _ in self.gathers)]
-        stored = {each.buffer.value.space for each in self.results}
-        return any(each.value.space in stored for each in loaded)
-
-    @property
     def loaded_bytes(self) -> int:
         """The bytes that each item brings from memory. Neighbours share what they load."""
         strides = {slot.value.handle: e.element.stride for slot, e in self.gathers if e.element}

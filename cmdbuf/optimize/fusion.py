@@ -20,6 +20,7 @@ from cmdbuf.optimize.tasks import BufferUse, Task
 # A temporary of up to this many bytes gets scratch memory of its own. In a shared block, the next
 # reduction would overwrite the result that a pending task still needs.
 _SMALL_TEMPORARY = 16 << 10
+_MOST_LOOPS = 12  # for one group of pending tasks, since each pair of them is compared
 _SPARE_STEPS = 96  # in all, beyond two for each task. Each takes time to compile
 _MOST_EXTRA_WORK = 48  # operations for each item, spent on computing results a second time
 _OPERATIONS_PER_BYTE = 8  # that a GPU does in the time that it takes to move one
@@ -133,6 +134,7 @@ class Fusion:
             self._last_uses.get(buffer, number) >= number
             or stored not in formula.loads
             or formula.items.start
+            or task.arguments[parameter].offset
             or formula.gathers
             or _conflict(call.stage.uses, rest)
             or not stores_each_once(task, parameter, len(formula.items))
@@ -161,6 +163,8 @@ class Fusion:
         """Return the formula for what a task reads behind a parameter, if that beats storing it."""
         buffer, size = self._buffer(task, parameter), task.routine.loaded_sizes.get(parameter)
         outputs = [each for each in self._outputs(number) if each[0].buffer is buffer]
+        if task.arguments[parameter].offset:  # a copy's, which an accessor knows nothing of
+            raise _Unfusable
         if len(outputs) != 1 or outputs[0][0].size != size or outputs[0][0].offset % size:
             raise _Unfusable
         ((place, items),) = outputs
@@ -205,6 +209,8 @@ class Fusion:
             by_length[items].append(place)
         formulas, left = list[Formula](), list(by_length.items())
         while left:
+            if len(formulas) + len(left) > _MOST_LOOPS:
+                raise _Unfusable
             items, places = left.pop(0)
             try:
                 formulas.append(self._formula(places, items))

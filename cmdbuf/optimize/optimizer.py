@@ -34,6 +34,7 @@ _TOO_COSTLY = (
 )
 # Straight-line code is compiled for each run, so it is for a few short runs, and no more.
 _STRAIGHT_TASKS, _STRAIGHT_RUNS = 160, 8
+_MOST_PLANNED_TASKS = 640  # in all, to find which runs can be joined
 
 Lives = dict[Slot[Any], tuple[int, int]]  # the first and the last command of each temporary
 
@@ -223,11 +224,12 @@ class Optimizer:
 
 def _joined(runs: list[Run], graph: Graph, lives: Lives) -> list[Run]:
     """Join neighbours that are too large to merge as they are, but not once they are fused."""
-    joined = runs[:1]
+    joined, planned = runs[:1], 0
     for run in runs[1:]:
         is_next = run.began_because and joined[-1].indices[-1] + 1 == run.indices[0]
-        both = joined[-1].joined(run) if is_next and joined[-1].queue == run.queue else None
-        if both and is_straight(both):
+        may_join = is_next and joined[-1].queue == run.queue and planned < _MOST_PLANNED_TASKS
+        if may_join and (both := joined[-1].joined(run)) and is_straight(both):
+            planned += len(both.period)
             _note_temporaries(both, graph, lives)
             both.is_elementwise = both.fuses_into_tiles()
             if both.is_elementwise or both.takes_phases:

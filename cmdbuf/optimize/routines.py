@@ -135,6 +135,12 @@ class Routine:
         return {} if may_skip else types
 
     @cached_property
+    def follows_data(self) -> bool:
+        """Whether what it loads may decide where, or whether, it touches memory."""
+        steering = self.dataflow.critical | self.dataflow.predicates
+        return any(self.kernel.parameters[at].type.target for at in steering)
+
+    @cached_property
     def loaded_sizes(self) -> dict[int, int]:
         return accessors.loaded_sizes(self.kernel)
 

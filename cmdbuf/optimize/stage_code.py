@@ -144,9 +144,9 @@ class StageCode:
             start, end = f"first / {width} + lane", f"min((first + tile) / {width}, {top})"
         loads, stores = " ".join(code.chunk_loads(width, {})), code.chunk_stores(width)
         phases = [loads, f"if (is_own) {{ {code.chunk_steps(width)} {stores} }}"]
-        # If its steps make all the loads, they go ahead of the stores. In place, a lane past the
-        # end would compute with a chunk that is changing.
-        if not (code.loads or code.formula.is_in_place):
+        # If its steps make all the loads, they go ahead of the stores. A lane past the end then
+        # computes with what another lane is changing, which must reach no address.
+        if not (code.loads or any(e.task.routine.follows_data for e in code.formula.steps)):
             phases = [loads, code.chunk_steps(width), f"if (is_own) {{ {stores} }}"]
         chunk = f"is_backwards ? {top - 1} - number : number" if is_sweep else "number"
         over = partial(

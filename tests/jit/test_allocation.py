@@ -289,3 +289,27 @@ def test_every_native_function_that_takes_a_buffer_is_watched():
     }
     harmless = "__init__ __eq__ __hash__ from_int_ptr get_info get_host_array hostbuf"
     assert unwatched <= set(harmless.split())
+
+
+def test_a_second_queue_does_not_overtake_the_commands_of_a_dropped_result(queue, allocated):
+    source = "kernel void slow(global uint *x, int n) { while (n--) x[0] = x[0] * x[0] / 3 + n; }"
+    built, other = cl.Program(queue.context, source + SOURCE).build(), make_queue(queue.context)
+    slow, advance, x, spin = built.slow, built.advance, *(cla.zeros(queue, N, f32) for _ in "ab")
+    passes = 1000 if queue.device.platform.name in ("Oclgrind", "rusticl") else 5_000_000
+
+    @cmdbuf.jit(strict=True)
+    def first_half(x):
+        out = cla.empty_like(x)
+        advance(queue, (N // 2,), None, x.data, out.data)
+        return out
+
+    for turn in range(10):
+        result = first_half(x)
+        slow(queue, (1,), None, spin.data, np.int32(passes * (turn == 9)))
+        cl.enqueue_fill_buffer(queue, result.data, f32(7), 2 * N, 2 * N)
+        del result
+    queue.flush()
+    before, result = len(allocated), first_half(x)
+    cl.enqueue_copy(other, result.data, np.full(N // 2, 9, f32), dst_offset=2 * N)
+    finish(queue)
+    assert len(allocated) == before and (result.get()[N // 2 :] == 9).all()

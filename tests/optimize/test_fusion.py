@@ -36,6 +36,22 @@ kernel void scattered(global float *to, global const float *a, int n) {
         vstore2((float2)(a[at + 1], a[0]) * 3, 0, to + at);
     if (at < n) to[at] = a[at] * a[at];
 }
+kernel void locate(global int *at, global int *count) {
+    ID;
+    at[i] = get_global_size(0) - 1 - i;
+    count[i]++;
+}
+kernel void take(global float *to, global const float *a, global const int *at) {
+    ID;
+    to[i] = a[at[i]] * 2;
+}
+kernel void reversed(global float *to, global const float *a) {
+    ID;
+    for (int k = 0; k < 1; k++) {
+        global const float *p = a + i;
+        to[get_global_size(0) - 1 - i] = *p;
+    }
+}
 kernel void by_rows(global float *to, global const float *a) {
     int i = get_global_id(0), j = get_global_id(1), n = get_global_size(1);
     to[(i - 1) * n + j] = a[j * get_global_size(0) + i - 1] + get_local_id(0) + 7 * get_group_id(1);
@@ -215,6 +231,38 @@ def test_items_follow_the_axis_along_which_a_kernel_stores(queue, generator):
         y *= f32(0.5)
 
     assert [each.kind for each in compare(queue, step, 240).merged] == ["element-wise"]
+
+
+def test_no_lane_follows_the_index_of_another(queue, plans, persistent):
+    """Until the stage before has stored it, that index may lead anywhere."""
+    kernels, size = Kernels(queue.context, SOURCE), 2**20 + 52 if is_nvidia(queue.device) else 5052
+    values, at = cla.arange(queue, size, dtype=f32), cla.empty(queue, size, np.int32)
+    taken, count = cla.empty_like(values), cla.zeros_like(at)
+    with cmdbuf.capture(queue, optimize=True) as cb:
+        kernels.locate(queue, (size,), None, at.data, count.data)
+        kernels.take(queue, (size,), None, taken.data, values.data, at.data)
+    for turn in range(8):
+        at.fill(2**31 - 1 if turn > 1 and not is_nvidia(queue.device) else 0)
+        run(cb)
+    assert plans and (taken.get() == 2 * values.get()[::-1]).all()
+
+
+def test_one_kernel_has_both_an_accessor_and_an_epilogue(queue, plans, persistent):
+    kernels = Kernels(queue.context, SOURCE)
+
+    def step(x, y, z):
+        product, turned = x * y, cla.empty_like(x)
+        kernels.reversed(queue, x.shape, None, turned.data, product.data)
+        z[:] = turned + z
+
+    compare(queue, step, 3000)
+    ((call,),) = plans
+    assert call.computed and call.epilogue
+
+
+def test_results_that_nobody_needs_are_not_computed(queue, plans):
+    assert compare(queue, lambda x, *_: x * 2 + x, 100).launches == 1
+    assert plans == [[]]
 
 
 STATEMENTS = [

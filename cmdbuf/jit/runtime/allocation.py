@@ -16,6 +16,7 @@ import pyopencl as cl
 from pyopencl import tools
 
 from cmdbuf.jit.runtime.memory import Blocks, Share, Users, pool_of, signature_of, users_of
+from cmdbuf.jit.runtime.ordering import order_of
 from cmdbuf.opencl import presets
 from cmdbuf.opencl._presets import Lease
 from cmdbuf.opencl.queues import Queue
@@ -40,7 +41,7 @@ class FreeList(Share):
 
     def __init__(self, queue: Queue, size: int) -> None:
         super().__init__(pool_of(queue), size)
-        self.queue, self._size = queue.cl, size
+        self.queue, self.order, self._size = queue.cl, order_of(queue), size
 
     def note_miss(self) -> None:
         """Make room for a first block, or for another if one that was refused would have served.
@@ -101,13 +102,14 @@ def allocate(allocation: Allocation, maker: Any) -> tuple[cl.MemoryObjectHolder,
         memory = _new_buffer(allocation, maker)
         memory._cmdbuf_users = users
         return memory, memory._cmdbuf_signature[1]
-    # A second queue need not wait for the first if each writes a part, or a user event orders them.
-    # It could then overtake a used block's commands, so those go only where buffers have stayed.
+    # A second queue that writes another part of the buffer could overtake a used block's commands.
+    # So revoking the lease waits for those, and used blocks go only where buffers have stayed.
     blocks = free_list.blocks()
     try:
         block = blocks.pop() if blocks and allocation.stayed[0] and not is_any_pending() else None
     except IndexError:  # another thread was first
         block = None
+    fence = None if block is None else free_list.order.fence()
     if block is None:
         block = _new_buffer(allocation, maker)
         if not blocks:
@@ -115,7 +117,7 @@ def allocate(allocation: Allocation, maker: Any) -> tuple[cl.MemoryObjectHolder,
     signature = block._cmdbuf_signature
     memory = _from_handle(signature[1])
     memory._cmdbuf_signature, memory._cmdbuf_users = signature, users
-    memory._cmdbuf_lease = Lease(block, free_list.queue, free_list.blocks, allocation.stayed)
+    memory._cmdbuf_lease = Lease(block, free_list.queue, free_list.blocks, allocation.stayed, fence)
     return memory, signature[1]
 
 

@@ -9,10 +9,26 @@ import pyopencl as cl
 
 from cmdbuf.jit.profile import ValueProfile
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.opencl.user_events import is_any_pending
 from cmdbuf.replay.pending import status_of
 
 _REMEMBERED_EVENTS, _REMEMBERED_ENDED = 64, 256
 Events = list[cl.Event]
+
+
+class Fence:
+    """A call of this waits for a queue's earlier commands, but never for a later user event."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue = queue
+        self.event: cl.Event | None = None  # the next of ours, once there is one
+
+    def __call__(self) -> None:
+        with suppress(cl.Error):  # a command that has failed has ended too
+            if self.event is not None:
+                self.event.wait()
+            elif not is_any_pending():
+                self._queue.finish()
 
 
 class QueueOrder:
@@ -25,11 +41,20 @@ class QueueOrder:
         self._queue, self._quirks = queue.cl, queue.device.quirks
         self.recent = OrderedDict[int, cl.Event]()  # our own, by id
         self.ended = OrderedDict[int, cl.Event]()  # others, so as not to ask the driver each time
+        self._fence: Fence | None = None  # that is waiting for an event
 
     def remember(self, event: cl.Event) -> None:
+        if self._fence is not None and not is_any_pending():
+            self._fence.event, self._fence = event, None
         self.recent[id(event)] = event
         if len(self.recent) > _REMEMBERED_EVENTS:
             self.recent.popitem(last=False)
+
+    def fence(self) -> Fence:
+        """Return a way to wait for all that the queue has so far, at no cost unless it is used."""
+        if (fence := self._fence) is None:
+            fence = self._fence = Fence(self._queue)
+        return fence
 
     def unordered(self, events: Events) -> Events:
         """Return those that the queue does not order: another queue's, and user events."""
