@@ -21,6 +21,7 @@ jax = is_gpu and importlib.util.find_spec("jax") and importlib.import_module("ja
 if jax:
     jax.config.update("jax_enable_x64", True)
 FORMS = "called", "whole loop"
+PLAIN_STEPS = 30 if is_gpu else 3  # in a round
 CHART_SIZES = [10**power for power in range(3, 8)]
 
 
@@ -44,9 +45,9 @@ def ours(job, n, steps):
         step = cmdbuf.jit(step, optimize=True) if name == "called" else step
         entrants[name] = partial(loop, step=step, state=start)
     for _ in range(3):
-        wanted, *others = (as_bytes(each(steps // 10)) for each in entrants.values())
+        wanted, *others = (as_bytes(each(PLAIN_STEPS)) for each in entrants.values())
         assert all(each == wanted for each in others)
-    plain = partial(entrants.pop("PyOpenCL"), steps // 10)
+    plain = partial(entrants.pop("PyOpenCL"), PLAIN_STEPS)
     entrants = {name: partial(each, steps) for name, each in entrants.items()}
     for work in [*entrants.values()] * 2:
         work()
@@ -74,7 +75,7 @@ def measure(name, n):
     entrants = ours(job, n, steps) | (theirs(job, n, steps) if jax else {})
     if is_large:
         entrants["copy"] = copying(n * job.least_bytes, steps)
-    per = dict.fromkeys(entrants, steps) | {"PyOpenCL": steps // 10}
+    per = dict.fromkeys(entrants, steps) | {"PyOpenCL": PLAIN_STEPS}
     return race(f"{name}, {n:,} items, a step", entrants, per, rounds=5)
 
 

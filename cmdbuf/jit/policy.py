@@ -152,10 +152,15 @@ class Policy:
         """Return whether the next call is sure to be plain. A loop then makes it by itself."""
         return (self.is_aside and self.countdown > 0) or not (has_trace or self.allowance())
 
-    @property
-    def needs_plain_time(self) -> bool:
-        """Whether the budget is spent, and batches can earn nothing until a plain call is timed."""
-        return False not in self._seconds and not self._budget.allowance
+    def needs_plain_steps(self) -> bool:
+        """Return whether a loop's steps have to be plain, since the budget is spent.
+
+        Batches can earn nothing until a plain step is timed. And after an abandoned trace, they
+        would come to the same place and need the tracer again.
+        """
+        if self._is_earning:
+            self._is_earning = not self.allowance()
+        return self._is_earning or (False not in self._seconds and not self._budget.allowance)
 
     def note_plain(self, calls: int, seconds: float) -> None:
         """Note the plain calls that a loop has made."""

@@ -125,7 +125,7 @@ class Machine:
             raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
-            raise Unproved(f"{size} are too many to run between barriers, and {obstacle}")
+            raise Unproved(f"{size} are too many for one phase of a merged launch, and {obstacle}")
 
     def takes_as_phase(self, task: Task) -> bool:
         """Say whether a task can run between barriers, whatever it touches."""
@@ -156,7 +156,10 @@ class Machine:
         is_short = self.may_persist and config.microseconds(task) <= _SURE_MICROSECONDS
         may_crash = self.compiler.crashes_on_calls_after_branching
         is_scalar = may_crash and task.routine.calls_after_branching
-        is_tile = config.grid.is_tiled and not (self._obstacle_to_tiling(task) or is_scalar)
+        is_heavy = self.max_lanes == 1 and task.work > _LIGHT_ITEM * task.geometry.items
+        is_tile = config.grid.is_tiled and not (
+            self._obstacle_to_tiling(task) or is_scalar or is_heavy
+        )
         return task.is_counted and (is_tile or self.is_small(task) or is_short)
 
     def loop_passes(self, task: Task, cases: int) -> int:
@@ -185,9 +188,7 @@ class Machine:
         # A CPU driver vectorizes across work-items, which our loop matches only for plain code.
         if task.geometry.local_size:
             return "on a CPU it would be slower for its use of group ids. Use get_global_id(0)"
-        if task.routine.has_loops or task.work > _LIGHT_ITEM * task.geometry.items:
-            return "it computes too much for each element to gain on a CPU"
-        return None
+        return "on a CPU it would be slower for its loops" if task.routine.has_loops else None
 
     def tiles(self, items: int, item_bytes: float) -> LaunchConfig:
         """Cut items into tiles that are small enough to cache, and to fill the device with."""

@@ -377,6 +377,25 @@ def test_a_loop_with_no_time_to_trace_is_plain(queue, monkeypatch):
     assert not batched(solve) and traces(solve) == [0]
 
 
+def test_a_branch_with_no_time_to_trace_is_not_tried_again_and_again(queue, monkeypatch):
+    def solve(x, every):
+        for _ in range(400):
+            x += f32(1)
+            if cla.max(x).get() >= every:
+                x *= f32(0)
+        return x.get().tolist()
+
+    jitted, limit = cmdbuf.jit(solve, optimize=False), np.array(1000, f32)
+    jitted(floats(queue, [0]), limit)
+    before = sum(traces(jitted))
+    assert batched(jitted)
+    monkeypatch.setattr(policy.Budget, "earn", lambda *_: None)
+    jitted._dispatcher.policy.charge(10**6)
+    limit[()] = 20
+    assert jitted(floats(queue, [0]), limit) == solve(floats(queue, [0]), limit)
+    assert sum(traces(jitted)) == before + 1
+
+
 def test_a_loop_behind_a_user_event_does_not_wait_for_it(queue, gate):
     @cmdbuf.jit
     def solve(x):

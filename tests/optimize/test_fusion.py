@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
+import pyopencl.clmath as clm
 import pytest
 from pyopencl.clrandom import PhiloxGenerator
 from pyopencl.reduction import ReductionKernel
@@ -258,6 +259,13 @@ def test_one_kernel_has_both_an_accessor_and_an_epilogue(queue, plans, persisten
     compare(queue, step, 3000)
     ((call,),) = plans
     assert call.computed and call.epilogue
+
+
+def test_large_launches_that_compute_much_merge_too(queue, plans):
+    def step(x, y, z):
+        z[:] = clm.exp(-x * y) * f32(0.5) + z
+
+    assert compare(queue, step, 50_000).launches == 1
 
 
 def test_results_that_nobody_needs_are_not_computed(queue, plans):

@@ -99,7 +99,7 @@ class LoopDriver:
     def _advance(self) -> Any:
         """Take at least one step, and return the outcome of the last."""
         step, cache = self._step, self._step.cache
-        if step.policy.needs_plain_time and not cache.has_long_loop:
+        if step.policy.needs_plain_steps() and not cache.has_long_loop:
             self._rings = []
             return self._take_plain_steps()
         if not self._calls_to_batch:
