@@ -5,6 +5,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -48,7 +49,8 @@ class Kernels:
 
     def __init__(self, context, source=SOURCE, options=()):
         # rusticl loses the build options of a program that comes from PyOpenCL's cache.
-        with tempfile.TemporaryDirectory() as empty:
+        quietly = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+        with tempfile.TemporaryDirectory() as empty, quietly:
             cache = empty if context.devices[0].platform.name == "rusticl" else None
             self.program = cl.Program(context, source).build(list(options), cache_dir=cache)
 

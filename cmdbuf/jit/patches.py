@@ -8,7 +8,6 @@ import builtins
 import gc
 import sys
 from collections.abc import Callable
-from operator import itemgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -52,7 +51,7 @@ class PatchCheck:
 
     def __init__(self) -> None:
         self._noted: dict[int, tuple[Namespace, Namespace]] = {}  # each with those members
-        self._checks: list[tuple[Callable[[Namespace], Any], Namespace, Any]] | None = []
+        self._check: Callable[[], bool] | None = None
         self._of_callers: dict[FunctionType, bool] = {}
         self._of_classes: dict[tuple[type, str], Any] = {}
 
@@ -60,7 +59,7 @@ class PatchCheck:
         """Rely on a member, or on its absence. Returns whether it has been patched."""
         _, members = self._noted.setdefault(id(namespace), (namespace, {}))
         if name not in members:
-            members[name], self._checks = namespace.get(name, MISSING), None
+            members[name], self._check = namespace.get(name, MISSING), None
         return _is_foreign(members[name])
 
     def note_attribute(self, kind: type, name: str) -> bool:
@@ -90,25 +89,25 @@ class PatchCheck:
 
     def has_changed(self) -> bool:
         """Return whether any of the members has been replaced, added or deleted."""
-        if (checks := self._checks) is None:
-            checks = self._checks = [
-                each for pair in list(self._noted.values()) for each in _checks_of(*pair)
-            ]
+        if (check := self._check) is None:
+            check = self._check = _compiled(list(self._noted.values()))
         try:
-            for read, namespace, expected in checks:
-                if read(namespace) != expected:
-                    return True
+            return not check()
         except KeyError:
             return True
-        return False
 
 
-def _checks_of(namespace: Namespace, members: Namespace) -> list[tuple[Any, Namespace, Any]]:
-    present = {name: each for name, each in list(members.items()) if each is not MISSING}
-    absent = members.keys() - present.keys()
-    checks: list[tuple[Any, Any, Any]] = []
-    if present:
-        checks.append((read := itemgetter(*present), namespace, read(present)))
-    if absent:
-        checks.append((namespace.keys().isdisjoint, absent, True))
-    return checks
+def _compiled(noted: list[tuple[Namespace, Namespace]]) -> Callable[[], bool]:
+    """Return a test that each namespace has its members. Every call makes it, so it has no loop."""
+    given: Namespace = {}
+    tests = ["True"]
+    for space, (namespace, members) in enumerate(noted):
+        given[f"space{space}"] = namespace
+        for name, member in list(members.items()):
+            given[held := f"member{len(given)}"] = member
+            is_absent, is_same = (
+                f"{name!r} not in space{space}",
+                f"space{space}[{name!r}] is {held}",
+            )
+            tests.append(is_absent if member is MISSING else is_same)
+    return eval(f"lambda: {' and '.join(tests)}", given)

@@ -9,6 +9,7 @@ to that for PyOpenCL's calls, and `Opcode.DESCRIBE` for a replay's.
 
 import weakref
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import attrs
@@ -22,6 +23,7 @@ from cmdbuf.opencl._presets import Lease
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.opencl.user_events import is_any_pending
 
+_SCALAR_BYTES = 16
 _from_handle = cl.MemoryObject.from_int_ptr
 
 
@@ -97,7 +99,9 @@ def _kind_of(memory: cl.MemoryObjectHolder) -> tuple[int, int, int]:
 def allocate(allocation: Allocation, maker: Any) -> tuple[cl.MemoryObjectHolder, int]:
     """Return a buffer for this allocation, from its free list if possible, and its handle."""
     if (users := allocation.users()) is None:
-        allocation.users = weakref.ref(users := users_of(allocation.size))
+        users, is_scalar = users_of(allocation.size), allocation.size <= _SCALAR_BYTES
+        # No large share goes by a scalar's token, and making one at each call would be slow.
+        allocation.users = repeat(users).__next__ if is_scalar else weakref.ref(users)
     if (free_list := allocation.free_list) is None:
         memory = _new_buffer(allocation, maker)
         memory._cmdbuf_users = users
