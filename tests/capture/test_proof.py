@@ -29,6 +29,8 @@ from support import N, i32, make_queue, python, run, script
 
 import cmdbuf
 from cmdbuf import CaptureError, capture_step
+from cmdbuf.capture.proof.dataflow import ValueNode
+from cmdbuf.capture.proof.state import HostState
 
 STEPS = 12
 logger = logging.getLogger(__name__)
@@ -792,3 +794,20 @@ def test_a_dropped_buffer_keeps_none_of_the_programs_objects(queue, kernels):
     cb.release()
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+def test_a_new_object_inherits_nothing_from_a_dead_one_at_its_address(queue, monkeypatch):
+    x, made_of = cl_array.zeros(queue, 8, i32), HostState.made_of
+
+    def after_a_dead_one(state, holder):
+        if type(holder) is dict and "rate" in holder and not state.is_new(holder):
+            state.note_new(holder, ValueNode(cause="it is dead"))
+        return made_of(state, holder)
+
+    def step():
+        weakref.ref(settings := Settings(x))  # which makes it a real object
+        settings.rate += i32(1)
+
+    monkeypatch.setattr(HostState, "made_of", after_a_dead_one)
+    run(capture_step(step, queue))
+    assert (x.get() == 4).all()

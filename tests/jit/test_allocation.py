@@ -115,6 +115,12 @@ def by_a_map(s):
     s.x.map_to_host(flags=cl.map_flags.READ).base.release()
 
 
+def set_by_keywords(s):
+    if cl.VERSION < (2026,):
+        pytest.skip("this PyOpenCL's set_arg takes no keywords")
+    s.kernel.set_arg(arg_index=0, arg=s.x.data)
+
+
 def after_a_failed_setter(s):
     unset = s.double(s.spare.with_queue(s.other))
     with pytest.raises(cl.Error):
@@ -148,7 +154,7 @@ LEAVING = {
     "a slice of its buffer": lambda s: s.x.data[:4],
     "release": lambda s: s.x.data.release(),
     "a migration": lambda s: cl.enqueue_migrate_mem_objects(s.other, iter([s.x.data])),
-    "set_arg by keywords": lambda s: s.kernel.set_arg(arg_index=0, arg=s.x.data),
+    "set_arg by keywords": set_by_keywords,
     "a launch of its kernel": lambda s: launch_again(s, s.other),
     "its kernel's handle": lambda s: s.kernel.int_ptr,
     "a clone of its kernel": lambda s: s.kernel.clone(),

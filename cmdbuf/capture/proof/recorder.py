@@ -275,8 +275,10 @@ class ProofRecorder(TraceRecorder):
         """Initialize an object that has just been made."""
         evaluated(expr)
         made, *parts = leaves(expr)
+        # Its dict may be new, and have the address of a dead object's. So that is not asked.
+        made_of = ValueNode(self.state.made_of(made.example), self.node_of(*parts))
         for holder in made.example, holder_of(made.example, ""):
-            self.state.note_new(holder, ValueNode(self.state.made_of(holder), self.node_of(*parts)))
+            self.state.note_new(holder, made_of)
 
     @logged
     def store(self, target: Reference, value: Value, *, is_result: bool) -> None:
