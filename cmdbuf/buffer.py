@@ -1,7 +1,7 @@
 """Define CommandBuffer: its states, and what may be done in each."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntFlag
 from typing import Any, Self, TypeAlias
 
@@ -19,7 +19,7 @@ from cmdbuf.record.calls import BufferLike, OptionalQueue, RecordCalls, Sizes
 from cmdbuf.record.capacity import Budget, Capacity, CommandPool
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
-from cmdbuf.replay.executable import Executable
+from cmdbuf.replay.executable import Change, Executable
 from cmdbuf.replay.pending import ErrorState, in_flight, pending_submissions_of
 from cmdbuf.replay.player import Player
 from cmdbuf.replay.submission import Submission
@@ -27,6 +27,7 @@ from cmdbuf.validation import listed, natural, shown
 
 Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
+Changes: TypeAlias = Mapping[SyncPoint, Mapping[str, Any]]
 
 # While any capture is open, it is offered each enqueue, and returns None to leave it alone.
 interceptors: list[Callable[..., Submission | None]] = []
@@ -146,11 +147,16 @@ class CommandBuffer(RecordCalls, Queries):
         *,
         events: bool = False,
         until: BufferLike | None = None,
+        update: Changes | None = None,
     ) -> Submission:
         """Run the buffer `repeat` times in a row, on its own queues or on substitutes.
 
-        It stops after the first execution that leaves `until` non-zero.
+        It stops after the first execution that leaves `until` non-zero. An `update` is made first,
+        with no other thread's call between the two, and is undone if the enqueue is refused.
         """
+        if update is not None:
+            with self._recorder.lock, self._updated_unless_refused(update):
+                return self.enqueue(queue, wait_for, repeat, events=events, until=until)
         for hook in interceptors:
             if captured := hook(self, queue, wait_for, repeat, events, until):
                 return captured
@@ -192,17 +198,18 @@ class CommandBuffer(RecordCalls, Queries):
 
     def update(
         self,
-        command: SyncPoint | Iterable[SyncPoint] | Mapping[SyncPoint, Mapping[str, Any]],
+        command: SyncPoint | Iterable[SyncPoint] | Changes,
         args: Mapping[int, Any] | None = None,
         global_size: Sizes | None = None,
         local_size: Sizes | None = None,
         global_offset: Sizes | None = None,
         exec_info: Mapping[ExecInfo, Any] | None = None,
+        **transfer: Any,
     ) -> None:
-        """Change launches for all later submissions: all of them, or on an error none.
+        """Change commands for all later submissions: all of them, or on an error none.
 
         `command` is a sync point, several that get the same change, or a dict from sync points
-        to dicts of these keywords.
+        to dicts of keywords. A fill or a copy takes those of its record call, such as `offset`.
         """
         changes = {
             "args": args,
@@ -210,13 +217,39 @@ class CommandBuffer(RecordCalls, Queries):
             "local_size": local_size,
             "global_offset": global_offset,
             "exec_info": exec_info,
+            **transfer,
         }
         with self._recorder.lock:
-            executable = updatable(self, "update")
-            executable.update(pairs := updates.paired(command, changes))
-            self._revision += 1
-            if enqueue_hooks := self._recorder.enqueue_hooks:
-                enqueue_hooks.note_update(pairs)
+            self._update(command, changes)
+
+    def _update(self, command: Any, changes: Mapping[str, Any]) -> Change:
+        """Make an update, and return the change that undoes it."""
+        executable = updatable(self, "update")
+        undo = executable.update(pairs := updates.paired(command, changes))
+        self._revision += 1
+        if enqueue_hooks := self._recorder.enqueue_hooks:
+            enqueue_hooks.note_update(pairs)
+        return undo
+
+    @contextmanager
+    def _updated_unless_refused(self, changes: Changes) -> Iterator[None]:
+        """Make an update, and undo it if the block raises an OpenCL error."""
+        if not isinstance(changes, Mapping):
+            raise Error(
+                Code.INVALID_VALUE,
+                f"update must map sync points to dicts of keywords, not {shown(changes)}",
+            )
+        recorder, revision = self._recorder, self._revision
+        hooks = recorder.enqueue_hooks and recorder.enqueue_hooks.copied_to(
+            None, recorder.queues, 0
+        )
+        undo = self._update(changes, {})
+        try:
+            yield
+        except cl.Error:
+            executable_of(self, "update").apply(undo)
+            recorder.enqueue_hooks, self._revision = hooks, revision
+            raise
 
     def rebind(self, old_mem: Any, new_mem: Any) -> None:
         """Put `new_mem` wherever `old_mem` is used. Two lists are swapped pair by pair, at once."""

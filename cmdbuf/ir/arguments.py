@@ -1,7 +1,7 @@
 """Define the forms that a kernel argument takes in a command, and check them."""
 
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -41,6 +41,16 @@ class SeriesValues:
     values: np.ndarray[Any, Any]
     origin: int
 
+    def starting_at(self, execution: int) -> Self:
+        """Return the series without the values of earlier executions."""
+        if execution <= self.origin:
+            return self
+        return type(self)(self.values[execution - self.origin :], execution)
+
+
+class SeriesOffsets(SeriesValues):
+    """Hold a Series of offsets in bytes, as machine words."""
+
 
 class Local(NamedTuple):
     """Ask for `size` bytes of local memory."""
@@ -60,7 +70,7 @@ _MISMATCH_CODES = {
 
 
 def scalar_size(scalar: bytes | Slot[bytes] | SeriesValues) -> int:
-    """Return the size in bytes of a scalar argument."""
+    """Return the size in bytes of a scalar argument or a pattern."""
     return scalar.values.itemsize if isinstance(scalar, SeriesValues) else len(current(scalar))
 
 

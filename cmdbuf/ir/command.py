@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import attrs
 
+from cmdbuf.ir.arguments import SeriesValues
 from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.opencl.devices import Device
@@ -13,8 +14,8 @@ from cmdbuf.opencl.devices import Device
 COMMAND_BYTES = 64
 
 # The name of a clEnqueue function, then its arguments between the queue and the wait list. It is
-# given the address of bytes, and of a tuple as an array of size_t.
-DriverCall = tuple[str | int | bytes | tuple[int, ...] | Slot[Any] | Pointer, ...]
+# given the address of bytes, of a pattern in a Series, and of a tuple as an array of size_t.
+DriverCall = tuple[str | int | bytes | tuple[int, ...] | Slot[Any] | Pointer | SeriesValues, ...]
 Substitution = Callable[[Slot[Any]], Any]
 
 
@@ -57,6 +58,17 @@ class Command(ABC):
         """Return a copy that has `substitute(slot)` in the place of each slot."""
         fields = attrs.asdict(self, recurse=False).items()
         return attrs.evolve(self, **{k: substitute(v) for k, v in fields if type(v) is Slot})
+
+    def series(self) -> list[SeriesValues]:
+        """Return the operands that take a new value at each execution."""
+        return [e for e in attrs.astuple(self, recurse=False) if isinstance(e, SeriesValues)]
+
+    def with_series(self, change: Callable[[SeriesValues], SeriesValues]) -> Self:
+        """Return a copy that has `change(series)` in the place of each Series."""
+        fields = attrs.asdict(self, recurse=False).items()
+        return attrs.evolve(
+            self, **{k: change(v) for k, v in fields if isinstance(v, SeriesValues)}
+        )
 
     def __str__(self) -> str:
         return f"{self.name} {self.sizes}".rstrip()

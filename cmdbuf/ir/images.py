@@ -7,10 +7,11 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import SeriesValues, scalar_size
 from cmdbuf.ir.command import Command, DriverCall
 from cmdbuf.ir.regions import Access, Box, Triple, check_apart
 from cmdbuf.ir.slots import Slot
-from cmdbuf.ir.transfers import check_bytes, check_memory
+from cmdbuf.ir.transfers import Extent, Offset, access_at, check_bytes, check_memory
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Memory
 
@@ -61,7 +62,7 @@ class FillImage(ImageCommand):
     """Fill a region of an image with a color."""
 
     dest: Slot[Memory]
-    color: bytes
+    color: bytes | SeriesValues
     origin: Triple
 
     name = "fill_image"
@@ -69,17 +70,17 @@ class FillImage(ImageCommand):
     def check(self, device: Device) -> None:
         device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
         self._check(self.dest, self.origin, "mem", device, writes=True)
-        if len(self.color) not in (16, color_bytes(self.dest.value)):
+        if (length := scalar_size(self.color)) not in (16, color_bytes(self.dest.value)):
             raise Error(
                 Code.INVALID_VALUE,
-                f"color has {len(self.color)} bytes; give four float32, int32 or uint32",
+                f"color has {length} bytes; give four float32, int32 or uint32",
             )
 
     def accesses(self) -> Iterable[Access]:
         return self._pixels(self.dest, self.origin, writes=True)
 
     def call(self) -> DriverCall:
-        color = self.color.ljust(16, b"\0")
+        color = self.color.ljust(16, b"\0") if isinstance(self.color, bytes) else self.color
         return "clEnqueueFillImage", self.dest, color, self.origin, self.region
 
 
@@ -123,8 +124,9 @@ class CopyPixels(ImageCommand):
     image: Slot[Memory]
     buffer: Slot[Memory]
     origin: Triple
-    offset: int
+    offset: Offset
     to_image: bool
+    extent: Extent = None  # of the buffer
 
     @property
     def name(self) -> str:
@@ -143,12 +145,12 @@ class CopyPixels(ImageCommand):
             raise Error(Code.INVALID_MEM_OBJECT, "the image was made from this very buffer")
         check_apart(
             self._pixels(self.image, self.origin, writes=True) if image.root == buffer.root else (),
-            [Access.of(buffer, self.offset, self.size, writes=True)],
+            [access_at(buffer, self.offset, self.size, writes=True)],
         )
 
     def accesses(self) -> Iterable[Access]:
         yield from self._pixels(self.image, self.origin, writes=self.to_image)
-        yield Access.of(self.buffer.value, self.offset, self.size, writes=not self.to_image)
+        yield access_at(self.buffer.value, self.offset, self.size, writes=not self.to_image)
 
     def call(self) -> DriverCall:
         pixels = self.origin, self.region

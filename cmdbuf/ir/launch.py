@@ -1,6 +1,6 @@
 """Define the command that launches a kernel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from enum import IntEnum, IntFlag
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -167,6 +167,9 @@ class Launch(Command):
         arguments = tuple(map(changed, self.arguments))
         return attrs.evolve(self, arguments=arguments, exec_info=tuple(info))
 
-    def series(self) -> Iterator[SeriesValues]:
-        """Return the arguments that are a Series."""
-        return (argument for argument in self.arguments if type(argument) is SeriesValues)
+    def series(self) -> list[SeriesValues]:
+        return [argument for argument in self.arguments if type(argument) is SeriesValues]
+
+    def with_series(self, change: Callable[[SeriesValues], SeriesValues]) -> Self:
+        arguments = (change(e) if type(e) is SeriesValues else e for e in self.arguments)
+        return attrs.evolve(self, arguments=tuple(arguments))

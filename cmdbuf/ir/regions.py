@@ -95,15 +95,16 @@ class Box:
     region: Triple
     row_pitch: int
     slice_pitch: int
+    given: tuple[Triple, Triple] = ((), ())  # the call's own origin and pitches
 
     @classmethod
     def of(cls, origin: Any, region: Any, pitches: Any, side: str) -> Self:
         """Return the checked box for a call's arguments. A pitch of 0 means no gaps."""
         size = padded(region, "region", 3, 1)
-        row_pitch, slice_pitch = padded(pitches, f"{side}_pitches", 2, 0)
+        row_pitch, slice_pitch = pitches = padded(pitches, f"{side}_pitches", 2, 0)
         row_pitch = row_pitch or size[0]
         start = padded(origin, f"{side}_origin", 3, 0)
-        box = cls(start, size, row_pitch, slice_pitch or row_pitch * size[1])
+        box = cls(start, size, row_pitch, slice_pitch or row_pitch * size[1], (start, pitches))
         box._check(side)
         return box
 

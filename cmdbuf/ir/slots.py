@@ -50,7 +50,7 @@ class Pointer(NamedTuple):
     """Name a place in the memory that a slot holds."""
 
     slot: Slot[Any]
-    offset: int = 0
+    offset: Any = 0  # in bytes. Only in a transfer's call can it be a Series
 
 
 def current(given: Value | Slot[Value]) -> Value:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import SeriesOffsets, SeriesValues, scalar_size
 from cmdbuf.ir.command import Command, DriverCall
 from cmdbuf.ir.regions import Access, Box, check_apart, check_range
 from cmdbuf.ir.slots import Pointer, Slot, current
@@ -20,6 +21,44 @@ from cmdbuf.opencl.memory import HostMemory, Memory, SharedMemory, Storage
 _IMMUTABLE = 1 << 6  # CL_MEM_IMMUTABLE_EXT
 _NOT_BLOCKING = 0
 
+Offset: TypeAlias = int | Slot[int] | SeriesOffsets  # a slot only for a buffer
+# The offset and the size of the Array that an operand was given as, or None for all of its memory.
+# An update counts from there, as the record call did.
+Extent: TypeAlias = tuple[int, int] | None
+
+
+def bounds(offset: Offset) -> tuple[int, int]:
+    """Return the least and the greatest value that an offset takes."""
+    if not isinstance(offset, SeriesOffsets):
+        return current(offset), current(offset)
+    return (int(offset.values.min()), int(offset.values.max())) if offset.values.size else (0, 0)
+
+
+def access_at(storage: Storage, offset: Offset, size: int, *, writes: bool) -> Access:
+    """Return an access that covers `size` bytes at each value of an offset."""
+    least, most = bounds(offset)
+    access = Access.of(storage, least, size and most - least + size, writes=writes)
+    return access if least == most else access._replace(is_certain=False)
+
+
+def _check_apart_each_time(src: Storage, at: Offset, dest: Storage, to: Offset, size: int) -> None:
+    """Raise if a copy's source overlaps its destination in any execution."""
+    if series := [each for each in (at, to) if isinstance(each, SeriesOffsets)]:
+        first = max(each.origin for each in series)
+        count = min(len(each.starting_at(first).values) for each in series)
+        sources, targets = (
+            e.starting_at(first).values[:count]
+            if isinstance(e, SeriesOffsets)
+            else np.full(count, current(e))
+            for e in (at, to)
+        )
+        if not count:
+            return
+        nearest = np.abs(sources - targets + (src.start - dest.start)).argmin()
+        at, to = int(sources[nearest]), int(targets[nearest])
+    source, target = access_at(src, at, size, writes=False), access_at(dest, to, size, writes=True)
+    check_apart([source], [target])
+
 
 def check_memory(memory: Memory, what: str, device: Device, *, writes: bool) -> None:
     """Raise unless the device can use a memory object, and write to it if it `writes`."""
@@ -29,7 +68,7 @@ def check_memory(memory: Memory, what: str, device: Device, *, writes: bool) -> 
 
 
 def check_bytes(
-    storage: Storage, offset: int, count: int, what: str, device: Device, *, writes: bool
+    storage: Storage, offset: Offset, count: int, what: str, device: Device, *, writes: bool
 ) -> None:
     """Raise unless the device can transfer `count` bytes at `offset` of a buffer, SVM or array."""
     if isinstance(storage, Memory):
@@ -38,7 +77,7 @@ def check_bytes(
         check_memory(storage, what, device, writes=writes)
     elif isinstance(storage, SharedMemory):
         device.require(device.svm_capabilities, "shared virtual memory")
-    check_range(storage.size, offset, count, what)
+    check_range(storage.size, bounds(offset)[1], count, what)
 
 
 def needs_tiling(storage: Storage, device: Device) -> bool:
@@ -69,10 +108,11 @@ class Fill(Command):
     """Fill a part of a buffer or of SVM with a pattern."""
 
     dest: Slot[Any]
-    pattern: bytes | Slot[bytes]
-    offset: int | Slot[int]  # a slot only for a buffer
+    pattern: bytes | Slot[bytes] | SeriesValues
+    offset: Offset
     size: int
     tiling: Tiling | None = None
+    extent: Extent = None
 
     @property
     def name(self) -> str:
@@ -83,7 +123,7 @@ class Fill(Command):
         return f"{self.size} B"
 
     def check(self, device: Device) -> None:
-        dest, length, offset = self.dest.value, len(current(self.pattern)), current(self.offset)
+        dest, length, offset = self.dest.value, scalar_size(self.pattern), self.offset
         what, size = ("mem", "size") if type(dest) is Memory else ("dest", "byte_count")
         device.require(device.version >= (1, 2), "fills, which came with OpenCL 1.2")
         check_bytes(dest, offset, self.size, what, device, writes=True)
@@ -97,7 +137,12 @@ class Fill(Command):
                 Code.INVALID_VALUE,
                 f"the pattern has {length} bytes; it must have a power of two up to 128",
             )
-        place = offset if type(dest) is Memory else dest.start + offset
+        start = 0 if type(dest) is Memory else dest.start
+        if isinstance(offset, SeriesOffsets):
+            places = start + offset.values
+            place = int(places[(places % length).argmax()]) if places.size else 0
+        else:
+            place = start + current(offset)
         if place % length or self.size % length:
             raise Error(
                 Code.INVALID_VALUE,
@@ -106,15 +151,15 @@ class Fill(Command):
             )
 
     def accesses(self) -> Iterable[Access]:
-        return (Access.of(self.dest.value, current(self.offset), self.size, writes=True),)
+        return (access_at(self.dest.value, self.offset, self.size, writes=True),)
 
     def call(self) -> DriverCall:
-        pattern = self.pattern, len(current(self.pattern))
+        pattern = self.pattern, scalar_size(self.pattern)
         if not self.size:
             return ()
         if type(self.dest.value) is Memory:
             return "clEnqueueFillBuffer", self.dest, *pattern, self.offset, self.size
-        place = Pointer(self.dest, current(self.offset))
+        place = Pointer(self.dest, self.offset)
         if self.tiling:
             source = self.tiling.array.ctypes.data
             return "clEnqueueSVMMemcpy", _NOT_BLOCKING, place, source, self.size
@@ -123,13 +168,14 @@ class Fill(Command):
 
 @attrs.frozen(eq=False, weakref_slot=False)
 class Copy(Command):
-    """Copy between two buffers, two pieces of SVM, or a buffer and all of a numpy array."""
+    """Copy between two buffers, two pieces of SVM, or a buffer and the start of a numpy array."""
 
     dest: Slot[Any]
     src: Slot[Any]
     size: int
-    src_offset: int | Slot[int]  # slots only for a buffer
-    dst_offset: int | Slot[int]
+    src_offset: Offset
+    dst_offset: Offset
+    extents: tuple[Extent, Extent] = (None, None)  # of dest, and of src
 
     @property
     def name(self) -> str:
@@ -144,11 +190,11 @@ class Copy(Command):
 
     def check(self, device: Device) -> None:
         dest, src, flags = self.dest.value, self.src.value, cl.mem_flags
-        check_bytes(src, current(self.src_offset), self.size, "src", device, writes=False)
-        check_bytes(dest, current(self.dst_offset), self.size, "dest", device, writes=True)
+        check_bytes(src, self.src_offset, self.size, "src", device, writes=False)
+        check_bytes(dest, self.dst_offset, self.size, "dest", device, writes=True)
         if type(dest) is type(src):
-            source, destination = self.accesses()
-            check_apart([source], [destination] if self.size else [])
+            if self.size and src.space == dest.space:
+                _check_apart_each_time(src, self.src_offset, dest, self.dst_offset, self.size)
         elif (
             src.flags & (flags.HOST_NO_ACCESS | flags.HOST_WRITE_ONLY)
             if type(src) is Memory
@@ -159,12 +205,12 @@ class Copy(Command):
 
     def accesses(self) -> Iterable[Access]:
         return (
-            Access.of(self.src.value, current(self.src_offset), self.size, writes=False),
-            Access.of(self.dest.value, current(self.dst_offset), self.size, writes=True),
+            access_at(self.src.value, self.src_offset, self.size, writes=False),
+            access_at(self.dest.value, self.dst_offset, self.size, writes=True),
         )
 
     def call(self) -> DriverCall:
-        dest, src, size, start, to = attrs.astuple(self, recurse=False)
+        dest, src, size, start, to, _ = attrs.astuple(self, recurse=False)
         match size and self.name:
             case "copy_buffer":
                 return "clEnqueueCopyBuffer", src, dest, start, to, size
@@ -186,6 +232,7 @@ class CopyRect(Command):
     src: Slot[Memory]
     src_box: Box
     dst_box: Box
+    extents: tuple[Extent, Extent] = (None, None)  # of dest, and of src
 
     name = "copy_buffer_rect"
 

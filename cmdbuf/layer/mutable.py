@@ -46,7 +46,8 @@ def update(handle: int, count: int, types: int, configs: int) -> None:
         changed = [_changes(entry, _Config.from_address(each)) for each in addresses]
         has_replaced = True
         try:
-            has_replaced = executable.update([(each.point, changes) for each, changes in changed])
+            undo = executable.update([(each.point, changes) for each, changes in changed])
+            has_replaced = bool(undo.commands)
         finally:
             if has_replaced:
                 entry.shortcut.forget_table()

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import attrs
 import pyopencl as cl
 
-from cmdbuf.ir import arguments
 from cmdbuf.ir.command import Command, EndRepeat, Repeat
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Launch
@@ -200,12 +199,6 @@ class MergeCheck(HashComparison):
 
 def _later(command: Command, executions: int) -> Command:
     """Return a command with each Series advanced by that many executions."""
-    if not (executions and isinstance(command, Launch) and any(command.series())):
+    if not (executions and command.series()):
         return command
-    given = (
-        attrs.evolve(each, values=each.values[executions:])
-        if isinstance(each, arguments.SeriesValues)
-        else each
-        for each in command.arguments
-    )
-    return attrs.evolve(command, arguments=tuple(given))
+    return command.with_series(lambda each: attrs.evolve(each, values=each.values[executions:]))

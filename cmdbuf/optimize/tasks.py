@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from cmdbuf.ir.arguments import Local, Missing
+from cmdbuf.ir.arguments import Local, Missing, scalar_size
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.regions import Access
-from cmdbuf.ir.slots import Pointer, Slot, current
+from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.kernels import Unproved
 from cmdbuf.kernels.effects import ANY
@@ -145,8 +145,8 @@ def _transfer(
     sizes = [*(element_sizes[each] for each in spaces if each in element_sizes), 4, 8, 16, 2, 1]
     sizes = [each for each in sizes if each in WORDS]
     if isinstance(command, Fill):
-        places, least = [(dest, command.offset)], len(current(command.pattern))
-        sizes = [least] if type(command.pattern) is Slot else sizes
+        places, least = [(dest, command.offset)], scalar_size(command.pattern)
+        sizes = sizes if type(command.pattern) is bytes else [least]
     else:
         places, source = (
             [(dest, command.dst_offset), (command.src, command.src_offset)],
@@ -165,9 +165,8 @@ def _transfer(
         raise Unproved("its pattern is longer than 16 bytes")
     arguments: list[Any] = pointers
     if isinstance(command, Fill):
-        arguments.append(
-            command.pattern if size == least else current(command.pattern) * (size // least)
-        )
+        pattern = command.pattern
+        arguments.append(pattern * (size // least) if isinstance(pattern, bytes) else pattern)
     routine = transfer_routine("copy" if source else "fill", size)
     return routine, Geometry((command.size // size,)), tuple(arguments)
 

@@ -24,7 +24,7 @@ from cmdbuf.opencl.memory import MEMORY_TYPES
 from cmdbuf.opencl.parameters import ParameterKind
 from cmdbuf.opencl.presets import handle_of
 from cmdbuf.record.operands import SlotOf, named_slot, owner_of
-from cmdbuf.validation import flag, listed, shown, snapshot
+from cmdbuf.validation import flag, listed, natural, shown, snapshot
 
 # The attribute of a Kernel in which a capture notes its Assignments, by argument index.
 TRACKED = "_cmdbuf_assignments"
@@ -35,7 +35,10 @@ _possible_arguments: weakref.WeakValueDictionary[object, PossibleArguments] = (
 
 
 class Series:
-    """Give a scalar argument the value `array[i]` in its i-th execution. The array is copied."""
+    """Give a scalar, an offset or a pattern the value `array[i]` in its i-th execution.
+
+    The array is copied.
+    """
 
     def __init__(self, array: Any) -> None:
         try:
@@ -54,12 +57,39 @@ class Series:
                 "a Series takes a non-empty 1-D array of scalars, not one of shape "
                 f"{self._values.shape} and type {self._values.dtype}",
             )
+        self._is_typed = not isinstance(array, Sequence) or isinstance(array[0], np.generic)
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __repr__(self) -> str:
         return f"Series({len(self)} x {self._values.dtype})"
+
+
+def pattern_of(given: Any, name: str, origin: int) -> bytes | SeriesValues:
+    """Return a copy of a fill's pattern. A Series starts at execution `origin`."""
+    if not isinstance(given, Series):
+        return given if isinstance(given, SeriesValues) else snapshot(given, name)
+    if not given._is_typed:
+        raise Error(
+            Code.INVALID_VALUE,
+            f"{name} must have a size in bytes, but it is a Series of Python's numbers. "
+            "Make the Series from a numpy array",
+        )
+    return SeriesValues(given._values, origin)
+
+
+def offset_of(given: Any, name: str, origin: int) -> int | SeriesValues:
+    """Return a transfer's offset, once it is seen to have only natural numbers."""
+    series = SeriesValues(given._values, origin) if isinstance(given, Series) else given
+    if not isinstance(series, SeriesValues):
+        return natural(given, name)
+    if series.values.dtype.kind not in "iu":
+        raise Error(
+            Code.INVALID_VALUE, f"{name} must be a Series of integers, not {series.values.dtype}"
+        )
+    natural(series.values.min(initial=0), f"each value of {name}")
+    return series
 
 
 _NEVER_PACKED = (Series, Missing, Slot)

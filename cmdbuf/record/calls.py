@@ -6,26 +6,23 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
-from pyopencl.tools import PooledBuffer
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.arguments import Missing
 from cmdbuf.ir.command import Barrier
-from cmdbuf.ir.images import CopyImage, CopyPixels, FillImage
 from cmdbuf.ir.launch import ExecInfo, Field, Launch, Mutability, unrestricted
-from cmdbuf.ir.regions import Box
-from cmdbuf.ir.slots import Slot
-from cmdbuf.ir.transfers import Copy, CopyRect, Fill, Tiling, needs_tiling
 from cmdbuf.opencl.functions import function_of
-from cmdbuf.record.arguments import convert, exec_values, passed_arguments, preset_arguments
+from cmdbuf.record.arguments import Series, convert, exec_values, passed_arguments, preset_arguments
 from cmdbuf.record.enqueues import launch_geometry
-from cmdbuf.record.operands import Window, buffer_window, host_window, image_slot, svm_window
+from cmdbuf.record.operands import Window, buffer_window, host_window, image_window, svm_window
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, WaitFor
-from cmdbuf.validation import flag, listed, natural, padded, snapshot
+from cmdbuf.record.transfers import TransferMaker
+from cmdbuf.validation import flag, listed, natural
 
 OptionalQueue: TypeAlias = cl.CommandQueue | None
 Sizes = Sequence[int]
+Offset: TypeAlias = int | Series
 BufferLike: TypeAlias = cl.MemoryObjectHolder | Array
 HostArray = np.ndarray[Any, Any]
 SvmLike: TypeAlias = "cl.SVMPointer | Array | HostArray"
@@ -105,29 +102,26 @@ class RecordCalls:
         return self._recorder.add(Barrier(waits_for_all=not points), queue, points, label)
 
     def fill_buffer(
-        self, mem: BufferLike, pattern: Any, offset: int = 0, size: int | None = None,
+        self, mem: BufferLike, pattern: Any, offset: Offset = 0, size: int | None = None,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record filling `size` bytes from `offset`, or all the rest, with a pattern."""
-        window = self._buffer(mem, "mem", queue)
-        pattern = snapshot(pattern, "pattern")
-        start, count = window.locate(offset, "offset", size, "size")
-        if size is None and pattern and isinstance(mem, PooledBuffer):
-            count -= count % len(pattern)  # a pool rounds its blocks up to odd sizes
-        command = Fill(window.slot, pattern, start, count)
+        command = self._maker(queue).fill_buffer(
+            self._buffer(mem, "mem", queue), pattern, offset, size
+        )
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_buffer(
         self, dest: BufferLike, src: BufferLike, byte_count: int | None = None,
-        src_offset: int = 0, dst_offset: int = 0,
+        src_offset: Offset = 0, dst_offset: Offset = 0,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record a copy between two buffers.
 
         With no `byte_count`, it copies as much as both have after their offsets.
         """
-        target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
-        command = _copy(target, source, byte_count, src_offset, dst_offset)
+        buffers = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
+        command = self._maker(queue).copy_buffer(*buffers, byte_count, src_offset, dst_offset)
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_buffer_rect(
@@ -139,13 +133,9 @@ class RecordCalls:
 
         The first entry of the origins and of the region is in bytes.
         """
-        target, source = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
-        src_box = Box.of(src_origin, region, src_pitches, "src")
-        dst_box = Box.of(dst_origin, region, dst_pitches, "dst")
-        source.locate(src_box.start, "src_origin", src_box.span, "region and src_pitches")
-        target.locate(dst_box.start, "dst_origin", dst_box.span, "region and dst_pitches")
-        boxes = src_box.moved(source.offset), dst_box.moved(target.offset)
-        command = CopyRect(target.slot, source.slot, *boxes)
+        buffers = self._buffer(dest, "dest", queue), self._buffer(src, "src", queue)
+        boxes = src_origin, dst_origin, region, src_pitches, dst_pitches
+        command = self._maker(queue).copy_buffer_rect(*buffers, *boxes)
         return self._recorder.add(command, queue, wait_for, label)
 
     def fill_image(
@@ -154,7 +144,7 @@ class RecordCalls:
     ) -> SyncPoint:  # fmt: skip
         """Record filling a region of an image with a color."""
         image = self._image(mem, "mem", queue)
-        command = FillImage(_region(region), image, snapshot(color, "color"), _origin(origin))
+        command = self._maker(queue).fill_image(image, color, origin, region)
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_image(
@@ -163,70 +153,71 @@ class RecordCalls:
     ) -> SyncPoint:  # fmt: skip
         """Record copying a region from one image to another."""
         images = self._image(dest, "dest", queue), self._image(src, "src", queue)
-        origins = _origin(src_origin, "src_origin"), _origin(dest_origin, "dest_origin")
-        command = CopyImage(_region(region), *images, *origins)
+        command = self._maker(queue).copy_image(*images, src_origin, dest_origin, region)
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_buffer_to_image(
-        self, dest: cl.Image, src: BufferLike, offset: int, origin: Sizes, region: Sizes,
+        self, dest: cl.Image, src: BufferLike, offset: Offset, origin: Sizes, region: Sizes,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record copying packed pixels, from byte `offset` of a buffer, into an image."""
-        command = self._pixel_copy(dest, src, offset, origin, region, queue, to_image=True)
+        operands = self._image(dest, "dest", queue), self._buffer(src, "src", queue)
+        command = self._maker(queue).copy_buffer_to_image(*operands, offset, origin, region)
         return self._recorder.add(command, queue, wait_for, label)
 
     def copy_image_to_buffer(
-        self, dest: BufferLike, src: cl.Image, origin: Sizes, region: Sizes, offset: int = 0,
+        self, dest: BufferLike, src: cl.Image, origin: Sizes, region: Sizes, offset: Offset = 0,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record copying a region of an image into a buffer, packed from byte `offset`."""
-        command = self._pixel_copy(src, dest, offset, origin, region, queue, to_image=False)
+        operands = self._buffer(dest, "dest", queue), self._image(src, "src", queue)
+        command = self._maker(queue).copy_image_to_buffer(*operands, origin, region, offset)
         return self._recorder.add(command, queue, wait_for, label)
 
     def svm_memfill(
-        self, dest: SvmLike, pattern: Any, byte_count: int | None = None, offset: int = 0,
+        self, dest: SvmLike, pattern: Any, byte_count: int | None = None, offset: Offset = 0,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record filling shared virtual memory with a pattern."""
         window = self._svm(dest, "dest", queue)
-        start, count = window.locate(offset, "offset", byte_count, "byte_count")
-        pattern, device = snapshot(pattern, "pattern"), self._recorder.device(queue)
-        tiling = Tiling(pattern, count) if needs_tiling(window.slot.value, device) else None
-        command = Fill(window.slot, pattern, start, count, tiling)
+        command = self._maker(queue).svm_memfill(window, pattern, byte_count, offset)
         return self._recorder.add(command, queue, wait_for, label)
 
     def svm_memcpy(
         self, dest: SvmLike, src: SvmLike, byte_count: int | None = None,
-        src_offset: int = 0, dst_offset: int = 0,
+        src_offset: Offset = 0, dst_offset: Offset = 0,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record a copy between two pieces of shared virtual memory.
 
         Either may be a numpy array, which is read or written when the command runs.
         """
-        target, source = self._svm(dest, "dest", queue), self._svm(src, "src", queue)
-        command = _copy(target, source, byte_count, src_offset, dst_offset)
+        pointers = self._svm(dest, "dest", queue), self._svm(src, "src", queue)
+        command = self._maker(queue).svm_memcpy(*pointers, byte_count, src_offset, dst_offset)
         return self._recorder.add(command, queue, wait_for, label)
 
     def read_buffer(
-        self, dest: HostArray, src: BufferLike, src_offset: int = 0,
+        self, dest: HostArray, src: BufferLike, src_offset: Offset = 0,
+        byte_count: int | None = None,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record a read that fills `dest` each time it runs. This goes beyond the specification."""
         source, target = self._buffer(src, "src", queue), host_window(dest, "dest")
-        start, size = source.locate(src_offset, "src_offset", target.size, "the size of dest")
-        command = Copy(target.slot, source.slot, size, start, 0)
+        command = self._maker(queue).read_buffer(target, source, src_offset, byte_count)
         return self._recorder.add(command, queue, wait_for, label)
 
     def write_buffer(
-        self, dest: BufferLike, src: HostArray, dst_offset: int = 0,
+        self, dest: BufferLike, src: HostArray, dst_offset: Offset = 0,
+        byte_count: int | None = None,
         *, wait_for: WaitFor = None, queue: OptionalQueue = None, label: str | None = None,
     ) -> SyncPoint:  # fmt: skip
         """Record an upload of what `src` holds when it runs. This goes beyond the specification."""
         target, source = self._buffer(dest, "dest", queue), host_window(src, "src")
-        start, size = target.locate(dst_offset, "dst_offset", source.size, "the size of src")
-        command = Copy(target.slot, source.slot, size, 0, start)
+        command = self._maker(queue).write_buffer(target, source, dst_offset, byte_count)
         return self._recorder.add(command, queue, wait_for, label)
+
+    def _maker(self, queue: OptionalQueue) -> TransferMaker:
+        return TransferMaker(self._recorder.device(queue))
 
     def _buffer(self, given: Any, what: str, queue: OptionalQueue) -> Window:
         return buffer_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
@@ -234,20 +225,8 @@ class RecordCalls:
     def _svm(self, given: Any, what: str, queue: OptionalQueue) -> Window:
         return svm_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
-    def _image(self, given: Any, what: str, queue: OptionalQueue) -> Slot[Any]:
-        return image_slot(given, what, self._recorder.slot_of, self._recorder.device(queue))
-
-    def _pixel_copy(
-        self, image: Any, buffer: Any, offset: int, origin: Sizes, region: Sizes,
-        queue: OptionalQueue, *, to_image: bool,
-    ) -> CopyPixels:  # fmt: skip
-        window = self._buffer(buffer, "src" if to_image else "dest", queue)
-        start, _ = window.locate(offset, "offset", 0, "region")
-        slots = self._image(image, "dest" if to_image else "src", queue), window.slot
-        command = CopyPixels(_region(region), *slots, _origin(origin), start, to_image)
-        command.check(self._recorder.device(queue))
-        window.locate(offset, "offset", command.size, "region")
-        return command
+    def _image(self, given: Any, what: str, queue: OptionalQueue) -> Window:
+        return image_window(given, what, self._recorder.slot_of, self._recorder.device(queue))
 
 
 def recorder_of(target: RecordCalls) -> Recorder:
@@ -261,17 +240,3 @@ def _updatable_fields(fields: Any) -> Field:
     if natural(fields, "updatable") > Field.ALL:
         raise Error(Code.INVALID_VALUE, f"updatable={int(fields)} is not a set of cmdbuf.Field")
     return Field(int(fields))
-
-
-def _origin(origin: Sizes, name: str = "origin") -> tuple[int, ...]:
-    return padded(origin, name, 3, 0)
-
-
-def _region(region: Sizes) -> tuple[int, ...]:
-    return padded(region, "region", 3, 1)
-
-
-def _copy(target: Window, source: Window, size: Any, src_offset: Any, dst_offset: Any) -> Copy:
-    src_start, src_size = source.locate(src_offset, "src_offset", size, "byte_count")
-    dst_start, dst_size = target.locate(dst_offset, "dst_offset", size, "byte_count")
-    return Copy(target.slot, source.slot, min(src_size, dst_size), src_start, dst_start)

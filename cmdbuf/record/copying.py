@@ -10,7 +10,6 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import JOIN, Barrier, EndRepeat, Repeat
 from cmdbuf.ir.graph import Node
-from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.queues import queues_of
@@ -69,11 +68,11 @@ def nest(
     with inner.lock:
         inner.require("nest", State.EXECUTABLE)
         body = _moved(inner, outer, queue_map)
-    if any(type(node.command) is Launch and any(node.command.series()) for node in body):
+    if any(node.command.series() for node in body):
         raise Error(
             Code.INVALID_OPERATION,
             "a buffer with a Series cannot be nested, since the Series counts that "
-            "buffer's own executions. Record the kernel in the outer buffer",
+            "buffer's own executions. Record that command in the outer buffer",
         )
     with outer.lock:
         base = outer.sync_points.count + (repeat != 1)

@@ -1,18 +1,20 @@
 """Turn what a caller passed as memory into a slot, and the part of it that they meant."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
+from pyopencl.tools import PooledBuffer
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.ir.arguments import SeriesOffsets, SeriesValues
 from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.transfers import Extent
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import HostMemory
-from cmdbuf.validation import natural
 
 # Gives the slot for a PyOpenCL memory object or SVM pointer.
 SlotOf = Callable[[Any], Slot[Any]]
@@ -25,21 +27,40 @@ class Window(NamedTuple):
     offset: int
     size: int
     name: str  # of the parameter that it was given for
+    is_padded: bool = False  # as a pool's block is, to an odd size
 
-    def locate(self, offset: Any, offset_name: str, count: Any, count_name: str) -> tuple[int, int]:
-        """Return a checked range's start within the memory, and its size.
+    @classmethod
+    def of(cls, slot: Slot[Any], extent: Extent = None, name: str = "") -> Self:
+        """Return the window for a part of a slot's memory, or with no extent for all of it."""
+        offset, size = extent or (0, slot.value.size)
+        return cls(slot, offset, size, name)
 
-        A count of None means the rest of the window.
-        """
-        offset = natural(offset, offset_name)
-        count = max(self.size - offset, 0) if count is None else natural(count, count_name)
-        if offset + count > self.size:
+    @property
+    def extent(self) -> Extent:
+        """Return the offset and the size, or None if the window is all of the memory."""
+        return None if self.size == self.slot.value.size else (self.offset, self.size)
+
+    def rest(self, offset: int | SeriesValues) -> int:
+        """Return how many bytes there are from an offset on, or from the least of a Series."""
+        least = offset if isinstance(offset, int) else int(offset.values.min())
+        return max(self.size - least, 0)
+
+    def locate(
+        self, offset: int | SeriesValues, offset_name: str, count: int, count_name: str
+    ) -> int | SeriesOffsets:
+        """Return where a range of the window starts in the memory, or raise if it is too long."""
+        most = offset if isinstance(offset, int) else int(offset.values.max(initial=0))
+        if most + count > self.size:
+            source = offset_name if isinstance(offset, int) else f"in the Series of {offset_name}"
             raise Error(
                 Code.INVALID_VALUE,
-                f"{count} bytes ({count_name}) from byte {offset} ({offset_name}) run past the end "
+                f"{count} bytes ({count_name}) from byte {most} ({source}) run past the end "
                 f"of {self.name}, which has {self.size}",
             )
-        return self.offset + offset, count
+        if isinstance(offset, int):
+            return self.offset + offset
+        words = offset.values.astype(np.intp, copy=False)
+        return SeriesOffsets(words + self.offset if self.offset else words, offset.origin)
 
 
 def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:
@@ -79,17 +100,16 @@ def buffer_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Win
     return _window(given, slot, what)
 
 
-def image_slot(given: Any, what: str, slot_of: SlotOf, device: Device) -> Slot[Any]:
-    """Return the slot for an image. The command checks that it is one."""
+def image_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
+    """Return the window for an image. The command checks that it is one."""
     slot = named_slot(memory_object(given, what), what, slot_of)
     device.require_context(slot.value.context_handle, what)
-    return slot
+    return Window.of(slot, None, what)
 
 
 def host_window(array: Any, what: str) -> Window:
     """Return the window for a numpy array."""
-    memory = HostMemory(array, what)
-    return Window(Slot(memory), 0, memory.size, what)
+    return Window.of(Slot(HostMemory(array, what)), None, what)
 
 
 def svm_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window:
@@ -106,4 +126,4 @@ def svm_window(given: Any, what: str, slot_of: SlotOf, device: Device) -> Window
 def _window(given: Any, slot: Slot[Any], what: str) -> Window:
     if isinstance(given, Array):
         return Window(slot, given.offset, given.nbytes, what)
-    return Window(slot, 0, slot.value.size, what)
+    return Window(slot, 0, slot.value.size, what, isinstance(given, PooledBuffer))

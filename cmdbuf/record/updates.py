@@ -1,6 +1,6 @@
-"""Work out the launches that `cb.update()` asks for. This checks all, and changes nothing."""
+"""Work out the commands that `cb.update()` asks for. This checks all, and changes nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from cmdbuf.opencl.holds import hold
 from cmdbuf.record.arguments import convert, exec_values
 from cmdbuf.record.operands import SlotOf
 from cmdbuf.record.points import SyncPoint
+from cmdbuf.record.transfers import OPERANDS, TransferMaker, arguments_of
 from cmdbuf.validation import listed, natural, shown
 
 _FIELDS = {
@@ -24,6 +25,12 @@ _FIELDS = {
     "local_size": Field.LOCAL_SIZE,
     "global_offset": Field.GLOBAL_OFFSET,
     "exec_info": Field.EXEC_INFO,
+}
+_SLOT_FIELDS = {
+    "fill_buffer": ("pattern", "offset"),
+    "copy_buffer": ("src_offset", "dst_offset"),
+    "read_buffer": ("src_offset",),
+    "write_buffer": ("dst_offset",),
 }
 
 
@@ -46,19 +53,39 @@ def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]
     return pairs
 
 
-def updated(launch: Command, changes: Any, device: Device, execution: int) -> Launch:
-    """Return `launch` with the keywords of update() applied, from the given execution on."""
-    if not isinstance(launch, Launch):
+def updated(command: Command, changes: Any, device: Device, execution: int) -> Command:
+    """Return a command with the keywords of update() applied, from the given execution on."""
+    if not isinstance(changes, Mapping):
+        raise Error(Code.INVALID_VALUE, f"a command's changes are a dict, not {shown(changes)}")
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if isinstance(command, Launch):
+        _require_among(_FIELDS, changes, command)
+        command = _updated_launch(command, changes, device, execution)
+    elif command.name in OPERANDS:
+        given = arguments_of(command.with_series(lambda each: each.starting_at(execution)))
+        _require_among(given.keys() - OPERANDS[command.name].keys(), changes, command)
+        command = getattr(TransferMaker(device, execution), command.name)(**given | changes)
+    else:
         raise Error(
             Code.INVALID_MUTABLE_COMMAND_KHR,
-            f"command is a {launch.name}; only kernels can be updated",
+            f"command is a {command.name}, which has nothing to update",
         )
-    if not isinstance(changes, Mapping) or not changes.keys() <= _FIELDS.keys():
-        raise Error(
-            Code.INVALID_VALUE,
-            f"a dict in command takes {', '.join(_FIELDS)}, not {shown(changes)}",
-        )
-    changes = {name: value for name, value in changes.items() if value is not None}
+    command.check(device)
+    return command
+
+
+def _require_among(names: Collection[str], changes: Mapping[str, Any], command: Command) -> None:
+    for name in changes:
+        if name not in names:
+            raise Error(
+                Code.INVALID_VALUE,
+                f"an update of {command.name} takes {', '.join(sorted(names))}, not {shown(name)}",
+            )
+
+
+def _updated_launch(
+    launch: Launch, changes: Mapping[str, Any], device: Device, execution: int
+) -> Launch:
     for name in changes:
         if _FIELDS[name] not in launch.mutability.fields:
             raise not_updatable(launch, _FIELDS[name])
@@ -74,9 +101,7 @@ def updated(launch: Command, changes: Any, device: Device, execution: int) -> La
         parts["exec_info"] = tuple({value.name: value for value in values}.values())
     if changes.keys() - {"args", "exec_info"}:
         parts["geometry"] = _geometry(launch, changes, device)
-    launch = attrs.evolve(launch, **parts)
-    launch.check(device)
-    return launch
+    return attrs.evolve(launch, **parts)
 
 
 def not_updatable(launch: Launch, field: Field) -> Error:
@@ -138,19 +163,40 @@ def _geometry(launch: Launch, changes: Mapping[str, Any], device: Device) -> Geo
     return new
 
 
-def only_new_scalars(old: Launch, new: Launch) -> dict[Slot[bytes], bytes] | None:
+def only_new_values(old: Command, new: Command) -> dict[Slot[Any], Any] | None:
     """Return the values to bind if that alone makes `old` into `new`, or else None."""
     values = {}
-    for before, after in zip(old.arguments, new.arguments, strict=True):
-        if type(before) is Slot and type(after) is bytes and len(after) == len(before.value):
+    for before, after in zip(_parts(old), _parts(new), strict=True):
+        if type(before) is Slot and _is_alike(before.value, after):
             values[before] = after
-        elif before is not after:
+        elif before is not after and (type(before) is not type(after) or before != after):
             return None
-    return values if (old.geometry, old.exec_info) == (new.geometry, new.exec_info) else None
+    return values
 
 
-def with_scalar_slots(old: Launch, new: Launch) -> Launch:
-    """Return `new` with a slot for each changed scalar, so that its next change is cheap."""
-    pairs = zip(old.arguments, new.arguments, strict=True)
-    arguments = (Slot(b) if type(b) is bytes and b is not a else b for a, b in pairs)
-    return attrs.evolve(new, arguments=tuple(arguments))
+def with_value_slots(old: Command, new: Command) -> Command:
+    """Return `new` with a slot for each changed value that can have one.
+
+    Its next change then costs the same however long the recording is.
+    """
+    if isinstance(old, Launch) and isinstance(new, Launch):
+        pairs = zip(old.arguments, new.arguments, strict=True)
+        arguments = (Slot(b) if type(b) is bytes and b is not a else b for a, b in pairs)
+        return attrs.evolve(new, arguments=tuple(arguments))
+    changed = {
+        name: Slot(value)
+        for name in _SLOT_FIELDS.get(new.name, ())
+        if type(value := getattr(new, name)) in (int, bytes) and value != getattr(old, name)
+    }
+    return attrs.evolve(new, **changed)
+
+
+def _parts(command: Command) -> tuple[Any, ...]:
+    if isinstance(command, Launch):
+        return *command.arguments, command.geometry, command.exec_info
+    return attrs.astuple(command, recurse=False)
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    """Return whether a slot that holds `old` can be given `new`."""
+    return type(old) is type(new) and (type(new) is int or len(old) == len(new))

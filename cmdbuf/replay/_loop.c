@@ -52,7 +52,9 @@ static PyThread_type_lock never_free; /* waiting for it is a sleep on every syst
 
 struct queue { handle queue; word in_order, is_legacy; handle scratch; };
 struct operand { word slot, addend; };
-struct call { word kind, function, count; struct operand operands[]; };
+/* Adds to an operand this execution's offset, or else the address of its pattern. */
+struct series { word operand, values, origin, stride, is_offset; };
+struct call { word kind, function, count, series_count; struct operand operands[]; /* then series */ };
 struct repeat { word kind; struct operand count; word batch; };
 struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
@@ -165,9 +167,14 @@ static int join(const struct queue *on, unsigned count, const handle *waits, han
 }
 
 /* Calls a clEnqueue function. Each operand is passed as a word is, so only their number matters. */
-static int call(const struct call *c, handle queue, unsigned count, const handle *waits, handle *event) {
+static int call(const struct call *c, uint64_t execution, handle queue, EVENTS_NAMED) {
     word w[MOST_OPERANDS];
     for (word at = 0; at < c->count && at < MOST_OPERANDS; at++) w[at] = value_of(&c->operands[at], c);
+    const struct series *s = (const void *)&c->operands[c->count];
+    for (word left = c->series_count; left; left--, s++) {
+        word address = s->values + (word)(execution - s->origin) * s->stride;
+        w[s->operand] += s->is_offset ? *(const word *)address : address;
+    }
 #define WITH(...) ((int (*)(handle, word, word, word, word, __VA_ARGS__))c->function)
     switch (c->count) {
     case 4: return WITH(EVENTS)(queue, w[0], w[1], w[2], w[3], ORDER);
@@ -246,7 +253,7 @@ static int issue(struct run *run, const struct entry *entry, unsigned count, han
     const struct queue *on = &run->queues[entry->queue];
     const word *row = entry->row == NO_ROW ? NULL : run->rows[entry->row];
     const handle *waits = count ? run->waits : NULL;
-    if (row && *row == CALL) return call((const void *)row, on->queue, ORDER);
+    if (row && *row == CALL) return call((const void *)row, run->execution, on->queue, ORDER);
     if (row && *row == READ_SCALAR) return read_scalar(run, (const void *)row, on->queue, ORDER);
     if (row && *row == EVALUATE) {
         const struct evaluate *e = (const void *)row;

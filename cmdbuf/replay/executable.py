@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import pyopencl as cl
@@ -11,6 +11,7 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
+from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record import updates
 from cmdbuf.record.bindings import Bindings, Values
@@ -25,6 +26,13 @@ from cmdbuf.replay.submission import CommandEvents, Submission, pending_of
 from cmdbuf.validation import natural
 
 _MAX_REPEAT = 2**62
+
+
+class Change(NamedTuple):
+    """New values for some slots, and new commands for the nodes at some indices."""
+
+    values: Values
+    commands: Mapping[int, Command]
 
 
 class Executable:
@@ -51,36 +59,41 @@ class Executable:
         self._is_busy = False
         self._note(range(len(graph.nodes)))
 
-    def update(self, changes: Iterable[tuple[Any, Any]]) -> bool:
+    def update(self, changes: Iterable[tuple[Any, Any]]) -> Change:
         """Apply pairs of a sync point and the keywords of CommandBuffer.update, all or none.
 
-        Return whether that has replaced a command, and not only bound slots.
+        Return the change that undoes this.
         """
-        nodes, updated = self._graph.nodes, dict[int, Any]()
-        for point, change in changes:
+        nodes, updated = self._graph.nodes, dict[int, Command]()
+        for point, keywords in changes:
             index = self._recorder.sync_points.index(point, Code.INVALID_MUTABLE_COMMAND_KHR)
             device = self._recorder.queues[nodes[index].queue].device
-            launch = updated.get(index, nodes[index].command)
-            updated[index] = updates.updated(launch, change, device, self.player.executions)
-        values, commands = dict[Any, bytes](), {}
+            command = updated.get(index, nodes[index].command)
+            updated[index] = updates.updated(command, keywords, device, self.player.executions)
+        values, commands = dict[Slot[Any], Any](), {}
         for index, new in updated.items():
-            old: Any = nodes[index].command
-            if (scalars := updates.only_new_scalars(old, new)) is not None:
-                values |= scalars
+            old = nodes[index].command
+            if (bound := updates.only_new_values(old, new)) is not None:
+                values |= bound
             elif self.merging.changes[index]:  # a second change is likely not the last
-                commands[index] = updates.with_scalar_slots(old, new)
+                commands[index] = updates.with_value_slots(old, new)
             else:
                 commands[index] = new
+        undo = Change({s: s.value for s in values}, {i: nodes[i].command for i in commands})
+        self.apply(Change(values, commands))
+        return undo
+
+    def apply(self, change: Change) -> None:
+        """Make a change that has been checked."""
 
         def apply() -> None:
-            if commands:
+            if change.commands:
                 self._indexed = None
-                self._replace(commands)
-            for slot, value in values.items():
+                self._replace(change.commands)
+            for slot, value in change.values.items():
                 slot.bind(value)
 
-        self._change(apply, values, commands)
-        return bool(commands)
+        self._change(apply, *change)
 
     def rebind(self, old: Any, new: Any) -> None:
         """Make all later submissions use the memory `new` wherever they used `old`."""
@@ -212,13 +225,14 @@ class Executable:
         self._note(commands)
 
     def _note(self, indices: Iterable[int]) -> None:
-        """Note which of these launches have an unset argument or a Series, and set the state."""
+        """Note which of these commands have an unset argument or a Series, and set the state."""
         for index in indices:
-            if type(launch := self._graph.nodes[index].command) is Launch:
-                (self._incomplete.discard if launch.is_complete else self._incomplete.add)(index)
-                self._series_ends.pop(index, None)
-                if ends := [each.origin + len(each.values) for each in launch.series()]:
-                    self._series_ends[index] = min(ends)
+            command = self._graph.nodes[index].command
+            if type(command) is Launch:
+                (self._incomplete.discard if command.is_complete else self._incomplete.add)(index)
+            self._series_ends.pop(index, None)
+            if ends := [each.origin + len(each.values) for each in command.series()]:
+                self._series_ends[index] = min(ends)
         self._recorder.state = State.FINALIZED if self._incomplete else State.EXECUTABLE
 
     def check_series(self, repeat: int) -> None:

@@ -9,7 +9,6 @@ import pyopencl as cl
 
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.graph import Graph
-from cmdbuf.ir.launch import Launch
 from cmdbuf.kernels import Unproved, compiler_fault, require_compiler
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.pending import status_of
@@ -213,6 +212,5 @@ class Merging:
                     self.merged.replace(node, command)
             if self.changes[index] < _CHANGES_TO_EXCLUDE:
                 self._merge_at = execution + _EXECUTIONS_WORTH_A_MERGE
-                series = command.series() if isinstance(command, Launch) else ()
                 # A new Series is meant to last.
-                self.changes[index] += not any(each.origin == execution for each in series)
+                self.changes[index] += not any(e.origin == execution for e in command.series())

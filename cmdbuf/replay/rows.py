@@ -8,7 +8,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from cmdbuf.ir.arguments import Argument, Counter, Local, Missing, SeriesValues
+from cmdbuf.ir.arguments import Argument, Counter, Local, Missing, SeriesOffsets, SeriesValues
 from cmdbuf.ir.command import Command, Repeat
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
@@ -68,14 +68,25 @@ def command_row(command: Command) -> bytes:
     if not (call := command.call()):
         return _NOTHING
     function, *given = call
-    head, data = [_Row.CALL, _address_of(function), len(given)], b""
+    series = [words(at, *entry) for at, each in enumerate(given) if (entry := _series_entry(each))]
+    head, data = [_Row.CALL, _address_of(function), len(given), len(series)], b"".join(series)
+    data_start = _WORD * (len(head) + 2 * len(given))
     for each in given:
         if type(each) in (bytes, tuple):
-            head += _IN_THIS_ROW, _WORD * (3 + 2 * len(given)) + len(data)
+            head += _IN_THIS_ROW, data_start + len(data)
             data += words(*each) if isinstance(each, tuple) else _padded(each)  # type: ignore[arg-type]
         else:
             head += _operand(each)
     return words(*head) + data
+
+
+def _series_entry(operand: Any) -> tuple[int, ...]:
+    """Return the rest of a `struct series` if an operand has a Series, or else ()."""
+    series = operand.offset if type(operand) is Pointer else operand
+    if not isinstance(series, SeriesValues):
+        return ()
+    values = series.values
+    return values.ctypes.data, series.origin, values.itemsize, type(series) is SeriesOffsets
 
 
 def _evaluate_row(command: Evaluate) -> bytes:
@@ -94,7 +105,9 @@ def _operand(given: Any) -> tuple[int, int]:
     """Return an operand as the address of a slot to read, and a number to add to its value."""
     match given:
         case Pointer(slot, offset):
-            return slot.address, offset
+            return slot.address, _operand(offset)[1]
+        case SeriesValues():
+            return _NO_SLOT, 0
         case Slot(value=bytes()):
             return _NO_SLOT, given.address
         case Slot():
