@@ -12,6 +12,7 @@ from cmdbuf.ir.arguments import Missing as _Missing
 from cmdbuf.ir.launch import ExecInfo, Field
 from cmdbuf.jit.function import jit
 from cmdbuf.jit.scan.api import scan, while_loop
+from cmdbuf.loading import load
 from cmdbuf.record.arguments import Series
 from cmdbuf.record.capacity import CommandPool, command_bytes, limits
 from cmdbuf.record.points import SyncPoint
@@ -43,6 +44,7 @@ __all__ = [
     "command_bytes",
     "jit",
     "limits",
+    "load",
     "scan",
     "timeline",
     "track_arguments",

@@ -3,17 +3,24 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import IntFlag
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self, TypeAlias
 
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.errors import Code, Error
+from cmdbuf.archive import autosave
+from cmdbuf.archive.container import FilePath, checked_path
+from cmdbuf.archive.host import wait_for_earlier_work
+from cmdbuf.archive.memory_table import Names
+from cmdbuf.archive.writer import Writer
+from cmdbuf.errors import Code, Error, naming
 from cmdbuf.inspect.listing import listing
 from cmdbuf.inspect.queries import Queries
 from cmdbuf.ir.command import COMMAND_BYTES
 from cmdbuf.ir.launch import ExecInfo
-from cmdbuf.opencl.queues import queues_of
+from cmdbuf.opencl.queues import Queue, queues_of, substitutes
 from cmdbuf.record import copying, updates
 from cmdbuf.record.calls import BufferLike, OptionalQueue, RecordCalls, Sizes
 from cmdbuf.record.capacity import Budget, Capacity, CommandPool
@@ -21,7 +28,7 @@ from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
 from cmdbuf.replay.executable import Change, Executable
 from cmdbuf.replay.pending import ErrorState, in_flight, pending_submissions_of
-from cmdbuf.replay.player import Player
+from cmdbuf.replay.player import Player, QueueSet, gates_of
 from cmdbuf.replay.submission import Submission
 from cmdbuf.validation import listed, natural, shown
 
@@ -60,6 +67,8 @@ class CommandBuffer(RecordCalls, Queries):
         self._executable: Executable | None = None
         self._error_state = ErrorState()
         self._revision = 0
+        self._memory: dict[str, Any] = {}
+        self._is_to_be_saved = bool(autosave.FOLDER)
 
     @property
     def state(self) -> State:
@@ -90,6 +99,11 @@ class CommandBuffer(RecordCalls, Queries):
     def varying(self) -> dict[SyncPoint, tuple[int, ...]]:
         """Return the launches whose scalars change from step to step, with the argument numbers."""
         return dict(self._recorder.varying)
+
+    @property
+    def memory(self) -> Mapping[str, Any]:
+        """Return the memory that a loaded buffer's file has names for."""
+        return MappingProxyType(self._memory)
 
     def can_record(self, commands: int = 1, bytes: int = 0) -> bool:
         """Return whether that many more commands and bytes would fit.
@@ -166,6 +180,8 @@ class CommandBuffer(RecordCalls, Queries):
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
+            if self._is_to_be_saved:
+                wait_for = self._save_before_enqueue(queue, wait_for)
             if (enqueue_hooks := self._recorder.enqueue_hooks) is None:
                 return self._executable.enqueue(queue, wait_for, repeat, events, until)
             wait_for = enqueue_hooks.before(queue, wait_for)
@@ -279,13 +295,51 @@ class CommandBuffer(RecordCalls, Queries):
                 executable_of(copy, "remap").player.executions = self._executable.player.executions
             return copy
 
+    def save(self, path: FilePath, memory: Mapping[str, Any] | None = None) -> None:
+        """Write a finalized buffer, its kernels and its memory to a file, for `cmdbuf.load`.
+
+        This waits for the work on the buffer's queues. `memory` gives names to some of what the
+        commands use. If the save fails, a file that was there stays as it was.
+        """
+        path, names = checked_path(path), checked_names(memory)
+        arrays = (each for each in names.values() if isinstance(each, Array))
+        with self._recorder.lock:
+            inherited = self._memory if memory is None else {}
+            self._save(path, Names(names, inherited), (), [e for a in arrays for e in a.events])
+
+    def _save(
+        self, path: Path, names: Names, queues: Sequence[Queue], events: list[cl.Event]
+    ) -> None:
+        """Save the buffer, once these queues and events have ended too."""
+        recorder, execution = self._recorder, executable_of(self, "save").player.executions
+        submissions = [each.last for each in pending_submissions_of(self._error_state)]
+        arrays = recorder.enqueue_hooks.array_events() if recorder.enqueue_hooks else []
+        with naming(f"cannot save {path}"):
+            earlier = [*events, *submissions, *arrays, *recorder.preceding]
+            wait_for_earlier_work([*recorder.queues, *queues], earlier)
+            Writer(recorder, execution, simultaneous_use=self._simultaneous_use).write(path, names)
+
+    def _save_before_enqueue(self, queue: Queues | None, wait_for: Events) -> list[Any]:
+        """Save the buffer as its first execution will find it, and return `wait_for` as a list."""
+        given = (
+            [] if wait_for is None else listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
+        )
+        queues = (
+            self._recorder.queues if queue is None else substitutes(queue, self._recorder.queues)
+        )
+        gates, self._is_to_be_saved = gates_of(given, QueueSet(queues)), False
+        autosave.save_next(
+            lambda path: self._save(path, Names({}, self._memory, True), queues, gates)
+        )
+        return given
+
     def release(self) -> None:
         """Drop the operands, and give the buffer's capacity back to its pool.
 
         A submission that has not ended keeps its own operands alive.
         """
         with self._recorder.lock:
-            self._executable = None
+            self._executable, self._memory = None, {}
             self._recorder.release()
         for pending in pending_submissions_of(self._error_state):
             if pending.has_ended():
@@ -323,6 +377,15 @@ def updatable(buffer: CommandBuffer, action: str) -> Executable:
     if not buffer._recorder.mutable:
         raise Error(Code.INVALID_OPERATION, f"cannot {action}: make the buffer mutable=True")
     return executable
+
+
+def checked_names(memory: Any) -> Mapping[str, Any]:
+    """Return the `memory` argument of a save or a load, once it is seen to be a dict by name."""
+    if memory is None:
+        return {}
+    if not isinstance(memory, Mapping) or not all(isinstance(name, str) for name in memory):
+        raise Error(Code.INVALID_VALUE, f"memory must map names to memory, not {shown(memory)}")
+    return memory
 
 
 def _request(commands: Any, size: Any) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """Define the exceptions, and the OpenCL codes that they carry."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import pyopencl as cl
@@ -84,3 +86,19 @@ class SyncPointOverflowError(CapacityError):
 
 class CaptureError(Error):
     """The captured code did something that a replay would not repeat faithfully."""
+
+
+def named(subject: str, error: cl.Error) -> Error:
+    """Return an OpenCL error as one of ours, with what it is about ahead of its message."""
+    if isinstance(error, Error):
+        return type(error)(error.code, f"{subject}: {error.what}")
+    return Error(getattr(error, "code", Code.INVALID_VALUE), f"{subject}: {error}")
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put what a block works on ahead of the message of any OpenCL error that it raises."""
+    try:
+        yield
+    except cl.Error as error:
+        raise named(subject, error) from None

@@ -1,6 +1,6 @@
 """Repeat at each enqueue of a captured buffer what the captured code did around its commands."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol, Self
 
 import pyopencl as cl
@@ -70,6 +70,14 @@ class CapturedEnqueueHooks:
         """Refuse each enqueue until this scalar has been updated."""
         self._varying.add((point, number))
         self._stale[point, number] = f"argument {number} of {kernel}"
+
+    def array_events(self) -> Events:
+        """Return the events in the lists of all the Arrays."""
+        return [e for group in self._operands.values() for each in group for e in each.events]
+
+    def stale_arguments(self) -> Collection[tuple[int, int]]:
+        """Return the varying scalars that have had no update."""
+        return self._stale.keys()
 
     def copied_to(
         self, other: Any, queues: tuple[Queue, ...], shift: int

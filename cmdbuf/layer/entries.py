@@ -9,6 +9,7 @@ from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 
 import pyopencl as cl
 
+from cmdbuf.archive import host
 from cmdbuf.buffer import CommandBuffer, Flags, interceptors
 from cmdbuf.errors import Code, Error
 from cmdbuf.layer import deferred_free, handles, mutable, native, recording
@@ -140,6 +141,8 @@ def _initialize_loader() -> None:
 def start() -> None:
     """Attach to the shim, which calls this before it forwards its first call."""
     _initialize_loader()
+    host.svm_allocation_at = native.svm_allocation_at
+    host.has_unset_user_events = lambda: bool(native.unset_or_failed_user_events.value)
     shim.cmdbuf_attach(id(_handle))
     atexit.register(handles.close_shortcuts)
     atexit.register(shim.cmdbuf_attach, None)

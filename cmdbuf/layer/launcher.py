@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from cmdbuf.archive import autosave
 from cmdbuf.errors import Code, Error
 from cmdbuf.kernels import require_compiler
 from cmdbuf.record.capacity import Budget
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report-version", type=_version, metavar="V", help="of the extension (default 1.0.0)")
     add("--keep-native", action="store_true", help="leave a driver's own extension alone")
     add("--optimize", action="store_true", help="merge launches at finalize")
+    add("--save", type=Path, metavar="FOLDER", help="save each buffer there at its first enqueue")
     add("--max-commands", type=int, metavar="N", help="for each command buffer")
     add("--max-bytes", type=int, metavar="N", help="for each command buffer")
     add("--sync-point-bits", type=int, metavar="N", default=32, help="from 1 to 32")
@@ -83,6 +85,10 @@ def run(options: argparse.Namespace) -> None:
     }
     if options.report_version is not None:
         environment["CMDBUF_LAYER_VERSION"] = str(options.report_version)
+    if options.save is not None:
+        options.save.mkdir(parents=True, exist_ok=True)
+        environment[autosave.VARIABLE] = str(options.save.resolve())
+        environment["PYOPENCL_NO_CACHE"] = "1"  # a program from that cache has no source
     if options.keep_native:
         environment["CMDBUF_LAYER_KEEP_NATIVE"] = "1"
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:

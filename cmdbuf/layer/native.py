@@ -21,6 +21,7 @@ shim.cmdbuf_listen.argtypes = [c_void_p]
 shim.cmdbuf_give_event.argtypes = [c_void_p] * 3
 shim.cmdbuf_are_of_context.argtypes = [c_void_p, ctypes.c_uint, c_void_p]
 shim.cmdbuf_notes.restype = c_void_p
+unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_incomplete_user_events")
 
 
 class Note(IntEnum):
@@ -149,3 +150,9 @@ def svm(address: int, size: int = 1) -> "cl.SVM":
     require(address)
     require(optional.HAS_SVM, Code.INVALID_OPERATION)
     return cl.SVM((ctypes.c_char * size).from_address(address))
+
+
+def svm_allocation_at(address: int) -> "cl.SVM | None":
+    """Return the program's SVM allocation around an address. Only `run --save` keeps them."""
+    extent = (c_size_t * 2)()
+    return svm(*extent) if shim.cmdbuf_svm_allocation(c_size_t(address), extent) else None

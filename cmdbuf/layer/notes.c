@@ -140,6 +140,7 @@ int SetKernelExecInfo(handle kernel, unsigned name, size_t size, const void *val
 handle CreateKernel(handle program, const char *name, int *code) {
     handle kernel = next.CreateKernel(program, name, code);
     cmdbuf_forget(kernel);
+    if (kernel) keep_program(program);
     return kernel;
 }
 
@@ -147,6 +148,7 @@ int CreateKernelsInProgram(handle program, unsigned room, handle *kernels, unsig
     unsigned made = 0;
     int code = next.CreateKernelsInProgram(program, room, kernels, &made);
     for (unsigned i = 0; !code && kernels && i < made; i++) cmdbuf_forget(kernels[i]);
+    if (!code) keep_program(program);
     if (count && !code) *count = made;
     return code;
 }

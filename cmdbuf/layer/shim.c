@@ -153,6 +153,7 @@ EXPORT int clInitLayer(unsigned count, void *const *target, unsigned *our_count,
         install_listening(table, count);
         const char *version = getenv("CMDBUF_LAYER_VERSION");
         if (version) base_version = (uint32_t)strtoul(version, NULL, 10);
+        is_saving = getenv("CMDBUF_SAVE_FOLDER") != NULL;
         keeps_native = getenv("CMDBUF_LAYER_KEEP_NATIVE") != NULL;
     }
     *our_count = count < ROOM ? count : ROOM;

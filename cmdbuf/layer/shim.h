@@ -29,11 +29,14 @@ enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_INVALID_OPERATION 
     X(84, handle, CreateUserEvent, handle context, int *code) \
     X(85, int, SetUserEventStatus, handle event, int status) \
     X(107, void *, GetExtensionFunctionAddressForPlatform, handle platform, const char *name) \
+    X(126, void *, SVMAlloc, handle context, uint64_t flags, size_t size, unsigned alignment) \
+    X(127, void, SVMFree, handle context, void *start) \
     X(134, int, SetKernelArgSVMPointer, handle kernel, unsigned index, const void *pointer) \
     X(135, int, SetKernelExecInfo, handle kernel, unsigned name, size_t size, const void *value) \
     X(137, handle, CloneKernel, handle kernel, int *code)
 #define ALSO_CALLED(X) \
     X(2, int, GetDeviceIDs, handle platform, uint64_t type, unsigned room, handle *devices, unsigned *count) \
+    X(28, int, RetainProgram, handle program) \
     X(39, int, GetKernelInfo, handle kernel, unsigned name, ANSWER) \
     X(43, int, RetainEvent, handle event) \
     X(44, int, ReleaseEvent, handle event)
@@ -53,6 +56,9 @@ int read_note(handle object, enum kind kind, void *data);
 
 /* Calls `function(name, *words)`, and returns whether that ran to its end. */
 int call_python(void *function, const char *name, const word *words, int count, word *result);
+
+extern int is_saving;
+void keep_program(handle program);
 
 void install_listening(void **table, unsigned count);
 /* Reports a call that the driver has accepted to this thread's capture, if it has one. */

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from cmdbuf.buffer import CommandBuffer, Flags, executable_of
 from cmdbuf.errors import Code
-from cmdbuf.layer.native import adopt, shim
+from cmdbuf.layer.native import adopt, shim, unset_or_failed_user_events
 from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record.calls import recorder_of
 from cmdbuf.record.recorder import State
@@ -21,8 +21,6 @@ from cmdbuf.replay.rows import words
 from cmdbuf.replay.runner import Runner
 
 _REMEMBERED_QUEUES, _HANDLE_SIZE = 4, ctypes.sizeof(ctypes.c_void_p)
-# Unset or failed. Without any, no wait list needs the care that drivers' faults call for.
-_unset_or_failed_user_events = ctypes.c_int.in_dll(shim, "cmdbuf_incomplete_user_events")
 
 
 class Shortcut:
@@ -78,7 +76,8 @@ class Shortcut:
             if self._may_overlap:
                 return None
             waits += words(self._latest.int_ptr)
-        if _unset_or_failed_user_events.value and (waits or quirks.needs_gated_events_held):
+        # Without any, no wait list needs the care that drivers' faults call for.
+        if unset_or_failed_user_events.value and (waits or quirks.needs_gated_events_held):
             return None
         if (runner := self._runner or self._find_runner()) is None:
             return None

@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.opencl import driver, programs
-from cmdbuf.opencl.build_options import noted_options, reported_options
+from cmdbuf.opencl.build_options import noted_build, noted_options, reported_options
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.driver import PrivateKernel
 from cmdbuf.opencl.internals import remembered_source, unmarked
@@ -77,7 +77,7 @@ class Function:
         own_source = program and program.source
         self._has_own_source = bool(own_source)
         self.source = unmarked(own_source) if own_source else remembered_source(kernel)
-        self._noted_options = noted_options(kernel)
+        self._noted_options, self.build = noted_options(kernel), noted_build(kernel)
         has_options = own_source or self._noted_options.get(device.handle)
         self._usual_options = "" if has_options else programs.array_kernel_options(kernel)
         self.argument_count = kernel.num_args

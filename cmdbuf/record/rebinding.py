@@ -89,7 +89,7 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
         if end < min(start, size):
             gaps.append(Access(0, end, min(start, size), False))
         end = max(end, start + count)
-    is_pooled = any(each.offset == 0 and _fills_its_block(each) for each in arrays)
+    is_pooled = any(each.offset == 0 and fills_its_block(each) for each in arrays)
     possible_fault = None
     for access, command in _uses_of(bindings, slot).items() if gaps else ():
         if is_pooled and access.stop == size:  # the rest is the block's padding
@@ -125,7 +125,7 @@ def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
     return known[slot]
 
 
-def _fills_its_block(array: Array) -> bool:
+def fills_its_block(array: Array) -> bool:
     """Return whether an array is all of a pool's block, but for padding.
 
     A pool rounds its blocks up, by less than an eighth.
@@ -141,7 +141,7 @@ def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
         old_array, new_array = old, new
         old, new = owner_of(old, "old_mem"), owner_of(new, "new_mem")
         _check_arrays(old_array, new_array)
-        if isinstance(old_array, Array) and _fills_its_block(old_array):
+        if isinstance(old_array, Array) and fills_its_block(old_array):
             needed = old_array.offset + old_array.nbytes
     if not any(isinstance(old, kind) and isinstance(new, kind) for kind in MEMORY_TYPES):
         raise Error(

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import IntEnum
 from typing import Any, Protocol
 
@@ -59,6 +59,12 @@ class EnqueueHooks(Protocol):
 
     def note_rebind(self, old: Any, new: Any) -> None:
         """Note the arguments of a successful rebind()."""
+
+    def array_events(self) -> list[cl.Event]:
+        """Return the events of other work on the arrays that the commands use."""
+
+    def stale_arguments(self) -> Collection[tuple[int, int]]:
+        """Return the sync point's id and the number of each scalar that awaits an update."""
 
     def copied_to(
         self, other: "EnqueueHooks | None", queues: tuple[Queue, ...], shift: int

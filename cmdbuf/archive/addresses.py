@@ -1,0 +1,47 @@
+"""Find addresses of shared virtual memory (SVM) in saved data, since they cannot travel."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.ir.launch import Launch
+from cmdbuf.opencl.memory import Storage
+from cmdbuf.opencl.parameters import ParameterKind
+
+_POINTER_TO_NUMBERS = re.compile(r"((unsigned |u)?(short|int)|half|float|double)\d* ?\*")
+
+
+def may_load_addresses(launch: Launch) -> bool:
+    """Return whether a kernel has a pointer to anything that could hold an address."""
+    parameters = launch.function.described_parameters or launch.function.parameters
+    pointers = (each.type_name for each in parameters if each.kind is ParameterKind.POINTER)
+    return bool(launch.exec_info) or not all(map(_POINTER_TO_NUMBERS.fullmatch, pointers))
+
+
+class AddressFinder:
+    """Look for the addresses of some pieces of SVM."""
+
+    def __init__(self, targets: Sequence[Storage]) -> None:
+        ranges = np.array(sorted((e.start, e.start + e.size) for e in targets), np.uintp)
+        self._starts, self._stops = ranges[:, 0], np.maximum.accumulate(ranges[:, 1])
+
+    def checked(self, pieces: Iterable[Any], what: str) -> Iterator[Any]:
+        """Yield the pieces of some data, and raise at one that has such an address."""
+        for piece in pieces:
+            self.refuse_any(piece, what)
+            yield piece
+
+    def refuse_any(self, data: Any, what: str) -> None:
+        """Raise if an aligned word of the data is such an address."""
+        given = np.frombuffer(data, np.uint8)
+        words = given[: len(given) - len(given) % self._starts.itemsize].view(np.uintp)
+        words = words[(words >= self._starts[0]) & (words <= self._stops[-1])]
+        if (words <= self._stops[np.searchsorted(self._starts, words, "right") - 1]).any():
+            raise Error(
+                Code.INVALID_OPERATION,
+                f"{what} holds an address in SVM, which would mean nothing in another process. "
+                "Store offsets instead",
+            )

@@ -1,0 +1,48 @@
+"""Wait until a program's memory can be saved, and ask what only the loader layer knows of it."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import pyopencl as cl
+
+from cmdbuf.errors import Code, Error
+from cmdbuf.opencl import user_events
+from cmdbuf.opencl.queues import Queue
+from cmdbuf.replay.pending import is_unset_user_event, status_of
+from cmdbuf.replay.player import QueueSet
+
+_PATIENCE, _SLEEP = 5.0, 0.001  # seconds
+
+# The layer replaces these two, for what a program does outside PyOpenCL.
+svm_allocation_at: Callable[[int], Any] = lambda address: None  # noqa: E731
+has_unset_user_events: Callable[[], bool] = bool
+
+
+def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -> None:
+    """Wait for some events, and for all that is on some queues.
+
+    Raise if that may never end, since only the caller could set a user event.
+    """
+    queue_set, events = QueueSet(tuple(queues)), list(events)
+    may_be_gated = user_events.is_any_pending() or has_unset_user_events()
+    if any(map(is_unset_user_event, events)) or (may_be_gated and not queue_set.can_defer):
+        raise _gated()
+    for event in events if queue_set.can_defer else ():
+        queue_set.flush_queue_of(event)
+    events += [queue_set.mark(queue.cl) for queue in queues]
+    deadline = time.monotonic() + _PATIENCE
+    for event in events:
+        while may_be_gated and status_of(event, queue_set.quirks) > 0:
+            if time.monotonic() > deadline:
+                raise _gated()
+            time.sleep(_SLEEP)
+        if event.command_execution_status >= 0:
+            event.wait()
+
+
+def _gated() -> Error:
+    return Error(
+        Code.INVALID_OPERATION,
+        "earlier work has not ended, and may be waiting for a user event. Set that first",
+    )

@@ -1,0 +1,244 @@
+"""Write a recording to an archive."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from cmdbuf.archive import format, host
+from cmdbuf.archive.addresses import AddressFinder, may_load_addresses
+from cmdbuf.archive.container import ArchiveWriter, require_within, writing
+from cmdbuf.archive.memory_table import MemoryTable, Names
+from cmdbuf.archive.records import fields_of
+from cmdbuf.archive.sources import standalone_source
+from cmdbuf.errors import Code, Error, named
+from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
+from cmdbuf.ir.command import Barrier, Command, EndRepeat, Repeat
+from cmdbuf.ir.graph import Node
+from cmdbuf.ir.launch import ExecInfo, Field, Launch
+from cmdbuf.ir.slots import Pointer, Slot, current
+from cmdbuf.opencl.devices import Device
+from cmdbuf.record.operands import Window
+from cmdbuf.record.recorder import Recorder
+from cmdbuf.record.transfers import arguments_of
+
+_LINES_PER_PIECE = 1024
+_to_json = json.JSONEncoder(default=fields_of, separators=(",", ":")).encode
+
+
+class Writer:
+    """Turn one recording into records, and write those. The caller holds the recorder's lock."""
+
+    def __init__(self, recorder: Recorder, execution: int, *, simultaneous_use: bool) -> None:
+        """Prepare to save a recording that has had `execution` executions."""
+        self._recorder, self._execution = recorder, execution
+        self._simultaneous_use = simultaneous_use
+        self._device = recorder.queues[0].device
+        self._memory = MemoryTable(self._device, recorder.graph.temporaries)
+        self._programs: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._kernels: dict[format.Kernel, int] = {}
+        self._kernel_numbers: dict[object, int] = {}
+        self._series: dict[object, tuple[int, np.ndarray[Any, Any]]] = {}
+        self._launches: list[Launch] = []  # one of each kernel, and those with SVM in exec_info
+        # A scalar that a captured step has to be given anew has no value to save.
+        hooks = recorder.enqueue_hooks
+        self._unset: Collection[tuple[int, int]] = hooks.stale_arguments() if hooks else ()
+
+    def write(self, path: Path, names: Names) -> None:
+        """Write the file."""
+        with writing(path) as archive:
+            archive.add(format.COMMANDS, self._commands(), is_text=True)
+            self._memory.give(names)
+            self._write_the_rest(archive)
+
+    def _write_the_rest(self, archive: ArchiveWriter) -> None:
+        """Write what the commands refer to."""
+        blocks, memory = self._memory.layout()
+        manifest = self._manifest([each.record() for each in blocks], memory)
+        text = json.dumps(manifest, default=fields_of, indent=1).encode()
+        sources = [source.encode() for source, _ in self._programs]
+        series = [values for _, values in self._series.values()]
+        require_within(2 + len(sources) + len(series) + len(blocks), format.MAX_ENTRIES, "entries")
+        require_within(len(text), format.MAX_TEXT_BYTES, "bytes of manifest")
+        require_within(sum(map(len, sources)), format.MAX_TEXT_BYTES, "bytes of source")
+        require_within(sum(e.nbytes for e in series), format.MAX_SERIES_BYTES, "bytes of Series")
+        addresses = self._check_operands_for_addresses(series)
+        archive.add(format.MANIFEST, [text], is_text=True)
+        for number, source in enumerate(sources):
+            archive.add(format.PROGRAM.format(number), [source], is_text=True)
+        for number, values in enumerate(series):
+            archive.add(format.SERIES.format(number), [values.view(np.uint8)])
+        for number, block in enumerate(blocks):
+            if manifest.blocks[number].has_contents:
+                pieces = block.read(self._device.side_queue)
+                if addresses:
+                    pieces = addresses.checked(pieces, _described(manifest, number))
+                archive.add(format.BLOCK.format(number), pieces)
+
+    def _check_operands_for_addresses(self, series: Iterable[Any]) -> AddressFinder | None:
+        """Raise if a scalar or a pattern is an address. Return a finder if memory may have any."""
+        if not self._memory.svm_in_kernels:
+            return None
+        addresses = AddressFinder(self._memory.svm_in_kernels)
+        for values in series:
+            addresses.refuse_any(values.view(np.uint8), "a Series")
+        for index, node in enumerate(self._recorder.graph.nodes):
+            command = node.command
+            operands = (
+                command.arguments if type(command) is Launch else arguments_of(command).values()
+            )
+            for value in (each.value if type(each) is Slot else each for each in operands):
+                if type(value) is bytes and len(value) >= np.uintp().itemsize:
+                    addresses.refuse_any(value, node.describe(index))
+        return addresses if any(map(may_load_addresses, self._launches)) else None
+
+    def _manifest(self, blocks: list[format.Block], memory: list[format.Memory]) -> format.Manifest:
+        recorder, device = self._recorder, self._device.cl
+        return format.Manifest(
+            format=format.NAME,
+            version=format.VERSION,
+            device=f"{device.name}, {device.platform.name}, {device.driver_version}",
+            commands=len(recorder.graph.nodes),
+            mutable=recorder.mutable,
+            simultaneous_use=self._simultaneous_use,
+            queues=list(map(format.Queue, recorder.graph.in_order)),
+            programs=[format.Program(list(options)) for _, options in self._programs],
+            kernels=list(self._kernels),
+            blocks=blocks,
+            memory=memory,
+            names=self._memory.names,
+            series=[format.Series(_dtype_name(e.dtype), len(e)) for _, e in self._series.values()],
+        )
+
+    def _commands(self) -> Iterator[bytes]:
+        """Yield the commands' lines, many at a time."""
+        nodes, size, depth = self._recorder.graph.nodes, 0, 0
+        for first in range(0, len(nodes), _LINES_PER_PIECE):
+            lines = []
+            for index, node in enumerate(nodes[first : first + _LINES_PER_PIECE], first):
+                try:
+                    lines.append(line := _to_json(self._node(node, index)) + "\n")
+                    depth += (type(node.command) is Repeat) - (type(node.command) is EndRepeat)
+                    require_within(depth, format.MAX_NESTING, "nested repeats")
+                    require_within(len(line), format.MAX_TEXT_BYTES, "bytes in one command")
+                except cl.Error as error:
+                    raise named(node.describe(index), error) from None
+            size += len(piece := "".join(lines).encode())
+            require_within(size, format.MAX_COMMAND_BYTES, "bytes of commands")
+            yield piece
+
+    def _node(self, node: Node, index: int) -> dict[str, Any]:
+        call, rest = self._command(node.command, self._recorder.queues[node.queue].device, index)
+        waits = [wait + 1 for wait in node.waits] or None
+        head = fields_of(format.Node(call, node.queue, waits, node.label, *node.line or ()))
+        return {"call": call} | rest | head
+
+    def _command(self, command: Command, device: Device, index: int) -> tuple[str, dict[str, Any]]:
+        match command:
+            case Launch():
+                return "nd_range_kernel", fields_of(self._launch(command, device, index))
+            case Repeat(count=count):
+                return "repeat", fields_of(format.Repeat(current(count)))
+            case EndRepeat():
+                return "end_repeat", {}
+            case Barrier(waits_for_all, holds_later):
+                return "barrier", fields_of(format.Barrier(waits_for_all, holds_later))
+        return command.name, {
+            k: self._transfer_operand(v) for k, v in arguments_of(command).items()
+        }
+
+    def _transfer_operand(self, given: Any) -> Any:
+        if isinstance(given, Window):
+            return format.Operand(self._memory.number_of(given.slot), *given.extent or ())
+        return self._value(given) if isinstance(given, bytes | SeriesValues) else given
+
+    def _value(self, given: bytes | SeriesValues) -> format.Operand:
+        if isinstance(given, bytes):
+            return format.Operand(bytes=given.hex())
+        values = given.starting_at(self._execution).values
+        key = values.ctypes.data, len(values), values.dtype
+        return format.Operand(series=self._series.setdefault(key, (len(self._series), values))[0])
+
+    def _launch(self, launch: Launch, device: Device, index: int) -> format.Launch:
+        kernel, args = self._kernel_number(launch, device), []
+        for at, argument in enumerate(launch.arguments):
+            try:
+                args.append(
+                    self._argument(Missing.UNSET if (index + 1, at) in self._unset else argument)
+                )
+            except Error as error:
+                raise named(launch.function.name_of(at), error) from None
+        size, local, offset = (list(each or ()) for each in launch.geometry)
+        pointers = self._svm_pointers(launch)
+        fields, max_groups = launch.mutability.fields, launch.mutability.max_groups
+        return format.Launch(
+            kernel, size, args, local or None, offset or None, pointers or None,
+            None if fields is Field.ALL else int(fields), max_groups,
+        )  # fmt: skip
+
+    def _argument(self, argument: Argument) -> format.Operand | None:
+        match argument:
+            case Pointer(slot, offset):
+                return format.Operand(self._memory.argument(slot, host.svm_allocation_at), offset)
+            case bytes() | SeriesValues():
+                return self._value(argument)
+            case Slot():
+                return self._value(argument.value)
+            case None:
+                return None
+            case Local(size):
+                return format.Operand(local=size)
+            case Missing.UNSET:
+                return format.Operand(unset=True)
+            case cl.Sampler():
+                modes = (
+                    cl.addressing_mode.to_string(argument.addressing_mode),
+                    cl.filter_mode.to_string(argument.filter_mode),
+                )
+                return format.Operand(
+                    sampler=format.Sampler(bool(argument.normalized_coords), *modes)
+                )
+            case Missing.CLONED:
+                raise Error(
+                    Code.INVALID_OPERATION,
+                    "it was set where cmdbuf could not see it. Pass it to the record call, or call "
+                    "cmdbuf.track_arguments() before it is set",
+                )
+        raise Error(Code.INVALID_OPERATION, "it is a device-side queue")
+
+    def _svm_pointers(self, launch: Launch) -> list[int]:
+        numbers = []
+        for name, data, slots in launch.exec_info:
+            if any(data) or name not in (*ExecInfo,):
+                raise Error(
+                    Code.INVALID_OPERATION,
+                    f"its exec_info {name:#x} may let it reach memory that cmdbuf does not know",
+                )
+            numbers += [self._memory.argument(each, host.svm_allocation_at) for each in slots]
+            self._launches.append(launch)
+        return numbers
+
+    def _kernel_number(self, launch: Launch, device: Device) -> int:
+        key = launch.function, device.handle, launch.mutability.declared
+        if key not in self._kernel_numbers:
+            source, options = standalone_source(launch.function, device)
+            program = self._programs.setdefault((source, tuple(options)), len(self._programs))
+            types: Any = tuple(each and each.decode() for each in launch.mutability.declared)
+            kernel = format.Kernel(program, launch.name, types if any(types) else None)
+            self._kernel_numbers[key] = self._kernels.setdefault(kernel, len(self._kernels))
+            self._launches.append(launch)
+        return self._kernel_numbers[key]
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """Return numpy's name for a type of number. Anything else is just so many bytes."""
+    return dtype.str if dtype.kind in "biufc" else f"|V{dtype.itemsize}"
+
+
+def _described(manifest: format.Manifest, block: int) -> str:
+    names = (name for name, at in manifest.names.items() if manifest.memory[at].block == block)
+    name = next(names, None)
+    return "some memory" if name is None else f"the memory named {name!r}"
