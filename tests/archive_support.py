@@ -185,7 +185,7 @@ class RandomGraph:
         self._copy("svm_memcpy", names, *map(self._whole, names))
 
     def rect(self):
-        names = [name := self._one(["a", "b"]), self._buffer(name)]
+        names = self._one([["a", "b"], ["b", "parent"], ["parent", "a"]])
         (dest, to), (src, at) = map(self._window, names)
         step = partial(
             np.copyto, to[:96].reshape(8, 12)[3:7, 1:6], at[:128].reshape(8, 16)[1:5, 2:7]

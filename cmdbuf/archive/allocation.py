@@ -311,5 +311,5 @@ def _check_image(given: Memory, saved: format.Image) -> None:
         *contents.format_names(*given.image.format),
         [*given.image.extent],
     )
-    if found != (wanted := attrs.astuple(saved, retain_collection_types=True)[:4]):
+    if found != (wanted := attrs.astuple(saved, recurse=False)[:4]):
         raise Error(Code.IMAGE_FORMAT_MISMATCH, f"it is {found}, but was saved as {wanted}")

@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.archive.container import CHUNK_BYTES
-from cmdbuf.opencl import optional
+from cmdbuf.opencl import internals, optional
 from cmdbuf.opencl.memory import HostMemory, Memory, Storage
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -54,7 +54,7 @@ def read(storage: Storage, queue: cl.CommandQueue, start: int = 0) -> Iterator[B
             if storage.is_buffer:
                 cl.enqueue_copy(queue, staging, owner, byte_count=size, src_offset=place["offset"])
             else:
-                cl.enqueue_copy(queue, staging, owner, offset=0, **place)
+                internals.copy_image_to_buffer(queue, owner, staging, offset=0, **place)
             cl.enqueue_copy(queue, piece, staging)
         yield piece
 
@@ -71,7 +71,7 @@ def write(
         elif storage.is_buffer:
             cl.enqueue_copy(queue, storage.hold.owner, piece, dst_offset=place["offset"])
         else:
-            cl.enqueue_copy(queue, storage.hold.owner, piece, **place)
+            internals.write_image(queue, storage.hold.owner, hostbuf=piece, **place)
 
 
 def _pieces(storage: Storage, start: int) -> Iterator[tuple[dict[str, Any], int]]:

@@ -250,6 +250,15 @@ class CopyRect(Command):
             raise Error(Code.INVALID_VALUE, "a copy within one buffer must keep its pitches")
         if src.space == dest.space:
             check_apart(source.accesses(src, writes=False), target.accesses(dest, writes=True))
+        if (
+            (src.parent or dest.parent)
+            and is_pocl(device.cl)
+            and device.cl.driver_version[:2] == "3."
+        ):
+            raise Error(
+                Code.INVALID_OPERATION,
+                "PoCL 3 crashes on a copy_buffer_rect of a sub-buffer. Use its parent",
+            )
 
     def accesses(self) -> Iterable[Access]:
         yield from self.src_box.accesses(self.src.value, writes=False)

@@ -87,6 +87,10 @@ def maker_of(source: str) -> Any:
     return None
 
 
+# enqueue_copy knows no 1-D image, and no array of those.
+copy_image_to_buffer, write_image = _cl._enqueue_copy_image_to_buffer, _cl._enqueue_write_image
+
+
 def bound_queue(allocation: Any) -> cl.CommandQueue | None:
     """Return the queue on which an SVM allocation is freed."""
     queue: cl.CommandQueue | None = allocation._queue

@@ -1,5 +1,7 @@
 """Random graphs are saved partway through their executions, and go on from the file."""
 
+import json
+
 import pyopencl as cl
 import pytest
 from archive_support import EXECUTIONS, RandomGraph, entries_of
@@ -71,4 +73,6 @@ def test_a_loaded_buffer_lists_and_saves_as_the_original_does(device, seed, tmp_
     loaded.save(tmp_path / "second")
     first, second = (entries_of(tmp_path / name) for name in ("first", "second"))
     assert first.keys() == second.keys()
+    for entries in first, second:  # PyOpenCL adds an option on Oclgrind each time
+        entries["manifest.json"] = json.loads(entries["manifest.json"]) | {"programs": None}
     assert [name for name in first if first[name] != second[name]] == []

@@ -163,6 +163,20 @@ static void record_pointers(const char *setter, word first, word second) {
     EXPECT(7, value_of(queue, ordinary));
 }
 
+/* Leaves 2, 2, 2 * 3 + 1, 9 in SVM, with a kernel that has outlived its program. */
+static void shared_memory(void) {
+    int *values = (int *)CL(SVMAlloc, context, 1, 4 * sizeof(int));
+    word kernel = stir_on(zeroed(), 1), cb = KHR(CreateCommandBuffer, 1, &queue);
+    EXPECT(0, CL(ReleaseProgram, program));
+    EXPECT(0, CL(SetKernelArgSVMPointer, kernel, 0, &values[2]));
+    EXPECT(0, KHR(CommandSVMMemFill, cb, 0, 0, values, &(int){2}, 4, 3 * sizeof(int)));
+    EXPECT(0, record(cb, kernel, NULL));
+    EXPECT(0, KHR(FinalizeCommandBuffer, cb));
+    EXPECT(0, CL(EnqueueSVMMemFill, queue, values, &(int){9}, 4, 4 * sizeof(int)));
+    EXPECT(0, KHR(EnqueueCommandBuffer, 0, 0, cb));
+    EXPECT(0, CL(Finish, queue));
+}
+
 static void unified_memory(void) {
     int *pair = (int *)CALL(EXTENSION("clSharedMemAllocINTEL"), context, device, 0, 2 * sizeof(int));
     pair[0] = pair[1] = 0;
@@ -318,6 +332,7 @@ int main(int count, char **arguments) {
     SCENARIO("handled interrupt", interrupt(ignore))
     SCENARIO("cl_intel_unified_shared_memory", unified_memory())
     SCENARIO("cl_ext_buffer_device_address", device_addresses())
+    SCENARIO("shared memory", shared_memory())
     SCENARIO("opaque addresses", opaque_addresses())
     SCENARIO("unknown setter", unknown_setter())
     return 2;

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pyopencl as cl
 import pytest
-from support import python, script
+from archive_support import contents_of
+from support import python, run, script
 
 import cmdbuf
 from cmdbuf.layer.launcher import libpython
@@ -97,6 +98,33 @@ def client(launch_client):
 )
 def test_a_c_program(client, scenario):
     assert client(scenario) == ""
+
+
+def saved_by(launch_client, scenario, folder, queue):
+    """Return the memory of each file that a scenario leaves, after one execution of that file."""
+    result = launch_client(scenario, "--save", folder)
+    assert result.returncode == 0, result.stderr
+    found = []
+    for path in sorted(folder.iterdir()):
+        assert f"saved {path}" in result.stderr
+        run(loaded := cmdbuf.load(path, queue))
+        found.append({name: contents_of(queue, e).tolist() for name, e in loaded.memory.items()})
+    return found, result.stderr
+
+
+def test_a_c_programs_buffer_is_saved_as_it_is_first_enqueued(launch_client, queue, tmp_path):
+    assert saved_by(launch_client, "replay", tmp_path / "new", queue)[0] == [{"buffer0": [5]}]
+
+
+def test_a_c_programs_svm_is_saved_whole(launch_client, queue, svm, tmp_path):
+    (memory,), _ = saved_by(launch_client, "shared memory", tmp_path, queue)
+    assert max(memory.values(), key=len) == [2, 2, 7, 9]
+
+
+def test_a_buffer_that_cannot_be_saved_still_runs(launch_client, queue, tmp_path):
+    found, messages = saved_by(launch_client, "fire and forget", tmp_path, queue)
+    assert found == []
+    assert "cannot save" in messages and "user event" in messages
 
 
 def test_work_ends_before_any_exit_handler_runs(client, device):
