@@ -1,8 +1,8 @@
-"""Time `save` and `load` against the number of commands, and measure the memory that they take."""
+"""Time `save` and `load` against the number of commands, and on Linux their memory too."""
 
 import argparse
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -48,26 +48,24 @@ def commands(queue, path):
         print(f"{count:9,}", *figures, f"{path.stat().st_size / count:20.1f}", sep="", flush=True)
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+def megabytes(field):
+    status = Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
 def memory(queue, path, action):
-    """Print how far the process's peak rises beyond that of just having the buffers."""
+    """Print how far the process's peak rises. A CPU's buffers are in it, and are not counted."""
     cb, flags = cmdbuf.CommandBuffer(queue), cl.mem_flags.READ_WRITE
-    for _ in range(BUFFERS):
+    for _ in range(BUFFERS if action == "save" else 0):
         cb.fill_buffer(cl.Buffer(queue.context, flags, BUFFER_BYTES), np.int32(7))
     cb.finalize()
     cb.enqueue().wait()
-    before = peak_megabytes()
-    if action == "save":
-        _, seconds = timed(cb.save, path)
-    else:
-        cb.release()
-        _, seconds = timed(cmdbuf.load, path, queue)
-    print(
-        f"{action} 2 GiB: {seconds:.1f} s, and {peak_megabytes() - before:.0f} MB more at the peak"
-    )
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = megabytes("VmRSS")
+    _, seconds = timed(cb.save, path) if action == "save" else timed(cmdbuf.load, path, queue)
+    if action == "load" and queue.device.type & cl.device_type.CPU:
+        before += BUFFERS * BUFFER_BYTES / 1e6
+    print(f"{action} 2 GiB: {seconds:.1f} s, {megabytes('VmHWM') - before:.0f} MB more at the peak")
 
 
 def main():
@@ -81,7 +79,7 @@ def main():
     print(queue.device.name, queue.device.platform.name, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "buffer")
-        for action in "save", "load":  # each in a process of its own, since a peak never falls
+        for action in "save", "load":  # each in a process with no freed memory to reuse
             subprocess.run(
                 [sys.executable, __file__, "--child", os.fspath(path), action], check=True
             )

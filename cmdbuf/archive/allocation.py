@@ -159,6 +159,11 @@ class LoadedMemory:
 
     def _make(self, number: int, block: format.Block, members: list[int]) -> None:
         """Make those of a block's objects that the caller has not given."""
+        for each in members:  # an image that was given brings its buffer along
+            parent, owner = getattr(self._records[each].image, "buffer", None), self.owners[each]
+            if parent is not None and owner is not None and self.owners[parent] is None:
+                handle = Memory(owner).parent
+                self.owners[parent] = cl.MemoryObject.from_int_ptr(handle) if handle else None
         missing = [each for each in members if self.owners[each] is None]
         if not missing:
             return

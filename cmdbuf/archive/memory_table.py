@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.archive import contents, format
+from cmdbuf.archive import contents, format, host
 from cmdbuf.errors import Code, Error, naming
 from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl import optional
@@ -62,25 +62,28 @@ class MemoryTable:
 
     def number_of(self, slot: Slot[Any]) -> int:
         """Return the number of a command's memory."""
-        found = self._add(slot.value, slot if slot in self._temporaries else None)
+        found = self._add(slot.value, slot)
         found.is_used = True
         return found.number
 
-    def argument(self, slot: Slot[Any], allocation_at: Any) -> int:
-        """Return the number of a kernel's memory. Of SVM, it may reach the whole allocation.
-
-        `allocation_at` gives the SVM pointer for a C program's allocation around an address.
-        """
-        number, storage = self.number_of(slot), slot.value
-        if type(storage) is SharedMemory and not (own := self._add(storage)).reaches_kernels:
-            owner = storage.hold.owner
-            whole = svm_allocation_behind(owner) or allocation_at(storage.handle)
-            if whole is None and storage.size <= 1 and isinstance(exporter_of(owner), ctypes.Array):
+    def argument(self, slot: Slot[Any], offset: int = 0) -> format.Operand:
+        """Return the operand for a kernel's memory. Of SVM, it may reach the whole allocation."""
+        storage = slot.value
+        if type(storage) is not SharedMemory:
+            return format.Operand(self.number_of(slot), offset)
+        owner = storage.hold.owner
+        if storage.size <= 1 and isinstance(exporter_of(owner), ctypes.Array):  # a C pointer
+            if (whole := host.svm_allocation_at(storage.start)) is None:
                 raise Error(Code.INVALID_OPERATION, "it points to memory of unknown size")
-            own.reaches_kernels = True
-            whole = storage if whole is None else hold(whole, self._device)
-            self.svm_in_kernels.append(self._add(whole).storage)
-        return number
+            slot = Slot(hold(whole, self._device))
+            offset += storage.start - slot.value.start
+        number = self.number_of(slot)
+        if not (found := self._add(slot.value, slot)).reaches_kernels:
+            found.reaches_kernels = True
+            whole = svm_allocation_behind(owner)
+            whole = slot.value if whole is None else hold(whole, self._device)
+            self.svm_in_kernels.append(whole if whole is slot.value else self._add(whole).storage)
+        return format.Operand(number, offset)
 
     def give(self, names: Names) -> None:
         """Name the memory, once all the commands have been seen."""
@@ -113,7 +116,9 @@ class MemoryTable:
         found.details |= details
         self.names[name] = found.number
 
-    def _add(self, storage: Storage, temporary: Slot[Any] | None = None) -> _Object:
+    def _add(self, storage: Storage, slot: Slot[Any] | None = None) -> _Object:
+        """Return the one object for some memory. Temporaries that share it each have their own."""
+        temporary = slot if slot in self._temporaries else None
         is_memory = isinstance(storage, Memory)
         key = (storage.handle, temporary, *(() if is_memory else (type(storage), storage.size)))
         if key not in self._objects:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from cmdbuf.archive import format, host
+from cmdbuf.archive import format
 from cmdbuf.archive.addresses import AddressFinder, may_load_addresses
 from cmdbuf.archive.container import ArchiveWriter, require_within, writing
 from cmdbuf.archive.memory_table import MemoryTable, Names
@@ -182,7 +182,7 @@ class Writer:
     def _argument(self, argument: Argument) -> format.Operand | None:
         match argument:
             case Pointer(slot, offset):
-                return format.Operand(self._memory.argument(slot, host.svm_allocation_at), offset)
+                return self._memory.argument(slot, offset)
             case bytes() | SeriesValues():
                 return self._value(argument)
             case Slot():
@@ -217,7 +217,7 @@ class Writer:
                     Code.INVALID_OPERATION,
                     f"its exec_info {name:#x} may let it reach memory that cmdbuf does not know",
                 )
-            numbers += [self._memory.argument(each, host.svm_allocation_at) for each in slots]
+            numbers += [self._memory.argument(each).memory or 0 for each in slots]
             self._launches.append(launch)
         return numbers
 
