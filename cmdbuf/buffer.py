@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import IntFlag
-from pathlib import Path
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias
 
@@ -12,15 +12,14 @@ from pyopencl.array import Array
 
 from cmdbuf.archive import autosave
 from cmdbuf.archive.container import FilePath, checked_path
-from cmdbuf.archive.host import wait_for_earlier_work
 from cmdbuf.archive.memory_table import Names
-from cmdbuf.archive.writer import Writer
-from cmdbuf.errors import Code, Error, naming
+from cmdbuf.archive.writer import save
+from cmdbuf.errors import Code, Error
 from cmdbuf.inspect.listing import listing
 from cmdbuf.inspect.queries import Queries
 from cmdbuf.ir.command import COMMAND_BYTES
 from cmdbuf.ir.launch import ExecInfo
-from cmdbuf.opencl.queues import Queue, queues_of, substitutes
+from cmdbuf.opencl.queues import queues_of, substitutes
 from cmdbuf.record import copying, updates
 from cmdbuf.record.calls import BufferLike, OptionalQueue, RecordCalls, Sizes
 from cmdbuf.record.capacity import Budget, Capacity, CommandPool
@@ -168,30 +167,56 @@ class CommandBuffer(RecordCalls, Queries):
         It stops after the first execution that leaves `until` non-zero. An `update` is made first,
         with no other thread's call between the two, and is undone if the enqueue is refused.
         """
-        if update is not None:
+        if update is None:
+            submission, blocks = self._submit(queue, wait_for, repeat, events, until)
+        else:
             with self._recorder.lock, self._updated_unless_refused(update):
-                return self.enqueue(queue, wait_for, repeat, events=events, until=until)
+                submission, blocks = self._submit(queue, wait_for, repeat, events, until)
+        if blocks:
+            submission.wait()
+        return submission
+
+    def _submit(
+        self, queue: Any, wait_for: Any, repeat: int, events: bool, until: Any
+    ) -> tuple[Submission, bool]:
+        """Enqueue the buffer, and return whether to wait for it, as the captured code did."""
         for hook in interceptors:
             if captured := hook(self, queue, wait_for, repeat, events, until):
-                return captured
+                return captured, False
         if isinstance(until, Array) and until.events:
-            given = () if wait_for is None else wait_for
-            wait_for = [*listed(given, "wait_for", Code.INVALID_EVENT_WAIT_LIST), *until.events]
+            wait_for = [*_listed_events(wait_for), *until.events]
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
             if self._is_to_be_saved:
-                wait_for = self._save_before_enqueue(queue, wait_for)
+                return self._save_and_submit(queue, _listed_events(wait_for), repeat, events, until)
             if (enqueue_hooks := self._recorder.enqueue_hooks) is None:
-                return self._executable.enqueue(queue, wait_for, repeat, events, until)
+                return self._executable.enqueue(queue, wait_for, repeat, events, until), False
             wait_for = enqueue_hooks.before(queue, wait_for)
             submission = self._executable.enqueue(queue, wait_for, repeat, events, until)
-            blocks = enqueue_hooks.after(
+            return submission, enqueue_hooks.after(
                 submission, is_moved=queue is not None, may_overlap=self._simultaneous_use
             )
-        if blocks:
-            submission.wait()
-        return submission
+
+    def _save_and_submit(
+        self, queue: Any, wait_for: list[Any], *rest: Any
+    ) -> tuple[Submission, bool]:
+        """Save the buffer as its first execution will find it, for `run --save`."""
+        recorder, player = self._recorder, executable_of(self, "save").player
+        queues = recorder.queues if queue is None else substitutes(queue, recorder.queues)
+        gates, names = (
+            gates_of(wait_for, QueueSet(queues)),
+            Names({}, self._memory, covers_all=True),
+        )
+        try:
+            self._is_to_be_saved = False
+            with autosave.saved_unless_refused(
+                partial(save, recorder, player, names, gates, queues)
+            ):
+                return self._submit(queue, wait_for, *rest)
+        except cl.Error:
+            self._is_to_be_saved = True
+            raise
 
     @property
     def in_flight(self) -> list[Submission]:
@@ -249,22 +274,25 @@ class CommandBuffer(RecordCalls, Queries):
 
     @contextmanager
     def _updated_unless_refused(self, changes: Changes) -> Iterator[None]:
-        """Make an update, and undo it if the block raises an OpenCL error."""
+        """Make an update, and undo it if the block raises an OpenCL error before any execution."""
         if not isinstance(changes, Mapping):
             raise Error(
                 Code.INVALID_VALUE,
                 f"update must map sync points to dicts of keywords, not {shown(changes)}",
             )
         recorder, revision = self._recorder, self._revision
+        # An update changes what a captured buffer's hooks expect, so they are copied too.
         hooks = recorder.enqueue_hooks and recorder.enqueue_hooks.copied_to(
             None, recorder.queues, 0
         )
-        undo = self._update(changes, {})
+        undo, executable = self._update(changes, {}), executable_of(self, "update")
+        executions = executable.player.executions
         try:
             yield
         except cl.Error:
-            executable_of(self, "update").apply(undo)
-            recorder.enqueue_hooks, self._revision = hooks, revision
+            if executable.player.executions == executions:
+                executable.undo(undo)
+                recorder.enqueue_hooks, self._revision = hooks, revision
             raise
 
     def rebind(self, old_mem: Any, new_mem: Any) -> None:
@@ -290,6 +318,7 @@ class CommandBuffer(RecordCalls, Queries):
                 *(recorder.mutable, self._simultaneous_use),
             )
             copying.remap(recorder, copy._recorder)
+            copy._memory = dict(self._memory)
             if self._executable is not None:
                 copy.finalize(self._executable.merging.optimizer is not None)
                 executable_of(copy, "remap").player.executions = self._executable.player.executions
@@ -302,36 +331,13 @@ class CommandBuffer(RecordCalls, Queries):
         commands use. If the save fails, a file that was there stays as it was.
         """
         path, names = checked_path(path), checked_names(memory)
-        arrays = (each for each in names.values() if isinstance(each, Array))
+        events = [e for each in names.values() if isinstance(each, Array) for e in each.events]
         with self._recorder.lock:
-            inherited = self._memory if memory is None else {}
-            self._save(path, Names(names, inherited), (), [e for a in arrays for e in a.events])
-
-    def _save(
-        self, path: Path, names: Names, queues: Sequence[Queue], events: list[cl.Event]
-    ) -> None:
-        """Save the buffer, once these queues and events have ended too."""
-        recorder, execution = self._recorder, executable_of(self, "save").player.executions
-        submissions = [each.last for each in pending_submissions_of(self._error_state)]
-        arrays = recorder.enqueue_hooks.array_events() if recorder.enqueue_hooks else []
-        with naming(f"cannot save {path}"):
-            earlier = [*events, *submissions, *arrays, *recorder.preceding]
-            wait_for_earlier_work([*recorder.queues, *queues], earlier)
-            Writer(recorder, execution, simultaneous_use=self._simultaneous_use).write(path, names)
-
-    def _save_before_enqueue(self, queue: Queues | None, wait_for: Events) -> list[Any]:
-        """Save the buffer as its first execution will find it, and return `wait_for` as a list."""
-        given = (
-            [] if wait_for is None else listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
-        )
-        queues = (
-            self._recorder.queues if queue is None else substitutes(queue, self._recorder.queues)
-        )
-        gates, self._is_to_be_saved = gates_of(given, QueueSet(queues)), False
-        autosave.save_next(
-            lambda path: self._save(path, Names({}, self._memory, True), queues, gates)
-        )
-        return given
+            player, inherited = (
+                executable_of(self, "save").player,
+                self._memory if memory is None else {},
+            )
+            save(self._recorder, player, Names(names, inherited), events, (), path)
 
     def release(self) -> None:
         """Drop the operands, and give the buffer's capacity back to its pool.
@@ -386,6 +392,10 @@ def checked_names(memory: Any) -> Mapping[str, Any]:
     if not isinstance(memory, Mapping) or not all(isinstance(name, str) for name in memory):
         raise Error(Code.INVALID_VALUE, f"memory must map names to memory, not {shown(memory)}")
     return memory
+
+
+def _listed_events(wait_for: Events) -> list[Any]:
+    return [] if wait_for is None else listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
 
 
 def _request(commands: Any, size: Any) -> tuple[int, int]:

@@ -2,23 +2,38 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.launch import Launch
+from cmdbuf.kernels import Unproved, has_compiler
+from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.memory import Storage
 from cmdbuf.opencl.parameters import ParameterKind
 
 _POINTER_TO_NUMBERS = re.compile(r"((unsigned |u)?(short|int)|half|float|double)\d* ?\*")
 
 
-def may_load_addresses(launch: Launch) -> bool:
-    """Return whether a kernel has a pointer to anything that could hold an address."""
+def may_load_addresses(launch: Launch, device: Device) -> bool:
+    """Return whether a kernel may follow an address that it finds in memory.
+
+    Its source tells, or failing that, whether it has a pointer to anything that could hold one.
+    """
+    if launch.exec_info:
+        return True
+    if has_compiler():
+        from cmdbuf.kernels.effects import ANY
+        from cmdbuf.kernels.source import kernel_of
+
+        with suppress(Unproved):
+            touches = kernel_of(launch.function, device).effects.touches
+            return any(each.parameter == ANY for each in touches)
     parameters = launch.function.described_parameters or launch.function.parameters
     pointers = (each.type_name for each in parameters if each.kind is ParameterKind.POINTER)
-    return bool(launch.exec_info) or not all(map(_POINTER_TO_NUMBERS.fullmatch, pointers))
+    return not all(map(_POINTER_TO_NUMBERS.fullmatch, pointers))
 
 
 class AddressFinder:

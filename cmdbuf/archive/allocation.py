@@ -1,48 +1,23 @@
 """Make the memory that a file describes, and fill it."""
 
-import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import attrs
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
 
-from cmdbuf.archive import contents, format
+from cmdbuf.archive import contents, format, layouts
 from cmdbuf.archive.container import ArchiveReader, require_within
-from cmdbuf.archive.records import damage, item
+from cmdbuf.archive.memory_checks import check_records, replacement, storage_of
+from cmdbuf.archive.records import damage
 from cmdbuf.errors import Code, Error, naming
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.holds import hold
-from cmdbuf.opencl.memory import HostMemory, Memory, Storage
-from cmdbuf.record.operands import owner_of
+from cmdbuf.opencl.memory import Memory, Storage
 from cmdbuf.validation import shown
-
-# By kind of block, the kinds of object that can be in it.
-_KINDS_WITHIN = {
-    "buffer": {"buffer", "image"},
-    "image": {"image"},
-    "svm": {"buffer", "image", "svm", "array"},
-    "host": {"buffer", "image", "svm", "array"},
-}
-_TYPES = {
-    "buffer": cl.MemoryObjectHolder,
-    "image": cl.Image,
-    "svm": optional.SVMPointer,
-    "array": np.ndarray,
-}
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    """Return a type of number, or of so many bytes. No other type is ever made from a file."""
-    if not re.fullmatch(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|V[1-9][0-9]{0,4})", name):
-        raise damage(f"{shown(name)} is not a dtype")
-    return np.dtype(name)
 
 
 class LoadedMemory:
@@ -51,58 +26,24 @@ class LoadedMemory:
     def __init__(self, archive: ArchiveReader, device: Device, given: Mapping[str, Any]) -> None:
         """Check the records and the caller's replacements. Then allocate and fill the rest."""
         self._archive, self._device, manifest = archive, device, archive.manifest
+        check_records(manifest)
         self._records = manifest.memory
         self.owners: list[Any] = [None] * len(self._records)
         self._members: defaultdict[int, list[int]] = defaultdict(list)  # by block
         for number, record in enumerate(self._records):
-            self._check(number, record, item(manifest.blocks, record.block, "block"))
             self._members[record.block].append(number)
-        for number in manifest.names.values():
-            item(self._records, number, "memory")
-        for name, replacement in given.items():
+        for name, own in given.items():
             with naming(f"the memory named {shown(name)}"):
-                self._replace(name, replacement)
+                self._replace(name, own)
         self._check_sizes()
+        called = {number: f"the memory named {name!r}" for name, number in manifest.names.items()}
         for block, members in self._members.items():
-            with naming(self._described(members)):
+            with naming(called.get(members[0], f"memory {members[0]}")):
                 self._make(block, manifest.blocks[block], members)
 
     def storage(self, number: int) -> Storage:
         """Return the description of an object, which keeps it alive."""
-        owner = self.owners[number]
-        return (
-            HostMemory(owner, "it") if isinstance(owner, np.ndarray) else hold(owner, self._device)
-        )
-
-    def _described(self, members: list[int]) -> str:
-        names = (name for name, at in self._archive.manifest.names.items() if at == members[0])
-        name = next(names, None)
-        return f"memory {members[0]}" if name is None else f"the memory named {name!r}"
-
-    def _check(self, number: int, record: format.Memory, block: format.Block) -> None:
-        image, is_valid = record.image, record.kind in _KINDS_WITHIN[block.kind]
-        is_valid &= (image is not None) == (
-            record.kind == "image"
-        ) and record.padding <= record.size
-        is_valid &= (
-            record.offset + record.size <= block.size and block.misalignment < format.ALIGNMENT
-        )
-        if image is not None:
-            is_valid &= len(image.extent) == 3 and all(image.extent)
-            is_valid &= (image.buffer is None) == (block.kind == "image")
-        if image is not None and image.buffer is not None:
-            parent = item(self._records[:number], image.buffer, "earlier memory")
-            is_valid &= (parent.kind, parent.block) == ("buffer", record.block)
-        elif image is not None:
-            is_valid &= record.size == block.size and not self._members[record.block]
-        if record.dtype is not None:
-            shape = [] if record.shape is None else record.shape
-            is_valid &= len(shape) <= 32 and record.kind == "array"
-            is_valid = (
-                is_valid and math.prod(shape) * dtype_named(record.dtype).itemsize == record.size
-            )
-        if not is_valid:
-            raise damage(f"the record of memory {number} does not agree with itself or its block")
+        return storage_of(self.owners[number], self._device)
 
     def _check_sizes(self) -> None:
         device, total = self._device.cl, 0
@@ -124,41 +65,17 @@ class LoadedMemory:
             raise Error(
                 Code.INVALID_VALUE, f"the file has none. Its names are {shown(list(names))}"
             )
-        number, owner = names[name], owner_of(given, "it")
-        record = self._records[number]
-        if not isinstance(owner, _TYPES[record.kind]) or (
-            record.kind == "buffer" and isinstance(owner, cl.Image)
-        ):
-            raise Error(
-                Code.INVALID_MEM_OBJECT,
-                f"it was saved as {record.kind}, so {shown(given)} cannot replace it",
-            )
-        if isinstance(given, Array) and given.offset:
-            raise Error(Code.INVALID_VALUE, f"it starts {given.offset} bytes into its buffer")
+        number = names[name]
+        owner = replacement(given, self._records[number], self._device)
         if self.owners[number] is not None and self.owners[number] is not owner:
-            raise Error(
-                Code.INVALID_VALUE, "it has another name too, and has been replaced by that"
-            )
+            raise Error(Code.INVALID_VALUE, "it has two names, and has been replaced by the other")
         self.owners[number] = owner
-        storage = self.storage(number)
-        size = given.nbytes if isinstance(given, Array) else contents.packed_size(storage)
-        if isinstance(storage, Memory):
-            storage.check(self._device, "it")
-        if isinstance(storage, Memory) and record.image is not None:
-            _check_image(storage, record.image)
-        elif size < record.size - record.padding:
-            raise Error(
-                Code.INVALID_VALUE,
-                f"it has {size} bytes, but was saved with {record.size - record.padding}, "
-                "so a kernel might run past its end",
-            )
-        if record.dtype is not None and (
-            owner.dtype != record.dtype or not owner.flags.c_contiguous
-        ):
-            raise Error(Code.INVALID_VALUE, f"it was saved as {np.dtype(record.dtype)} in C order")
 
     def _make(self, number: int, block: format.Block, members: list[int]) -> None:
-        """Make those of a block's objects that the caller has not given."""
+        """Make those of a block's objects that the caller has not given.
+
+        They are parts of one `whole`: a buffer, an image, or an array over SVM or host memory.
+        """
         for each in members:  # an image that was given brings its buffer along
             parent, owner = getattr(self._records[each].image, "buffer", None), self.owners[each]
             if parent is not None and owner is not None and self.owners[parent] is None:
@@ -186,8 +103,14 @@ class LoadedMemory:
                 made[place] = self._part(whole, block, record)
             self.owners[each] = made[place]
         for each in missing:
-            if (record := self._records[each]).dtype is not None:
-                self.owners[each] = self.owners[each].view(record.dtype).reshape(record.shape or ())
+            if (layout := self._records[each].layout) is None:
+                continue
+            if isinstance(owner := self.owners[each], np.ndarray):
+                self.owners[each] = owner.view(layout.dtype).reshape(
+                    layout.shape, order=layout.order
+                )
+            elif not given:
+                setattr(owner, layouts.NOTED, layout)
 
     def _given_whole(self, block: format.Block, given: list[int]) -> Any:
         """Return the caller's memory for all of a block, of which other objects are parts."""
@@ -283,17 +206,6 @@ class LoadedMemory:
         descriptor.array_size = rows if image.type == "IMAGE1D_ARRAY" else slices
         descriptor.pitches = (image.row_pitch, 0)
         descriptor.buffer = parent = None if image.buffer is None else self.owners[image.buffer]
-        is_valid = (
-            image.type in ("IMAGE2D", "IMAGE1D_BUFFER")
-            if parent
-            else image.type != "IMAGE1D_BUFFER" and not image.row_pitch
-        )
-        if (
-            not is_valid
-            or width * rows * slices > record.size
-            or (parent and max(image.row_pitch * rows, record.size) > parent.size)
-        ):
-            raise damage(f"an {image.type} does not agree with its size or its buffer")
         made = cl.Image(device.context, flags, layout, desc=descriptor)
         made.cmdbuf_parent = parent
         described = Memory(made)
@@ -307,14 +219,3 @@ class LoadedMemory:
 
 def _place(record: format.Memory) -> object:
     return record.kind, record.offset, record.size, record.access
-
-
-def _check_image(given: Memory, saved: format.Image) -> None:
-    """Raise unless an image is of the saved one's type, format and size."""
-    found = (
-        cl.mem_object_type.to_string(given.type),
-        *contents.format_names(*given.image.format),
-        [*given.image.extent],
-    )
-    if found != (wanted := attrs.astuple(saved, recurse=False)[:4]):
-        raise Error(Code.IMAGE_FORMAT_MISMATCH, f"it is {found}, but was saved as {wanted}")

@@ -3,7 +3,8 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyopencl as cl
@@ -13,12 +14,22 @@ FOLDER = os.environ.get(VARIABLE)
 _numbers = itertools.count(1)
 
 
-def save_next(save: Callable[[Path], None]) -> None:
-    """Call `save` with a new file's path. A failure is reported, and the program goes on."""
+@contextmanager
+def saved_unless_refused(save: Callable[[Path], None]) -> Iterator[None]:
+    """Call `save` with a new file's path, and delete the file if the block raises.
+
+    A failure to save is reported, and the program goes on.
+    """
     paths = (Path(FOLDER or "", f"{os.getpid()}-{number:04}.cmdbuf") for number in _numbers)
+    path = next(each for each in paths if not each.exists())
     try:
-        save(path := next(each for each in paths if not each.exists()))
+        save(path)
+        outcome = f"saved {path}"
     except (cl.Error, OSError) as error:
-        print(f"cmdbuf: {error}", file=sys.stderr)
-    else:
-        print(f"cmdbuf: saved {path}", file=sys.stderr)
+        outcome = str(error)
+    try:
+        yield
+    except cl.Error:
+        path.unlink(missing_ok=True)
+        raise
+    print(f"cmdbuf: {outcome}", file=sys.stderr)

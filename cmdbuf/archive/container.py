@@ -35,10 +35,9 @@ _ZIP_ERRORS = (
 
 def checked_path(path: Any) -> Path:
     """Return what a caller gave as a path."""
-    try:
-        return Path(os.fsdecode(path))
-    except TypeError:
-        raise Error(Code.INVALID_VALUE, f"path must name a file, not {shown(path)}") from None
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in (text := os.fsdecode(path)):
+        raise Error(Code.INVALID_VALUE, f"path must name a file, not {shown(path)}")
+    return Path(text)
 
 
 def require_within(amount: int, limit: int, unit: str) -> None:
@@ -68,9 +67,10 @@ class ArchiveWriter:
 @contextmanager
 def writing(path: Path) -> Iterator[ArchiveWriter]:
     """Write an archive beside `path`, and put it in that place only once it is whole."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise Error(Code.INVALID_VALUE, f"{path} is there already, and is not an ordinary file")
+    path.parent.stat()  # so that an error names the folder, and not the draft
     draft = path.with_name(f".cmdbuf-{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
@@ -108,7 +108,7 @@ class ArchiveReader:
         with _as_damage("it is cut short, or is no ZIP archive"):
             self._archive = ZipFile(file)
         require_within(len(self._archive.filelist), format.MAX_ENTRIES, "entries")
-        require_within(self.size_of(format.MANIFEST), format.MAX_TEXT_BYTES, "bytes of manifest")
+        require_within(self.size_of(format.MANIFEST), format.MAX_JSON_BYTES, "bytes of manifest")
         given = records.loads(self.read(format.MANIFEST), format.MANIFEST)
         if given.get("format") != format.NAME:
             raise damage(f"{format.MANIFEST} is not that of a command buffer")
@@ -154,8 +154,8 @@ class ArchiveReader:
         """Yield an entry's lines."""
         with _as_damage(f"{name} cannot be read"), self._archive.open(self._entry(name)) as stream:
             buffered = io.BufferedReader(stream, 2**16)  # type: ignore[type-var]
-            while line := buffered.readline(format.MAX_TEXT_BYTES + 1):
-                require_within(len(line), format.MAX_TEXT_BYTES, "bytes in one command")
+            while line := buffered.readline(format.MAX_JSON_BYTES + 1):
+                require_within(len(line), format.MAX_JSON_BYTES, "bytes in one command")
                 yield line
 
     def _entry(self, name: str) -> ZipInfo:
@@ -177,8 +177,10 @@ def _as_damage(fault: str) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path, on_read: Callable[[int], object] = int) -> Iterator[ArchiveReader]:
+def reading(
+    path: Path, on_read: Callable[[int], object] = lambda size: None
+) -> Iterator[ArchiveReader]:
     """Open an archive. Any OpenCL error within the block is raised as ours, naming the file."""
-    with _File(io.FileIO(path)) as file, naming(f"cannot load {path}"):
+    with _File(io.FileIO(os.fspath(path))) as file, naming(f"cannot load {path}"):
         file.on_read = on_read
         yield ArchiveReader(file)

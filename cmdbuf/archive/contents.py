@@ -19,6 +19,14 @@ def is_image(storage: Storage) -> bool:
     return isinstance(storage, Memory) and not storage.is_buffer
 
 
+def access_of(memory: Memory) -> Any:
+    """Return the name of the flag that says what kernels may do with some memory."""
+    names = (
+        each for each in ("READ_ONLY", "WRITE_ONLY") if memory.flags & getattr(cl.mem_flags, each)
+    )
+    return next(names, "READ_WRITE")
+
+
 def format_names(order: int, channel_type: int) -> tuple[str, str]:
     """Return OpenCL's names for an image's format. A vendor's own have only their numbers."""
     return cl.channel_order.to_string(order, "%d"), cl.channel_type.to_string(channel_type, "%d")
@@ -37,12 +45,17 @@ def bytes_at(address: int, size: int) -> Bytes:
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
+def read_host(start: int, stop: int) -> Iterator[Bytes]:
+    """Yield the host's memory between two addresses."""
+    return (bytes_at(at, min(CHUNK_BYTES, stop - at)) for at in range(start, stop, CHUNK_BYTES))
+
+
 def read(storage: Storage, queue: cl.CommandQueue, start: int = 0) -> Iterator[Bytes]:
     """Yield the contents of some memory, which is held, from byte `start` on."""
+    if isinstance(storage, HostMemory):
+        yield from read_host(storage.start + start, storage.start + storage.size)
+        return
     for place, size in _pieces(storage, start):
-        if isinstance(storage, HostMemory):
-            yield bytes_at(storage.handle + place["offset"], size)
-            continue
         piece, owner = np.empty(size, np.uint8), storage.hold.owner
         if not isinstance(storage, Memory):
             source = optional.SVM(bytes_at(storage.handle + place["offset"], size))

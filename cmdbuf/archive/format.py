@@ -13,11 +13,29 @@ MANIFEST, COMMANDS = "manifest.json", "commands.jsonl"
 PROGRAM, BLOCK, SERIES = "programs/{}.cl", "memory/{}.bin", "series/{}.bin"
 
 MAX_ENTRIES = 100_000
-MAX_TEXT_BYTES = 2**26  # of the manifest, of one command, and of all the programs
-MAX_COMMAND_BYTES = 2**31  # of all of them
+MAX_JSON_BYTES = 2**24  # of the manifest, and of one command
+MAX_SOURCE_BYTES = 2**26  # of all the programs
+MAX_COMMAND_BYTES = 2**31  # likewise
 MAX_SERIES_BYTES = 2**30  # likewise
 MAX_NESTING = 32  # of repeats
 ALIGNMENT = 128  # of the widest type, and so the most that an address can matter by
+
+# The keys of each fill and copy, beside those of a Node.
+TRANSFERS = {
+    "fill_buffer": {"mem", "pattern", "offset", "size"},
+    "copy_buffer": {"dest", "src", "byte_count", "src_offset", "dst_offset"},
+    "copy_buffer_rect": {
+        *("dest", "src", "src_origin", "dst_origin", "region", "src_pitches", "dst_pitches")
+    },
+    "fill_image": {"mem", "color", "origin", "region"},
+    "copy_image": {"dest", "src", "src_origin", "dest_origin", "region"},
+    "copy_buffer_to_image": {"dest", "src", "offset", "origin", "region"},
+    "copy_image_to_buffer": {"dest", "src", "offset", "origin", "region"},
+    "svm_memfill": {"dest", "pattern", "offset", "byte_count"},
+    "svm_memcpy": {"dest", "src", "byte_count", "src_offset", "dst_offset"},
+    "read_buffer": {"dest", "src", "byte_count", "src_offset"},
+    "write_buffer": {"dest", "src", "byte_count", "dst_offset"},
+}
 
 
 @attrs.frozen
@@ -68,6 +86,15 @@ class Image:
 
 
 @attrs.frozen
+class Layout:
+    """Describe the array by which some memory was named. A pool's block may be larger."""
+
+    dtype: str
+    shape: list[int]
+    order: Literal["C", "F"] = "C"
+
+
+@attrs.frozen
 class Memory:
     """Describe an object that commands use, as a part of a block. Those in one block overlap."""
 
@@ -76,11 +103,9 @@ class Memory:
     size: int
     offset: int = 0
     access: Literal["READ_WRITE", "READ_ONLY", "WRITE_ONLY"] = "READ_WRITE"
-    padding: int = 0  # bytes at its end that a pool added, and that a replacement may lack
     is_temporary: bool = False  # so nothing reads it between executions
     image: Image | None = None
-    dtype: str | None = None  # of a named array
-    shape: list[int] | None = None
+    layout: Layout | None = None
 
 
 @attrs.frozen
@@ -155,7 +180,7 @@ class Launch:
     local_size: list[int] | None = None
     global_offset: list[int] | None = None
     svm_pointers: list[int] | None = None  # the memory in its exec_info
-    updatable: int | None = None
+    updatable: int | None = None  # as cl_mutable_dispatch_fields_khr
     max_groups: int | None = None
 
 

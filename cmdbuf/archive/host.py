@@ -16,7 +16,7 @@ _PATIENCE, _SLEEP = 5.0, 0.001  # seconds
 
 # The layer replaces these two, for what a program does outside PyOpenCL.
 svm_allocation_at: Callable[[int], Any] = lambda address: None  # noqa: E731
-has_unset_user_events: Callable[[], bool] = bool
+has_unset_user_events: Callable[[], bool] = lambda: False  # noqa: E731
 
 
 def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -> None:
@@ -39,6 +39,8 @@ def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -
             time.sleep(_SLEEP)
         if event.command_execution_status >= 0:
             event.wait()
+    for queue in () if queue_set.can_defer else queues:  # Oclgrind's marker can overtake
+        queue.cl.finish()
 
 
 def _gated() -> Error:

@@ -4,7 +4,7 @@ Objects that overlap share a block, which has just the bytes that they cover.
 """
 
 import ctypes
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,7 +13,10 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from cmdbuf.archive import contents, format, host
+from cmdbuf.archive.layouts import layout_of
+from cmdbuf.archive.memory_checks import storage_of
 from cmdbuf.errors import Code, Error, naming
+from cmdbuf.ir.regions import Access
 from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl import optional
 from cmdbuf.opencl.devices import Device
@@ -47,7 +50,7 @@ class _Object:
     is_used: bool = False  # by a command
     reaches_kernels: bool = False
     parent: int | None = None  # of an image, the buffer that it was made from
-    details: dict[str, Any] = attrs.Factory(dict)  # what its name's object adds to its record
+    layout: format.Layout | None = None
 
 
 class MemoryTable:
@@ -58,7 +61,6 @@ class MemoryTable:
         self.svm_in_kernels: list[Storage] = []
         self._device, self._temporaries = device, temporaries
         self._objects: dict[object, _Object] = {}
-        self._given: Collection[str] = ()
 
     def number_of(self, slot: Slot[Any]) -> int:
         """Return the number of a command's memory."""
@@ -87,41 +89,47 @@ class MemoryTable:
 
     def give(self, names: Names) -> None:
         """Name the memory, once all the commands have been seen."""
-        for name, given in {**names.inherited, **names.given}.items():
+        kept = {name: each for name, each in names.inherited.items() if self._is_in_use(each)}
+        for name, given in {**kept, **names.given}.items():
             with naming(f"the memory named {name!r}"):
                 self._name(name, given)
-        self._given = names.given.keys()
         named = set(self.names.values())
         for each in self._objects.values() if names.covers_all else ():
             if not each.is_temporary and each.number not in named:
                 self.names.setdefault(f"{_kind_of(each.storage)}{each.number}", each.number)
 
+    def _is_in_use(self, owner: Any) -> bool:
+        """Return whether some memory overlaps a command's. After a rebind, it may not."""
+        storage = storage_of(owner, self._device)
+        if _key(storage, None) in self._objects:
+            return True
+        extents = (
+            Access.anywhere_in(each.storage, writes=False) for each in self._objects.values()
+        )
+        return any(map(Access.anywhere_in(storage, writes=False).overlaps, extents))
+
     def _name(self, name: str, given: Any) -> None:
         """Give a name to a memory object, an SVM pointer, an Array or a numpy array."""
-        owner, details = owner_of(given, "it"), dict[str, Any]()
-        storage: Storage
-        if isinstance(owner, np.ndarray):
-            storage = HostMemory(owner, "it")
-            if owner.flags.c_contiguous and owner.dtype.kind in "biufc":
-                details = {"dtype": owner.dtype.str, "shape": list(owner.shape)}
-        elif isinstance(owner, MEMORY_TYPES):
-            storage = hold(owner, self._device)
-        else:
+        owner = owner_of(given, "it")
+        if not isinstance(owner, (np.ndarray, *MEMORY_TYPES)):
             raise Error(Code.INVALID_MEM_OBJECT, f"it must be memory, not {shown(given)}")
-        if isinstance(given, Array) and given.nbytes < storage.size:
-            if given.offset or not fills_its_block(given):
-                raise Error(Code.INVALID_VALUE, "it is a part of its buffer. Name its base_data")
-            details = {"padding": storage.size - given.nbytes}
+        storage = storage_of(owner, self._device)
+        if isinstance(owner, np.ndarray) and _key(storage, None) not in self._objects:
+            # It may be SVM, as svm_empty gives. The host cannot read all such memory.
+            pointer = optional.SVM(owner) if optional.HAS_SVM and owner.size else None
+            if pointer and svm_allocation_behind(pointer) is not None:
+                storage = hold(pointer, self._device)
+        is_part = isinstance(given, Array) and given.nbytes < storage.size
+        if is_part and (given.offset or not fills_its_block(given)):
+            raise Error(Code.INVALID_VALUE, "it is a part of its buffer. Name its base_data")
         found = self._add(storage)
-        found.details |= details
+        found.layout = layout_of(given) or found.layout
         self.names[name] = found.number
 
     def _add(self, storage: Storage, slot: Slot[Any] | None = None) -> _Object:
         """Return the one object for some memory. Temporaries that share it each have their own."""
         temporary = slot if slot in self._temporaries else None
-        is_memory = isinstance(storage, Memory)
-        key = (storage.handle, temporary, *(() if is_memory else (type(storage), storage.size)))
-        if key not in self._objects:
+        if (key := _key(storage, temporary)) not in self._objects:
             parent = self._parent_of(storage) if isinstance(storage, Memory) else None
             self._objects[key] = _Object(
                 storage, len(self._objects), bool(temporary), parent=parent
@@ -156,8 +164,8 @@ class MemoryTable:
             if each.parent is not None:
                 places[each.number] = places[each.parent]
                 places[each.number].is_used |= each.is_used
-        for name in self._given:
-            if not places[self.names[name]].is_used:
+        for name, number in self.names.items():
+            if not places[number].is_used:
                 raise Error(Code.INVALID_MEM_OBJECT, f"no command uses the memory named {name!r}")
         # In the order of use, and not of addresses, so that a buffer always gives the same file.
         numbers = {
@@ -204,12 +212,20 @@ class SavedBlock:
         return format.Block("svm" if is_svm else "host", self.size, misalignment, has_contents)
 
     def read(self, queue: cl.CommandQueue) -> Iterator[contents.Bytes]:
-        """Yield the block's bytes, each through the first object that has it."""
-        end = self.start
-        for storage in (each.storage for each in self._objects):
-            if end < (stop := storage.start + contents.packed_size(storage)):
-                yield from contents.read(storage, queue, end - storage.start)
-                end = stop
+        """Yield the block's bytes. The driver reads all that it can, as it may cache them."""
+        end, stop = self.start, self.start + self.size
+        known = (each.storage for each in self._objects if type(each.storage) is not HostMemory)
+        for storage in known:
+            yield from contents.read_host(end, storage.start)
+            end = max(end, storage.start)
+            yield from contents.read(storage, queue, end - storage.start)
+            end = max(end, storage.start + contents.packed_size(storage))
+        yield from contents.read_host(end, stop)
+
+
+def _key(storage: Storage, temporary: Slot[Any] | None) -> object:
+    """Return what tells objects apart. Several of PyOpenCL's may wrap the same memory."""
+    return storage.handle, type(storage), storage.size, temporary
 
 
 def _kind_of(storage: Storage) -> Any:
@@ -219,11 +235,9 @@ def _kind_of(storage: Storage) -> Any:
 
 
 def _record(each: _Object, block: int, start: int) -> format.Memory:
-    storage, details = each.storage, dict(each.details)
+    storage, details = each.storage, dict[str, Any](layout=each.layout)
     if isinstance(storage, Memory):
-        for access in "READ_ONLY", "WRITE_ONLY":
-            if storage.flags & getattr(cl.mem_flags, access):
-                details["access"] = access
+        details["access"] = contents.access_of(storage)
     if isinstance(storage, Memory) and not storage.is_buffer:
         details["image"] = format.Image(
             cl.mem_object_type.to_string(storage.type),

@@ -1,7 +1,5 @@
 """Record the commands of an archive, each checked as a record call's is."""
 
-import inspect
-from functools import cache
 from typing import Any
 
 import attrs
@@ -9,8 +7,9 @@ import numpy as np
 import pyopencl as cl
 
 from cmdbuf.archive import format, records
-from cmdbuf.archive.allocation import LoadedMemory, dtype_named
+from cmdbuf.archive.allocation import LoadedMemory
 from cmdbuf.archive.container import ArchiveReader, require_within
+from cmdbuf.archive.layouts import dtype_named
 from cmdbuf.archive.records import damage, item, parse
 from cmdbuf.errors import Code, Error, named
 from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
@@ -23,12 +22,14 @@ from cmdbuf.opencl import optional, programs
 from cmdbuf.opencl.devices import Device
 from cmdbuf.opencl.functions import function_of
 from cmdbuf.opencl.memory import HostMemory, SharedMemory
+from cmdbuf.record.calls import updatable_fields
 from cmdbuf.record.enqueues import launch_geometry
 from cmdbuf.record.operands import Window
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.record.transfers import OPERANDS, TransferMaker
 from cmdbuf.validation import shown
 
+_VENDORS_OPTIONS = {"-cl-nv-": "NVIDIA", "-cl-intel-": "Intel"}  # which the others reject
 _NODE_KEYS = attrs.fields_dict(format.Node).keys()
 
 
@@ -39,7 +40,7 @@ def check_sizes(archive: ArchiveReader) -> None:
         raise damage("it has no queue")
     require_within(archive.size_of(format.COMMANDS), format.MAX_COMMAND_BYTES, "bytes of commands")
     sources = (archive.size_of(format.PROGRAM.format(at)) for at in range(len(manifest.programs)))
-    require_within(sum(sources), format.MAX_TEXT_BYTES, "bytes of source")
+    require_within(sum(sources), format.MAX_SOURCE_BYTES, "bytes of source")
     sizes = [each.count * dtype_named(each.dtype).itemsize for each in manifest.series]
     require_within(sum(sizes), format.MAX_SERIES_BYTES, "bytes of Series")
     for number, size in enumerate(sizes):
@@ -119,7 +120,8 @@ class Reader:
             case "nd_range_kernel":
                 return self._launch(parse(format.Launch, given, "it"), device)
             case "barrier":
-                return Barrier(*attrs.astuple(parse(format.Barrier, given, "it")))
+                barrier = parse(format.Barrier, given, "it")
+                return Barrier(barrier.waits_for_all, barrier.holds_later)
             case "repeat":
                 self._open_repeats.append(head.queue)
                 require_within(len(self._open_repeats), format.MAX_NESTING, "nested repeats")
@@ -128,8 +130,8 @@ class Reader:
                 if given or not self._open_repeats or self._open_repeats.pop() != head.queue:
                     raise damage("it does not end a repeat")
                 return EndRepeat()
-            case call if call in OPERANDS:
-                records.require_keys(given, _parameters(call), _parameters(call), call)
+            case call if keys := format.TRANSFERS.get(call):
+                records.require_keys(given, keys, keys, call)
                 arguments = {key: self._transfer_operand(call, key, given[key]) for key in given}
                 return getattr(TransferMaker(device), call)(**arguments)
         raise damage(f"there is no call {shown(head.call)}")
@@ -171,7 +173,7 @@ class Reader:
         sizes = record.global_size, record.local_size, record.global_offset
         geometry = launch_geometry(function, device, *sizes)
         arguments = tuple([each and self._argument(_operand(each), device) for each in record.args])
-        fields = Field.ALL if record.updatable is None else Field(record.updatable & Field.ALL)
+        fields = updatable_fields(record.updatable)
         if record.max_groups is not None and geometry.local_size is None:
             raise damage("max_groups needs a local_size")
         declared = tuple([each.encode() if each else None for each in types])
@@ -186,6 +188,8 @@ class Reader:
         return launch
 
     def _argument(self, operand: format.Operand, device: Device) -> Argument:
+        if operand.size is not None:
+            raise damage("a kernel's argument has no size")
         if operand.memory is not None:
             slot = item(self._slots, operand.memory, "memory")
             if operand.offset or type(slot.value) in (SharedMemory, HostMemory):
@@ -229,6 +233,11 @@ class Reader:
             source = self._archive.read(format.PROGRAM.format(number)).decode(errors="replace")
             if not source or "\0" in source or not "".join(options).isprintable():
                 raise damage(f"the source or the options of program {number} are not text")
+            if not self._device.cl.double_fp_config:  # PyOpenCL defines this on any that has them
+                source = source.replace("#define PYOPENCL_DEFINE_CDOUBLE", "")
+            platform = self._device.cl.platform.name
+            foreign = tuple(k for k, v in _VENDORS_OPTIONS.items() if not platform.startswith(v))
+            options = [each for each in options if not each.startswith(foreign)]
             self._programs[number] = programs.build(self._device, source, options, cached=False)
         return self._programs[number]
 
@@ -238,9 +247,6 @@ def _operand(operand: format.Operand) -> format.Operand:
     kinds = operand.memory, operand.bytes, operand.series, operand.local, operand.sampler
     if len(kinds) - kinds.count(None) + operand.unset != 1:
         raise damage("an operand must have one of memory, bytes, series, local, sampler and unset")
+    if operand.memory is None and (operand.offset or operand.size is not None):
+        raise damage("only memory has an offset or a size")
     return operand
-
-
-@cache
-def _parameters(call: str) -> set[str]:
-    return set(inspect.signature(getattr(TransferMaker, call)).parameters) - {"self"}

@@ -11,31 +11,51 @@ import pyopencl as cl
 from cmdbuf.archive import format
 from cmdbuf.archive.addresses import AddressFinder, may_load_addresses
 from cmdbuf.archive.container import ArchiveWriter, require_within, writing
+from cmdbuf.archive.host import wait_for_earlier_work
+from cmdbuf.archive.layouts import dtype_name
 from cmdbuf.archive.memory_table import MemoryTable, Names
 from cmdbuf.archive.records import fields_of
 from cmdbuf.archive.sources import standalone_source
-from cmdbuf.errors import Code, Error, named
+from cmdbuf.errors import Code, Error, named, naming
 from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
 from cmdbuf.ir.command import Barrier, Command, EndRepeat, Repeat
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import ExecInfo, Field, Launch
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.operands import Window
 from cmdbuf.record.recorder import Recorder
 from cmdbuf.record.transfers import arguments_of
+from cmdbuf.replay.pending import pending_submissions_of
+from cmdbuf.replay.player import Player
 
 _LINES_PER_PIECE = 1024
 _to_json = json.JSONEncoder(default=fields_of, separators=(",", ":")).encode
 
 
-class Writer:
-    """Turn one recording into records, and write those. The caller holds the recorder's lock."""
+def save(
+    recorder: Recorder, player: Player, names: Names, events: Iterable[cl.Event],
+    queues: Iterable[Queue], path: Path,
+) -> None:  # fmt: skip
+    """Write a finalized recording, once its own work and these events and queues have ended.
 
-    def __init__(self, recorder: Recorder, execution: int, *, simultaneous_use: bool) -> None:
-        """Prepare to save a recording that has had `execution` executions."""
-        self._recorder, self._execution = recorder, execution
-        self._simultaneous_use = simultaneous_use
+    The caller holds the recorder's lock.
+    """
+    submissions = [each.last for each in pending_submissions_of(player.error_state)]
+    arrays = recorder.enqueue_hooks.array_events() if recorder.enqueue_hooks else []
+    with naming(f"cannot save {path}"):
+        earlier = [*events, *submissions, *arrays, *recorder.preceding]
+        wait_for_earlier_work([*recorder.queues, *queues], earlier)
+        _Writer(recorder, player).write(path, names)
+
+
+class _Writer:
+    """Turn one recording into records, and write those."""
+
+    def __init__(self, recorder: Recorder, player: Player) -> None:
+        self._recorder, self._execution = recorder, player.executions
+        self._simultaneous_use = player.simultaneous_use
         self._device = recorder.queues[0].device
         self._memory = MemoryTable(self._device, recorder.graph.temporaries)
         self._programs: dict[tuple[str, tuple[str, ...]], int] = {}
@@ -58,12 +78,12 @@ class Writer:
         """Write what the commands refer to."""
         blocks, memory = self._memory.layout()
         manifest = self._manifest([each.record() for each in blocks], memory)
-        text = json.dumps(manifest, default=fields_of, indent=1).encode()
+        text = _manifest_text(manifest)
         sources = [source.encode() for source, _ in self._programs]
         series = [values for _, values in self._series.values()]
         require_within(2 + len(sources) + len(series) + len(blocks), format.MAX_ENTRIES, "entries")
-        require_within(len(text), format.MAX_TEXT_BYTES, "bytes of manifest")
-        require_within(sum(map(len, sources)), format.MAX_TEXT_BYTES, "bytes of source")
+        require_within(len(text), format.MAX_JSON_BYTES, "bytes of manifest")
+        require_within(sum(map(len, sources)), format.MAX_SOURCE_BYTES, "bytes of source")
         require_within(sum(e.nbytes for e in series), format.MAX_SERIES_BYTES, "bytes of Series")
         addresses = self._check_operands_for_addresses(series)
         archive.add(format.MANIFEST, [text], is_text=True)
@@ -93,7 +113,9 @@ class Writer:
             for value in (each.value if type(each) is Slot else each for each in operands):
                 if type(value) is bytes and len(value) >= np.uintp().itemsize:
                     addresses.refuse_any(value, node.describe(index))
-        return addresses if any(map(may_load_addresses, self._launches)) else None
+        return (
+            addresses if any(may_load_addresses(e, self._device) for e in self._launches) else None
+        )
 
     def _manifest(self, blocks: list[format.Block], memory: list[format.Memory]) -> format.Manifest:
         recorder, device = self._recorder, self._device.cl
@@ -110,7 +132,7 @@ class Writer:
             blocks=blocks,
             memory=memory,
             names=self._memory.names,
-            series=[format.Series(_dtype_name(e.dtype), len(e)) for _, e in self._series.values()],
+            series=[format.Series(dtype_name(e.dtype), len(e)) for _, e in self._series.values()],
         )
 
     def _commands(self) -> Iterator[bytes]:
@@ -123,7 +145,7 @@ class Writer:
                     lines.append(line := _to_json(self._node(node, index)) + "\n")
                     depth += (type(node.command) is Repeat) - (type(node.command) is EndRepeat)
                     require_within(depth, format.MAX_NESTING, "nested repeats")
-                    require_within(len(line), format.MAX_TEXT_BYTES, "bytes in one command")
+                    require_within(len(line), format.MAX_JSON_BYTES, "bytes in one command")
                 except cl.Error as error:
                     raise named(node.describe(index), error) from None
             size += len(piece := "".join(lines).encode())
@@ -233,9 +255,16 @@ class Writer:
         return self._kernel_numbers[key]
 
 
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    """Return numpy's name for a type of number. Anything else is just so many bytes."""
-    return dtype.str if dtype.kind in "biufc" else f"|V{dtype.itemsize}"
+def _manifest_text(manifest: format.Manifest) -> bytes:
+    """Return the manifest as JSON, with a line for each record."""
+
+    def spread(value: Any) -> str:
+        if not isinstance(value, list) or not value:
+            return _to_json(value)
+        return "[\n    " + ",\n    ".join(map(_to_json, value)) + "\n  ]"
+
+    fields = (f'  "{name}": {spread(value)}' for name, value in fields_of(manifest).items())
+    return ("{\n" + ",\n".join(fields) + "\n}\n").encode()
 
 
 def _described(manifest: format.Manifest, block: int) -> str:

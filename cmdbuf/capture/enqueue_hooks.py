@@ -8,6 +8,7 @@ from pyopencl.array import Array
 
 from cmdbuf.errors import CaptureError, Code
 from cmdbuf.opencl.queues import Queue
+from cmdbuf.record.updates import LAUNCH_KEYWORDS
 from cmdbuf.replay.pending import is_unset_user_event, status_of
 from cmdbuf.replay.player import QueueSet, gates_of
 from cmdbuf.replay.submission import Submission, pending_of
@@ -97,10 +98,11 @@ class CapturedEnqueueHooks:
 
     def note_update(self, changes: Iterable[tuple[Any, Any]]) -> None:
         """Follow the Arrays that an update gives, and accept the host's present state."""
-        # A loop gives its varying scalars at every step, which says nothing about other changes.
-        only_varying = bool(self._varying)
+        # A loop gives its varying scalars, or moves a copy, at every step. That says nothing about
+        # other changes.
+        only_varying = True
         for point, change in changes:
-            only_varying &= all(given is None for key, given in change.items() if key != "args")
+            only_varying &= all(change.get(key) is None for key in LAUNCH_KEYWORDS if key != "args")
             for number, value in (change.get("args") or {}).items():
                 place = int(point), int(number)
                 only_varying &= place in self._varying

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from cmdbuf.archive import contents, format
 from cmdbuf.archive.allocation import LoadedMemory
 from cmdbuf.archive.container import reading
+from cmdbuf.archive.layouts import used_bytes
 from cmdbuf.buffer import CommandBuffer, executable_of
 from cmdbuf.errors import Code, Error
 from cmdbuf.inspect import printable
@@ -75,20 +76,21 @@ def _progress(what: str, total: int, unit: str) -> Any:
 def _time(buffer: CommandBuffer, repeat: int) -> None:
     """Run the executions. The first is timed apart, since a driver may compile within it."""
     executable_of(buffer, "enqueue").check_series(repeat)
-    done, count, seconds = 0, 1, list[float]()
+    done, count, parts = 0, 1, list[tuple[float, int]]()  # the seconds and executions of each
     with _progress("running", repeat, " executions") as bar:
         while count := min(count, repeat - done):
             start = time.perf_counter()
             buffer.enqueue(repeat=count).wait()
-            seconds.append(time.perf_counter() - start)
+            parts.append((seconds := time.perf_counter() - start, count))
             bar.update(count)
             done += count
-            count *= 2 if seconds[-1] < _SECONDS_PER_SUBMISSION else 1
-    print(f"First execution  {seconds[0] * 1e3:,.3f} ms")
+            count *= 2 if seconds < _SECONDS_PER_SUBMISSION else 1
+    print(f"First execution  {parts[0][0] * 1e3:,.3f} ms")
     if repeat > 1:
-        rest = sum(seconds[1:])
+        total, best = sum(s for s, _ in parts[1:]), min(s / n for s, n in parts[1:])
         print(
-            f"{repeat - 1:,} more  {rest * 1e3:,.3f} ms, {rest / (repeat - 1) * 1e6:,.1f} us each"
+            f"{repeat - 1:,} more  {total * 1e3:,.3f} ms: {total / (repeat - 1) * 1e6:,.1f} us "
+            f"each, and {best * 1e6:,.1f} us in the fastest submission"
         )
 
 
@@ -100,11 +102,13 @@ def _print_checksums(
     lasting = {at: record for at, record in enumerate(manifest.memory) if not record.is_temporary}
     with _progress("summing", sum(each.size for each in lasting.values()), "B") as bar:
         for number, record in lasting.items():
-            checksum = hashlib.sha256()
+            checksum, size = hashlib.sha256(), used_bytes(record)
+            left = size
             for piece in contents.read(memory.storage(number), queue):
-                checksum.update(piece.data)
+                checksum.update(piece[:left].data)
+                left = max(left - len(piece), 0)
                 bar.update(len(piece))
             name = names.get(number, f"{record.kind}{number}")
-            rows.append((name, f"{record.size:,}", checksum.hexdigest()))
+            rows.append((name, f"{size:,}", checksum.hexdigest()))
     name_width, size_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     print(*(f"\n{a:{name_width}}  {b:>{size_width}}  {c}" for a, b, c in rows), sep="")

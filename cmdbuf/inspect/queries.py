@@ -1,6 +1,6 @@
 """Answer questions about a buffer's recorded commands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,14 +10,16 @@ import pyopencl as cl
 from cmdbuf.errors import Code, Error
 from cmdbuf.inspect.dot import Dot, to_dot
 from cmdbuf.inspect.races import Race, find_races
-from cmdbuf.ir.arguments import Argument, Local, SeriesValues
+from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.slots import Pointer, Slot
 from cmdbuf.optimize.report import Report
 from cmdbuf.record.arguments import Series
+from cmdbuf.record.operands import Window
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State
+from cmdbuf.record.transfers import arguments_of
 from cmdbuf.replay.executable import Executable
 from cmdbuf.validation import natural, shown
 
@@ -32,6 +34,7 @@ class CommandInfo:
     queue: cl.CommandQueue
     wait_for: tuple[SyncPoint, ...]
     cost: int
+    transfer: Mapping[str, Any] = attrs.Factory(dict)  # what update() takes of a fill or a copy
     global_size: tuple[int, ...] | None = None
     local_size: tuple[int, ...] | None = None
     global_offset: tuple[int, ...] | None = None
@@ -95,7 +98,8 @@ def _info(node: Node, recorder: Recorder) -> CommandInfo:
     wait_for = tuple(map(recorder.sync_points.point, node.waits))
     info = CommandInfo(command.name, node.label, source, queue, wait_for, command.cost)
     if not isinstance(command, Launch):
-        return info
+        given = ((k, v) for k, v in arguments_of(command).items() if not isinstance(v, Window))
+        return attrs.evolve(info, transfer={name: _as_given(value) for name, value in given})
     return attrs.evolve(
         info,
         global_size=command.geometry.global_size,
@@ -115,8 +119,10 @@ def _as_given(argument: Argument) -> Any:
             return argument.value
         case Local():
             return cl.LocalMemory(argument.size)
-        case SeriesValues():
+        case SeriesValues() if argument.values.size:
             return Series(argument.values)
+        case SeriesValues():  # which was used up before it was saved
+            return Missing.UNSET
     return argument
 
 

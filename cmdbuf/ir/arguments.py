@@ -45,11 +45,17 @@ class SeriesValues:
         """Return the series without the values of earlier executions."""
         if execution <= self.origin:
             return self
-        return type(self)(self.values[execution - self.origin :], execution)
+        return attrs.evolve(self, values=self.values[execution - self.origin :], origin=execution)
 
 
+@attrs.frozen(eq=False)
 class SeriesOffsets(SeriesValues):
-    """Hold a Series of offsets in bytes, as machine words."""
+    """Hold a Series of offsets in bytes, as machine words that count from byte `start`.
+
+    So the commands on many Arrays can share their values.
+    """
+
+    start: int
 
 
 class Local(NamedTuple):

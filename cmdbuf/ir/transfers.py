@@ -31,7 +31,8 @@ def bounds(offset: Offset) -> tuple[int, int]:
     """Return the least and the greatest value that an offset takes."""
     if not isinstance(offset, SeriesOffsets):
         return current(offset), current(offset)
-    return (int(offset.values.min()), int(offset.values.max())) if offset.values.size else (0, 0)
+    values = offset.values if offset.values.size else np.zeros(1)  # since it has been used up
+    return offset.start + int(values.min()), offset.start + int(values.max())
 
 
 def access_at(storage: Storage, offset: Offset, size: int, *, writes: bool) -> Access:
@@ -47,7 +48,7 @@ def _check_apart_each_time(src: Storage, at: Offset, dest: Storage, to: Offset, 
         first = max(each.origin for each in series)
         count = min(len(each.starting_at(first).values) for each in series)
         sources, targets = (
-            e.starting_at(first).values[:count]
+            e.starting_at(first).values[:count] + e.start
             if isinstance(e, SeriesOffsets)
             else np.full(count, current(e))
             for e in (at, to)
@@ -139,7 +140,7 @@ class Fill(Command):
             )
         start = 0 if type(dest) is Memory else dest.start
         if isinstance(offset, SeriesOffsets):
-            places = start + offset.values
+            places = start + offset.start + offset.values
             place = int(places[(places % length).argmax()]) if places.size else 0
         else:
             place = start + current(offset)
@@ -250,11 +251,7 @@ class CopyRect(Command):
             raise Error(Code.INVALID_VALUE, "a copy within one buffer must keep its pitches")
         if src.space == dest.space:
             check_apart(source.accesses(src, writes=False), target.accesses(dest, writes=True))
-        if (
-            (src.parent or dest.parent)
-            and is_pocl(device.cl)
-            and device.cl.driver_version[:2] == "3."
-        ):
+        if (src.parent or dest.parent) and device.is_pocl_3:
             raise Error(
                 Code.INVALID_OPERATION,
                 "PoCL 3 crashes on a copy_buffer_rect of a sub-buffer. Use its parent",

@@ -9,6 +9,7 @@ import attrs
 import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
+from cmdbuf.opencl.driver import is_pocl
 
 
 @attrs.frozen
@@ -175,6 +176,10 @@ class Device:
         )
         self.local_memory = device.local_mem_size
         self.buffer_alignment = device.mem_base_addr_align // 8
+
+    @cached_property
+    def is_pocl_3(self) -> bool:
+        return is_pocl(self.cl) and self.cl.driver_version.startswith("3.")
 
     @cached_property
     def svm_capabilities(self) -> int:

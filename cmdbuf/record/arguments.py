@@ -55,7 +55,8 @@ class Series:
             raise Error(
                 Code.INVALID_VALUE,
                 "a Series takes a non-empty 1-D array of scalars, not one of shape "
-                f"{self._values.shape} and type {self._values.dtype}",
+                f"{self._values.shape} and type {self._values.dtype}. "
+                "View rows as a vector type, such as pyopencl.cltypes.float4",
             )
         self._is_typed = not isinstance(array, Sequence) or isinstance(array[0], np.generic)
 
@@ -81,15 +82,22 @@ def pattern_of(given: Any, name: str, origin: int) -> bytes | SeriesValues:
 
 def offset_of(given: Any, name: str, origin: int) -> int | SeriesValues:
     """Return a transfer's offset, once it is seen to have only natural numbers."""
-    series = SeriesValues(given._values, origin) if isinstance(given, Series) else given
-    if not isinstance(series, SeriesValues):
+    if isinstance(given, Series):
+        values = given._values
+        if values.dtype.kind in "iu" and values.max() <= np.iinfo(np.intp).max:
+            if (code := np.dtype(np.intp).char.encode()) not in given._converted:
+                given._converted[code] = values.astype(np.intp, copy=False)
+            values = given._converted[code]
+        given = SeriesValues(values, origin)
+    if not isinstance(given, SeriesValues):
         return natural(given, name)
-    if series.values.dtype.kind not in "iu":
+    if given.values.dtype != np.intp:
         raise Error(
-            Code.INVALID_VALUE, f"{name} must be a Series of integers, not {series.values.dtype}"
+            Code.INVALID_VALUE,
+            f"{name} must be a Series of integers below 2**63, not of {given.values.dtype}",
         )
-    natural(series.values.min(initial=0), f"each value of {name}")
-    return series
+    natural(given.values.min(initial=0), f"each value of {name}")
+    return given
 
 
 _NEVER_PACKED = (Series, Missing, Slot)

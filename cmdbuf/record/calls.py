@@ -63,7 +63,7 @@ class RecordCalls:
         geometry = launch_geometry(
             function, device, global_size, local_size, global_offset, g_times_l
         )
-        fields = _updatable_fields(updatable)
+        fields = updatable_fields(updatable)
         may_defer = recorder.mutable and Field.ARGUMENTS in fields
         if args:
             given, clone = passed_arguments(kernel, function, args), None
@@ -234,7 +234,8 @@ def recorder_of(target: RecordCalls) -> Recorder:
     return target._recorder
 
 
-def _updatable_fields(fields: Any) -> Field:
+def updatable_fields(fields: Any) -> Field:
+    """Return the checked form of a launch's `updatable`."""
     if fields is None:
         return Field.ALL
     if natural(fields, "updatable") > Field.ALL:

@@ -59,8 +59,7 @@ class Window(NamedTuple):
             )
         if isinstance(offset, int):
             return self.offset + offset
-        words = offset.values.astype(np.intp, copy=False)
-        return SeriesOffsets(words + self.offset if self.offset else words, offset.origin)
+        return SeriesOffsets(offset.values, offset.origin, self.offset)
 
 
 def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:

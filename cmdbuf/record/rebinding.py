@@ -108,6 +108,11 @@ def _check_views(bindings: Bindings, slot: Slot[Storage], arrays: list[Array]) -
         raise CaptureError(Code.INVALID_VALUE, possible_fault)
 
 
+def forget_uses(bindings: Bindings) -> None:
+    """Drop what is known of the bytes that the commands use, since an offset has changed."""
+    _uses.pop(bindings, None)
+
+
 def _uses_of(bindings: Bindings, slot: Slot[Storage]) -> _Uses:
     known = _uses.setdefault(bindings, {})
     if slot not in known:

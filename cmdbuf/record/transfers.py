@@ -192,10 +192,9 @@ def _value(given: Any) -> Any:
 
 def _within(extent: Extent, offset: Offset) -> int | SeriesValues:
     """Return an offset as the record call counts it, from the start of an Array."""
-    start = extent[0] if extent else 0
     if isinstance(offset, SeriesOffsets):
-        return SeriesValues(offset.values - start if start else offset.values, offset.origin)
-    return _value(offset) - start
+        return SeriesValues(offset.values, offset.origin)
+    return _value(offset) - (extent[0] if extent else 0)
 
 
 def _origin(origin: Any, name: str = "origin") -> tuple[int, ...]:

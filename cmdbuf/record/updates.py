@@ -19,7 +19,7 @@ from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.transfers import OPERANDS, TransferMaker, arguments_of
 from cmdbuf.validation import listed, natural, shown
 
-_FIELDS = {
+LAUNCH_KEYWORDS = {
     "args": Field.ARGUMENTS,
     "global_size": Field.GLOBAL_SIZE,
     "local_size": Field.LOCAL_SIZE,
@@ -42,7 +42,8 @@ def paired(command: Any, changes: Mapping[str, Any]) -> Iterable[tuple[Any, Any]
     if isinstance(command, Mapping):
         if any(value is not None for value in changes.values()):
             raise Error(Code.INVALID_VALUE, "give the changes in command or as keywords, not both")
-        pairs = list(command.items())
+        groups = ((k if type(k) is tuple else (k,), each) for k, each in command.items())
+        pairs = [(point, each) for points, each in groups for point in points]
     else:
         points = listed(command, "command", code) if isinstance(command, Iterable) else [command]
         if not (pairs := [(point, changes) for point in points]):
@@ -59,7 +60,7 @@ def updated(command: Command, changes: Any, device: Device, execution: int) -> C
         raise Error(Code.INVALID_VALUE, f"a command's changes are a dict, not {shown(changes)}")
     changes = {name: value for name, value in changes.items() if value is not None}
     if isinstance(command, Launch):
-        _require_among(_FIELDS, changes, command)
+        _require_among(LAUNCH_KEYWORDS, changes, command)
         command = _updated_launch(command, changes, device, execution)
     elif command.name in OPERANDS:
         given = arguments_of(command.with_series(lambda each: each.starting_at(execution)))
@@ -87,8 +88,8 @@ def _updated_launch(
     launch: Launch, changes: Mapping[str, Any], device: Device, execution: int
 ) -> Launch:
     for name in changes:
-        if _FIELDS[name] not in launch.mutability.fields:
-            raise not_updatable(launch, _FIELDS[name])
+        if LAUNCH_KEYWORDS[name] not in launch.mutability.fields:
+            raise not_updatable(launch, LAUNCH_KEYWORDS[name])
 
     def slot_of(owner: Any) -> Slot[Any]:
         return Slot(hold(owner, device))

@@ -15,7 +15,7 @@ from cmdbuf.ir.slots import Slot
 from cmdbuf.opencl.queues import substitutes
 from cmdbuf.record import updates
 from cmdbuf.record.bindings import Bindings, Values
-from cmdbuf.record.rebinding import rebound
+from cmdbuf.record.rebinding import forget_uses, rebound
 from cmdbuf.record.recorder import Recorder, State
 from cmdbuf.record.swaps import Swap
 from cmdbuf.replay.pending import is_unset_user_event
@@ -33,6 +33,7 @@ class Change(NamedTuple):
 
     values: Values
     commands: Mapping[int, Command]
+    counts: list[int]  # of those nodes' earlier changes, which count against merging them
 
 
 class Executable:
@@ -79,21 +80,31 @@ class Executable:
                 commands[index] = updates.with_value_slots(old, new)
             else:
                 commands[index] = new
-        undo = Change({s: s.value for s in values}, {i: nodes[i].command for i in commands})
-        self.apply(Change(values, commands))
+        undo = Change(
+            {slot: slot.value for slot in values},
+            {index: nodes[index].command for index in commands},
+            [self.merging.changes[index] for index in commands],
+        )
+        self._apply(Change(values, commands, []))
         return undo
 
-    def apply(self, change: Change) -> None:
-        """Make a change that has been checked."""
+    def undo(self, change: Change) -> None:
+        """Take back the latest update, given what that returned."""
+        self._apply(change)
+        for index, count in zip(change.commands, change.counts, strict=True):
+            self.merging.changes[index] = count
 
+    def _apply(self, change: Change) -> None:
         def apply() -> None:
             if change.commands:
                 self._indexed = None
                 self._replace(change.commands)
             for slot, value in change.values.items():
+                if type(value) is int and self._indexed:
+                    forget_uses(self._indexed)
                 slot.bind(value)
 
-        self._change(apply, *change)
+        self._change(apply, change.values, change.commands)
 
     def rebind(self, old: Any, new: Any) -> None:
         """Make all later submissions use the memory `new` wherever they used `old`."""
@@ -180,7 +191,7 @@ class Executable:
             )
         if warning := self.merging.warning:
             self.merging.warning = None
-            warnings.warn(warning, RuntimeWarning, stacklevel=3)
+            warnings.warn(warning, RuntimeWarning, stacklevel=4)
         return submission
 
     def _stream_for(

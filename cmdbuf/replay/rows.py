@@ -106,6 +106,8 @@ def _operand(given: Any) -> tuple[int, int]:
     match given:
         case Pointer(slot, offset):
             return slot.address, _operand(offset)[1]
+        case SeriesOffsets(start=start):
+            return _NO_SLOT, start
         case SeriesValues():
             return _NO_SLOT, 0
         case Slot(value=bytes()):

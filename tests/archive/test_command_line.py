@@ -67,6 +67,8 @@ def test_a_python_programs_buffers_are_saved_and_replayed_in_other_processes(que
         for launches in 1, 2:
             cb, data = counter(queue, kernels, launches)
             filled = cl.enqueue_fill_buffer(other := make_queue(context), data, i32(10), 0, 4 * N)
+            with refused(-30):
+                cb.enqueue(repeat=0)
             cb.enqueue(wait_for=iter([filled]))
             cb.enqueue().wait()
             holds(queue, data, 10 + 2 * launches)

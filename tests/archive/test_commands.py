@@ -6,8 +6,8 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 import pytest
-from archive_support import entries_of
-from support import Kernels, N, counter, download, holds, i32, refused, run, zeros
+from archive_support import edited, entries_of
+from support import Kernels, N, counter, download, holds, i32, is_nvidia, refused, run, zeros
 
 import cmdbuf
 from cmdbuf import UNSET, CommandBuffer, Field, Series
@@ -53,6 +53,8 @@ def test_a_loaded_buffer_is_rebound_and_saved_again(queue, kernels, path):
     loaded.rebind(loaded.memory["x"], other := zeros(queue))
     run(loaded)
     holds(queue, other, 1)
+    loaded.save(path)
+    assert cmdbuf.load(path, queue).memory == {}  # since no command uses "x" any more
     loaded.save(path, {"y": other})
     run(again := cmdbuf.load(path, queue))
     holds(queue, again.memory["y"], 2)
@@ -259,8 +261,71 @@ def test_a_header_that_cannot_be_saved_is_refused_by_name(queue, folder, path):
     cb, _ = launching(queue, folder)
     time.sleep(0.02)  # a file's clock is coarse
     (folder / "deep/leaf.h").write_text("#define LEAF 5")
-    with refused(-59, "leaf.h has changed since"):
+    with refused(-59, "leaf.h has been modified since"):
         cb.save(path)
     (folder / "deep/leaf.h").unlink()
     with refused(-59, "leaf.h cannot be found"):
         cb.save(path)
+
+
+EACH_INCLUDES_ALL_BEFORE = {
+    f"h{n}.h": f"#ifndef H{n}\n#define H{n}\n"
+    + "".join(f'#include "h{m}.h"\n' for m in range(n))
+    + "#endif"
+    for n in range(30)
+}
+GUARDED = "#ifndef G\n#define G\n+3\n#endif"
+
+
+@pytest.mark.parametrize(
+    ("headers", "expression"),
+    [
+        ({"a.h": "7"}, '#if __has_include("a.h") && !__has_include(<b.h>)\n7\n#else\n1\n#endif'),
+        ({"a.h": "7"}, '/* one\ntwo */ # /* three */ include \\\n"a.h"'),
+        ({"a.h": '#ifndef P\n#define P\n1\n#include "a.h"\n#else\n+6\n#endif'}, '#include "a.h"'),
+        ({"a.h": "\n"}, '#line 6\n#include "a.h"\n__LINE__'),
+        ({"a.h": GUARDED}, '1\n#include "a.h"\n#include "a.h"\n#undef G\n#include "a.h"'),
+        ({"a.h": GUARDED}, '4\n#if 0\n#include "a.h"\n#endif\n#include "a.h"'),
+        (
+            {"a.h": GUARDED, "b.h": '#ifndef B\n#define B\n#include "a.h"\n#endif'},
+            '4\n#define B\n#include "b.h"\n#include "a.h"',
+        ),
+        ({"real/a.h": '#include "b.h"', "real/b.h": "1", "b.h": "7"}, '#include "link.h"'),
+        (EACH_INCLUDES_ALL_BEFORE, '#include "h29.h"\n7'),
+    ],
+    ids=range(9),
+)
+def test_headers_mean_what_they_meant_to_the_driver(queue, tmp_path, path, headers, expression):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link.h").symlink_to("real/a.h")
+    for name, text in headers.items():
+        (tmp_path / name).write_text(text)
+    source = f"kernel void k(global int *out) {{ out[0] =\n{expression}\n; }}"
+    cb, out = launching(queue, tmp_path, source)
+    cb.save(path, {"out": out})
+    for name in headers:
+        (tmp_path / name).unlink()
+    for each in cb, (loaded := cmdbuf.load(path, queue)):
+        run(each)
+    assert download(queue, out)[0] == download(queue, loaded.memory["out"])[0] == 7
+
+
+def test_another_vendors_option_is_left_out(queue, kernels, path):
+    cb, data = counter(queue, kernels)
+    cb.save(path, {"x": data})
+    foreign = "-cl-intel-no-prera-scheduling" if is_nvidia(queue.device) else "-cl-nv-verbose"
+    edited(path, path, lambda manifest, _: manifest["programs"][0]["options"].append(foreign))
+    run(loaded := cmdbuf.load(path, queue))
+    holds(queue, loaded.memory["x"], 1)
+
+
+def test_commands_on_many_arrays_share_a_series(queue, path):
+    rows, cb = cla.zeros(queue, (20, 4), i32), CommandBuffer(queue)
+    offsets = Series(np.uint8([4, 12]))
+    for row in range(20):
+        cb.fill_buffer(rows[row], i32(row), offsets, 4)
+    cb.finalize()
+    cb.save(path, {"rows": rows})
+    assert [name for name in entries_of(path) if "series" in name] == ["series/0.bin"]
+    run(cmdbuf.load(path, queue, {"rows": rows}), repeat=2)
+    assert rows.get().tolist() == [[0, row, 0, row] for row in range(20)]

@@ -91,7 +91,7 @@ def test_a_changed_byte_is_refused_or_is_of_no_account(queue, original, target, 
 def places_in(value):
     for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
-        if isinstance(value[key], dict | list):
+        if isinstance(value[key], dict | list) and key != "options":  # which are the compiler's
             yield from places_in(value[key])
 
 
@@ -122,6 +122,16 @@ def first(commands, call):
     return next(each for each in commands if each["call"] == call)
 
 
+def a_block(manifest):
+    return next(each for each in manifest["blocks"] if each["kind"] == "buffer")
+
+
+def huge_temporary(manifest, _):
+    record = {"kind": "buffer", "size": 2**50}
+    manifest["memory"].append(record | {"block": len(manifest["blocks"]), "is_temporary": True})
+    manifest["blocks"].append(record | {"has_contents": False})
+
+
 REPEAT, END = {"call": "repeat", "count": 2}, {"call": "end_repeat"}
 
 
@@ -142,12 +152,9 @@ def only(*commands):
         (-30, "does not have the .* commands", lambda m, c: c.pop()),
         (-30, "does not have the .* commands", lambda m, c: c.append(c[0])),
         (-5, "commands were asked for|sync points were", lambda m, c: m.update(commands=10**9)),
-        (-30, "memory/0.bin has .* should have", lambda m, c: m["blocks"][0].update(size=2**40)),
-        (
-            -5,
-            "bytes in one allocation",
-            lambda m, c: m["blocks"][0].update(size=2**50, has_contents=False),
-        ),
+        (-30, "memory/.*bin has .* should have", lambda m, c: a_block(m).update(size=2**40)),
+        (-5, "bytes in one allocation", huge_temporary),
+        (-30, "has no contents", lambda m, c: a_block(m).update(has_contents=False)),
         (-5, "bytes of Series", lambda m, c: m["series"][0].update(count=2**40)),
         (-30, "'O' is not a dtype", lambda m, c: m["series"][0].update(dtype="O")),
         (-1139, "command 3: it waits", lambda m, c: c[2].update(wait_for=[3])),
@@ -212,7 +219,8 @@ def test_a_source_that_does_not_build_gives_the_compilers_words(queue, original,
     ("module", "limit", "cause"),
     [
         (format, "MAX_ENTRIES", "entries"),
-        (format, "MAX_TEXT_BYTES", "bytes of manifest|bytes in one command|bytes of source"),
+        (format, "MAX_JSON_BYTES", "bytes of manifest|bytes in one command"),
+        (format, "MAX_SOURCE_BYTES", "bytes of source"),
         (format, "MAX_COMMAND_BYTES", "bytes of commands"),
         (format, "MAX_SERIES_BYTES", "bytes of Series"),
         (container, "_MAX_DIRECTORY_BYTES", "list of entries"),

@@ -75,6 +75,7 @@ def test_bad_names_are_refused(queue, foreign_queue, kernels, path):
         (-30, r"'y': the file has none.*\['x'\]", {"y": data}),
         (-30, "past its end", {"x": zeros(queue, N - 1)}),
         (-30, "starts 4 bytes", {"x": cla.zeros(queue, 2 * N, i32)[1:]}),
+        (-30, "is READ_ONLY", {"x": upload(queue, np.zeros(N, i32), cl.mem_flags.READ_ONLY)}),
         (-38, "saved as buffer", {"x": np.zeros(N, i32)}),
         (-34, "another context", {"x": zeros(foreign_queue)}),
     ]:
@@ -89,8 +90,28 @@ def test_a_pools_padding_need_not_be_replaced(queue, kernels, path):
     cb.fill_buffer(x, i32(1))
     cb.nd_range_kernel(kernels.add, x.shape, None, x, i32(1))
     mine = cla.zeros(queue, 1000, i32)
-    run(cmdbuf.load(saved(cb, path, x=x), queue, {"x": mine}))
+    cmdbuf.load(saved(cb, path, x=x), queue).save(path)
+    run(cmdbuf.load(path, queue, {"x": mine}))
     assert (mine.get() == 2).all()
+
+
+def test_an_array_that_would_be_misread_is_refused(queue, path):
+    x, cb = cla.zeros(queue, (4, 6), i32), CommandBuffer(queue)
+    cb.fill_buffer(x, i32(1))
+    saved(cb, path, x=x)
+    for shape, dtype, order in ((4, 6), np.float32, "C"), ((6, 4), i32, "C"), ((4, 6), i32, "F"):
+        with refused(-30, "would misread it"):
+            cmdbuf.load(path, queue, {"x": cla.zeros(queue, shape, dtype, order)})
+    run(cmdbuf.load(path, queue, {"x": (flat := cla.zeros(queue, 24, i32))}))
+    assert flat.get().all()
+
+
+def test_an_array_of_vectors_in_fortran_order_keeps_its_layout(queue, path):
+    given = np.arange(24, dtype=np.float32).view("f4,f4,f4,f4").reshape((2, 3), order="F")
+    cb = CommandBuffer(queue)
+    cb.write_buffer(zeros(queue), given)
+    found = cmdbuf.load(saved(cb, path, given=given), queue).memory["given"]
+    assert (found.shape, found[1, 0].tobytes()) == ((2, 3), given[1, 0].tobytes())
 
 
 def test_sub_buffers_follow_their_replaced_parent(queue, kernels, path):
@@ -178,6 +199,10 @@ def test_each_type_of_image_travels(queue, images, kind, path, monkeypatch):
     if kind != "1D_BUFFER":
         cl._cl._enqueue_copy_buffer_to_image(queue, source, image, 0, (0, 0, 0), region)
     out, cb = zeros(queue, len(pixels)), CommandBuffer(queue)
+    if kind == "1D_BUFFER" and cb._recorder.queues[0].device.is_pocl_3:
+        with refused(-59, "PoCL 3 crashes"):
+            cb.copy_image_to_buffer(out, image, (0, 0, 0), region)
+        return
     cb.copy_image_to_buffer(out, image, (0, 0, 0), region)
     loaded = cmdbuf.load(saved(cb, path, out=out, image=image), queue)
     run(loaded)
@@ -296,3 +321,32 @@ def test_memory_moves_in_pieces(queue, path, monkeypatch):
         tracemalloc.stop()
     assert peak < values.nbytes / 4
     holds(queue, loaded.memory["x"], values)
+
+
+def test_an_array_over_svm_is_saved_as_svm(queue, context, kernels, svm, path):
+    array, cb = cl.csvm_empty(context, N, i32, alignment=128), CommandBuffer(queue)
+    cb.svm_memfill(cl.SVM(array), i32(1))
+    cb.nd_range_kernel(kernels.add, (N,), None, cl.SVM(array), i32(1))
+    assert b'"array"' not in entries_of(saved(cb, path, x=array))["manifest.json"]
+    run(cmdbuf.load(path, queue, {"x": array}))
+    assert (svm_values(queue, cl.SVM(array)) == 2).all()
+
+
+def test_an_address_that_no_kernel_can_follow_is_only_data(queue, context, svm, path):
+    kernel = Kernels(context, "kernel void mark(global char *p) { p[8] = 1; }").mark
+    stale, cb = make_svm(queue, np.zeros(2, np.uint64)), CommandBuffer(queue)
+    cl.enqueue_copy(queue, stale, np.uint64([stale.svm_ptr, 0]))
+    cb.nd_range_kernel(kernel, (1,), None, stale)
+    run(loaded := cmdbuf.load(saved(cb, path, x=stale), queue))
+    assert svm_values(queue, loaded.memory["x"])[2] == 1
+
+
+def test_an_address_that_a_kernel_finds_behind_a_plain_pointer_is_refused(
+    queue, context, svm, path
+):
+    source = "kernel void follow(global int *p) { p[2] = *(global int *)*(global ulong *)p; }"
+    linked, cb = make_svm(queue, np.zeros(2, np.uint64)), CommandBuffer(queue)
+    cl.enqueue_copy(queue, linked, np.uint64([linked.svm_ptr, 0]))
+    cb.nd_range_kernel(Kernels(context, source).follow, (1,), None, linked)
+    with refused(-59, "holds an address"):
+        saved(cb, path)

@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pyopencl as cl
 import pytest
 from archive_support import EXECUTIONS, RandomGraph, entries_of
-from support import make_queue
+from support import Kernels, holds, make_queue, run, zeros
 
 import cmdbuf
 
@@ -76,3 +77,21 @@ def test_a_loaded_buffer_lists_and_saves_as_the_original_does(device, seed, tmp_
     for entries in first, second:  # PyOpenCL adds an option on Oclgrind each time
         entries["manifest.json"] = json.loads(entries["manifest.json"]) | {"programs": None}
     assert [name for name in first if first[name] != second[name]] == []
+
+
+def test_pyopencls_complex_header_goes_to_a_device_without_doubles(tmp_path):
+    devices = sorted(
+        (e.get_devices()[0] for e in cl.get_platforms()), key=lambda e: e.double_fp_config
+    )
+    if devices[0].double_fp_config or not devices[-1].double_fp_config:
+        pytest.skip("the loader has no pair of devices of which just one has double precision")
+    ((target,), _one), ((source,), _other) = (queues_on(devices[at], [True]) for at in (0, -1))
+    text = """#define PYOPENCL_DEFINE_CDOUBLE
+        #include <pyopencl-complex.h>
+        kernel void norm(global float *x) { x[0] = cfloat_abs_squared(cfloat_new(3, 4)); }"""
+    x, cb = zeros(source, 1), cmdbuf.CommandBuffer(source)
+    cb.nd_range_kernel(Kernels(source.context, text).norm, (1,), None, x)
+    cb.finalize()
+    cb.save(tmp_path / "norm", {"x": x})
+    run(loaded := cmdbuf.load(tmp_path / "norm", target))
+    holds(target, loaded.memory["x"], 25, np.float32)

@@ -356,3 +356,45 @@ def test_a_step_whose_update_changes_is_not_captured(cb, queue):
 
     with pytest.raises(cmdbuf.CaptureError):
         cmdbuf.capture_step(step, queue)
+
+
+def test_refused_enqueues_do_not_count_against_a_merge(cb, queue, kernels):
+    data = zeros(queue)
+    point = cb.fill_buffer(data, i32(1))
+    cb.nd_range_kernel(kernels.add, (N,), None, data, i32(1))
+    cb.finalize(optimize=True)
+    for size in 4, 8, 12:
+        with refused(-30):
+            cb.enqueue(repeat=0, update={point: {"size": size}})
+    assert cb.optimization_report().launches == 1
+
+
+def test_a_rebind_of_a_part_sees_the_latest_offset(cb, queue):
+    a, b = (cla.zeros(queue, 2 * N, i32) for _ in range(2))
+    point = cb.fill_buffer(a, i32(1), 0, 4)
+    cb.finalize()
+    for offset in 4, 8:
+        cb.update(point, offset=offset)
+    cb.rebind(a[:N], b[:N])
+    cb.update(point, offset=4 * N)
+    with refused(-30, "outside the array"):
+        cb.rebind(b[:N], a[:N])
+
+
+def test_moving_a_copy_does_not_vouch_for_a_captured_steps_constants(queue, kernels):
+    data, rows, add, rates = zeros(queue, 1), zeros(queue), kernels.add, [1]
+
+    def step():
+        add(queue, (1,), None, data, i32(rates[0]))
+        cl.enqueue_copy(queue, rows, data, byte_count=4)
+
+    cb = cmdbuf.capture_step(step, queue, mutable=True)
+    update = {tuple(cb.find("copy_buffer")): {"dst_offset": 4}}
+    run(cb, update=update)
+    assert download(queue, rows)[:2].tolist() == [3, 4]
+    copy = cb.command(*cb.find("copy_buffer"))
+    assert copy.transfer == {"byte_count": 4, "src_offset": 0, "dst_offset": 4}
+    rates[0] = 100
+    for each in update, {}:
+        with pytest.raises(cmdbuf.CaptureError, match="rates"):
+            cb.enqueue(update=each)
