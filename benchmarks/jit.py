@@ -75,7 +75,7 @@ def fall_back():
 
     with warnings.catch_warnings(action="ignore"):
         (jitted := cmdbuf.jit(step))(x)
-    assert not jitted.stats.replays and "plain Python" in jitted.explain()
+    assert not jitted.stats.replays and "plain Python" in jitted.explain(verbose=True)
     entrants = {"undecorated": partial(step, x), "jit": partial(jitted, x)}
     race("One launch that falls back", {k: repeated(500, v) for k, v in entrants.items()}, 500)
 

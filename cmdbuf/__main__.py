@@ -7,7 +7,7 @@ import textwrap
 import attrs
 import pyopencl as cl
 
-from cmdbuf.cli import replay
+from cmdbuf.cli import profile, replay
 from cmdbuf.errors import Error
 from cmdbuf.layer import launcher
 from cmdbuf.opencl import embedded, trial
@@ -61,19 +61,21 @@ def main() -> None:
     for name, action, summary in [
         ("info", info, "try each device, and list its limits"),
         ("setup", setup, "register the driver of cmdbuf[cpu] with PyOpenCL"),
+        ("profile", profile.run, "run a script, and say where the decorator should go"),
         ("run", launcher.run, "run a program with cl_khr_command_buffer added"),
         ("replay", replay.run, "run a saved command buffer, and print its time and checksums"),
     ]:
         commands.add_parser(name, help=summary).set_defaults(action=action)
     launcher.add_arguments(commands.choices["run"])
+    profile.add_arguments(commands.choices["profile"])
     replay.add_arguments(commands.choices["replay"])
     options = parser.parse_args()
     try:
         options.action(options)
-    except Error as error:
-        sys.exit(f"cmdbuf: {error.what}")
-    except OSError as error:
-        sys.exit(f"cmdbuf: {error}")
+    except (Error, OSError) as error:
+        if options.action is profile.run and options.script.exists():
+            raise  # it is the script's own
+        sys.exit(f"cmdbuf: {error.what if isinstance(error, Error) else error}")
 
 
 if __name__ == "__main__":

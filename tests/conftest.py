@@ -17,6 +17,7 @@ from support import Kernels, make_queue, python
 
 from cmdbuf.jit import policy
 from cmdbuf.jit.codegen import batch
+from cmdbuf.jit.loops import driver
 from cmdbuf.optimize import grids, machines, optimizer
 from cmdbuf.replay import timing
 
@@ -37,6 +38,7 @@ grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
 # So that what is merged and what is traced do not depend on the machine's load.
 timing._NOISE, policy._FREE_SECONDS = math.inf, 1000
 batch._SECONDS_TO_PLAN = 0.05
+driver._STEPS_BEFORE_A_COMPARISON = math.inf  # so that tests can count a loop's replays
 
 
 def pytest_addoption(parser):

@@ -53,7 +53,7 @@ def both_ways(program, **options):
     got = [observed(each) for each in program(jit)]
     assert len(got) == len(wanted) > 0
     for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
-        assert ours == theirs, f"observation {number}\n{jitted[0].explain()}"
+        assert ours == theirs, f"observation {number}\n{jitted[0].explain(verbose=True)}"
     return jitted
 
 

@@ -218,10 +218,14 @@ def test_a_jitted_step(queue, make, doubles):
         results.append(read())
     assert np.isfinite(results[0]).all() and results[0].any()
     assert results[0].tobytes() == results[1].tobytes()
-    assert step.stats.replays >= 10, step.explain()
-    assert make not in (published.scans, published.sorts) or "Calls Python" not in step.explain()
+    assert step.stats.replays >= 10, step.explain(verbose=True)
+    assert make not in (published.scans, published.sorts) or "Calls Python" not in step.explain(
+        verbose=True
+    )
     if make in (published.loopy, published.reikna):  # their first trace fills their caches
-        assert "Calls Python" not in step.explain().split("\n\n")[-1], step.explain()
+        assert "Calls Python" not in step.explain(verbose=True).split("\n\n")[-1], step.explain(
+            verbose=True
+        )
 
 
 @pytest.fixture
@@ -254,7 +258,7 @@ def test_jit_follows_a_package_that_is_built_on_pyopencl(queue, installed):
             yield (x := step(x)), optimizer
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 5 and "Calls Python" not in step.explain()
+    assert step.stats.replays >= 5 and "Calls Python" not in step.explain(verbose=True)
 
 
 def test_jit_calls_a_package_that_is_slower_followed(queue, installed):
@@ -271,8 +275,8 @@ def test_jit_calls_a_package_that_is_slower_followed(queue, installed):
             yield (x := step(x))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 5 and step.explain().count("Calls Python") == 1
-    assert f"It calls {package.__name__}, which" in step.explain()
+    assert step.stats.replays >= 5 and step.explain(verbose=True).count("Calls Python") == 1
+    assert f"It calls {package.__name__}, which" in step.explain(verbose=True)
 
 
 def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
@@ -290,7 +294,7 @@ def test_jit_calls_a_package_that_cannot_be_traced(queue, installed):
             yield (x := step(x))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 5 and step.explain().count("Calls Python") == 1
+    assert step.stats.replays >= 5 and step.explain(verbose=True).count("Calls Python") == 1
 
 
 def test_jit_follows_a_pool_that_takes_memory_back_by_a_finalizer(queue, installed):
@@ -314,7 +318,7 @@ def test_jit_follows_a_pool_that_takes_memory_back_by_a_finalizer(queue, install
             yield x.data.get(), len(x.free)
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 16, step.explain()
+    assert step.stats.replays >= 16, step.explain(verbose=True)
 
 
 def test_a_handle_within_a_loops_step(queue):
@@ -373,4 +377,4 @@ def test_pyopencls_algorithms_on_data_that_changes(queue):
             yield step(cl_array.to_device(queue, keys), np.int32(seed))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 25, step.explain()
+    assert step.stats.replays >= 25, step.explain(verbose=True)

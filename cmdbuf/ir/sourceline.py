@@ -39,7 +39,9 @@ _shared_line = lru_cache(maxsize=4096)(SourceLine)
 def is_library(file: str) -> bool:
     """Return whether a file belongs to Python or an installed package, and not to the user."""
     if file.startswith("<"):
-        return not file.startswith(("<stdin", "<string", "<python-", "<ipython-"))
+        return not file.startswith(
+            ("<stdin", "<string", "<python-", "<ipython-", "<timed", "<console")
+        )
     path = Path(file)
     is_package = any(folder.endswith("-packages") for folder in path.parts)
     return is_package or any(map(path.is_relative_to, _INSTALLED))

@@ -12,6 +12,7 @@ import attrs
 
 from cmdbuf.errors import CaptureError
 from cmdbuf.jit.ir import INPUTS, Opcode, leaves
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.profile import ValueProfile
 from cmdbuf.jit.runtime.fragment import Fragment, Reason
 from cmdbuf.jit.runtime.segment import Segment
@@ -45,6 +46,7 @@ class Trace:
     cause: Reason | None  # the guard
     fragments: list[Fragment]
     aborted: Reason | None
+    found: str  # the value that the guard found, as text, if the trace has come across it
 
 
 class Loop(Protocol):
@@ -56,7 +58,7 @@ class Loop(Protocol):
     seconds: float  # that its latest run took
 
     @property
-    def verdict(self) -> str: ...
+    def policy(self) -> Policy: ...
     def __call__(self, step: Any, items: Any) -> Any: ...
 
 
@@ -108,7 +110,10 @@ class TraceCache:
                 fragment.before.next = [fragment, *fragment.before.next]
                 if fragment.is_last and _reads_up_to(fragment) > 1:
                     fragment.replays_to_join = REPLAYS_TO_JOIN
-            self.kept += (Trace(number, cause, recorder.fragments, recorder.aborted),)
+            trace = Trace(
+                number, cause, recorder.fragments, recorder.aborted, recorder.suspects_value
+            )
+            self.kept += (trace,)
             if recorder.voids_others:
                 self._drop_all()
                 self.kept = ()

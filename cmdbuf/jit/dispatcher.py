@@ -13,6 +13,7 @@ from cmdbuf import buffer
 from cmdbuf.errors import CaptureError, Code, Error
 from cmdbuf.jit import sharing
 from cmdbuf.jit.cache import Stats, TraceCache
+from cmdbuf.jit.debugging import is_disabled, is_watched
 from cmdbuf.jit.ir import INPUTS
 from cmdbuf.jit.loops.calls import note_replay, run_joined
 from cmdbuf.jit.options import Options
@@ -60,6 +61,9 @@ class Dispatcher:
         self._searches = 0  # for a trace among those of other functions
         self._tracing: set[int] = set()  # threads
         self._inherit_policy()
+        self.is_disabled = is_disabled()
+        if self.is_disabled:
+            self.policy = Policy.always_plain()
 
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call that the policy has asked to see."""
@@ -71,17 +75,25 @@ class Dispatcher:
         policy, segments = self.policy, self.cache.latest_segments()
         result = policy.call(
             partial(self.function, *args, **keywords),
-            partial(self.call, args, keywords),
+            partial(self._sampled_call if policy.timing.is_due() else self.call, args, keywords),
             {each.queue for each in segments},
             expects_merge=any(each.expects_merge for each in segments),
         )
         self.stats.speedup = policy.speedup
         return result
 
+    def _sampled_call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make a call, and note where its time goes if it is a replay."""
+        replays = self.stats.replays
+        with self.policy.timing.stopwatch() as watch:
+            result = self.call(args, keywords)
+            watch.calls = int(self.stats.replays == replays + 1)
+            return result
+
     def _is_plain_now(self) -> bool:
         # A capture has to see each enqueue, and traces within traces would run out of stack.
         return (
-            bool(self.cache.fallback or buffer.interceptors)
+            bool(self.cache.fallback or buffer.interceptors or is_watched())
             or threading.get_ident() in self._tracing
         )
 
@@ -92,6 +104,8 @@ class Dispatcher:
         untried: list[Traces] | None = None,
     ) -> Any:
         """Make a call by the traces, or else by those of the `untried` caches."""
+        if is_watched():
+            return self.function(*args, **keywords)
         cache = self.cache
         if cache.unprofitable:
             cache.review(self.stats)
@@ -249,6 +263,7 @@ class Dispatcher:
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer."""
         thread, number = threading.get_ident(), cache.count(self.stats)
+        recorder.suspect = cause and cause.subject
         after = recorder.fragment.before
         assert after is not None
         tracer = Tracer(

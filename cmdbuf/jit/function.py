@@ -17,8 +17,9 @@ from typing import (
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.jit.cache import Stats, TraceCache
+from cmdbuf.jit.debugging import DISABLING_VARIABLE
 from cmdbuf.jit.dispatcher import Dispatcher, StepDispatcher
-from cmdbuf.jit.explain import explanation
+from cmdbuf.jit.explain import Explanation, Row, Subject, explanation
 from cmdbuf.jit.options import Options
 from cmdbuf.jit.pickling import STAND_IN, reduced, stand_in_for
 from cmdbuf.jit.profile import Wrapper
@@ -122,10 +123,24 @@ class Jitted(Wrapper, Generic[P, R]):
             return dispatcher.function(*args, **keywords)
         return dispatcher.call(args, keywords)
 
-    def explain(self) -> str:
-        """Describe the traces: their guards, their launches, and each use of Python."""
-        own, of_loops = self._dispatcher, [each.cache for each in list(self._loops.values())]
-        return explanation(own.name, own.stats, [own.cache, *of_loops], own.policy.verdict)
+    def explain(self, verbose: bool = False) -> str:
+        """Say what a call takes, plain and jitted, which lines cost most, and what to do.
+
+        `verbose` adds every trace, with its guards, its launches and its IR.
+        """
+        own = self._dispatcher
+        if own.is_disabled:
+            return Explanation.of(
+                [Row("", f"{own.name} is plain Python: {DISABLING_VARIABLE} is set")]
+            )
+        subjects = [
+            Subject(
+                each.name, "call" if each is own else "step", own.stats, each.cache, each.policy
+            )
+            for each in [own, *list(self._loops.values())]
+        ]
+        is_only_a_body = len(subjects) > 1 and not (own.cache.kept or own.cache.fallback)
+        return explanation(subjects[is_only_a_body:], verbose=bool(verbose))
 
 
 def options_of(function: AnyJitted) -> Options:

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import pyopencl as cl
 
+from cmdbuf.jit.timing import Timing
 from cmdbuf.opencl import background, user_events
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
@@ -117,6 +118,7 @@ class Policy:
     def __init__(self, *, is_strict: bool = False) -> None:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
         self.speedup: float | None = None
+        self.timing = Timing()
         self.is_aside = False  # whether plain calls have proved faster
         self.countdown = self._granted = sys.maxsize if is_strict else 1
         self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
@@ -199,7 +201,9 @@ class Policy:
         )
 
     def charge(self, seconds: float) -> None:
+        """Pay for tracing."""
         self._budget.charge(seconds)
+        self.timing.tracing += seconds
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         """Note how long a trace has taken. It has been charged for."""
@@ -214,6 +218,8 @@ class Policy:
         """Pay for a merge, and have the replays measured again once it has been checked."""
         self._budget.charge(seconds)
         self._was_untypical = True
+        self.timing.merging += seconds
+        self.timing.samples.clear()
         if self.speedup or self._trial:
             self._trial = _Trial()
             self._grant(_PAUSE)
@@ -309,6 +315,7 @@ class Policy:
         is_settled = self.speedup and is_aside == self.is_aside and not expects_merge
         self._rest = min(2 * self._rest, _LONGEST_REST) if is_settled else _SHORTEST_REST
         self._seconds = {key: statistics.median(each[1:]) for key, each in trial.seconds.items()}
+        self.timing.plain, self.timing.jitted = self._seconds[False], self._seconds[False] / speedup
         self.speedup, self.is_aside, self._trial = speedup, is_aside, None
         self._grant(int(self._rest * trial.spent / self._seconds[not is_aside]))
 

@@ -40,12 +40,14 @@ def test_calls_go_on_while_it_compiles(queue, kernels, monkeypatch):
     step, a = adding(queue, kernels)
     for _ in range(segment.COMMANDS_WORTH_A_MERGE):
         step()
-    assert begun.wait(60) and "merged" not in step.explain()
+    assert begun.wait(60) and "merged" not in step.explain(verbose=True)
     may_end.set()
     background.wait_for_all()
     for _ in range(200):
         step()
-    assert "merged to 1" in step.explain() and set(download(queue, a)) == {3 * step.stats.calls}
+    assert "merged to 1" in step.explain(verbose=True) and set(download(queue, a)) == {
+        3 * step.stats.calls
+    }
 
 
 def test_a_merge_that_fails_is_only_reported(queue, kernels, monkeypatch):
@@ -56,7 +58,9 @@ def test_a_merge_that_fails_is_only_reported(queue, kernels, monkeypatch):
     for _ in range(8):
         step()
         background.wait_for_all()
-    assert "Not merged: division by zero" in step.explain() and set(download(queue, a)) == {24}
+    assert "Not merged: division by zero" in step.explain(verbose=True) and set(
+        download(queue, a)
+    ) == {24}
 
 
 def test_a_build_hides_the_warnings_of_its_own_thread_alone(queue, monkeypatch):

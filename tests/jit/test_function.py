@@ -26,7 +26,9 @@ f32 = np.float32
 
 
 def is_all_recorded(step, traces=3):
-    return step.stats.traces <= traces < step.stats.replays and "Calls Python" not in step.explain()
+    return step.stats.traces <= traces < step.stats.replays and "Calls Python" not in step.explain(
+        verbose=True
+    )
 
 
 OPERATIONS = {
@@ -54,7 +56,7 @@ def test_array_operations_with_a_changing_number(name, queue):
             yield step(floats(queue) + n, floats(queue, range(8, 0, -1)), f32(0.5 + n))
 
     (step,) = both_ways(program)
-    assert is_all_recorded(step), step.explain()
+    assert is_all_recorded(step), step.explain(verbose=True)
 
 
 def test_the_special_cases_of_zero_and_one_are_met_on_their_call(queue, doubles):
@@ -166,7 +168,7 @@ def test_random_numbers(kind, queue, context):
                 rng = kind(context, seed=2)
 
     (step,) = both_ways(program)
-    assert is_all_recorded(step, traces=8), step.explain()
+    assert is_all_recorded(step, traces=8), step.explain(verbose=True)
 
 
 def test_the_default_generator_moves_on(queue):
@@ -234,7 +236,7 @@ def test_a_loop_that_stops_on_what_it_reads_is_traced_for_a_few_laps(queue):
 
     (halve,) = both_ways(program)
     assert halve.stats.replays >= 4
-    assert halve.explain().count("Calls Python") < 8
+    assert halve.explain(verbose=True).count("Calls Python") < 8
 
 
 def test_a_loop_that_is_too_long_to_unroll(queue, monkeypatch):
@@ -438,7 +440,7 @@ def test_a_hot_function_is_merged(queue, kernels, monkeypatch):
     for n in range(30):
         step(n)
         background.wait_for_all()
-        assert ("merged to 1" in step.explain()) == (n > 12)
+        assert ("merged to 1" in step.explain(verbose=True)) == (n > 12)
     assert download(queue, a)[0] == 4 * sum(range(30))
 
 

@@ -26,7 +26,7 @@ kernel void twice(global float *y, global const float *x) {
 
 
 def latest(step):
-    return step.explain().split("\n\n")[-1]
+    return step.explain(verbose=True).split("\n\n")[-1]
 
 
 def is_one_segment(step):
@@ -295,7 +295,9 @@ def test_iterators_views_and_sets(queue, mapping):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 11
-    (first,) = (each for each in step.explain().split("\n\n") if each.startswith("Trace 1"))
+    (first,) = (
+        each for each in step.explain(verbose=True).split("\n\n") if each.startswith("Trace 1")
+    )
     assert "Calls Python" not in first
 
 
@@ -313,7 +315,7 @@ def test_a_loop_that_advances_an_iterator_is_closed(queue):
         yield from (step(floats(queue), 8.0 + 3 * n) for n in range(12))
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 8, step.explain()
+    assert step.stats.replays >= 8, step.explain(verbose=True)
 
 
 def test_iterators_views_and_sets_that_are_returned():
@@ -414,7 +416,7 @@ def test_a_function_whose_source_is_missing(queue):
             yield result, getattr(result, "__cause__", None), state, space["CALLS"]
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 10, step.explain()
+    assert step.stats.replays >= 10, step.explain(verbose=True)
 
 
 def test_a_sourceless_helper_joins_the_launches(queue):
@@ -523,7 +525,7 @@ def test_an_optimizers_state_by_parameter(queue, mapping):
 
     (step,) = both_ways(program)
     assert step.stats.replays >= 28
-    assert any("Calls Python" not in each for each in step.explain().split("\n\n")[1:])
+    assert any("Calls Python" not in each for each in step.explain(verbose=True).split("\n\n")[1:])
 
 
 def test_a_key_that_comes_to_compare_by_value():
@@ -583,7 +585,7 @@ def test_each_call_keeps_a_kernel_of_its_own(queue, is_typed):
         yield parts
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 6, step.explain()
+    assert step.stats.replays >= 6, step.explain(verbose=True)
 
 
 @pytest.mark.filterwarnings("ignore:Kernel .* more than once")
@@ -601,7 +603,7 @@ def test_a_kernel_that_only_pyopencl_gets_serves_every_call(queue):
         yield from (step(floats(queue)) for _ in range(4))
 
     (step,) = both_ways(program)
-    assert step.stats.replays == 3 and "Launches" in latest(step), step.explain()
+    assert step.stats.replays == 3 and "Launches" in latest(step), step.explain(verbose=True)
 
 
 def test_a_set_of_literals_keeps_pythons_order():

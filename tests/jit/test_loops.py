@@ -512,8 +512,8 @@ def test_a_jitted_body_lends_its_options_and_explains_the_loop(queue, own, given
 
     last, _ = cmdbuf.scan(body, cla.zeros(queue, 8, np.int32), length=9, optimize=given)
     assert last.get().tolist() == [sum(3**n for n in range(1, 10))] * 8
-    assert "Launches 2 command(s)" in body.explain()
-    assert ("merged to 1" in body.explain()) == (own and given is None)
+    assert "Launches 2 command(s)" in body.explain(verbose=True)
+    assert ("merged to 1" in body.explain(verbose=True)) == (own and given is None)
 
 
 def never(*_):

@@ -10,7 +10,7 @@ from jit_support import attempt, both_ways, floats
 
 
 def is_modelled(step):
-    return step.stats.replays > 0 and "Calls Python" not in step.explain()
+    return step.stats.replays > 0 and "Calls Python" not in step.explain(verbose=True)
 
 
 class Base:

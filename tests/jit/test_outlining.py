@@ -148,7 +148,9 @@ def test_a_loop_that_launches_is_still_traced(queue):
             yield x
 
     (step,) = both_ways(program)
-    assert "Launches 40 command(s)" in step.explain() and "Calls Python" not in step.explain()
+    assert "Launches 40 command(s)" in step.explain(
+        verbose=True
+    ) and "Calls Python" not in step.explain(verbose=True)
 
 
 def test_an_error_has_the_traceback_that_it_had():
@@ -181,4 +183,4 @@ def test_a_helper_that_mostly_stores_into_numpy_is_called(queue):
             yield step(floats(queue), n / 2), grid
 
     (step,) = both_ways(program, strict=False)
-    assert step.stats.replays >= 7 and step.explain().count("Calls Python") == 1
+    assert step.stats.replays >= 7 and step.explain(verbose=True).count("Calls Python") == 1

@@ -33,7 +33,7 @@ f32 = np.float32
 
 def batched(function):
     """Return how many of its loops' steps have been taken in batches."""
-    counts = re.findall(r"Has taken ([\d,]+) steps in batches", function.explain())
+    counts = re.findall(r"Has taken ([\d,]+) steps in batches", function.explain(verbose=True))
     return sum(int(each.replace(",", "")) for each in counts)
 
 
@@ -243,7 +243,7 @@ def test_a_short_loop_is_unrolled(queue):
     solve = cmdbuf.jit(lambda x, n: over_range(x, n))
     for _ in range(3):
         solve(floats(queue), 9)
-    assert "Launches 16 command(s)" in solve.explain() and not cache_of(solve).loops
+    assert "Launches 16 command(s)" in solve.explain(verbose=True) and not cache_of(solve).loops
 
 
 def test_a_while_that_proves_short_is_unrolled(queue):
@@ -258,7 +258,9 @@ def test_a_while_that_proves_short_is_unrolled(queue):
         yield from (step(floats(queue), 1.0) for _ in range(20))
 
     (step,) = both_ways(program)
-    assert "Launches 4 command(s)" in step.explain() and "Calls Python" not in step.explain()
+    assert "Launches 4 command(s)" in step.explain(
+        verbose=True
+    ) and "Calls Python" not in step.explain(verbose=True)
 
 
 class Restarting:

@@ -120,7 +120,7 @@ def test_a_release_that_has_renamed_a_helper(tmp_path):
         assert step(step(step(x))).get().tolist() == [-1, -2]
         assert cmdbuf.scan(lambda x, _: (-x, None), x, length=5)[0].get().tolist() == [-1, -2]
     assert sum("does not recognise" in str(each.message) for each in caught) == 2
-    assert "does not recognise" in step.explain() and step.stats.replays == 0
+    assert "does not recognise" in step.explain(verbose=True) and step.stats.replays == 0
     """)
     python(path)
 

@@ -70,14 +70,16 @@ def test_the_speedup_is_measured_after_a_while(queue, world):
     step, run = counting(queue)
     assert run(100) == 99 and step.stats.speedup is None
     assert run(400) > 380 and step.stats.speedup == pytest.approx(10)
-    assert "10.00 times as fast" in step.explain()
+    assert "10.0 times faster" in step.explain(verbose=True)
 
 
 def test_a_function_steps_aside_and_comes_back(queue, world):
     step, run = counting(queue)
     world.replay = 2e-3
     run(320)
-    assert step.stats.speedup == pytest.approx(0.5) and "plain for now" in step.explain()
+    assert step.stats.speedup == pytest.approx(0.5) and "plain for now" in step.explain(
+        verbose=True
+    )
     assert run(500) < 25
     world.replay = 1e-4
     run(2500)
@@ -99,7 +101,7 @@ def test_a_trace_that_overruns_waits_until_it_is_earned(queue, world):
         if replays:
             break
     assert 10 < calls < 299 and 1 < step.stats.traces < 6
-    assert "all the time that was earned" in step.explain()
+    assert "all the time that was earned" in step.explain(verbose=True)
 
 
 def test_what_borrowed_traces_have_saved_pays_for_a_trace(queue, world):
@@ -176,4 +178,4 @@ def test_a_loop_that_launches_nothing_is_left_to_python(queue):
     for count in 100, 200, 1000:
         solve(count)
     assert x.get()[0] == 4950 + 19900 + 499500
-    assert "is left to Python" in solve.explain() and solve.stats.replays
+    assert "is left to Python" in solve.explain(verbose=True) and solve.stats.replays

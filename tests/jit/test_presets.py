@@ -61,8 +61,8 @@ def test_launches_go_together_and_follow_new_arguments(queue, new_kernel, settin
             yield download(queue, a), download(queue, b)
 
     (step,) = both_ways(program, optimize=True)
-    assert step.stats.replays >= 12 and "Calls Python" not in step.explain()
-    assert "Launches 3 command(s)" in step.explain()
+    assert step.stats.replays >= 12 and "Calls Python" not in step.explain(verbose=True)
+    assert "Launches 3 command(s)" in step.explain(verbose=True)
 
 
 @pytest.mark.parametrize("setting", [by_set_args, by_native_code])
@@ -87,7 +87,7 @@ def test_arguments_that_the_step_sets_between_launches(queue, new_kernel, settin
         yield download(queue, a), download(queue, b)
 
     (step,) = both_ways(program)
-    assert step.stats.replays >= 7 and "Calls Python" not in step.explain()
+    assert step.stats.replays >= 7 and "Calls Python" not in step.explain(verbose=True)
 
 
 @pytest.mark.parametrize("is_exposed", [False, True])
@@ -107,7 +107,7 @@ def test_they_merge_if_the_arguments_are_known(queue, kernels, is_exposed):
     (step,) = both_ways(program, optimize=True)
     assert (
         step.stats.replays == 4
-        and f"3 command(s), merged to {3 if is_exposed else 1}" in step.explain()
+        and f"3 command(s){':' if is_exposed else ', merged to 1'}" in step.explain(verbose=True)
     )
 
 

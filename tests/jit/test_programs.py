@@ -42,8 +42,8 @@ def test_a_program(name, optimize, monkeypatch, context, device, request):
         assert np.isfinite(ours).all()
     (step,) = jitted
     assert step.stats.replays >= 0.95 * step.stats.calls > 0
-    assert "Launches" in step.explain()
-    assert ("merged to" in step.explain()) == optimize
+    assert "Launches" in step.explain(verbose=True)
+    assert ("merged to" in step.explain(verbose=True)) == optimize
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -63,5 +63,5 @@ def test_the_field_programs(context, device, name, monkeypatch):
 
     (step,) = both_ways(program, optimize=True)
     assert step.stats.replays >= 10 and not re.search(
-        "Calls Python.*(enqueue|wait)", step.explain()
+        "Calls Python.*(enqueue|wait)", step.explain(verbose=True)
     )

@@ -396,7 +396,7 @@ def test_a_fall_back_warns_once_and_runs_each_call_once(function, reason, line, 
     place = f"{__file__}:{function.__code__.co_firstlineno + line}"
     assert [place in str(each.message) for each in caught] == [True]
     assert log == list(range(40))
-    assert place in step.explain().splitlines()[1]
+    assert place in step.explain()
 
     strict, log = cmdbuf.jit(function, strict=True), []
     errors = [each for n in range(40) if (each := attempt(strict, log, n))]
@@ -409,7 +409,7 @@ def test_explain_gives_the_cause_of_each_trace(queue):
     step = cmdbuf.jit(lambda x, n: print(end="") or x * f32(n))
     for n in 1, 2, 3:
         step(floats(queue), n)
-    text = step.explain()
+    text = step.explain(verbose=True)
     for part in "3 calls, 1 replays, 2 traces", "held: `n` is 1", "`x.shape` is (8,)", "1 x axpb":
         assert part in text
     assert f"Calls Python for print(), at {__file__}" in text
@@ -557,7 +557,7 @@ def test_an_outlined_loop_runs_its_cleanup_once_and_can_be_stopped():
         spin(-1.0)
     assert log[:2] == [20, 50] and len(log) == 3 and log[2] > 0
     assert not lock.locked()
-    assert "The loop at line" in spin.explain()
+    assert "The loop at line" in spin.explain(verbose=True)
 
 
 def halved(x):

@@ -91,7 +91,7 @@ def test_one_that_falls_back_takes_no_other_with_it(queue):
     with warnings.catch_warnings(record=True, action="always") as warned:
         for _ in range(8):
             bad(x)
-    assert len(warned) == 1 and "plain Python" in bad.explain()
+    assert len(warned) == 1 and "plain Python" in bad.explain(verbose=True)
     good(x), (later := made(lambda x: x + x))(x), later(x), later(x)
     assert good.stats.replays == 1 and later.stats.replays
 

@@ -198,8 +198,8 @@ def test_random_solvers(queue, program, tmp_path, decorated, optimize, request):
             pair = (function, None) if decorated == "solve" else (names["call_steps"], function)
             seen.append(list(observations(*pair, queue, program, seed, path)))
         assert seen[0] == seen[1], f"seed {seed}\n{path.read_text()[len(PRELUDE) :]}"
-        joined += ", and computes with" in jitted.explain()
-        on_the_device += "read(s) on the device" in jitted.explain()
+        joined += ", and computes with" in jitted.explain(verbose=True)
+        on_the_device += "read(s) on the device" in jitted.explain(verbose=True)
     print(f"of {count}, {joined} were joined, and {on_the_device} computed on the device")
     assert joined > 0.6 * count
     assert on_the_device > 0.2 * count or not (optimize and runs_in_a_kernel(queue))
@@ -217,9 +217,9 @@ def test_the_benchmarks_solvers(queue, program, name, optimize):
             yield solve(given * np.float32(scale))
 
     (solve,) = both_ways(run, optimize=optimize)
-    assert "steps in batches, and computes" in solve.explain()
+    assert "steps in batches, and computes" in solve.explain(verbose=True)
     if optimize and queue.device.platform.name == "NVIDIA CUDA":
-        assert "read(s) on the device" in solve.explain()
+        assert "read(s) on the device" in solve.explain(verbose=True)
 
 
 def decay(w, u, limit):
@@ -244,7 +244,9 @@ def test_a_loop_leaves_on_the_right_step(queue, program, optimize):
 
     (solve,) = both_ways(run, optimize=optimize)
     is_merged = optimize and runs_in_a_kernel(queue)
-    assert f"1 read(s) {'on the device' if is_merged else 'without Python'}" in solve.explain()
+    assert f"1 read(s) {'on the device' if is_merged else 'without Python'}" in solve.explain(
+        verbose=True
+    )
 
 
 def test_a_kernel_whose_arithmetic_is_wrong_is_never_used(queue, program, monkeypatch):
@@ -255,7 +257,7 @@ def test_a_kernel_whose_arithmetic_is_wrong_is_never_used(queue, program, monkey
     with pytest.warns(RuntimeWarning, match="other bits"):
         got = [observed(solve(w, floats(queue, [1] * 8), 1e-5)) for _ in range(3)]
     assert got == [observed(decay(w, floats(queue, [1] * 8), 1e-5))] * 3
-    assert "without Python" in solve.explain()
+    assert "without Python" in solve.explain(verbose=True)
 
 
 @pytest.mark.parametrize("function", [np.exp, math.log, lambda x: x**0.5, lambda x: x % 2])
@@ -270,7 +272,7 @@ def test_what_is_inexact_stays_in_python(queue, program, function):
         yield solve(world(queue, program), floats(queue))
 
     (solve,) = both_ways(run)
-    assert "nor joined, since only Python can do" in solve.explain()
+    assert "nor joined, since only Python can do" in solve.explain(verbose=True)
 
 
 def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):
@@ -288,7 +290,7 @@ def test_an_underflow_is_reported_if_numpy_is_asked_to(queue, program):
                 yield attempt(solve, w := world(queue, program), floats(queue, [1] * 8)), w.steps
 
     (solve,) = both_ways(run)
-    assert "steps in batches" in solve.explain()
+    assert "steps in batches" in solve.explain(verbose=True)
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -315,7 +317,9 @@ def test_a_called_step_with_several_reads_is_one_submission(queue, program, opti
 
     (step,) = both_ways(run, optimize=optimize)
     is_merged = optimize and runs_in_a_kernel(queue)
-    assert f"2 read(s) {'on the device' if is_merged else 'without Python'}" in step.explain()
+    assert f"2 read(s) {'on the device' if is_merged else 'without Python'}" in step.explain(
+        verbose=True
+    )
     assert len(enqueues) == 1
 
 
@@ -332,7 +336,7 @@ def test_a_scalar_is_bound_in_a_fragment_that_computes_nothing(queue, program):
         solve(w := world(queue, program), floats(queue), np.ones(3))
         yield w.sum
 
-    assert "steps in batches" in both_ways(run)[0].explain()
+    assert "steps in batches" in both_ways(run)[0].explain(verbose=True)
 
 
 def test_a_kernel_reads_anew_what_a_command_has_changed(queue, program):
@@ -350,7 +354,7 @@ def test_a_kernel_reads_anew_what_a_command_has_changed(queue, program):
             yield w.total
 
     (solve,) = both_ways(run, optimize=True)
-    assert ("on the device" in solve.explain()) == runs_in_a_kernel(queue)
+    assert ("on the device" in solve.explain(verbose=True)) == runs_in_a_kernel(queue)
 
 
 def test_a_flag_may_be_reset_from_the_new_array_that_it_is_read_into(queue, program):
@@ -368,7 +372,7 @@ def test_a_flag_may_be_reset_from_the_new_array_that_it_is_read_into(queue, prog
 
         yield solve(world(queue, program), 0)
 
-    assert "steps in batches" in both_ways(run)[0].explain()
+    assert "steps in batches" in both_ways(run)[0].explain(verbose=True)
 
 
 def test_a_joined_call_is_right_after_one_that_was_interrupted(queue, program, monkeypatch):
@@ -387,7 +391,9 @@ def test_a_joined_call_is_right_after_one_that_was_interrupted(queue, program, m
     with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
         patches.setattr(Player, "enqueue", interrupted)
         step(w, floats(queue, [50] * 8))
-    assert step(w, floats(queue, [3] * 8)) == (3, 9) and "as one submission" in step.explain()
+    assert step(w, floats(queue, [3] * 8)) == (3, 9) and "as one submission" in step.explain(
+        verbose=True
+    )
 
 
 def test_a_loop_that_waits_sees_the_memory_behind_a_buffer(queue, program, device):

@@ -34,9 +34,9 @@ def slow(context):
 
 
 def latest(step):
-    """The lines of `explain()` for the latest trace, without its guards."""
-    lines = step.explain().split("\n\n")[-1].splitlines()[1:]
-    return [each.strip() for each in lines if "Guards" not in each]
+    """The lines of `explain()` for the latest trace, without its guards and its IR."""
+    lines = step.explain(verbose=True).split("\n\n")[-1].splitlines()[1:]
+    return [each.strip() for each in lines if not each.strip().startswith(("Guards", "|"))]
 
 
 def outline(step):
@@ -60,7 +60,7 @@ def test_the_last_wait_stands_for_all(context, kernels, slow, name, profiling, o
         step()
         assert set(download(other, a)) == {6 * n}
     assert step.stats.replays == 5 and outline(step) == "Launches Waits"
-    assert ("merged to 1" in step.explain()) == optimize
+    assert ("merged to 1" in step.explain(verbose=True)) == optimize
 
 
 def test_what_follows_the_last_wait_is_not_waited_for(queue, slow, monkeypatch):
@@ -165,7 +165,7 @@ def test_uploads_and_reads_take_one_round_trip(queue, optimize):
             given[:] = -1
 
     (step,) = both_ways(program, optimize=optimize)
-    assert step.stats.replays == 7 and "fill_buffer" in step.explain()
+    assert step.stats.replays == 7 and "fill_buffer" in step.explain(verbose=True)
     assert sum(
         each.endswith(("waits", "for the device")) for each in latest(step)
     ) == 1 and "Calls" not in outline(step)

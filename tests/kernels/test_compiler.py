@@ -43,13 +43,15 @@ def test_without_a_good_compiler_the_default_runs_unmerged(name, tmp_path):
 
     for _ in range(5):
         step()
-    assert step.stats.replays and "clang" not in sys.modules and "Not merged" not in step.explain()
+    assert step.stats.replays and "clang" not in sys.modules
+    assert "Not merged" not in step.explain(verbose=True)
     exec({breaking!r})
     for _ in range(14):
         step()
         background.wait_for_all()
     holds(queue, data, 5 * (9**19 - 1) // 8 % 2**32, np.uint32)
-    assert {reason!r} in step.explain() and "merged to" not in step.explain(), step.explain()
+    said = step.explain(verbose=True)
+    assert {reason!r} in said and "merged to" not in said, said
 
     cb = cmdbuf.CommandBuffer([queue, make_queue(context)])
     for on in cb.queues:

@@ -234,8 +234,8 @@ def test_a_large_buffer_is_copied_for_a_few_writes_only_on_request(queue, kernel
     assert (hot(step, queue) > bins.size) == bool(optimize)
     holds(queue, bins, 16 * np.isin(np.arange(2**19), places))
     holds(queue, small, 16)
-    assert f"merged to {1 if optimize else 3}" in step.explain()
-    assert optimize or "a little of a large buffer" in step.explain()
+    assert f"merged to {1 if optimize else 3}" in step.explain(verbose=True)
+    assert optimize or "a little of a large buffer" in step.explain(verbose=True)
 
 
 def test_a_large_buffer_of_which_little_is_read_is_not_copied(queue, hot):
@@ -247,7 +247,7 @@ def test_a_large_buffer_of_which_little_is_read_is_not_copied(queue, hot):
     step = cmdbuf.jit(lambda: [look(queue, (N,), None, to, table, at) for _ in range(2)] and None)
     assert 0 < hot(step, queue) < table.size
     holds(queue, to, 16 * places)
-    assert "merged to 1" in step.explain()
+    assert "merged to 1" in step.explain(verbose=True)
 
 
 def test_a_large_element_wise_step_merges_with_one_copy(queue, kernels, hot):
@@ -257,7 +257,7 @@ def test_a_large_element_wise_step_merges_with_one_copy(queue, kernels, hot):
     step = cmdbuf.jit(lambda: [add(queue, (2**19,), None, data, i32(k)) for k in (1, 2)] and None)
     assert hot(step, queue) // data.size == 1
     holds(queue, data, 24)
-    assert "merged to 1" in step.explain()
+    assert "merged to 1" in step.explain(verbose=True)
 
 
 def test_a_column_of_a_large_table_is_little_of_it(queue, hot):
@@ -268,7 +268,7 @@ def test_a_column_of_a_large_table_is_little_of_it(queue, hot):
     step = cmdbuf.jit(lambda: [scale(queue, (2**12,), None, table) for _ in range(2)] and None)
     assert hot(step, queue) < table.size
     holds(queue, table, np.outer(np.arange(2**12) - 1, [2**16 - 1] + [0] * 127).ravel())
-    assert "a little of a large buffer" in step.explain()
+    assert "a little of a large buffer" in step.explain(verbose=True)
 
 
 def test_runs_share_their_copies_whatever_the_sizes(queue, kernels, hot):
@@ -284,7 +284,7 @@ def test_runs_share_their_copies_whatever_the_sizes(queue, kernels, hot):
     assert buffers[-1].size <= hot(step, queue) < 2 * buffers[0].size
     for data in buffers:
         holds(queue, data, 24 * (np.arange(data.size // 4) < N))
-    assert "merged to 8" in step.explain()
+    assert "merged to 8" in step.explain(verbose=True)
 
 
 @pytest.mark.parametrize("user", ["a call", "a call whose merge is timed", "a loop"])
@@ -319,7 +319,7 @@ def test_the_copies_are_freed_though_nothing_runs_after_the_check(
     finally:
         gc.enable()
     holds(queue, data, 199 * 200 if user == "a loop" else 4)
-    assert "merged to 1" in step.explain()
+    assert "merged to 1" in step.explain(verbose=True)
 
 
 def test_a_command_buffer_does_not_wait_for_its_check(queue, kernels, monkeypatch):
@@ -337,7 +337,7 @@ def test_a_default_merge_that_fails_its_check_is_only_reported(queue, kernels, h
     step = cmdbuf.jit(lambda: [add(queue, (N,), None, data, i32(k)) for k in (1, 2)] and None)
     hot(step, queue)
     holds(queue, data, 24)
-    assert "gave other bits" in step.explain()
+    assert "gave other bits" in step.explain(verbose=True)
 
 
 @pytest.mark.parametrize("user", ["the check", "a sweep", "the next submission"])

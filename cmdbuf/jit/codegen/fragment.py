@@ -14,6 +14,7 @@ from cmdbuf.jit.ir import Block, Const, Effect, Op, Opcode
 from cmdbuf.jit.passes import PIPELINE
 from cmdbuf.jit.runtime.fragment import REPLAY_FILE, Fragment
 from cmdbuf.jit.runtime.tracebacks import moved_to
+from cmdbuf.jit.timing import GUARDS, PYTHON, lap, stopwatches
 
 # An exception counts as a failed guard. The tracer meets it again, where the function can catch it.
 _SOURCE = """\
@@ -25,8 +26,10 @@ def run(inputs):
         if is_from_handler(error): raise
         return -1
     inputs.clear()
+    if stopwatches: lap(GUARDS)
 {committed}
 """
+_FOR_TIMING = {"stopwatches": stopwatches, "lap": lap, "GUARDS": GUARDS, "PYTHON": PYTHON}
 _QUIETLY = """\
 with errstate(divide="call", over="call", invalid="call", call=(errors := {{}}).__setitem__):
 {}
@@ -38,11 +41,11 @@ def compile_fragment(block: Block, fragment: Fragment) -> Callable[..., Any]:
     """Return the function for `Fragment.run`."""
     for rewrite in PIPELINE:
         block = rewrite(block)
-    names = Globals(fragment=weakref.ref(fragment), errstate=np.errstate)
+    names = Globals(fragment=weakref.ref(fragment), errstate=np.errstate, **_FOR_TIMING)
     source = _SOURCE.format(
         inputs=", ".join(map(names, block.inputs)),
         guarded=indent(_warning_last(block.guarded, names), " " * 8),
-        committed=indent("\n".join(_committed(block.committed, names)), " " * 4),
+        committed=indent("\n".join(_committed(block.committed, fragment, names)), " " * 4),
     )
     return names.compiled(source, REPLAY_FILE)
 
@@ -81,7 +84,7 @@ def _from_its_line(op: Op) -> Op:
     return attrs.evolve(op, opcode=Opcode.CALL, args=(Const(placed), *given))
 
 
-def _committed(ops: list[Op], names: Globals) -> Iterator[str]:
+def _committed(ops: list[Op], fragment: Fragment, names: Globals) -> Iterator[str]:
     margin = ""
     for op in ops:
         if op.opcode is Opcode.DEFER_SIGNALS:
@@ -89,5 +92,10 @@ def _committed(ops: list[Op], names: Globals) -> Iterator[str]:
             margin = " " * 4
         elif op.opcode is Opcode.RESUME_SIGNALS:
             margin = ""
+        elif cost := fragment.cost_of(op):
+            depth = int(op.opcode is Opcode.CATCH)
+            yield f"{margin}if stopwatches: lap(PYTHON, {depth})"
+            yield indent(statement(op, names), margin)
+            yield f"{margin}if stopwatches: lap({names(Const(cost))}, {-depth})"
         else:
             yield indent(statement(op, names), margin)

@@ -88,7 +88,7 @@ class BytecodeFrame(Frame):
             raise
         except BaseException as error:
             self._blame(error, line)
-            self.ctx.stack.errors.clean_ups.append(self.clear)
+            self._leave(error)
             raise
         finally:
             self._stack.clear()

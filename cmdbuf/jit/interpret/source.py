@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
+from itertools import chain
 from types import CodeType
 from typing import Any
 
@@ -17,6 +18,7 @@ import attrs
 
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
+from cmdbuf.jit.interpret.history import possible_sources
 
 Function = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -84,14 +86,23 @@ _definitions: dict[tuple[str, CodeType], Definition | tuple[Any, ...]] = {}
 
 
 def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
-    file, flags = code.co_filename, code.co_flags & __future__.annotations.compiler_flag
-    line = SourceLine(file, code.co_firstlineno)
-    linecache.checkcache(file)
-    if not (lines := linecache.getlines(file, namespace)):
-        raise Untraceable("its source is not available", line)
+    line = SourceLine(code.co_filename, code.co_firstlineno)
+    linecache.checkcache(line.file)
+    lines = linecache.getlines(line.file, namespace)
     with suppress(SyntaxError, ValueError, OSError):
-        if excerpt := _from_pyopencl(code, namespace, lines):
+        if lines and (excerpt := _from_pyopencl(code, namespace, lines)):
             return _definition(code, excerpt)
+    for each in chain([lines] if lines else [], possible_sources(code)):
+        if node := _found_in(each, code):
+            return _definition(code, node)
+    if not lines:
+        raise Untraceable("its source is not available", line)
+    raise Untraceable("its source does not compile to the code that is running", line)
+
+
+def _found_in(lines: list[str], code: CodeType) -> Function | None:
+    """Return the syntax tree of a function, if these lines compile to its very code."""
+    file, flags = code.co_filename, code.co_flags & __future__.annotations.compiler_flag
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         tree = _parsed("".join(lines))
         for statement in tree.body:
@@ -99,8 +110,8 @@ def _read(code: CodeType, namespace: dict[str, Any]) -> Definition:
                 # A notebook compiles a cell's statements one by one, which can give other code.
                 for module in tree, ast.Module([statement], []):
                     if _is_for(code, node) and code in _codes(module, file, flags):
-                        return _definition(code, _mangled(node, owner))
-    raise Untraceable("its source does not compile to the code that is running", line)
+                        return _mangled(node, owner)
+    return None
 
 
 def _from_pyopencl(code: CodeType, namespace: dict[str, Any], lines: list[str]) -> Function | None:

@@ -26,7 +26,7 @@ from cmdbuf.jit.profile import holds_number, loop_name
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
 from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.resume import StopTracing
-from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value
+from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, concrete
 
 # The tracer raises these itself where a guard says that Python would. No signal or driver does.
 _FORESEEN = KeyError, IndexError, AttributeError, StopIteration
@@ -51,14 +51,20 @@ class Frame(Expressions):
         try:
             outcome = self._block(self.definition.body)
         except BaseException as error:
-            if (last := self.ctx.recorder.line) and self._blamed == id(error):
-                leave_at(error, self.definition.code, last.number)
-            self.ctx.stack.errors.clean_ups.append(self.clear)  # a traceback keeps them until then
+            self._leave(error)
             raise
         for name in sorted(self.definition.dead):
             self.ctx.effects.drop_new_array(self.cells[name])
         self.clear()
         return NONE if outcome is None or isinstance(outcome, _Jump) else outcome
+
+    def _leave(self, error: BaseException) -> None:
+        """Give the traceback this call's last line and its variables, for a post-mortem."""
+        if (last := self.ctx.recorder.line) and self._blamed == id(error):
+            shown = self.variables() if self.ctx.recorder.aborted else {}  # else it may be caught
+            variables = {name: concrete(each) for name, each in shown.items()}
+            leave_at(error, self.definition.code, last.number, variables)
+        self.ctx.stack.errors.clean_ups.append(self.clear)  # a traceback keeps them until then
 
     def _block(self, statements: Sequence[ast.stmt]) -> Outcome:
         for statement in statements:

@@ -15,9 +15,10 @@ from cmdbuf.jit.loops.recording import JoinedRecording
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.joining import joined
 from cmdbuf.jit.passes.scalars import ScalarProgram, late_variables, reports_underflow
-from cmdbuf.jit.runtime.fragment import Fragment
+from cmdbuf.jit.runtime.fragment import Fragment, first_read
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.jit.timing import GUARDS, lap, stopwatches
 from cmdbuf.replay.stream import ArgumentStream, Registers
 
 _FULL_CREDIT, _COST_OF_A_MISS = 32, 4  # in calls that went through
@@ -87,8 +88,14 @@ def _compiled(fragments: list[Fragment]) -> JoinedCall:
     registers = Registers(program.size, [], [each.item for each in call.reads if each.item], 1)
     stream = ArgumentStream.for_calls(registers)
 
+    reading = first_read(fragments)
+
     def submit(row: bytes, *awaited: Events) -> tuple[cl.Event, list[Any], int]:
+        if stopwatches:
+            lap(GUARDS)
         done, log, exit_taken = segment.submit_reading(row, stream, awaited)
+        if stopwatches:
+            lap(reading)
         return done, registers.numbers_in(log), exit_taken - 1 if exit_taken else count
 
     run = compile_joined(call, late, recording.row, submit)

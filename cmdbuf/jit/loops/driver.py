@@ -15,16 +15,19 @@ from cmdbuf import buffer
 from cmdbuf.jit.cache import Stats, TraceCache
 from cmdbuf.jit.codegen.batch import BatchCode, Plan
 from cmdbuf.jit.data import NUMBERS
+from cmdbuf.jit.debugging import is_watched
 from cmdbuf.jit.loops.batches import Batch, batch_of, revise
 from cmdbuf.jit.loops.lookahead import Lookahead
 from cmdbuf.jit.loops.pacing import Pacer
 from cmdbuf.jit.passes.scalars import reports_underflow
-from cmdbuf.jit.policy import Policy
+from cmdbuf.jit.policy import Policy, is_idle_within
 from cmdbuf.jit.runtime.allocation import Allocation, allocate
-from cmdbuf.jit.runtime.fragment import Fragment
+from cmdbuf.jit.runtime.fragment import Fragment, first_read
 from cmdbuf.jit.runtime.memory import Signature, signature_of
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.signals import DeferredSignals
+from cmdbuf.jit.timing import DRIVER, GUARDS, PYTHON, WAITING, Cost, lap
+from cmdbuf.opencl import user_events
 from cmdbuf.replay.stream import Registers
 
 _MAX_ROWS = 512  # the device has them to work on while the host makes the next
@@ -34,6 +37,8 @@ _WORTH_A_BATCH = 8  # steps
 _MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
 _LONGEST_PLAIN_RUN = 1024  # steps
 _SHORTEST_LAUNCH = 2e-6  # seconds. A quicker step has none
+_STEPS_BEFORE_A_COMPARISON = 5000  # in batches. The few plain ones then cost little beside them
+_PLAIN_SECONDS, _MOST_PLAIN_STEPS, _LONGEST_BACKLOG = 0.001, 8, 0.1
 
 ENDED = False  # the outcome of a loop that has run out of items, or whose test is false
 LEFT_TO_PYTHON = object()  # that of one which launches nothing, and has more steps to take
@@ -92,14 +97,45 @@ class LoopDriver:
             vars(self).clear()  # a traceback keeps this
 
     def _take_all(self) -> Any:
-        while (outcome := self._advance()) is None:
+        while (outcome := self._advance_sampled() if self._usual() else self._advance()) is None:
             self._signals.deliver()
         return outcome
+
+    def _advance_sampled(self) -> Any:
+        """Advance, and note where the time goes. Outside batches, the step's policy does that."""
+        step, batch = self._step, self._usual()
+        timing, (calls, replays) = step.policy.timing, (step.stats.calls, step.stats.replays)
+        if batch and timing.plain is None and batch.steps >= _STEPS_BEFORE_A_COMPARISON:
+            return self._time_plain_steps(batch)
+        with timing.stopwatch() as watch:
+            outcome = self._advance()
+            if step.stats.calls - calls == step.stats.replays - replays:
+                watch.calls = step.stats.calls - calls
+        if timing.plain:  # a trial's steps are single ones, and say nothing of a batch's
+            timing.jitted = None
+        return outcome
+
+    def _time_plain_steps(self, batch: Batch) -> Any:
+        """Take a few steps as plain Python, so that explain() can say what the loop gains."""
+        timing, queues = self._step.policy.timing, [batch.segment.queue]
+        timing.plain, count, self._rings = 0, 1, []  # which is not tried again if it fails
+        for _ in "warm up", "time":
+            if user_events.is_any_pending() or not is_idle_within(queues, _LONGEST_BACKLOG):
+                return None
+            start, done = time.perf_counter(), self._done
+            if (outcome := self._take_plain_steps(count)) is not None:
+                return None if outcome is LEFT_TO_PYTHON else outcome
+            is_idle_within(queues, _LONGEST_BACKLOG)
+            seconds = (time.perf_counter() - start) / (self._done - done)
+            count = int(min(max(_PLAIN_SECONDS / seconds, 1), _MOST_PLAIN_STEPS))
+        timing.plain = seconds
+        return None
 
     def _advance(self) -> Any:
         """Take at least one step, and return the outcome of the last."""
         step, cache = self._step, self._step.cache
-        if step.policy.needs_plain_steps() and not cache.has_long_loop:
+        is_earning = step.policy.needs_plain_steps() and not cache.has_long_loop
+        if is_earning or is_watched():
             self._rings = []
             return self._take_plain_steps()
         if not self._calls_to_batch:
@@ -130,9 +166,9 @@ class LoopDriver:
         self._count(taken)
         return None if due or taken == wanted else ENDED
 
-    def _take_plain_steps(self) -> Any:
+    def _take_plain_steps(self, count: int = 0) -> Any:
         step, function, taken, start = self._step, self._step.function, 0, time.perf_counter()
-        wanted = min(self._plain_run, max(step.policy.countdown, 1))
+        wanted = count or min(self._plain_run, max(step.policy.countdown, 1))
         for item in islice(self._items, wanted):
             if (outcome := function(item)) is not None:
                 step.stats.calls += taken + 1
@@ -161,7 +197,9 @@ class LoopDriver:
             return
         elif self._is_explicit or pacer.in_use:  # single steps are no further ahead than Python's
             queues = [batch.segment] if batch else self._step.cache.latest_segments()
+            lap(PYTHON)
             pacer.look({each.queue for each in queues})
+            lap(WAITING)
         else:
             pacer.restart()
         self._calls = 0
@@ -214,9 +252,12 @@ class LoopDriver:
             self._note_miss(0)
             return None
         registers = Registers(batch.registers, plan.registers, batch.reads, planned)
+        lap(GUARDS)
         done, taken = self._submit(batch, plan, planned, registers)
+        lap(_cost_of_submitting(batch))
         if batch.waits:
             done.wait()
+            lap(WAITING)
         for events in _distinct(plan.noted):
             segment.order.note(done, events)
         outputs = steps.send((taken, done, registers.columns(), registers.boundary))
@@ -274,6 +315,14 @@ class LoopDriver:
             if stream.has_stopped:
                 break
         return done, taken
+
+
+def _cost_of_submitting(batch: Batch) -> Cost:
+    """Return what a batch's submission counts as. With reads it waits, for each or for all."""
+    if not batch.reads:
+        return DRIVER
+    is_one_launch = batch.segment.runner and batch.segment.runner.merging.has_streamed
+    return WAITING if is_one_launch else first_read(each() for each in batch.fragments)
 
 
 def _expect_change(cache: TraceCache, path: str, item: Any) -> None:

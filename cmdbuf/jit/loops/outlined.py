@@ -13,6 +13,7 @@ from cmdbuf.jit.interpret.unbound import unbound_local
 from cmdbuf.jit.interpret.unrolling import FEW_ITERATIONS
 from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
 from cmdbuf.jit.loops.lookahead import ENDLESS
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.profile import holds_number, loop_name
 
 _SHORT_RUNS = 16
@@ -28,8 +29,8 @@ class Loop:
         self.line, self.seconds = outlined.line, 0.0  # that its latest run took
 
     @property
-    def verdict(self) -> str:
-        return self._step.policy.verdict
+    def policy(self) -> Policy:
+        return self._step.policy
 
     def __call__(self, step: FunctionType, items: Iterator[Any] | None) -> tuple[Any, ...] | None:
         """Return what the loop's `whole` function would."""

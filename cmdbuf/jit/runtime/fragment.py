@@ -7,14 +7,15 @@ fragments of a function form a tree.
 
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import attrs
 
 from cmdbuf.ir.sourceline import SourceLine
-from cmdbuf.jit.ir import Block, Var
+from cmdbuf.jit.ir import Block, Op, Opcode, Var
 from cmdbuf.jit.runtime.segment import Segment
+from cmdbuf.jit.timing import DRIVER, PYTHON, READ, UPLOAD, WAIT, WAITING, Cost, Part
 
 REPLAY_FILE = "<cmdbuf.jit replay>"
 
@@ -30,6 +31,11 @@ class Reason(NamedTuple):
 
     text: str
     line: SourceLine | None
+
+    @property
+    def subject(self) -> str:
+        """The expression that a guard is about, which its text has in backticks."""
+        return "".join(self.text.split("`")[1:2])
 
     def __str__(self) -> str:
         return f"{self.text}, at {self.line}" if self.line else self.text
@@ -60,9 +66,30 @@ class Fragment:
     segments: list[Segment] = attrs.Factory(list)
     block: Block = attrs.Factory(lambda: Block(()))
 
+    def cost_of(self, op: Op) -> Cost | None:
+        """Return what the time of one of its operations counts as, unless that is plain Python."""
+        match op.opcode:
+            case Opcode.SUBMIT:
+                return DRIVER
+            case Opcode.WAIT:
+                return Cost(Part.WAITING, WAIT, op.line)
+            case Opcode.TRANSFER:
+                function, *_, blocks = (getattr(each, "value", None) for each in op.args)
+                act = READ if "read" in getattr(function, "__name__", "") else UPLOAD
+                return Cost(Part.WAITING if blocks else Part.DRIVER, act, op.line)
+            case Opcode.CATCH:
+                return Cost(Part.PYTHON, *self.call) if self.call else PYTHON
+        return None
+
     def why(self, miss: int) -> Reason:
         """Return the guard for a number that `run` has returned."""
         return self.guards[miss] if miss >= 0 else Reason("nothing raises an exception", None)
+
+
+def first_read(fragments: Iterable[Fragment | None]) -> Cost:
+    """Return the cost to charge for a submission that has all of these fragments' reads."""
+    costs = (each.cost_of(op) for each in fragments if each for op in each.block.committed)
+    return next((Cost(Part.WAITING, READ, e.line) for e in costs if e and e.act == READ), WAITING)
 
 
 def running() -> tuple[Fragment, list[Any]] | None:

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import struct
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -253,7 +254,9 @@ class Segment:
         blocks = self._assign_blocks() if self._temporaries else []
         make = partial(Runner, self.recorder.settled_graph(), self.recorder.queues, self._player)
         if self._optimize:
+            start = time.perf_counter()
             self.runner, self._merge_at = make(True), _NEVER
+            self._policy.timing.merging += time.perf_counter() - start
         elif self.runner is None:
             self.runner = make(False)
         if self._executions >= self._merge_at:

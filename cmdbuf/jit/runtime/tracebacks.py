@@ -103,34 +103,41 @@ def put_at(error: BaseException, code: CodeType, number: int, namespace: dict[st
     """Begin its traceback at that line of a function."""
     first, line = error.__traceback__, SourceLine(code.co_filename, number)
     if not first or (first.tb_frame.f_code.co_filename, first.tb_lineno) != line:
-        error.__traceback__ = _entry(first, code, number, number, namespace)
+        error.__traceback__ = _entry(first, code, number, number, namespace, {})
 
 
-def leave_at(error: BaseException, code: CodeType, last: int) -> None:
-    """Move the frame that `put_at` made to the last line that its function has run."""
+def leave_at(error: BaseException, code: CodeType, last: int, variables: dict[str, Any]) -> None:
+    """Give the frame that `put_at` made the last line that its function ran, and its variables."""
     if is_ours(code):  # as a loop's step is, whose frames are not shown
         return
     before, entry = None, error.__traceback__
     while entry and is_ours(entry.tb_frame.f_code):
         before, entry = entry, entry.tb_next
-    if before and entry and entry.tb_frame.f_code.co_code == _WAITER.co_code:
-        before.tb_next = _entry(
-            entry.tb_next, code, entry.tb_lineno, last, entry.tb_frame.f_globals
-        )
+    if entry and entry.tb_frame.f_code.co_code == _WAITER.co_code:
+        namespace = entry.tb_frame.f_globals
+        moved = _entry(entry.tb_next, code, entry.tb_lineno, last, namespace, variables)
+        if before:
+            before.tb_next = moved
+        else:
+            error.__traceback__ = moved
 
 
 def _entry(
-    rest: TracebackType | None, code: CodeType, number: int, last: int, namespace: dict[str, Any]
-) -> TracebackType:
+    rest: TracebackType | None, code: CodeType, number: int, last: int, namespace: dict[str, Any],
+    variables: dict[str, Any],
+) -> TracebackType:  # fmt: skip
     """Return an entry at line `number` of a function, whose frame has gone on to line `last`."""
     final = len(_WAITER.co_code) - 2  # the instruction that the entry points at
+    unbound = tuple(name for name in code.co_varnames if name not in variables)
     waiter = _WAITER.replace(
         co_filename=code.co_filename,
         co_name=code.co_name,
-        co_varnames=code.co_varnames,
-        co_nlocals=code.co_nlocals,
+        co_varnames=unbound,
+        co_nlocals=len(unbound),
         co_firstlineno=code.co_firstlineno,
         co_linetable=_line_table([code.co_firstlineno, *[last] * (final // 2), number]),
     )
     # A generator's frame leads back to none of ours, which would keep the call's values alive.
-    return TracebackType(rest, FunctionType(waiter, namespace)().gi_frame, final, number)
+    frame = FunctionType(waiter, namespace)().gi_frame
+    frame.f_locals.update(variables)
+    return TracebackType(rest, frame, final, number)

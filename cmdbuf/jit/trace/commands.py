@@ -12,6 +12,7 @@ import attrs
 
 from cmdbuf.ir.graph import Node
 from cmdbuf.ir.slots import Slot
+from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.ir import Const, Effect, Expr, Opcode, Operand, Var, method_call
 from cmdbuf.jit.runtime.ordering import OwnEvents
 from cmdbuf.jit.runtime.segment import Segment, recorder_for
@@ -30,6 +31,7 @@ class HostTransfer(NamedTuple):
     is_read: bool
     blocks: bool  # in a replay too
     fill: Node | None  # which does the same, and can merge
+    line: SourceLine | None
 
 
 class Setting(NamedTuple):
@@ -64,6 +66,7 @@ class CommandList:
         self._waited = -1  # the position of the last command that the host waits for
         self._finished = -1  # the same, by `queue.finish()`
         self._wait: Expr | None = None
+        self._wait_line: SourceLine | None = None
         self._transfers: list[Var] = []  # their events, which would wait if they were dropped
 
     def add(self, item: Item, event: Var) -> None:
@@ -71,10 +74,14 @@ class CommandList:
         self.items.append(item)
 
     def wait_for(self, event: Var) -> None:
-        self._waited = max(self._waited, self.positions[event])
+        if (at := self.positions[event]) > self._waited:
+            item = self.items[at]
+            self._waited = at
+            self._wait_line = item.line if isinstance(item, HostTransfer) else self._recorder.line
 
     def finish(self) -> None:
         self._waited = self._finished = len(self.items) - 1
+        self._wait_line = self._recorder.line
 
     def settle(self) -> list[range]:
         """Return the positions of each part that goes to the driver by one call.
@@ -134,7 +141,9 @@ class CommandList:
     def emit_wait(self) -> None:
         """Record the host's wait, if there is one."""
         if self._wait:
-            self._recorder.emit(Effect.DEVICE, Opcode.WAIT(self._wait, *self._transfers))
+            self._recorder.emit(
+                Effect.DEVICE, Opcode.WAIT(self._wait, *self._transfers), line=self._wait_line
+            )
 
     def _needs_event(self, at: int) -> bool:
         """Choose the wait if it is for this command, and return whether it takes its event."""
@@ -150,7 +159,7 @@ class CommandList:
         blocks = transfer.blocks or (is_waited_for and is_last_read)
         wait_list = Opcode.LIST(*map(Opcode.STAR, awaited)) if awaited else Const(None)
         call = Opcode.TRANSFER(*transfer.operands, wait_list, Const(blocks))
-        self._recorder.emit(Effect.DEVICE, call, event)
+        self._recorder.emit(Effect.DEVICE, call, event, line=transfer.line)
         self._transfers.append(event)
         if is_waited_for and not (blocks and transfer.is_read):
             self._wait = method_call(event, "wait")

@@ -345,7 +345,12 @@ class DeviceWork:
                 recorder.require(fits, f"`{path_of(host)}` fits `{memory.path}`")
             blocks = is_blocking and memoryview(host.example).nbytes >= _LARGE_TRANSFER
             return HostTransfer(
-                tuple(map(recorder.lower, operands)), place.slot, is_read, blocks, fill
+                tuple(map(recorder.lower, operands)),
+                place.slot,
+                is_read,
+                blocks,
+                fill,
+                recorder.line,
             )
 
         return self._add(transfer, enqueue, queue, waits)

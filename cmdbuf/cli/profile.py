@@ -1,0 +1,219 @@
+"""List a program's hot loops, and where the decorator should go: `python -m cmdbuf profile`."""
+
+import argparse
+import ast
+import linecache
+import os
+import runpy
+import statistics
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+import attrs
+
+from cmdbuf.cli.profiler import Profiler, Site
+from cmdbuf.inspect import printable
+from cmdbuf.jit.debugging import DISABLING_VARIABLE
+
+_MOST_ROWS, _MOST_ADVICE = 10, 3
+_FEWEST_PASSES, _LEAST_SHARE = (
+    8,
+    0.05,
+)  # of a region that is listed; its share of the busiest's time
+_MOST_OF_IT = 0.8  # of a loop's launches, for a function within it to stand for it
+_LEAST_TO_SAVE = 0.25  # of the time
+_SECONDS_THAT_REPAY = 0.5
+
+
+class Place(NamedTuple):
+    """A function, or a loop within one."""
+
+    code: CodeType
+    loop: int | None = None  # its line
+
+    def __str__(self) -> str:
+        line = self.loop or self.code.co_firstlineno
+        return printable(f"{Path(self.code.co_filename).name}:{line}")
+
+    @property
+    def description(self) -> str:
+        name = printable(self.code.co_name)
+        if self.loop is None:
+            return f"{name}()"
+        return "loop at the top level" if name == "<module>" else f"loop in {name}()"
+
+
+@attrs.define(eq=False)
+class Region:
+    """All that has happened within a place, and in what it calls. Times are in seconds."""
+
+    place: Place
+    outer: set[Place] = attrs.Factory(set)  # the places that it has run within
+    passes: int = 0
+    builds: int = 0
+    launches: int = 0
+    array_launches: int = 0
+    transfers: int = 0
+    seconds: float = 0
+    on_device: float = 0
+    in_pyopencl: float = 0
+    elsewhere: float = 0
+
+    def add(self, site: Site) -> None:
+        self.builds += site.builds
+        self.launches += site.launches
+        self.array_launches += site.array_launches
+        self.transfers += site.transfers
+        self.seconds += site.seconds
+        self.on_device += site.launches * statistics.fmean(site.on_device or [0])
+        self.in_pyopencl += site.in_pyopencl
+        self.elsewhere += site.elsewhere
+
+    @property
+    def on_host(self) -> float:
+        """The share of its time in which the device has no kernel to run."""
+        return max(1 - self.on_device / self.seconds, 0)
+
+    @property
+    def in_own_code(self) -> float:
+        """The share of the host's work that is outside PyOpenCL."""
+        return self.elsewhere / ((self.elsewhere + self.in_pyopencl) or 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `profile` to its parser."""
+    parser.add_argument("script", type=Path, metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Run a script as Python would, and print the report, even if the script raises or exits."""
+    script = options.script.resolve(strict=True)
+    sys.argv, sys.path[0] = [str(options.script), *options.arguments], str(script.parent)
+    os.environ[DISABLING_VARIABLE] = "1"  # so that a decorator that is there hides nothing
+    profiler, start = Profiler(), time.perf_counter()
+    try:
+        with profiler.running():
+            runpy.run_path(str(script), run_name="__main__")
+    finally:
+        print("", *report(regions_of(profiler.root), time.perf_counter() - start), sep="\n")
+
+
+def regions_of(root: Site) -> list[Region]:
+    """Return a region for each function and each loop that has OpenCL work within it."""
+    regions: dict[Place, Region] = {}
+    waiting: list[tuple[Site, tuple[Place, ...]]] = [(each, ()) for each in root.children.values()]
+    while waiting:
+        site, outer = waiting.pop()
+        assert site.code is not None
+        own = [Place(site.code), *_loops_at(site.code, site.offset)]
+        places = tuple(dict.fromkeys([*outer, *own]))
+        for depth, place in enumerate(places):
+            regions.setdefault(place, Region(place)).add(site)
+            regions[place].outer.update(places[:depth])
+        for place in own:
+            regions[place].passes += site.entries
+        for offset, count in site.arrivals.items():
+            stayed_in = [each for each in own[1:] if each in _loops_at(site.code, offset)]
+            entered = own[1 + len(stayed_in) :]
+            for place in [*entered, *(stayed_in[-1:] if site.offset <= offset else ())]:
+                regions[place].passes += count
+        waiting += ((each, places) for each in site.children.values())
+    return list(regions.values())
+
+
+@cache
+def _loops_at(code: CodeType, offset: int) -> list[Place]:
+    """Return the loops of a function that an instruction is in, the outermost first."""
+    line = next((n for start, stop, n in code.co_lines() if start <= offset < stop), None) or 0
+    spans = (each for each in _loop_spans(code.co_filename) if each[0] <= line <= each[1])
+    is_module = code.co_name == "<module>"
+    return [Place(code, first) for first, _ in spans if is_module or first > code.co_firstlineno]
+
+
+@cache
+def _loop_spans(file: str) -> list[tuple[int, int]]:
+    with suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+        loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
+        return sorted((each.lineno, each.end_lineno or 0) for each in loops)
+    return []
+
+
+def report(regions: list[Region], seconds: float) -> Iterator[str]:
+    """Yield the lines of the table, and of the advice."""
+    launches = max((each.launches for each in regions), default=0)
+    yield f"cmdbuf: the program made {launches:,} launches in {seconds:.2f} s."
+    repeated = [each for each in regions if each.passes >= _FEWEST_PASSES and each.launches]
+    least = _LEAST_SHARE * max((each.seconds for each in repeated), default=0)
+    hot = sorted(
+        (e for e in repeated if e.seconds >= least), key=lambda e: (-e.seconds, len(e.outer))
+    )
+    if not hot:
+        yield "No loop or function repeats its launches, so the decorator has nothing to gain."
+        return
+    rows = [("where", "what", "seconds", "passes", "launches a pass", "transfers", "on the host")]
+    rows += map(_row, hot[:_MOST_ROWS])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield ""
+    for row in rows:
+        yield "  ".join((c.ljust if at < 2 else c.rjust)(widths[at]) for at, c in enumerate(row))
+    places, by_place = {each.place for each in hot}, {each.place: each for each in regions}
+    for region in [each for each in hot if not each.outer & places][:_MOST_ADVICE]:
+        yield ""
+        yield textwrap.fill(f"{region.place}: {_advice(region, hot, by_place)}", 100)
+
+
+def _row(region: Region) -> tuple[str, str, str, str, str, str, str]:
+    place, passes = region.place, region.passes
+    counts = f"{passes:,}", f"{region.launches / passes:,.1f}", f"{region.transfers / passes:,.1f}"
+    return str(place), place.description, f"{region.seconds:.2f}", *counts, f"{region.on_host:.0%}"
+
+
+def _advice(region: Region, hot: list[Region], by_place: dict[Place, Region]) -> str:
+    """Return whether the decorator can speed a region up, and where it should go."""
+    may_fuse = region.array_launches >= max(2 * region.passes, region.launches / 2)
+    is_device_bound = region.on_host < _LEAST_TO_SAVE
+    if is_device_bound and not may_fuse:
+        busy = f"the kernels take {1 - region.on_host:.0%} of the time"
+        return f"{busy}, so there is little or nothing to gain."
+    if not is_device_bound and 1 - region.in_own_code < _LEAST_TO_SAVE:
+        return (
+            f"{region.in_own_code:.0%} of the host's work is outside PyOpenCL, in code that the "
+            "decorator does not speed up. There is little or nothing to gain."
+        )
+    sentences = [_placement(region, hot, by_place)]
+    if is_device_bound:
+        sentences.append("The kernels take most of the time, but array operations can be fused.")
+    if region.launches <= 2 * region.transfers:
+        sentences.append("It has few launches for each transfer, so expect a small gain.")
+    if region.seconds < _SECONDS_THAT_REPAY:
+        sentences.append("This run is too short to repay tracing, but a longer one will.")
+    return " ".join(sentences)
+
+
+def _placement(region: Region, hot: list[Region], by_place: dict[Place, Region]) -> str:
+    """Return which function to decorate. The one that has the loop gains most."""
+    code, function = region.place.code, Place(region.place.code)
+    if region.place.loop is None:
+        return f"put @cmdbuf.jit on {function.description}."
+    # Each call of a function that builds its own kernels would need new traces.
+    has_set_up = code.co_name == "<module>" or by_place[function].builds > region.builds
+    if not has_set_up:
+        return f"put @cmdbuf.jit on {function.description} at {function}, which has this loop."
+    steps = (
+        each.place
+        for each in hot
+        if each.place.loop is None and region.place in each.outer
+        and each.launches >= _MOST_OF_IT * region.launches
+    )  # fmt: skip
+    step = next(steps, None)
+    otherwise = f" Or, for a smaller gain, on {step.description} at {step}." if step else ""
+    return f"move this loop into a function of its own, and put @cmdbuf.jit on that.{otherwise}"
