@@ -1,13 +1,15 @@
-"""A 2-D heat solver: the usual PyOpenCL loop, the same loop replayed and merged, and numpy."""
+"""A 2-D heat solver in ordinary PyOpenCL, run as it is and then through `cmdbuf.jit`."""
 
 import time
+import warnings
 
 import numpy as np
 import pyopencl as cl
+import pyopencl.array as cla
 
 import cmdbuf
 
-SIDE, STEPS, RATE = 24, 4000, np.float32(0.2)
+SIDE, RATE, TOLERANCE = 24, np.float32(0.02), 1e-4
 SOURCE = """
 kernel void diffuse(global float *next, global const float *now, float rate) {
     int width = get_global_size(0) + 2;
@@ -16,58 +18,48 @@ kernel void diffuse(global float *next, global const float *now, float rate) {
     next[at] = now[at] + rate * (around - 4 * now[at]);
 }
 """
+warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel's compiler logs every build
 
 context = cl.create_some_context(interactive=False)
 queue = cl.CommandQueue(context)
-program = cl.Program(context, SOURCE).build()
-diffuse = program.diffuse
-
-start = np.zeros((SIDE + 2, SIDE + 2), np.float32)
-start[0] = 100  # one hot edge
-a, b = (cl.Buffer(context, cl.mem_flags.READ_WRITE, start.nbytes) for _ in range(2))
+diffuse = cl.Program(context, SOURCE).build().diffuse
 
 
-def two_steps():
-    diffuse(queue, (SIDE, SIDE), None, b, a, RATE)
-    diffuse(queue, (SIDE, SIDE), None, a, b, RATE)
+def solve(start):
+    """Return the steady temperatures, and the number of steps that they took."""
+    now, before, steps = start.copy(), start.copy(), 0
+    while True:
+        now, before, steps = before, now, steps + 1
+        diffuse(queue, (SIDE, SIDE), None, now.data, before.data, RATE)
+        if cla.max(abs(now - before)).get() < TOLERANCE:
+            return now.get(), steps
 
 
-def eager():
-    for _ in range(STEPS // 2):
-        two_steps()
-
-
-def solve(run):
-    """The temperatures after `run`, and its best time of three."""
+def timed(solver):
+    """Return a solver's result, and its best time of three."""
     seconds = []
     for _ in range(3):
-        for grid in a, b:
-            cl.enqueue_copy(queue, grid, start)
         began = time.perf_counter()
-        run()
-        queue.finish()
+        result = solver(cla.to_device(queue, plate))
         seconds.append(time.perf_counter() - began)
-    result = np.empty_like(start)
-    cl.enqueue_copy(queue, result, a)
     return result, min(seconds)
 
 
-expected = start.astype(np.float64)
-for _ in range(STEPS):
+plate = np.zeros((SIDE + 2, SIDE + 2), np.float32)
+plate[0] = 100  # one hot edge
+jitted = cmdbuf.jit(solve)
+(plain_result, steps), plain_seconds = timed(solve)
+(result, jitted_steps), seconds = timed(jitted)
+
+expected = plate.astype(np.float64)
+for _ in range(steps):
     around = expected[1:-1, :-2] + expected[1:-1, 2:] + expected[:-2, 1:-1] + expected[2:, 1:-1]
     expected[1:-1, 1:-1] += RATE * (around - 4 * expected[1:-1, 1:-1])
+assert jitted_steps == steps and result.tobytes() == plain_result.tobytes()
+np.testing.assert_allclose(result, expected, atol=0.01)
 
-eager_result, eager_seconds = solve(eager)
-times = {}
-for name, optimize in ("replayed", False), ("merged", True):
-    cb = cmdbuf.capture_step(two_steps, queue, optimize=optimize)
-    result, times[name] = solve(lambda cb=cb: cb.enqueue(repeat=STEPS // 2))
-    np.testing.assert_array_equal(result, eager_result)
-np.testing.assert_allclose(eager_result, expected, atol=0.01)
-
-print(f"{STEPS} steps of a {SIDE} x {SIDE} plate on {queue.device.name}")
-print(f"PyOpenCL loop {eager_seconds * 1e3:8.1f} ms")
-for name, seconds in times.items():
-    print(f"{name:13} {seconds * 1e3:8.1f} ms, {eager_seconds / seconds:.1f}x faster")
-print(cb.optimization_report())
-print("The results are identical, and match numpy.")
+print(f"{steps:,} steps of a {SIDE} x {SIDE} plate on {queue.device.name}")
+print(f"PyOpenCL   {plain_seconds * 1e3:8.1f} ms")
+print(f"cmdbuf.jit {seconds * 1e3:8.1f} ms, {plain_seconds / seconds:.1f} times faster")
+print("The results are identical, and match numpy.\n")
+print(jitted.explain())

@@ -16,8 +16,8 @@ from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue, python
 
 from cmdbuf.jit import policy
+from cmdbuf.jit import timing as jit_timing
 from cmdbuf.jit.codegen import batch
-from cmdbuf.jit.loops import driver
 from cmdbuf.optimize import grids, machines, optimizer
 from cmdbuf.replay import timing
 
@@ -38,7 +38,7 @@ grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
 # So that what is merged and what is traced do not depend on the machine's load.
 timing._NOISE, policy._FREE_SECONDS = math.inf, 1000
 batch._SECONDS_TO_PLAN = 0.05
-driver._STEPS_BEFORE_A_COMPARISON = math.inf  # so that tests can count a loop's replays
+jit_timing._SECONDS_BEFORE_PLAIN = math.inf  # so that tests can count a loop's replays
 
 
 def pytest_addoption(parser):

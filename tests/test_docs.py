@@ -77,10 +77,10 @@ def test_an_example_agrees_with_numpy(name, device, monkeypatch):
     if device.platform.name == "rusticl":  # it loses the options of a cached program
         monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")
     if name == "heat" and device.platform.name == "Oclgrind":
-        pytest.skip("the device is a simulator, too slow for 24,000 steps")
+        pytest.skip("the device is a simulator, too slow for 20,000 steps")
     output = python(ROOT / f"examples/{name}.py")
     assert "numpy" in output
-    assert name != "heat" or "2 commands run as 1" in output
+    assert name != "heat" or "steps in batches" in output
 
 
 def test_the_halo_exchange_on_two_ranks():

@@ -27,7 +27,8 @@ _FEWEST_PASSES, _LEAST_SHARE = (
     8,
     0.05,
 )  # of a region that is listed; its share of the busiest's time
-_MOST_OF_IT = 0.8  # of a loop's launches, for a function within it to stand for it
+_MOST_OF_IT = 0.8  # of a region's launches, for one within it to stand for it
+_LONG_LOOP = 32  # passes in each run of it
 _LEAST_TO_SAVE = 0.25  # of the time
 _SECONDS_THAT_REPAY = 0.5
 
@@ -167,6 +168,7 @@ def report(regions: list[Region], seconds: float) -> Iterator[str]:
         yield "  ".join((c.ljust if at < 2 else c.rjust)(widths[at]) for at, c in enumerate(row))
     places, by_place = {each.place for each in hot}, {each.place: each for each in regions}
     for region in [each for each in hot if not each.outer & places][:_MOST_ADVICE]:
+        region = _main_loop(region, hot, by_place)
         yield ""
         yield textwrap.fill(f"{region.place}: {_advice(region, hot, by_place)}", 100)
 
@@ -175,6 +177,20 @@ def _row(region: Region) -> tuple[str, str, str, str, str, str, str]:
     place, passes = region.place, region.passes
     counts = f"{passes:,}", f"{region.launches / passes:,.1f}", f"{region.transfers / passes:,.1f}"
     return str(place), place.description, f"{region.seconds:.2f}", *counts, f"{region.on_host:.0%}"
+
+
+def _main_loop(region: Region, hot: list[Region], by_place: dict[Place, Region]) -> Region:
+    """Return the innermost long loop that has most of a region's launches, or else the region."""
+    loops = (each for each in _most_of(region, hot) if each.place.loop)
+    runs = {each: max(by_place[place].passes for place in each.outer) for each in loops}
+    long = (each for each in runs if each.passes >= _LONG_LOOP * runs[each])
+    return max(long, key=lambda each: each.passes, default=region)
+
+
+def _most_of(region: Region, hot: list[Region]) -> list[Region]:
+    """Return the regions within one that make most of its launches."""
+    inner = (each for each in hot if region.place in each.outer)
+    return [each for each in inner if each.launches >= _MOST_OF_IT * region.launches]
 
 
 def _advice(region: Region, hot: list[Region], by_place: dict[Place, Region]) -> str:
@@ -208,12 +224,6 @@ def _placement(region: Region, hot: list[Region], by_place: dict[Place, Region])
     has_set_up = code.co_name == "<module>" or by_place[function].builds > region.builds
     if not has_set_up:
         return f"put @cmdbuf.jit on {function.description} at {function}, which has this loop."
-    steps = (
-        each.place
-        for each in hot
-        if each.place.loop is None and region.place in each.outer
-        and each.launches >= _MOST_OF_IT * region.launches
-    )  # fmt: skip
-    step = next(steps, None)
+    step = next((each.place for each in _most_of(region, hot) if not each.place.loop), None)
     otherwise = f" Or, for a smaller gain, on {step.description} at {step}." if step else ""
     return f"move this loop into a function of its own, and put @cmdbuf.jit on that.{otherwise}"

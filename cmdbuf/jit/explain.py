@@ -13,6 +13,7 @@ from cmdbuf.jit.cache import Stats, Trace, TraceCache
 from cmdbuf.jit.listing import launch_counts, listing
 from cmdbuf.jit.loops.batches import Batch
 from cmdbuf.jit.policy import Policy
+from cmdbuf.jit.runtime.callers import OUTLINED_PARAMETER
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.timing import READ, UPLOAD, WAIT, Cost, Part
 
@@ -107,7 +108,9 @@ def _rows(subject: Subject) -> Iterator[Row]:
     yield Row("", f"{name.rpartition('<locals>.')[2]}: {counts}")
     if cache.fallback:
         yield Row("Plain", f"It runs as plain Python: {cache.fallback}")
-    elif policy.verdict:
+    elif policy.verdict and (
+        policy.is_aside or stats.calls - stats.replays > stats.traces + stats.calls // 10
+    ):
         yield Row("Plain", policy.verdict)
     if not cache.kept and not policy.timing.tracing:
         return
@@ -241,7 +244,7 @@ def _change(trace: Trace) -> str:
     )
     found = trace.found or next(others, "something else")
     was = "" if expected == f"{head}the same" else f"was {expected.removeprefix(head)}, and "
-    return f"`{trace.cause.subject}` {was}is now {found}"
+    return f"`{trace.cause.subject.replace(OUTLINED_PARAMETER, '<item>')}` {was}is now {found}"
 
 
 def _place(line: SourceLine) -> str:

@@ -18,6 +18,7 @@ from cmdbuf.replay.player import QueueSet
 _FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
 _SHARE_TO_TRACE = 0.9  # of what is left of that. An abandoned trace still has to end its call
 _LEAST_TO_TRACE = 0.01  # seconds
+_COLD_STEPS = 7  # a loop's first plain ones are slow, and would overstate what batches save
 
 _FIRST_TRIAL = 256  # calls, unless they are so slow that they take
 _FIRST_TRIAL_SECONDS = 0.5
@@ -119,10 +120,12 @@ class Policy:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
         self.speedup: float | None = None
         self.timing = Timing()
+        self.timing.tries_left *= not is_strict
         self.is_aside = False  # whether plain calls have proved faster
         self.countdown = self._granted = sys.maxsize if is_strict else 1
         self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
         self._calls = 0  # before the first trial
+        self._plain_steps = 0  # that a loop has taken
         self._uncredited = 0  # calls that have yet to earn their share
         self._batched = 0, 0.0  # steps that have yet to, and their seconds
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
@@ -170,7 +173,8 @@ class Policy:
             self.countdown -= calls
         else:
             self._budget.earn(seconds)
-        if calls and self.speedup is None:
+        self._plain_steps += calls
+        if calls and self.speedup is None and self._plain_steps > _COLD_STEPS:
             self._seconds[False] = min(seconds / calls, self._seconds.get(False, math.inf))
 
     def note_batch(self, steps: int, seconds: float) -> None:

@@ -9,8 +9,9 @@ from typing import NamedTuple, Self
 
 from cmdbuf.ir.sourceline import SourceLine
 
-_SAMPLES = 64
+_SAMPLES, _TRIES = 64, 4
 _SAMPLED_IN_FULL, _THEN_ONE_IN = 16, 7  # of the calls that the policy looks at
+_SECONDS_BEFORE_PLAIN, _CALLS_BEFORE_PLAIN = 0.4, 1000
 _OUTLIER = 50  # times the median: a compilation, or the machine's other work
 
 
@@ -72,6 +73,8 @@ class Stopwatch:
             stopwatches.pop(get_ident(), None)
         if self.calls and self._overhead == timing.tracing + timing.merging:
             timing.samples.append((self.calls, self.seconds))
+            timing.sampled_seconds += sum(self.seconds.values())
+            timing.sampled_calls += self.calls
 
 
 class Timing:
@@ -83,7 +86,17 @@ class Timing:
         self.plain: float | None = None
         self.jitted: float | None = None
         self.samples: deque[tuple[int, dict[Cost, float]]] = deque(maxlen=_SAMPLES)
-        self._offered = 0
+        self.tries_left = _TRIES  # to time a loop's plain steps, which its end may cut short
+        self.sampled_seconds, self.sampled_calls, self._offered = 0.0, 0, 0
+
+    @property
+    def is_comparison_due(self) -> bool:
+        """Whether a loop has run for so long that timing some plain steps costs little."""
+        is_long = (
+            self.sampled_seconds >= _SECONDS_BEFORE_PLAIN
+            and self.sampled_calls >= _CALLS_BEFORE_PLAIN
+        )
+        return is_long and self.plain is None and self.tries_left > 0
 
     def is_due(self) -> bool:
         """Return whether to sample a call. Most are not, since that would slow a trial's down."""

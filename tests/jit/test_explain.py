@@ -95,7 +95,8 @@ def test_many_traces_fit_one_screen_and_verbose_has_them_all(queue):
 
 
 def test_a_loop_in_batches_is_compared_with_a_few_plain_steps(queue, monkeypatch):
-    monkeypatch.setattr(driver, "_STEPS_BEFORE_A_COMPARISON", 100)
+    monkeypatch.setattr(timing, "_SECONDS_BEFORE_PLAIN", 0)
+    monkeypatch.setattr(timing, "_CALLS_BEFORE_PLAIN", 100)
     monkeypatch.setattr(driver, "_LONGEST_BACKLOG", 60)
 
     @cmdbuf.jit(optimize=False)

@@ -179,3 +179,13 @@ def test_a_loop_that_launches_nothing_is_left_to_python(queue):
         solve(count)
     assert x.get()[0] == 4950 + 19900 + 499500
     assert "is left to Python" in solve.explain(verbose=True) and solve.stats.replays
+
+
+def test_a_loops_cold_first_step_does_not_pay_for_traces(monkeypatch):
+    monkeypatch.setattr(policy, "_FREE_SECONDS", 0)
+    own = policy.Policy()
+    for steps, seconds in (1, 0.01), (1, 1e-4), (2, 2e-4), (4, 4e-4):
+        own.note_plain(steps, seconds)
+        own.note_batch(1000, 1000 * 1e-4)  # which saves nothing
+        assert own.allowance() < 0.1
+    assert own.allowance() > 0

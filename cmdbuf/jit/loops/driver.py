@@ -1,5 +1,6 @@
 """Taking the steps of one loop: in batches where it can, and else one by one."""
 
+import math
 import time
 import weakref
 from collections import deque
@@ -27,7 +28,7 @@ from cmdbuf.jit.runtime.memory import Signature, signature_of
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.timing import DRIVER, GUARDS, PYTHON, WAITING, Cost, lap
-from cmdbuf.opencl import user_events
+from cmdbuf.opencl import background, user_events
 from cmdbuf.replay.stream import Registers
 
 _MAX_ROWS = 512  # the device has them to work on while the host makes the next
@@ -37,8 +38,8 @@ _WORTH_A_BATCH = 8  # steps
 _MAX_CALLS = 64  # between two looks at the device, or two tries of a batch
 _LONGEST_PLAIN_RUN = 1024  # steps
 _SHORTEST_LAUNCH = 2e-6  # seconds. A quicker step has none
-_STEPS_BEFORE_A_COMPARISON = 5000  # in batches. The few plain ones then cost little beside them
-_PLAIN_SECONDS, _MOST_PLAIN_STEPS, _LONGEST_BACKLOG = 0.001, 8, 0.1
+_PLAIN_ROUNDS, _PLAIN_SECONDS, _MOST_PLAIN_STEPS = 5, 0.004, 64  # to compare batches with
+_LONGEST_BACKLOG = 0.1  # seconds
 
 ENDED = False  # the outcome of a loop that has run out of items, or whose test is false
 LEFT_TO_PYTHON = object()  # that of one which launches nothing, and has more steps to take
@@ -97,38 +98,44 @@ class LoopDriver:
             vars(self).clear()  # a traceback keeps this
 
     def _take_all(self) -> Any:
-        while (outcome := self._advance_sampled() if self._usual() else self._advance()) is None:
+        step = self._step
+        while True:
+            if step.policy.timing.is_comparison_due and not background.is_busy():
+                outcome = self._time_plain_steps()
+            else:
+                outcome = (
+                    self._advance_sampled() if self._usual() or not self._done else self._advance()
+                )
+            if outcome is not None:
+                return outcome
             self._signals.deliver()
-        return outcome
 
     def _advance_sampled(self) -> Any:
         """Advance, and note where the time goes. Outside batches, the step's policy does that."""
-        step, batch = self._step, self._usual()
-        timing, (calls, replays) = step.policy.timing, (step.stats.calls, step.stats.replays)
-        if batch and timing.plain is None and batch.steps >= _STEPS_BEFORE_A_COMPARISON:
-            return self._time_plain_steps(batch)
+        stats, timing = self._step.stats, self._step.policy.timing
+        calls, replays = stats.calls, stats.replays
         with timing.stopwatch() as watch:
             outcome = self._advance()
-            if step.stats.calls - calls == step.stats.replays - replays:
-                watch.calls = step.stats.calls - calls
-        if timing.plain:  # a trial's steps are single ones, and say nothing of a batch's
-            timing.jitted = None
+            if self._usual() and stats.calls - calls == stats.replays - replays:
+                # A trial's steps are single ones, and say nothing of a batch's.
+                watch.calls, timing.jitted = stats.calls - calls, None
         return outcome
 
-    def _time_plain_steps(self, batch: Batch) -> Any:
+    def _time_plain_steps(self) -> Any:
         """Take a few steps as plain Python, so that explain() can say what the loop gains."""
-        timing, queues = self._step.policy.timing, [batch.segment.queue]
-        timing.plain, count, self._rings = 0, 1, []  # which is not tried again if it fails
-        for _ in "warm up", "time":
+        timing, count, best, self._rings = self._step.policy.timing, 1, math.inf, []
+        queues = {each.queue for each in self._step.cache.latest_segments()}
+        timing.tries_left -= 1
+        for _ in range(_PLAIN_ROUNDS):  # the first are slow, since that code has gone cold
             if user_events.is_any_pending() or not is_idle_within(queues, _LONGEST_BACKLOG):
                 return None
             start, done = time.perf_counter(), self._done
             if (outcome := self._take_plain_steps(count)) is not None:
                 return None if outcome is LEFT_TO_PYTHON else outcome
             is_idle_within(queues, _LONGEST_BACKLOG)
-            seconds = (time.perf_counter() - start) / (self._done - done)
-            count = int(min(max(_PLAIN_SECONDS / seconds, 1), _MOST_PLAIN_STEPS))
-        timing.plain = seconds
+            best = min(best, (time.perf_counter() - start) / (self._done - done))
+            count = int(min(max(_PLAIN_SECONDS / best, 1), _MOST_PLAIN_STEPS))
+        timing.plain = best
         return None
 
     def _advance(self) -> Any:
