@@ -7,6 +7,7 @@ JOBS_SMALL=1 shrinks field.py for a CPU.
 import importlib
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ import pyopencl as cl
 
 import cmdbuf
 
-SECONDS = 2  # of a plain run
+SECONDS, ROUNDS = 3, 3  # of a plain run
 EXAMPLES = Path(__file__).parents[1] / "examples/jit"
 context = cl.create_some_context(interactive=False)
 HEAVY = """kernel void heavy(global float *x) {
@@ -87,12 +88,15 @@ def main():
     for name in sys.argv[1:] or [*JOBS, *examples]:
         one = __file__, "--one", name
         measured(*one, 2, 1)  # which fills the drivers' caches
-        plain, count, _ = measured(*one, 0, 0)
-        profiled, _, output = measured("-m", "cmdbuf", "profile", *one, count, 0)
-        jitted, _, _ = measured(*one, count, 1)
+        ratios = []
+        for _ in range(ROUNDS):
+            plain, count, _ = measured(*one, 0, 0)
+            profiled, _, output = measured("-m", "cmdbuf", "profile", *one, count, 0)
+            ratios.append((profiled / plain, plain / measured(*one, count, 1)[0]))
+        cost, gain = map(statistics.median, zip(*ratios, strict=True))
         advice = "none" if "nothing to gain" in output else "decorate"
         advice += ", small gain" * ("small gain" in output)
-        print(f"{name:16}{profiled / plain:9.2f}x{plain / jitted:10.2f}x  {advice}", flush=True)
+        print(f"{name:16}{cost:9.2f}x{gain:10.2f}x  {advice}", flush=True)
 
 
 if sys.argv[1:2] == ["--one"]:
