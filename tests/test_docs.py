@@ -39,6 +39,11 @@ def test_links_and_cited_tests_exist(page):
     text = page.read_text()
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+        assert anchor in [
+            re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+        ]
     sources = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     assert [
         name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in sources
