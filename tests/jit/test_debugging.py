@@ -85,7 +85,9 @@ def test_the_environment_turns_it_off(queue, monkeypatch, setting, is_off):
 
 def helper(x, n):
     doubled, names = x * np.float32(2), ["a", n]
-    return doubled * np.float32(1 // n), names
+    cycle = []
+    cycle.append(cycle)
+    return doubled * np.float32(1 // n if n >= 0 else {}[n]), names
 
 
 def outer(x, n):
@@ -94,16 +96,17 @@ def outer(x, n):
 
 
 @pytest.mark.parametrize("earlier_calls", [0, 5])
-def test_a_post_mortem_has_the_variables_of_each_frame(queue, earlier_calls):
+@pytest.mark.parametrize(("bad", "error"), [(0, ZeroDivisionError), (-1, KeyError)])
+def test_a_post_mortem_has_the_variables_of_each_frame(queue, earlier_calls, bad, error):
     x, jitted = floats(queue), cmdbuf.jit(outer, strict=True)
     for n in range(earlier_calls):
         jitted(x, n + 1)
-    with pytest.raises(ZeroDivisionError) as caught:
-        jitted(x, 0)
+    with pytest.raises(error) as caught:
+        jitted(x, bad)
     found = {f.f_code.co_name: dict(f.f_locals) for f, _ in traceback.walk_tb(caught.tb)}
     assert found["outer"].keys() == {"x", "n", "shifted"}
     assert found["outer"]["x"] is x
-    assert found["helper"]["names"] == ["a", 0]
+    assert found["helper"]["names"] == ["a", bad]
     assert found["helper"]["doubled"].get().tolist() == list(range(2, 18, 2))
 
 

@@ -5,7 +5,10 @@ import operator
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
+from types import FrameType
 from typing import NoReturn
 
 import numpy as np
@@ -60,11 +63,17 @@ class Frame(Expressions):
 
     def _leave(self, error: BaseException) -> None:
         """Give the traceback this call's last line and its variables, for a post-mortem."""
-        if (last := self.ctx.recorder.line) and self._blamed == id(error):
-            shown = self.variables() if self.ctx.recorder.aborted else {}  # else it may be caught
-            variables = {name: concrete(each) for name, each in shown.items()}
-            leave_at(error, self.definition.code, last.number, variables)
-        self.ctx.stack.errors.clean_ups.append(self.clear)  # a traceback keeps them until then
+        last, clean_ups = self.ctx.recorder.line, self.ctx.stack.errors.clean_ups
+        if last and self._blamed == id(error):
+            frame = leave_at(error, self.definition.code, last.number, {*self.locals, *self.cells})
+            clean_ups += [partial(self._show_variables, frame)] if frame else []
+        clean_ups.append(self.clear)  # a traceback keeps them until then
+
+    def _show_variables(self, frame: FrameType) -> None:
+        if self.ctx.recorder.aborted:  # or else the error was caught, and had no name
+            for name, value in self.variables().items():
+                with suppress(RecursionError):  # a virtual object contains itself
+                    frame.f_locals[name] = concrete(value)
 
     def _block(self, statements: Sequence[ast.stmt]) -> Outcome:
         for statement in statements:

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -103,32 +103,38 @@ def put_at(error: BaseException, code: CodeType, number: int, namespace: dict[st
     """Begin its traceback at that line of a function."""
     first, line = error.__traceback__, SourceLine(code.co_filename, number)
     if not first or (first.tb_frame.f_code.co_filename, first.tb_lineno) != line:
-        error.__traceback__ = _entry(first, code, number, number, namespace, {})
+        error.__traceback__ = _entry(first, code, number, number, namespace, ())
 
 
-def leave_at(error: BaseException, code: CodeType, last: int, variables: dict[str, Any]) -> None:
-    """Give the frame that `put_at` made the last line that its function ran, and its variables."""
+def leave_at(
+    error: BaseException, code: CodeType, last: int, names: Collection[str]
+) -> FrameType | None:
+    """Move the frame that `put_at` made to the last line that its function has run, and return it.
+
+    Its `f_locals` can then be given the variables of these names.
+    """
     if is_ours(code):  # as a loop's step is, whose frames are not shown
-        return
+        return None
     before, entry = None, error.__traceback__
     while entry and is_ours(entry.tb_frame.f_code):
         before, entry = entry, entry.tb_next
-    if entry and entry.tb_frame.f_code.co_code == _WAITER.co_code:
-        namespace = entry.tb_frame.f_globals
-        moved = _entry(entry.tb_next, code, entry.tb_lineno, last, namespace, variables)
-        if before:
-            before.tb_next = moved
-        else:
-            error.__traceback__ = moved
+    if not entry or entry.tb_frame.f_code.co_code != _WAITER.co_code:
+        return None
+    moved = _entry(entry.tb_next, code, entry.tb_lineno, last, entry.tb_frame.f_globals, names)
+    if before:
+        before.tb_next = moved
+    else:
+        error.__traceback__ = moved
+    return moved.tb_frame
 
 
 def _entry(
     rest: TracebackType | None, code: CodeType, number: int, last: int, namespace: dict[str, Any],
-    variables: dict[str, Any],
+    bound: Collection[str],
 ) -> TracebackType:  # fmt: skip
     """Return an entry at line `number` of a function, whose frame has gone on to line `last`."""
     final = len(_WAITER.co_code) - 2  # the instruction that the entry points at
-    unbound = tuple(name for name in code.co_varnames if name not in variables)
+    unbound = tuple(name for name in code.co_varnames if name not in bound)
     waiter = _WAITER.replace(
         co_filename=code.co_filename,
         co_name=code.co_name,
@@ -138,6 +144,4 @@ def _entry(
         co_linetable=_line_table([code.co_firstlineno, *[last] * (final // 2), number]),
     )
     # A generator's frame leads back to none of ours, which would keep the call's values alive.
-    frame = FunctionType(waiter, namespace)().gi_frame
-    frame.f_locals.update(variables)
-    return TracebackType(rest, frame, final, number)
+    return TracebackType(rest, FunctionType(waiter, namespace)().gi_frame, final, number)
