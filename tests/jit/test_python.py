@@ -624,14 +624,16 @@ def test_many_stores_take_no_guard_for_each_pair(queue):
     assert sum(len(each.guards) for each in cache_of(step).kept[-1].fragments) < 50 * 500
 
 
-def test_a_function_that_keeps_too_much_across_calls_soon_falls_back():
+def test_a_function_that_keeps_too_much_across_calls_soon_falls_back(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 20_000)
+
     def program(jit):
         rng = np.random.default_rng(0)
         steps.append(jit(lambda: sum([rng.normal() for _ in range(50) for _ in range(100)])))
         yield steps[-1]()
 
     steps = []
-    with pytest.raises(cmdbuf.CaptureError, match="200,000 operations"):
+    with pytest.raises(cmdbuf.CaptureError, match="20,000 operations"):
         both_ways(program)
     step = steps[-1]
-    assert len(cache_of(step).kept[0].fragments) < 1000
+    assert len(cache_of(step).kept[0].fragments) < 320

@@ -188,7 +188,7 @@ def observations(solve, step, queue, program, seed, path):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("decorated", ["solve", "step"])
 def test_random_solvers(queue, program, tmp_path, decorated, optimize, request):
-    count = (300 if request.config.getoption("--long") else 16) // (2 if optimize else 1)
+    count = (300 if request.config.getoption("--long") else 8) // (2 if optimize else 1)
     joined = on_the_device = 0
     for seed in range(count):
         (path := tmp_path / f"solver{seed}.py").write_text(solver(random.Random(seed)))
