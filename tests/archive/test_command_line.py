@@ -32,7 +32,10 @@ def path(queue, kernels, tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--repeat", 100], ["--repeat", 100, "--optimize"]])
-def test_a_replay_prints_the_listing_the_time_and_the_checksums(command, path, options):
+def test_a_replay_prints_the_listing_the_time_and_the_checksums(
+    command, path, options, monkeypatch
+):
+    monkeypatch.setattr(replay, "_QUIET_SECONDS", 1000)
     out, err = command(path, *options)
     checksum = hashlib.sha256(np.full(N, 300 if options else 3, i32)).hexdigest()
     assert out.splitlines()[-1].split() == [r"x\x1b[2J", "256", checksum]

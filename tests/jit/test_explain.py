@@ -11,6 +11,7 @@ from jit_support import floats
 import cmdbuf
 from cmdbuf.jit import policy, timing
 from cmdbuf.jit.loops import driver
+from cmdbuf.opencl import background
 
 
 def row(function, label):
@@ -35,7 +36,7 @@ def test_it_leads_with_times_that_add_up(queue, monkeypatch):
         return cla.max(x * x + x).get()
 
     x = floats(queue)
-    while step.stats.speedup is None:
+    while step.stats.speedup is None and step.stats.calls < 50_000:
         step(x)
     assert step.explain().splitlines()[1].split()[0] in ("Time", "Plain")
     plain, jitted = numbers_in(row(step, "Time"))
@@ -105,6 +106,7 @@ def test_a_loop_in_batches_is_compared_with_a_few_plain_steps(queue, monkeypatch
             x = x + np.float32(n % 3)
         return x
 
+    background.wait_for_all()  # since no steps are timed beside another test's merge
     assert solve(floats(queue)).get().tolist() == list(range(3000, 3008))
     assert re.search(r"a step plain, [\d.,]+ us jitted", solve.explain())
     assert "steps in batches" in solve.explain()
