@@ -154,7 +154,7 @@ class ArchiveReader:
         """Yield an entry's lines."""
         with _as_damage(f"{name} cannot be read"), self._archive.open(self._entry(name)) as stream:
             buffered = io.BufferedReader(stream, 2**16)  # type: ignore[type-var]
-            while line := buffered.readline(format.MAX_JSON_BYTES + 1):
+            for line in iter(lambda: buffered.readline(format.MAX_JSON_BYTES + 1), b""):
                 require_within(len(line), format.MAX_JSON_BYTES, "bytes in one command")
                 yield line
 

@@ -62,6 +62,8 @@ def read(storage: Storage, queue: cl.CommandQueue, start: int = 0) -> Iterator[B
             cl.enqueue_copy(queue, piece, source)
         elif storage.is_buffer and not storage.flags & _HOST_CANNOT_READ:
             cl.enqueue_copy(queue, piece, owner, src_offset=place["offset"])
+        elif not storage.flags & _HOST_CANNOT_READ:
+            internals.read_image(queue, owner, hostbuf=piece, **place)
         else:
             staging = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size)
             if storage.is_buffer:

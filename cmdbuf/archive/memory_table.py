@@ -4,7 +4,7 @@ Objects that overlap share a block, which has just the bytes that they cover.
 """
 
 import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from cmdbuf.archive import contents, format, host
+from cmdbuf.archive import contents, format
 from cmdbuf.archive.layouts import layout_of
 from cmdbuf.archive.memory_checks import storage_of
 from cmdbuf.errors import Code, Error, naming
@@ -32,6 +32,9 @@ from cmdbuf.opencl.memory import (
 from cmdbuf.record.operands import owner_of
 from cmdbuf.record.rebinding import fills_its_block
 from cmdbuf.validation import shown
+
+# The layer adds a function that gives a C program's SVM allocation around an address, or None.
+native_svm_finders: list[Callable[[int], Any]] = []
 
 
 class Names(NamedTuple):
@@ -75,7 +78,8 @@ class MemoryTable:
             return format.Operand(self.number_of(slot), offset)
         owner = storage.hold.owner
         if storage.size <= 1 and isinstance(exporter_of(owner), ctypes.Array):  # a C pointer
-            if (whole := host.svm_allocation_at(storage.start)) is None:
+            wholes = (find(storage.start) for find in native_svm_finders)
+            if (whole := next(wholes, None)) is None:
                 raise Error(Code.INVALID_OPERATION, "it points to memory of unknown size")
             slot = Slot(hold(whole, self._device))
             offset += storage.start - slot.value.start
@@ -87,7 +91,7 @@ class MemoryTable:
             self.svm_in_kernels.append(whole if whole is slot.value else self._add(whole).storage)
         return format.Operand(number, offset)
 
-    def give(self, names: Names) -> None:
+    def apply_names(self, names: Names) -> None:
         """Name the memory, once all the commands have been seen."""
         kept = {name: each for name, each in names.inherited.items() if self._is_in_use(each)}
         for name, given in {**kept, **names.given}.items():

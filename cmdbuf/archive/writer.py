@@ -11,11 +11,11 @@ import pyopencl as cl
 from cmdbuf.archive import format
 from cmdbuf.archive.addresses import AddressFinder, may_load_addresses
 from cmdbuf.archive.container import ArchiveWriter, require_within, writing
-from cmdbuf.archive.host import wait_for_earlier_work
 from cmdbuf.archive.layouts import dtype_name
 from cmdbuf.archive.memory_table import MemoryTable, Names
 from cmdbuf.archive.records import fields_of
 from cmdbuf.archive.sources import standalone_source
+from cmdbuf.archive.waiting import wait_for_earlier_work
 from cmdbuf.errors import Code, Error, named, naming
 from cmdbuf.ir.arguments import Argument, Local, Missing, SeriesValues
 from cmdbuf.ir.command import Barrier, Command, EndRepeat, Repeat
@@ -71,7 +71,7 @@ class _Writer:
         """Write the file."""
         with writing(path) as archive:
             archive.add(format.COMMANDS, self._commands(), is_text=True)
-            self._memory.give(names)
+            self._memory.apply_names(names)
             self._write_the_rest(archive)
 
     def _write_the_rest(self, archive: ArchiveWriter) -> None:

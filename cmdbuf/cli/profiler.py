@@ -71,6 +71,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.since = time.perf_counter()  # when the latest OpenCL call returned
         self.pending: defaultdict[Site, int] = defaultdict(int)  # launches since the latest wait
+        self.timed: deque[tuple[cl.Event, Site]] = deque()  # launches that have yet to end
         self.is_waiting = False
 
 
@@ -80,7 +81,6 @@ class Profiler:
     def __init__(self) -> None:
         self.root = Site()
         self._thread, self._random = _Thread(), random.Random(0).random
-        self._timed: deque[tuple[cl.Event, Site]] = deque()
         self._latest, self._ticked_at = self.root, 0.0  # the main thread's
 
     @contextmanager
@@ -162,16 +162,16 @@ class Profiler:
         site.array_launches += is_array
         self._thread.pending[site] += 1
         if site.launches > 1 and (site.launches < 4 or self._random() < _TIMED_LAUNCHES):
-            self._timed.append((event, site))
+            self._thread.timed.append((event, site))
             self._collect_times()
 
     def _collect_times(self) -> None:
         """Note the device's times for the sampled launches that have ended."""
-        with suppress(IndexError):  # none is left
-            while self._timed[0][0].command_execution_status <= 0:
-                event, site = self._timed.popleft()
-                with suppress(cl.Error):  # its queue was made elsewhere, and does not profile
-                    site.on_device.append((event.profile.end - event.profile.start) * 1e-9)
+        timed = self._thread.timed
+        while timed and timed[0][0].command_execution_status <= 0:
+            event, site = timed.popleft()
+            with suppress(cl.Error):  # its queue was made elsewhere, and does not profile
+                site.on_device.append((event.profile.end - event.profile.start) * 1e-9)
 
     def _share_wait(self, seconds: float, waiter: Site) -> None:
         """Charge a wait to the launches before it, which may be in a loop that has ended."""

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,15 +77,8 @@ def _progress(what: str, total: int, unit: str) -> Any:
 def _time(buffer: CommandBuffer, repeat: int) -> None:
     """Run the executions. The first is timed apart, since a driver may compile within it."""
     executable_of(buffer, "enqueue").check_series(repeat)
-    done, count, parts = 0, 1, list[tuple[float, int]]()  # the seconds and executions of each
     with _progress("running", repeat, " executions") as bar:
-        while count := min(count, repeat - done):
-            start = time.perf_counter()
-            buffer.enqueue(repeat=count).wait()
-            parts.append((seconds := time.perf_counter() - start, count))
-            bar.update(count)
-            done += count
-            count *= 2 if seconds < _SECONDS_PER_SUBMISSION else 1
+        parts = list(_timed_parts(buffer, repeat, bar))
     print(f"First execution  {parts[0][0] * 1e3:,.3f} ms")
     if repeat > 1:
         total, best = sum(s for s, _ in parts[1:]), min(s / n for s, n in parts[1:])
@@ -92,6 +86,18 @@ def _time(buffer: CommandBuffer, repeat: int) -> None:
             f"{repeat - 1:,} more  {total * 1e3:,.3f} ms: {total / (repeat - 1) * 1e6:,.1f} us "
             f"each, and {best * 1e6:,.1f} us in the fastest submission"
         )
+
+
+def _timed_parts(buffer: CommandBuffer, repeat: int, bar: Any) -> Iterator[tuple[float, int]]:
+    """Run ever longer submissions, and yield the seconds and the executions of each."""
+    done, count = 0, 1
+    while count := min(count, repeat - done):
+        start = time.perf_counter()
+        buffer.enqueue(repeat=count).wait()
+        yield (seconds := time.perf_counter() - start), count
+        bar.update(count)
+        done += count
+        count *= 2 if seconds < _SECONDS_PER_SUBMISSION else 1
 
 
 def _print_checksums(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from typing import Any, Self
 
 import attrs
@@ -13,9 +14,17 @@ from cmdbuf.opencl.devices import Device
 
 COMMAND_BYTES = 64
 
+
+class Blocking(Enum):
+    """Stand for a transfer's `blocking` argument, where each submission has to choose it."""
+
+    IF_DOWNLOADS_BLOCK = auto()
+
+
 # The name of a clEnqueue function, then its arguments between the queue and the wait list. It is
 # given the address of bytes, of a pattern in a Series, and of a tuple as an array of size_t.
-DriverCall = tuple[str | int | bytes | tuple[int, ...] | Slot[Any] | Pointer | SeriesValues, ...]
+_Operand = int | bytes | tuple[int, ...] | Slot[Any] | Pointer | SeriesValues | Blocking
+DriverCall = tuple[str | _Operand, ...]
 Substitution = Callable[[Slot[Any]], Any]
 
 

@@ -143,7 +143,7 @@ class CopyPixels(ImageCommand):
         check_bytes(buffer, self.offset, self.size, names[1], device, writes=not self.to_image)
         if image.parent == buffer.handle:
             raise Error(Code.INVALID_MEM_OBJECT, "the image was made from this very buffer")
-        if image.parent and not self.to_image and device.is_pocl_3:
+        if image.parent and not self.to_image and device.quirks.crashes_on_copies_of_views:
             raise Error(
                 Code.INVALID_OPERATION,
                 "PoCL 3 crashes on this copy of an image that was made from a buffer. "

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from cmdbuf.errors import Code, Error
 from cmdbuf.ir.arguments import SeriesOffsets, SeriesValues, scalar_size
-from cmdbuf.ir.command import Command, DriverCall
+from cmdbuf.ir.command import Blocking, Command, DriverCall
 from cmdbuf.ir.regions import Access, Box, check_apart, check_range
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl import optional
@@ -19,7 +19,7 @@ from cmdbuf.opencl.driver import is_pocl
 from cmdbuf.opencl.memory import HostMemory, Memory, SharedMemory, Storage
 
 _IMMUTABLE = 1 << 6  # CL_MEM_IMMUTABLE_EXT
-_NOT_BLOCKING = 0
+_NOT_BLOCKING, _MAY_BLOCK = 0, Blocking.IF_DOWNLOADS_BLOCK
 
 Offset: TypeAlias = int | Slot[int] | SeriesOffsets  # a slot only for a buffer
 # The offset and the size of the Array that an operand was given as, or None for all of its memory.
@@ -163,7 +163,7 @@ class Fill(Command):
         place = Pointer(self.dest, self.offset)
         if self.tiling:
             source = self.tiling.array.ctypes.data
-            return "clEnqueueSVMMemcpy", _NOT_BLOCKING, place, source, self.size
+            return "clEnqueueSVMMemcpy", _MAY_BLOCK, place, source, self.size
         return "clEnqueueSVMMemFill", place, *pattern, self.size
 
 
@@ -216,12 +216,12 @@ class Copy(Command):
             case "copy_buffer":
                 return "clEnqueueCopyBuffer", src, dest, start, to, size
             case "read_buffer":
-                return "clEnqueueReadBuffer", src, _NOT_BLOCKING, start, size, dest
+                return "clEnqueueReadBuffer", src, _MAY_BLOCK, start, size, dest
             case "write_buffer":
                 return "clEnqueueWriteBuffer", dest, _NOT_BLOCKING, to, size, src
             case "svm_memcpy":
                 places = Pointer(dest, to), Pointer(src, start)
-                return "clEnqueueSVMMemcpy", _NOT_BLOCKING, *places, size
+                return "clEnqueueSVMMemcpy", _MAY_BLOCK, *places, size
         return ()
 
 
@@ -251,7 +251,7 @@ class CopyRect(Command):
             raise Error(Code.INVALID_VALUE, "a copy within one buffer must keep its pitches")
         if src.space == dest.space:
             check_apart(source.accesses(src, writes=False), target.accesses(dest, writes=True))
-        if (src.parent or dest.parent) and device.is_pocl_3:
+        if (src.parent or dest.parent) and device.quirks.crashes_on_copies_of_views:
             raise Error(
                 Code.INVALID_OPERATION,
                 "PoCL 3 crashes on a copy_buffer_rect of a sub-buffer. Use its parent",

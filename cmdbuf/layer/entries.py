@@ -9,14 +9,14 @@ from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 
 import pyopencl as cl
 
-from cmdbuf.archive import host
+from cmdbuf.archive.memory_table import native_svm_finders
 from cmdbuf.buffer import CommandBuffer, Flags, interceptors
 from cmdbuf.errors import Code, Error
 from cmdbuf.layer import deferred_free, handles, mutable, native, recording
 from cmdbuf.layer.handles import OPTIONS, buffer_of
 from cmdbuf.layer.launcher import shim_path
 from cmdbuf.layer.native import adopt, array, log, require, shim
-from cmdbuf.opencl import driver
+from cmdbuf.opencl import driver, user_events
 from cmdbuf.record.recorder import State
 from cmdbuf.replay import watcher
 from cmdbuf.replay.submission import pending_of
@@ -141,8 +141,8 @@ def _initialize_loader() -> None:
 def start() -> None:
     """Attach to the shim, which calls this before it forwards its first call."""
     _initialize_loader()
-    host.svm_allocation_at = native.svm_allocation_at
-    host.has_unset_user_events = lambda: bool(native.unset_or_failed_user_events.value)
+    native_svm_finders.append(native.svm_allocation_at)
+    user_events.native_counts.append(native.unset_or_failed_user_events)
     shim.cmdbuf_attach(id(_handle))
     atexit.register(handles.close_shortcuts)
     atexit.register(shim.cmdbuf_attach, None)

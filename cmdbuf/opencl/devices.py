@@ -65,6 +65,10 @@ class Quirks:
     understates_work_group_size: bool = False
     # CL_DEVICE_LOCAL_MEM_SIZE is less than what kernels launch with.
     understates_local_memory: bool = False
+    # A small upload takes its bytes before an earlier command has written them to the host.
+    uploads_early: bool = False
+    # A rectangular copy of a sub-buffer crashes, and so does a copy from an image of a buffer.
+    crashes_on_copies_of_views: bool = False
     # From this status on, nothing can hold a command back any more.
     begun_status: int = cl.command_execution_status.RUNNING
     # By the type of device that we have run it on. Any other type has another code generator.
@@ -107,6 +111,7 @@ _QUIRKS = {
     "NVIDIA CUDA": Quirks(
         clones_soundly=True,
         understates_work_group_size=True,
+        uploads_early=True,
         compilers={
             _GPU: attrs.evolve(
                 _FAULTLESS,
@@ -145,6 +150,7 @@ _UNKNOWN = Quirks(
     needs_gate_on_every_command=True,
     crashes_on_two_failed_waits=True,
     needs_every_queue_flushed=True,
+    uploads_early=True,
 )
 
 
@@ -168,6 +174,8 @@ class Device:
         self.handle = device.int_ptr
         self.name = device.name
         self.quirks = _QUIRKS.get(device.platform.name, _UNKNOWN)
+        if is_pocl(device) and device.driver_version.startswith("3."):
+            self.quirks = attrs.evolve(self.quirks, crashes_on_copies_of_views=True)
         self.is_gpu = bool(device.type & _GPU)
         kind = _GPU if self.is_gpu else device.type & _CPU
         self.compiler = self.quirks.compilers.get(kind) or CompilerQuirks()
@@ -176,10 +184,6 @@ class Device:
         )
         self.local_memory = device.local_mem_size
         self.buffer_alignment = device.mem_base_addr_align // 8
-
-    @cached_property
-    def is_pocl_3(self) -> bool:
-        return is_pocl(self.cl) and self.cl.driver_version.startswith("3.")
 
     @cached_property
     def svm_capabilities(self) -> int:

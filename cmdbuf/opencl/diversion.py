@@ -77,9 +77,13 @@ class Diversion:
         with self._lock:
             self._holders.discard(holder)
             for entry in () if self._holders else self._entries:
-                entry.field.value = entry.usual_address
-                if entry.usual_handler:
-                    _divert.handlers[entry.function] = entry.usual_handler
+                self._restore(entry)
+
+    @staticmethod
+    def _restore(entry: _Entry) -> None:
+        entry.field.value = entry.usual_address
+        if entry.usual_handler:
+            _divert.handlers[entry.function] = entry.usual_handler
 
     @staticmethod
     def _prepare(function: Any, wrapper: Wrapper) -> _Entry:

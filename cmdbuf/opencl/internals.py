@@ -89,6 +89,7 @@ def maker_of(source: str) -> Any:
 
 # enqueue_copy knows no 1-D image, and no array of those.
 copy_image_to_buffer, write_image = _cl._enqueue_copy_image_to_buffer, _cl._enqueue_write_image
+read_image = _cl._enqueue_read_image
 
 
 def bound_queue(allocation: Any) -> cl.CommandQueue | None:

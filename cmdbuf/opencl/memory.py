@@ -1,6 +1,7 @@
 """Describe the memory that commands work on."""
 
 import copy
+import ctypes
 import itertools
 import mmap
 import struct
@@ -27,6 +28,7 @@ class Storage:
     """
 
     hold: Any = None  # what keeps it alive. A temporary has none while it is recorded
+    may_be_ordinary = False  # whether it may be host memory that the driver did not allocate
 
     def __init__(self, handle: int, space: int, start: int, size: int, traits: object) -> None:
         self.handle = handle  # what the driver knows it by: a cl_mem, or an address
@@ -129,12 +131,15 @@ class SharedMemory(Storage):
         self.is_ordinary = isinstance(base, bytearray | mmap.mmap | None) or bool(
             getattr(base, "_b_needsfree_", False)
         )
+        self.may_be_ordinary = self.is_ordinary or isinstance(base, ctypes.Array)
         traits = (address % 128, self.is_ordinary)
         super().__init__(address, HOST_SPACE, address, owner.size or 0, traits)
 
 
 class HostMemory(Storage):
     """Describe a numpy array, which is read or written when the command runs."""
+
+    may_be_ordinary = True
 
     def __init__(self, array: Any, what: str) -> None:
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:

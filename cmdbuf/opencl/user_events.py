@@ -46,6 +46,12 @@ class _UserEvents:
 
 
 _events = _UserEvents()
+native_counts: list[Any] = []  # ctypes integers: of the unset events that C programs have made
+
+
+def is_any_unset_natively() -> bool:
+    """Return whether the loader layer knows of an unset or failed user event."""
+    return any(each.value for each in native_counts)
 
 
 def is_any_pending() -> bool:

@@ -40,8 +40,9 @@ enum operation { CONSTANT, MOVE, MOVE_IF, ADD, SUBTRACT, MULTIPLY, DIVIDE, ROOT,
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum entry_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8,
-                MAY_BLOCK = 16, NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64 };
-enum { IN_THIS_ROW = 1, MOST_OPERANDS = 9, HAS_LEFT = 1 /* a code that no driver has */ };
+                MAY_BLOCK = 16, NO_FIRST_EVENT = 32, NO_LAST_EVENT = 64, DOWNLOADS_BLOCK = 128 };
+enum { IN_THIS_ROW = 1, IF_DOWNLOADS_BLOCK = 2 }; /* in the place of a slot's address */
+enum { MOST_OPERANDS = 9, HAS_LEFT = 1 /* a code that no driver has */ };
 #define NO_ROW UINT32_MAX
 
 /* A run longer than PACED commands stays at most two windows ahead of the device. Until that has
@@ -167,12 +168,14 @@ static int join(const struct queue *on, unsigned count, const handle *waits, han
 }
 
 /* Calls a clEnqueue function. Each operand is passed as a word is, so only their number matters. */
-static int call(const struct call *c, uint64_t execution, handle queue, EVENTS_NAMED) {
+static int call(const struct run *run, const struct call *c, handle queue, EVENTS_NAMED) {
     word w[MOST_OPERANDS];
-    for (word at = 0; at < c->count && at < MOST_OPERANDS; at++) w[at] = value_of(&c->operands[at], c);
+    for (word at = 0; at < c->count && at < MOST_OPERANDS; at++)
+        w[at] = c->operands[at].slot == IF_DOWNLOADS_BLOCK ? !!(run->flags & DOWNLOADS_BLOCK)
+                                                           : value_of(&c->operands[at], c);
     const struct series *s = (const void *)&c->operands[c->count];
     for (word left = c->series_count; left; left--, s++) {
-        word address = s->values + (word)(execution - s->origin) * s->stride;
+        word address = s->values + (word)(run->execution - s->origin) * s->stride;
         w[s->operand] += s->is_offset ? *(const word *)address : address;
     }
 #define WITH(...) ((int (*)(handle, word, word, word, word, __VA_ARGS__))c->function)
@@ -253,7 +256,7 @@ static int issue(struct run *run, const struct entry *entry, unsigned count, han
     const struct queue *on = &run->queues[entry->queue];
     const word *row = entry->row == NO_ROW ? NULL : run->rows[entry->row];
     const handle *waits = count ? run->waits : NULL;
-    if (row && *row == CALL) return call((const void *)row, run->execution, on->queue, ORDER);
+    if (row && *row == CALL) return call(run, (const void *)row, on->queue, ORDER);
     if (row && *row == READ_SCALAR) return read_scalar(run, (const void *)row, on->queue, ORDER);
     if (row && *row == EVALUATE) {
         const struct evaluate *e = (const void *)row;

@@ -21,7 +21,7 @@ from cmdbuf.validation import listed, shown
 _loop.bind(driver.address_of)
 BACKLOG: int = _loop.BACKLOG  # commands that may be queued before the device has begun
 _MAY_FLUSH, _HOLD_UNTIL_BEGUN, _KEEP_EVENTS, _MAY_STOP_EARLY, _MAY_BLOCK = 1, 2, 4, 8, 16
-NO_FIRST_EVENT, NO_LAST_EVENT = 32, 64
+NO_FIRST_EVENT, NO_LAST_EVENT, _DOWNLOADS_BLOCK = 32, 64, 128
 _adopt = cl.Event.from_int_ptr
 
 
@@ -133,6 +133,7 @@ class Player:
         self._counter_address = ctypes.addressof(self._counter)
         self.error_state = error_state
         self.simultaneous_use = simultaneous_use
+        self.downloads_block = False
         self._latest: cl.Event | None = None
         self._ordered_set: QueueSet | None = None  # where the queue itself waits for the latest
 
@@ -232,7 +233,7 @@ class Player:
             table.batch,
             repeat,
             table.commands,
-            flags,
+            flags | _DOWNLOADS_BLOCK if self.downloads_block else flags,
             queue_set.quirks.begun_status,
             table.workspace,
         )

@@ -9,7 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from cmdbuf.ir.arguments import Argument, Counter, Local, Missing, SeriesOffsets, SeriesValues
-from cmdbuf.ir.command import Command, Repeat
+from cmdbuf.ir.command import Blocking, Command, Repeat
 from cmdbuf.ir.geometry import Geometry
 from cmdbuf.ir.launch import Launch
 from cmdbuf.ir.scalars import Evaluate, Operation, ReadScalar
@@ -18,7 +18,11 @@ from cmdbuf.opencl import driver
 from cmdbuf.opencl.memory import Memory
 
 _WORD = struct.calcsize("N")
-_NO_SLOT, _IN_THIS_ROW = 0, 1  # in an operand, in the place of a slot's address
+_NO_SLOT, _IN_THIS_ROW, _IF_DOWNLOADS_BLOCK = (
+    0,
+    1,
+    2,
+)  # in the place of a slot's address
 _LOAD, _STORE = len(Operation), len(Operation) + 1
 _address_of = cache(driver.address_of)
 
@@ -114,6 +118,8 @@ def _operand(given: Any) -> tuple[int, int]:
             return _NO_SLOT, given.address
         case Slot():
             return given.address, 0
+        case Blocking():
+            return _IF_DOWNLOADS_BLOCK, 0
     return _NO_SLOT, given
 
 

@@ -3,6 +3,7 @@
 The parts may be the check of a merge, ordinary executions, and a rest that a thread enqueues later.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
@@ -15,9 +16,11 @@ from cmdbuf.errors import Code, Error
 from cmdbuf.ir.command import Repeat
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.slots import Slot
+from cmdbuf.opencl import user_events
 from cmdbuf.opencl.devices import SideQueue
 from cmdbuf.opencl.queues import Queue, queue_of
 from cmdbuf.replay import watcher
+from cmdbuf.replay.host_transfers import HostTransfers
 from cmdbuf.replay.merging import Merging
 from cmdbuf.replay.pending import ErrorState, PendingSubmission, is_any_gated
 from cmdbuf.replay.player import BACKLOG, NO_FIRST_EVENT, Player, QueueSet
@@ -39,6 +42,8 @@ class Runner:
         self.merging = Merging(graph, queues, optimize, may_overlap=player.simultaneous_use)
         self._graph = graph
         self._enqueues = _enqueues(graph)
+        is_needed = queues[0].device.quirks.uploads_early
+        self._host_transfers = (is_needed and HostTransfers(graph)) or None
         if not self.merging.merge():  # now, and not in the first run
             self.merging.next_part(0, 0, 0)[0].schedules[tuple(q.in_order for q in queues), False]
 
@@ -48,14 +53,15 @@ class Runner:
         """Enqueue one execution as PyOpenCL would its commands: with no flush and no Submission.
 
         This is the fast way to submit. Return a tuple that starts with the first event and the
-        last, or None if a merge is due or has yet to be checked, which only `submit` does.
+        last, or None if a merge is due or has yet to be checked, which only `submit` does. So it is
+        too where transfers have to be kept in order.
 
         `waits` has the handles of a wait list, and `flags` may have NO_FIRST_EVENT and
         NO_LAST_EVENT. There must be one queue, whose lock the caller holds. The caller also orders
         this execution after the one before. Nothing keeps the operands alive but the driver.
         """
         merging = self.merging
-        if merging.ready is None or merging.ready_below <= 1:
+        if merging.ready is None or merging.ready_below <= 1 or self._host_transfers is not None:
             return None
         return self.player.enqueue(merging.ready, queue_set, waits, flags)
 
@@ -84,22 +90,39 @@ class Runner:
         kept: object,
         events: list[Any] | None,
         stream: ArgumentStream | None = None,
-        locked: int = 0,
     ) -> Submission:
         """Enqueue `repeat` executions behind the `gates`, and return their Submission.
 
         `kept` stays alive until they have ended. A list of `events` is given one for each node of
-        the optimized graph, if there is one. `locked` counts the queues' locks already held.
+        the optimized graph, if there is one.
         """
+        if (transfers := self._host_transfers) is None:
+            return self._submit(queue_set, gates, repeat, kept, events, stream)
+        self.player.downloads_block = transfers.uploads_a_download()
+        submission = self._submit(queue_set, gates, repeat, kept, events, stream)
+        transfers.note_submission(pending_of(submission))
+        return submission
+
+    def _submit(
+        self, queue_set: QueueSet, gates: Sequence[cl.Event], repeat: int, kept: object,
+        events: list[Any] | None, stream: ArgumentStream | None, locked: int = 0,
+    ) -> Submission:  # fmt: skip
+        """Take the queues' locks, of which `locked` are held already, and enqueue each part."""
         with queue_set.locks[locked]:  # the one way to take a lock that Ctrl-C cannot come between
             if locked + 1 < len(queue_set.locks):
-                return self.submit(queue_set, gates, repeat, kept, events, stream, locked + 1)
+                return self._submit(queue_set, gates, repeat, kept, events, stream, locked + 1)
             player, merging, pending = self.player, self.merging, None
             end = player.executions + repeat
             is_long = gates and self._enqueues * repeat > BACKLOG and events is None
             if (is_long if stream is None else stream.may_defer) and queue_set.can_defer:
                 pending = pending_of(self._mark(queue_set, gates, kept, None))
                 if not watcher.ends_soon(pending, _START_TIMEOUT):
+                    return self._defer(queue_set, gates, end, kept, pending, stream)
+            elif player.downloads_block and queue_set.can_defer:
+                pending = pending_of(self._mark(queue_set, gates, kept, None))
+                if not _ends_unless_gated(pending):
+                    if events is not None or stream is not None:
+                        raise _gated_download()
                     return self._defer(queue_set, gates, end, kept, pending, stream)
             while True:
                 table, check = merging.ready, None
@@ -225,6 +248,20 @@ class Runner:
         submission = self._mark(queue_set, [done], kept, before)
         pending_of(submission).gates = [done, *gates]
         return submission
+
+
+def _ends_unless_gated(pending: PendingSubmission) -> bool:
+    """Wait for a submission, or return False if a user event may be holding it up."""
+    may_be_gated = user_events.is_any_pending() or user_events.is_any_unset_natively()
+    return watcher.ends_soon(pending, _START_TIMEOUT if may_be_gated else math.inf)
+
+
+def _gated_download() -> Error:
+    return Error(
+        Code.INVALID_OPERATION,
+        "on this driver the host has to wait before it uploads an array that a command reads into, "
+        "and with events=True or until= it cannot do so behind a user event. Set the event first",
+    )
 
 
 def _run_alone(

@@ -16,6 +16,7 @@ from support import (
     download,
     holds,
     i32,
+    is_nvidia,
     make_image,
     make_queue,
     make_svm,
@@ -28,7 +29,8 @@ from support import (
 
 import cmdbuf
 from cmdbuf import CommandBuffer
-from cmdbuf.archive import contents, host
+from cmdbuf.archive import contents, waiting
+from cmdbuf.opencl import internals
 
 
 @pytest.fixture
@@ -197,21 +199,26 @@ def test_each_type_of_image_travels(queue, images, kind, path, monkeypatch):
     except cl.Error:
         pytest.skip(f"the device has no IMAGE{kind}")
     if kind != "1D_BUFFER":
-        cl._cl._enqueue_copy_buffer_to_image(queue, source, image, 0, (0, 0, 0), region)
+        internals.write_image(queue, image, (0, 0, 0), region, pixels)
     out, cb = zeros(queue, len(pixels)), CommandBuffer(queue)
-    if kind == "1D_BUFFER" and cb._recorder.queues[0].device.is_pocl_3:
+    if kind == "1D_BUFFER" and cb._recorder.queues[0].device.quirks.crashes_on_copies_of_views:
         with refused(-59, "PoCL 3 crashes"):
             cb.copy_image_to_buffer(out, image, (0, 0, 0), region)
         return
-    cb.copy_image_to_buffer(out, image, (0, 0, 0), region)
+    # NVIDIA's driver copies only the first layer of such an array to a buffer.
+    copied = (5, 1, 1) if kind == "1D_ARRAY" and is_nvidia(queue.device) else region
+    expected = pixels * (np.arange(len(pixels)) < np.prod(copied))
+    cb.copy_image_to_buffer(out, image, (0, 0, 0), copied)
     loaded = cmdbuf.load(saved(cb, path, out=out, image=image), queue)
     run(loaded)
-    holds(queue, loaded.memory["out"], pixels)
+    holds(queue, loaded.memory["out"], expected)
+    internals.read_image(queue, loaded.memory["image"], (0, 0, 0), region, found := pixels * 0)
+    np.testing.assert_array_equal(found, pixels)
     assert loaded.memory["image"].type == image.type
     with refused(-9, "was saved as"):
         cmdbuf.load(path, queue, {"image": make_image(queue, np.zeros((2, 2, 4)))})
     run(cmdbuf.load(path, queue, {"out": out, "image": image}))
-    holds(queue, out, pixels)
+    holds(queue, out, expected)
 
 
 def test_a_kernel_reaches_all_of_its_svm_allocation(queue, context, svm, path):
@@ -270,7 +277,7 @@ def test_a_save_waits_for_the_queue_and_for_arrays(queue, context, kernels, path
 def test_a_save_behind_a_user_event_is_refused_and_does_not_hang(
     queue, kernels, gate, path, monkeypatch
 ):
-    monkeypatch.setattr(host, "_PATIENCE", 0.05)
+    monkeypatch.setattr(waiting, "_PATIENCE", 0.05)
     cb, data = counter(queue, kernels)
     cb.enqueue(wait_for=[gate])
     with refused(-59, "user event"):

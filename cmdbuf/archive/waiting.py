@@ -1,8 +1,7 @@
-"""Wait until a program's memory can be saved, and ask what only the loader layer knows of it."""
+"""Wait until a program's memory can be saved."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import pyopencl as cl
 
@@ -14,10 +13,6 @@ from cmdbuf.replay.player import QueueSet
 
 _PATIENCE, _SLEEP = 5.0, 0.001  # seconds
 
-# The layer replaces these two, for what a program does outside PyOpenCL.
-svm_allocation_at: Callable[[int], Any] = lambda address: None  # noqa: E731
-has_unset_user_events: Callable[[], bool] = lambda: False  # noqa: E731
-
 
 def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -> None:
     """Wait for some events, and for all that is on some queues.
@@ -25,7 +20,7 @@ def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -
     Raise if that may never end, since only the caller could set a user event.
     """
     queue_set, events = QueueSet(tuple(queues)), list(events)
-    may_be_gated = user_events.is_any_pending() or has_unset_user_events()
+    may_be_gated = user_events.is_any_pending() or user_events.is_any_unset_natively()
     if any(map(is_unset_user_event, events)) or (may_be_gated and not queue_set.can_defer):
         raise _gated()
     for event in events if queue_set.can_defer else ():
