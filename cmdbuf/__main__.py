@@ -3,6 +3,7 @@
 import argparse
 import sys
 import textwrap
+from collections.abc import Callable
 
 import attrs
 import pyopencl as cl
@@ -12,6 +13,8 @@ from cmdbuf.errors import Error
 from cmdbuf.layer import launcher
 from cmdbuf.opencl import embedded, trial
 from cmdbuf.record.capacity import limits
+
+Action = Callable[[argparse.Namespace], None]
 
 _WHAT_TO_INSTALL = """\
 No OpenCL device works. For a driver that runs on the CPU:
@@ -54,28 +57,35 @@ def setup(_: argparse.Namespace) -> None:
     print(f"PyOpenCL now finds the CPU driver, through {embedded.register()}")
 
 
+def _briefly(action: Action) -> Action:
+    """Return an action that ends with one line, and no traceback, on an error that it foresees."""
+
+    def run(options: argparse.Namespace) -> None:
+        try:
+            action(options)
+        except (Error, OSError) as error:
+            sys.exit(f"cmdbuf: {error.what if isinstance(error, Error) else error}")
+
+    return run
+
+
 def main() -> None:
     """Parse the arguments and run the subcommand."""
     parser = argparse.ArgumentParser(prog="python -m cmdbuf")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, action, summary in [
-        ("info", info, "try each device, and list its limits"),
-        ("setup", setup, "register the driver of cmdbuf[cpu] with PyOpenCL"),
+        ("info", _briefly(info), "try each device, and list its limits"),
+        ("setup", _briefly(setup), "register the driver of cmdbuf[cpu] with PyOpenCL"),
         ("profile", profile.run, "run a script, and say where the decorator should go"),
-        ("run", launcher.run, "run a program with cl_khr_command_buffer added"),
-        ("replay", replay.run, "run a saved command buffer, and print its time and checksums"),
+        ("run", _briefly(launcher.run), "run a program with cl_khr_command_buffer added"),
+        ("replay", _briefly(replay.run), "run a saved buffer, and print its time and checksums"),
     ]:
         commands.add_parser(name, help=summary).set_defaults(action=action)
     launcher.add_arguments(commands.choices["run"])
     profile.add_arguments(commands.choices["profile"])
     replay.add_arguments(commands.choices["replay"])
     options = parser.parse_args()
-    try:
-        options.action(options)
-    except (Error, OSError) as error:
-        if options.action is profile.run and options.script.exists():
-            raise  # it is the script's own
-        sys.exit(f"cmdbuf: {error.what if isinstance(error, Error) else error}")
+    options.action(options)
 
 
 if __name__ == "__main__":

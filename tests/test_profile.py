@@ -81,9 +81,20 @@ def advice(builds=0, **figures):
         ({"on_device": 1.9, "array_launches": 9000}, "on solve.*can be fused"),
         ({"elsewhere": 9}, "90% of the host's work is outside PyOpenCL"),
         ({"transfers": 9000}, "expect a small gain"),
+        ({"launches": 2000}, "for each pass, so expect a small gain, or none"),
+        ({"rebuilds": 50}, "builds a kernel 50 times.*once. Then put"),
         ({"seconds": 0.1}, "too short"),
         ({"passes": 2}, "nothing to gain"),
     ],
 )
 def test_the_advice_follows_the_figures(figures, expected):
     assert re.search(expected, advice(**figures))
+
+
+def test_a_function_that_a_comprehension_calls_gets_the_decorator():
+    figures, outer = {"launches": 9000, "seconds": 2, "in_pyopencl": 1}, Place(solve.__code__)
+    regions = [
+        Region(outer, passes=10, **figures),
+        Region(Place(step.__code__), {outer}, passes=1000, **figures),
+    ]
+    assert "put @cmdbuf.jit on step()" in " ".join(report(regions, 2))

@@ -23,10 +23,9 @@ from cmdbuf.inspect import printable
 from cmdbuf.jit.debugging import DISABLING_VARIABLE
 
 _MOST_ROWS, _MOST_ADVICE = 10, 3
-_FEWEST_PASSES, _LEAST_SHARE = (
-    8,
-    0.05,
-)  # of a region that is listed; its share of the busiest's time
+_FEWEST_PASSES = 8  # of a region that is listed
+_LEAST_SHARE = 0.05  # of the busiest region's time, likewise
+_FEW_BUILDS = 3  # by one line, which may make several kernels
 _MOST_OF_IT = 0.8  # of a region's launches, for one within it to stand for it
 _LONG_LOOP = 32  # passes in each run of it
 _LEAST_TO_SAVE = 0.25  # of the time
@@ -59,6 +58,7 @@ class Region:
     outer: set[Place] = attrs.Factory(set)  # the places that it has run within
     passes: int = 0
     builds: int = 0
+    rebuilds: int = 0  # the most by any one line, if that is more than a few
     launches: int = 0
     array_launches: int = 0
     transfers: int = 0
@@ -68,7 +68,8 @@ class Region:
     elsewhere: float = 0
 
     def add(self, site: Site) -> None:
-        self.builds += site.builds
+        self.builds += site.own_builds
+        self.rebuilds = max(self.rebuilds, site.builds * (site.builds > _FEW_BUILDS))
         self.launches += site.launches
         self.array_launches += site.array_launches
         self.transfers += site.transfers
@@ -90,13 +91,19 @@ class Region:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `profile` to its parser."""
-    parser.add_argument("script", type=Path, metavar="SCRIPT")
+    parser.add_argument("script", type=_existing_file, metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def _existing_file(name: str) -> Path:
+    if not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {name}")
+    return Path(name)
 
 
 def run(options: argparse.Namespace) -> None:
     """Run a script as Python would, and print the report, even if the script raises or exits."""
-    script = options.script.resolve(strict=True)
+    script = options.script.resolve()
     sys.argv, sys.path[0] = [str(options.script), *options.arguments], str(script.parent)
     os.environ[DISABLING_VARIABLE] = "1"  # so that a decorator that is there hides nothing
     profiler, start = Profiler(), time.perf_counter()
@@ -180,11 +187,16 @@ def _row(region: Region) -> tuple[str, str, str, str, str, str, str]:
 
 
 def _main_loop(region: Region, hot: list[Region], by_place: dict[Place, Region]) -> Region:
-    """Return the innermost long loop that has most of a region's launches, or else the region."""
-    loops = (each for each in _most_of(region, hot) if each.place.loop)
-    runs = {each: max(by_place[place].passes for place in each.outer) for each in loops}
-    long = (each for each in runs if each.passes >= _LONG_LOOP * runs[each])
-    return max(long, key=lambda each: each.passes, default=region)
+    """Return the innermost long loop that has most of a region's launches.
+
+    A comprehension is not such a loop, so without any this returns the function that is called
+    that often, or else the region.
+    """
+    inner = _most_of(region, hot)
+    runs = {each: max(by_place[place].passes for place in each.outer) for each in inner}
+    long = [each for each in inner if each.passes >= _LONG_LOOP * runs[each]]
+    candidates = [each for each in long if each.place.loop] or long
+    return max(candidates, key=lambda each: each.passes, default=region)
 
 
 def _most_of(region: Region, hot: list[Region]) -> list[Region]:
@@ -208,8 +220,14 @@ def _advice(region: Region, hot: list[Region], by_place: dict[Place, Region]) ->
     sentences = [_placement(region, hot, by_place)]
     if is_device_bound:
         sentences.append("The kernels take most of the time, but array operations can be fused.")
-    if region.launches <= 2 * region.transfers:
-        sentences.append("It has few launches for each transfer, so expect a small gain.")
+    if region.rebuilds:
+        sentences[0] = (
+            f"it builds a kernel {region.rebuilds:,} times, and each needs a new trace. Make "
+            f"kernels and random generators once. Then {sentences[0]}"
+        )
+    if region.launches <= 2 * max(region.transfers, region.passes):
+        unit = "transfer" if region.transfers > region.passes else "pass"
+        sentences.append(f"It has few launches for each {unit}, so expect a small gain, or none.")
     if region.seconds < _SECONDS_THAT_REPAY:
         sentences.append("This run is too short to repay tracing, but a longer one will.")
     return " ".join(sentences)

@@ -39,7 +39,8 @@ class Site:
     children: dict[tuple[CodeType, int], "Site"] = attrs.Factory(dict)
     entries: int = 0  # calls of its function whose first OpenCL work was here
     arrivals: Counter[int] = attrs.Factory(Counter)  # by the offset that the program came from
-    builds: int = 0  # other than those of pyopencl.array, which keeps its kernels
+    builds: int = 0
+    own_builds: int = 0  # other than those of pyopencl.array, which keeps its kernels
     launches: int = 0  # with fills and copies
     array_launches: int = 0  # those that pyopencl.array made
     transfers: int = 0  # to or from the host
@@ -145,7 +146,8 @@ class Profiler:
             if kind == "launch":
                 self._note_launch(site, is_array, result)
             site.transfers += kind == "transfer"
-            site.builds += kind == "build" and not is_array
+            site.builds += kind == "build"
+            site.own_builds += kind == "build" and not is_array
             if site.seconds:
                 site.seconds += (start if waits else end) - thread.since
             else:
