@@ -55,7 +55,7 @@ class Loop(Protocol):
     cache: "TraceCache"
     stats: Stats
     line: int
-    seconds: float  # that its latest run took
+    seconds: float  # that its latest run took, less any tracing
 
     @property
     def policy(self) -> Policy: ...
@@ -110,9 +110,7 @@ class TraceCache:
                 fragment.before.next = [fragment, *fragment.before.next]
                 if fragment.is_last and _reads_up_to(fragment) > 1:
                     fragment.replays_to_join = REPLAYS_TO_JOIN
-            trace = Trace(
-                number, cause, recorder.fragments, recorder.aborted, recorder.suspects_value
-            )
+            trace = Trace(number, cause, recorder.fragments, recorder.aborted, recorder.found_value)
             self.kept += (trace,)
             if recorder.voids_others:
                 self._drop_all()
@@ -184,6 +182,11 @@ class TraceCache:
         """Whether a loop that gains has taken far longer than the tracer needs to get there."""
         loops = list(self.loops.values())
         return any(e.seconds > _LONG_LOOP and not e.cache.launches_nothing for e in loops)
+
+    def forget_loop_times(self) -> None:
+        """Have the loops count as short until they run again. The next call may not reach them."""
+        for loop in list(self.loops.values()):
+            loop.seconds = 0
 
     def latest_segments(self) -> list[Segment]:
         """Return those that ran last. Others may have a queue that is held up or closed."""

@@ -24,6 +24,7 @@ from cmdbuf.jit.runtime.fragment import Fragment, Reason, outputs_left, running,
 from cmdbuf.jit.runtime.signals import DeferredSignals
 from cmdbuf.jit.runtime.tracebacks import own_depth
 from cmdbuf.jit.sharing import Traces
+from cmdbuf.jit.timing import Stopwatch
 from cmdbuf.jit.trace.device import DeviceWork
 from cmdbuf.jit.trace.recorder import TraceRecorder
 from cmdbuf.jit.trace.resume import Diverged
@@ -67,15 +68,17 @@ class Dispatcher:
 
     def call_by_policy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call that the policy has asked to see."""
-        if self._is_plain_now():
+        if is_watched() or self._is_plain_now():
             return self.call(args, keywords)
-        if self.cache.has_long_loop:  # whose steps have trials of their own
+        if self._has_long_loop():  # whose steps have trials of their own
             self.policy.put_trial_off()
             return self.call(args, keywords)
         policy, segments = self.policy, self.cache.latest_segments()
         result = policy.call(
             partial(self.function, *args, **keywords),
-            partial(self._sampled_call if policy.timing.is_due() else self.call, args, keywords),
+            partial(
+                self._sampled_call if policy.timing.wants_sample() else self.call, args, keywords
+            ),
             {each.queue for each in segments},
             expects_merge=any(each.expects_merge for each in segments),
         )
@@ -85,17 +88,19 @@ class Dispatcher:
     def _sampled_call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make a call, and note where its time goes if it is a replay."""
         replays = self.stats.replays
-        with self.policy.timing.stopwatch() as watch:
+        with Stopwatch(self.policy.timing) as watch:
             result = self.call(args, keywords)
             watch.calls = int(self.stats.replays == replays + 1)
             return result
 
+    def _has_long_loop(self) -> bool:
+        """Return whether a call is worth making by the tracer, for the sake of its loops."""
+        return self.cache.has_long_loop and self.policy.may_overdraw
+
     def _is_plain_now(self) -> bool:
         # A capture has to see each enqueue, and traces within traces would run out of stack.
-        return (
-            bool(self.cache.fallback or buffer.interceptors or is_watched())
-            or threading.get_ident() in self._tracing
-        )
+        is_nested = threading.get_ident() in self._tracing
+        return is_nested or bool(self.cache.fallback or buffer.interceptors)
 
     def call(
         self,
@@ -115,7 +120,7 @@ class Dispatcher:
                 return self.call(args, keywords)
             if cache.fallback and self.options.strict:
                 raise self._refusal("Nothing of this call has run")
-            if cache.has_long_loop and not (buffer.interceptors or self._tracing):
+            if self._has_long_loop() and not (buffer.interceptors or self._tracing):
                 return self._interpret(args, keywords)
             if cache.fallback:
                 self.policy = Policy.always_plain()
@@ -200,8 +205,9 @@ class Dispatcher:
                 if self.cache.kept:
                     self._offer()
                 return self.call(args, keywords, untried)
-            if not (self.policy.allowance() or self.cache.has_long_loop):
-                return self.policy.call_untraced(partial(self.function, *args, **keywords))
+            if not (self.policy.allowance() or self._has_long_loop()):
+                plain = partial(self.function, *args, **keywords)
+                return self.policy.call_untraced(plain, self.stats.replays)
             del args, keywords
         if is_borrowed := cache is not self._own.cache:
             self._turn_to(self._own)
@@ -232,6 +238,7 @@ class Dispatcher:
             cache.profile, Fragment(INPUTS), [args, keywords, self.function], None
         )
         recorder.abort("it has fallen back")
+        cache.forget_loop_times()
         find_loop = partial(self._loop_for, cache, recorder)
         with DeferredSignals() as signals:
             tracer = Tracer(DeviceWork(recorder), self._package, signals, find_loop=find_loop)
@@ -243,6 +250,7 @@ class Dispatcher:
             finally:
                 tracer.stack.errors.clear()
                 recorder.watch.release_all()
+                self.policy.charge(recorder.clock.take_uncharged())
 
     def _call_untraced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if TRACER_FAULT:
@@ -263,9 +271,11 @@ class Dispatcher:
     ) -> Any:  # fmt: skip
         """Run the rest of the call through the tracer."""
         thread, number = threading.get_ident(), cache.count(self.stats)
-        recorder.suspect = cause and cause.subject
+        recorder.failed_subject = cause and cause.subject
         after = recorder.fragment.before
         assert after is not None
+        if after.before is None:
+            cache.forget_loop_times()
         tracer = Tracer(
             DeviceWork(recorder, self.options.optimize, self.policy, is_step=self._is_step),
             self._package,

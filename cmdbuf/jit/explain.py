@@ -174,12 +174,12 @@ def _launches(cache: TraceCache, fragments: list[Fragment], unit: str) -> Iterat
 
 def _costly_lines(fragments: list[Fragment], costs: dict[Cost, float], unit: str) -> Iterator[Row]:
     """Yield the lines that cost most. Without samples, yield the first that cost anything."""
-    acts = (each.cost_of(op) for each in fragments for op in each.block.committed)
+    causes = (each.cost_of(op) for each in fragments for op in each.block.committed)
     by_line: defaultdict[SourceLine, dict[str, float]] = defaultdict(dict)
-    for cost in dict.fromkeys([*costs, *filter(None, acts)]):
-        if cost.act and cost.line:
+    for cost in dict.fromkeys([*costs, *filter(None, causes)]):
+        if cost.cause and cost.line:
             own = by_line[cost.line]
-            own[cost.act] = own.get(cost.act, 0) + costs.get(cost, 0)
+            own[cost.cause] = own.get(cost.cause, 0) + costs.get(cost, 0)
     totals = {line: sum(each.values()) for line, each in by_line.items()}
     for line in sorted(totals, key=lambda each: -totals[each])[:_MOST_LINES]:
         if totals[line] >= _LEAST_SHARE * sum(costs.values()):
@@ -187,30 +187,32 @@ def _costly_lines(fragments: list[Fragment], costs: dict[Cost, float], unit: str
             yield Row(_place(line), seconds + _advice(by_line[line], unit))
 
 
-def _advice(acts: dict[str, float], unit: str) -> str:
+def _advice(causes: dict[str, float], unit: str) -> str:
     """Return why a line takes time, and what to do about it."""
     calls = [
-        each for each in sorted(acts, key=lambda e: -acts[e]) if each not in (READ, UPLOAD, WAIT)
+        each
+        for each in sorted(causes, key=lambda e: -causes[e])
+        if each not in (READ, UPLOAD, WAIT)
     ]
-    if "print()" in calls and READ in acts:
+    if "print()" in calls and READ in causes:
         return (
             f"this `print` needs the device's result at every {unit} that has it. Print every 100th"
         )
-    if calls and acts[calls[0]] >= acts.get(READ, 0):
+    if calls and causes[calls[0]] >= causes.get(READ, 0):
         what, _, reason = calls[0].partition(", since ")
         if what.startswith("the loop at line"):
             return "this loop is run by itself, between the launches before and after it"
         if reason:
             return f"`{what}` is not traced, since {reason}. Change that, if it has launches"
         return f"`{what}` is left to Python, between two submissions. Do it less often, or last"
-    if READ in acts:
+    if READ in causes:
         remedy = (
             "Decorate the function that has the loop, or read less often"
             if unit == "call"
             else "Read less often"
         )
         return f"this read waits for all the work before it. {remedy}"
-    if UPLOAD in acts:
+    if UPLOAD in causes:
         return (
             "this upload comes between two submissions. Keep the data on the device, if it can be"
         )

@@ -51,7 +51,7 @@ class PatchCheck:
 
     def __init__(self) -> None:
         self._noted: dict[int, tuple[Namespace, Namespace]] = {}  # each with those members
-        self._check: Callable[[], bool] | None = None
+        self._check: Callable[[], bool] | None = lambda: True  # or None, until it is compiled
         self._of_callers: dict[FunctionType, bool] = {}
         self._of_classes: dict[tuple[type, str], Any] = {}
 

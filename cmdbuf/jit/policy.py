@@ -16,8 +16,10 @@ from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
 
 _FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
+_SHARE_OF_SAVED = 0.5  # of what replays save, which may be lost again
 _SHARE_TO_TRACE = 0.9  # of what is left of that. An abandoned trace still has to end its call
 _LEAST_TO_TRACE = 0.01  # seconds
+_FEW_MISSES = 3  # calls in a row that no trace serves
 _COLD_STEPS = 7  # a loop's first plain ones are slow, and would overstate what batches save
 
 _FIRST_TRIAL = 256  # calls, unless they are so slow that they take
@@ -35,14 +37,15 @@ _MOST_TIMEOUTS = 60
 
 @attrs.define
 class _Balance:
-    seconds: float
+    seconds: float  # for traces and merges
+    overdraft: float  # for calls that the tracer makes all the same, to get to a long loop
 
 
 class Budget:
     """The seconds that a function and its loops may still lose to tracing."""
 
     def __init__(self, seconds: float) -> None:
-        self._left, self._needed = _Balance(seconds), _LEAST_TO_TRACE
+        self._left, self._needed = _Balance(seconds, seconds), _LEAST_TO_TRACE
 
     def shared(self) -> "Budget":
         """Return a budget with the same balance, whose traces may be of another size."""
@@ -57,7 +60,15 @@ class Budget:
         return left * _SHARE_TO_TRACE if left >= self._needed else 0
 
     def earn(self, plain_seconds: float, saved_seconds: float = 0) -> None:
-        self._left.seconds += plain_seconds * _SHARE_OF_PLAIN + saved_seconds
+        self._left.seconds += plain_seconds * _SHARE_OF_PLAIN + saved_seconds * _SHARE_OF_SAVED
+        self._left.overdraft += saved_seconds * _SHARE_OF_SAVED
+
+    @property
+    def may_overdraw(self) -> bool:
+        return self._left.overdraft > 0
+
+    def overdraw(self, seconds: float) -> None:
+        self._left.overdraft -= seconds
 
     def charge(self, seconds: float) -> None:
         self._left.seconds -= seconds
@@ -119,8 +130,7 @@ class Policy:
     def __init__(self, *, is_strict: bool = False) -> None:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
         self.speedup: float | None = None
-        self.timing = Timing()
-        self.timing.tries_left *= not is_strict
+        self.timing = Timing(compares=not is_strict)
         self.is_aside = False  # whether plain calls have proved faster
         self.countdown = self._granted = sys.maxsize if is_strict else 1
         self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
@@ -131,7 +141,8 @@ class Policy:
         self._seconds: dict[bool, float] = {}  # for a replay and for a plain call
         self._rest, self._put_off = _SHORTEST_REST, _FIRST_TRIAL
         self._trial: _Trial | None = None
-        self._is_earning = False  # whether calls are plain until a trace can be paid for
+        self._calls_to_earn = 0.0  # that are plain, unless a trace can be paid for sooner
+        self._misses, self._replays = 0, 0  # in a row, and the function's replays before those
         self._is_timing = self._was_untypical = False
 
     @classmethod
@@ -163,9 +174,13 @@ class Policy:
         Batches can earn nothing until a plain step is timed. And after an abandoned trace, they
         would come to the same place and need the tracer again.
         """
-        if self._is_earning:
-            self._is_earning = not self.allowance()
-        return self._is_earning or (False not in self._seconds and not self._budget.allowance)
+        return self._is_earning() or (False not in self._seconds and not self._budget.allowance)
+
+    def _is_earning(self) -> bool:
+        """Return whether the next call has to be plain, without even a look at the traces."""
+        if self._calls_to_earn > 0 and self.allowance():
+            self._calls_to_earn = 0
+        return self._calls_to_earn > 0
 
     def note_plain(self, calls: int, seconds: float) -> None:
         """Note the plain calls that a loop has made."""
@@ -174,6 +189,7 @@ class Policy:
         else:
             self._budget.earn(seconds)
         self._plain_steps += calls
+        self._calls_to_earn -= calls
         if calls and self.speedup is None and self._plain_steps > _COLD_STEPS:
             self._seconds[False] = min(seconds / calls, self._seconds.get(False, math.inf))
 
@@ -196,6 +212,11 @@ class Policy:
         return self._budget.allowance
 
     @property
+    def may_overdraw(self) -> bool:
+        """Whether long loops have saved more than it has cost to reach them by the tracer."""
+        return self._budget.may_overdraw
+
+    @property
     def verdict(self) -> str:
         """Why calls are plain for now, or nothing if they are not."""
         if not self._budget.allowance:
@@ -206,16 +227,18 @@ class Policy:
 
     def charge(self, seconds: float) -> None:
         """Pay for tracing."""
+        if not self._budget.allowance:
+            self._budget.overdraw(seconds)
         self._budget.charge(seconds)
         self.timing.tracing += seconds
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         """Note how long a trace has taken. It has been charged for."""
-        self._budget.expect(seconds * (2 if has_overrun else 1))
+        self._budget.expect(seconds * (2 if has_overrun else 1.5))
         self._uncredited -= 1
         self._was_untypical = True
         if has_overrun:  # a replay would come to the same place, and need the tracer to go on
-            self._is_earning = True
+            self._calls_to_earn = math.inf
             self._grant(0)
 
     def note_merge(self, seconds: float) -> None:
@@ -233,9 +256,17 @@ class Policy:
         self._trial = None
         self._grant(0)
 
-    def call_untraced(self, plain: Callable[[], Any]) -> Any:
-        """Make a call for which there is no trace, and no time to make one."""
+    def call_untraced(self, plain: Callable[[], Any], replays: int) -> Any:
+        """Make a call for which there is no trace, and no time to make one.
+
+        Trying the guards takes time too. So while the count of `replays` stands still, ever more
+        calls go without that.
+        """
         self._uncredited -= 1
+        self._misses, self._replays = self._misses + 1 if replays == self._replays else 0, replays
+        if self._misses >= _FEW_MISSES and not self.is_aside:
+            self._calls_to_earn = max(2 ** min(self._misses - _FEW_MISSES, 6), self._calls_to_earn)
+            self._grant(0)
         return self._call_plain(plain)
 
     def _call_plain(self, plain: Callable[[], Any]) -> Any:
@@ -252,9 +283,10 @@ class Policy:
         *, expects_merge: bool,
     ) -> Any:  # fmt: skip
         """Make a call in one way or the other, and learn from it. It may use the `queues`."""
-        if self._is_earning and not self.allowance():
+        if self._is_earning():
+            self._calls_to_earn -= 1
             return self._call_plain(plain)
-        self._is_earning, usual = False, plain if self.is_aside else replay
+        usual = plain if self.is_aside else replay
         if self._is_timing:  # on another thread, or further out
             return usual()
         try:

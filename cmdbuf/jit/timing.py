@@ -25,10 +25,10 @@ class Part(Enum):
 
 
 class Cost(NamedTuple):
-    """A part of the time, with the act of the program that causes it, if there is one."""
+    """A part of the time, with what the program does to cause it, if there is one."""
 
     part: Part
-    act: str = ""  # the text of a residual call, or one of those below
+    cause: str = ""  # the text of a residual call, or one of those below
     line: SourceLine | None = None
 
 
@@ -80,13 +80,14 @@ class Stopwatch:
 class Timing:
     """The measurements of one function, or of one loop's step, in seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, compares: bool) -> None:
+        """If it `compares`, a long loop takes some plain steps, to time them."""
         self.tracing = self.merging = 0.0  # in all
         # For a call, until the device has done its work.
         self.plain: float | None = None
         self.jitted: float | None = None
         self.samples: deque[tuple[int, dict[Cost, float]]] = deque(maxlen=_SAMPLES)
-        self.tries_left = _TRIES  # to time a loop's plain steps, which its end may cut short
+        self.tries_left = _TRIES if compares else 0  # since the loop's end may cut a try short
         self.sampled_seconds, self.sampled_calls, self._offered = 0.0, 0, 0
 
     @property
@@ -98,13 +99,10 @@ class Timing:
         )
         return is_long and self.plain is None and self.tries_left > 0
 
-    def is_due(self) -> bool:
+    def wants_sample(self) -> bool:
         """Return whether to sample a call. Most are not, since that would slow a trial's down."""
         self._offered += 1
         return len(self.samples) < _SAMPLED_IN_FULL or not self._offered % _THEN_ONE_IN
-
-    def stopwatch(self) -> Stopwatch:
-        return Stopwatch(self)
 
     def costs(self) -> dict[Cost, float]:
         """Return the mean time that a replay spends on each thing.

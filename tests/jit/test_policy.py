@@ -10,6 +10,8 @@ from jit_support import floats
 
 import cmdbuf
 from cmdbuf.jit import policy
+from cmdbuf.jit.cache import TraceCache
+from cmdbuf.jit.dispatcher import Dispatcher
 from cmdbuf.jit.runtime.segment import Segment
 from cmdbuf.jit.trace import clock
 from cmdbuf.jit.trace.recorder import TraceRecorder
@@ -189,3 +191,48 @@ def test_a_loops_cold_first_step_does_not_pay_for_traces(monkeypatch):
         own.note_batch(1000, 1000 * 1e-4)  # which saves nothing
         assert own.allowance() < 0.1
     assert own.allowance() > 0
+
+
+def test_calls_that_no_trace_serves_soon_skip_the_guards(queue, world, monkeypatch):
+    x, tries, replay = floats(queue, [0]), [], Dispatcher._replay
+
+    @cmdbuf.jit(optimize=False)
+    def work(up):
+        x.__iadd__(f32(1)) if up else x.__isub__(f32(1))
+
+    work(True)
+    work._dispatcher.policy.charge(1)
+    monkeypatch.setattr(Dispatcher, "_replay", lambda *given: tries.append(1) or replay(*given))
+    for _ in range(500):
+        work(False)
+    assert len(tries) < 25 and work.stats.replays == 0
+    for _ in range(200):
+        work(True)
+    assert work.stats.replays > 100 and x.get()[0] == 201 - 500
+
+
+def test_a_long_loop_that_saves_nothing_does_not_keep_the_tracer_going(queue, world, monkeypatch):
+    step, run = counting(queue, launches=40)
+    monkeypatch.setattr(TraceCache, "has_long_loop", True)
+    monkeypatch.setattr(TraceRecorder, "note_answer", noting_even_if_aborted(world))
+    run(300)
+    traces = step.stats.traces
+    assert run(300) == 0 and step.stats.traces == traces
+
+
+def noting_even_if_aborted(world):
+    note = TraceRecorder.note_answer
+
+    def noting(*given):
+        world.now += 4e-4
+        note(*given)
+
+    return noting
+
+
+def test_traces_leave_half_of_what_replays_save(monkeypatch):
+    monkeypatch.setattr(policy, "_FREE_SECONDS", 0)
+    own = policy.Policy()
+    own.note_plain(10, 10e-3)
+    own.note_batch(1000, 0)
+    assert own.allowance() == pytest.approx(0.9 * (0.101 + 0.5))

@@ -1,5 +1,6 @@
 """A batch is what it takes to submit many steps at once, all by the same trace."""
 
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from cmdbuf.jit.passes.carried import CarriedValues
 from cmdbuf.jit.passes.irregular import Irregular
 from cmdbuf.jit.passes.loop_body import LoopBody, loop_body_of
 from cmdbuf.jit.passes.scalars import ScalarProgram, late_variables
+from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.runtime.allocation import Allocation
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.runtime.segment import Segment
@@ -37,7 +39,7 @@ class Batch:
     steps: int = 0  # that it has taken
 
 
-def batch_of(root: Fragment) -> Batch | None:
+def batch_of(root: Fragment, policy: Policy) -> Batch | None:
     """Return the batch for the trace that ran last, if the loop went on and it can have one.
 
     A trace has to be replayed first, as that of a first step may never be.
@@ -48,11 +50,11 @@ def batch_of(root: Fragment) -> Batch | None:
     last = path[-1]
     if last.batch is None and last.is_last and any(s.runner for e in path for s in e.segments):
         goes_on = last.block.committed[-1].args == (Const(None),)
-        last.batch = _batch_or_reason(path[1:], {}) if goes_on else ""
+        last.batch = _batch_or_reason(path[1:], {}, policy) if goes_on else ""
     return last.batch if isinstance(last.batch, Batch) else None
 
 
-def revise(batch: Batch, ids: Mapping[str, int]) -> None:
+def revise(batch: Batch, ids: Mapping[str, int], policy: Policy) -> None:
     """Replace a batch that has failed since a step knows one object by two names.
 
     A load has to name its owner as the store does that it follows.
@@ -64,14 +66,19 @@ def revise(batch: Batch, ids: Mapping[str, int]) -> None:
     }
     fragments = [each for reference in batch.fragments if (each := reference())]
     if found.keys() - batch.same.keys() and fragments[-1:] and fragments[-1].batch is batch:
-        fragments[-1].batch = _batch_or_reason(fragments, found | batch.same)
+        fragments[-1].batch = _batch_or_reason(fragments, found | batch.same, policy)
 
 
-def _batch_or_reason(fragments: list[Fragment], same: dict[Var, Var]) -> Batch | str:
+def _batch_or_reason(
+    fragments: list[Fragment], same: dict[Var, Var], policy: Policy
+) -> Batch | str:
+    start = time.perf_counter()
     try:
         return _compiled(fragments, same)
     except Irregular as reason:
         return str(reason)
+    finally:
+        policy.charge(time.perf_counter() - start)
 
 
 def _compiled(fragments: list[Fragment], same: dict[Var, Var]) -> Batch:

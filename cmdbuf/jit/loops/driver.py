@@ -27,7 +27,7 @@ from cmdbuf.jit.runtime.fragment import Fragment, first_read
 from cmdbuf.jit.runtime.memory import Signature, signature_of
 from cmdbuf.jit.runtime.ordering import Events
 from cmdbuf.jit.runtime.signals import DeferredSignals
-from cmdbuf.jit.timing import DRIVER, GUARDS, PYTHON, WAITING, Cost, lap
+from cmdbuf.jit.timing import DRIVER, GUARDS, PYTHON, WAITING, Cost, Stopwatch, lap
 from cmdbuf.opencl import background, user_events
 from cmdbuf.replay.stream import Registers
 
@@ -95,6 +95,7 @@ class LoopDriver:
             with self._signals:
                 return self._take_all()
         finally:
+            self._step.policy.allowance()  # which credits the function with what the loop has saved
             vars(self).clear()  # a traceback keeps this
 
     def _take_all(self) -> Any:
@@ -114,7 +115,7 @@ class LoopDriver:
         """Advance, and note where the time goes. Outside batches, the step's policy does that."""
         stats, timing = self._step.stats, self._step.policy.timing
         calls, replays = stats.calls, stats.replays
-        with timing.stopwatch() as watch:
+        with Stopwatch(timing) as watch:
             outcome = self._advance()
             if self._usual() and stats.calls - calls == stats.replays - replays:
                 # A trial's steps are single ones, and say nothing of a batch's.
@@ -141,8 +142,8 @@ class LoopDriver:
     def _advance(self) -> Any:
         """Take at least one step, and return the outcome of the last."""
         step, cache = self._step, self._step.cache
-        is_earning = step.policy.needs_plain_steps() and not cache.has_long_loop
-        if is_earning or is_watched():
+        has_long_loop = cache.has_long_loop and step.policy.may_overdraw
+        if (step.policy.needs_plain_steps() and not has_long_loop) or is_watched():
             self._rings = []
             return self._take_plain_steps()
         if not self._calls_to_batch:
@@ -153,7 +154,7 @@ class LoopDriver:
         self._rings = []
         if cache.launches_nothing and not self._is_explicit:
             return LEFT_TO_PYTHON
-        if not cache.has_long_loop and step.policy.is_plain(has_trace=cache.has_whole_call):
+        if not has_long_loop and step.policy.is_plain(has_trace=cache.has_whole_call):
             return self._take_plain_steps()
         return self._take_single_steps()
 
@@ -175,7 +176,8 @@ class LoopDriver:
 
     def _take_plain_steps(self, count: int = 0) -> Any:
         step, function, taken, start = self._step, self._step.function, 0, time.perf_counter()
-        wanted = count or min(self._plain_run, max(step.policy.countdown, 1))
+        most = max(step.policy.countdown, 1) if step.policy.is_aside else _LONGEST_PLAIN_RUN
+        wanted = count or min(self._plain_run, most)
         for item in islice(self._items, wanted):
             if (outcome := function(item)) is not None:
                 step.stats.calls += taken + 1
@@ -219,7 +221,7 @@ class LoopDriver:
             return None
         usual = self._usual()
         is_valid = usual and (last := usual.fragments[-1]()) and last.batch is usual
-        batch = usual if is_valid else batch_of(cache.root)
+        batch = usual if is_valid else batch_of(cache.root, self._step.policy)
         if batch is not usual:
             self._rings = []
         return None if batch and batch.reads and reports_underflow() else batch
@@ -255,7 +257,7 @@ class LoopDriver:
         with np.errstate(**loud):  # a step that is not taken must not warn, so it fails instead
             planned = next(steps)
         if not planned or not set(map(id, ahead.sequences)).isdisjoint(map(id, plan.changed_lists)):
-            revise(batch, plan.ids)
+            revise(batch, plan.ids, step.policy)
             self._note_miss(0)
             return None
         registers = Registers(batch.registers, plan.registers, batch.reads, planned)

@@ -26,7 +26,7 @@ class Loop:
         """`outer` has the traces of the function."""
         self._outer, self._short_runs = weakref.ref(outer), 0.0
         self._outlined, self._step, self.cache, self.stats = outlined, step, step.cache, step.stats
-        self.line, self.seconds = outlined.line, 0.0  # that its latest run took
+        self.line, self.seconds = outlined.line, 0.0  # as cache.Loop describes
 
     @property
     def policy(self) -> Policy:
@@ -34,7 +34,7 @@ class Loop:
 
     def __call__(self, step: FunctionType, items: Iterator[Any] | None) -> tuple[Any, ...] | None:
         """Return what the loop's `whole` function would."""
-        start, outcome = time.perf_counter(), LEFT_TO_PYTHON
+        start, outcome = self._clock(), LEFT_TO_PYTHON
         unbound, steps = None, self.stats.calls
         try:
             if not self.cache.launches_nothing:
@@ -47,12 +47,16 @@ class Loop:
             if unbound is None:
                 raise
         finally:
-            self.seconds = time.perf_counter() - start
+            self.seconds = self._clock() - start
             del step, items  # a traceback keeps this frame
         self._note_run(self.stats.calls - steps)
         if unbound:
             raise unbound
         return outcome if isinstance(outcome, tuple) else None
+
+    def _clock(self) -> float:
+        """Return a time in seconds that stands still while the step is traced."""
+        return time.perf_counter() - self.policy.timing.tracing
 
     def _note_run(self, steps: int) -> None:
         """Have the function traced again, if a `while` that was taken to be long never is."""

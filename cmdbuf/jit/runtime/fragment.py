@@ -89,7 +89,7 @@ class Fragment:
 def first_read(fragments: Iterable[Fragment | None]) -> Cost:
     """Return the cost to charge for a submission that has all of these fragments' reads."""
     costs = (each.cost_of(op) for each in fragments if each for op in each.block.committed)
-    return next((Cost(Part.WAITING, READ, e.line) for e in costs if e and e.act == READ), WAITING)
+    return next((Cost(Part.WAITING, READ, e.line) for e in costs if e and e.cause == READ), WAITING)
 
 
 def running() -> tuple[Fragment, list[Any]] | None:

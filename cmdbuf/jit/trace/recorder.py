@@ -92,8 +92,8 @@ class TraceRecorder:
         self.has_cleanup = False  # whether it has met a `try` or a `with`
         self.has_local_class = False  # whether it has met one that a function has defined
         self.voids_others = False  # whether it has shown a constant of other traces to be none
-        self.suspect: str | None = None  # the expression whose guard has failed, if one has
-        self.suspects_value = ""  # as text
+        self.failed_subject: str | None = None  # the expression whose guard has failed, if one has
+        self.found_value = ""  # what that is now, as text
         self.fragments: list[Fragment] = []  # that it has finished
         self.operations, self.graph_breaks = len(self.log.entries), 0
         # These steer the tracer, so they are counted outside logged methods.
@@ -197,8 +197,8 @@ class TraceRecorder:
         kind = example if issubclass(var.type, type) else var.type
         self.has_local_class |= "<locals>" in type.__getattribute__(kind, "__qualname__")
         path = path if len(path) <= _LONGEST_PATH else f"...{path[3 - _LONGEST_PATH :]}"
-        if path == self.suspect and not self.suspects_value:
-            self.suspects_value = abbreviated(example) or f"another {var.type.__name__}"
+        if path == self.failed_subject and not self.found_value:
+            self.found_value = abbreviated(example) or f"another {var.type.__name__}"
         is_plain = is_data_type(var.type) or is_host_array(example)
         variable = self.live[var] = Variable(var, path, is_plain, example)
         return variable
