@@ -27,9 +27,9 @@ from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State, WaitFor
 from cmdbuf.replay.executable import Change, Executable
 from cmdbuf.replay.pending import ErrorState, in_flight, pending_submissions_of
-from cmdbuf.replay.player import Player, QueueSet, gates_of
+from cmdbuf.replay.player import Player, QueueSet, gates_of, listed_events
 from cmdbuf.replay.submission import Submission
-from cmdbuf.validation import listed, natural, shown
+from cmdbuf.validation import natural, shown
 
 Queues: TypeAlias = cl.CommandQueue | Sequence[cl.CommandQueue]
 Events = Iterable[cl.Event | Submission] | None
@@ -184,12 +184,12 @@ class CommandBuffer(RecordCalls, Queries):
             if captured := hook(self, queue, wait_for, repeat, events, until):
                 return captured, False
         if isinstance(until, Array) and until.events:
-            wait_for = [*_listed_events(wait_for), *until.events]
+            wait_for = [*listed_events(wait_for), *until.events]
         with self._recorder.lock:
             if self._executable is None or self._recorder.state is State.FINALIZED:
                 raise self._recorder.wrong_state("enqueue")
             if self._is_to_be_saved:
-                return self._save_and_submit(queue, _listed_events(wait_for), repeat, events, until)
+                return self._save_and_submit(queue, listed_events(wait_for), repeat, events, until)
             if (enqueue_hooks := self._recorder.enqueue_hooks) is None:
                 return self._executable.enqueue(queue, wait_for, repeat, events, until), False
             wait_for = enqueue_hooks.before(queue, wait_for)
@@ -392,10 +392,6 @@ def checked_names(memory: Any) -> Mapping[str, Any]:
     if not isinstance(memory, Mapping) or not all(isinstance(name, str) for name in memory):
         raise Error(Code.INVALID_VALUE, f"memory must map names to memory, not {shown(memory)}")
     return memory
-
-
-def _listed_events(wait_for: Events) -> list[Any]:
-    return [] if wait_for is None else listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
 
 
 def _request(commands: Any, size: Any) -> tuple[int, int]:

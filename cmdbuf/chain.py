@@ -14,8 +14,9 @@ from cmdbuf.record.calls import RecordCalls, recorder_of
 from cmdbuf.record.copying import own_slot
 from cmdbuf.record.points import SyncPoint
 from cmdbuf.record.recorder import Recorder, State
+from cmdbuf.replay.player import listed_events
 from cmdbuf.replay.submission import Submission, pending_of
-from cmdbuf.validation import listed, natural
+from cmdbuf.validation import natural
 
 
 class _ChainRecorder(Recorder):
@@ -113,8 +114,7 @@ class CommandChain(RecordCalls):
                 return self._buffers[0].enqueue(queue, wait_for, repeat)
             may_overlap = Flags.SIMULTANEOUS_USE in buffer.flags
             if self._latest and not may_overlap and not pending_of(self._latest).has_ended():
-                given = listed(wait_for or (), "wait_for", Code.INVALID_EVENT_WAIT_LIST)
-                wait_for = [*given, self._latest.event]
+                wait_for = [*listed_events(wait_for), self._latest.event]
             for _ in range(repeat):
                 for buffer in self._buffers:
                     submission = buffer.enqueue(queue, wait_for)

@@ -23,6 +23,7 @@ from cmdbuf.ir.graph import Node
 from cmdbuf.ir.launch import ExecInfo, Field, Launch
 from cmdbuf.ir.slots import Pointer, Slot, current
 from cmdbuf.opencl.devices import Device
+from cmdbuf.opencl.functions import Function
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.operands import Window
 from cmdbuf.record.recorder import Recorder
@@ -59,6 +60,7 @@ class _Writer:
         self._device = recorder.queues[0].device
         self._memory = MemoryTable(self._device, recorder.graph.temporaries)
         self._programs: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._sources: dict[object, tuple[str, list[str]]] = {}
         self._kernels: dict[format.Kernel, int] = {}
         self._kernel_numbers: dict[object, int] = {}
         self._series: dict[object, tuple[int, np.ndarray[Any, Any]]] = {}
@@ -91,11 +93,12 @@ class _Writer:
             archive.add(format.PROGRAM.format(number), [source], is_text=True)
         for number, values in enumerate(series):
             archive.add(format.SERIES.format(number), [values.view(np.uint8)])
+        names = {manifest.memory[at].block: name for name, at in reversed(manifest.names.items())}
         for number, block in enumerate(blocks):
             if manifest.blocks[number].has_contents:
                 pieces = block.read(self._device.side_queue)
                 if addresses:
-                    pieces = addresses.checked(pieces, _described(manifest, number))
+                    pieces = addresses.checked(pieces, _described(names.get(number)))
                 archive.add(format.BLOCK.format(number), pieces)
 
     def _check_operands_for_addresses(self, series: Iterable[Any]) -> AddressFinder | None:
@@ -246,13 +249,21 @@ class _Writer:
     def _kernel_number(self, launch: Launch, device: Device) -> int:
         key = launch.function, device.handle, launch.mutability.declared
         if key not in self._kernel_numbers:
-            source, options = standalone_source(launch.function, device)
+            source, options = self._source_of(launch.function, device)
             program = self._programs.setdefault((source, tuple(options)), len(self._programs))
             types: Any = tuple(each and each.decode() for each in launch.mutability.declared)
             kernel = format.Kernel(program, launch.name, types if any(types) else None)
             self._kernel_numbers[key] = self._kernels.setdefault(kernel, len(self._kernels))
             self._launches.append(launch)
         return self._kernel_numbers[key]
+
+    def _source_of(self, function: Function, device: Device) -> tuple[str, list[str]]:
+        """Return a kernel's standalone source. That takes a build, so a program's share it."""
+        program = function.program.int_ptr if function.program else function
+        key = program, function.source, function.build, device.handle
+        if key not in self._sources:
+            self._sources[key] = standalone_source(function, device)
+        return self._sources[key]
 
 
 def _manifest_text(manifest: format.Manifest) -> bytes:
@@ -267,7 +278,5 @@ def _manifest_text(manifest: format.Manifest) -> bytes:
     return ("{\n" + ",\n".join(fields) + "\n}\n").encode()
 
 
-def _described(manifest: format.Manifest, block: int) -> str:
-    names = (name for name, at in manifest.names.items() if manifest.memory[at].block == block)
-    name = next(names, None)
+def _described(name: str | None) -> str:
     return "some memory" if name is None else f"the memory named {name!r}"

@@ -10,9 +10,8 @@ from cmdbuf.errors import CaptureError, Code
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.record.updates import LAUNCH_KEYWORDS
 from cmdbuf.replay.pending import is_unset_user_event, status_of
-from cmdbuf.replay.player import QueueSet, gates_of
+from cmdbuf.replay.player import QueueSet, gates_of, listed_events
 from cmdbuf.replay.submission import Submission, pending_of
-from cmdbuf.validation import listed
 
 Events = list[cl.Event]  # the very list that an Array and its views have
 _SAVED_EVENTS = "_cmdbuf_events"
@@ -140,7 +139,7 @@ class CapturedEnqueueHooks:
                 raise _refusal(violation)
         wait_for = self._with_pending(queue, wait_for)
         if self.blocks and wait_for is not None:
-            wait_for = listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
+            wait_for = listed_events(wait_for)
             if any(map(is_unset_user_event, gates_of(wait_for, self._queue_set))):
                 raise _refusal(
                     "the captured code waited for its live arrays, but this enqueue cannot, since "
@@ -156,8 +155,7 @@ class CapturedEnqueueHooks:
         if self._outputs.count(self._latest) == len(self._outputs) and not any(self._inputs):
             return wait_for
         if pending := self._pending(self._ordered if queue is None else None):
-            given = () if wait_for is None else wait_for
-            return [*listed(given, "wait_for", Code.INVALID_EVENT_WAIT_LIST), *pending]
+            return [*listed_events(wait_for), *pending]
         return wait_for
 
     def after(self, submission: Submission, *, is_moved: bool, may_overlap: bool) -> bool:

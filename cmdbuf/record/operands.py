@@ -8,7 +8,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
-from cmdbuf.errors import Code, Error
+from cmdbuf.errors import Code, Error, named
 from cmdbuf.ir.arguments import SeriesOffsets, SeriesValues
 from cmdbuf.ir.slots import Slot
 from cmdbuf.ir.transfers import Extent
@@ -67,7 +67,7 @@ def named_slot(owner: Any, what: str, slot_of: SlotOf) -> Slot[Any]:
     try:
         return slot_of(owner)
     except Error as error:
-        raise Error(error.code, f"{what}: {error.what}") from None
+        raise named(what, error) from None
 
 
 def owner_of(given: Any, what: str) -> Any:

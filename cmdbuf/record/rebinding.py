@@ -8,7 +8,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from pyopencl.tools import PooledBuffer
 
-from cmdbuf.errors import CaptureError, Code, Error
+from cmdbuf.errors import CaptureError, Code, Error, naming
 from cmdbuf.ir.command import Command
 from cmdbuf.ir.launch import Field, Launch
 from cmdbuf.ir.regions import Access
@@ -162,10 +162,8 @@ def _checked(old: Any, new: Any, device: Device) -> tuple[Storage, Storage]:
 
 
 def _hold(owner: Any, name: str, device: Device) -> Storage:
-    try:
+    with naming(name):
         return hold(owner, device)
-    except Error as error:
-        raise Error(error.code, f"{name}: {error.what}") from None
 
 
 def _check_size(size: int, needed: int) -> None:

@@ -3,13 +3,13 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #undef Py_RETURN_NONE /* that of 3.12 takes no reference, and so a wheel built there would crash 3.11 */
-#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-typedef size_t word;
+#include "scalars.h"
+
 typedef void *handle;
 typedef const word *sizes;
 
@@ -34,9 +34,6 @@ static struct { OPENCL(DECLARE) } cl;
 
 enum { CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_VALUE = -30, CL_EVENT_STATUS = 0x11D3 };
 enum row_kind { NOTHING, LAUNCH, CALL, REPEAT, READ_SCALAR, EVALUATE };
-/* Operation in ir/scalars.py, and then the two by which an Evaluate reaches its slots. */
-enum operation { CONSTANT, MOVE, MOVE_IF, ADD, SUBTRACT, MULTIPLY, DIVIDE, ROOT, NEGATE, ABSOLUTE,
-                 TO_FLOAT32, TRUNCATE, LESS, AT_MOST, EQUAL, REQUIRE, LOAD, STORE };
 enum setter_kind { VALUE, SLOT, LOCAL, SVM, EXEC_INFO, SERIES, EXECUTION, BATCH };
 enum entry_flag { SIGNALS = 1, FLUSHES = 2 };
 enum run_flag { MAY_FLUSH = 1, HOLD_UNTIL_BEGUN = 2, KEEP_EVENTS = 4, MAY_STOP_EARLY = 8,
@@ -60,8 +57,6 @@ struct repeat { word kind; struct operand count; word batch; };
 struct setter { uint32_t kind, index, size, length; word data[]; };
 struct launch { word kind, kernel, setters, dimensions, global[3], local[3], offset[3], rest[]; };
 struct read_scalar { word kind; struct operand memory; word offset, type, size, result, column; };
-struct instruction { word operation, result, left, right; };
-struct evaluate { word kind, exit, count; struct instruction instructions[]; };
 /* `body_end` is the last entry of the body that a REPEAT begins, and otherwise 0. */
 struct entry { uint32_t row, queue, flags, body_end, first_wait, wait_count; };
 /* An argument stream. ArgumentStream in stream.py describes its fields. */
@@ -189,16 +184,6 @@ static int call(const struct run *run, const struct call *c, handle queue, EVENT
     return CL_INVALID_VALUE;
 }
 
-/* `type` is numpy's letter for the kind of number. */
-static double number_in(uint64_t bits, word type, word size) {
-    union { uint64_t bits; double wide; float narrow; } number = {bits};
-    int unused = 64 - 8 * (int)size;
-    if (type == 'i') return (double)((int64_t)(bits << unused) >> unused);
-    if (type != 'f') return (double)bits;
-    if (size == 8) return number.wide;
-    return bits & 0x7F800000 || !(bits & 0x7FFFFF) ? number.narrow : NAN;
-}
-
 static int read_scalar(struct run *run, const struct read_scalar *r, handle queue, EVENTS_NAMED) {
     struct stream *stream = run->stream;
     uint64_t *bits = &stream->log[stream->executions * stream->columns + r->column];
@@ -212,40 +197,6 @@ static int read_scalar(struct run *run, const struct read_scalar *r, handle queu
 static void log_carried(struct stream *stream) {
     uint64_t *end = &stream->log[(stream->executions + 1) * stream->columns];
     memcpy(end - stream->carried, stream->registers, stream->carried * sizeof(double));
-}
-
-/* A STORE's `right` has the size in bytes, plus 16 for a float. */
-static void store(void *slot, double value, word type) {
-    float narrow = (float)value;
-    int64_t whole = type < 16 ? (int64_t)value : 0;
-    memcpy(slot, type < 16 ? (void *)&whole : type == 20 ? (void *)&narrow : &value, type % 16);
-}
-
-/* Returns whether the loop goes on. */
-static int evaluate(const struct evaluate *e, double *r) {
-    for (const struct instruction *i = e->instructions; i < e->instructions + e->count; i++) {
-        switch (i->operation) {
-        case CONSTANT: memcpy(&r[i->result], &i->left, sizeof(double)); break;
-        case LOAD: memcpy(&r[i->result], (const void *)i->left, sizeof(double)); break;
-        case STORE: store((void *)i->result, r[i->left], i->right); break;
-        case MOVE: r[i->result] = r[i->left]; break;
-        case MOVE_IF: if (r[i->right] != 0) r[i->result] = r[i->left]; break;
-        case ADD: r[i->result] = r[i->left] + r[i->right]; break;
-        case SUBTRACT: r[i->result] = r[i->left] - r[i->right]; break;
-        case MULTIPLY: r[i->result] = r[i->left] * r[i->right]; break;
-        case DIVIDE: r[i->result] = r[i->left] / r[i->right]; break;
-        case ROOT: r[i->result] = sqrt(r[i->left]); break;
-        case NEGATE: r[i->result] = -r[i->left]; break;
-        case ABSOLUTE: r[i->result] = fabs(r[i->left]); break;
-        case TO_FLOAT32: r[i->result] = (float)r[i->left]; break;
-        case TRUNCATE: r[i->result] = trunc(r[i->left]) + 0.0; break;
-        case LESS: r[i->result] = r[i->left] < r[i->right]; break;
-        case AT_MOST: r[i->result] = r[i->left] <= r[i->right]; break;
-        case EQUAL: r[i->result] = r[i->left] == r[i->right]; break;
-        case REQUIRE: if (r[i->left] == 0) return 0;
-        }
-    }
-    return 1;
 }
 
 static void forget_slots(struct run *run) {

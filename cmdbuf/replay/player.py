@@ -78,10 +78,15 @@ class QueueSet:
             raise Error(code, "the driver refused a marker")
 
 
+def listed_events(wait_for: Any) -> list[Any]:
+    """Return the items of a `wait_for` argument, unchecked. None has none."""
+    return [] if wait_for is None else listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST)
+
+
 def gates_of(wait_for: Any, queue_set: QueueSet) -> list[cl.Event]:
     """Check a `wait_for` argument and return its events, flushed if the driver needs that."""
     gates = []
-    for each in listed(wait_for, "wait_for", Code.INVALID_EVENT_WAIT_LIST):
+    for each in listed_events(wait_for):
         if isinstance(each, Submission):
             gates += _standing_for(each, queue_set)
         elif isinstance(each, cl.Event):

@@ -11,14 +11,12 @@ from functools import partial
 from types import FrameType
 from typing import NoReturn
 
-import numpy as np
-
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
 from cmdbuf.jit.interpret.expressions import Expressions, rules_in
 from cmdbuf.jit.interpret.iteration import Stopped
 from cmdbuf.jit.interpret.outlining import LoopNode, OutlinedLoop, function_for, outlined_loop
-from cmdbuf.jit.interpret.unrolling import Unrolling, may_outline
+from cmdbuf.jit.interpret.unrolling import Unrolling, is_open_ended, leaves_early, may_outline
 from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
 from cmdbuf.jit.models.python.classes import class_attribute
@@ -29,7 +27,7 @@ from cmdbuf.jit.profile import holds_number, loop_name
 from cmdbuf.jit.runtime.tracebacks import leave_at, put_at, raise_again
 from cmdbuf.jit.trace.evaluation import applied
 from cmdbuf.jit.trace.resume import StopTracing
-from cmdbuf.jit.trace.values import NONE, Constant, Keywords, Value, concrete
+from cmdbuf.jit.trace.values import NONE, Constant, Value, concrete
 
 # The tracer raises these itself where a guard says that Python would. No signal or driver does.
 _FORESEEN = KeyError, IndexError, AttributeError, StopIteration
@@ -191,7 +189,7 @@ class Frame(Expressions):
 
     def _do_while(self, node: ast.While) -> Outcome:
         unrolling = Unrolling(self.ctx, None, may_stop=True)
-        if may_outline(self.ctx) and _is_open_ended(node.test, self.locals):
+        if may_outline(self.ctx) and is_open_ended(node.test, self.locals):
             unrolling.expect_long(loop_name(self.definition.code, node.lineno))
         while not (unrolling.has_ended() and (loop := self._outlined(node))):
             if not self.test(node.test, {}):
@@ -204,7 +202,7 @@ class Frame(Expressions):
 
     def _do_for(self, node: ast.For) -> Outcome:
         ctx, (items, source) = self.ctx, self.iteration(node.iter, {})
-        unrolling = Unrolling(ctx, source, may_stop=_leaves_early(node))
+        unrolling = Unrolling(ctx, source, may_stop=leaves_early(node))
         is_real = source and source.can_be_handed_over
         while True:
             has_ended = (is_real or ctx.recorder.aborted) and unrolling.has_ended()
@@ -413,19 +411,6 @@ def _cleans_up(statement: ast.stmt) -> bool:
     kinds = (one for each in statement.handlers for one in getattr(each.type, "elts", [each.type]))
     names = {getattr(each, "id", None) for each in kinds}
     return bool(statement.finalbody or names - {each.__name__ for each in _FORESEEN})
-
-
-def _is_open_ended(test: ast.expr, variables: Keywords) -> bool:
-    """Return whether a `while` runs until a time or a tolerance, and not through a few sizes."""
-    parts = list(ast.walk(test))
-    kinds = [variables[e.id].type for e in parts if isinstance(e, ast.Name) and e.id in variables]
-    has_float = any(issubclass(each, float | np.floating | np.ndarray) for each in kinds)
-    reads = any(getattr(each, "attr", "") == "get" for each in parts)
-    return has_float or reads
-
-
-def _leaves_early(loop: ast.For) -> bool:
-    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
 
 
 _RULES = rules_in(Frame, "_do_", ast.stmt)

@@ -1,10 +1,14 @@
 """How far a loop is unrolled, before the rest of it is outlined and left to the loop driver."""
 
+import ast
 import operator
+
+import numpy as np
 
 from cmdbuf.jit.interpret.context import FrameContext
 from cmdbuf.jit.interpret.sources import Source
 from cmdbuf.jit.profile import SIZE_LIMIT
+from cmdbuf.jit.trace.values import Keywords
 
 COST_OF_A_CALL = 400  # in loads, computations and guards. It also cuts the device's work in two
 # Unrolled iterations merge with the work around them, and each may launch other kernels.
@@ -14,6 +18,20 @@ _FEW_FROM_AN_ITERATOR = 8
 
 def may_outline(ctx: FrameContext) -> bool:
     return ctx.stack.rules.is_observable and ctx.device.is_replayed
+
+
+def is_open_ended(test: ast.expr, variables: Keywords) -> bool:
+    """Return whether a `while` runs until a time or a tolerance, and not through a few sizes."""
+    parts = list(ast.walk(test))
+    kinds = [variables[e.id].type for e in parts if isinstance(e, ast.Name) and e.id in variables]
+    has_float = any(issubclass(each, float | np.floating | np.ndarray) for each in kinds)
+    reads = any(getattr(each, "attr", "") == "get" for each in parts)
+    return has_float or reads
+
+
+def leaves_early(loop: ast.For) -> bool:
+    """Return whether a `for` may end before its items do."""
+    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
 
 
 class Unrolling:
