@@ -3,9 +3,8 @@
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from cmdbuf.inspect import printable
+from cmdbuf.inspect import printable, short_place
 from cmdbuf.ir.command import Barrier
 from cmdbuf.ir.graph import Graph
 from cmdbuf.ir.launch import Launch
@@ -27,8 +26,9 @@ def to_dot(graph: Graph, merged: Sequence[Merged]) -> Dot:
     """Return a graph as DOT text, with a cluster for each queue and for each merged launch."""
     lines = [
         "digraph commands {",
-        'graph [fontname="sans-serif", fontsize=11, labeljust=l, color="#9aa0a6", ranksep=0.3]',
+        'graph [fontname="sans-serif", fontsize=11, labeljust=l, color="#9aa0a6", ranksep=0.4]',
         'node [fontname="sans-serif", fontsize=10, shape=box, style="filled,rounded"]',
+        "edge [arrowsize=0.6]",  # a full head leaves a short edge no room for its dashes
     ]
     for queue, in_order in enumerate(graph.in_order):
         title = f"queue {queue}, {'in order' if in_order else 'out of order'}"
@@ -48,7 +48,7 @@ def to_dot(graph: Graph, merged: Sequence[Merged]) -> Dot:
 
 def _node(graph: Graph, index: int) -> str:
     node = graph.nodes[index]
-    line = node.line and f"{Path(node.line.file).name}:{node.line.number}"
+    line = node.line and short_place(node.line)
     label = _text(*filter(None, [f"{index + 1}  {node.command}", node.label, line]))
     color = {Launch: "#d2e3fc", Barrier: "#e8eaed"}.get(type(node.command), "#feefc3")
     return f'n{index + 1} [label={label}, fillcolor="{color}"]'

@@ -1,9 +1,8 @@
 """Write the listing that `str(cb)` returns."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 
-from cmdbuf.inspect import printable
+from cmdbuf.inspect import printable, short_place
 from cmdbuf.ir.graph import Graph, Node
 from cmdbuf.record.capacity import Capacity
 
@@ -66,6 +65,6 @@ def _cells(graph: Graph, index: int) -> list[str]:
         node.command.sizes,
         f"after {', '.join(waits)}" if waits else "",
         "" if node.label is None else f'"{node.label}"',
-        f"{Path(node.line.file).name}:{node.line.number}" if node.line else "",
+        short_place(node.line) if node.line else "",
     ]
     return list(map(printable, cells))

@@ -40,27 +40,27 @@ class Timeline:
         return dict(totals.most_common())
 
     def to_chrome_trace(self) -> str:
-        """Return JSON for Perfetto. Commands that overlap on a queue get tracks of their own."""
-        events: list[dict[str, object]] = []
-        tracks: dict[int, list[int]] = {}  # by queue, when each of its tracks is free
-        for span in sorted(self.commands, key=lambda span: span.start):
-            free_at = tracks.setdefault(span.queue, [])
-            track = next((n for n, end in enumerate(free_at) if end <= span.start), len(free_at))
-            free_at[track : track + 1] = [span.end]
-            details = {"sync point": span.id, "label": span.label, "source": span.source}
-            events.append(
-                {"ph": "X", "name": span.name, "pid": span.queue + 1, "tid": track + 1}
-                | {"ts": span.start / 1e3, "dur": (span.end - span.start) / 1e3, "args": details}
-            )
-        events += [
-            {
-                "ph": "M",
-                "name": "process_name",
-                "pid": queue + 1,
-                "args": {"name": f"queue {queue}"},
-            }
-            for queue in tracks
-        ]
+        """Return JSON for a trace viewer, with a track for each queue.
+
+        Commands that overlap on a queue get tracks of their own.
+        """
+        queues: dict[int, list[list[Span]]] = {}  # the tracks of each
+        for span in sorted(self.commands, key=lambda span: (span.queue, span.start)):
+            tracks = queues.setdefault(span.queue, [])
+            if free := next((each for each in tracks if each[-1].end <= span.start), None):
+                free.append(span)
+            else:
+                tracks.append([span])
+        named = {
+            f"queue {queue}, track {number}" if len(tracks) > 1 else f"queue {queue}": track
+            for queue, tracks in queues.items()
+            for number, track in enumerate(tracks, 1)
+        }
+        events = [{"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "command buffer"}}]
+        for thread, (name, track) in enumerate(named.items(), 1):
+            where = {"pid": 1, "tid": thread}
+            events.append({"ph": "M", "name": "thread_name", "args": {"name": name}, **where})
+            events += [_slice(span) | where for span in track]
         return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
 
     def __str__(self) -> str:
@@ -70,6 +70,19 @@ class Timeline:
             for name, total in self.by_kernel.items()
         )
         return "\n".join(rows)
+
+
+def _slice(span: Span) -> dict[str, object]:
+    """Return a span as a trace event. Its name has the label, as a viewer shows no more."""
+    details = {"sync point": span.id, "label": span.label, "source": span.source}
+    return {
+        "ph": "X",
+        "name": printable(f"{span.label} ({span.name})" if span.label else span.name),
+        "cat": span.name,
+        "ts": span.start / 1e3,
+        "dur": (span.end - span.start) / 1e3,
+        "args": {key: value for key, value in details.items() if value is not None},
+    }
 
 
 def timeline(submission: Submission) -> Timeline:

@@ -1,6 +1,8 @@
 import json
 import shutil
+import sys
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,6 +12,7 @@ from support import Kernels, N, i32, make_queue, refused, zeros
 
 import cmdbuf
 from cmdbuf import CommandBuffer
+from cmdbuf.inspect.timeline import Span, Timeline
 
 AWKWARD = 'a "b" <i>&amp;</i> \\N {x|y} 核 ядро'
 
@@ -55,12 +58,43 @@ def test_the_graph_shows_queues_merges_and_labels_as_text(queue, kernels):
     cb.copy_buffer(zeros(queue), data, queue=other, wait_for=[filled])
     cb.finalize(optimize=True)
     dot = cb.to_dot()
-    assert {"n1 -> n2 [style=dashed]", "n2 -> n3"} <= set(dot.splitlines())
+    assert {"edge [arrowsize=0.6]", "n1 -> n2 [style=dashed]", "n2 -> n3"} <= set(dot.splitlines())
     if shutil.which("dot") is None:
         assert dot._repr_svg_() is None
         return
     texts = {each.text for each in ElementTree.fromstring(dot._repr_svg_()).findall(".//{*}text")}
     assert {AWKWARD, "queue 1, in order", "merged: element-wise"} <= texts
+
+
+def test_a_notebook_cell_is_named_by_its_number(queue, monkeypatch):
+    cb, file = CommandBuffer(queue), "ipykernel_7/4168364998.py"
+    exec(compile("\ncb.barrier()", file, "exec"), {"cb": cb})
+    cb.barrier()
+    compiler = SimpleNamespace(format_code_name={file: ("Cell", "In[3]")}.get)
+    for shell, place in (None, "4168364998.py:2"), (SimpleNamespace(compile=compiler), "In[3]:2"):
+        monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda s=shell: s))
+        for text in str(cb), cb.to_dot():
+            assert place in text
+            assert "test_inspect.py:" in text
+
+
+def test_a_trace_names_its_tracks_and_shows_labels():
+    spans = (
+        Span(1, "add", None, None, 1, 0, 3000),
+        Span(2, "add", "left\nhalf", "a.py:1", 0, 500, 2000),
+        Span(3, "scale", None, None, 1, 1000, 2000),
+        Span(4, "copy_buffer", "save", None, 1, 3000, 4000),
+    )
+    events = json.loads(Timeline(spans).to_chrome_trace())["traceEvents"]
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    slices = [e for e in events if e["ph"] == "X"]
+    assert [(tracks[e["tid"]], e["name"], e["cat"], e["ts"], e["dur"]) for e in slices] == [
+        ("queue 0", "left\\nhalf (add)", "add", 0.5, 1.5),
+        ("queue 1, track 1", "add", "add", 0, 3),
+        ("queue 1, track 1", "save (copy_buffer)", "copy_buffer", 3, 1),
+        ("queue 1, track 2", "scale", "scale", 1, 1),
+    ]
+    assert slices[1]["args"] == {"sync point": 1}
 
 
 def test_the_timeline(queue, kernels):
