@@ -3,9 +3,10 @@
 import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
-from support import script
+from support import python, script
 
 from cmdbuf.cli.profile import Place, Region, report
 
@@ -98,3 +99,27 @@ def test_a_function_that_a_comprehension_calls_gets_the_decorator():
         Region(Place(step.__code__), {outer}, passes=1000, **figures),
     ]
     assert "put @cmdbuf.jit on step()" in " ".join(report(regions, 2))
+
+
+AS_PYTHON_WOULD = {
+    "late": """
+        import atexit, pickle, threading, time
+        class State: pass
+        def save(): print(len(pickle.dumps(State())) > 0)
+        atexit.register(save)
+        threading.Thread(target=lambda: (time.sleep(0.2), save())).start()""",
+    "exec": "import os, sys; os.execv(sys.executable, ['py', '-c', 'print(sum(range(10**7)))'])",
+    "names": "import sys; print(sys.argv, __file__, __name__, __builtins__, sys.path[0])",
+    "output": "import io, sys; print(1); sys.stdout = io.StringIO(); sys.stdout.close()",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.platform
+@pytest.mark.parametrize("name", AS_PYTHON_WOULD)
+def test_a_script_runs_as_python_would_run_it(tmp_path, name):
+    (tmp_path / "program.py").write_text(textwrap.dedent(AS_PYTHON_WOULD[name]))
+    arguments = "program.py", "--", "-x"
+    expected = python(*arguments, cwd=tmp_path)
+    found = python("-m", "cmdbuf", "profile", *arguments, cwd=tmp_path)
+    assert expected and found.partition("\ncmdbuf: the program")[0] == expected

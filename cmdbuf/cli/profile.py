@@ -2,9 +2,10 @@
 
 import argparse
 import ast
+import atexit
+import builtins
 import linecache
 import os
-import runpy
 import statistics
 import sys
 import textwrap
@@ -13,8 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, ModuleType
+from typing import NamedTuple, TextIO
 
 import attrs
 
@@ -95,23 +96,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
 
 
-def _existing_file(name: str) -> Path:
+def _existing_file(name: str) -> str:
     if not Path(name).is_file():
         raise argparse.ArgumentTypeError(f"there is no file {name}")
-    return Path(name)
+    return name
 
 
 def run(options: argparse.Namespace) -> None:
-    """Run a script as Python would, and print the report, even if the script raises or exits."""
-    script = options.script.resolve()
-    sys.argv, sys.path[0] = [str(options.script), *options.arguments], str(script.parent)
+    """Run a script as Python would. The report comes after its threads and exit handlers."""
+    path = Path(options.script).absolute()
+    sys.argv = sys.argv[sys.argv.index(options.script, 2) :]  # argparse would drop a `--`
+    sys.path[0] = str(path.resolve().parent)
     os.environ[DISABLING_VARIABLE] = "1"  # so that a decorator that is there hides nothing
-    profiler, start = Profiler(), time.perf_counter()
-    try:
-        with profiler.running():
-            runpy.run_path(str(script), run_name="__main__")
-    finally:
-        print("", *report(regions_of(profiler.root), time.perf_counter() - start), sep="\n")
+    code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    # runpy would take the module away at the script's end, and pickle could not find its classes.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__file__=str(path), __builtins__=builtins)
+    profiler = Profiler()
+    atexit.register(_finish, profiler, time.perf_counter(), os.getpid(), sys.stdout)
+    profiler.start()
+    exec(code, vars(main))
+
+
+def _finish(profiler: Profiler, start: float, process: int, output: TextIO) -> None:
+    profiler.stop()
+    if os.getpid() == process and not output.closed:
+        lines = report(regions_of(profiler.root), time.perf_counter() - start)
+        print("", *lines, sep="\n", file=output)
 
 
 def regions_of(root: Site) -> list[Region]:

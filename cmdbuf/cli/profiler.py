@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
@@ -77,23 +77,27 @@ class _Thread(threading.local):
 
 
 class Profiler:
-    """Collects a tree of sites while its `running` block is open."""
+    """Collects a tree of sites from `start` to `stop`."""
 
     def __init__(self) -> None:
-        self.root = Site()
+        self.root, self._diversion = Site(), Diversion(self._wrappers)
         self._thread, self._random = _Thread(), random.Random(0).random
         self._latest, self._ticked_at = self.root, 0.0  # the main thread's
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        (diversion := Diversion(self._wrappers)).hold(self)
+    def start(self) -> None:
+        self._diversion.hold(self)
         self._set_timer(_TICK_SECONDS)
-        try:
-            yield
-        finally:
-            self._set_timer(0)
-            diversion.release(self)
-            self._collect_times()
+        sys.addaudithook(self._before_exec)
+
+    def stop(self) -> None:
+        self._set_timer(0)
+        self._diversion.release(self)
+        self._collect_times()
+
+    def _before_exec(self, event: str, _: object) -> None:
+        """Stop the timer, which would outlive its handler and end the new program."""
+        if event == "os.exec" and sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
     def _set_timer(self, seconds: float) -> None:
         if sys.platform != "win32":
@@ -203,11 +207,12 @@ class Profiler:
         for each in reversed(new):
             code = each.f_code
             if (in_arrays := _library_kind(code.co_filename)) is None:
-                each.f_trace, is_array = _Call(site, each.f_lasti, False), False
+                mark, is_array = _Call(site, each.f_lasti, False), False
                 site = site.child(code, each.f_lasti)
                 site.entries += 1
             else:
-                each.f_trace = _Call(site, None, is_array := is_array or in_arrays)
+                mark = _Call(site, None, is_array := is_array or in_arrays)
+            each.f_trace = each.f_trace or mark  # a debugger's has to stay
         return site, is_array
 
 
