@@ -1,6 +1,7 @@
 """Make a program's source stand alone, with each header in the place of its #include."""
 
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _DIRECTIVE = re.compile(
     re.MULTILINE,
 )
 _HEADER_NAME = r'(?:"([^"\n]*)"|<([^>\n]*)>)'
+_ONCE = "pragma", "once"
+_ASKS_FOR_A_HEADER = re.compile(r"__has_include(_next)?\s*\(")
 _HAS_INCLUDE = re.compile(rf"\b__has_include\s*\(\s*{_HEADER_NAME}\s*\)")
 _OPENING, _ALTERNATIVE = ("if", "ifdef", "ifndef"), ("elif", "elifdef", "elifndef", "else")
 
@@ -94,6 +97,12 @@ def _guard_of(text: str, directives: list[_Directive]) -> str | None:
     return tested[1]
 
 
+def _is_surely_once(directives: list[_Directive]) -> bool:
+    """Return whether there is a `#pragma once` that no condition is around."""
+    depths = accumulate((each.name in _OPENING) - (each.name == "endif") for each in directives)
+    return any(e[:2] == _ONCE and not depth for e, depth in zip(directives, depths, strict=True))
+
+
 class _Inliner:
     """Replace each #include, in every branch, since another driver may take another."""
 
@@ -114,7 +123,7 @@ class _Inliner:
         if not within and not any("include" in each.name + each.operand for each in directives):
             return given
         guard = _guard_of(text, directives) if within else None
-        if within and any(each[:2] == ("pragma", "once") for each in directives):
+        if within and _is_surely_once(directives[2:-1] if guard else directives):
             once = self._guards.setdefault(
                 within[-1].resolve(), f"CMDBUF_HEADER_{len(self._guards)}"
             )
@@ -164,12 +173,16 @@ class _Inliner:
             return self._header(operand, within)
         if name in ("include_next", "import"):
             return self._doubt(f"it has #{name} {operand}. Use #include")
-        if (name, operand) == ("pragma", "once"):
-            return ""
-        if not _HAS_INCLUDE.search(operand):
-            return match[0]
+        if name == "pragma" and operand.startswith("pop_macro"):
+            for each in self._defined:
+                each.difference_update(re.findall(r"\w+", operand))
+        if (name, operand) == _ONCE:
+            is_handled = not within or within[-1].resolve() in self._guards
+            return "" if is_handled else self._doubt("it has a #pragma once under a condition")
         answered = _HAS_INCLUDE.sub(lambda m: str(int(bool(self._places(m, within)))), operand)
-        return f"#{name} {answered}"
+        if _ASKS_FOR_A_HEADER.search(answered, pos=name == "define"):  # which may define it
+            return self._doubt(f"its #{name} {operand} takes a header's name from a macro")
+        return match[0] if answered == operand else f"#{name} {answered}"
 
     def _places(self, name: re.Match[str], within: tuple[Path, ...]) -> list[Path]:
         """Return the files that a header's name may stand for. Drivers differ if there are two."""

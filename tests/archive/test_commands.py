@@ -258,6 +258,9 @@ def test_a_header_that_cannot_be_saved_is_refused_by_name(queue, folder, path):
     computed, _ = launching(queue, folder, '#define H "deep/leaf.h"\n#include H\n' + MAIN)
     with refused(-59, "#include H takes its name from a macro"):
         computed.save(path)
+    asking, _ = launching(queue, folder, "#define HAS(x) __has_include(x)\n" + MAIN)
+    with refused(-59, "takes a header's name from a macro"):
+        asking.save(path)
     cb, _ = launching(queue, folder)
     time.sleep(0.02)  # a file's clock is coarse
     (folder / "deep/leaf.h").write_text("#define LEAF 5")
@@ -291,9 +294,14 @@ GUARDED = "#ifndef G\n#define G\n+3\n#endif"
             '4\n#define B\n#include "b.h"\n#include "a.h"',
         ),
         ({"real/a.h": '#include "b.h"', "real/b.h": "1", "b.h": "7"}, '#include "link.h"'),
+        ({"a.h": "#if 0\n#pragma once\n#endif\n+3"}, '1\n#include "a.h"\n#include "a.h"'),
+        (
+            {"a.h": GUARDED},
+            '1\n#pragma push_macro("G")\n#include "a.h"\n#pragma pop_macro("G")\n#include "a.h"',
+        ),
         (EACH_INCLUDES_ALL_BEFORE, '#include "h29.h"\n7'),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_headers_mean_what_they_meant_to_the_driver(queue, tmp_path, path, headers, expression):
     (tmp_path / "real").mkdir()
