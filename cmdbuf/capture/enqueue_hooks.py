@@ -99,17 +99,17 @@ class CapturedEnqueueHooks:
         """Follow the Arrays that an update gives, and accept the host's present state."""
         # A loop gives its varying scalars, or moves a copy, at every step. That says nothing about
         # other changes.
-        only_varying = True
+        only_varying, has_arguments = True, False
         for point, change in changes:
             only_varying &= all(change.get(key) is None for key in LAUNCH_KEYWORDS if key != "args")
             for number, value in (change.get("args") or {}).items():
                 place = int(point), int(number)
-                only_varying &= place in self._varying
+                only_varying, has_arguments = only_varying and place in self._varying, True
                 self._stale.pop(place, None)
                 if isinstance(value, Array):
                     self._operands.pop(place, None)
                     self.follow(place, [ArrayEvents(value.events, True)])
-        for each in self.checks:
+        for each in self.checks if has_arguments or not only_varying else ():
             each.accept(only_varying=only_varying)
 
     def note_rebind(self, old: Any, new: Any) -> None:

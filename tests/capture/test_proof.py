@@ -733,6 +733,21 @@ def test_an_update_of_varying_scalars_accepts_only_what_reaches_them(queue, mode
     assert (model.x.get() == 1 + 2 * (1 + 2 + 3) + 2 * 4 + 100).all()
 
 
+def test_an_update_of_a_fill_accepts_nothing(queue, model):
+    other = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+
+    def step():
+        cl.enqueue_fill_buffer(queue, other, i32(0), 0, 4)
+        model.add(model.tick() * model.settings.rate)
+
+    cb = capture_step(step, queue, varying="add")
+    cb.update(cb.find("add"), args={1: i32(0)})
+    model.settings.rate = 100
+    cb.update(cb.find("fill_buffer"), pattern=i32(7))
+    with pytest.raises(CaptureError, match="to 100"):
+        cb.enqueue()
+
+
 @pytest.mark.parametrize("pick", [lambda m: m.pending[m.tick()], lambda m: m.schedule[m.tick()]])
 def test_enqueue_notices_an_item_of_another_type_that_a_later_step_would_pick(queue, model, pick):
     cb = capture_step(lambda: pick(model) is None or model.add(1), queue)
