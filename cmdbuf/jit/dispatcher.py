@@ -123,7 +123,8 @@ class Dispatcher:
             if self._has_long_loop() and not (buffer.interceptors or self._tracing):
                 return self._interpret(args, keywords)
             if cache.fallback:
-                self.policy = Policy.always_plain()
+                timing, self.policy = self.policy.timing, Policy.always_plain()
+                self.policy.timing.tracing = timing.tracing  # for explain()
             return self.function(*args, **keywords)
         cache.drop_if_patched()
         replay = self._replay_joined if cache.joined else self._replay

@@ -1,13 +1,13 @@
 """What `explain()` says of a jitted function: its time, its costliest lines, and what to do."""
 
 import html
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple, Self
 
-from cmdbuf.inspect import printable
+from cmdbuf.inspect import printable, short_place
 from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.cache import Stats, Trace, TraceCache
 from cmdbuf.jit.listing import launch_counts, listing
@@ -17,7 +17,7 @@ from cmdbuf.jit.runtime.callers import OUTLINED_PARAMETER
 from cmdbuf.jit.runtime.fragment import Fragment
 from cmdbuf.jit.timing import READ, UPLOAD, WAIT, Cost, Part
 
-_WIDTH, _LONGEST_TEXT = 100, 260
+_WIDTH, _LONGEST_TEXT, _LONGEST_PLACE = 100, 260, 28
 _MOST_SUBJECTS, _MOST_LINES, _MOST_RETRACES = 3, 3, 2
 _LEAST_SHARE = 0.05  # of a call's time, for a line to be worth naming
 
@@ -77,10 +77,14 @@ class Explanation(str):
             f"<th {left}>{label}</th><td {left}>{text}</td>"
             if label
             else f'<th colspan="2" {left}>{text}</th>'
-            for label, text in (map(html.escape, row) for row in self._rows)
+            for label, text in (map(_as_html, row) for row in self._rows)
         )
         details = self._details and f"<pre>{html.escape(self._details)}</pre>"
         return f"<table>{''.join(f'<tr>{each}</tr>' for each in cells)}</table>{details}"
+
+
+def _as_html(text: str) -> str:
+    return re.sub("`([^`]*)`", r"<code>\1</code>", html.escape(text))
 
 
 def explanation(subjects: list[Subject], *, verbose: bool) -> Explanation:
@@ -104,7 +108,9 @@ def _loops_of(cache: TraceCache) -> Iterator[Subject]:
 
 def _rows(subject: Subject) -> Iterator[Row]:
     name, unit, stats, cache, policy = subject
-    counts = f"{stats.calls} {unit}s, {stats.replays} replays, {stats.traces} traces"
+    counts = ", ".join(
+        map(_counted, (stats.calls, stats.replays, stats.traces), (unit, "replay", "trace"))
+    )
     yield Row("", f"{name.rpartition('<locals>.')[2]}: {counts}")
     if cache.fallback:
         yield Row("Plain", f"It runs as plain Python: {cache.fallback}")
@@ -250,7 +256,11 @@ def _change(trace: Trace) -> str:
 
 
 def _place(line: SourceLine) -> str:
-    return printable(f"{Path(line.file).name[-24:]}:{line.number}")
+    return printable(short_place(line))[-_LONGEST_PLACE:]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _micros(seconds: float) -> str:

@@ -410,7 +410,7 @@ def test_explain_gives_the_cause_of_each_trace(queue):
     for n in 1, 2, 3:
         step(floats(queue), n)
     text = step.explain(verbose=True)
-    for part in "3 calls, 1 replays, 2 traces", "held: `n` is 1", "`x.shape` is (8,)", "1 x axpb":
+    for part in "3 calls, 1 replay, 2 traces", "held: `n` is 1", "`x.shape` is (8,)", "1 x axpb":
         assert part in text
     assert f"Calls Python for print(), at {__file__}" in text
 
