@@ -20,7 +20,7 @@ def wait_for_earlier_work(queues: Sequence[Queue], events: Iterable[cl.Event]) -
     Raise if that may never end, since only the caller could set a user event.
     """
     queue_set, events = QueueSet(tuple(queues)), list(events)
-    may_be_gated = user_events.is_any_pending() or user_events.is_any_unset_natively()
+    may_be_gated = user_events.may_the_program_set_any()
     if any(map(is_unset_user_event, events)) or (may_be_gated and not queue_set.can_defer):
         raise _gated()
     for event in events if queue_set.can_defer else ():

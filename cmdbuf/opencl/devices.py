@@ -150,7 +150,6 @@ _UNKNOWN = Quirks(
     needs_gate_on_every_command=True,
     crashes_on_two_failed_waits=True,
     needs_every_queue_flushed=True,
-    uploads_early=True,
 )
 
 

@@ -16,6 +16,10 @@ from cmdbuf.opencl.living import living
 _SWEEP_EVERY = 64
 
 
+class OwnEvent(cl.UserEvent):
+    """A user event that one of cmdbuf's threads will set."""
+
+
 class _UserEvents:
     def __init__(self) -> None:
         self.count = 0  # of all that have been made
@@ -49,9 +53,12 @@ _events = _UserEvents()
 native_counts: list[Any] = []  # ctypes integers: of the unset events that C programs have made
 
 
-def is_any_unset_natively() -> bool:
-    """Return whether the loader layer knows of an unset or failed user event."""
-    return any(each.value for each in native_counts)
+def may_the_program_set_any() -> bool:
+    """Return whether one is pending that only the program can set, in Python or in C."""
+    is_in_python = is_any_pending() and not (
+        _events.is_watching and all(type(each()) is OwnEvent for each in list(_events.pending))
+    )
+    return is_in_python or any(each.value for each in native_counts)
 
 
 def is_any_pending() -> bool:

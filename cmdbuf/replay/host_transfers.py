@@ -14,6 +14,8 @@ from cmdbuf.ir.transfers import Copy, Fill
 from cmdbuf.opencl.memory import Memory
 from cmdbuf.replay.pending import PendingSubmission
 
+Ranges = frozenset[tuple[int, int]]
+
 
 class HostTransfers:
     """The memory outside buffers that one graph's copies and fills read and write."""
@@ -30,30 +32,30 @@ class HostTransfers:
         """Return whether it uploads memory that it, or a pending submission, downloads into."""
         if not self._sources:
             return False
-        pending = [each for each, latest in list(_downloading.items()) if not latest.has_ended()]
-        return _overlap(self._sources, set().union(*(each._targets for each in (self, *pending))))
+        pending = (each for each, latest in list(_downloading.items()) if not latest.has_ended())
+        return _overlap(_ranges(self._sources), _ranges(self._targets).union(*pending))
 
     def note_submission(self, pending: PendingSubmission) -> None:
-        """Note the graph's latest submission, which another graph's uploads may have to follow."""
-        if self._targets:
-            _downloading[self] = pending
+        """Note where a submission downloads to, since later uploads may have to follow it."""
+        if targets := _ranges(self._targets):
+            _downloading[targets] = pending
 
 
-_downloading = weakref.WeakValueDictionary[HostTransfers, PendingSubmission]()
+_downloading = weakref.WeakValueDictionary[Ranges, PendingSubmission]()  # the latest for each
 
 
 def _outside_buffers(slots: Iterable[Slot[Any]]) -> set[Slot[Any]]:
     return {slot for slot in slots if type(slot.value) is not Memory}
 
 
-def _overlap(sources: Iterable[Slot[Any]], targets: Iterable[Slot[Any]]) -> bool:
-    """Return whether any of the host's own memory is among both."""
-    ranges = sorted(
-        (slot.value.start, slot.value.start + slot.value.size, is_target)
-        for is_target, slots in enumerate((sources, targets))
-        for slot in slots
-        if slot.value.may_be_ordinary
-    )
+def _ranges(slots: Iterable[Slot[Any]]) -> Ranges:
+    """Return the addresses of the host's own memory that is in some slots now."""
+    ordinary = (slot.value for slot in slots if slot.value.may_be_ordinary)
+    return frozenset((each.start, each.start + each.size) for each in ordinary)
+
+
+def _overlap(sources: Ranges, targets: Ranges) -> bool:
+    ranges = sorted([*((*each, False) for each in sources), *((*each, True) for each in targets)])
     reach = [0, 0]  # of the sources so far, and of the targets
     for start, stop, is_target in ranges:
         if start < reach[not is_target]:

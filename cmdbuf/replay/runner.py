@@ -3,7 +3,6 @@
 The parts may be the check of a merge, ordinary executions, and a rest that a thread enqueues later.
 """
 
-import math
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
@@ -119,9 +118,12 @@ class Runner:
                 if not watcher.ends_soon(pending, _START_TIMEOUT):
                     return self._defer(queue_set, gates, end, kept, pending, stream)
             elif player.downloads_block and queue_set.can_defer:
-                pending = pending_of(self._mark(queue_set, gates, kept, None))
-                if not _ends_unless_gated(pending):
-                    if events is not None or stream is not None:
+                # A barrier holds an out-of-order queue up too, and `_mark` leaves those out.
+                marks = [queue_set.mark(e.cl) for e in queue_set.queues[1:] if not e.in_order]
+                pending = pending_of(self._mark(queue_set, [*gates, *marks], kept, None))
+                may_defer = events is None and stream is None
+                if not _ends_unless_gated(pending, is_patient=not may_defer):
+                    if not may_defer:
                         raise _gated_download()
                     return self._defer(queue_set, gates, end, kept, pending, stream)
             while True:
@@ -227,7 +229,7 @@ class Runner:
         """
         graph, start = _frozen(self._graph), self.player.executions
         optimize = self.merging.optimize
-        done = cl.UserEvent(queue_set.queues[0].device.context)
+        done = user_events.OwnEvent(queue_set.queues[0].device.context)
         awaited = attrs.evolve(before, error_state=ErrorState())
 
         def run_rest() -> None:
@@ -250,17 +252,21 @@ class Runner:
         return submission
 
 
-def _ends_unless_gated(pending: PendingSubmission) -> bool:
+def _ends_unless_gated(pending: PendingSubmission, *, is_patient: bool) -> bool:
     """Wait for a submission, or return False if a user event may be holding it up."""
-    may_be_gated = user_events.is_any_pending() or user_events.is_any_unset_natively()
-    return watcher.ends_soon(pending, _START_TIMEOUT if may_be_gated else math.inf)
+    if not user_events.may_the_program_set_any():
+        pending.last.wait()
+        return True
+    is_gated = is_any_gated(pending.queues[0].device.context)
+    return watcher.ends_soon(pending, 0 if is_gated and not is_patient else _START_TIMEOUT)
 
 
 def _gated_download() -> Error:
     return Error(
         Code.INVALID_OPERATION,
         "on this driver the host has to wait before it uploads an array that a command reads into, "
-        "and with events=True or until= it cannot do so behind a user event. Set the event first",
+        "and with events=True or until= it cannot do so while a user event may hold up the queue. "
+        "Set the event first",
     )
 
 

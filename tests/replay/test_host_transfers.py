@@ -112,3 +112,40 @@ def test_a_user_event_does_not_block_the_host(queue, is_listed):
         gate.set_status(0)
     submission.wait()
     holds(queue, data, 2)
+
+
+def test_after_a_swap_of_the_two_arrays(queue, svm):
+    data, cb = make_svm(queue, np.zeros(N, i32)), cmdbuf.CommandBuffer(queue, mutable=True)
+    a, b = (cl.SVM(np.zeros(N, i32)) for _ in range(2))
+    cb.svm_memcpy(data, a)
+    add_slowly(cb, data)
+    cb.svm_memcpy(b, data)
+    cb.finalize()
+    gate = cl.UserEvent(queue.context)
+    cb.enqueue(wait_for=[gate])
+    cb.rebind([a, b], [b, a])
+    second = cb.enqueue()
+    has_waited = cb._executable.player.downloads_block
+    gate.set_status(0)
+    second.wait()
+    assert has_waited and (a.mem == 2).all()
+
+
+def test_a_user_event_on_a_second_queue_that_is_out_of_order(queue):
+    other, data, host = make_queue(queue.context, in_order=False), zeros(queue), np.ones(N, i32)
+    cb = cmdbuf.CommandBuffer([queue, other])
+    cb.write_buffer(data, host, queue=queue, wait_for=[cb.read_buffer(host, data, queue=other)])
+    cb.finalize()
+    cl.enqueue_barrier(other, [gate := cl.UserEvent(queue.context)])
+    submission = cb.enqueue()
+    gate.set_status(0)
+    submission.wait()
+    assert not host.any()
+
+
+def test_events_are_given_once_the_user_event_is_set(queue):
+    cb, data, _ = round_trip(queue)
+    cb.enqueue(wait_for=[gate := cl.UserEvent(queue.context)], repeat=20)
+    gate.set_status(0)
+    cb.enqueue(events=True).wait()
+    holds(queue, data, 21)
