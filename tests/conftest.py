@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Kernels, make_queue, python
 
-from cmdbuf.jit import policy
+from cmdbuf.jit import budget
 from cmdbuf.jit import timing as jit_timing
 from cmdbuf.jit.codegen import batch
 from cmdbuf.optimize import grids, machines, optimizer
@@ -36,7 +36,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 grids.MOST_POLLS = 2**24  # so that a fault ends in seconds
 # So that what is merged and what is traced do not depend on the machine's load.
-timing._NOISE, policy._FREE_SECONDS = math.inf, 1000
+timing._NOISE, budget._FREE_SECONDS = math.inf, 1000
 batch._SECONDS_TO_PLAN = 0.05
 jit_timing._SECONDS_BEFORE_PLAIN = math.inf  # so that tests can count a loop's replays
 

@@ -62,11 +62,11 @@ def step():
     pass
 
 
-def advice(builds=0, **figures):
+def advice(builds=0, calls=1, **figures):
     figures = {"passes": 1000, "launches": 9000, "seconds": 2, "in_pyopencl": 1} | figures
     function, loop = Place(solve.__code__), Place(solve.__code__, 7)
     regions = [
-        Region(function, **figures | {"passes": 1, "builds": builds}),
+        Region(function, **figures | {"passes": calls, "builds": builds}),
         Region(loop, {function}, **figures),
         Region(Place(step.__code__), {function, loop}, **figures),
     ]
@@ -77,12 +77,18 @@ def advice(builds=0, **figures):
     ("figures", "expected"),
     [
         ({}, r"py:7: put @cmdbuf.jit on solve\(\) at .*, which has this loop.$"),
-        ({"builds": 1}, r"function of its own.* smaller gain, on step\(\)"),
+        ({"builds": 1}, r"which has this loop.$"),
+        (
+            {"builds": 2, "calls": 2},
+            r"in each call, so .*its own.* smaller gain, on step\(\)",
+        ),
         ({"on_device": 1.9}, "kernels take 95% of the time, so there is little or nothing"),
         ({"on_device": 1.9, "array_launches": 9000}, "on solve.*can be fused"),
         ({"elsewhere": 9}, "90% of the host's work is outside PyOpenCL"),
-        ({"transfers": 9000}, "expect a small gain"),
-        ({"launches": 2000}, "for each pass, so expect a small gain, or none"),
+        ({"lookups": 9000}, "look each kernel up once"),
+        ({"transfers": 9000}, "which has this loop.$"),
+        ({"transfers": 9000, "in_driver": 1}, "expect a small gain"),
+        ({"launches": 2000, "in_driver": 1}, "for each pass, so expect a small gain, or none"),
         ({"rebuilds": 50}, "builds a kernel 50 times.*once. Then put"),
         ({"seconds": 0.1}, "too short"),
         ({"passes": 2}, "nothing to gain"),

@@ -30,6 +30,7 @@ _FEW_BUILDS = 3  # by one line, which may make several kernels
 _MOST_OF_IT = 0.8  # of a region's launches, for one within it to stand for it
 _LONG_LOOP = 32  # passes in each run of it
 _LEAST_TO_SAVE = 0.25  # of the time
+_MUCH_IN_DRIVER = 0.3  # of the time, which only merging would shorten
 _SECONDS_THAT_REPAY = 0.5
 
 
@@ -41,7 +42,9 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         line = self.loop or self.code.co_firstlineno
-        return printable(f"{Path(self.code.co_filename).name}:{line}")
+        path = Path(self.code.co_filename)
+        parts = 1 if path.parent.resolve() == Path(sys.path[0]) else 2  # of the script's folder
+        return printable(f"{'/'.join(path.parts[-parts:])}:{line}")
 
     @property
     def description(self) -> str:
@@ -60,10 +63,12 @@ class Region:
     passes: int = 0
     builds: int = 0
     rebuilds: int = 0  # the most by any one line, if that is more than a few
+    lookups: int = 0
     launches: int = 0
     array_launches: int = 0
     transfers: int = 0
     seconds: float = 0
+    in_driver: float = 0
     on_device: float = 0
     in_pyopencl: float = 0
     elsewhere: float = 0
@@ -71,6 +76,8 @@ class Region:
     def add(self, site: Site) -> None:
         self.builds += site.own_builds
         self.rebuilds = max(self.rebuilds, site.builds * (site.builds > _FEW_BUILDS))
+        self.lookups += site.lookups
+        self.in_driver += site.in_driver
         self.launches += site.launches
         self.array_launches += site.array_launches
         self.transfers += site.transfers
@@ -122,6 +129,8 @@ def _finish(profiler: Profiler, start: float, process: int, output: TextIO) -> N
     profiler.stop()
     if os.getpid() == process and not output.closed:
         lines = report(regions_of(profiler.root), time.perf_counter() - start)
+        if hasattr(sys, "last_value"):
+            print("\ncmdbuf: the script has failed. This covers only what ran.", file=output)
         print("", *lines, sep="\n", file=output)
 
 
@@ -236,7 +245,10 @@ def _advice(region: Region, hot: list[Region], by_place: dict[Place, Region]) ->
             f"it builds a kernel {region.rebuilds:,} times, and each needs a new trace. Make "
             f"kernels and random generators once. Then {sentences[0]}"
         )
-    if region.launches <= 2 * max(region.transfers, region.passes):
+    if region.lookups >= max(region.passes, region.launches / 2):
+        sentences.append("Also look each kernel up once: `program.name` makes a new one each time.")
+    has_little_python = region.in_driver >= _MUCH_IN_DRIVER * region.seconds
+    if has_little_python and region.launches <= 2 * max(region.transfers, region.passes):
         unit = "transfer" if region.transfers > region.passes else "pass"
         sentences.append(f"It has few launches for each {unit}, so expect a small gain, or none.")
     if region.seconds < _SECONDS_THAT_REPAY:
@@ -250,9 +262,11 @@ def _placement(region: Region, hot: list[Region], by_place: dict[Place, Region])
     if region.place.loop is None:
         return f"put @cmdbuf.jit on {function.description}."
     # Each call of a function that builds its own kernels would need new traces.
-    has_set_up = code.co_name == "<module>" or by_place[function].builds > region.builds
-    if not has_set_up:
+    whole = by_place[function]
+    rebuilds = whole.builds > region.builds and whole.passes > 1
+    if code.co_name != "<module>" and not rebuilds:
         return f"put @cmdbuf.jit on {function.description} at {function}, which has this loop."
+    reason = f"{function.description} builds kernels in each call, so " * rebuilds
     step = next((each.place for each in _most_of(region, hot) if not each.place.loop), None)
     otherwise = f" Or, for a smaller gain, on {step.description} at {step}." if step else ""
-    return f"move this loop into a function of its own, and put @cmdbuf.jit on that.{otherwise}"
+    return f"{reason}move this loop into a function of its own, and decorate that.{otherwise}"

@@ -41,10 +41,12 @@ class Site:
     arrivals: Counter[int] = attrs.Factory(Counter)  # by the offset that the program came from
     builds: int = 0
     own_builds: int = 0  # other than those of pyopencl.array, which keeps its kernels
+    lookups: int = 0  # of a kernel by its name
     launches: int = 0  # with fills and copies
     array_launches: int = 0  # those that pyopencl.array made
     transfers: int = 0  # to or from the host
     seconds: float = 0  # on the host before its work, and in waits for that work
+    in_driver: float = 0  # the part of that within the driver's calls
     on_device: list[float] = attrs.Factory(list)  # a sample of its launches
     in_pyopencl: float = 0  # a sample of the host's time
     elsewhere: float = 0  # the rest of that sample
@@ -127,6 +129,7 @@ class Profiler:
 
     def _wrappers(self) -> Iterator[tuple[Any, Wrapper]]:
         yield cl.CommandQueue.__init__, _with_profiling
+        yield cl.Kernel.__init__, partial(self._observing, "lookup")
         for function in program_builders():
             yield function, partial(self._observing, "build")
         for function in cl.wait_for_events, cl.Event.wait, cl.CommandQueue.finish:
@@ -151,9 +154,11 @@ class Profiler:
                 self._note_launch(site, is_array, result)
             site.transfers += kind == "transfer"
             site.builds += kind == "build"
+            site.lookups += kind == "lookup"
             site.own_builds += kind == "build" and not is_array
             if site.seconds:
                 site.seconds += (start if waits else end) - thread.since
+                site.in_driver += (end - start) * (waits or kind == "launch")
             else:
                 site.seconds = sys.float_info.min  # the time before its first use is set-up
             if waits:

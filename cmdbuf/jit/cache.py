@@ -192,10 +192,14 @@ class TraceCache:
         """Return those that ran last. Others may have a queue that is held up or closed."""
         if self.joined:
             return [self.joined.segment]
-        fragment, segments = self.root, []
-        while following := fragment.next:
-            segments += (fragment := following[0]).segments
-        return segments
+        return [each for fragment in self.latest_path() for each in fragment.segments]
+
+    def latest_path(self) -> list[Fragment]:
+        """Return the fragments that ran last, in order."""
+        path = [self.root]
+        while following := path[-1].next:
+            path.append(following[0])
+        return path[1:]
 
     def free_scratch(self) -> None:
         """Free the memory that the traces keep. A replay allocates it again."""

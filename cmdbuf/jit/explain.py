@@ -126,9 +126,9 @@ def _rows(subject: Subject) -> Iterator[Row]:
     merging = f", and merging {_duration(timing.merging)}" if timing.merging else ""
     yield Row("Set-up", f"tracing took {_duration(timing.tracing)}{merging}")
     fragments = [each for trace in cache.kept for each in trace.fragments]
-    if not cache.has_long_loop:
+    if not cache.has_long_loop and cache.has_whole_call:
         yield from _launches(cache, fragments, unit)
-        yield from _costly_lines(fragments, costs, unit)
+        yield from _costly_lines(cache.latest_path(), costs, unit)
     yield from _retraces(cache.kept)
 
 
@@ -143,12 +143,10 @@ def _times(subject: Subject, costs: dict[Cost, float]) -> Iterator[Row]:
         )
         yield Row("Time", f"{_micros(plain)} a {unit} plain, {_micros(jitted)} jitted: {ratio}")
     elif jitted:
-        yield Row(
-            "Time",
-            f"{_micros(jitted)} a {unit} jitted. It has run too briefly to time plain {unit}s",
-        )
+        yield Row("Time", f"{_micros(jitted)} a replayed {unit}. No plain one has been timed")
     else:
-        yield Row("Time", "not measured: it has had too few replays, or has strict=True")
+        reason = "it has strict=True" if subject.policy.is_strict else "too few replays were timed"
+        yield Row("Time", f"not measured: {reason}")
     if costs:
         parts = {part: sum(s for cost, s in costs.items() if cost.part is part) for part in Part}
         yield Row("Of that", ", ".join(f"{part.value} {_micros(s)}" for part, s in parts.items()))
@@ -179,7 +177,7 @@ def _launches(cache: TraceCache, fragments: list[Fragment], unit: str) -> Iterat
 
 
 def _costly_lines(fragments: list[Fragment], costs: dict[Cost, float], unit: str) -> Iterator[Row]:
-    """Yield the lines that cost most. Without samples, yield the first that cost anything."""
+    """Yield the lines that cost most. Without samples, yield the first of a path that cost any."""
     causes = (each.cost_of(op) for each in fragments for op in each.block.committed)
     by_line: defaultdict[SourceLine, dict[str, float]] = defaultdict(dict)
     for cost in dict.fromkeys([*costs, *filter(None, causes)]):
@@ -210,7 +208,7 @@ def _advice(causes: dict[str, float], unit: str) -> str:
             return "this loop is run by itself, between the launches before and after it"
         if reason:
             return f"`{what}` is not traced, since {reason}. Change that, if it has launches"
-        return f"`{what}` is left to Python, between two submissions. Do it less often, or last"
+        return f"`{what}` is left to Python, between two submissions. Do it less often"
     if READ in causes:
         remedy = (
             "Decorate the function that has the loop, or read less often"
@@ -229,7 +227,7 @@ def _retraces(traces: tuple[Trace, ...]) -> Iterator[Row]:
     """Yield a row for each of the guards that have most often called for a new trace."""
     by_guard: defaultdict[object, list[Trace]] = defaultdict(list)
     for trace in traces:
-        if trace.cause:
+        if trace.cause and not trace.aborted:
             by_guard[trace.cause.subject or trace.cause.text, trace.cause.line].append(trace)
     for *others, trace in sorted(by_guard.values(), key=lambda each: -len(each))[:_MOST_RETRACES]:
         assert trace.cause is not None
@@ -251,6 +249,7 @@ def _change(trace: Trace) -> str:
         each.removeprefix(head) for each in guards if each.startswith(head) and each != expected
     )
     found = trace.found or next(others, "something else")
+    found = "an equal but distinct object" if expected == head + found else found
     was = "" if expected == f"{head}the same" else f"was {expected.removeprefix(head)}, and "
     return f"`{trace.cause.subject.replace(OUTLINED_PARAMETER, '<item>')}` {was}is now {found}"
 

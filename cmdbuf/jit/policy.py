@@ -1,4 +1,4 @@
-"""Whether tracing and replaying pay: the time that may be lost, and trials against plain calls."""
+"""Whether tracing and replaying pay, by the budget and by trials against plain calls."""
 
 import math
 import statistics
@@ -7,18 +7,14 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-import attrs
 import pyopencl as cl
 
+from cmdbuf.jit.budget import Budget
 from cmdbuf.jit.timing import Timing
 from cmdbuf.opencl import background, user_events
 from cmdbuf.opencl.queues import Queue
 from cmdbuf.replay.player import QueueSet
 
-_FREE_SECONDS, _SHARE_OF_PLAIN = 0.3, 0.1  # the time that may be lost
-_SHARE_OF_SAVED = 0.5  # of what replays save, which may be lost again
-_SHARE_TO_TRACE = 0.9  # of what is left of that. An abandoned trace still has to end its call
-_LEAST_TO_TRACE = 0.01  # seconds
 _FEW_MISSES = 3  # calls in a row that no trace serves
 _COLD_STEPS = 7  # a loop's first plain ones are slow, and would overstate what batches save
 
@@ -33,55 +29,6 @@ _SHORTEST_REST, _LONGEST_REST = 30, 240  # from one trial to the next, in the ti
 WAIT_FOR_BACKLOG = 0.03  # seconds in each call, at first
 # A wait for the backlog loses little, so one at the end of a block counts as a third of them all.
 _MOST_TIMEOUTS = 60
-
-
-@attrs.define
-class _Balance:
-    seconds: float  # for traces and merges
-    overdraft: float  # for calls that the tracer makes all the same, to get to a long loop
-
-
-class Budget:
-    """The seconds that a function and its loops may still lose to tracing."""
-
-    def __init__(self, seconds: float) -> None:
-        self._left, self._needed = _Balance(seconds, seconds), _LEAST_TO_TRACE
-
-    def shared(self) -> "Budget":
-        """Return a budget with the same balance, whose traces may be of another size."""
-        other = Budget(0)
-        other._left = self._left
-        return other
-
-    @property
-    def allowance(self) -> float:
-        """The seconds that a trace may take now, or 0 if one has yet to be earned."""
-        left = self._left.seconds
-        return left * _SHARE_TO_TRACE if left >= self._needed else 0
-
-    def earn(self, plain_seconds: float, saved_seconds: float = 0) -> None:
-        self._left.seconds += plain_seconds * _SHARE_OF_PLAIN + saved_seconds * _SHARE_OF_SAVED
-        self._left.overdraft += saved_seconds * _SHARE_OF_SAVED
-
-    @property
-    def may_overdraw(self) -> bool:
-        return self._left.overdraft > 0
-
-    def overdraw(self, seconds: float) -> None:
-        self._left.overdraft -= seconds
-
-    def charge(self, seconds: float) -> None:
-        self._left.seconds -= seconds
-
-    def take_surplus(self, other: "Budget") -> None:
-        """Take over what another budget has beyond its start."""
-        if 0 < (surplus := other._left.seconds - _FREE_SECONDS) < math.inf:
-            other.charge(surplus)
-            self.charge(-surplus)
-
-    def expect(self, seconds: float) -> None:
-        """Put the next trace off until it can take that long."""
-        self._needed = max(seconds / _SHARE_TO_TRACE, _LEAST_TO_TRACE)
 
 
 class _Trial:
@@ -129,11 +76,12 @@ class Policy:
 
     def __init__(self, *, is_strict: bool = False) -> None:
         """If it `is_strict`, every call is traced or replayed, whatever that costs."""
+        self.is_strict = is_strict
         self.speedup: float | None = None
         self.timing = Timing(compares=not is_strict)
         self.is_aside = False  # whether plain calls have proved faster
         self.countdown = self._granted = sys.maxsize if is_strict else 1
-        self._budget = Budget(math.inf if is_strict else _FREE_SECONDS)
+        self._budget = Budget(is_endless=is_strict)
         self._calls = 0  # before the first trial
         self._plain_steps = 0  # that a loop has taken
         self._uncredited = 0  # calls that have yet to earn their share
@@ -154,7 +102,7 @@ class Policy:
 
     def for_loop(self) -> "Policy":
         """Return the policy for the step of one of the function's loops."""
-        policy = Policy(is_strict=self._budget.allowance == math.inf and not self.is_aside)
+        policy = Policy(is_strict=self.is_strict and not self.is_aside)
         if not self.is_aside:
             policy._budget = self._budget.shared()
         return policy
@@ -182,8 +130,8 @@ class Policy:
             self._calls_to_earn = 0
         return self._calls_to_earn > 0
 
-    def note_plain(self, calls: int, seconds: float) -> None:
-        """Note the plain calls that a loop has made."""
+    def note_plain(self, calls: int, seconds: float, to_come: int = 0) -> None:
+        """Note the plain calls that a loop has made, and how many more steps it is sure to take."""
         if self.is_aside:
             self.countdown -= calls
         else:
@@ -192,6 +140,7 @@ class Policy:
         self._calls_to_earn -= calls
         if calls and self.speedup is None and self._plain_steps > _COLD_STEPS:
             self._seconds[False] = min(seconds / calls, self._seconds.get(False, math.inf))
+            self._budget.advance(to_come * self._seconds[False])
 
     def note_batch(self, steps: int, seconds: float) -> None:
         """Note some steps that a loop has taken at once, which earn once a plain one is timed."""
@@ -220,7 +169,10 @@ class Policy:
     def verdict(self) -> str:
         """Why calls are plain for now, or nothing if they are not."""
         if not self._budget.allowance:
-            return "A call that has no trace is plain, until it has earned the time to make one"
+            return (
+                "The budget for tracing is spent, so calls with no trace are plain for now. If the "
+                "whole run is long, strict=True traces them at once"
+            )
         return "Calls are plain for now, since that is faster" * bool(
             self.is_aside and self.speedup
         )
@@ -234,7 +186,7 @@ class Policy:
 
     def note_trace(self, seconds: float, *, has_overrun: bool) -> None:
         """Note how long a trace has taken. It has been charged for."""
-        self._budget.expect(seconds * (2 if has_overrun else 1.5))
+        self._budget.expect(seconds * (2 if has_overrun else 1.25))
         self._uncredited -= 1
         self._was_untypical = True
         if has_overrun:  # a replay would come to the same place, and need the tracer to go on

@@ -96,7 +96,8 @@ def run(options: argparse.Namespace) -> None:
     try:
         os.execvpe(options.program, [options.program, *options.arguments], environment)
     except OSError as error:
-        _warn(f"cannot run {options.program}: {error.strerror}")
+        hint = ". Put `python` before a script" * options.program.endswith(".py")
+        _warn(f"cannot run {options.program}: {error.strerror}{hint}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 

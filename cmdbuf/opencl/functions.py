@@ -22,6 +22,7 @@ from cmdbuf.opencl.parameters import (
     Parameter,
     ParameterKind,
     described,
+    has_plain_parameters,
     may_be_sampler,
     probed,
 )
@@ -174,13 +175,21 @@ class Function:
         kernel = self.instantiate()
         if parameters := self._describe(kernel):
             return parameters
-        has_opaque_types = self._mentions(OPAQUE_TYPES)
-        if (has_opaque_types or self._mentions(_OWN_HEADER)) and self.described_parameters:
+        has_header = self._mentions(_OWN_HEADER)
+        # The second build may take seconds, so it is not made for the sake of another kernel.
+        has_opaque_types = self._mentions(OPAQUE_TYPES) and (
+            has_header or not self._is_declared_plainly()
+        )
+        if (has_opaque_types or has_header) and self.described_parameters:
             return self.described_parameters
         otherwise = (
             ParameterKind.VALUE if self.source and not has_opaque_types else ParameterKind.OPAQUE
         )
         return tuple(probed(kernel, index, otherwise) for index in range(self.argument_count))
+
+    def _is_declared_plainly(self) -> bool:
+        options = " ".join(self.options(self._device) or ())
+        return has_plain_parameters(self.source, options, self.name, self.argument_count)
 
     def _with_samplers(self, parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
         """Return the parameters, with each typedef of sampler_t marked as a sampler.

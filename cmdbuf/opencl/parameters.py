@@ -13,6 +13,11 @@ from cmdbuf.opencl.driver import PrivateKernel
 HANDLE_BYTES = 8
 OPAQUE_TYPES = re.compile(r"\b(image[123]d\w*_t|sampler_t|queue_t)\b")
 _NOT_A_TYPEDEF = re.compile(r"|\w+ .*|(u?(char|short|int|long)|half|float|double)\d*")
+_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
+_PLAIN_PARAMETER = re.compile(
+    r"[\w\s]+\*[\w\s*]+"
+    r"|\s*((const|unsigned|(__)?private|(u?(char|short|int|long)|half|float|double)\d*)\s+)+\w+\s*"
+)
 
 
 class ParameterKind(Enum):
@@ -49,6 +54,24 @@ def may_be_sampler(parameter: Parameter) -> bool:
     return parameter.kind is ParameterKind.VALUE and not _NOT_A_TYPEDEF.fullmatch(
         parameter.type_name
     )
+
+
+def has_plain_parameters(source: str, options: str, name: str, count: int) -> bool:
+    """Return whether a kernel's text shows `count` parameters, each a pointer or a number.
+
+    Where a macro or a typedef could hide an image or a sampler, the answer is no.
+    """
+    text = _COMMENT.sub(" ", source.replace("\\\n", ""))
+    macros = set(re.findall(r"(?:#\s*define\s|-D)\s*(\w+)", f"{text}\n{options}"))
+    lists = re.findall(rf"\b{re.escape(name)}\s*\(([^)]*)", text)
+
+    def is_plain(parameter: str) -> bool:
+        has_macro = "*" not in parameter and not macros.isdisjoint(parameter.split())
+        return bool(_PLAIN_PARAMETER.fullmatch(parameter)) and not has_macro
+
+    declared = [each.split(",") for each in lists]
+    is_declared = bool(declared) and name not in macros
+    return is_declared and all(len(e) == count and all(map(is_plain, e)) for e in declared)
 
 
 def described(kernel: PrivateKernel, count: int) -> tuple[Parameter, ...] | None:

@@ -125,7 +125,7 @@ class Machine:
             raise Unproved("it sums floats in a loop, which this driver may reorder once merged")
         if not self.takes_as_phase(task) and (obstacle := self._obstacle_to_tiling(task)):
             size = f"{task.geometry.items:,} work-items with {task.work:,.0f} operations"
-            raise Unproved(f"{size} are too many for one phase of a merged launch, and {obstacle}")
+            raise Unproved(f"{size} are too many to run in one work-group, and {obstacle}")
 
     def takes_as_phase(self, task: Task) -> bool:
         """Say whether a task can run between barriers, whatever it touches."""

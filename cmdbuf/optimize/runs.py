@@ -248,7 +248,7 @@ class Run:
         if not (is_elementwise or takes_phases or self.needs_fusion):
             return (
                 f"a work-item of {routine.name} may need what a different work-item did before it, "
-                f"and {max(items, self.items):,} work-items are too many for one phase"
+                f"and {max(items, self.items):,} work-items are too many for one work-group"
             )
         if fixed_size and len(sizes) > 1:
             other = min(self._group_sizes)

@@ -23,7 +23,7 @@ from jit_support import attempt, both_ways, floats
 from tqdm import tqdm, trange
 
 import cmdbuf
-from cmdbuf.jit import cache, policy
+from cmdbuf.jit import budget, cache, policy
 from cmdbuf.jit.codegen import batch
 from cmdbuf.jit.function import cache_of
 from cmdbuf.jit.trace import clock
@@ -371,7 +371,7 @@ def test_work_that_cannot_be_traced_leaves_the_loop_its_driver(queue, monkeypatc
 
 
 def test_a_loop_with_no_time_to_trace_is_plain(queue, monkeypatch):
-    monkeypatch.setattr(policy, "_FREE_SECONDS", 0.011)
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0.011)
     monkeypatch.setattr(policy, "_SHARE_OF_PLAIN", 0)
     monkeypatch.setattr(clock, "_LONGEST_OPERATION", 1)
     monkeypatch.setattr(clock, "perf_counter", itertools.count(0, 0.001).__next__)

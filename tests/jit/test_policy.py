@@ -9,7 +9,7 @@ import pytest
 from jit_support import floats
 
 import cmdbuf
-from cmdbuf.jit import policy
+from cmdbuf.jit import budget, policy
 from cmdbuf.jit.cache import TraceCache
 from cmdbuf.jit.dispatcher import Dispatcher
 from cmdbuf.jit.runtime.segment import Segment
@@ -41,7 +41,7 @@ def world(monkeypatch):
     fake = SimpleNamespace(perf_counter=lambda: world.now, sleep=policy.time.sleep)
     monkeypatch.setattr(policy, "time", fake)
     monkeypatch.setattr(clock, "perf_counter", fake.perf_counter)
-    monkeypatch.setattr(policy, "_FREE_SECONDS", 0.3)
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0.3)
     monkeypatch.setattr(Segment, "submit", submitting)
     monkeypatch.setattr(TraceRecorder, "note_answer", noting)
     sys.setprofile(profiler)
@@ -103,7 +103,7 @@ def test_a_trace_that_overruns_waits_until_it_is_earned(queue, world):
         if replays:
             break
     assert 10 < calls < 299 and 1 < step.stats.traces < 6
-    assert "all the time that was earned" in step.explain(verbose=True)
+    assert "ran out of budget" in step.explain(verbose=True)
 
 
 def test_what_borrowed_traces_have_saved_pays_for_a_trace(queue, world):
@@ -184,7 +184,7 @@ def test_a_loop_that_launches_nothing_is_left_to_python(queue):
 
 
 def test_a_loops_cold_first_step_does_not_pay_for_traces(monkeypatch):
-    monkeypatch.setattr(policy, "_FREE_SECONDS", 0)
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0)
     own = policy.Policy()
     for steps, seconds in (1, 0.01), (1, 1e-4), (2, 2e-4), (4, 4e-4):
         own.note_plain(steps, seconds)
@@ -231,8 +231,30 @@ def noting_even_if_aborted(world):
 
 
 def test_traces_leave_half_of_what_replays_save(monkeypatch):
-    monkeypatch.setattr(policy, "_FREE_SECONDS", 0)
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0)
     own = policy.Policy()
     own.note_plain(10, 10e-3)
     own.note_batch(1000, 0)
     assert own.allowance() == pytest.approx(0.9 * (0.101 + 0.5))
+
+
+def test_steps_that_are_sure_to_come_earn_their_share_once(monkeypatch):
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0)
+    own = policy.Policy()
+    for to_come in range(990, -1, -10):
+        own.note_plain(10, 0.1, to_come)
+        assert own.allowance() == pytest.approx(0.9 * 0.1 * 10)
+
+
+def test_a_loops_set_up_is_not_traced(queue):
+    x, made = floats(queue, [0]), []
+
+    @cmdbuf.jit
+    def solve():
+        for _ in range(100):
+            if not made:
+                made.append(sorted([1]))
+            x.__iadd__(f32(1))
+
+    solve()
+    assert x.get()[0] == 100 and "100 steps, 98 replays, 1 trace" in solve.explain()

@@ -36,10 +36,16 @@ class OutlinedLoop(NamedTuple):
     step: CodeType
     line: int
     is_while: bool
+    may_stop: bool  # before its items end
     locals: frozenset[str]  # of the function that has the loop
     private: frozenset[str]  # the variables that no other function has
     assigned: frozenset[str]
     needed: frozenset[str]  # the locals that must have values before it is used. See unbound.py
+
+
+def leaves_early(loop: ast.For) -> bool:
+    """Return whether a `for` may end before its items do."""
+    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +78,7 @@ def outlined_loop(node: LoopNode, definition: Definition) -> OutlinedLoop | None
         step,
         node.lineno,
         isinstance(node, ast.While),
+        isinstance(node, ast.While) or leaves_early(node),
         definition.locals | private,
         private,
         assigned,

@@ -15,8 +15,14 @@ from cmdbuf.ir.sourceline import SourceLine
 from cmdbuf.jit.data import MISSING
 from cmdbuf.jit.interpret.expressions import Expressions, rules_in
 from cmdbuf.jit.interpret.iteration import Stopped
-from cmdbuf.jit.interpret.outlining import LoopNode, OutlinedLoop, function_for, outlined_loop
-from cmdbuf.jit.interpret.unrolling import Unrolling, is_open_ended, leaves_early, may_outline
+from cmdbuf.jit.interpret.outlining import (
+    LoopNode,
+    OutlinedLoop,
+    function_for,
+    leaves_early,
+    outlined_loop,
+)
+from cmdbuf.jit.interpret.unrolling import Unrolling, is_open_ended, may_outline
 from cmdbuf.jit.ir import Opcode
 from cmdbuf.jit.models.python.attributes import get_attribute, set_attribute
 from cmdbuf.jit.models.python.classes import class_attribute

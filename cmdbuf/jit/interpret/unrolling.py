@@ -29,11 +29,6 @@ def is_open_ended(test: ast.expr, variables: Keywords) -> bool:
     return has_float or reads
 
 
-def leaves_early(loop: ast.For) -> bool:
-    """Return whether a `for` may end before its items do."""
-    return any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
-
-
 class Unrolling:
     """Measures one run of a loop as it is traced."""
 

@@ -39,18 +39,17 @@ class Batch:
     steps: int = 0  # that it has taken
 
 
-def batch_of(root: Fragment, policy: Policy) -> Batch | None:
+def batch_of(path: list[Fragment], policy: Policy) -> Batch | None:
     """Return the batch for the trace that ran last, if the loop went on and it can have one.
 
     A trace has to be replayed first, as that of a first step may never be.
     """
-    path = [root]
-    while following := path[-1].next:
-        path.append(following[0])
+    if not path:
+        return None
     last = path[-1]
     if last.batch is None and last.is_last and any(s.runner for e in path for s in e.segments):
         goes_on = last.block.committed[-1].args == (Const(None),)
-        last.batch = _batch_or_reason(path[1:], {}, policy) if goes_on else ""
+        last.batch = _batch_or_reason(path, {}, policy) if goes_on else ""
     return last.batch if isinstance(last.batch, Batch) else None
 
 

@@ -74,14 +74,18 @@ class LoopDriver:
     """Takes one step for each item of an iterator, until a step has another outcome than None."""
 
     def __init__(
-        self, step: Step, items: Iterator[Any], private: Collection[object], *, is_explicit: bool
-    ) -> None:
+        self, step: Step, items: Iterator[Any], private: Collection[object], *, is_explicit: bool,
+        length: int = 0,
+    ) -> None:  # fmt: skip
         """No other code sees the `private` cells between two steps.
+
+        The loop is sure to take `length` steps, unless one raises.
 
         A loop that `is_explicit` is a `scan` or a `while_loop`. It is never left to Python, and it
         waits for a device that is held up.
         """
         self._step, self._items, self._is_explicit = step, items, is_explicit
+        self._length = length
         self._private, self._done = set(map(id, private)), 0  # steps
         self._signals, self._pacer = DeferredSignals(is_final=True), Pacer(may_block=is_explicit)
         self._usual: Callable[[], Batch | None] = lambda: None  # the last that took many steps
@@ -143,7 +147,9 @@ class LoopDriver:
         """Take at least one step, and return the outcome of the last."""
         step, cache = self._step, self._step.cache
         has_long_loop = cache.has_long_loop and step.policy.may_overdraw
-        if (step.policy.needs_plain_steps() and not has_long_loop) or is_watched():
+        # A loop's very first step often sets things up, and a trace of that would serve no other.
+        is_first = not (step.stats.calls or self._is_explicit or step.policy.is_strict)
+        if is_first or (step.policy.needs_plain_steps() and not has_long_loop) or is_watched():
             self._rings = []
             return self._take_plain_steps()
         if not self._calls_to_batch:
@@ -184,7 +190,7 @@ class LoopDriver:
                 return outcome
             taken += 1
         seconds = time.perf_counter() - start
-        step.policy.note_plain(taken, seconds)
+        step.policy.note_plain(taken, seconds, self._length - self._done - taken)
         step.stats.calls += taken
         self._plain_run = min(2 * self._plain_run, _LONGEST_PLAIN_RUN) if seconds < 0.005 else 1
         self._count(taken)
@@ -221,7 +227,7 @@ class LoopDriver:
             return None
         usual = self._usual()
         is_valid = usual and (last := usual.fragments[-1]()) and last.batch is usual
-        batch = usual if is_valid else batch_of(cache.root, self._step.policy)
+        batch = usual if is_valid else batch_of(cache.latest_path(), self._step.policy)
         if batch is not usual:
             self._rings = []
         return None if batch and batch.reads and reports_underflow() else batch

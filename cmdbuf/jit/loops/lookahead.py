@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import operator
 import re
 from collections.abc import Iterator
 from itertools import count, repeat
@@ -54,6 +55,12 @@ class Lookahead:
             if len(inner) == 1:  # the iterator of its one `for`
                 return self._copy(*inner.values())
         raise LookupError
+
+
+def items_left(iterator: Iterator[Any]) -> int:
+    """Return how many items an iterator over a range or a sequence has, or 0 for any other."""
+    is_sized = type(iterator) in (_OVER_RANGES[0], *_OVER_SEQUENCES[:3])
+    return operator.length_hint(iterator) if is_sized and Lookahead(iterator).items else 0
 
 
 def _is_progress_bar(generator: Any) -> bool:

@@ -12,7 +12,7 @@ from cmdbuf.jit.interpret.outlining import OutlinedLoop
 from cmdbuf.jit.interpret.unbound import unbound_local
 from cmdbuf.jit.interpret.unrolling import FEW_ITERATIONS
 from cmdbuf.jit.loops.driver import LEFT_TO_PYTHON, LoopDriver, Step
-from cmdbuf.jit.loops.lookahead import ENDLESS
+from cmdbuf.jit.loops.lookahead import ENDLESS, items_left
 from cmdbuf.jit.policy import Policy
 from cmdbuf.jit.profile import holds_number, loop_name
 
@@ -72,7 +72,8 @@ class Loop:
             if holds_number(cells[name]):
                 self.cache.profile.expect_change(name)
         private = [cells[name] for name in outlined.private & cells.keys()]
-        return LoopDriver(self._step.for_function(step), items, private, is_explicit=False).run()
+        own, length = self._step.for_function(step), 0 if outlined.may_stop else items_left(items)
+        return LoopDriver(own, items, private, is_explicit=False, length=length).run()
 
     def _as_local(self, error: NameError) -> UnboundLocalError | None:
         """Return the error that the function itself would raise for a variable with no value."""

@@ -174,7 +174,7 @@ class TraceRecorder:
     def note_answer(self, question: object, answer: Any) -> None:
         if self.clock.count_operation() and not self.aborted and self._ops is self.block.guarded:
             self.has_overrun = True
-            self.abort("it had taken all the time that was earned")
+            self.abort("it ran out of budget")
         if self.aborted:
             return
         if type(answer) is Constant and answer.type is cl.Kernel:

@@ -139,7 +139,8 @@ def _kernel_of(ctx: Context, program: Constant, name: str, path: str) -> Value |
 
 def _property(ctx: Context, owner: Value, name: str, hooks: set[str]) -> Value:
     try:
-        return ctx.call(Constant(class_attribute(ctx, owner.type, name).fget), [owner])
+        getter = Constant(class_attribute(ctx, owner.type, name).fget, f"{path_of(owner)}.{name}")
+        return ctx.call(getter, [owner])
     except AttributeError:
         if "__getattr__" not in hooks:
             raise
