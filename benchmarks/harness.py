@@ -31,10 +31,10 @@ def floats(count):
 
 
 def race(title, entrants, per, rounds=41):
-    """Print the median time to completion of each entrant over `per`, and its ratio to the first.
+    """Print each entrant's median time over `per`, and how many times faster the first one is.
 
-    `per` may be a dict. Entrants take turns in shuffled order. A ratio is the median of the ratios
-    in each round.
+    `per` may be a dict. Entrants take turns in shuffled order, and each turn is timed to
+    completion. "Times faster" is the median of that ratio in each round.
     """
     times = {name: [] for name in entrants}
     per = per if type(per) is dict else dict.fromkeys(entrants, per)
@@ -45,7 +45,7 @@ def race(title, entrants, per, rounds=41):
             work()
             queue.finish()
             times[name].append((time.perf_counter() - start) * 1e6 / per[name])
-    print(f"\n{title}")
+    print(f"\n{title}: the time, and how many times faster the first is")
     first, medians = next(iter(times.values()))[1:], {}
     for name, (_warm_up, *samples) in times.items():
         ratio = statistics.median(map(float.__truediv__, samples, first))

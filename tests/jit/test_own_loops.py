@@ -23,7 +23,7 @@ from jit_support import attempt, both_ways, floats
 from tqdm import tqdm, trange
 
 import cmdbuf
-from cmdbuf.jit import budget, cache, policy
+from cmdbuf.jit import budget, cache
 from cmdbuf.jit.codegen import batch
 from cmdbuf.jit.function import cache_of
 from cmdbuf.jit.trace import clock
@@ -372,7 +372,7 @@ def test_work_that_cannot_be_traced_leaves_the_loop_its_driver(queue, monkeypatc
 
 def test_a_loop_with_no_time_to_trace_is_plain(queue, monkeypatch):
     monkeypatch.setattr(budget, "_FREE_SECONDS", 0.011)
-    monkeypatch.setattr(policy, "_SHARE_OF_PLAIN", 0)
+    monkeypatch.setattr(budget, "_SHARE_OF_PLAIN", 0)
     monkeypatch.setattr(clock, "_LONGEST_OPERATION", 1)
     monkeypatch.setattr(clock, "perf_counter", itertools.count(0, 0.001).__next__)
     (solve,) = both_ways(lambda jit: [jit(rotates)(floats(queue), 500)], strict=False)
@@ -391,7 +391,7 @@ def test_a_branch_with_no_time_to_trace_is_not_tried_again_and_again(queue, monk
     jitted(floats(queue, [0]), limit)
     before = sum(traces(jitted))
     assert batched(jitted)
-    monkeypatch.setattr(policy.Budget, "earn", lambda *_: None)
+    monkeypatch.setattr(budget.Budget, "earn", lambda *_: None)
     jitted._dispatcher.policy.charge(10**6)
     limit[()] = 20
     assert jitted(floats(queue, [0]), limit) == solve(floats(queue, [0]), limit)
