@@ -14,6 +14,7 @@ import clang
 from clang import cindex
 
 from cmdbuf.kernels import Unproved
+from cmdbuf.kernels.environment import temporarily_set
 
 HEADER = Path(clang.__file__).parent / "native/resource/include/opencl-c-base.h"
 MAIN = "/<program>/main.cl"  # in a folder that holds no header
@@ -69,11 +70,8 @@ def _index() -> Any:
     """
     if _NO_HANDLERS in os.environ:
         return cindex.Index.create()
-    try:
-        os.putenv(_NO_HANDLERS, "1")
+    with temporarily_set(_NO_HANDLERS, "1"):
         return cindex.Index.create()
-    finally:
-        os.unsetenv(_NO_HANDLERS)
 
 
 def errors(unit: Any) -> list[Any]:
