@@ -46,7 +46,7 @@ def row(make):
     timed = {name: lambda name=name: (entrants[name](), readers[name]()) for name in entrants}
     with redirect_stdout(sys.stderr):
         times = race(make.__name__, timed, STEPS, rounds=7)
-    latest = jitted.explain(verbose=True).split("\n\n")[-1]
+    latest = jitted.explain(verbose=True).split("\n\nTrace ")[-1].split("\n\n")[0]
     segments = re.findall(r"Launches (\d+) command\(s\)(?:, merged to (\d+))?", latest)
     recorded = sum(int(count) for count, _ in segments)
     left = sum(int(merged or count) for count, merged in segments)

@@ -124,6 +124,11 @@ class Policy:
         """
         return self._is_earning() or (False not in self._seconds and not self._budget.allowance)
 
+    @property
+    def has_overrun(self) -> bool:
+        """Whether its latest trace was abandoned, and no other has been begun."""
+        return self._calls_to_earn == math.inf
+
     def _is_earning(self) -> bool:
         """Return whether the next call has to be plain, without even a look at the traces."""
         if self._calls_to_earn > 0 and self.allowance():

@@ -61,10 +61,14 @@ def offered(key: Hashable) -> list[Traces]:
 
 
 def policy_left(key: Hashable) -> Policy | None:
-    """Return the latest function's policy, if it is gone after one call, as in `jit(step)(x)`."""
+    """Return the latest function's policy, if that function is gone before it could gain.
+
+    That is after one call, as in `jit(step)(x)`, or while it was earning the time for a trace.
+    """
     with _lock:
         latest = _entries[key][-1] if key in _entries else None
-    return latest.policy if latest and latest.stats.calls == 1 and latest.owner() is None else None
+    is_early = latest and (latest.stats.calls == 1 or latest.policy.has_overrun)
+    return latest.policy if latest and is_early and latest.owner() is None else None
 
 
 def latest_data(key: Hashable) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Random graphs are saved partway through their executions, and go on from the file."""
 
+import gc
 import json
 
 import numpy as np
@@ -22,6 +23,7 @@ def queues_on(device, arrangement):
 
 
 def round_trip(seed, source, target, path, **options):
+    gc.collect()  # a graph's steps refer to it, and on a GPU each context takes much memory
     queues, _context = queues_on(source, ARRANGEMENTS[seed % 4])
     graph = RandomGraph(seed, queues, [source, target])
     graph.cb.enqueue(repeat=2)

@@ -258,3 +258,19 @@ def test_a_loops_set_up_is_not_traced(queue):
 
     solve()
     assert x.get()[0] == 100 and "100 steps, 98 replays, 1 trace" in solve.explain()
+
+
+def test_a_step_that_is_defined_anew_goes_on_earning(queue, world):
+    x, world.operation, world.plain = floats(queue, [0]), 4e-4, 0.2
+
+    def solve():
+        def work():
+            [x.__iadd__(f32(1)) for _ in range(40)]
+
+        step = cmdbuf.jit(work, optimize=False)
+        for _ in range(10):
+            step()
+        return step.stats.replays
+
+    replays = [solve() for _ in range(30)]
+    assert replays[0] == 0 and replays[-1] > 0 and x.get()[0] == 300 * 40

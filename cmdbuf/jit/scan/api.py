@@ -46,7 +46,7 @@ def scan(
             stacks.put(stack := stacks.stack_for(first[1], length), 0, first[1])
             loop.cells["stack"].cell_contents = stack
         try:
-            late = loop.run(numbers)
+            late = loop.run(numbers, length=length - 1)
         except IndexError:
             _require_length(xs, length)
             raise
@@ -96,11 +96,15 @@ class _Loop:
         self._step, self.stats = owner.for_function(step), owner.stats
         self.is_new = not (owner.cache.kept or offered(key))
 
-    def run(self, items: Iterator[int], *, is_plain: bool = False) -> Any:
-        """Take a step for each item, and return the outcome of one that ends the loop."""
+    def run(self, items: Iterator[int], *, is_plain: bool = False, length: int = 0) -> Any:
+        """Take a step for each item, and return the outcome of one that ends the loop.
+
+        It is expected to take `length` steps at least.
+        """
         if is_plain:
             return self._step.function(next(items))
-        outcome = LoopDriver(self._step, items, [self.cells["state"]], is_explicit=True).run()
+        private = [self.cells["state"]]
+        outcome = LoopDriver(self._step, items, private, is_explicit=True, length=length).run()
         return outcome if isinstance(outcome, tuple) else None
 
 
