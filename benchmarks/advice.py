@@ -95,6 +95,8 @@ def main():
             ratios.append((profiled / plain, plain / measured(*one, count, 1)[0]))
         cost, gain = map(statistics.median, zip(*ratios, strict=True))
         advice = "none" if "nothing to gain" in output else "decorate"
+        advice += " the step" * ("which has this loop" not in output and advice != "none")
+        advice += ", but build once" * ("generators once" in output)
         advice += ", small gain" * ("small gain" in output)
         print(f"{name:16}{cost:9.2f}x{gain:10.2f}x  {advice}", flush=True)
 

@@ -43,7 +43,8 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         line = self.loop or self.code.co_firstlineno
         path = Path(self.code.co_filename)
-        parts = 1 if path.parent.resolve() == Path(sys.path[0]) else 2  # of the script's folder
+        script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+        parts = 1 if path.parent == script.parent else 2
         return printable(f"{'/'.join(path.parts[-parts:])}:{line}")
 
     @property
