@@ -1,5 +1,6 @@
 """A driver that we have never run on gets the strictest rules. A real device stands in for it."""
 
+import attrs
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -77,4 +78,6 @@ def test_a_known_driver_on_another_type_of_device(context, device, monkeypatch, 
     monkeypatch.setattr(cl.Platform, "name", name)
     monkeypatch.setattr(cl.Device, "type", getattr(cl.device_type, kind))
     presented = Device(context, device)
-    assert (presented.quirks, presented.compiler) == (devices._QUIRKS[name], CompilerQuirks())
+    is_pocl_3 = name.startswith("Portable") and device.driver_version.startswith("3.")
+    expected = attrs.evolve(devices._QUIRKS[name], crashes_on_copies_of_views=is_pocl_3)
+    assert (presented.quirks, presented.compiler) == (expected, CompilerQuirks())
